@@ -1,0 +1,153 @@
+package verbstest
+
+import (
+	"os"
+	"runtime"
+
+	"github.com/goxprt/xprt/verbs"
+)
+
+// Both queues are full, and the CQ has room for exactly their sum.
+func checkFlush(r *rig) {
+	c, s := r.pair(shape{cqSize: 2 * r.depth}, shape{})
+	c.postRecv(c.allRecvs()[:r.depth]...)
+	// The peer has no receive, so the Send stalls, and the Reads behind it cannot complete.
+	c.post(c.sendWR(0))
+	for i := 1; i < r.depth; i++ {
+		wr := c.rdmaWR(verbs.OpRead, c.slot(i), s.slab, 0)
+		wr.ID, wr.Flags = uint64(i), verbs.SendFlags(i%2)*verbs.SendSignaled
+		c.post(wr)
+	}
+	r.must(c.qp.SetError(), "SetError")
+	c.expect(0, verbs.StatusFlushed, verbs.StatusOK) // it may have left already
+	for i := 1; i < r.depth; i++ {
+		c.expect(uint64(i), verbs.StatusFlushed)
+	}
+	for i := range r.depth {
+		c.expect(recvBit|uint64(i), verbs.StatusFlushed)
+	}
+	r.must(c.qp.SetError(), "SetError again")
+	r.quiet()
+}
+
+func checkFlushUnconnected(r *rig) {
+	c := r.newEnd(r.resolve(), shape{})
+	c.postRecv(c.recvWR(0), c.recvWR(1))
+	r.must(c.qp.SetError(), "SetError")
+	c.expect(recvBit, verbs.StatusFlushed)
+	c.expect(recvBit|1, verbs.StatusFlushed)
+	c.postLate()
+}
+
+func checkPostAfterError(r *rig) {
+	c, _ := r.pair(shape{}, shape{})
+	r.must(c.qp.SetError(), "SetError")
+	c.postLate()
+}
+
+// postLate posts in the error state. What the QP takes must flush, with its Drainer if it has one.
+func (e *end) postLate() {
+	e.r.Helper()
+	for i := range 2 {
+		recv := e.recvWR(i)
+		send := verbs.SendWR{ID: uint64(i), Op: verbs.OpWrite, Flags: verbs.SendSignaled}
+		sends, sendErr := e.qp.PostSend([]verbs.SendWR{send})
+		recvs, recvErr := e.qp.PostRecv([]verbs.RecvWR{recv})
+		if (sends == 1) != (sendErr == nil) || (recvs == 1) != (recvErr == nil) {
+			e.r.Fatalf("counts and errors disagree: PostSend = %d, %v; PostRecv = %d, %v", sends, sendErr, recvs, recvErr)
+		}
+		if d, ok := e.qp.(verbs.Drainer); ok {
+			e.r.must(d.Drain(), "Drain")
+			e.r.must(d.Drain(), "Drain again")
+		}
+		if sends == 1 {
+			e.expect(send.ID, verbs.StatusFlushed)
+		}
+		if recvs == 1 {
+			e.expect(recv.ID, verbs.StatusFlushed)
+		}
+	}
+	e.r.quiet()
+}
+
+// A closed QP leaves at most its own completions behind, and its resources serve the next one.
+func checkClosedQP(r *rig) {
+	c, s := r.pair(shape{}, shape{})
+	s.cq.paused = true
+	s.postRecv(s.recvWR(0), s.recvWR(1))
+	s.fail()
+	r.release(s.qp)
+	events := s.count.Load()
+	c.post(c.sendWR(0))
+	r.must(c.ep.Disconnect(), "disconnect")
+
+	s.cq.paused = false
+	r.linger()
+	for i := 0; s.find(recvBit) >= 0; i++ {
+		s.expect(recvBit|uint64(i), verbs.StatusFlushed)
+	}
+	if len(s.cq.got) > 0 {
+		r.Fatalf("completions of no request: %+v", s.cq.got)
+	}
+	r.untouched(s.recvWR(0).Buf)
+	r.release(s.ep)
+
+	c2, s2 := r.pair(shape{}, shape{beside: s})
+	s2.tell(c2, 0)
+	if s.count.Load() != events {
+		r.Error("OnEvent was called after the QP was closed")
+	}
+}
+
+func checkCloseOrder(r *rig) {
+	c, s := r.pair(shape{}, shape{srqDepth: min(4, r.attr.MaxSRQWR)})
+	if s.cq.Close() == nil {
+		r.Fatal("a CQ was closed while a QP used it")
+	}
+	if s.srq != nil && s.srq.Close() == nil {
+		r.Fatal("an SRQ was closed while a QP used it")
+	}
+	if s.pd.Close() == nil {
+		r.Fatal("a PD was closed while a QP used it")
+	}
+	c.tell(s, 0) // the refusals did no harm
+
+	pd := r.allocPD(c.ep.Device())
+	r.register(pd, page, 0)
+	if pd.Close() == nil {
+		r.Fatal("a PD was closed while it had a region")
+	}
+}
+
+func checkLeaks(r *rig) {
+	cycle := func() {
+		c, s := r.pair(shape{}, shape{srqDepth: min(4, r.attr.MaxSRQWR)})
+		s.tell(c, 0)
+		connected := r.newEnd(r.resolve(), shape{}).dial(r.ctx, r.params(shape{}))
+		ep, _ := r.next()
+		r.release(ep)
+		_, err := connected()
+		r.rejected(err, nil)
+		r.resolve() // and never connected
+		r.close()
+	}
+	cycle() // opens what libraries and the runtime keep for good
+	goroutines, files := runtime.NumGoroutine(), openFiles()
+	for range 8 {
+		cycle()
+	}
+	defer func() {
+		if r.Failed() {
+			r.Logf("goroutines: %d, then %d; descriptors: %d, then %d", goroutines, runtime.NumGoroutine(), files, openFiles())
+		}
+	}()
+	r.until("goroutines and descriptors to be released", func() bool {
+		return runtime.NumGoroutine() <= goroutines && openFiles() <= files
+	})
+}
+
+// openFiles counts the process's descriptors, on systems that list them.
+func openFiles() int {
+	entries, _ := os.ReadDir("/proc/self/fd")
+	return len(entries)
+}
