@@ -1,0 +1,83 @@
+package link
+
+import (
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/internal/mem"
+	"github.com/goxprt/xprt/sendctx"
+)
+
+// bulkLot is how many bulk send buffers are registered at a time: enough for one link at full speed.
+const bulkLot = 16
+
+// bulkLots returns the most lots that a domain registers.
+func bulkLots(lean bool) int {
+	if lean {
+		return 2
+	}
+	return 64
+}
+
+// bulkStock sizes a domain's bulk send buffers: one lot from the first link on, and more while
+// links go without. A link that gets none still moves, through its small buffers.
+type bulkStock struct {
+	dom     *Domain
+	buffers *sendctx.Buffers // nil if the protocol uses none
+	slabs   []*mem.Slab      // guarded by dom.alloc
+	starved atomic.Bool
+	grown   bool // since the last trim; the keeper's
+}
+
+func (b *bulkStock) init(d *Domain) {
+	if b.dom = d; d.shape.BulkSize > 0 {
+		b.buffers = sendctx.NewBuffers(d.shape.BulkSize, func() {
+			if !b.starved.Swap(true) {
+				d.nudge()
+			}
+		})
+	}
+}
+
+// prime runs under dom.alloc.
+func (b *bulkStock) prime() error {
+	if b.buffers == nil || len(b.slabs) > 0 {
+		return nil
+	}
+	return b.grow()
+}
+
+func (b *bulkStock) grow() error {
+	slab, err := b.dom.New(bulkLot*b.dom.shape.BulkSize, 0)
+	if err != nil {
+		return err
+	}
+	b.slabs = append(b.slabs, slab)
+	b.buffers.Add(slab.Bytes(), slab.LKey())
+	return nil
+}
+
+// relieve adds a lot if a link went without. If it cannot, starved stays set until the next trim,
+// so that links do not keep asking.
+func (b *bulkStock) relieve() {
+	b.dom.alloc.Lock()
+	defer b.dom.alloc.Unlock()
+	if !b.starved.Load() {
+		return
+	}
+	b.grown = true
+	if len(b.slabs) < bulkLots(b.dom.lean) && b.grow() == nil {
+		b.starved.Store(false)
+	}
+}
+
+// trim frees the idle lots beyond the first, once a second has passed without a shortage.
+func (b *bulkStock) trim() {
+	b.dom.alloc.Lock()
+	defer b.dom.alloc.Unlock()
+	for n := len(b.slabs); !b.grown && n > 1 && b.buffers.Remove(); n-- {
+		closeSlabs(b.slabs[n-1:])
+		b.slabs = b.slabs[:n-1]
+	}
+	b.grown = false
+	b.starved.Store(false)
+}

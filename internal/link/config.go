@@ -1,0 +1,117 @@
+package link
+
+import (
+	"time"
+
+	"github.com/goxprt/xprt/internal/mem"
+	"github.com/goxprt/xprt/recvpool"
+	"github.com/goxprt/xprt/verbs"
+)
+
+// MinCredits is the fewest receives that back a link: one for data, one for the credit that is
+// kept to return credits, and one so that returning credits does not itself call for a return.
+const MinCredits = 3
+
+const (
+	// maxInline is what most devices take inline without making every work request larger.
+	maxInline = 220
+	// leanLimit is the pinned-memory budget below which links use Config.Lean.
+	leanLimit = 256 << 20
+
+	sharedSize = 8 << 10 // an SRQ's buffers
+	sharedMax  = 48      // the most of them that one link may be promised
+	sharedCell = 128     // CellSize on an SRQ, where idle links must be cheap
+)
+
+// Sharing says when accepted links take their receives from an SRQ.
+type Sharing uint8
+
+// Choices of [Sharing]. A device without SRQs never shares.
+const (
+	ShareAuto   Sharing = iota // once several links have pools of their own
+	ShareAlways                // from the first link
+	ShareNever
+)
+
+// A Shape is the sizes of a link.
+type Shape struct {
+	RecvDepth int
+	RecvSize  int
+	RecvBatch int // receives are reposted once this many are free
+	SendDepth int
+	CellSize  int // the send buffer that each send context owns
+	BulkSize  int // the send buffers that links borrow; 0 for none
+}
+
+// Config is what the links of a [Set] have in common.
+type Config struct {
+	Shape Shape
+	Lean  Shape // replaces Shape where memory is pinned and the budget is small
+
+	Sharing      Sharing
+	Polling      Polling
+	DrainTimeout time.Duration
+	KeepAlive    time.Duration // silence before a probe; not positive for no keepalives
+	PeerTimeout  time.Duration // silence before the link fails
+	Budget       *mem.Budget   // nil for mem.Process
+}
+
+func (c *Config) tick() time.Duration {
+	if c.KeepAlive <= 0 {
+		return time.Second
+	}
+	return max(time.Millisecond, min(time.Second, c.KeepAlive/2))
+}
+
+func (c *Config) budget() *mem.Budget {
+	if c.Budget == nil {
+		return mem.Process
+	}
+	return c.Budget
+}
+
+func (c *Config) lean(attr verbs.DeviceAttr) bool {
+	return attr.Pinned && c.budget().Limit() < leanLimit
+}
+
+// shape fits the configured shape to a device.
+func (c *Config) shape(attr verbs.DeviceAttr) Shape {
+	s := c.Shape
+	if c.lean(attr) {
+		s = c.Lean
+	}
+	most := MaxDepth(attr)
+	if s.RecvDepth > most {
+		s.RecvDepth, s.RecvBatch = most, min(s.RecvBatch, max(1, most/4))
+	}
+	s.SendDepth = min(s.SendDepth, most)
+	return s
+}
+
+// MaxDepth returns the deepest queue that a link can have on a device. Each queue keeps a slot for
+// its sentinel, and a flush puts both queues in one CQ.
+func MaxDepth(attr verbs.DeviceAttr) int { return min(attr.MaxQPWR, attr.MaxCQE/2) - 1 }
+
+// entries returns how many completions a flush of the link's own queues can add to its CQ.
+func (s Shape) entries(shared bool) int {
+	if shared {
+		return s.SendDepth + 1
+	}
+	return s.SendDepth + 1 + s.RecvDepth + 1
+}
+
+// bytes returns the size of the link's own registration.
+func (s Shape) bytes(shared bool) int {
+	if shared {
+		return s.SendDepth * s.CellSize
+	}
+	return s.SendDepth*s.CellSize + recvpool.Size(s.RecvDepth, s.RecvSize)
+}
+
+// Pinned returns the memory that dialed links pin on a device that pins any: the most that they
+// share, and what each adds.
+func (c *Config) Pinned() (common, each int64) {
+	attr := verbs.DeviceAttr{Pinned: true, MaxQPWR: 1 << 15, MaxCQE: 1 << 16}
+	s := c.shape(attr)
+	return int64(bulkLots(c.lean(attr))) * mem.Pages(bulkLot*s.BulkSize), mem.Pages(s.bytes(false))
+}

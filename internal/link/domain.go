@@ -1,0 +1,208 @@
+package link
+
+import (
+	"fmt"
+	"io"
+	"runtime"
+	"slices"
+	"sync"
+	"time"
+
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/internal/mem"
+	"github.com/goxprt/xprt/verbs"
+)
+
+// A Domain is a set's resources on one device. It lives while it is held: by its set, by each of
+// its links, and by whoever keeps memory registered in it.
+type Domain struct {
+	mem.Source // registers memory for the domain's links
+	Attr       verbs.DeviceAttr
+
+	set    *Set
+	device verbs.Device
+	shape  Shape
+	lean   bool
+	procs  int32
+
+	holds         atomic.Int32
+	epochs        atomic.Uint32 // unique across kits, since QP numbers are reused across them
+	draining      atomic.Int32
+	raisesLastWQE atomic.Bool
+	err           atomic.Error // why the domain takes no more links
+	dead          atomic.Bool  // and why nothing more will complete
+
+	// alloc serialises calls that create or free resources. Handlers never take it.
+	alloc sync.Mutex
+	bulk  bulkStock
+
+	mu        sync.Mutex
+	banks     []*bank // the first is for links with their own receives
+	kits      [2]kitStock
+	recycled  chan struct{} // closed when a kit comes back; nil if nobody waits
+	extension Extension
+
+	wake chan struct{} // the keeper has work before its next tick
+	stop chan struct{}
+	exit chan struct{}
+}
+
+// An Extension is a protocol's own resources in a domain.
+type Extension interface {
+	// Trim is called about once a second, to free what has been idle.
+	Trim()
+	// Close is called after the domain's last hold, before its protection domain goes.
+	io.Closer
+}
+
+func newDomain(s *Set, dev verbs.Device) (*Domain, error) {
+	attr := dev.Attr()
+	if MaxDepth(attr) <= MinCredits {
+		return nil, fmt.Errorf("device %s has queues of %d work requests; at least %d are needed",
+			attr.Name, attr.MaxQPWR, MinCredits+2)
+	}
+	pd, err := dev.AllocPD()
+	if err != nil {
+		return nil, fmt.Errorf("allocate a protection domain on %s: %w", attr.Name, err)
+	}
+	d := &Domain{
+		Source: mem.Source{PD: pd}, Attr: attr,
+		set: s, device: dev, shape: s.cfg.shape(attr), lean: s.cfg.lean(attr),
+		procs: int32(runtime.GOMAXPROCS(0)), banks: []*bank{{}},
+		wake: make(chan struct{}, 1), stop: make(chan struct{}), exit: make(chan struct{}),
+	}
+	if attr.Pinned {
+		d.Budget = s.cfg.budget()
+	}
+	d.holds.Store(1)
+	d.raisesLastWQE.Store(attr.LastWQE)
+	d.bulk.init(d)
+	go d.keep()
+	return d, nil
+}
+
+// Hold adds a hold to a domain that is held.
+func (d *Domain) Hold() { d.holds.Inc() }
+
+// Release ends a hold. The last frees the domain, so it is not for handlers or Trim.
+func (d *Domain) Release() {
+	if d.holds.Dec() == 0 {
+		d.close()
+	}
+}
+
+// Extend returns the domain's extension, which the first call makes. The caller holds the domain.
+// create must not block.
+func (d *Domain) Extend(create func(*Domain) Extension) Extension {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.extension == nil {
+		d.extension = create(d)
+	}
+	return d.extension
+}
+
+// fail retires a domain whose device or CQ no longer works, so that its drains do not wait.
+func (d *Domain) fail(err error) {
+	d.dead.Store(true)
+	d.retire(err)
+}
+
+// retire has the keeper fail every link; they reconnect on a new domain. It does not block.
+func (d *Domain) retire(err error) {
+	if d.err.CompareAndSwap(nil, err) {
+		d.nudge()
+	}
+}
+
+func (d *Domain) nudge() {
+	select {
+	case d.wake <- struct{}{}:
+	default:
+	}
+}
+
+// keep is the domain's one timer for all its links, and does what handlers may not.
+func (d *Domain) keep() {
+	defer close(d.exit)
+	ticker := time.NewTicker(d.set.cfg.tick())
+	defer ticker.Stop()
+	dropped, trimmed := false, time.Now()
+	for {
+		select {
+		case <-d.stop:
+			return
+		case <-d.wake:
+			d.bulk.relieve()
+		case now := <-ticker.C:
+			d.eachLink((*Link).tick)
+			if now.Sub(trimmed) > 900*time.Millisecond {
+				trimmed = now
+				d.trim()
+			}
+		}
+		if err := d.err.Load(); err != nil && !dropped {
+			dropped = true
+			d.eachLink(func(l *Link) {
+				l.Fail(err)
+				l.hint()
+			})
+			go d.set.drop(d) // may be the last hold, whose release waits for this goroutine
+		}
+	}
+}
+
+func (d *Domain) eachLink(f func(*Link)) {
+	var pollers []*poller
+	d.mu.Lock()
+	for _, b := range d.banks {
+		pollers = append(pollers, b.pollers...)
+	}
+	d.mu.Unlock()
+	for _, p := range pollers {
+		p.each(f)
+	}
+}
+
+func (d *Domain) trim() {
+	d.mu.Lock()
+	banks, extension := slices.Clone(d.banks[1:]), d.extension
+	d.mu.Unlock()
+	for _, b := range banks {
+		if err := b.pool.Recover(); err != nil {
+			d.retire(err)
+		}
+	}
+	d.trimKits()
+	d.bulk.trim()
+	if extension != nil {
+		extension.Trim()
+	}
+}
+
+// close runs when every QP is gone. What the device will not let go of stays mapped: that is a
+// leak, which the registered-bytes figure shows, but never a use after free.
+func (d *Domain) close() {
+	close(d.stop)
+	<-d.exit
+	for _, b := range d.banks {
+		b.close()
+	}
+	if d.extension != nil {
+		_ = d.extension.Close()
+	}
+	for _, stock := range d.kits {
+		for _, k := range stock.free {
+			_ = closeHard(k.slab)
+		}
+	}
+	closeSlabs(d.bulk.slabs)
+	_ = closeHard(d.PD)
+}
+
+func closeSlabs(slabs []*mem.Slab) {
+	for _, s := range slabs {
+		_ = closeHard(s)
+	}
+}

@@ -1,0 +1,163 @@
+package link
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"time"
+
+	"github.com/goxprt/xprt/verbs"
+)
+
+const (
+	// downAfter is how long a slow drain may hold up the reconnect.
+	downAfter = time.Second
+	// sentinelGrace is the wait for a sentinel when the ledgers are empty. Some devices accept a
+	// late post and never flush it.
+	sentinelGrace = 100 * time.Millisecond
+	// lastWQEGrace is the wait for Last WQE Reached on a device that has never raised it.
+	lastWQEGrace = 2 * time.Millisecond
+	// quarantineRetry is the pause between attempts to destroy a QP that would not go.
+	quarantineRetry = time.Second
+)
+
+// teardown is the one way that a link ends, on a goroutine of its own. Nothing that the device
+// might still touch is recycled before the QP is destroyed, however the drain went.
+func (l *Link) teardown() {
+	<-l.ready
+	began := time.Now()
+	slow := time.AfterFunc(downAfter, func() { l.handler.Down(l) })
+	reported := false
+	report := func(err error) {
+		if reported {
+			return
+		}
+		reported = true
+		l.dom.draining.Dec()
+		l.handler.Drained(l, time.Since(began), err)
+		close(l.done)
+		if slow.Stop() {
+			go l.handler.Down(l)
+		}
+	}
+
+	ctx, cancel := context.WithTimeout(context.Background(), l.dom.set.cfg.DrainTimeout)
+	defer cancel()
+	if l.seal(ctx) != nil {
+		report(fmt.Errorf("%w: a post did not return; %w", ErrDrainTimeout, ErrQuarantined))
+		_ = l.seal(context.Background()) // fails only when its context ends
+	}
+	err := l.flush(ctx)
+
+	// Some devices purge a destroyed QP's completions, and others keep them.
+	l.poller.empty()
+	for {
+		stuck := closeHard(l.qp)
+		if stuck == nil {
+			break
+		}
+		report(errors.Join(err, fmt.Errorf("%w: %w", ErrQuarantined, stuck)))
+		time.Sleep(quarantineRetry)
+	}
+	l.poller.empty()
+	l.poller.unlist(l)
+
+	l.kit.ring.Reclaim()
+	err = errors.Join(err, closeHard(l.ep))
+	l.dom.recycle(l)
+	report(err)
+}
+
+// seal closes both gates and posts the receive sentinel, while the QP may still be working: some
+// devices flush only what was posted before the error.
+func (l *Link) seal(ctx context.Context) error {
+	if err := l.kit.ring.Stop(ctx); err != nil {
+		return err
+	}
+	l.Want(false)
+	if l.member != nil {
+		return nil // an SRQ's receives are not flushed, so a sentinel would never complete
+	}
+	return l.kit.pool.Drain(ctx)
+}
+
+// flush makes the device give back every work request, and waits until it has.
+func (l *Link) flush(ctx context.Context) error {
+	// Either call may fail on a QP that has failed by itself; the ledgers tell if it mattered.
+	stopped := l.qp.SetError() == nil
+	_ = l.ep.Disconnect()
+	_ = l.kit.ring.Drain(ctx) // its gate is closed, so it does not wait
+	l.runHook()
+
+	var emptied time.Time
+	var timer *time.Timer
+	for pause := 200 * time.Microsecond; ; {
+		l.poller.empty()
+		work, grace := l.pending()
+		switch {
+		case l.dom.dead.Load(): // nothing more will complete
+			return nil
+		case !work && grace == 0:
+			return nil
+		case !work && emptied.IsZero():
+			emptied = time.Now()
+		case !work && time.Since(emptied) >= grace:
+			return nil
+		}
+		// Some devices flush without a notification, so look again on a timer.
+		if timer == nil {
+			timer = time.NewTimer(pause)
+			defer timer.Stop()
+		} else {
+			timer.Reset(pause)
+		}
+		l.poller.attend(1)
+		select {
+		case <-l.progress:
+		case <-timer.C:
+			pause = min(2*pause, 50*time.Millisecond)
+			stopped = stopped || l.qp.SetError() == nil
+			l.runHook()
+		case <-ctx.Done():
+			l.poller.attend(-1)
+			if !work {
+				return nil
+			}
+			return fmt.Errorf("%w of %v on %s", ErrDrainTimeout, l.dom.set.cfg.DrainTimeout, l.dom.Attr.Name)
+		}
+		l.poller.attend(-1)
+	}
+}
+
+func (l *Link) runHook() {
+	if hook, ok := l.qp.(verbs.Drainer); ok {
+		_ = hook.Drain() // tried again until the deadline
+	}
+}
+
+// pending says whether the device still owes work that the drain must wait for, and if not, how
+// long to wait for proof that it may never give. The queues flush in no order, so both count.
+func (l *Link) pending() (work bool, grace time.Duration) {
+	sends, sendSentinel := l.kit.ring.Pending()
+	receives, recvSentinel := 0, false
+	if l.member == nil {
+		receives, recvSentinel = l.kit.pool.Pending()
+	} else if !l.lastWQE.Load() {
+		work, grace = l.dom.raisesLastWQE.Load(), lastWQEGrace
+	}
+	if sendSentinel || recvSentinel {
+		grace = sentinelGrace
+	}
+	return work || sends > 0 || receives > 0, grace
+}
+
+// closeHard closes a verbs object, giving a device that is briefly busy two more chances.
+func closeHard(c io.Closer) (err error) {
+	for range 3 {
+		if err = c.Close(); err == nil {
+			return nil
+		}
+	}
+	return err
+}

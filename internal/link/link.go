@@ -1,0 +1,326 @@
+// Package link runs one connected queue pair from connect to the end of its drain, on resources
+// that outlive it.
+//
+// A [Set] has a [Domain] for each device in use. A domain owns the protection domain, the shared
+// completion queues with their pollers, and the registered buffers. A [Link] borrows a kit of
+// buffers and a place on a completion queue, and returns them only after its drain.
+//
+// Lock order: Domain.alloc, a poller's token, the locks of a [Handler], Set.mu, Domain.mu. Nobody
+// polls or waits between Begin and End, or while holding a handler's lock.
+package link
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"sync"
+	"time"
+
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/internal/epoch"
+	"github.com/goxprt/xprt/recvpool"
+	"github.com/goxprt/xprt/sendctx"
+	"github.com/goxprt/xprt/verbs"
+)
+
+// Causes of a link's end.
+var (
+	ErrSilent       = errors.New("the peer did not answer keepalives")
+	ErrDrainTimeout = errors.New("the drain hit its time limit")
+	ErrQuarantined  = errors.New("the queue pair could not be destroyed, so its buffers are quarantined")
+
+	errQPFailed = errors.New(verbs.EventQPError.String())
+)
+
+// A Handler is the protocol on a link. Receive, Polled and Tick run under the poller's token, one
+// at a time; they must not block, poll, register memory or run user code.
+type Handler interface {
+	// Receive gets each message in order, during the drain too. It must not keep msg.
+	Receive(l *Link, msg []byte)
+	// Polled follows each batch that held completions of l: the moment to send.
+	Polled(l *Link)
+	// Tick follows RequestTick within a second. With probe set, the peer has been silent and
+	// should be asked to speak.
+	Tick(l *Link, probe bool)
+	// Down runs once, on a goroutine of its own, when the link has failed and is drained, or has
+	// been draining for a second.
+	Down(l *Link)
+	// Drained reports the end of the drain, just before Done is closed. It must not block.
+	Drained(l *Link, took time.Duration, err error)
+}
+
+// A Link is one life of a queue pair. Its methods stay safe to call after that life.
+type Link struct {
+	dom     *Domain
+	poller  *poller
+	kit     *kit
+	member  *recvpool.Member // nil unless receives come from an SRQ
+	handler Handler
+	ep      verbs.Endpoint
+	qp      verbs.QP
+	num     uint32
+	epoch   uint32
+	deliver func([]byte)
+
+	local, remote net.Addr // final once ready is closed
+
+	// Guarded by the poller's token.
+	touched bool // in the current batch
+	heard   bool // since the last tick
+	quiet   int  // ticks of silence
+
+	share   atomic.Int32 // of the SRQ
+	wanting atomic.Bool
+	ticking atomic.Bool
+	watched atomic.Bool
+	lastWQE atomic.Bool
+	failed  atomic.Bool
+
+	mu    sync.Mutex
+	cause error
+	abort context.CancelFunc // of a Connect in progress
+
+	ready    chan struct{} // closed when Connect or Accept returns; the drain waits for it
+	progress chan struct{} // a hint to the drain
+	unlisted chan struct{} // closed when the QP's number may be listed again
+	done     chan struct{}
+}
+
+// start creates the QP and posts its receives. A failure after the QP exists fails the link, so
+// that there is one way to take a QP down.
+func (l *Link) start() error {
+	shape := l.kit.shape
+	cfg := verbs.QPConfig{
+		CQ: l.poller.cq, OnEvent: l.event,
+		SendDepth: shape.SendDepth + 1, // room for the sentinels, even when the queues are full
+		RecvDepth: shape.RecvDepth + 1,
+		MaxInline: min(shape.CellSize, maxInline),
+	}
+	if l.member != nil {
+		cfg.SRQ, cfg.RecvDepth = l.poller.bank.srq, 0
+	}
+	qp, err := l.ep.CreateQP(l.dom.PD, cfg)
+	if err != nil {
+		return fmt.Errorf("create a queue pair on %s: %w", l.dom.Attr.Name, err)
+	}
+	l.qp, l.num = qp, qp.Num()
+	l.deliver = func(msg []byte) {
+		l.heard = true
+		l.handler.Receive(l, msg)
+	}
+	l.kit.ring.Open(qp, l.epoch)
+	if l.member == nil {
+		err = l.kit.pool.Open(qp, l.epoch)
+	}
+	l.poller.list(l)
+	if err = errors.Join(err, l.dom.err.Load()); err != nil {
+		l.Fail(err)
+	}
+	return nil
+}
+
+// Connect connects a link from [Set.Open]. On an error the link has failed.
+func (l *Link) Connect(ctx context.Context, p verbs.ConnParams) (peer verbs.ConnParams, err error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	l.mu.Lock()
+	l.abort, err = cancel, l.cause
+	l.mu.Unlock()
+	if err == nil {
+		peer, err = l.ep.Connect(ctx, p)
+		if cause := l.Err(); cause != nil && errors.Is(err, context.Canceled) {
+			err = cause
+		}
+	}
+	if err == nil {
+		l.local = l.ep.LocalAddr()
+	}
+	return peer, l.connected(err)
+}
+
+// Accept accepts the request of a link from [Set.Open]. On an error the link has failed. The
+// handler may run before Accept returns.
+func (l *Link) Accept(p verbs.ConnParams) error {
+	err := l.Err()
+	if err == nil {
+		err = l.ep.Accept(p)
+	}
+	return l.connected(err)
+}
+
+func (l *Link) connected(err error) error {
+	if err != nil {
+		l.Fail(err)
+	}
+	l.mu.Lock()
+	l.abort = nil
+	l.mu.Unlock()
+	close(l.ready)
+	return err
+}
+
+// Fail ends the link, unless it has ended. It only asks for the drain, so anyone may call it
+// holding any lock: a handler that waited for the sentinel would wait for itself.
+func (l *Link) Fail(cause error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.cause != nil {
+		if l.cause == errQPFailed { //nolint:errorlint // identity: the one cause that says nothing
+			l.cause = cause
+		}
+		return
+	}
+	l.cause = cause
+	l.failed.Store(true)
+	if l.abort != nil {
+		l.abort()
+	}
+	l.dom.draining.Inc()
+	go l.teardown()
+}
+
+// Err returns why the link failed, or nil.
+func (l *Link) Err() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.cause
+}
+
+// Done is closed when the drain has ended and the link's resources are recycled or quarantined.
+func (l *Link) Done() <-chan struct{} { return l.done }
+
+func (l *Link) event(e verbs.Event) {
+	switch e {
+	case verbs.EventLastWQE:
+		l.dom.raisesLastWQE.Store(true)
+		l.lastWQE.Store(true)
+		l.hint()
+		l.Fail(errQPFailed)
+	case verbs.EventQPError:
+		l.Fail(errQPFailed)
+	case verbs.EventDeviceGone:
+		l.dom.fail(verbs.ErrDeviceGone)
+		l.Fail(verbs.ErrDeviceGone)
+	case verbs.EventDisconnected, verbs.EventAddrChange:
+		l.Fail(errors.New(e.String()))
+	}
+}
+
+func (l *Link) hint() {
+	select {
+	case l.progress <- struct{}{}:
+	default:
+	}
+}
+
+// complete handles a completion on the link's own queues, under the poller's token.
+func (l *Link) complete(wc *verbs.WC, kind epoch.Kind) {
+	var err error
+	if kind == epoch.Send || kind == epoch.SendSentinel {
+		err = l.kit.ring.Complete(wc)
+	} else {
+		err = l.kit.pool.Complete(wc, l.deliver)
+	}
+	if err != nil {
+		l.Fail(err)
+	}
+}
+
+// check fails the link on a failed completion. A flush says nothing of the cause, which may still
+// be on its way from the other queue.
+func (l *Link) check(wc *verbs.WC) {
+	switch wc.Status {
+	case verbs.StatusOK:
+	case verbs.StatusFlushed:
+		l.Fail(errQPFailed)
+	default:
+		l.Fail(fmt.Errorf("work request failed: %v (vendor code %#x)", wc.Status, wc.Vendor))
+	}
+}
+
+// Begin starts a batch of sends, or returns nil if the link is over. The protocol lets one
+// goroutine at a time build a batch, and always follows with End.
+func (l *Link) Begin() *sendctx.Ring {
+	if l.failed.Load() || !l.kit.ring.Begin(l.epoch) {
+		return nil
+	}
+	return l.kit.ring
+}
+
+// End posts the batch.
+func (l *Link) End() {
+	if err := l.kit.ring.End(); err != nil {
+		l.Fail(err)
+	}
+}
+
+// Backed returns how many messages the peer could send now without finding the queue empty: the
+// most credits that it may hold. Call it before connecting, in a handler, or inside a batch.
+func (l *Link) Backed() int {
+	if l.member != nil {
+		return int(l.share.Load())
+	}
+	return l.kit.pool.Posted()
+}
+
+// Borrow tries to double the link's share of an SRQ. Call it in a handler.
+func (l *Link) Borrow() {
+	if share := int(l.share.Load()); l.member != nil && share < sharedMax {
+		l.share.Add(int32(l.member.Borrow(min(share, sharedMax-share))))
+	}
+}
+
+// Borrowed returns how far the link's share of an SRQ is above its reserve.
+func (l *Link) Borrowed() int { return max(0, int(l.share.Load())-MinCredits) }
+
+// Repay gives back n borrowed receives, for which the peer holds no credit. Call it in a handler.
+func (l *Link) Repay(n int) {
+	if n > 0 {
+		l.share.Sub(int32(n))
+		l.member.Repay(n)
+	}
+}
+
+// RequestTick asks for one call of the handler's Tick.
+func (l *Link) RequestTick() {
+	if !l.ticking.Load() {
+		l.ticking.Store(true)
+	}
+}
+
+// Watch turns keepalives on, for a peer that answers probes.
+func (l *Link) Watch() { l.watched.Store(true) }
+
+// tick counts ticks, not time, so that a pause of this process condemns no peer.
+func (l *Link) tick() {
+	cfg, probe := &l.dom.set.cfg, false
+	if l.heard || !l.watched.Load() || cfg.KeepAlive <= 0 {
+		l.heard, l.quiet = false, 0
+	} else {
+		l.quiet++
+		period := cfg.tick()
+		silence := time.Duration(l.quiet) * period
+		if silence >= cfg.PeerTimeout && silence >= cfg.KeepAlive+period {
+			l.Fail(ErrSilent)
+		}
+		probe = silence >= cfg.KeepAlive && silence-period < cfg.KeepAlive
+	}
+	if (probe || l.ticking.Load()) && !l.failed.Load() {
+		l.ticking.Store(false)
+		l.handler.Tick(l, probe)
+	}
+}
+
+// Shape returns the link's sizes, within the device's limits.
+func (l *Link) Shape() Shape { return l.kit.shape }
+
+// Shared reports whether the link's receives come from an SRQ.
+func (l *Link) Shared() bool { return l.member != nil }
+
+// Domain returns the resources that the link runs on.
+func (l *Link) Domain() *Domain { return l.dom }
+
+// Addrs returns the addresses of the two ends.
+func (l *Link) Addrs() (local, remote net.Addr) { return l.local, l.remote }

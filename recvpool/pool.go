@@ -1,0 +1,153 @@
+// Package recvpool keeps receive queues filled: a [Pool] for one queue pair, a [Shared] pool for
+// an SRQ. Completion handlers refill both in batches.
+//
+// The package is a building block of package transport. Most programs need only that.
+package recvpool
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/internal/epoch"
+	"github.com/goxprt/xprt/verbs"
+)
+
+// sentinelSize is the sentinel's own buffer. Until the QP fails the sentinel is a live receive,
+// which a peer that exceeds its credits can hit, and some devices refuse one without a buffer.
+const sentinelSize = 64
+
+var errLedger = errors.New("the device completed a receive that does not match what was posted")
+
+// A Pool is the only poster on the receive queue of one QP at a time. That queue needs room for
+// the pool's depth and one sentinel. A pool's life is Open, any number of Completes, Drain, then
+// Open again once that QP is destroyed and its completions are gone.
+//
+// Receives complete in order, so two counters are the whole ledger: the device owns the buffers
+// from completed up to posted, modulo the depth.
+type Pool struct {
+	gate  epoch.Gate
+	mem   []byte
+	lkey  uint32
+	depth uint64
+	size  int
+	batch uint64
+
+	// Set by Open, before the gate opens.
+	qp    verbs.QP
+	epoch uint32
+
+	wrs       []verbs.RecvWR // scratch for the poster
+	posted    atomic.Uint64
+	completed atomic.Uint64
+	sentinel  atomic.Bool // posted and not completed
+}
+
+// Size returns the bytes that [New] needs for depth buffers of size bytes.
+func Size(depth, size int) int { return depth*size + sentinelSize }
+
+// New makes a pool in memory of [Size] bytes, registered under lkey for local writes, which the
+// caller frees after the pool's last QP. The pool reposts once batch buffers are free.
+func New(mem []byte, lkey uint32, depth, size, batch int) *Pool {
+	return &Pool{
+		mem: mem[:Size(depth, size)], lkey: lkey,
+		depth: uint64(depth), size: size, batch: uint64(batch),
+		wrs: make([]verbs.RecvWR, 0, depth),
+	}
+}
+
+// Open starts an epoch on qp and posts every buffer. It must not overlap Complete. Drain the pool
+// even if Open fails.
+func (p *Pool) Open(qp verbs.QP, epoch uint32) error {
+	p.qp, p.epoch = qp, epoch
+	p.posted.Store(0)
+	p.completed.Store(0)
+	p.sentinel.Store(false)
+	p.gate.Reopen(epoch)
+	return p.refill()
+}
+
+// Complete handles a completion of the current epoch; one goroutine calls it at a time. It passes
+// a received message to deliver, which must not keep it, and then refills the queue unless a drain
+// has begun. The caller deals with a failed status.
+func (p *Pool) Complete(wc *verbs.WC, deliver func(msg []byte)) error {
+	kind, _, slot := epoch.Split(wc.ID)
+	next := p.completed.Load()
+	if kind == epoch.RecvSentinel {
+		p.sentinel.Store(false)
+		if next != p.posted.Load() {
+			return fmt.Errorf("%w: the sentinel was not the last", errLedger)
+		}
+		return nil
+	}
+	if slot != next&epoch.SlotMask || next == p.posted.Load() {
+		return errLedger
+	}
+	p.completed.Store(next + 1)
+	if wc.Status != verbs.StatusOK {
+		return nil
+	}
+	if int64(wc.Len) > int64(p.size) {
+		return errLedger
+	}
+	deliver(p.buffer(next)[:wc.Len])
+	if next+1+p.depth-p.posted.Load() < p.batch {
+		return nil
+	}
+	return p.refill()
+}
+
+func (p *Pool) buffer(n uint64) []byte {
+	at := int(n%p.depth) * p.size
+	return p.mem[at : at+p.size : at+p.size]
+}
+
+// refill posts every free buffer. The test for a drain and the post are one read section.
+func (p *Pool) refill() error {
+	if !p.gate.Enter(p.epoch) {
+		return nil
+	}
+	defer p.gate.Exit()
+	first := p.posted.Load()
+	wrs := p.wrs[:0]
+	for n, end := first, p.completed.Load()+p.depth; n < end; n++ {
+		wrs = append(wrs, verbs.RecvWR{ID: epoch.ID(epoch.Recv, p.epoch, n), Buf: p.buffer(n), LKey: p.lkey})
+	}
+	// Counted after the post, since Posted backs credits. No Complete can run meanwhile.
+	n, err := p.qp.PostRecv(wrs)
+	p.posted.Store(first + uint64(n))
+	if err != nil {
+		return fmt.Errorf("post receives: %w", err)
+	}
+	return nil
+}
+
+// Posted returns how many buffers the device holds, the sentinel apart. Under a concurrent
+// Complete it may return too few, never too many.
+func (p *Pool) Posted() int {
+	posted := p.posted.Load()
+	return max(0, int(int64(posted-p.completed.Load())))
+}
+
+// Drain stops refills, waits for one in progress, and then posts the sentinel, which is therefore
+// the last work request on the queue. Call it before moving the QP to the error state, and not
+// from deliver. It fails only if ctx ends first; then it may be called again.
+func (p *Pool) Drain(ctx context.Context) error {
+	if err := p.gate.Close(ctx); err != nil {
+		return err
+	}
+	p.sentinel.Store(true)
+	wr := verbs.RecvWR{
+		ID: epoch.ID(epoch.RecvSentinel, p.epoch, 0), Sentinel: true,
+		Buf: p.mem[len(p.mem)-sentinelSize:], LKey: p.lkey,
+	}
+	if n, _ := p.qp.PostRecv([]verbs.RecvWR{wr}); n == 0 {
+		p.sentinel.Store(false) // some devices refuse posts to a failed QP; the ledger decides
+	}
+	return nil
+}
+
+// Pending says what a drain still waits for: how many receives, and whether the sentinel.
+func (p *Pool) Pending() (receives int, sentinel bool) { return p.Posted(), p.sentinel.Load() }

@@ -1,0 +1,257 @@
+// Package sendctx keeps the contexts of a send queue in a [Ring], with selective signalling, and
+// lends rings large [Buffers].
+//
+// The package is a building block of package transport. Most programs need only that.
+package sendctx
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/internal/epoch"
+	"github.com/goxprt/xprt/verbs"
+)
+
+// ErrFlushed is what a [Completer] gets when its work request failed or never ran.
+var ErrFlushed = errors.New("the link failed before the work request completed")
+
+var errLedger = errors.New("the device completed a send that does not match what was posted")
+
+// A Completer is told, once, that the device no longer owns a work request's memory. It runs in
+// the completion handler or in Reclaim, and must not block.
+type Completer interface {
+	Completed(err error)
+}
+
+// A Ring is the only poster on the send queue of one QP at a time. That queue needs room for the
+// ring's depth and one sentinel. A ring's life is Open, any number of batches and Completes, Stop,
+// Drain, then Reclaim once that QP is destroyed and its completions are gone.
+//
+// One producer at a time builds a batch between Begin and End, which are the gate's read section.
+// One consumer at a time calls Complete. A queue completes in order, so a completion retires every
+// context up to its own, and most sends need none. The device owns the contexts from tail up to
+// posted; those from there to head are being built, or were refused.
+type Ring struct {
+	gate  epoch.Gate
+	cells []byte // a small buffer for each context, so that a link can always speak
+	lkey  uint32
+	cell  int
+	bulk  *Buffers
+	slots []slot
+
+	// Set by Open, before the gate opens.
+	qp     verbs.QP
+	epoch  uint32
+	inline int
+
+	// The producer's.
+	head    uint64
+	quiet   int // contexts since the last signalled one
+	wrs     []verbs.SendWR
+	lent    bool // the batch holds a borrowed buffer
+	refused bool // a post failed; what follows it must not be sent
+
+	posted   atomic.Uint64
+	awaited  atomic.Uint64 // just past the last signalled context posted
+	tail     atomic.Uint64
+	held     atomic.Int32 // borrowed buffers
+	sentinel atomic.Bool  // posted and not completed
+}
+
+type slot struct {
+	buf  *buffer
+	done Completer
+}
+
+// New makes a ring of depth contexts that divide mem, registered under lkey, between them. The
+// caller frees mem after the ring's last QP. Larger sends borrow from bulk, which may be nil.
+func New(mem []byte, lkey uint32, depth int, bulk *Buffers) *Ring {
+	return &Ring{cells: mem, lkey: lkey, cell: len(mem) / depth, bulk: bulk, slots: make([]slot, depth)}
+}
+
+// Open starts an epoch on qp.
+func (r *Ring) Open(qp verbs.QP, epoch uint32) {
+	r.qp, r.epoch, r.inline = qp, epoch, qp.MaxInline()
+	r.head, r.quiet, r.refused = 0, 0, false
+	r.posted.Store(0)
+	r.awaited.Store(0)
+	r.tail.Store(0)
+	r.sentinel.Store(false)
+	r.gate.Reopen(epoch)
+}
+
+// Begin starts a batch, unless the epoch is over. A drain waits for the matching End, so do not
+// wait for anything in between.
+func (r *Ring) Begin(epoch uint32) bool {
+	if !r.gate.Enter(epoch) {
+		return false
+	}
+	if r.refused {
+		r.gate.Exit()
+		return false
+	}
+	return true
+}
+
+// Room returns how many more work requests the batch can take. If that is less than half the
+// depth, a completion is on its way or in the batch.
+func (r *Ring) Room() int { return len(r.slots) - int(r.head-r.tail.Load()) }
+
+// Stage returns the buffer for the next Send, which may be shorter than want, but not shorter than
+// a context's own. It returns nil if the caller should wait for a completion.
+func (r *Ring) Stage(want int) []byte {
+	if r.Room() == 0 {
+		return nil
+	}
+	i := int(r.head % uint64(len(r.slots)))
+	if want > r.cell && r.bulk != nil {
+		held := int(r.held.Load())
+		if b := r.bulk.get(held); b != nil {
+			r.held.Inc()
+			r.slots[i].buf = b
+			return b.mem
+		}
+		if held > 0 {
+			return nil
+		}
+	}
+	return r.cells[i*r.cell : (i+1)*r.cell]
+}
+
+// Send adds a Send of the first n bytes of the buffer from Stage, which it must follow. With a
+// Completer the Send is signalled.
+func (r *Ring) Send(n int, done Completer) {
+	i := int(r.head % uint64(len(r.slots)))
+	wr := verbs.SendWR{Op: verbs.OpSend}
+	if b := r.slots[i].buf; b != nil {
+		wr.Buf, wr.LKey, r.lent = b.mem[:n], b.lkey, true
+	} else {
+		wr.Buf, wr.LKey = r.cells[i*r.cell:][:n], r.lkey
+	}
+	if n <= r.inline {
+		wr.Flags = verbs.SendInline
+	}
+	r.Add(wr, done)
+}
+
+// Add adds a work request on the caller's own memory; there must be Room. With a Completer it is
+// signalled. Without one, its memory is free once a later request's Completer has run.
+func (r *Ring) Add(wr verbs.SendWR, done Completer) {
+	if r.Room() == 0 {
+		panic("sendctx: Add to a full ring")
+	}
+	wr.ID = epoch.ID(epoch.Send, r.epoch, r.head)
+	r.slots[r.head%uint64(len(r.slots))].done = done
+	r.head++
+	// A queue full of unsignalled requests would never free a slot.
+	if r.quiet++; done != nil || r.quiet >= len(r.slots)/2 {
+		wr.Flags |= verbs.SendSignaled
+		r.quiet = 0
+	}
+	r.wrs = append(r.wrs, wr)
+}
+
+// End posts the batch in one call and leaves the gate. After an error the link must be drained.
+func (r *Ring) End() error {
+	defer r.gate.Exit()
+	wrs := r.wrs
+	if len(wrs) == 0 {
+		return nil
+	}
+	if r.lent { // an idle link must not sit on a shared buffer
+		wrs[len(wrs)-1].Flags |= verbs.SendSignaled
+		r.quiet, r.lent = 0, false
+	}
+	r.wrs = wrs[:0]
+	// Counted before the post, since the consumer may see a completion before it returns.
+	first := r.head - uint64(len(wrs))
+	r.posted.Store(r.head)
+	n, err := r.qp.PostSend(wrs)
+	for i := n; i > 0; i-- {
+		if wrs[i-1].Flags&verbs.SendSignaled != 0 {
+			r.awaited.Store(first + uint64(i))
+			break
+		}
+	}
+	if err != nil {
+		r.posted.Store(first + uint64(n))
+		r.refused = true
+		return fmt.Errorf("post sends: %w", err)
+	}
+	return nil
+}
+
+// Complete handles a completion of the current epoch. The caller deals with a failed status.
+func (r *Ring) Complete(wc *verbs.WC) error {
+	var result error
+	if wc.Status != verbs.StatusOK {
+		result = ErrFlushed
+	}
+	kind, _, n := epoch.Split(wc.ID)
+	if kind == epoch.SendSentinel {
+		r.retire(r.posted.Load(), ErrFlushed)
+		r.sentinel.Store(false)
+		return nil
+	}
+	tail := r.tail.Load()
+	end := tail + (n-tail)&epoch.SlotMask + 1
+	if end > r.posted.Load() {
+		return errLedger
+	}
+	r.retire(end, result)
+	return nil
+}
+
+func (r *Ring) retire(end uint64, result error) {
+	for n := r.tail.Load(); n < end; n++ {
+		s := &r.slots[n%uint64(len(r.slots))]
+		if s.buf != nil {
+			r.bulk.put(s.buf)
+			r.held.Dec()
+			s.buf = nil
+		}
+		if done := s.done; done != nil {
+			s.done = nil
+			r.tail.Store(n + 1) // the Completer may want the room
+			done.Completed(result)
+		}
+	}
+	r.tail.Store(end)
+}
+
+// Stop refuses new batches and waits for one in progress. It fails only if ctx ends first; then it
+// may be called again.
+func (r *Ring) Stop(ctx context.Context) error { return r.gate.Close(ctx) }
+
+// Drain does Stop and then posts the sentinel, which is therefore the last work request on the
+// queue. Call it after moving the QP to the error state, so that the sentinel stays off the wire.
+func (r *Ring) Drain(ctx context.Context) error {
+	if err := r.Stop(ctx); err != nil {
+		return err
+	}
+	r.sentinel.Store(true)
+	wr := verbs.SendWR{
+		ID: epoch.ID(epoch.SendSentinel, r.epoch, 0),
+		Op: verbs.OpWrite, Flags: verbs.SendSignaled | verbs.SendSentinel,
+	}
+	if n, _ := r.qp.PostSend([]verbs.SendWR{wr}); n == 0 {
+		r.sentinel.Store(false) // some devices refuse posts to a failed QP; the ledger decides
+	}
+	return nil
+}
+
+// Pending says what a drain still waits for: how many contexts up to the last signalled one, and
+// whether the sentinel. Unsignalled sends after that may have succeeded, and then never complete.
+func (r *Ring) Pending() (contexts int, sentinel bool) {
+	return max(0, int(int64(r.awaited.Load()-r.tail.Load()))), r.sentinel.Load()
+}
+
+// Reclaim retires every context that is left. The QP must be destroyed.
+func (r *Ring) Reclaim() {
+	r.retire(r.head, ErrFlushed)
+	clear(r.wrs[:cap(r.wrs)]) // they point into callers' memory
+	r.qp = nil
+}
