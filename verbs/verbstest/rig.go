@@ -209,4 +209,3 @@ func (r *rig) register(pd verbs.PD, size int, access verbs.Access) *mem.Slab {
 	r.own(rankRegion, s)
 	return s
 }
-

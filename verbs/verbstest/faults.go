@@ -1,0 +1,318 @@
+package verbstest
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/verbs"
+)
+
+// ErrInjected is matched by the error of every call that [Faults.FailCall] or [Faults.Chaos] fails.
+var ErrInjected = errors.New("injected fault")
+
+// Faults is a provider that passes every call to another, until told to fail. Its methods may be
+// called at any time, from any goroutine. Each fault is one that package verbs allows a device.
+//
+// Put an [Auditor] outside, so that it sees what the code under test sees: Audit(Inject(p)).
+type Faults struct {
+	inner verbs.Provider
+	name  atomic.String
+	hook  atomic.Pointer[func(Call) error]
+	chaos atomic.Pointer[chaos]
+	delay atomic.Duration
+
+	calls  atomic.Int64
+	failAt atomic.Int64
+	failed atomic.String
+
+	mu       sync.Mutex
+	life     *life
+	qps      map[*faultQP]struct{}
+	made     uint64        // QPs
+	restored chan struct{} // not nil while connects are black-holed
+}
+
+// A Call is a verbs call that is about to be made.
+type Call struct {
+	// Name is the interface and the method, such as "QP.PostSend", "CQ.Arm" or "Drainer.Drain".
+	Name  string
+	QP    uint32         // the queue pair's number, for its own methods
+	Sends []verbs.SendWR // of a PostSend; valid until the hook returns
+	Recvs []verbs.RecvWR // of a PostRecv; valid until the hook returns
+}
+
+// A life is the time from a device's arrival to its removal.
+type life struct {
+	ctx    context.Context
+	remove context.CancelFunc
+	gone   atomic.Bool
+}
+
+func newLife() *life {
+	l := &life{}
+	l.ctx, l.remove = context.WithCancel(context.Background())
+	return l
+}
+
+var errRemoved = fmt.Errorf("%w: %w", ErrInjected, verbs.ErrDeviceGone)
+
+// Inject returns a fault injector for p, with p's name and optional interfaces.
+func Inject(p verbs.Provider) *Faults {
+	f := &Faults{inner: p, life: newLife(), qps: map[*faultQP]struct{}{}}
+	f.name.Store(p.Name())
+	return f
+}
+
+// Rename changes what Name returns, so that a software device can stand in for "rdma". It
+// returns f.
+func (f *Faults) Rename(name string) *Faults {
+	f.name.Store(name)
+	return f
+}
+
+// Calls returns the number of calls so far that [Faults.FailCall] counts.
+func (f *Faults) Calls() int { return int(f.calls.Load()) }
+
+// FailCall makes the n-th call from now fail, counting from 1. With 0, none will.
+//
+// Each work request of a post counts as a call, so a batch can fail part way. An empty poll does
+// not count. Nor does Close, except on a QP or an MR, which then stays open. A failed Poll or Wait
+// is an overrun of the CQ, and a failed Next is the listener's loss of its device.
+func (f *Faults) FailCall(n int) {
+	f.failed.Store("")
+	if n <= 0 {
+		f.failAt.Store(0)
+		return
+	}
+	f.failAt.Store(f.calls.Load() + int64(n))
+}
+
+// Failed returns the name of the call that the last FailCall hit, or "" if it has hit none. A
+// sweep over n is done when a run ends with "".
+func (f *Faults) Failed() string { return f.failed.Load() }
+
+// SetHook has hook called before every call that can fail, empty polls included, on the caller's
+// goroutine. It may block, to force an order. If it returns an error the call fails with it, as
+// for FailCall. A nil hook removes it.
+func (f *Faults) SetHook(hook func(Call) error) {
+	if hook == nil {
+		f.hook.Store(nil)
+		return
+	}
+	f.hook.Store(&hook)
+}
+
+// KillLinks moves every connected queue pair to the error state and disconnects it. It returns how
+// many were working.
+func (f *Faults) KillLinks() int {
+	n := 0
+	for _, qp := range f.working() {
+		qp.kill(verbs.EventQPError)
+		n++
+	}
+	return n
+}
+
+// BlackHoleLinks silences the links that are connected now, until Restore: their sends do not
+// leave, and they get no completions or events. A queue pair that its owner moves to the error
+// state still flushes, and a peer outside f still learns of a Disconnect. New links work.
+func (f *Faults) BlackHoleLinks() {
+	for _, qp := range f.working() {
+		qp.darken()
+	}
+}
+
+// BlackHoleConnects leaves connection requests unanswered, in and out, until Restore.
+func (f *Faults) BlackHoleConnects() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.restored == nil {
+		f.restored = make(chan struct{})
+	}
+}
+
+// Restore ends both kinds of black hole. What was held back goes on its way.
+func (f *Faults) Restore() {
+	f.mu.Lock()
+	if f.restored != nil {
+		close(f.restored)
+		f.restored = nil
+	}
+	f.mu.Unlock()
+	for _, qp := range f.all() {
+		qp.restore()
+	}
+}
+
+// DelayCompletions makes each completion from now on appear d later, in order. Closing a queue
+// pair and EventLastWQE cut the delay short, since both promise that its completions are there.
+func (f *Faults) DelayCompletions(d time.Duration) { f.delay.Store(d) }
+
+// RemoveDevice removes the provider's devices. Queue pairs get EventDeviceGone, calls other than
+// Close fail with verbs.ErrDeviceGone, and Listen and Resolve with verbs.ErrNoDevice.
+func (f *Faults) RemoveDevice() {
+	l := f.current()
+	l.gone.Store(true)
+	for _, qp := range f.all() {
+		if qp.life == l {
+			qp.kill(verbs.EventDeviceGone)
+		}
+	}
+	l.remove()
+}
+
+// RestoreDevice brings removed devices back, as new Device values. Old objects stay dead.
+func (f *Faults) RestoreDevice() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.life.gone.Load() {
+		f.life = newLife()
+	}
+}
+
+// Name implements verbs.Provider.
+func (f *Faults) Name() string { return f.name.Load() }
+
+// Listen implements verbs.Provider.
+func (f *Faults) Listen(addr string, opt verbs.ListenOptions) (verbs.Listener, error) {
+	s, err := f.begin("Provider.Listen")
+	if err != nil {
+		return nil, err
+	}
+	inner, err := f.inner.Listen(addr, opt)
+	if err != nil {
+		return nil, err
+	}
+	return newFaultListener(s, inner), nil
+}
+
+// Resolve implements verbs.Provider.
+func (f *Faults) Resolve(ctx context.Context, addr string, opt verbs.PathOptions) (verbs.Endpoint, error) {
+	s, err := f.begin("Provider.Resolve")
+	if err != nil {
+		return nil, err
+	}
+	inner, err := f.inner.Resolve(ctx, addr, opt)
+	if err != nil {
+		return nil, err
+	}
+	return &faultEndpoint{Endpoint: inner, site: s}, nil
+}
+
+func (f *Faults) begin(name string) (site, error) {
+	s := site{f, f.current()}
+	if s.life.gone.Load() {
+		return s, fmt.Errorf("%w: %w", ErrInjected, verbs.ErrNoDevice)
+	}
+	return s, s.call(Call{Name: name})
+}
+
+func (f *Faults) current() *life {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.life
+}
+
+// all returns the open QPs, oldest first.
+func (f *Faults) all() []*faultQP {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return slices.SortedFunc(maps.Keys(f.qps), func(a, b *faultQP) int { return cmp.Compare(a.serial, b.serial) })
+}
+
+func (f *Faults) working() []*faultQP {
+	return slices.DeleteFunc(f.all(), func(qp *faultQP) bool { return !qp.ep.connected.Load() || qp.failed.Load() })
+}
+
+// reachable waits while connects are black-holed.
+func (f *Faults) reachable(ctx context.Context) error {
+	f.mu.Lock()
+	restored := f.restored
+	f.mu.Unlock()
+	if restored == nil {
+		return nil
+	}
+	select {
+	case <-restored:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// count counts n calls, and returns how many of them succeed.
+func (f *Faults) count(name string, n int) (int, error) {
+	before := f.calls.Add(int64(n)) - int64(n)
+	ok := n
+	if at := f.failAt.Load() - before; at > 0 && at <= int64(n) {
+		f.failed.Store(name)
+		ok = int(at) - 1
+	} else if c := f.chaos.Load(); c != nil {
+		ok = c.draw(n)
+	}
+	if ok < n {
+		return ok, fmt.Errorf("%s: %w", name, ErrInjected)
+	}
+	return n, nil
+}
+
+// A site is the part of every wrapped object that decides the fate of its calls.
+type site struct {
+	f    *Faults
+	life *life
+}
+
+func (s site) hooked(c Call) error {
+	if hook := s.f.hook.Load(); hook != nil {
+		return (*hook)(c)
+	}
+	return nil
+}
+
+// announce admits a call without counting it.
+func (s site) announce(c Call) error {
+	if err := s.hooked(c); err != nil {
+		return err
+	}
+	if s.life.gone.Load() {
+		return errRemoved
+	}
+	return nil
+}
+
+// batch admits a post of n work requests, and returns how many of them to pass on.
+func (s site) batch(c Call, n int) (int, error) {
+	if err := s.announce(c); err != nil {
+		return 0, err
+	}
+	return s.f.count(c.Name, n)
+}
+
+func (s site) call(c Call) error {
+	_, err := s.batch(c, 1)
+	return err
+}
+
+// destroying admits the Close of a QP or an MR, which cannot fail once the device is gone.
+func (s site) destroying(c Call) error {
+	if err := s.call(c); !s.life.gone.Load() {
+		return err
+	}
+	return nil
+}
+
+// closing runs any other Close.
+func (s site) closing(name string, inner func() error) error {
+	if err := s.hooked(Call{Name: name}); err != nil {
+		return err
+	}
+	return inner()
+}

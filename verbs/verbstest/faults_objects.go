@@ -1,0 +1,232 @@
+package verbstest
+
+import (
+	"context"
+	"fmt"
+	"sync"
+
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/verbs"
+)
+
+type faultListener struct {
+	verbs.Listener
+	site
+	ctx    context.Context // ends with the listener
+	lost   atomic.Error    // an injected end
+	shut   func() error    // closes the inner listener, once
+	detach func() bool
+}
+
+func newFaultListener(s site, inner verbs.Listener) *faultListener {
+	ctx, cancel := context.WithCancel(context.Background())
+	l := &faultListener{Listener: inner, site: s, ctx: ctx}
+	l.shut = sync.OnceValue(func() error {
+		cancel()
+		return inner.Close()
+	})
+	l.detach = context.AfterFunc(s.life.ctx, func() { l.lose(errRemoved) })
+	return l
+}
+
+func (l *faultListener) lose(err error) {
+	l.lost.CompareAndSwap(nil, err)
+	_ = l.shut() // Close reports it
+}
+
+func (l *faultListener) Next() (verbs.Endpoint, verbs.ConnParams, error) {
+	if err := l.call(Call{Name: "Listener.Next"}); err != nil && l.ctx.Err() == nil {
+		l.lose(fmt.Errorf("%w: %w", err, verbs.ErrDeviceGone))
+	}
+	inner, p, err := l.Listener.Next()
+	if err == nil {
+		if l.f.reachable(l.ctx) == nil {
+			return &faultEndpoint{Endpoint: inner, site: l.site}, p, nil
+		}
+		_ = inner.Close() // the listener is closed, which rejects waiting requests
+		err = verbs.ErrClosed
+	}
+	if lost := l.lost.Load(); lost != nil {
+		err = lost
+	}
+	return nil, verbs.ConnParams{}, err
+}
+
+func (l *faultListener) Close() error {
+	return l.closing("Listener.Close", func() error {
+		l.detach()
+		return l.shut()
+	})
+}
+
+type faultEndpoint struct {
+	verbs.Endpoint
+	site
+	connected atomic.Bool
+}
+
+func (e *faultEndpoint) Device() verbs.Device { return faultDevice{e.Endpoint.Device(), e.site} }
+
+func (e *faultEndpoint) Connect(ctx context.Context, p verbs.ConnParams) (verbs.ConnParams, error) {
+	if err := e.call(Call{Name: "Endpoint.Connect"}); err != nil {
+		return verbs.ConnParams{}, err
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(e.life.ctx, cancel)()
+	err := e.f.reachable(ctx)
+	if err == nil {
+		p, err = e.Endpoint.Connect(ctx, p)
+	}
+	if e.life.gone.Load() {
+		err = errRemoved
+	}
+	if err != nil {
+		return verbs.ConnParams{}, err
+	}
+	e.connected.Store(true)
+	return p, nil
+}
+
+func (e *faultEndpoint) Accept(p verbs.ConnParams) error {
+	if err := e.call(Call{Name: "Endpoint.Accept"}); err != nil {
+		return err
+	}
+	// Set first: the peer may be connected, and ask for a kill, before Accept returns.
+	e.connected.Store(true)
+	return e.Endpoint.Accept(p)
+}
+
+func (e *faultEndpoint) Reject(data []byte) error {
+	if err := e.call(Call{Name: "Endpoint.Reject"}); err != nil {
+		return err
+	}
+	return e.Endpoint.Reject(data)
+}
+
+func (e *faultEndpoint) Disconnect() error {
+	if err := e.call(Call{Name: "Endpoint.Disconnect"}); err != nil {
+		return err
+	}
+	return e.Endpoint.Disconnect()
+}
+
+func (e *faultEndpoint) Close() error { return e.closing("Endpoint.Close", e.Endpoint.Close) }
+
+// A faultDevice is a value, equal to another for the same device in the same life.
+type faultDevice struct {
+	verbs.Device
+	site
+}
+
+func (d faultDevice) AllocPD() (verbs.PD, error) {
+	if err := d.call(Call{Name: "Device.AllocPD"}); err != nil {
+		return nil, err
+	}
+	inner, err := d.Device.AllocPD()
+	if err != nil {
+		return nil, err
+	}
+	pd := &faultPD{inner, d.site}
+	if _, ok := inner.(verbs.WindowAllocator); ok {
+		return faultWindowPD{pd}, nil
+	}
+	return pd, nil
+}
+
+func (d faultDevice) CreateCQ(size int) (verbs.CQ, error) {
+	if err := d.call(Call{Name: "Device.CreateCQ"}); err != nil {
+		return nil, err
+	}
+	inner, err := d.Device.CreateCQ(size)
+	if err != nil {
+		return nil, err
+	}
+	return newFaultCQ(d.site, inner), nil
+}
+
+type faultPD struct {
+	inner verbs.PD
+	site
+}
+
+func (pd *faultPD) faulty() *faultPD { return pd }
+
+func (pd *faultPD) Register(buf []byte, access verbs.Access) (verbs.MR, error) {
+	if err := pd.call(Call{Name: "PD.Register"}); err != nil {
+		return nil, err
+	}
+	inner, err := pd.inner.Register(buf, access)
+	if err != nil {
+		return nil, err
+	}
+	return &faultMR{inner, pd.site}, nil
+}
+
+func (pd *faultPD) CreateSRQ(depth int) (verbs.SRQ, error) {
+	if err := pd.call(Call{Name: "PD.CreateSRQ"}); err != nil {
+		return nil, err
+	}
+	inner, err := pd.inner.CreateSRQ(depth)
+	if err != nil {
+		return nil, err
+	}
+	return &faultSRQ{inner, pd.site}, nil
+}
+
+func (pd *faultPD) Close() error { return pd.closing("PD.Close", pd.inner.Close) }
+
+type faultWindowPD struct{ *faultPD }
+
+func (pd faultWindowPD) AllocWindow() (verbs.Window, error) {
+	if err := pd.call(Call{Name: "WindowAllocator.AllocWindow"}); err != nil {
+		return nil, err
+	}
+	inner, err := pd.inner.(verbs.WindowAllocator).AllocWindow()
+	if err != nil {
+		return nil, err
+	}
+	return &faultWindow{inner, pd.site}, nil
+}
+
+type faultWindow struct {
+	verbs.Window
+	site
+}
+
+func (w *faultWindow) Close() error { return w.closing("Window.Close", w.Window.Close) }
+
+type faultMR struct {
+	verbs.MR
+	site
+}
+
+func (mr *faultMR) Close() error {
+	if err := mr.destroying(Call{Name: "MR.Close"}); err != nil {
+		return err
+	}
+	return mr.MR.Close()
+}
+
+type faultSRQ struct {
+	inner verbs.SRQ
+	site
+}
+
+func (s *faultSRQ) PostRecv(wrs []verbs.RecvWR) (int, error) {
+	return s.postRecv(Call{Name: "SRQ.PostRecv", Recvs: wrs}, s.inner)
+}
+
+func (s *faultSRQ) Close() error { return s.closing("SRQ.Close", s.inner.Close) }
+
+// postRecv serves QPs too, whose methods include an SRQ's.
+func (s site) postRecv(c Call, inner verbs.SRQ) (int, error) {
+	n, fault := s.batch(c, len(c.Recvs))
+	if n > 0 || fault == nil {
+		if n, err := inner.PostRecv(c.Recvs[:n]); err != nil {
+			return n, err
+		}
+	}
+	return n, fault
+}
