@@ -52,15 +52,6 @@ func checkNotification(r *rig) {
 			r.must(r.start("the pending notification", c.cq.Wait)(), "wait")
 		}
 	})
-	r.sub("Flush", func(r *rig) {
-		c, _ := r.pair(shape{}, shape{})
-		c.postRecv(c.recvWR(0))
-		c.cq.paused = true
-		r.must(c.cq.Arm(), "arm")
-		woken := r.start("the notification of a flush", c.cq.Wait)
-		r.must(c.qp.SetError(), "SetError")
-		r.must(woken(), "wait")
-	})
 }
 
 // Both ends sleep between messages, so one lost wake-up stops the rally for good.

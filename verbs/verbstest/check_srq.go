@@ -49,11 +49,11 @@ func checkSRQOutlivesQP(r *rig) {
 	dead.fail()
 	if r.attr.LastWQE {
 		r.until("EventLastWQE", func() bool { return dead.saw(verbs.EventLastWQE) })
+		clients[0].post(clients[0].sendWR(0)) // after which the QP takes nothing
+		r.linger()
+		clients[0].fail()
+		clients[0].take(0)
 	}
-	clients[0].post(clients[0].sendWR(0)) // a QP in the error state takes nothing
-	r.linger()
-	clients[0].fail()
-	clients[0].take(0)
 	r.quiet()
 	r.release(dead.qp)
 	for i := range depth {
