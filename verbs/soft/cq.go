@@ -1,0 +1,279 @@
+package soft
+
+import (
+	"fmt"
+	"sync"
+
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/verbs"
+)
+
+const cqName = "completion queue"
+
+// A completion is a WC with what polling it releases.
+type completion struct {
+	wc   verbs.WC
+	qp   *qp
+	upto uint32 // how many of its queue's work requests it retires, since the first
+	recv bool
+}
+
+// A cqSlot fills one cache line, which is all that passes from producer to poller.
+type cqSlot struct {
+	stamp atomic.Uint64 // its position plus one, stored last
+	completion
+	_ [16]byte
+}
+
+// A cqRing holds the completions from position start until the start of the next, larger ring.
+type cqRing struct {
+	slots []cqSlot
+	start uint64
+	next  atomic.Pointer[cqRing]
+}
+
+func (r *cqRing) slot(pos uint64) *cqSlot { return &r.slots[pos&uint64(len(r.slots)-1)] }
+
+// A cq has a lock for each end, so that a spinning poller does not slow its producers.
+// The order is out.mu, in.mu, members.mu.
+type cq struct {
+	dev    *device
+	size   uint64
+	poller *poller // nil unless it drives sockets
+	notify chan struct{}
+	err    atomic.Pointer[error] // final
+	armed  atomic.Bool
+
+	_  pad
+	in struct {
+		mu   sync.Mutex
+		ring *cqRing
+		tail uint64
+		head uint64 // out.head when last looked at
+	}
+	_   pad
+	out struct {
+		mu   sync.Mutex
+		ring *cqRing
+		head atomic.Uint64
+	}
+	_ pad
+
+	batch   atomic.Pointer[batch] // spare scratch space for its TCP links
+	members struct {
+		mu     sync.Mutex
+		qps    map[*qp]struct{}
+		closed bool
+	}
+}
+
+func (d *device) CreateCQ(size int) (verbs.CQ, error) {
+	if size < 1 || size > d.attr.MaxCQE {
+		return nil, invalid("a completion queue holds 1 to %d entries, not %d", d.attr.MaxCQE, size)
+	}
+	c := &cq{dev: d, size: uint64(size), notify: make(chan struct{}, 1)}
+	c.in.ring = &cqRing{slots: make([]cqSlot, 8)}
+	c.out.ring = c.in.ring
+	c.members.qps = map[*qp]struct{}{}
+	if d.polled {
+		var err error
+		if c.poller, err = newPoller(&c.armed); err != nil {
+			return nil, fmt.Errorf("soft: create a completion queue: %w", err)
+		}
+	}
+	return c, nil
+}
+
+// add queues a completion, and notifies if that was asked for.
+func (c *cq) add(e completion) {
+	t := &c.dev.traits
+	if t.Garbage {
+		junk := uint32(e.wc.ID*0x9e3779b97f4a7c15>>32) | 1<<30
+		e.wc.Vendor = junk
+		if !e.recv || e.wc.Status != verbs.StatusOK {
+			e.wc.Len = junk
+		}
+	}
+	c.in.mu.Lock()
+	ok := c.pushLocked(&e)
+	c.in.mu.Unlock()
+	if !ok {
+		c.overrun()
+		return
+	}
+	silent := t.SilentFlush && e.wc.Status == verbs.StatusFlushed
+	if c.armed.Load() && !silent && c.armed.Swap(false) {
+		c.wake()
+	}
+}
+
+func (c *cq) pushLocked(e *completion) bool {
+	in := &c.in
+	if room := uint64(len(in.ring.slots)); in.tail-in.head >= min(room, c.size) {
+		in.head = c.out.head.Load()
+		if in.tail-in.head >= c.size {
+			return false
+		}
+		if in.tail-max(in.head, in.ring.start) >= room {
+			next := &cqRing{slots: make([]cqSlot, 2*room), start: in.tail}
+			in.ring.next.Store(next)
+			in.ring = next
+		}
+	}
+	s := in.ring.slot(in.tail)
+	in.tail++
+	s.completion = *e
+	s.stamp.Store(in.tail)
+	return true
+}
+
+// popLocked needs out.mu.
+func (c *cq) popLocked(e *completion) bool {
+	head := c.out.head.Load()
+	for {
+		if s := c.out.ring.slot(head); s.stamp.Load() == head+1 {
+			*e = s.completion
+			c.out.head.Store(head + 1)
+			return true
+		}
+		next := c.out.ring.next.Load()
+		if next == nil || next.start != head {
+			return false
+		}
+		c.out.ring = next
+	}
+}
+
+func (c *cq) wake() {
+	select {
+	case c.notify <- struct{}{}:
+	default:
+	}
+}
+
+// overrun fails the queue and its queue pairs. They need no flush, since nobody could poll it.
+func (c *cq) overrun() {
+	if c.err.Load() != nil {
+		return
+	}
+	err := fmt.Errorf("soft: more than %d completions were waiting to be polled: %w", c.size, verbs.ErrOverrun)
+	c.err.CompareAndSwap(nil, &err)
+	c.wake()
+	c.members.mu.Lock()
+	defer c.members.mu.Unlock()
+	for q := range c.members.qps {
+		q.fail()
+	}
+}
+
+func (c *cq) failure() error {
+	if err := c.err.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
+
+func (c *cq) Poll(wcs []verbs.WC) (int, error) {
+	if err := c.failure(); err != nil {
+		return 0, err
+	}
+	n := c.take(wcs)
+	if c.poller != nil && c.poller.poll(n == 0) {
+		n += c.take(wcs[n:])
+	}
+	return n, nil
+}
+
+func (c *cq) take(wcs []verbs.WC) int {
+	var e completion
+	n := 0
+	c.out.mu.Lock()
+	for n < len(wcs) && c.popLocked(&e) {
+		wcs[n] = e.wc
+		n++
+		e.qp.retire(&e)
+		if e.wc.Status == verbs.StatusFlushed && c.dev.traits.FlushOrder != FlushTogether {
+			c.out.mu.Unlock()
+			e.qp.settle() // may release the other queue's flushes
+			c.out.mu.Lock()
+		}
+	}
+	c.out.mu.Unlock()
+	return n
+}
+
+func (c *cq) Arm() error {
+	if err := c.failure(); err != nil {
+		return err
+	}
+	c.armed.Store(true)
+	if c.poller != nil {
+		c.poller.arm()
+	}
+	return nil
+}
+
+func (c *cq) Wait() error {
+	if err := c.failure(); err != nil {
+		return err
+	}
+	<-c.notify
+	return c.failure()
+}
+
+func (c *cq) join(q *qp) error {
+	c.members.mu.Lock()
+	defer c.members.mu.Unlock()
+	if c.members.closed {
+		return closed(cqName)
+	}
+	if err := c.failure(); err != nil {
+		return err
+	}
+	c.members.qps[q] = struct{}{}
+	return nil
+}
+
+// leave forgets a queue pair that will complete nothing more.
+func (c *cq) leave(q *qp) {
+	c.out.mu.Lock()
+	defer c.out.mu.Unlock()
+	q.polled.gone = true
+	if q.srq != nil {
+		q.srq.retired.Add(q.rq.posted - q.polled.recvs.Load())
+	}
+	if c.dev.traits.PurgeOnClose {
+		c.in.mu.Lock()
+		var e completion
+		for range c.in.tail - c.out.head.Load() {
+			if c.popLocked(&e) && e.qp != q {
+				c.pushLocked(&e)
+			}
+		}
+		c.in.mu.Unlock()
+	}
+	c.members.mu.Lock()
+	defer c.members.mu.Unlock()
+	delete(c.members.qps, q)
+}
+
+func (c *cq) Close() error {
+	c.members.mu.Lock()
+	was, used := c.members.closed, len(c.members.qps) > 0
+	c.members.closed = !used
+	c.members.mu.Unlock()
+	switch {
+	case was:
+		return closed(cqName)
+	case used:
+		return busy(cqName, "queue pairs")
+	}
+	err := closed(cqName)
+	c.err.Store(&err)
+	c.wake()
+	if c.poller != nil {
+		c.poller.close()
+	}
+	return nil
+}

@@ -1,0 +1,228 @@
+package soft
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"strconv"
+	"strings"
+	"sync"
+	"syscall"
+
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/verbs"
+)
+
+type memAddr string
+
+func (memAddr) Network() string  { return "mem" }
+func (a memAddr) String() string { return string(a) }
+
+type memProvider struct {
+	dev    *device
+	serial atomic.Uint64 // makes names unique
+
+	mu        sync.Mutex
+	listeners map[string]*memListener
+}
+
+func (*memProvider) Name() string { return "mem" }
+
+func (p *memProvider) unique(prefix string) string {
+	return prefix + ":" + strconv.FormatUint(p.serial.Inc(), 10)
+}
+
+// Listen picks a free name if addr is empty or ends in ":0".
+func (p *memProvider) Listen(addr string, opt verbs.ListenOptions) (verbs.Listener, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if prefix, pick := strings.CutSuffix(addr, ":0"); pick || addr == "" {
+		for addr = p.unique(prefix); p.listeners[addr] != nil; {
+			addr = p.unique(prefix)
+		}
+	}
+	if p.listeners[addr] != nil {
+		return nil, fmt.Errorf("soft: listen on %q: %w", addr, syscall.EADDRINUSE)
+	}
+	l := &memListener{backlog: newBacklog(opt.Backlog), provider: p, name: addr}
+	p.listeners[addr] = l
+	return l, nil
+}
+
+func (p *memProvider) Resolve(ctx context.Context, addr string, _ verbs.PathOptions) (verbs.Endpoint, error) {
+	if err := ctx.Err(); err != nil {
+		return nil, fmt.Errorf("soft: resolve %q: %w", addr, err)
+	}
+	return &memEndpoint{
+		endpoint: endpoint{dev: p.dev, local: memAddr(p.unique("dialer")), remote: memAddr(addr)},
+		provider: p,
+		conn:     &memConn{answered: make(chan struct{})},
+	}, nil
+}
+
+type memListener struct {
+	*backlog
+	provider *memProvider
+	name     string
+}
+
+func (l *memListener) Addr() net.Addr { return memAddr(l.name) }
+
+func (l *memListener) Close() error {
+	p := l.provider
+	p.mu.Lock()
+	if p.listeners[l.name] == l {
+		delete(p.listeners, l.name)
+	}
+	p.mu.Unlock()
+	return l.close()
+}
+
+// A memConn is what two endpoints share. Its lock comes after theirs.
+type memConn struct {
+	answered chan struct{} // closed once accepted or rejected
+	answer   verbs.ConnParams
+	accepted bool
+
+	mu       sync.Mutex
+	dialer   *memLink
+	acceptor *memLink // nil until accepted
+	ended    bool
+}
+
+type memEndpoint struct {
+	endpoint
+	provider *memProvider
+	conn     *memConn
+	link     memLink
+}
+
+func (e *memEndpoint) CreateQP(pd verbs.PD, cfg verbs.QPConfig) (verbs.QP, error) {
+	return e.createQP(pd, cfg, &e.link, &e.link.q)
+}
+
+func (e *memEndpoint) Connect(ctx context.Context, p verbs.ConnParams) (verbs.ConnParams, error) {
+	abandoned := make(chan struct{})
+	if err := e.startConnect(p, func() { close(abandoned) }); err != nil {
+		return verbs.ConnParams{}, err
+	}
+	err := e.request(ctx, p, abandoned)
+
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if err == nil && e.phase != phaseConnecting {
+		err = errAbandoned
+	}
+	e.phase, e.cancel = phaseAnswered, nil
+	if err != nil {
+		e.conn.end(&e.link)
+		return verbs.ConnParams{}, fmt.Errorf("soft: connect to %q: %w", e.remote, err)
+	}
+	answer := e.conn.answer
+	e.qp.establish(agree(&answer, p, answer, true))
+	return answer, nil
+}
+
+// request puts the request to the listener, and returns nil once it is accepted.
+func (e *memEndpoint) request(ctx context.Context, p verbs.ConnParams, abandoned <-chan struct{}) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	e.provider.mu.Lock()
+	l := e.provider.listeners[e.remote.String()]
+	e.provider.mu.Unlock()
+	switch {
+	case l == nil:
+		return syscall.ECONNREFUSED
+	case !l.reserve():
+		return e.dev.rejection(nil)
+	}
+	c := e.conn
+	c.mu.Lock()
+	c.dialer = &e.link
+	c.mu.Unlock()
+	offer := e.dev.localView(p, verbs.MaxConnectData)
+	l.put(request{params: offer, ep: &memEndpoint{
+		endpoint: endpoint{dev: e.dev, local: e.remote, remote: e.LocalAddr(), offer: offer, phase: phaseRequested},
+		conn:     c,
+	}})
+	select {
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-abandoned:
+		return errAbandoned
+	case <-c.answered:
+	}
+	if !c.accepted {
+		return e.dev.rejection(c.answer.Data)
+	}
+	return nil
+}
+
+func (e *memEndpoint) Accept(p verbs.ConnParams) error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if err := e.startAcceptLocked(&p); err != nil {
+		return err
+	}
+	c := e.conn
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.ended {
+		e.link.down.Store(true)
+		e.qp.raise(verbs.EventDisconnected)
+		return nil
+	}
+	c.acceptor = &e.link
+	c.acceptor.peer.Store(c.dialer)
+	c.dialer.peer.Store(c.acceptor)
+	c.answer, c.accepted = e.dev.localView(p, verbs.MaxAcceptData), true
+	close(c.answered)
+	return nil
+}
+
+func (e *memEndpoint) Reject(data []byte) error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if err := e.startRejectLocked(data); err != nil {
+		return err
+	}
+	e.conn.answer.Data = append([]byte(nil), data...)
+	close(e.conn.answered)
+	return nil
+}
+
+func (e *memEndpoint) Disconnect() error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.endLocked() {
+		close(e.conn.answered)
+	}
+	e.conn.end(&e.link)
+	return nil
+}
+
+func (e *memEndpoint) Close() error {
+	if err := e.markClosed(); err != nil {
+		return err
+	}
+	return e.Disconnect()
+}
+
+// end disconnects on behalf of one side, and tells the other.
+func (c *memConn) end(by *memLink) {
+	c.mu.Lock()
+	connected := !c.ended && c.acceptor != nil
+	c.ended = true
+	c.mu.Unlock()
+	if !connected {
+		return
+	}
+	other := by.peer.Load()
+	by.down.Store(true)
+	other.down.Store(true)
+	other.q.raise(verbs.EventDisconnected)
+	by.retry()
+	other.retry()
+}

@@ -1,0 +1,34 @@
+package soft
+
+// A ring is a FIFO that grows as it fills, so that a deep queue costs only what it has held.
+type ring[T any] struct {
+	buf     []T // its length is zero or a power of two
+	head, n uint32
+}
+
+func (r *ring[T]) len() int { return int(r.n) }
+
+// at returns the i-th oldest element, valid until the next push.
+func (r *ring[T]) at(i int) *T { return &r.buf[(int(r.head)+i)&(len(r.buf)-1)] }
+
+// push appends a slot, which still holds whatever was there before.
+func (r *ring[T]) push() *T {
+	if int(r.n) == len(r.buf) {
+		r.grow()
+	}
+	r.n++
+	return r.at(int(r.n) - 1)
+}
+
+func (r *ring[T]) pop() {
+	r.head++
+	r.n--
+}
+
+func (r *ring[T]) grow() {
+	buf := make([]T, max(2, 2*len(r.buf)))
+	for i := range r.len() {
+		buf[i] = *r.at(i)
+	}
+	r.buf, r.head = buf, 0
+}

@@ -1,0 +1,170 @@
+package soft
+
+import (
+	"net"
+	"sync"
+	"time"
+)
+
+const (
+	pumpLimit  = 256 << 10       // bytes that may wait for the writer
+	pumpLinger = 2 * time.Second // for them to leave after the close
+	pumpIdle   = 256             // size of the read that an idle connection waits in
+)
+
+var (
+	stages   = sync.Pool{New: func() any { return new([stageSize]byte) }}
+	outboxes = sync.Pool{New: func() any { return new([pumpLimit]byte) }}
+)
+
+// A pumpedSocket is the portable socket. Its two goroutines make the blocking calls, on buffers of
+// their own, so that registered memory is never lent to a call that may stall. They end with the
+// connection, at most pumpLinger after close.
+type pumpedSocket struct {
+	conn *net.TCPConn
+	link *tcpLink
+
+	mu        sync.Mutex
+	canRead   sync.Cond
+	canWrite  sync.Cond
+	in        []byte // read, and not yet taken
+	eof       bool
+	out       *[pumpLimit]byte // nil while there is nothing to write
+	outLen    int
+	broken    bool
+	wantRead  bool
+	wantWrite bool
+	finishing bool // no more writes will come
+	closed    bool
+}
+
+func newPumpedSocket(conn *net.TCPConn, l *tcpLink) *pumpedSocket {
+	s := &pumpedSocket{conn: conn, link: l, wantRead: true}
+	s.canRead.L, s.canWrite.L = &s.mu, &s.mu
+	go s.readLoop()
+	go s.writeLoop()
+	return s
+}
+
+func (s *pumpedSocket) readLoop() {
+	small := make([]byte, pumpIdle)
+	for full, open := false, true; open; {
+		buf := small
+		var large *[stageSize]byte
+		if full {
+			large = stages.Get().(*[stageSize]byte)
+			buf = large[:]
+		}
+		n, err := s.conn.Read(buf)
+		full = n >= pumpIdle
+		open = s.deliver(buf[:n], err != nil) && err == nil
+		if large != nil {
+			stages.Put(large)
+		}
+	}
+}
+
+// deliver has the link take b, and reports whether the socket is still open.
+func (s *pumpedSocket) deliver(b []byte, eof bool) bool {
+	stage := stages.Get().(*[stageSize]byte)
+	defer stages.Put(stage)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.in, s.eof = b, eof
+	for !s.closed && (len(s.in) > 0 || eof) {
+		if !s.wantRead && !eof {
+			s.canRead.Wait()
+			continue
+		}
+		s.mu.Unlock()
+		s.link.readable(stage[:], eof)
+		s.mu.Lock()
+	}
+	s.in = nil
+	return !s.closed
+}
+
+func (s *pumpedSocket) read(a, b []byte) (int, bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	n := copy(a, s.in)
+	n += copy(b, s.in[n:])
+	s.in = s.in[n:]
+	return n, n > 0 || !s.eof
+}
+
+func (s *pumpedSocket) write(v *vector) int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.broken || s.finishing {
+		return 0
+	}
+	if s.out == nil {
+		s.out = outboxes.Get().(*[pumpLimit]byte)
+	}
+	before := s.outLen
+	for _, b := range v.bufs {
+		s.outLen += copy(s.out[s.outLen:], b)
+	}
+	s.canWrite.Signal()
+	return s.outLen - before
+}
+
+func (s *pumpedSocket) writeLoop() {
+	s.mu.Lock()
+	for s.out != nil || !s.finishing {
+		out, n := s.out, s.outLen
+		wake := s.wantWrite && !s.broken
+		if out == nil && !wake {
+			s.canWrite.Wait()
+			continue
+		}
+		s.out, s.outLen = nil, 0
+		s.mu.Unlock()
+		var err error
+		if out != nil {
+			_, err = s.conn.Write(out[:n])
+			outboxes.Put(out)
+		} else {
+			s.link.writable()
+		}
+		s.mu.Lock()
+		s.broken = s.broken || err != nil
+	}
+	if !s.closed {
+		_ = s.conn.CloseWrite()
+	}
+	for !s.closed {
+		s.canWrite.Wait()
+	}
+	s.mu.Unlock()
+	_ = s.conn.Close()
+}
+
+func (s *pumpedSocket) want(read, write bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.wantRead, s.wantWrite = read, write
+	s.canRead.Signal()
+	s.canWrite.Signal()
+}
+
+func (s *pumpedSocket) closeWrite() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.finishing = true
+	s.canWrite.Signal()
+}
+
+func (s *pumpedSocket) close(peerEnded bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.finishing, s.closed = true, true
+	if peerEnded {
+		abort(s.conn)
+	} else {
+		_ = s.conn.SetWriteDeadline(time.Now().Add(pumpLinger))
+	}
+	s.canRead.Signal()
+	s.canWrite.Signal()
+}

@@ -1,0 +1,122 @@
+package soft
+
+import (
+	"net"
+	"slices"
+
+	"github.com/goxprt/xprt/verbs"
+)
+
+// A socket is a TCP connection whose calls never wait. It calls its link's readable and writable
+// when there may be something to do. Reads need rq.mu, close both locks, and the rest sq.mu.
+type socket interface {
+	// read fills a and then b. It returns 0 and true if there is nothing yet, and false at the end.
+	read(a, b []byte) (n int, ok bool)
+	// write takes what it can of bufs, keeping none. A broken connection takes nothing; read reports it.
+	write(bufs *vector) int
+	// want says which calls the link is waiting for. The peer's hang-up counts as readable always.
+	want(read, write bool)
+	closeWrite()
+	// close ends the connection: with a reset if the peer has ended it, so that neither side is left
+	// in TIME_WAIT, and otherwise after what was written.
+	close(peerEnded bool)
+}
+
+// A tcpLink carries a queue pair's traffic as frames on a socket.
+type tcpLink struct {
+	q    *qp
+	sock socket // changed under both locks; nil before the start and after the end
+	tx   transmitter
+	rx   receiver
+}
+
+// start takes over conn, even if it fails.
+func (l *tcpLink) start(conn *net.TCPConn) (err error) {
+	q := l.q
+	q.rq.mu.Lock()
+	defer q.rq.mu.Unlock()
+	q.sq.mu.Lock()
+	defer q.sq.mu.Unlock()
+	switch {
+	case q.closed.Load():
+		abort(conn)
+		err = closed(qpName)
+	case q.cq.poller != nil:
+		l.sock, err = q.cq.poller.adopt(conn, l)
+	default:
+		l.sock = newPumpedSocket(conn, l)
+	}
+	l.tx.down = err != nil
+	return err
+}
+
+// endLocked closes the socket and fails the sends that it leaves behind. It needs both locks.
+func (l *tcpLink) endLocked(peerEnded bool) {
+	if l.sock == nil {
+		return
+	}
+	l.sock.close(peerEnded)
+	l.sock = nil
+	l.rx = receiver{}
+	l.q.rq.stopWaitingLocked()
+	l.stopSendingLocked()
+}
+
+// stopSendingLocked needs both locks, since it may end a Read that the receiver is filling.
+func (l *tcpLink) stopSendingLocked() {
+	q := l.q
+	l.tx = transmitter{down: true}
+	if q.sq.sent > 0 && !q.failed.Load() {
+		q.failSendLocked(verbs.StatusRetryExceeded)
+	}
+	l.transmitLocked()
+}
+
+// hangUpLocked ends the connection because of the peer. It needs rq.mu.
+func (l *tcpLink) hangUpLocked() {
+	l.q.raise(verbs.EventDisconnected)
+	l.q.sq.mu.Lock()
+	defer l.q.sq.mu.Unlock()
+	l.endLocked(true)
+}
+
+// refuseLocked fails the queue pair and ends the connection, first telling the peer why if the
+// socket has room between two frames. It needs rq.mu.
+func (l *tcpLink) refuseLocked(why verbs.Status) {
+	q := l.q
+	q.sq.mu.Lock()
+	defer q.sq.mu.Unlock()
+	l.transmitLocked() // answers to the Reads that came before
+	q.fail()
+	if l.tx.offset == 0 && !l.tx.down {
+		b := q.cq.getBatch()
+		b.add(&header{kind: frameTerminate, code: uint8(max(slices.Index(terminateCodes[:], why), 0))}, nil, nil, 0)
+		l.sock.write(b.seal())
+		q.cq.putBatch(b)
+	}
+	q.raise(verbs.EventDisconnected)
+	l.endLocked(false)
+}
+
+func (l *tcpLink) disconnect() { l.shut(l.q.dev.traits.LateSuccess) }
+func (l *tcpLink) release()    { l.shut(false) }
+
+func (l *tcpLink) shut(keepReading bool) {
+	q := l.q
+	q.rq.mu.Lock()
+	q.sq.mu.Lock()
+	switch {
+	case !keepReading:
+		l.endLocked(false)
+	case l.sock != nil && !l.tx.down:
+		l.sock.closeWrite()
+		l.sock.want(!l.rx.stalled, false)
+		l.stopSendingLocked()
+	}
+	q.sq.mu.Unlock()
+	q.rq.mu.Unlock()
+	q.settle()
+}
+
+// stopped refuses a message that was waiting for a receive.
+func (l *tcpLink) stopped() { l.resume() }
