@@ -1,0 +1,238 @@
+//go:build linux && cgo
+
+package ibv
+
+// #include "shim.h"
+import "C"
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"syscall"
+	"time"
+
+	"github.com/goxprt/xprt/verbs"
+)
+
+// Numbers from the InfiniBand specification, which the libraries' headers do not have.
+const (
+	rejectNoListener = 8
+	rejectByConsumer = 28
+
+	retryForEver = 7
+	rnrDelay1ms  = 14 // 1.28 ms
+)
+
+func (e *endpoint) Connect(ctx context.Context, p verbs.ConnParams) (verbs.ConnParams, error) {
+	if err := ctx.Err(); err != nil {
+		return verbs.ConnParams{}, err
+	}
+	p = e.dev.limitDepths(p)
+	q, err := e.offer(p, false)
+	if err != nil {
+		return verbs.ConnParams{}, fmt.Errorf("connect to %s: %w", e.remote, err)
+	}
+	var ev cmEvent
+	select {
+	case ev = <-e.steps:
+		ev.params = limitDepths(ev.params, p.InitiatorDepth, p.ResponderDepth)
+		switch ev.kind {
+		case C.RDMA_CM_EVENT_CONNECT_RESPONSE:
+			err = e.confirm(q, limitDepths(p, ev.params.InitiatorDepth, ev.params.ResponderDepth))
+		case C.RDMA_CM_EVENT_ESTABLISHED: // iWARP, whose driver has moved the QP itself
+		default:
+			err = connectError(ev)
+		}
+	case <-e.dev.gone:
+		err = e.dev.goneErr
+	case <-ctx.Done():
+		err = ctx.Err()
+	}
+	if err != nil {
+		return verbs.ConnParams{}, fmt.Errorf("connect to %s: %w", e.remote, err)
+	}
+	return ev.params, nil
+}
+
+func connectError(ev cmEvent) error {
+	rejected := ev.kind == C.RDMA_CM_EVENT_REJECTED
+	switch {
+	case ev.kind == C.RDMA_CM_EVENT_DEVICE_REMOVAL:
+		return verbs.ErrDeviceGone
+	case rejected && (ev.status == rejectByConsumer || (ev.status < 0 && len(ev.params.Data) > 0)):
+		return &verbs.RejectError{Data: ev.params.Data}
+	case rejected && (ev.status == rejectNoListener || ev.status == -int(syscall.ECONNREFUSED)):
+		return fmt.Errorf("%w: nothing listens for RDMA there", syscall.ECONNREFUSED)
+	case ev.status == -int(syscall.ETIMEDOUT):
+		return fmt.Errorf("%w: the peer does not answer over RDMA", syscall.ETIMEDOUT)
+	case ev.status < 0:
+		return syscall.Errno(-ev.status)
+	case ev.status > 0:
+		return fmt.Errorf("%w: the peer's connection manager refused, with reason %d", syscall.ECONNRESET, ev.status)
+	}
+	return syscall.ECONNRESET
+}
+
+func (e *endpoint) Accept(p verbs.ConnParams) error {
+	if _, err := e.offer(limitDepths(p, e.request.InitiatorDepth, e.request.ResponderDepth), true); err != nil {
+		return fmt.Errorf("accept from %s: %w", e.remote, err)
+	}
+	return nil
+}
+
+// offer sends this side's half of the handshake.
+func (e *endpoint) offer(p verbs.ConnParams, accept bool) (*qp, error) {
+	limit, reply := verbs.MaxConnectData, C.int(0)
+	if accept {
+		limit, reply = verbs.MaxAcceptData, 1
+	}
+	switch {
+	case len(p.Data) > limit:
+		return nil, fmt.Errorf("%d bytes of private data: the most is %d", len(p.Data), limit)
+	case p.Retries > retryForEver || p.RNRRetries > retryForEver:
+		return nil, fmt.Errorf("%d retries and %d RNR retries: the most is %d", p.Retries, p.RNRRetries, retryForEver)
+	}
+	defer control.enter().leave()
+	q, err := e.beginOffer(accept)
+	if err != nil {
+		return nil, err
+	}
+	if accept {
+		err = e.activate(q, p)
+	}
+	if err == nil {
+		param := C.struct_rdma_conn_param{
+			private_data_len:    C.uint8_t(len(p.Data)),
+			responder_resources: C.uint8_t(p.ResponderDepth),
+			initiator_depth:     C.uint8_t(p.InitiatorDepth),
+			retry_count:         C.uint8_t(p.Retries),
+			rnr_retry_count:     C.uint8_t(p.RNRRetries),
+			qp_num:              C.uint32_t(q.num),
+		}
+		if q.srq != nil {
+			param.srq = 1
+		}
+		var data [verbs.MaxAcceptData]C.uint8_t
+		for i, b := range p.Data {
+			data[i] = C.uint8_t(b)
+		}
+		rc, errno := C.xprt_offer(e.id.c, reply, param, &data[0])
+		err = e.handshakeError("send the handshake", cmErr(rc, errno))
+	}
+	if err != nil {
+		e.id.mu.Lock()
+		e.phase = refused
+		e.id.mu.Unlock()
+	}
+	return q, err
+}
+
+func (e *endpoint) beginOffer(accept bool) (*qp, error) {
+	e.id.mu.Lock()
+	defer e.id.mu.Unlock()
+	switch {
+	case e.id.closed:
+		return nil, verbs.ErrClosed
+	case e.dev.isGone():
+		return nil, e.dev.goneErr
+	case e.passive != accept:
+		return nil, errors.New("an endpoint from Resolve connects, and one from a listener accepts")
+	case e.lost && e.phase == fresh:
+		return nil, errWithdrawn
+	case e.phase != fresh:
+		return nil, errors.New("the endpoint has been used already")
+	case e.qp == nil:
+		return nil, errors.New("the endpoint has no queue pair; call CreateQP first")
+	}
+	e.phase = offered
+	return e.qp, nil
+}
+
+// confirm finishes the connecting side's handshake on InfiniBand and RoCE.
+func (e *endpoint) confirm(q *qp, p verbs.ConnParams) error {
+	defer control.enter().leave()
+	if err := e.activate(q, p); err != nil {
+		return err
+	}
+	if rc, errno := C.x_rdma_establish(e.id.c); rc != 0 {
+		return e.handshakeError("confirm the connection", cause(errno))
+	}
+	e.id.mu.Lock()
+	e.phase = established
+	leave := e.mustDisconnectLocked()
+	e.id.mu.Unlock()
+	if leave {
+		C.x_rdma_disconnect(e.id.c)
+	}
+	return nil
+}
+
+func (e *endpoint) activate(q *qp, p verbs.ConnParams) error {
+	if err := e.advance(q, C.IBV_QPS_RTR, p); err != nil {
+		return err
+	}
+	return e.advance(q, C.IBV_QPS_RTS, p)
+}
+
+// advance moves q to a state, with the attributes that the connection manager has worked out. The
+// mask stays as it came: on iWARP it leaves out what does not apply, even the state.
+func (e *endpoint) advance(q *qp, state uint32, p verbs.ConnParams) error {
+	attr, mask := C.struct_ibv_qp_attr{qp_state: state}, C.int(0)
+	if rc, errno := C.x_rdma_init_qp_attr(e.id.c, &attr, &mask); rc != 0 {
+		return e.handshakeError("get the queue pair's attributes", cause(errno))
+	}
+	switch state {
+	case C.IBV_QPS_INIT:
+		// Before the handshake the manager grants no remote access. Granting it here saves a second
+		// move to this state; a responder depth of 0 still refuses Reads.
+		attr.qp_access_flags |= C.IBV_ACCESS_REMOTE_WRITE | C.IBV_ACCESS_REMOTE_READ
+	case C.IBV_QPS_RTR:
+		attr.max_dest_rd_atomic = C.uint8_t(p.ResponderDepth)
+		if p.RNRRetries == retryForEver {
+			// The default pause, 655 ms, is of use only to make a few retries last.
+			attr.min_rnr_timer = rnrDelay1ms
+		}
+	case C.IBV_QPS_RTS:
+		attr.max_rd_atomic = C.uint8_t(p.InitiatorDepth)
+		if e.path.AckTimeout > 0 {
+			attr.timeout = C.uint8_t(ackExponent(e.path.AckTimeout))
+		}
+	}
+	return q.modify(&attr, mask)
+}
+
+// ackExponent returns the least n for which 4.096 µs × 2ⁿ covers d. It is never 0, which would mean
+// no time-out at all.
+func ackExponent(d time.Duration) uint8 {
+	n := uint8(1)
+	for n < 31 && 4096*time.Nanosecond<<n < d {
+		n++
+	}
+	return n
+}
+
+var errWithdrawn = fmt.Errorf("%w: the peer gave up during the handshake", syscall.ECONNRESET)
+
+// isStateError reports whether the kernel refused a step because the id has moved on, which in a
+// handshake made in the right order is the peer's doing.
+func isStateError(err error) bool { return errors.Is(err, syscall.EINVAL) }
+
+func (e *endpoint) handshakeError(op string, err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case isStateError(err) && !e.dev.isGone():
+		return fmt.Errorf("%s: %w", op, errWithdrawn)
+	}
+	return e.dev.failure(op, err)
+}
+
+func limitDepths(p verbs.ConnParams, initiator, responder uint8) verbs.ConnParams {
+	p.InitiatorDepth, p.ResponderDepth = min(p.InitiatorDepth, initiator), min(p.ResponderDepth, responder)
+	return p
+}
+
+func (d *device) limitDepths(p verbs.ConnParams) verbs.ConnParams {
+	return limitDepths(p, uint8(d.attr.MaxReadDepth), uint8(d.attr.MaxReadDepth))
+}

@@ -1,0 +1,223 @@
+//go:build linux && cgo
+
+package ibv
+
+// #include "shim.h"
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"sync"
+	"syscall"
+	"unsafe"
+
+	"go.uber.org/atomic"
+	"golang.org/x/sys/unix"
+
+	"github.com/goxprt/xprt/verbs"
+)
+
+// A deviceKey names one life of an adapter: the kernel gives it a new index when it returns.
+type deviceKey struct {
+	index int
+	guid  uint64
+}
+
+func keyOf(c *C.struct_ibv_device) deviceKey {
+	return deviceKey{int(C.x_ibv_get_device_index(c)), uint64(C.x_ibv_get_device_guid(c))}
+}
+
+// devices holds the adapters that connections have led to and that are not known to be gone.
+var devices = struct {
+	mu    sync.Mutex
+	known map[deviceKey]*device
+}{known: map[deviceKey]*device{}}
+
+// A device opens a context of its own while it has objects, rather than borrow librdmacm's. That
+// one may be closed under us once the adapter is removed, and its asynchronous events may be read by
+// other users of librdmacm in the process.
+type device struct {
+	key   deviceKey
+	attr  verbs.DeviceAttr // without Windows
+	iwarp bool
+	soft  bool // Soft-RoCE
+
+	windows   func() bool  // probes once
+	maxInline atomic.Int64 // the most that is worth asking for
+
+	gone    chan struct{} // closed when the adapter is removed or fails
+	goneErr error
+
+	opening sync.Mutex // guards users and context; taken before mu
+	users   int
+	context *deviceContext
+
+	mu  sync.Mutex
+	qps map[*C.struct_ibv_qp]*qp
+	cqs map[*C.struct_ibv_cq]*cq
+}
+
+// Soft-RoCE's vendor id, which was 0 in old kernels.
+const softVendor = 0xffffff
+
+// deviceOf returns the device that an id is bound to.
+func deviceOf(id *C.struct_rdma_cm_id) (*device, error) {
+	if id.verbs == nil {
+		return nil, noDevice("serves the connection", syscall.ENODEV)
+	}
+	key := keyOf(id.verbs.device)
+	devices.mu.Lock()
+	d, known := devices.known[key]
+	var err error
+	if !known {
+		if d, err = newDevice(key, id); err == nil {
+			devices.known[key] = d
+		}
+	}
+	devices.mu.Unlock()
+	if !known {
+		forgetRemoved()
+	}
+	return d, err
+}
+
+func newDevice(key deviceKey, id *C.struct_rdma_cm_id) (*device, error) {
+	name := C.GoString(&id.verbs.device.name[0])
+	d := &device{
+		key:     key,
+		iwarp:   id.verbs.device.transport_type == C.IBV_TRANSPORT_IWARP,
+		gone:    make(chan struct{}),
+		goneErr: fmt.Errorf("%w: %s was removed or has failed", verbs.ErrDeviceGone, name),
+		qps:     map[*C.struct_ibv_qp]*qp{},
+		cqs:     map[*C.struct_ibv_cq]*cq{},
+	}
+	var a C.struct_ibv_device_attr
+	if err := verbsErr(C.x_ibv_query_device(id.verbs, &a)); err != nil {
+		return nil, fmt.Errorf("%w: query: %w", d.goneErr, err)
+	}
+	d.soft = !d.iwarp && (a.vendor_id == softVendor || a.vendor_id == 0)
+	d.attr = verbs.DeviceAttr{
+		Name:    name,
+		MaxQPWR: int(a.max_qp_wr),
+		MaxCQE:  int(a.max_cqe),
+		Pinned:  true,
+		LastWQE: !d.soft && !d.iwarp,
+		// To librdmacm a depth of 255 means "choose for me".
+		MaxReadDepth: int(min(a.max_qp_rd_atom, a.max_qp_init_rd_atom, math.MaxUint8-1)),
+	}
+	if a.max_srq > 0 {
+		d.attr.MaxSRQWR = int(a.max_srq_wr)
+	}
+	d.maxInline.Store(inlineCeiling)
+	port := localPort{uint8(id.port_num), id.route__addr__addr__ibaddr__sgid}
+	d.windows = sync.OnceValue(func() bool { return d.probeWindows(port) == nil })
+	return d, nil
+}
+
+func (d *device) Attr() verbs.DeviceAttr {
+	attr := d.attr
+	attr.Windows = d.windows()
+	return attr
+}
+
+// withAdapters calls f with the adapters that are present, which are valid during the call.
+func withAdapters(f func(map[deviceKey]*C.struct_ibv_device)) error {
+	var n C.int
+	list, errno := C.x_ibv_get_device_list(&n)
+	if list == nil {
+		return cause(errno)
+	}
+	defer C.x_ibv_free_device_list(list)
+	present := map[deviceKey]*C.struct_ibv_device{}
+	for _, c := range unsafe.Slice(list, n) {
+		present[keyOf(c)] = c
+	}
+	f(present)
+	return nil
+}
+
+// forgetRemoved finds removals that raised no event. Software devices announce theirs only to
+// connections and bound listeners, and there may have been none.
+func forgetRemoved() {
+	var removed []*device
+	devices.mu.Lock()
+	_ = withAdapters(func(present map[deviceKey]*C.struct_ibv_device) {
+		for key, d := range devices.known {
+			if present[key] == nil {
+				removed = append(removed, d)
+			}
+		}
+	})
+	devices.mu.Unlock()
+	for _, d := range removed {
+		d.fail()
+	}
+}
+
+// deviceRemoved handles the connection manager's word that the adapter of librdmacm's context is gone.
+func deviceRemoved(borrowed *C.struct_ibv_context) {
+	devices.mu.Lock()
+	d := devices.known[keyOf(borrowed.device)]
+	devices.mu.Unlock()
+	if d != nil {
+		d.fail()
+	}
+	// The kernel takes hardware away from a process, but waits for the process to let go of a software
+	// device, and librdmacm never closes its last one. Until then the device could not be added again.
+	// The descriptors are replaced, not closed, since the library may yet close them.
+	null, err := unix.Open("/dev/null", unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err == nil {
+		_ = unix.Dup3(null, int(borrowed.cmd_fd), unix.O_CLOEXEC)
+		_ = unix.Dup3(null, int(borrowed.async_fd), unix.O_CLOEXEC)
+		_ = unix.Close(null)
+	}
+}
+
+// fail tells everything on the device that it is gone.
+func (d *device) fail() {
+	devices.mu.Lock()
+	if devices.known[d.key] == d {
+		delete(devices.known, d.key)
+	}
+	devices.mu.Unlock()
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.isGone() {
+		return
+	}
+	close(d.gone)
+	for _, c := range d.cqs {
+		c.fail(d.goneErr)
+	}
+	for _, q := range d.qps {
+		q.notify(verbs.EventDeviceGone)
+	}
+}
+
+func (d *device) isGone() bool {
+	select {
+	case <-d.gone:
+		return true
+	default:
+		return false
+	}
+}
+
+// failure describes a failed call. EIO is how the kernel says that it has taken the adapter away.
+func (d *device) failure(op string, errno error) error {
+	if d.isGone() || errors.Is(errno, syscall.EIO) {
+		return fmt.Errorf("%s: %w", op, d.goneErr)
+	}
+	return fmt.Errorf("%s on %s: %w", op, d.attr.Name, cause(errno))
+}
+
+// destroyed interprets the result of destroying an object. After EIO the kernel has done it already.
+func (d *device) destroyed(what string, rc C.int) error {
+	err := verbsErr(rc)
+	if err == nil || errors.Is(err, syscall.EIO) {
+		return nil
+	}
+	return fmt.Errorf("close %s on %s: %w; close what uses it first", what, d.attr.Name, err)
+}

@@ -1,0 +1,105 @@
+//go:build linux && cgo
+
+package ibv
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goxprt/xprt/verbs"
+)
+
+const (
+	sysDevices  = "/sys/class/infiniband"
+	deviceFiles = "/dev/infiniband"
+)
+
+var errNoDevices = fmt.Errorf("%w on this host; load the adapter's driver, or add a software device with "+
+	"`rdma link add rxe0 type rxe netdev INTERFACE`", verbs.ErrNoDevice)
+
+// checkPresent fails if the host has no device, or none of the given name. It asks sysfs, which is
+// far cheaper than asking the libraries.
+func checkPresent(name string) error {
+	entries, err := os.ReadDir(sysDevices)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("list RDMA devices: %w", err)
+	}
+	if len(entries) == 0 {
+		return errNoDevices
+	}
+	var names []string
+	for _, e := range entries {
+		names = append(names, e.Name())
+	}
+	if name != "" && !slices.Contains(names, name) {
+		return fmt.Errorf("%w is named %q; this host has %s", verbs.ErrNoDevice, name, strings.Join(names, ", "))
+	}
+	return nil
+}
+
+// checkUsable explains why no device at all can be used, or returns nil.
+func checkUsable() error {
+	if err := checkPresent(""); err != nil {
+		return err
+	}
+	if err := checkFile(filepath.Join(deviceFiles, "rdma_cm"), "rdma_ucm"); err != nil {
+		return err
+	}
+	files, _ := filepath.Glob(filepath.Join(deviceFiles, "uverbs*"))
+	if len(files) == 0 {
+		files = []string{filepath.Join(deviceFiles, "uverbs0")}
+	}
+	var err error
+	for _, file := range files {
+		if err = checkFile(file, "ib_uverbs"); err == nil {
+			break
+		}
+	}
+	return err
+}
+
+func checkFile(path, module string) error {
+	switch err := unix.Faccessat(unix.AT_FDCWD, path, unix.R_OK|unix.W_OK, unix.AT_EACCESS); {
+	case err == nil:
+		return nil
+	case errors.Is(err, fs.ErrNotExist):
+		return fmt.Errorf("%w is usable: %s is missing; run `modprobe %s`, or pass %s into the container",
+			verbs.ErrNoDevice, path, module, deviceFiles)
+	default:
+		return fmt.Errorf("%w is usable: %s: %w; run `chmod a+rw %s`", verbs.ErrNoDevice, path, err, path)
+	}
+}
+
+// outOfResources reports whether err is the process's fault rather than the device's or the address's.
+func outOfResources(err error) bool {
+	return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) || errors.Is(err, syscall.ENOMEM)
+}
+
+// noDevice explains a failure to find a device that does what, such as "has the address 192.0.2.1".
+func noDevice(what string, err error) error {
+	if outOfResources(err) {
+		return fmt.Errorf("find the device that %s: %w", what, err)
+	}
+	if unusable := checkUsable(); unusable != nil {
+		return unusable
+	}
+	return fmt.Errorf("%w %s (%w); use an RDMA interface that is up and has an address (xprt-doctor lists them)",
+		verbs.ErrNoDevice, what, err)
+}
+
+// lockLimitError explains a failure to pin size bytes. With a limit of 0 the kernel says EPERM.
+func lockLimitError(size int) error {
+	var limit unix.Rlimit
+	if unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) != nil || limit.Cur == unix.RLIM_INFINITY {
+		return fmt.Errorf("register %d bytes: %w, although `ulimit -l` is unlimited", size, syscall.ENOMEM)
+	}
+	return fmt.Errorf("register %d bytes: %w; raise `ulimit -l`, which allows %d bytes in all", size, syscall.ENOMEM, limit.Cur)
+}

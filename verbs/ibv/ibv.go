@@ -1,0 +1,24 @@
+// Package ibv is the [verbs.Provider] for real RDMA devices (InfiniBand, RoCE and iWARP), on
+// libibverbs and librdmacm. It has run only on Soft-RoCE; xprt-doctor tests it on other devices.
+//
+// The libraries are loaded at first use, so a program builds without their headers and starts
+// without them. Where they are missing, and in a build without cgo or for a system other than
+// 64-bit Linux, the provider's methods fail with [verbs.ErrUnsupported].
+//
+// Loopback addresses give [verbs.ErrNoDevice]: no RDMA device has one, and the kernel would let a
+// listener on 127.0.0.1 take requests from the whole network. To connect within a host, use the
+// address of a device's interface.
+//
+// librdmacm keeps two descriptors for each device that it has used. Everything else that the
+// provider opens or starts ends with the last object that needs it.
+package ibv
+
+import "github.com/goxprt/xprt/verbs"
+
+// Provider returns the process's RDMA provider. It loads and opens nothing until it is used.
+func Provider() verbs.Provider { return provider{} }
+
+// provider has no fields because its state, like that of the libraries, belongs to the process.
+type provider struct{}
+
+func (provider) Name() string { return "rdma" }

@@ -1,0 +1,159 @@
+//go:build linux && cgo
+
+package ibv
+
+// #include "shim.h"
+import "C"
+
+import (
+	"errors"
+	"syscall"
+	"unsafe"
+
+	"github.com/goxprt/xprt/verbs"
+)
+
+// The C handle of a pd, an mr or a window is nil once it is closed.
+type pd struct {
+	dev     *device
+	context *C.struct_ibv_context
+	c       *C.struct_ibv_pd
+}
+
+func (d *device) AllocPD() (verbs.PD, error) {
+	defer control.enter().leave()
+	context, err := d.hold()
+	if err != nil {
+		return nil, err
+	}
+	c, errno := C.x_ibv_alloc_pd(context)
+	if c == nil {
+		d.release()
+		return nil, d.failure("allocate a protection domain", errno)
+	}
+	return &pd{dev: d, context: context, c: c}, nil
+}
+
+// hold is device.hold for an object of the domain.
+func (p *pd) hold() error {
+	if p.c == nil {
+		return verbs.ErrClosed
+	}
+	_, err := p.dev.hold()
+	return err
+}
+
+func (p *pd) Close() error {
+	defer control.enter().leave()
+	if p.c == nil {
+		return nil
+	}
+	if err := p.dev.destroyed("a protection domain", C.x_ibv_dealloc_pd(p.c)); err != nil {
+		return err
+	}
+	p.c = nil
+	p.dev.release()
+	return nil
+}
+
+type mr struct {
+	dev        *device
+	c          *C.struct_ibv_mr
+	buf        []byte
+	lkey, rkey uint32
+}
+
+func (p *pd) Register(buf []byte, access verbs.Access) (verbs.MR, error) {
+	if len(buf) == 0 {
+		return nil, errors.New("register memory: the buffer is empty")
+	}
+	defer control.enter().leave()
+	if err := p.hold(); err != nil {
+		return nil, err
+	}
+	m := &mr{dev: p.dev, buf: buf}
+	var errno error
+	if m.c, errno = C.xprt_register(p.c, C.uintptr_t(address(buf)), C.size_t(len(buf)), C.int(accessFlags(access))); m.c == nil {
+		p.dev.release()
+		if errors.Is(errno, syscall.ENOMEM) || errors.Is(errno, syscall.EPERM) {
+			return nil, lockLimitError(len(buf))
+		}
+		return nil, p.dev.failure("register memory", errno)
+	}
+	m.lkey, m.rkey = uint32(m.c.lkey), uint32(m.c.rkey)
+	return m, nil
+}
+
+// address is stable for every buffer that this package sees: what is passed to an interface's method
+// is not on a stack, and the heap does not move.
+func address(buf []byte) C.uint64_t {
+	return C.uint64_t(uintptr(unsafe.Pointer(unsafe.SliceData(buf))))
+}
+
+func accessFlags(access verbs.Access) (flags C.uint) {
+	if access&verbs.AccessLocalWrite != 0 {
+		flags |= C.IBV_ACCESS_LOCAL_WRITE
+	}
+	if access&verbs.AccessRemoteWrite != 0 {
+		flags |= C.IBV_ACCESS_REMOTE_WRITE
+	}
+	if access&verbs.AccessRemoteRead != 0 {
+		flags |= C.IBV_ACCESS_REMOTE_READ
+	}
+	if access&verbs.AccessBind != 0 {
+		flags |= C.IBV_ACCESS_MW_BIND
+	}
+	return flags
+}
+
+func (m *mr) Bytes() []byte { return m.buf }
+func (m *mr) Addr() uint64  { return uint64(address(m.buf)) }
+func (m *mr) LKey() uint32  { return m.lkey }
+func (m *mr) RKey() uint32  { return m.rkey }
+
+func (m *mr) Close() error {
+	defer control.enter().leave()
+	if m.c == nil {
+		return nil
+	}
+	if err := m.dev.destroyed("a memory region", C.x_ibv_dereg_mr(m.c)); err != nil {
+		return err
+	}
+	m.c = nil
+	m.dev.release()
+	return nil
+}
+
+type window struct {
+	pd   *pd
+	c    *C.struct_ibv_mw // its rkey is that of the latest bind, by which drivers name the window
+	rkey uint32
+}
+
+func (p *pd) AllocWindow() (verbs.Window, error) {
+	defer control.enter().leave()
+	if err := p.hold(); err != nil {
+		return nil, err
+	}
+	c, errno := C.xprt_alloc_window(p.context, p.c)
+	if c == nil {
+		p.dev.release()
+		return nil, p.dev.failure("allocate a memory window", errno)
+	}
+	return &window{pd: p, c: c, rkey: uint32(c.rkey)}, nil
+}
+
+func (w *window) RKey() uint32 { return w.rkey }
+
+func (w *window) Close() error {
+	defer control.enter().leave()
+	if w.c == nil {
+		return nil
+	}
+	if err := w.pd.dev.destroyed("a memory window", C.xprt_free_window(w.pd.context, w.c)); err != nil {
+		return err
+	}
+	w.c = nil
+	w.pd.dev.release()
+	return nil
+}

@@ -1,0 +1,251 @@
+//go:build linux && cgo
+
+package ibv
+
+/*
+#cgo noescape xprt_post_send
+#cgo nocallback xprt_post_send
+#cgo noescape xprt_post_recv
+#cgo nocallback xprt_post_recv
+#include <stdlib.h>
+#include "shim.h"
+*/
+import "C"
+
+import (
+	"errors"
+	"math"
+	"runtime"
+	"sync"
+	"syscall"
+	"unsafe"
+
+	"github.com/goxprt/xprt/verbs"
+)
+
+// maxChain is the most work requests in one call to the driver.
+const maxChain = 128
+
+// Posting must not allocate, so its errors are made beforehand.
+var (
+	errOpcode    = errors.New("post a send: unknown opcode")
+	errTooLong   = errors.New("post a work request: its buffer is over 2 GiB")
+	errInline    = errors.New("post a send: only a Send or Write of at most MaxInline bytes may be inline")
+	errBind      = errors.New("post a bind: it needs an open window and an open region of this provider")
+	errEmptyRecv = errors.New("post a receive: its buffer is empty")
+)
+
+// newSlots allocates in C, because chained work requests point to each other.
+func newSlots[T C.struct_xprt_send_slot | C.struct_xprt_recv_slot](depth int) []T {
+	n := min(depth, maxChain)
+	slots := unsafe.Slice((*T)(C.malloc(C.size_t(n)*C.size_t(unsafe.Sizeof(*new(T))))), n)
+	// Cleared as bytes: the collector must not be shown stale contents as pointers.
+	clear(unsafe.Slice((*byte)(unsafe.Pointer(&slots[0])), uintptr(n)*unsafe.Sizeof(slots[0])))
+	return slots
+}
+
+func (d *device) postError(errno C.int) error {
+	switch syscall.Errno(errno) {
+	case 0:
+		return nil
+	case syscall.ENOMEM:
+		return verbs.ErrQueueFull
+	}
+	return d.failure("post a work request", syscall.Errno(errno))
+}
+
+// A sendQueue's lock guards its slots, and parks posters that would otherwise spin in the driver.
+type sendQueue struct {
+	dev       *device
+	maxInline int
+
+	mu    sync.Mutex
+	qp    *C.struct_ibv_qp
+	slots []C.struct_xprt_send_slot // nil once closed
+}
+
+func (s *sendQueue) open(d *device, qp *C.struct_ibv_qp, depth, maxInline int) {
+	s.dev, s.qp, s.maxInline, s.slots = d, qp, maxInline, newSlots[C.struct_xprt_send_slot](depth)
+}
+
+func (s *sendQueue) close() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	C.free(unsafe.Pointer(unsafe.SliceData(s.slots)))
+	s.qp, s.slots = nil, nil
+}
+
+func (s *sendQueue) post(wrs []verbs.SendWR) (int, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.slots == nil {
+		return 0, verbs.ErrClosed
+	}
+	done := 0
+	for done < len(wrs) {
+		n, binds, invalid := s.fill(wrs[done:])
+		if n == 0 {
+			return done, invalid
+		}
+		result := C.xprt_post_send(s.qp, &s.slots[0], C.int(n))
+		runtime.KeepAlive(wrs) // the driver has copied the inline buffers, which it knew only by address
+		if binds {
+			s.recordBinds(int(result.count))
+		}
+		done += int(result.count)
+		if result.error != 0 {
+			return done, s.dev.postError(result.error)
+		}
+	}
+	return done, nil
+}
+
+// fill translates as many of wrs as can go in one chain. An invalid request ends the chain, and its
+// error matters once it comes first.
+func (s *sendQueue) fill(wrs []verbs.SendWR) (n int, binds bool, invalid error) {
+	for ; n < min(len(wrs), len(s.slots)); n++ {
+		if invalid = s.translate(&s.slots[n], &wrs[n]); invalid != nil {
+			break
+		}
+		if wrs[n].Op == verbs.OpBind {
+			if binds && s.rebinds(n) {
+				break
+			}
+			binds = true
+		}
+	}
+	return n, binds, invalid
+}
+
+// rebinds reports whether slot n binds a window that an earlier slot does. It must then wait for the
+// next chain, when the window has its new key.
+func (s *sendQueue) rebinds(n int) bool {
+	for i := range n {
+		if wr := &s.slots[i].wr; wr.opcode == C.IBV_WR_BIND_MW && wr.bind_mw__mw == s.slots[n].wr.bind_mw__mw {
+			return true
+		}
+	}
+	return false
+}
+
+func (s *sendQueue) recordBinds(posted int) {
+	for i := range posted {
+		if wr := &s.slots[i].wr; wr.opcode == C.IBV_WR_BIND_MW {
+			wr.bind_mw__mw.rkey = wr.bind_mw__rkey
+		}
+	}
+}
+
+func (s *sendQueue) translate(slot *C.struct_xprt_send_slot, from *verbs.SendWR) error {
+	wr := &slot.wr
+	wr.wr_id, wr.num_sge, wr.send_flags, wr.invalidate_rkey = C.uint64_t(from.ID), 0, 0, 0
+	slot.sge = C.struct_ibv_sge{}
+	if from.Flags&verbs.SendSignaled != 0 {
+		wr.send_flags = C.IBV_SEND_SIGNALED
+	}
+	if from.Flags&verbs.SendInline != 0 {
+		if len(from.Buf) > s.maxInline || (from.Op != verbs.OpSend && from.Op != verbs.OpWrite) {
+			return errInline
+		}
+		wr.send_flags |= C.IBV_SEND_INLINE
+	}
+	switch from.Op {
+	case verbs.OpSend:
+		wr.opcode = C.IBV_WR_SEND
+	case verbs.OpWrite:
+		wr.opcode = C.IBV_WR_RDMA_WRITE
+	case verbs.OpRead:
+		wr.opcode = C.IBV_WR_RDMA_READ
+	case verbs.OpInvalidate:
+		wr.opcode, wr.invalidate_rkey = C.IBV_WR_LOCAL_INV, C.uint32_t(from.RKey)
+		return nil
+	case verbs.OpBind:
+		return translateBind(wr, from)
+	default:
+		return errOpcode
+	}
+	if len(from.Buf) > math.MaxInt32 {
+		return errTooLong
+	}
+	wr.wr__rdma__remote_addr, wr.wr__rdma__rkey = C.uint64_t(from.RemoteAddr), C.uint32_t(from.RKey)
+	// An empty message has no buffer: to some hardware a length of 0 means 2 GiB.
+	if len(from.Buf) > 0 {
+		wr.num_sge = 1
+		slot.sge = C.struct_ibv_sge{addr: address(from.Buf), length: C.uint32_t(len(from.Buf)), lkey: C.uint32_t(from.LKey)}
+	}
+	return nil
+}
+
+func translateBind(wr *C.struct_ibv_send_wr, from *verbs.SendWR) error {
+	if from.Bind == nil {
+		return errBind
+	}
+	w, _ := from.Bind.Window.(*window)
+	m, _ := from.Bind.Region.(*mr)
+	if w == nil || w.c == nil || m == nil || m.c == nil {
+		return errBind
+	}
+	wr.opcode = C.IBV_WR_BIND_MW
+	wr.bind_mw__mw, wr.bind_mw__rkey, wr.bind_mw__bind_info__mr = w.c, C.uint32_t(from.RKey), m.c
+	wr.bind_mw__bind_info__addr, wr.bind_mw__bind_info__length = address(from.Buf), C.uint64_t(len(from.Buf))
+	wr.bind_mw__bind_info__mw_access_flags = accessFlags(from.Bind.Access)
+	return nil
+}
+
+// A recvQueue belongs to a queue pair or is a shared receive queue. Its lock is as a sendQueue's.
+type recvQueue struct {
+	dev     *device
+	context *C.struct_ibv_context
+
+	mu    sync.Mutex
+	qp    *C.struct_ibv_qp
+	srq   *C.struct_ibv_srq
+	slots []C.struct_xprt_recv_slot // nil once closed
+}
+
+func (r *recvQueue) open(d *device, context *C.struct_ibv_context, qp *C.struct_ibv_qp, srq *C.struct_ibv_srq, depth int) {
+	r.dev, r.context, r.qp, r.srq, r.slots = d, context, qp, srq, newSlots[C.struct_xprt_recv_slot](depth)
+}
+
+func (r *recvQueue) close() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	C.free(unsafe.Pointer(unsafe.SliceData(r.slots)))
+	r.qp, r.srq, r.slots = nil, nil, nil
+}
+
+func (r *recvQueue) post(wrs []verbs.RecvWR) (int, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.slots == nil {
+		return 0, verbs.ErrClosed
+	}
+	done := 0
+	for done < len(wrs) {
+		n, invalid := r.fill(wrs[done:])
+		if n == 0 {
+			return done, invalid
+		}
+		result := C.xprt_post_recv(r.context, r.qp, r.srq, &r.slots[0], C.int(n))
+		done += int(result.count)
+		if result.error != 0 {
+			return done, r.dev.postError(result.error)
+		}
+	}
+	return done, nil
+}
+
+func (r *recvQueue) fill(wrs []verbs.RecvWR) (n int, invalid error) {
+	for ; n < min(len(wrs), len(r.slots)); n++ {
+		from, slot := &wrs[n], &r.slots[n]
+		switch {
+		case len(from.Buf) == 0:
+			return n, errEmptyRecv
+		case len(from.Buf) > math.MaxInt32:
+			return n, errTooLong
+		}
+		slot.wr.wr_id, slot.wr.num_sge = C.uint64_t(from.ID), 1
+		slot.sge = C.struct_ibv_sge{addr: address(from.Buf), length: C.uint32_t(len(from.Buf)), lkey: C.uint32_t(from.LKey)}
+	}
+	return n, nil
+}

@@ -1,0 +1,224 @@
+//go:build linux && cgo
+
+package ibv
+
+// #include "shim.h"
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+	"syscall"
+
+	"github.com/goxprt/xprt/verbs"
+)
+
+// inlineCeiling is more than any device sends inline.
+const inlineCeiling = 1024
+
+type qp struct {
+	dev      *device
+	endpoint *endpoint // nil for a probe
+	cq       *cq
+	srq      *srq
+	c        *C.struct_ibv_qp // nil once closed
+	num      uint32
+	send     sendQueue
+	recv     recvQueue
+
+	eventMu sync.Mutex // held during onEvent, so that Close can wait it out; no lock is taken under it
+	onEvent func(verbs.Event)
+}
+
+func (d *device) createQP(domain verbs.PD, cfg verbs.QPConfig, e *endpoint) (*qp, error) {
+	p, _ := domain.(*pd)
+	q := &qp{dev: d, endpoint: e, onEvent: cfg.OnEvent}
+	q.cq, _ = cfg.CQ.(*cq)
+	q.srq, _ = cfg.SRQ.(*srq)
+	switch most := d.attr.MaxQPWR; {
+	case d.isGone():
+		return nil, d.goneErr
+	case p == nil || p.dev != d || q.cq == nil || q.cq.dev != d || (cfg.SRQ != nil && (q.srq == nil || q.srq.dev != d)):
+		return nil, fmt.Errorf("create a queue pair: its protection domain, CQ and SRQ must be made from the endpoint's device, %s", d.attr.Name)
+	case cfg.SendDepth < 1 || cfg.SendDepth > most || (q.srq == nil && (cfg.RecvDepth < 1 || cfg.RecvDepth > most)):
+		return nil, fmt.Errorf("a queue pair of %d sends and %d receives: %s allows 1 to %d", cfg.SendDepth, cfg.RecvDepth, d.attr.Name, most)
+	case q.cq.failed() != nil:
+		return nil, fmt.Errorf("create a queue pair: %w", q.cq.failed())
+	case q.srq != nil && q.srq.recv.srq == nil:
+		return nil, fmt.Errorf("create a queue pair: its SRQ: %w", verbs.ErrClosed)
+	}
+	if err := p.hold(); err != nil {
+		return nil, err
+	}
+	inline, err := q.create(p, cfg)
+	if err != nil {
+		d.release()
+		return nil, err
+	}
+	q.num = uint32(q.c.qp_num)
+	q.send.open(d, q.c, cfg.SendDepth, inline)
+	if q.srq == nil {
+		q.recv.open(d, p.context, q.c, nil, cfg.RecvDepth)
+	}
+	q.cq.qps.Inc()
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.qps[q.c] = q
+	if d.isGone() {
+		q.notify(verbs.EventDeviceGone)
+	}
+	return q, nil
+}
+
+// create returns the inline size granted. Devices do not state their limit, so it asks for less until
+// one agrees, and remembers.
+func (q *qp) create(p *pd, cfg verbs.QPConfig) (int, error) {
+	wish := min(int64(max(cfg.MaxInline, 0)), q.dev.maxInline.Load())
+	for inline := wish; ; inline /= 2 {
+		attr := C.struct_ibv_qp_init_attr{
+			send_cq: q.cq.c, recv_cq: q.cq.c, qp_type: C.IBV_QPT_RC,
+			cap__max_send_wr: C.uint32_t(cfg.SendDepth), cap__max_send_sge: 1, cap__max_inline_data: C.uint32_t(inline),
+		}
+		if q.srq != nil {
+			attr.srq = q.srq.recv.srq
+		} else {
+			attr.cap__max_recv_wr, attr.cap__max_recv_sge = C.uint32_t(cfg.RecvDepth), 1
+		}
+		var errno error
+		if q.c, errno = C.x_ibv_create_qp(p.c, &attr); q.c != nil {
+			if inline < wish {
+				q.dev.maxInline.Store(inline)
+			}
+			return int(attr.cap__max_inline_data), nil
+		}
+		if inline == 0 || !errors.Is(errno, syscall.EINVAL) {
+			return 0, q.dev.queueFailure("create a queue pair", errno)
+		}
+	}
+}
+
+// queueFailure describes a failure to create a queue, whose memory most devices pin.
+func (d *device) queueFailure(op string, errno error) error {
+	if errors.Is(errno, syscall.ENOMEM) {
+		return fmt.Errorf("%w; queues may count against `ulimit -l`", d.failure(op, errno))
+	}
+	return d.failure(op, errno)
+}
+
+func (q *qp) Num() uint32    { return q.num }
+func (q *qp) MaxInline() int { return q.send.maxInline }
+
+func (q *qp) PostSend(wrs []verbs.SendWR) (int, error) { return q.send.post(wrs) }
+
+var errOnSRQ = errors.New("post a receive: the queue pair takes its receives from an SRQ")
+
+func (q *qp) PostRecv(wrs []verbs.RecvWR) (int, error) {
+	if q.srq != nil {
+		return 0, errOnSRQ
+	}
+	return q.recv.post(wrs)
+}
+
+// notify does nothing on a nil qp.
+func (q *qp) notify(ev verbs.Event) {
+	if q == nil {
+		return
+	}
+	q.eventMu.Lock()
+	defer q.eventMu.Unlock()
+	if q.onEvent != nil {
+		q.onEvent(ev)
+	}
+}
+
+func (q *qp) modify(attr *C.struct_ibv_qp_attr, mask C.int) error {
+	if q.c == nil {
+		return verbs.ErrClosed
+	}
+	state := attr.qp_state
+	if err := verbsErr(C.x_ibv_modify_qp(q.c, attr, mask)); err != nil {
+		return q.dev.failure(fmt.Sprintf("move a queue pair to state %d", state), err)
+	}
+	return nil
+}
+
+func (q *qp) SetError() error {
+	defer control.enter().leave()
+	return q.modify(&C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_ERR}, C.IBV_QP_STATE)
+}
+
+func (q *qp) Close() error {
+	gate := control
+	if q.endpoint != nil {
+		gate = q.endpoint.closingTurnstile()
+	}
+	defer gate.enter().leave()
+	return q.destroy()
+}
+
+func (q *qp) destroy() error {
+	if q.c == nil {
+		return nil
+	}
+	q.eventMu.Lock()
+	q.onEvent = nil
+	q.eventMu.Unlock()
+	q.send.close()
+	q.recv.close()
+	q.dev.mu.Lock()
+	delete(q.dev.qps, q.c)
+	q.dev.mu.Unlock()
+	if err := q.dev.destroyed("a queue pair", C.x_ibv_destroy_qp(q.c)); err != nil {
+		return err
+	}
+	q.c = nil
+	q.cq.qps.Dec()
+	q.dev.release()
+	return nil
+}
+
+// A drainedQP is on a device whose receives ring no doorbell: Soft-RoCE, and Soft-iWARP among the
+// iWARP devices. Its driver looks at the queue again only when told to change state.
+type drainedQP struct{ *qp }
+
+func (q drainedQP) Drain() error { return q.SetError() }
+
+type srq struct {
+	dev  *device
+	recv recvQueue // its srq is nil once closed
+}
+
+func (p *pd) CreateSRQ(depth int) (verbs.SRQ, error) {
+	d := p.dev
+	if depth < 1 || depth > d.attr.MaxSRQWR {
+		return nil, fmt.Errorf("a shared receive queue of %d entries: %s allows 1 to %d", depth, d.attr.Name, d.attr.MaxSRQWR)
+	}
+	defer control.enter().leave()
+	if err := p.hold(); err != nil {
+		return nil, err
+	}
+	c, errno := C.x_ibv_create_srq(p.c, &C.struct_ibv_srq_init_attr{attr__max_wr: C.uint32_t(depth), attr__max_sge: 1})
+	if c == nil {
+		d.release()
+		return nil, d.queueFailure("create a shared receive queue", errno)
+	}
+	s := &srq{dev: d}
+	s.recv.open(d, p.context, nil, c, depth)
+	return s, nil
+}
+
+func (s *srq) PostRecv(wrs []verbs.RecvWR) (int, error) { return s.recv.post(wrs) }
+
+func (s *srq) Close() error {
+	defer control.enter().leave()
+	if s.recv.srq == nil {
+		return nil
+	}
+	if err := s.dev.destroyed("a shared receive queue", C.x_ibv_destroy_srq(s.recv.srq)); err != nil {
+		return err
+	}
+	s.recv.close()
+	s.dev.release()
+	return nil
+}

@@ -1,0 +1,142 @@
+//go:build linux && cgo
+
+#define _GNU_SOURCE
+#include "shim.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <stdio.h>
+
+#define CALL(version, result, name, parameters, arguments) \
+	static result(*p_##name) parameters;               \
+	result x_##name parameters { return p_##name arguments; }
+#include "calls.h"
+#undef CALL
+
+// Many verbs also exist in an older version with other struct layouts, so name the version.
+static void *find(void *library, const char *name, const char *version)
+{
+#ifdef __GLIBC__
+	return dlvsym(library, name, version);
+#else
+	return dlsym(library, name);
+#endif
+}
+
+int xprt_load(const char *verbs, const char *cm, char *why, size_t size)
+{
+	void *verbs_library, *cm_library;
+
+	if (!(verbs_library = dlopen(verbs, RTLD_NOW)) || !(cm_library = dlopen(cm, RTLD_NOW))) {
+		snprintf(why, size, "%s", dlerror());
+		return -1;
+	}
+#define CALL(version, result, name, parameters, arguments)                                     \
+	if (!(p_##name = find(#name[0] == 'i' ? verbs_library : cm_library, #name, version))) { \
+		snprintf(why, size, "%s is too old: it lacks %s@%s",                            \
+			 #name[0] == 'i' ? verbs : cm, #name, version);                         \
+		return -1;                                                                      \
+	}
+#include "calls.h"
+#undef CALL
+	return 0;
+}
+
+int xprt_poll(struct ibv_cq *cq, struct xprt_wc *out, int room)
+{
+	enum { batch = 64 };
+	struct ibv_wc wcs[batch];
+	int total = 0;
+
+	while (total < room) {
+		int want = room - total < batch ? room - total : batch;
+		int got = cq->context->ops__poll_cq(cq, want, wcs);
+
+		if (got < 0)
+			return total ? total : -1;
+		for (struct ibv_wc *wc = wcs; wc < wcs + got; wc++)
+			out[total++] = (struct xprt_wc){wc->wr_id, wc->qp_num, wc->byte_len, wc->vendor_err, wc->status};
+		if (got < want)
+			break;
+	}
+	return total;
+}
+
+int xprt_arm(struct ibv_cq *cq)
+{
+	return cq->context->ops__req_notify_cq(cq, 0);
+}
+
+int xprt_take_notification(struct ibv_comp_channel *channel)
+{
+	struct ibv_cq *cq;
+	void *unused;
+
+	errno = 0;
+	if (x_ibv_get_cq_event(channel, &cq, &unused))
+		return errno ? errno : EIO;
+	x_ibv_ack_cq_events(cq, 1);
+	return 0;
+}
+
+// Drivers disagree on the sign of an error, and some fail without naming the request at fault.
+// Then all count as posted: it is safe to wait for a buffer that the device does not have, and
+// unsafe to reuse one that it has.
+static struct xprt_posted posted(int error, void *slots, void *bad, size_t slot_size, int n)
+{
+	if (error && bad)
+		n = ((char *)bad - (char *)slots) / slot_size;
+	return (struct xprt_posted){n, error < 0 ? -error : error};
+}
+
+// Some drivers read the buffer list even when it is empty, so it always points somewhere.
+#define CHAIN(slots, n)                                                \
+	for (int i = 0; i < n; i++) {                                  \
+		slots[i].wr.sg_list = &slots[i].sge;                   \
+		slots[i].wr.next = i + 1 < n ? &slots[i + 1].wr : NULL; \
+	}
+
+struct xprt_posted xprt_post_send(struct ibv_qp *qp, struct xprt_send_slot *slots, int n)
+{
+	struct ibv_send_wr *bad = NULL;
+
+	CHAIN(slots, n);
+	int error = qp->context->ops__post_send(qp, &slots->wr, &bad);
+	return posted(error, slots, bad, sizeof *slots, n);
+}
+
+struct xprt_posted xprt_post_recv(struct ibv_context *context, struct ibv_qp *qp, struct ibv_srq *srq,
+				  struct xprt_recv_slot *slots, int n)
+{
+	struct ibv_recv_wr *bad = NULL;
+
+	CHAIN(slots, n);
+	int error = srq ? context->ops__post_srq_recv(srq, &slots->wr, &bad)
+			: context->ops__post_recv(qp, &slots->wr, &bad);
+	return posted(error, slots, bad, sizeof *slots, n);
+}
+
+struct ibv_mr *xprt_register(struct ibv_pd *pd, uintptr_t address, size_t size, int access)
+{
+	return x_ibv_reg_mr(pd, (void *)address, size, access);
+}
+
+struct ibv_mw *xprt_alloc_window(struct ibv_context *context, struct ibv_pd *pd)
+{
+	if (!context->ops__alloc_mw) {
+		errno = EOPNOTSUPP;
+		return NULL;
+	}
+	return context->ops__alloc_mw(pd, IBV_MW_TYPE_2);
+}
+
+int xprt_free_window(struct ibv_context *context, struct ibv_mw *mw)
+{
+	return context->ops__dealloc_mw(mw);
+}
+
+int xprt_offer(struct rdma_cm_id *id, int accept, struct rdma_conn_param param, const uint8_t *data)
+{
+	param.private_data = data;
+	return accept ? x_rdma_accept(id, &param) : x_rdma_connect(id, &param);
+}

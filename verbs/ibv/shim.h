@@ -1,0 +1,53 @@
+// What Go calls. None of it calls back into Go, or keeps a pointer to Go memory.
+#pragma once
+#include "abi.h"
+
+// x_NAME calls the library's NAME, once xprt_load has succeeded.
+#define CALL(version, result, name, parameters, arguments) result x_##name parameters;
+#include "calls.h"
+#undef CALL
+
+// xprt_load opens both libraries for good. On failure it returns -1 with the reason in why.
+int xprt_load(const char *verbs, const char *cm, char *why, size_t size);
+
+// xprt_wc has the layout of verbs.WC, with the library's number in status.
+struct xprt_wc {
+	uint64_t id;
+	uint32_t qp, len, vendor;
+	uint8_t status;
+};
+
+// xprt_poll returns the number of completions, or -1 if the queue is broken.
+int xprt_poll(struct ibv_cq *cq, struct xprt_wc *out, int room);
+int xprt_arm(struct ibv_cq *cq);
+// xprt_take_notification reads and acknowledges one notification. It returns an errno.
+int xprt_take_notification(struct ibv_comp_channel *channel);
+
+// A slot is a work request with its one buffer. The post functions chain the first n of an array.
+struct xprt_send_slot {
+	struct ibv_send_wr wr;
+	struct ibv_sge sge;
+};
+
+struct xprt_recv_slot {
+	struct ibv_recv_wr wr;
+	struct ibv_sge sge;
+};
+
+struct xprt_posted {
+	int count, error;
+};
+
+struct xprt_posted xprt_post_send(struct ibv_qp *qp, struct xprt_send_slot *slots, int n);
+// xprt_post_recv posts to srq if it is not null, and else to qp.
+struct xprt_posted xprt_post_recv(struct ibv_context *context, struct ibv_qp *qp, struct ibv_srq *srq,
+				  struct xprt_recv_slot *slots, int n);
+
+// xprt_register takes an integer because the caller, not cgo, answers for the memory staying put.
+struct ibv_mr *xprt_register(struct ibv_pd *pd, uintptr_t address, size_t size, int access);
+struct ibv_mw *xprt_alloc_window(struct ibv_context *context, struct ibv_pd *pd);
+int xprt_free_window(struct ibv_context *context, struct ibv_mw *mw);
+
+// xprt_offer connects or accepts. The data comes apart from param, since Go may not pass a pointer
+// to memory that holds another.
+int xprt_offer(struct rdma_cm_id *id, int accept, struct rdma_conn_param param, const uint8_t *data);
