@@ -37,7 +37,7 @@ const (
 
 // A rig owns the objects of one check. Its methods fail the test on any error.
 type rig struct {
-	*testing.T
+	testing.TB
 	p      verbs.Provider
 	listen string
 	attr   verbs.DeviceAttr
@@ -55,9 +55,9 @@ type owned struct {
 	rank int
 }
 
-func newRig(t *testing.T, p verbs.Provider, listen string, attr verbs.DeviceAttr) *rig {
+func newRig(t testing.TB, p verbs.Provider, listen string, attr verbs.DeviceAttr) *rig {
 	ctx, cancel := context.WithTimeout(t.Context(), 2*patience)
-	r := &rig{T: t, p: p, listen: listen, attr: attr, ctx: ctx}
+	r := &rig{TB: t, p: p, listen: listen, attr: attr, ctx: ctx}
 	r.depth = min(16, attr.MaxQPWR, attr.MaxCQE/4)
 	t.Cleanup(func() {
 		cancel()
@@ -68,7 +68,7 @@ func newRig(t *testing.T, p verbs.Provider, listen string, attr verbs.DeviceAttr
 
 // sub runs a case on a rig of its own.
 func (r *rig) sub(name string, check func(*rig)) {
-	r.Run(name, func(t *testing.T) { check(newRig(t, r.p, r.listen, r.attr)) })
+	r.TB.(*testing.T).Run(name, func(t *testing.T) { check(newRig(t, r.p, r.listen, r.attr)) })
 }
 
 func (r *rig) must(err error, what string) {
