@@ -27,6 +27,7 @@ type Shared struct {
 	capacity int
 	batch    int
 	slack    int
+	lendable int // the most that members may borrow between them
 
 	mu        sync.Mutex
 	buffers   []buffer
@@ -39,6 +40,7 @@ type Shared struct {
 	newest    uint64 // highest serial completed
 	members   map[*Member]struct{}
 	promised  int
+	lent      int // the borrowed part of promised
 	// Each member that leaves may have lost one buffer, which shows only when it is overtaken.
 	departures, cleared uint64
 }
@@ -59,6 +61,7 @@ type Member struct {
 	pool *Shared
 	// Guarded by pool.mu.
 	share      int
+	borrowed   int
 	past       uint64 // the QP holds no buffer with a serial up to this
 	departures uint64 // the pool's count when the member joined
 	received   bool
@@ -70,7 +73,8 @@ func NewShared(srq verbs.SRQ, capacity, size, pollers int) *Shared {
 	batch := max(1, min(16, capacity/16))
 	return &Shared{
 		srq: srq, size: size, capacity: capacity, batch: batch, slack: batch + pollers,
-		members: make(map[*Member]struct{}),
+		lendable: min(256, max(capacity/16, 8)),
+		members:  make(map[*Member]struct{}),
 	}
 }
 
@@ -94,6 +98,13 @@ func (s *Shared) Census() (buffers, spare, overtaken int) {
 	return len(s.buffers), s.spareLocked(), len(s.overtaken)
 }
 
+// Low reports whether the pool is too small for its members to borrow all that they may.
+func (s *Shared) Low() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.spareLocked()+s.lent < s.lendable
+}
+
 func (s *Shared) spareLocked() int {
 	return len(s.buffers) - s.promised - s.slack - len(s.overtaken) - int(s.departures-s.cleared)
 }
@@ -113,23 +124,29 @@ func (s *Shared) Join(share int) *Member {
 }
 
 // Borrow adds up to n receives to the member's share and returns how many. It takes a quarter of
-// the surplus at most, so that some is left for others and for new members.
+// what is left at most, so that others can borrow too. The total is capped, since an SRQ that has
+// grown for busy links cannot shrink again.
 func (m *Member) Borrow(n int) int {
 	s := m.pool
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	n = max(0, min(n, s.spareLocked()/4))
-	m.share += n
-	s.promised += n
+	n = max(0, min(n, min(s.spareLocked(), s.lendable-s.lent)/4))
+	m.lendLocked(n)
 	return n
 }
 
-// Repay gives up n receives of the member's share, for which the peer holds no credit.
+func (m *Member) lendLocked(n int) {
+	m.share += n
+	m.borrowed += n
+	m.pool.promised += n
+	m.pool.lent += n
+}
+
+// Repay gives back n borrowed receives, for which the peer holds no credit.
 func (m *Member) Repay(n int) {
 	m.pool.mu.Lock()
 	defer m.pool.mu.Unlock()
-	m.share -= n
-	m.pool.promised -= n
+	m.lendLocked(-n)
 }
 
 // Leave ends the membership. The QP must be destroyed, and its completions handled or purged.
@@ -139,6 +156,7 @@ func (m *Member) Leave() error {
 	defer s.mu.Unlock()
 	delete(s.members, m)
 	s.promised -= m.share
+	s.lent -= m.borrowed
 	if m.received { // an honest peer's first message is one packet, and cannot be cut
 		s.departures++
 	}

@@ -13,6 +13,7 @@ const (
 	firstPollers  = 4    // CQs that a bank starts with, processors permitting
 	firstRoom     = 1024 // entries for links in each of them
 	sharedPollers = 16   // the most CQs on one SRQ
+	sharedLot     = 96   // buffers added to an SRQ at a time
 )
 
 var errBankFull = errors.New("no room on the shared receive queue")
@@ -96,14 +97,14 @@ func (d *Domain) canShare() bool { return d.sharedCapacity() >= 16 }
 
 // joinShared reserves a link's share of an SRQ, adding buffers or, when all are full, another SRQ.
 // It runs under alloc.
-func (d *Domain) joinShared() (*bank, *recvpool.Member, error) {
+func (d *Domain) joinShared(role Role) (*bank, *recvpool.Member, error) {
 	for i := 1; ; i++ {
 		if i == len(d.banks) {
 			if err := d.addBank(); err != nil {
 				return nil, nil, err
 			}
 		}
-		m, err := d.banks[i].join(d)
+		m, err := d.banks[i].join(d, role)
 		if !errors.Is(err, errBankFull) {
 			return d.banks[i], m, err
 		}
@@ -128,41 +129,45 @@ func (d *Domain) addBank() error {
 	return nil
 }
 
-// join grows the pool only when it cannot back the link, and then by enough for busy links to
-// borrow from and for reconnects to overlap.
-func (b *bank) join(d *Domain) (*recvpool.Member, error) {
+// join grows the pool for a new peer before it runs low, so that a resuming one finds room.
+func (b *bank) join(d *Domain, role Role) (*recvpool.Member, error) {
 	if b.full(d) {
 		return nil, errBankFull
+	}
+	for role == Accepted && b.pool.Low() && b.grow(d) == nil { //nolint:revive // the condition does the work
 	}
 	for {
 		if m := b.pool.Join(MinCredits); m != nil {
 			return m, nil
 		}
-		have, _, _ := b.pool.Census()
-		n := 256
-		if d.lean {
-			n = 64
-		}
-		if n = min(n, b.capacity-have); n == 0 {
-			return nil, errBankFull
-		}
-		slab, err := d.New(n*min(d.shape.RecvSize, sharedSize), verbs.AccessLocalWrite)
-		if err != nil {
-			return nil, err
-		}
-		b.slabs = append(b.slabs, slab)
-		if err := b.pool.Add(slab.Bytes(), slab.LKey()); err != nil {
-			d.retire(err)
+		if err := b.grow(d); err != nil {
 			return nil, err
 		}
 	}
+}
+
+func (b *bank) grow(d *Domain) error {
+	have, _, _ := b.pool.Census()
+	n := min(sharedLot, b.capacity-have)
+	if n == 0 {
+		return errBankFull
+	}
+	slab, err := d.New(n*min(d.shape.RecvSize, sharedSize), verbs.AccessLocalWrite)
+	if err != nil {
+		return err
+	}
+	b.slabs = append(b.slabs, slab)
+	if err = b.pool.Add(slab.Bytes(), slab.LKey()); err != nil {
+		d.retire(err)
+	}
+	return err
 }
 
 func (b *bank) close() {
 	for _, p := range b.pollers {
 		_ = p.close()
 	}
-	if b.srq == nil || closeHard(b.srq) == nil {
+	if b.srq == nil || CloseHard(b.srq) == nil {
 		closeSlabs(b.slabs)
 	}
 }

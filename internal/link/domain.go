@@ -194,15 +194,15 @@ func (d *Domain) close() {
 	}
 	for _, stock := range d.kits {
 		for _, k := range stock.free {
-			_ = closeHard(k.slab)
+			_ = CloseHard(k.slab)
 		}
 	}
 	closeSlabs(d.bulk.slabs)
-	_ = closeHard(d.PD)
+	_ = CloseHard(d.PD)
 }
 
 func closeSlabs(slabs []*mem.Slab) {
 	for _, s := range slabs {
-		_ = closeHard(s)
+		_ = CloseHard(s)
 	}
 }

@@ -25,7 +25,10 @@ const (
 // teardown is the one way that a link ends, on a goroutine of its own. Nothing that the device
 // might still touch is recycled before the QP is destroyed, however the drain went.
 func (l *Link) teardown() {
-	<-l.ready
+	if <-l.ready; l.qp == nil {
+		l.dom.draining.Dec()
+		return
+	}
 	began := time.Now()
 	slow := time.AfterFunc(downAfter, func() { l.handler.Down(l) })
 	reported := false
@@ -53,7 +56,7 @@ func (l *Link) teardown() {
 	// Some devices purge a destroyed QP's completions, and others keep them.
 	l.poller.empty()
 	for {
-		stuck := closeHard(l.qp)
+		stuck := CloseHard(l.qp)
 		if stuck == nil {
 			break
 		}
@@ -64,7 +67,7 @@ func (l *Link) teardown() {
 	l.poller.unlist(l)
 
 	l.kit.ring.Reclaim()
-	err = errors.Join(err, closeHard(l.ep))
+	err = errors.Join(err, CloseHard(l.ep))
 	l.dom.recycle(l)
 	report(err)
 }
@@ -152,8 +155,8 @@ func (l *Link) pending() (work bool, grace time.Duration) {
 	return work || sends > 0 || receives > 0, grace
 }
 
-// closeHard closes a verbs object, giving a device that is briefly busy two more chances.
-func closeHard(c io.Closer) (err error) {
+// CloseHard closes a verbs object, giving a device that is briefly busy two more chances.
+func CloseHard(c io.Closer) (err error) {
 	for range 3 {
 		if err = c.Close(); err == nil {
 			return nil

@@ -56,7 +56,7 @@ func (d *Domain) equip(ctx context.Context, l *Link, role Role) (err error) {
 	}
 	b := d.banks[0]
 	if shared {
-		if b, l.member, err = d.joinShared(); err != nil {
+		if b, l.member, err = d.joinShared(role); err != nil {
 			return err
 		}
 		l.share.Store(MinCredits)
@@ -201,6 +201,6 @@ func (d *Domain) trimKits() {
 	}
 	d.mu.Unlock()
 	for _, k := range surplus {
-		_ = closeHard(k.slab)
+		_ = CloseHard(k.slab)
 	}
 }

@@ -103,6 +103,7 @@ func (l *Link) start() error {
 	}
 	qp, err := l.ep.CreateQP(l.dom.PD, cfg)
 	if err != nil {
+		close(l.ready) // for a teardown that an early event has started
 		return fmt.Errorf("create a queue pair on %s: %w", l.dom.Attr.Name, err)
 	}
 	l.qp, l.num = qp, qp.Num()
@@ -111,11 +112,7 @@ func (l *Link) start() error {
 		l.handler.Receive(l, msg)
 	}
 	l.kit.ring.Open(qp, l.epoch)
-	if l.member == nil {
-		err = l.kit.pool.Open(qp, l.epoch)
-	}
-	l.poller.list(l)
-	if err = errors.Join(err, l.dom.err.Load()); err != nil {
+	if err = errors.Join(l.poller.list(l), l.dom.err.Load()); err != nil {
 		l.Fail(err)
 	}
 	return nil
@@ -257,12 +254,20 @@ func (l *Link) End() {
 }
 
 // Backed returns how many messages the peer could send now without finding the queue empty: the
-// most credits that it may hold. Call it before connecting, in a handler, or inside a batch.
+// most credits that it may hold. Call it in a handler or inside a batch.
 func (l *Link) Backed() int {
 	if l.member != nil {
 		return int(l.share.Load())
 	}
 	return l.kit.pool.Posted()
+}
+
+// Credits returns how many receives back the link when it is connected.
+func (l *Link) Credits() int {
+	if l.member != nil {
+		return MinCredits
+	}
+	return l.kit.shape.RecvDepth
 }
 
 // Borrow tries to double the link's share of an SRQ. Call it in a handler.

@@ -80,25 +80,29 @@ func (p *poller) run() {
 	}
 }
 
-// settle leaves the CQ empty and armed, unless a spinner has taken over. It polls after arming,
-// since a completion that lands just before raises no notification.
+// settle leaves the CQ empty and armed, unless a spinner takes over first. Whoever arms must then
+// empty the CQ, spinner or not: a completion that landed just before raises no notification.
 func (p *poller) settle() {
 	for polled := 0; !p.spinning.Load(); {
 		p.token.Lock()
 		n := p.pollLocked()
-		armed := p.armed.Load() || p.closed || p.dom.dead.Load()
+		polled += n
 		// Under endless traffic a user's goroutine must get away: arming wakes the background.
-		if polled += n; !armed && (n < pollBatch || polled > p.size) {
-			p.armed.Store(true)
+		if n == pollBatch && polled < p.size {
+			p.token.Unlock()
+			continue
+		}
+		arm := !p.closed && !p.dom.dead.Load() && !p.armed.Swap(true)
+		if arm {
 			if err := p.cq.Arm(); err != nil {
 				p.dom.fail(fmt.Errorf("arm a completion queue: %w", err))
 			}
-			polled = 0
 		}
 		p.token.Unlock()
-		if armed && (n < pollBatch || polled > p.size) {
-			return
+		if arm {
+			p.empty()
 		}
+		return
 	}
 }
 
@@ -203,21 +207,23 @@ func (p *poller) dispatchLocked(wc *verbs.WC) {
 	}
 }
 
-// list makes l's completions findable. A QP number can be reused as soon as its QP is destroyed,
-// while that QP's SRQ completions, which carry no epoch, are still in the CQ. So l waits for the
-// number's last holder to be unlisted.
-func (p *poller) list(l *Link) {
-	for {
-		p.token.Lock()
-		old := p.links[l.num]
-		if old == nil {
-			p.links[l.num] = l
-			p.token.Unlock()
-			return
-		}
+// list makes l's completions findable, and only then posts its receives, which may flush at once.
+//
+// A QP number can be reused as soon as its QP is destroyed, while that QP's SRQ completions, which
+// carry no epoch, are still in the CQ. So l waits for the number's last holder to be unlisted.
+func (p *poller) list(l *Link) error {
+	p.token.Lock()
+	defer p.token.Unlock()
+	for old := p.links[l.num]; old != nil; old = p.links[l.num] {
 		p.token.Unlock()
 		<-old.unlisted
+		p.token.Lock()
 	}
+	p.links[l.num] = l
+	if l.member != nil {
+		return nil
+	}
+	return l.kit.pool.Open(l.qp, l.epoch)
 }
 
 // unlist ends all dispatch to l: no handler of it is running afterwards.
@@ -244,7 +250,7 @@ func (p *poller) close() error {
 	p.closed = true
 	p.token.Unlock()
 	p.lease.Stop()
-	if err := closeHard(p.cq); err != nil {
+	if err := CloseHard(p.cq); err != nil {
 		return err
 	}
 	<-p.exit

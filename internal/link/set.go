@@ -17,9 +17,9 @@ import (
 type Set struct {
 	cfg    Config
 	common bool // listed in dialSets
+	holds  atomic.Int32
 
 	mu      sync.Mutex
-	holds   atomic.Int32 // changed under mu
 	domains map[verbs.Device]*Domain
 }
 

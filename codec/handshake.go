@@ -1,0 +1,161 @@
+package codec
+
+import (
+	"errors"
+	"strings"
+)
+
+// Version is the version of the protocol that this package speaks.
+const Version = 1
+
+const (
+	magic       = "xprt"
+	helloSize   = 16
+	refusalHead = 7
+	commitHead  = 32
+	confirmHead = 8
+
+	// MaxReason is the longest text in a Refusal. Longer text is cut.
+	MaxReason = 140
+)
+
+// ErrNoMagic means that private data is not xprt's.
+var ErrNoMagic = errors.New("no xprt private data")
+
+// A Service is a protocol that runs on a link.
+type Service uint8
+
+// Services.
+const (
+	ServiceConn Service = 1
+	ServiceRPC  Service = 2
+)
+
+// A Hello is what each side states in its private data when a link is connected.
+type Hello struct {
+	Version  uint8
+	Service  Service
+	Resume   bool   // the dialer means to resume, so limits on new peers do not apply
+	RecvSize uint32 // the largest message that the sender can receive
+	Credits  uint16 // messages that the peer may send before it is granted more
+}
+
+// Append appends the encoded hello to b.
+func (h Hello) Append(b []byte) []byte {
+	b = append(append(b, magic...), h.Version, helloSize, byte(h.Service), flag(h.Resume))
+	b = be.AppendUint32(b, h.RecvSize)
+	return append(be.AppendUint16(b, h.Credits), 0, 0)
+}
+
+// ParseHello decodes a hello, which may be followed by padding or by fields of a later release.
+// Of a hello with another version it decodes only Version.
+func ParseHello(b []byte) (Hello, error) {
+	if !hasMagic(b) || len(b) < 5 {
+		return Hello{}, ErrNoMagic
+	}
+	if b[4] != Version {
+		return Hello{Version: b[4]}, nil
+	}
+	if len(b) < helloSize || b[5] < helloSize || int(b[5]) > len(b) {
+		return Hello{}, malformed("a hello of %d bytes is cut short", len(b))
+	}
+	return Hello{
+		Version: Version, Service: Service(b[6]), Resume: b[7]&1 != 0,
+		RecvSize: be.Uint32(b[8:]), Credits: be.Uint16(b[12:]),
+	}, nil
+}
+
+// A Verdict is a listener's answer to a connection request or to a commit.
+type Verdict uint8
+
+// Verdicts. One that a dialer does not know counts as Busy.
+const (
+	Accepted     Verdict = iota
+	Busy                 // past a limit or short of resources; a resuming dialer tries again
+	WrongVersion         // the listener does not speak the hello's version
+	WrongService         // the listener runs another service, or could not read the hello
+	Unknown              // the listener does not know the id
+	Expired              // the listener gave up waiting for the dialer
+	Finished             // the listener has all it needs and has closed; its last state follows
+	Stale                // a later commit has been seen
+)
+
+// A Refusal is the private data of a rejected connection request. Its layout is the same in every
+// version.
+type Refusal struct {
+	Version uint8 // the listener's
+	Verdict Verdict
+	Reason  string // for people; it is the peer's text, so quote it
+}
+
+// Append appends the encoded refusal to b.
+func (r Refusal) Append(b []byte) []byte {
+	reason := r.Reason
+	if len(reason) > MaxReason {
+		reason = strings.ToValidUTF8(reason[:MaxReason], "")
+	}
+	b = append(append(b, magic...), r.Version, byte(r.Verdict), byte(len(reason)))
+	return append(b, reason...)
+}
+
+// ParseRefusal decodes a refusal, which may be followed by padding.
+func ParseRefusal(b []byte) (Refusal, error) {
+	if !hasMagic(b) {
+		return Refusal{}, ErrNoMagic
+	}
+	if len(b) < refusalHead || int(b[6]) > min(MaxReason, len(b)-refusalHead) {
+		return Refusal{}, malformed("a refusal of %d bytes is cut short", len(b))
+	}
+	return Refusal{Version: b[4], Verdict: Verdict(b[5]), Reason: string(b[refusalHead:][:b[6]])}, nil
+}
+
+// A Commit is the dialer's first message on a link. It binds the link to a Conn or an RPC client.
+type Commit struct {
+	ID         [16]byte // random, and the only proof of ownership
+	Generation uint64   // rises with each commit for the ID
+	Resume     bool     // the listener has confirmed this ID before
+	State      []byte   // the service's own
+}
+
+// Append appends the encoded commit to b.
+func (c Commit) Append(b []byte) []byte {
+	b = append(append(b, magic...), 'C', flag(c.Resume), 0, 0)
+	b = be.AppendUint64(append(b, c.ID[:]...), c.Generation)
+	return append(b, c.State...)
+}
+
+// ParseCommit decodes a commit.
+func ParseCommit(b []byte) (Commit, error) {
+	if len(b) < commitHead || !hasMagic(b) || b[4] != 'C' {
+		return Commit{}, malformed("the first message, of %d bytes, is not a commit", len(b))
+	}
+	return Commit{ID: [16]byte(b[8:]), Generation: be.Uint64(b[24:]), Resume: b[5]&1 != 0, State: b[commitHead:]}, nil
+}
+
+// A Confirm is the listener's first message on a link: its answer to the commit.
+type Confirm struct {
+	Verdict Verdict
+	Body    []byte // the service's state with Accepted and Finished; otherwise a reason in text
+}
+
+// Append appends the encoded confirmation to b.
+func (c Confirm) Append(b []byte) []byte {
+	return append(append(append(b, magic...), 'A', byte(c.Verdict), 0, 0), c.Body...)
+}
+
+// ParseConfirm decodes a confirmation.
+func ParseConfirm(b []byte) (Confirm, error) {
+	if len(b) < confirmHead || !hasMagic(b) || b[4] != 'A' {
+		return Confirm{}, malformed("the first message, of %d bytes, does not answer the commit", len(b))
+	}
+	return Confirm{Verdict: Verdict(b[5]), Body: b[confirmHead:]}, nil
+}
+
+func hasMagic(b []byte) bool { return len(b) >= len(magic) && string(b[:len(magic)]) == magic }
+
+func flag(set bool) byte {
+	if set {
+		return 1
+	}
+	return 0
+}

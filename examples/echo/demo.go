@@ -1,0 +1,79 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"github.com/goxprt/xprt/transport"
+)
+
+const (
+	rounds    = 100      // each breaks the link once
+	roundSize = 64 << 10 // with this much in flight
+	pings     = 1000
+)
+
+// demo runs a server and a client, and breaks the link between them in mid-transfer.
+func demo(addr string, out io.Writer) error {
+	ln, err := transport.Listen(addr, nil)
+	if err != nil {
+		return err
+	}
+	ctx, stop := context.WithCancel(context.Background())
+	served := make(chan struct{})
+	go func() { serve(ctx, ln); close(served) }()
+	defer func() { stop(); <-served }()
+
+	conn, err := transport.Dial(ctx, ln.URL(), nil)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+
+	broken, err := measure(conn, rounds, roundSize, conn.Reconnect)
+	if err != nil {
+		return err
+	}
+	steady, err := measure(conn, pings, 64, func() {})
+	if err != nil {
+		return err
+	}
+	stats := conn.Stats()
+	if stats.Fallback != "" {
+		stats.Provider += " (" + stats.Fallback + ")"
+	}
+	fmt.Fprintf(out, "provider    %s\n", stats.Provider)
+	fmt.Fprintf(out, "bytes       %d echoed and verified, %d sent again\n", stats.BytesReceived, stats.ReplayedBytes)
+	fmt.Fprintf(out, "reconnects  %d\n", stats.Reconnects)
+	fmt.Fprintf(out, "latency     %v for 64 B; %v for 64 KiB through a link failure (medians)\n", steady, broken)
+	return nil
+}
+
+// measure echoes n blocks of random bytes, calls meanwhile while each is on its way, and returns
+// the median round trip.
+func measure(conn io.ReadWriter, n, size int, meanwhile func()) (time.Duration, error) {
+	random := rand.NewChaCha8([32]byte{})
+	sent, got, times := make([]byte, size), make([]byte, size), make([]time.Duration, n)
+	for i := range times {
+		_, _ = random.Read(sent)
+		began := time.Now()
+		if _, err := conn.Write(sent); err != nil {
+			return 0, err
+		}
+		meanwhile()
+		if _, err := io.ReadFull(conn, got); err != nil {
+			return 0, err
+		}
+		times[i] = time.Since(began)
+		if !bytes.Equal(sent, got) {
+			return 0, fmt.Errorf("block %d came back changed", i)
+		}
+	}
+	slices.Sort(times)
+	return times[n/2].Round(100 * time.Nanosecond), nil
+}

@@ -1,0 +1,54 @@
+// Echo sends bytes through a connection whose link keeps failing, and gets them back intact.
+//
+//	echo [-addr ADDR]                                      both sides in one process, verified
+//	echo server [-addr ADDR]
+//	echo client [-addr ADDR] [-break-every DURATION] <in >out
+package main
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+)
+
+func main() {
+	if err := run(os.Args[1:]); err != nil {
+		fmt.Fprintln(os.Stderr, "echo:", err)
+		os.Exit(1)
+	}
+}
+
+func run(args []string) error {
+	mode, defaultAddr := "", ":0"
+	if len(args) > 0 && !strings.HasPrefix(args[0], "-") {
+		mode, defaultAddr, args = args[0], ":7000", args[1:]
+	}
+	flags := flag.NewFlagSet("echo [server|client]", flag.ExitOnError)
+	addr := flags.String("addr", defaultAddr, "host:port, rdma://host:port or tcp://host:port")
+	breakEvery := flags.Duration("break-every", 0, "as the client, drop the link this often")
+	if err := flags.Parse(args); err != nil {
+		return err
+	}
+	if flags.NArg() > 0 {
+		return fmt.Errorf("unexpected argument %q; give the mode first, and the address with -addr", flags.Arg(0))
+	}
+	if *breakEvery < 0 {
+		return fmt.Errorf("-break-every %v is negative; use a duration such as 10ms", *breakEvery)
+	}
+
+	switch mode {
+	case "":
+		return demo(*addr, os.Stdout)
+	case "server":
+		ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+		defer stop()
+		return server(ctx, *addr, os.Stdout)
+	case "client":
+		return client(*addr, *breakEvery, os.Stdin, os.Stdout, os.Stderr)
+	}
+	return fmt.Errorf("unknown mode %q; use server, client or none", mode)
+}

@@ -1,0 +1,164 @@
+package resume
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/goxprt/xprt/verbs"
+	"github.com/goxprt/xprt/verbs/ibv"
+	"github.com/goxprt/xprt/verbs/soft"
+)
+
+const (
+	schemeRDMA = "rdma"
+	schemeTCP  = "tcp"
+	schemeMem  = "mem"
+)
+
+// An address is what the user typed, parsed.
+type address struct {
+	scheme     string           // empty for a plain host:port
+	providers  []verbs.Provider // in order of preference
+	host, port string           // the host is the whole name on mem://
+}
+
+// A target is one place to connect to or listen at.
+type target struct {
+	provider verbs.Provider
+	addr     string
+	fallback bool // TCP behind a plain address
+}
+
+func (t target) String() string { return t.provider.Name() + "://" + t.addr }
+
+// parseAddress parses text. A provider from the Config stands in for the built-in one of its name.
+func parseAddress(text string, custom verbs.Provider) (address, error) {
+	bad := func(why string) (address, error) {
+		return address{}, &net.AddrError{
+			Addr: text, Err: why + `; write "host:port", "rdma://host:port", "tcp://host:port" or "mem://name"`,
+		}
+	}
+	var a address
+	rest, names := strings.TrimSpace(text), []string{schemeRDMA, schemeTCP}
+	if scheme, after, ok := strings.Cut(rest, "://"); ok {
+		a.scheme, rest = strings.ToLower(scheme), after
+		names = []string{a.scheme}
+	}
+	for _, name := range names {
+		p := providerNamed(name, custom)
+		if p == nil {
+			return bad(fmt.Sprintf("unknown scheme %q", name))
+		}
+		a.providers = append(a.providers, p)
+	}
+	if custom != nil && !slices.Contains(names, custom.Name()) {
+		return address{}, fmt.Errorf("invalid Config.Provider: it serves %s:// addresses, and %q is not one", custom.Name(), text)
+	}
+	if a.scheme == schemeMem {
+		if a.host = rest; rest == "" {
+			return bad("missing name")
+		}
+		return a, nil
+	}
+	var err error
+	if a.host, a.port, err = net.SplitHostPort(strings.TrimSuffix(rest, "/")); err != nil {
+		var syntax *net.AddrError
+		if errors.As(err, &syntax) {
+			return bad(syntax.Err)
+		}
+		return bad(err.Error())
+	}
+	return a, nil
+}
+
+func providerNamed(name string, custom verbs.Provider) verbs.Provider {
+	switch {
+	case custom != nil && custom.Name() == name:
+		return custom
+	case name == schemeRDMA:
+		return ibv.Provider()
+	case name == schemeTCP:
+		return soft.TCP()
+	case name == schemeMem:
+		return soft.Mem()
+	}
+	return nil
+}
+
+// lookup resolves the host and the port. An empty host has no addresses.
+func (a address) lookup(ctx context.Context) ([]netip.Addr, uint16, error) {
+	port, err := net.DefaultResolver.LookupPort(ctx, "tcp", a.port)
+	if err != nil || a.host == "" {
+		return nil, uint16(port), err
+	}
+	if ip, err := netip.ParseAddr(a.host); err == nil {
+		return []netip.Addr{ip.Unmap()}, uint16(port), nil
+	}
+	ips, err := net.DefaultResolver.LookupNetIP(ctx, "ip", a.host)
+	for i := range ips {
+		ips[i] = ips[i].Unmap()
+	}
+	return ips, uint16(port), err
+}
+
+// targets resolves a for a dial from source, which may be unset.
+func (a address) targets(ctx context.Context, source netip.Addr) ([]target, error) {
+	if a.scheme == schemeMem {
+		return []target{{provider: a.providers[0], addr: a.host}}, nil
+	}
+	ips, port, err := a.lookup(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if port == 0 {
+		return nil, &net.AddrError{Addr: net.JoinHostPort(a.host, a.port), Err: "cannot dial port 0; use the listener's URL"}
+	}
+	var ts []target
+	for i, p := range a.providers {
+		hosts := ips
+		if len(ips) == 0 || ips[0].IsUnspecified() {
+			hosts = thisHost(p)
+		}
+		for _, ip := range hosts {
+			if !source.IsValid() || source.Is4() == ip.Is4() {
+				ts = append(ts, target{provider: p, addr: netip.AddrPortFrom(ip, port).String(), fallback: i > 0})
+			}
+		}
+	}
+	if len(ts) == 0 {
+		return nil, fmt.Errorf("invalid Config.Source %v: %q has no address of that family", source, a.host)
+	}
+	return ts, nil
+}
+
+// thisHost returns what an empty or unspecified host means to a dialer. RDMA devices do not serve
+// loopback addresses, so for them it is the addresses of the interfaces.
+func thisHost(p verbs.Provider) []netip.Addr {
+	var ips []netip.Addr
+	if p == ibv.Provider() {
+		addrs, _ := net.InterfaceAddrs() // without them, loopback gives the error
+		for _, addr := range addrs {
+			if prefix, err := netip.ParsePrefix(addr.String()); err == nil && prefix.Addr().IsGlobalUnicast() {
+				ips = append(ips, prefix.Addr())
+			}
+		}
+	}
+	if len(ips) == 0 {
+		return []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()}
+	}
+	return ips
+}
+
+// local resolves a for a listener, preferring IPv4 as package net does.
+func (a address) local(ctx context.Context) (host string, port uint16, err error) {
+	ips, port, err := a.lookup(ctx)
+	if err != nil || len(ips) == 0 {
+		return "", port, err
+	}
+	return ips[max(0, slices.IndexFunc(ips, netip.Addr.Is4))].String(), port, nil
+}

@@ -1,0 +1,74 @@
+package resume
+
+import (
+	"errors"
+	"fmt"
+	"net"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/verbs"
+)
+
+// Errors that package transport exports, and documents.
+var (
+	ErrLost    = errors.New("connection lost: the peer no longer knows it")
+	ErrExpired = errors.New("connection lost: not resumed within the resume window")
+	ErrRefused = errors.New("the listener refused the connection")
+)
+
+var (
+	errDropped        = errors.New("the link was dropped on request")
+	errDisplaced      = errors.New("another link took over")
+	errOver           = errors.New("the connection has ended")
+	errFinished       = errors.New("the listener has finished with the connection")
+	errListenerClosed = fmt.Errorf("%w: the link failed, and the listener is closed", ErrLost)
+)
+
+// Network is the network's name in errors.
+const Network = "xprt"
+
+// OpError wraps the failure of a dial or a listen on addr, as package net would.
+func OpError(op, addr string, err error) error {
+	if inner, ok := err.(*net.OpError); ok { //nolint:errorlint // only the outermost repeats the address
+		err = inner.Err
+	}
+	return &net.OpError{Op: op, Net: Network, Addr: typed(addr), Err: err}
+}
+
+// typed is an address as the user wrote it.
+type typed string
+
+func (typed) Network() string  { return Network }
+func (t typed) String() string { return string(t) }
+
+// verdictError turns a listener's answer into an error. The reason is the peer's text.
+func verdictError(v codec.Verdict, reason string) error {
+	switch v {
+	case codec.WrongVersion:
+		return fmt.Errorf("%w: %q; run releases of xprt that share a version", verbs.ErrVersion, reason)
+	case codec.WrongService:
+		return fmt.Errorf("%w of this kind: %q", verbs.ErrForeignPeer, reason)
+	case codec.Unknown:
+		return fmt.Errorf("%w (was the server restarted?); dial again", ErrLost)
+	case codec.Expired:
+		return fmt.Errorf("%w of the listener; dial again, or raise its Config.ResumeWindow", ErrExpired)
+	}
+	return fmt.Errorf("%w: %q", ErrRefused, reason)
+}
+
+// rejectError explains a failed Connect with the listener's refusal, if it gave one.
+func rejectError(err error) error {
+	var reject *verbs.RejectError
+	if !errors.As(err, &reject) {
+		return err
+	}
+	if r, bad := codec.ParseRefusal(reject.Data); bad == nil {
+		return verdictError(r.Verdict, r.Reason)
+	}
+	return fmt.Errorf("%w and gave no reason: it has too many pending handshakes, is closing, or is not an xprt peer", ErrRefused)
+}
+
+// final reports whether a redial that met err can never succeed.
+func final(err error) bool {
+	return errors.Is(err, ErrLost) || errors.Is(err, ErrExpired) || errors.Is(err, verbs.ErrVersion)
+}

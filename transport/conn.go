@@ -1,0 +1,201 @@
+package transport
+
+import (
+	"context"
+	"io"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/resume"
+)
+
+// closeWait is how long Close waits for the peer before it leaves the rest to the background.
+const closeWait = time.Second
+
+// A Conn is a connection that outlives its links. It implements [net.Conn], [io.ReaderFrom] and
+// [io.WriterTo], and is safe for concurrent use. While it has no link, calls block or time out as
+// they would with a slow peer.
+//
+// Each direction carries either bytes or messages, whichever is sent first.
+type Conn struct {
+	session  *resume.Session
+	cfg      *resume.Config
+	listener *Listener // nil on the dialing side
+
+	// mu comes after the session's lock: no method of the session that locks is called under it.
+	// Handlers take it, so nothing waits, polls or posts under it.
+	mu      sync.Mutex
+	link    *link.Link // nil between links
+	flow    flow       // starts anew with each link
+	posting *link.Link // someone is posting on it, and will look for more to send afterwards
+	out     outbound
+	in      inbound
+	reader  side
+	writer  side
+	changed chan struct{} // closed at the next change that Flush or a queued caller may wait for
+
+	window     uint64 // agreed with the peer; 0 before the first link
+	maxMessage int
+	closed     bool // by the user
+	closedSeen bool // and the peer knows
+	ended      bool // the session is over
+	err        error
+	linger     *time.Timer
+	active     bool // data has moved since the last tick
+	count      counters
+}
+
+// A mode says what a direction carries.
+type mode uint8
+
+const (
+	modeUnset mode = iota
+	modeBytes
+	modeMessages
+)
+
+// outbound is the sending direction. Sequence numbers count bytes, and then one for the FIN:
+//
+//	consumed <= acked <= sent <= high <= end(), and written <= consumed + window
+//
+// Write takes only what the peer has room for, so nothing written waits for the peer's user.
+type outbound struct {
+	queue      ring   // from acked up to written: a send's completion does not prove delivery
+	written    uint64 // taken from the user
+	sent       uint64 // posted on this link
+	high       uint64 // posted on any link
+	acked      uint64
+	consumed   uint64 // read by the peer's user
+	mode       mode
+	fin        bool // no more will be written
+	midMessage bool
+	peerClosed bool // the peer takes no more, so the queue is dropped
+	flushers   int
+}
+
+func (o *outbound) end() uint64 {
+	if o.fin {
+		return o.written + 1
+	}
+	return o.written
+}
+
+// inbound is the receiving direction.
+type inbound struct {
+	queue    ring // received and unread
+	received uint64
+	consumed uint64
+	mode     mode
+	fin      bool
+
+	direct  []byte // of a Read that waits; the handler fills it rather than the queue
+	directN int
+	message assembly
+}
+
+// Dial connects to a [Listener]. Like [net.Dial] it fails if nobody listens; only a Conn that is
+// established tries again. ctx covers the dial alone. See the package's comment for addresses.
+func Dial(ctx context.Context, addr string, cfg *Config) (*Conn, error) {
+	r, err := cfg.resolved()
+	var c *Conn
+	if err == nil {
+		err = resume.Dial(ctx, addr, r, service(r), func(s *resume.Session) resume.Protocol {
+			c = &Conn{session: s, cfg: r}
+			return (*protocol)(c)
+		})
+	}
+	if err != nil {
+		return nil, resume.OpError("dial", addr, err)
+	}
+	return c, nil
+}
+
+// LocalAddr returns the local address of the current link, or of the last.
+func (c *Conn) LocalAddr() net.Addr {
+	local, _ := c.session.Addrs()
+	return local
+}
+
+// RemoteAddr returns the peer's address on the current link, or on the last.
+func (c *Conn) RemoteAddr() net.Addr {
+	_, remote := c.session.Addrs()
+	return remote
+}
+
+// Reconnect drops the link now, as a failure would. The Conn resumes on a new one.
+func (c *Conn) Reconnect() { c.session.Reconnect() }
+
+// CloseWrite ends the sending direction: the peer reads io.EOF after the last byte written.
+func (c *Conn) CloseWrite() error {
+	c.mu.Lock()
+	err := c.err
+	if c.closed {
+		err = net.ErrClosed
+	}
+	if err == nil {
+		c.finishLocked()
+	}
+	c.mu.Unlock()
+	return c.opError("close", err)
+}
+
+func (c *Conn) finishLocked() {
+	if c.out.midMessage {
+		c.abortMessageLocked()
+	}
+	c.out.fin = true
+	c.wakeAllLocked()
+	c.pumpLocked()
+}
+
+// Close ends the Conn. Blocked calls return [net.ErrClosed], unread input is discarded, and the
+// peer's writes fail.
+//
+// What was written is still delivered, through link failures too. Close waits up to a second for
+// that, and then goes on in the background for at most [Config].ResumeWindow. Call [Conn.Flush]
+// first to be sure, or if the program is about to exit.
+func (c *Conn) Close() error {
+	l, first := c.shut()
+	if !first {
+		return c.opError("close", net.ErrClosed)
+	}
+	limit := time.NewTimer(closeWait)
+	defer limit.Stop()
+	l.Await(func() {
+		select {
+		case <-c.session.Done():
+		case <-limit.C:
+		}
+	})
+	return nil
+}
+
+// shut is Close without the wait.
+func (c *Conn) shut() (l *link.Link, first bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed {
+		return nil, false
+	}
+	c.closed = true
+	c.in.queue.release()
+	c.in.message.release()
+	c.reader.stop()
+	c.writer.stop()
+	if !c.ended {
+		c.linger = time.AfterFunc(c.cfg.ResumeWindow, func() { c.session.End(ErrResumeExpired) })
+	}
+	c.finishLocked()
+	return c.link, true
+}
+
+// opError wraps what a method returns. The caller does not hold mu.
+func (c *Conn) opError(op string, err error) error {
+	if err == nil || err == io.EOF { //nolint:errorlint // only a true end of stream goes unwrapped
+		return err
+	}
+	local, remote := c.session.Addrs()
+	return &net.OpError{Op: op, Net: resume.Network, Source: local, Addr: remote, Err: err}
+}

@@ -1,0 +1,123 @@
+package transport
+
+import (
+	"maps"
+	"net"
+	"slices"
+	"sync"
+
+	"github.com/goxprt/xprt/internal/mem"
+	"github.com/goxprt/xprt/internal/resume"
+)
+
+// A Listener accepts Conns, and the new links with which they resume. It implements [net.Listener].
+type Listener struct {
+	server *resume.Server
+
+	mu      sync.Mutex
+	arrived sync.Cond
+	waiting []*Conn // for Accept; at most MaxConns, ended ones included
+	conns   map[*Conn]struct{}
+	ended   Stats // the sums of the Conns that have left conns
+	closed  bool
+}
+
+// Listen starts to listen. Port 0 picks a port that is free on every provider used. See the
+// package's comment for addresses.
+func Listen(addr string, cfg *Config) (*Listener, error) {
+	ln := &Listener{conns: make(map[*Conn]struct{})}
+	ln.arrived.L = &ln.mu
+	r, err := cfg.resolved()
+	if err == nil {
+		ln.server, err = resume.Listen(addr, r, service(r), func(s *resume.Session) resume.Protocol {
+			return &protocol{session: s, cfg: r, listener: ln}
+		})
+	}
+	if err != nil {
+		return nil, resume.OpError("listen", addr, err)
+	}
+	return ln, nil
+}
+
+// offer queues a new Conn. It runs in a handler.
+func (ln *Listener) offer(c *Conn) {
+	ln.mu.Lock()
+	defer ln.mu.Unlock()
+	ln.conns[c] = struct{}{}
+	if ln.closed {
+		go c.shut()
+		return
+	}
+	ln.waiting = append(ln.waiting, c)
+	c.session.Keep(true)
+	ln.arrived.Signal()
+}
+
+// retire folds an ended Conn into the totals.
+func (ln *Listener) retire(c *Conn) {
+	<-c.session.Done()
+	stats := c.Stats()
+	ln.mu.Lock()
+	defer ln.mu.Unlock()
+	delete(ln.conns, c)
+	ln.ended.add(stats)
+}
+
+// Accept waits for the next new Conn, and returns it as a *[Conn]. A resumed Conn is not new.
+func (ln *Listener) Accept() (net.Conn, error) {
+	ln.mu.Lock()
+	defer ln.mu.Unlock()
+	for len(ln.waiting) == 0 && !ln.closed {
+		ln.arrived.Wait()
+	}
+	if ln.closed {
+		return nil, ln.opError("accept", net.ErrClosed)
+	}
+	c := ln.waiting[0]
+	ln.waiting[0], ln.waiting = nil, ln.waiting[1:]
+	c.session.Keep(false)
+	return c, nil
+}
+
+// Close frees the address and closes the Conns that were never accepted. Accepted Conns work on,
+// but can no longer resume: when its link fails, each ends with [ErrConnLost].
+func (ln *Listener) Close() error {
+	if err := ln.server.Close(); err != nil {
+		return ln.opError("close", err)
+	}
+	ln.mu.Lock()
+	waiting := ln.waiting
+	ln.waiting, ln.closed = nil, true
+	ln.arrived.Broadcast()
+	ln.mu.Unlock()
+	for _, c := range waiting {
+		c.shut()
+	}
+	return nil
+}
+
+// Addr returns the address as package net would: a plain host and port, or the name on mem://.
+func (ln *Listener) Addr() net.Addr { return ln.server.Addr() }
+
+// URL returns what to pass to [Dial].
+func (ln *Listener) URL() string { return ln.server.URL() }
+
+// Stats returns a snapshot of the listener. It works after Close too.
+func (ln *Listener) Stats() ListenerStats {
+	s := ln.server.Stats()
+	ln.mu.Lock()
+	total, conns := ln.ended, slices.Collect(maps.Keys(ln.conns))
+	ln.mu.Unlock()
+	for _, c := range conns {
+		total.add(c.Stats())
+	}
+	total.RegisteredBytes = mem.Registered()
+	return ListenerStats{
+		Fallback: s.Fallback, Conns: s.Sessions, Absent: s.Absent,
+		Handshakes: s.Handshakes, Refused: s.Refused, Total: total,
+	}
+}
+
+func (ln *Listener) opError(op string, err error) error {
+	return &net.OpError{Op: op, Net: resume.Network, Addr: ln.Addr(), Err: err}
+}

@@ -1,0 +1,184 @@
+package transport
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+
+	"github.com/valyala/bytebufferpool"
+
+	"github.com/goxprt/xprt/codec"
+)
+
+// Messages travel in the byte stream as fragments, so they share its window, replay and
+// coalescing, and one of any size streams through bounded buffers.
+
+// SendMessage sends p, which may be empty, as one message. It blocks as Write does. If it returns
+// nil the Conn has the whole message; after an error the peer gets none of it.
+func (c *Conn) SendMessage(ctx context.Context, p []byte) error {
+	c.mu.Lock()
+	err := c.sendMessageLocked(ctx, p)
+	c.unlockAndAttend()
+	return c.opError("write", err)
+}
+
+func (c *Conn) sendMessageLocked(ctx context.Context, p []byte) error {
+	if len(p) > c.maxMessage {
+		return fmt.Errorf("%w: %d bytes, and the limit is %d; split it, or raise Config.MaxMessage on both sides",
+			ErrMessageTooLarge, len(p), c.maxMessage)
+	}
+	if err := c.enterLocked(ctx, &c.writer); err != nil {
+		return err
+	}
+	defer c.leaveLocked(&c.writer)
+	// Each fragment leaves room for one that withdraws the message.
+	const overhead = 2 * codec.FragmentHeaderSize
+	for rest := p; ; {
+		room, err := c.awaitRoomLocked(ctx, modeMessages, overhead+min(1, len(rest)))
+		if err != nil {
+			if c.out.midMessage {
+				c.abortMessageLocked()
+				c.pumpLocked()
+			}
+			return err
+		}
+		n, kind := min(len(rest), room-overhead, piece), codec.FragmentMore
+		if n == len(rest) {
+			kind = codec.FragmentLast
+			c.count.messagesSent++
+			c.count.bytesSent += uint64(len(p))
+		}
+		header := codec.FragmentHeader(kind, n)
+		c.queueLocked(modeMessages, header[:])
+		c.queueLocked(modeMessages, rest[:n])
+		rest, c.out.midMessage = rest[n:], kind == codec.FragmentMore
+		if c.pumpLocked(); kind == codec.FragmentLast {
+			return nil
+		}
+	}
+}
+
+func (c *Conn) abortMessageLocked() {
+	if c.out.midMessage = false; !c.out.peerClosed && !c.ended {
+		header := codec.FragmentHeader(codec.FragmentAbort, 0)
+		c.queueLocked(modeMessages, header[:])
+	}
+}
+
+// assembly is the message being received. It belongs to the reader whose turn it is.
+type assembly struct {
+	saved *bytebufferpool.ByteBuffer // what a call that gave up had of it
+	open  bool                       // its first header has been read
+	left  int                        // bytes to come in the current fragment
+	last  bool                       // that fragment ends it
+	err   error                      // the peer broke the format
+}
+
+func (a *assembly) release() {
+	if a.saved != nil {
+		bytebufferpool.Put(a.saved)
+		a.saved = nil
+	}
+}
+
+// ReceiveMessage waits for the next whole message and returns it, in buf if that has the capacity.
+// buf may be nil. After the peer's last message it returns io.EOF. If it gives up in the middle of
+// a message, nothing is lost: the next call returns that message.
+func (c *Conn) ReceiveMessage(ctx context.Context, buf []byte) ([]byte, error) {
+	c.mu.Lock()
+	msg, err := c.receiveMessageLocked(ctx, buf[:0])
+	c.mu.Unlock()
+	if errors.Is(err, codec.ErrMalformed) {
+		c.session.End(err) // the bytes are acknowledged, so no new link could mend them
+	}
+	return msg, c.opError("read", err)
+}
+
+func (c *Conn) receiveMessageLocked(ctx context.Context, msg []byte) ([]byte, error) {
+	if err := c.enterLocked(ctx, &c.reader); err != nil {
+		return nil, err
+	}
+	defer c.leaveLocked(&c.reader)
+	a := &c.in.message
+	if saved := a.saved; saved != nil {
+		a.saved = nil
+		c.unlocked(func() { msg = append(msg, saved.B...) })
+		bytebufferpool.Put(saved)
+	}
+	msg, err := c.assembleLocked(ctx, msg)
+	if err == nil {
+		c.count.messagesReceived++
+		c.count.bytesReceived += uint64(len(msg))
+		return msg, nil
+	}
+	if errors.Is(err, io.EOF) && (a.open || c.in.queue.len > 0) {
+		a.err = fmt.Errorf("%w: the stream ends within a message", codec.ErrMalformed)
+		return nil, a.err
+	}
+	if len(msg) > 0 {
+		saved := bytebufferpool.Get()
+		c.unlocked(func() { saved.Set(msg) })
+		if a.saved = saved; c.closed {
+			a.release()
+		}
+	}
+	return nil, err
+}
+
+// assembleLocked appends to msg until it is whole.
+func (c *Conn) assembleLocked(ctx context.Context, msg []byte) ([]byte, error) {
+	a, queue := &c.in.message, &c.in.queue
+	for a.err == nil {
+		switch {
+		case a.left == 0 && a.last:
+			a.open, a.last = false, false
+			return msg, nil
+		case a.left == 0:
+			if err := c.awaitInputLocked(ctx, modeMessages, codec.FragmentHeaderSize); err != nil {
+				return msg, err
+			}
+			msg = c.nextFragmentLocked(msg)
+		case len(msg) == cap(msg):
+			// Grow by what has come or is held already, not by what the peer announces.
+			more := min(a.left, max(queue.len, 512))
+			if !a.last {
+				more = max(more, min(len(msg), c.maxMessage-len(msg)))
+			}
+			c.unlocked(func() { msg = slices.Grow(msg, more) })
+		default:
+			if err := c.awaitInputLocked(ctx, modeMessages, 1); err != nil {
+				return msg, err
+			}
+			n := queue.pop(msg[len(msg):min(cap(msg), len(msg)+min(a.left, piece))])
+			msg, a.left = msg[:len(msg)+n], a.left-n
+			c.consumeLocked(n)
+		}
+	}
+	return nil, a.err
+}
+
+// nextFragmentLocked reads a header, and returns what is left of msg.
+func (c *Conn) nextFragmentLocked(msg []byte) []byte {
+	a := &c.in.message
+	var header [codec.FragmentHeaderSize]byte
+	c.in.queue.pop(header[:])
+	kind, n, err := codec.ParseFragmentHeader(header)
+	if err == nil && n > c.maxMessage-len(msg) {
+		err = fmt.Errorf("%w: the peer's message is larger than the agreed %d bytes", codec.ErrMalformed, c.maxMessage)
+	}
+	a.left, a.last, a.open, a.err = n, kind == codec.FragmentLast, kind != codec.FragmentAbort, err
+	c.consumeLocked(len(header))
+	if kind == codec.FragmentAbort {
+		return msg[:0]
+	}
+	return msg
+}
+
+// unlocked runs a long copy, which must not keep handlers waiting.
+func (c *Conn) unlocked(f func()) {
+	c.mu.Unlock()
+	defer c.mu.Lock()
+	f()
+}

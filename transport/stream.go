@@ -1,0 +1,256 @@
+package transport
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net"
+)
+
+// piece bounds what is copied under the lock at a time, and so how long a handler may wait for it.
+const piece = 256 << 10
+
+// Read reads bytes. It returns io.EOF only after the peer has closed its sending direction and
+// everything before that has been read.
+func (c *Conn) Read(p []byte) (int, error) {
+	c.mu.Lock()
+	n, err := c.readLocked(p[:min(len(p), 4*piece)])
+	c.mu.Unlock()
+	return n, c.opError("read", err)
+}
+
+func (c *Conn) readLocked(p []byte) (int, error) {
+	if err := c.enterLocked(context.Background(), &c.reader); err != nil {
+		return 0, err
+	}
+	defer c.leaveLocked(&c.reader)
+	if len(p) == 0 {
+		return 0, nil
+	}
+	in := &c.in
+	in.direct, in.directN = p, 0
+	err := c.awaitInputLocked(context.Background(), modeBytes, 1)
+	n := in.directN
+	in.direct, in.directN = nil, 0
+	if err != nil {
+		return 0, err
+	}
+	n += in.queue.pop(p[n:])
+	c.count.bytesReceived += uint64(n)
+	c.consumeLocked(n)
+	return n, nil
+}
+
+// awaitInputLocked waits until need bytes of the given mode can be read.
+func (c *Conn) awaitInputLocked(ctx context.Context, want mode, need int) error {
+	in := &c.in
+	for in.directN == 0 {
+		switch err := c.interruptedLocked(ctx, &c.reader); {
+		case err != nil:
+			return err
+		case in.mode == modeMessages && want == modeBytes:
+			return errPeerSendsMsgs
+		case in.mode == modeBytes && want == modeMessages:
+			return errPeerSendsData
+		case in.queue.len >= need:
+			return nil
+		case in.fin:
+			return io.EOF
+		case c.ended:
+			return c.err
+		case c.flow.burst > 0:
+			// The answer may depend on what is held back. Pumping unlocks, so look again.
+			c.flow.burst = 0
+			c.pumpLocked()
+		default:
+			c.waitLocked(ctx, &c.reader)
+		}
+	}
+	return nil
+}
+
+// consumeLocked makes room for n more bytes from the peer.
+func (c *Conn) consumeLocked(n int) {
+	if c.in.consumed += uint64(n); c.windowDueLocked() {
+		c.pumpLocked()
+	}
+	if c.link == nil && c.in.queue.len == 0 { // no tick will come
+		c.in.queue.release()
+	}
+}
+
+// Write writes p, blocking while [Config].Window bytes are unread. It returns once the Conn has
+// the bytes, which it keeps until the peer does. After an error, exactly the first n will be sent.
+func (c *Conn) Write(p []byte) (n int, err error) {
+	c.mu.Lock()
+	n, err = c.writeLocked(p)
+	c.unlockAndAttend()
+	return n, c.opError("write", err)
+}
+
+func (c *Conn) writeLocked(p []byte) (n int, err error) {
+	if err := c.enterLocked(context.Background(), &c.writer); err != nil {
+		return 0, err
+	}
+	defer c.leaveLocked(&c.writer)
+	for {
+		room, err := c.awaitRoomLocked(context.Background(), modeBytes, min(1, len(p)))
+		if err != nil || len(p) == 0 {
+			return n, err
+		}
+		take := min(len(p)-n, room, piece)
+		c.queueLocked(modeBytes, p[n:n+take])
+		c.count.bytesSent += uint64(take)
+		c.pumpLocked()
+		if n += take; n == len(p) {
+			return n, nil
+		}
+	}
+}
+
+// awaitRoomLocked waits until the peer has room for need bytes of the given mode.
+func (c *Conn) awaitRoomLocked(ctx context.Context, want mode, need int) (room int, err error) {
+	out := &c.out
+	for {
+		switch err := c.interruptedLocked(ctx, &c.writer); {
+		case err != nil:
+			return 0, err
+		case c.err != nil:
+			return 0, c.err
+		case out.fin:
+			return 0, errWriteClosed
+		case out.peerClosed:
+			return 0, errPeerClosed
+		case out.mode == modeMessages && want == modeBytes:
+			return 0, errSentMessages
+		case out.mode == modeBytes && want == modeMessages:
+			return 0, errWroteBytes
+		}
+		if room = int(out.consumed + c.window - out.written); room >= need {
+			return room, nil
+		}
+		c.waitLocked(ctx, &c.writer)
+	}
+}
+
+func (c *Conn) queueLocked(m mode, p []byte) {
+	c.out.mode = m
+	c.out.queue.push(p)
+	c.out.written += uint64(len(p))
+	c.touchLocked()
+}
+
+// unlockAndAttend ends a write. If data is left to send, a completion must not wait to be seen.
+func (c *Conn) unlockAndAttend() {
+	l, left := c.link, c.out.sent < c.out.written
+	c.mu.Unlock()
+	if l != nil && left {
+		l.Attend()
+	}
+}
+
+// Flush waits until the peer has everything written before the call, and the end of the stream if
+// CloseWrite was called. The peer's program need not have read it.
+func (c *Conn) Flush(ctx context.Context) error {
+	c.mu.Lock()
+	err := c.flushLocked(ctx)
+	c.mu.Unlock()
+	return c.opError("flush", err)
+}
+
+func (c *Conn) flushLocked(ctx context.Context) error {
+	out := &c.out
+	bytes, all := out.written, out.end()
+	out.flushers++
+	defer func() { out.flushers-- }()
+	for c.pumpLocked(); ; c.awaitChangeLocked(ctx, c.link) {
+		switch {
+		case c.closed:
+			return net.ErrClosed
+		case out.acked >= all, out.acked >= bytes && out.peerClosed:
+			return nil
+		case out.peerClosed:
+			return errPeerClosed
+		case c.ended:
+			return c.err
+		case ctx.Err() != nil:
+			return ctx.Err()
+		}
+	}
+}
+
+// ReadFrom writes what it reads from r, until io.EOF or an error.
+func (c *Conn) ReadFrom(r io.Reader) (total int64, err error) {
+	buf := getBuffer(64 << 10)
+	defer putBuffer(buf)
+	for err == nil {
+		var n int
+		if n, err = r.Read(buf.B); n > 0 {
+			written, werr := c.Write(buf.B[:n])
+			if total += int64(written); werr != nil {
+				return total, werr
+			}
+		}
+	}
+	if err == io.EOF { //nolint:errorlint // io.Reader's contract: a wrapped EOF is a failure
+		err = nil
+	}
+	return total, err
+}
+
+// WriteTo writes what it reads to w, until io.EOF or an error. It hands w the Conn's own queue,
+// and holds no buffer while it waits. What w does not take stays to be read.
+func (c *Conn) WriteTo(w io.Writer) (int64, error) {
+	c.mu.Lock()
+	total, werr, err := c.writeToLocked(w)
+	c.mu.Unlock()
+	if werr != nil || errors.Is(err, io.EOF) {
+		return total, werr
+	}
+	return total, c.opError("read", err)
+}
+
+func (c *Conn) writeToLocked(w io.Writer) (total int64, werr, err error) {
+	if err := c.enterLocked(context.Background(), &c.reader); err != nil {
+		return 0, nil, err
+	}
+	defer c.leaveLocked(&c.reader)
+	for werr == nil {
+		if err := c.awaitInputLocked(context.Background(), modeBytes, 1); err != nil {
+			return total, nil, err
+		}
+		// Handlers go on with a new queue. What is taken counts against the window until written.
+		taken := c.in.queue
+		c.in.queue = ring{}
+		var n int
+		n, werr = c.handOverLocked(w, &taken)
+		if taken.len > 0 && !c.closed {
+			first, second := c.in.queue.spans(0, c.in.queue.len)
+			taken.push(first)
+			taken.push(second)
+			c.in.queue, taken = taken, c.in.queue
+		}
+		taken.release()
+		total += int64(n)
+		c.count.bytesReceived += uint64(n)
+		c.consumeLocked(n)
+	}
+	return total, werr, nil
+}
+
+// handOverLocked moves the bytes of r to w, with mu released.
+func (c *Conn) handOverLocked(w io.Writer, r *ring) (total int, err error) {
+	c.mu.Unlock()
+	defer c.mu.Lock()
+	for r.len > 0 && err == nil {
+		span, _ := r.spans(0, r.len)
+		var n int
+		if n, err = w.Write(span); err == nil && n < len(span) {
+			err = io.ErrShortWrite
+		}
+		n = max(0, min(n, len(span)))
+		r.drop(n)
+		total += n
+	}
+	return total, err
+}

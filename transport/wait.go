@@ -1,0 +1,151 @@
+package transport
+
+import (
+	"context"
+	"net"
+	"os"
+	"time"
+
+	"github.com/goxprt/xprt/internal/link"
+)
+
+// A side is the readers or the writers of a Conn: their deadline, and whose turn it is. All but the
+// signal is guarded by Conn.mu.
+type side struct {
+	signal   link.Signal // wakes the caller whose turn it is
+	busy     bool
+	expired  bool
+	deadline time.Time // on the monotonic clock
+	timer    *time.Timer
+}
+
+func (s *side) stop() {
+	if s.timer != nil {
+		s.timer.Stop()
+	}
+}
+
+// interruptedLocked says why a call on s must return now, if it must.
+func (c *Conn) interruptedLocked(ctx context.Context, s *side) error {
+	switch {
+	case c.closed:
+		return net.ErrClosed
+	case s.expired:
+		return os.ErrDeadlineExceeded
+	}
+	return ctx.Err()
+}
+
+// enterLocked waits for the caller's turn on s. Calls take turns so that their bytes do not mix.
+func (c *Conn) enterLocked(ctx context.Context, s *side) error {
+	for {
+		if err := c.interruptedLocked(ctx, s); err != nil {
+			return err
+		}
+		if !s.busy {
+			s.busy = true
+			return nil
+		}
+		c.awaitChangeLocked(ctx, nil)
+	}
+}
+
+func (c *Conn) leaveLocked(s *side) {
+	s.busy = false
+	c.changeLocked()
+}
+
+// waitLocked is the wait of the caller whose turn it is, who meanwhile polls. It releases mu.
+func (c *Conn) waitLocked(ctx context.Context, s *side) {
+	s.signal.Reset()
+	l := c.link
+	c.mu.Unlock()
+	s.signal.Wait(l, ctx.Done())
+	c.mu.Lock()
+}
+
+// awaitChangeLocked is the wait of everyone else. It releases mu.
+func (c *Conn) awaitChangeLocked(ctx context.Context, l *link.Link) {
+	if c.changed == nil {
+		c.changed = make(chan struct{})
+	}
+	changed := c.changed
+	c.mu.Unlock()
+	l.Await(func() {
+		select {
+		case <-changed:
+		case <-ctx.Done():
+		}
+	})
+	c.mu.Lock()
+}
+
+func (c *Conn) changeLocked() {
+	if c.changed != nil {
+		close(c.changed)
+		c.changed = nil
+	}
+}
+
+func (c *Conn) wakeAllLocked() {
+	c.reader.signal.Notify()
+	c.writer.signal.Notify()
+	c.changeLocked()
+}
+
+// SetDeadline sets the read and the write deadline.
+func (c *Conn) SetDeadline(t time.Time) error { return c.setDeadline(t, &c.reader, &c.writer) }
+
+// SetReadDeadline sets when Read, WriteTo and ReceiveMessage give up with [os.ErrDeadlineExceeded].
+// The Conn is usable afterwards.
+func (c *Conn) SetReadDeadline(t time.Time) error { return c.setDeadline(t, &c.reader) }
+
+// SetWriteDeadline sets when Write, ReadFrom and SendMessage give up with [os.ErrDeadlineExceeded].
+// The Conn is usable afterwards.
+func (c *Conn) SetWriteDeadline(t time.Time) error { return c.setDeadline(t, &c.writer) }
+
+func (c *Conn) setDeadline(t time.Time, sides ...*side) error {
+	c.mu.Lock()
+	closed := c.closed
+	if !closed {
+		for _, s := range sides {
+			c.setDeadlineLocked(s, t)
+		}
+	}
+	c.mu.Unlock()
+	if closed {
+		return c.opError("set", net.ErrClosed)
+	}
+	return nil
+}
+
+func (c *Conn) setDeadlineLocked(s *side, t time.Time) {
+	s.stop()
+	s.expired, s.deadline = false, time.Time{}
+	if t.IsZero() {
+		return
+	}
+	now := time.Now()
+	left := t.Sub(now)
+	switch s.deadline = now.Add(left); {
+	case left <= 0:
+		c.expireLocked(s)
+	case s.timer != nil:
+		s.timer.Reset(left)
+	default:
+		s.timer = time.AfterFunc(left, func() {
+			c.mu.Lock()
+			defer c.mu.Unlock()
+			// The timer may have fired for a deadline that has been moved since.
+			if !s.deadline.IsZero() && !time.Now().Before(s.deadline) {
+				c.expireLocked(s)
+			}
+		})
+	}
+}
+
+func (c *Conn) expireLocked(s *side) {
+	s.expired = true
+	s.signal.Notify()
+	c.changeLocked()
+}
