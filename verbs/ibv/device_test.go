@@ -1,0 +1,199 @@
+//go:build linux && cgo
+
+package ibv
+
+import (
+	"errors"
+	"net"
+	"net/netip"
+	"os"
+	"runtime"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/goxprt/xprt/verbs"
+	"github.com/goxprt/xprt/verbs/verbstest"
+)
+
+func TestConformance(t *testing.T) {
+	verbstest.Conformance(t, Provider(), net.JoinHostPort(deviceIP(t), "0"))
+}
+
+func TestConformanceIPv6(t *testing.T) {
+	ip := os.Getenv("XPRT_TEST_RDMA6")
+	if ip == "" {
+		t.Skip("needs an RDMA device: run scripts/softroce, or set XPRT_TEST_RDMA6 to a device's IPv6 address")
+	}
+	verbstest.Conformance(t, Provider(), net.JoinHostPort(ip, "0"))
+}
+
+func TestLoopbackIsRefused(t *testing.T) {
+	ip := deviceIP(t)
+	ln := mustListen(t, "", verbs.ListenOptions{})
+	for _, lo := range []string{"127.0.0.1", "127.8.9.10", "::1", "::ffff:127.0.0.1"} {
+		_, err := Provider().Listen(net.JoinHostPort(lo, "0"), verbs.ListenOptions{})
+		assert.ErrorIs(t, err, verbs.ErrNoDevice, lo)
+		_, err = Provider().Resolve(t.Context(), at(lo, ln), verbs.PathOptions{})
+		assert.ErrorIs(t, err, verbs.ErrNoDevice, lo)
+		assert.ErrorContains(t, err, "loopback", lo)
+		_, err = Provider().Resolve(t.Context(), at(ip, ln), verbs.PathOptions{Source: netip.MustParseAddr(lo)})
+		assert.ErrorIs(t, err, verbs.ErrNoDevice, lo)
+	}
+	_, err := Provider().Resolve(t.Context(), ln.Addr().String(), verbs.PathOptions{})
+	assert.ErrorIs(t, err, verbs.ErrNoDevice, "the wildcard stands for the loopback address")
+}
+
+func TestBacklogRejectsTheExcess(t *testing.T) {
+	ip := deviceIP(t)
+	ln := mustListen(t, ip, verbs.ListenOptions{Backlog: 1})
+	_, first := dial(t, at(ip, ln), verbs.PathOptions{})
+	l := ln.(*listener)
+	until(t, "the first request", func() bool {
+		l.id.mu.Lock()
+		defer l.id.mu.Unlock()
+		return len(l.waiting) == 1
+	})
+	_, second := dial(t, at(ip, ln), verbs.PathOptions{})
+	require.ErrorAs(t, within(t, second), new(*verbs.RejectError))
+	accept(t, ln)
+	require.NoError(t, within(t, first))
+}
+
+// The kernel ignores a disconnect that comes before the peer has confirmed.
+func TestDisconnectStraightAfterAccept(t *testing.T) {
+	ip := deviceIP(t)
+	ln := mustListen(t, ip, verbs.ListenOptions{})
+	for range 10 {
+		client, done := dial(t, at(ip, ln), verbs.PathOptions{})
+		server := accept(t, ln)
+		require.NoError(t, server.ep.Disconnect())
+		require.NoError(t, within(t, done))
+		client.await(t, verbs.EventDisconnected)
+		client.close()
+		server.close()
+	}
+}
+
+func TestOneCgoCallForABatch(t *testing.T) {
+	ip := deviceIP(t)
+	client, server := connect(t, mustListen(t, ip, verbs.ListenOptions{}), ip, verbs.PathOptions{})
+	const batch = 100
+	recvs, sends, wcs := make([]verbs.RecvWR, batch), make([]verbs.SendWR, batch), make([]verbs.WC, 2*batch)
+	for i := range batch {
+		recvs[i] = verbs.RecvWR{Buf: server.mr.Bytes(), LKey: server.mr.LKey()}
+	}
+	sends[batch-1].Flags = verbs.SendSignaled
+	once := func(what string, f func() (int, error)) {
+		before := runtime.NumCgoCall()
+		n, err := f()
+		require.EqualValues(t, 1, runtime.NumCgoCall()-before, what)
+		require.NoError(t, err, what)
+		require.Equal(t, batch, n, what)
+	}
+	once("PostRecv", func() (int, error) { return server.qp.PostRecv(recvs) })
+	once("PostSend", func() (int, error) { return client.qp.PostSend(sends) })
+	client.next(t)
+	// A Send may be acknowledged before its receive completes, but not before the one ahead does.
+	_, err := server.qp.PostRecv(recvs[:1])
+	require.NoError(t, err)
+	client.post(t, sends[batch-1])
+	client.next(t)
+	once("Poll", func() (int, error) { return server.cq.Poll(wcs[:batch]) })
+}
+
+func TestLongBatchAndInvalidRequests(t *testing.T) {
+	ip := deviceIP(t)
+	client, _ := connect(t, mustListen(t, ip, verbs.ListenOptions{}), ip, verbs.PathOptions{})
+	for want, bad := range map[error]verbs.SendWR{
+		errOpcode: {Op: 99},
+		errBind:   {Op: verbs.OpBind},
+		errInline: {Buf: make([]byte, client.qp.MaxInline()+1), Flags: verbs.SendInline},
+	} {
+		wrs := make([]verbs.SendWR, 2*maxChain+10)
+		for i := range wrs {
+			wrs[i] = verbs.SendWR{ID: uint64(i), Op: verbs.OpWrite, Flags: verbs.SendSignaled}
+		}
+		const good = 2*maxChain + 5
+		wrs[good] = bad
+		n, err := client.qp.PostSend(wrs)
+		require.ErrorIs(t, err, want)
+		require.Equal(t, good, n)
+		for i := range good {
+			wc := client.next(t)
+			require.Equal(t, verbs.StatusOK, wc.Status)
+			require.EqualValues(t, i, wc.ID)
+		}
+	}
+	n, err := client.qp.PostRecv([]verbs.RecvWR{{Buf: client.mr.Bytes(), LKey: client.mr.LKey()}, {}})
+	require.ErrorIs(t, err, errEmptyRecv)
+	require.Equal(t, 1, n)
+}
+
+func TestWaitDoesNotAllocate(t *testing.T) {
+	ip := deviceIP(t)
+	client, _ := connect(t, mustListen(t, ip, verbs.ListenOptions{}), ip, verbs.PathOptions{})
+	wrs, wcs := []verbs.SendWR{{Op: verbs.OpWrite, Flags: verbs.SendSignaled}}, make([]verbs.WC, 1)
+	var errs [4]error
+	completed := 0
+	allocs := testing.AllocsPerRun(99, func() {
+		var n int
+		errs[0] = client.cq.Arm()
+		_, errs[1] = client.qp.PostSend(wrs)
+		errs[2] = client.cq.Wait()
+		n, errs[3] = client.cq.Poll(wcs)
+		completed += n
+	})
+	require.NoError(t, errors.Join(errs[:]...))
+	require.Equal(t, 100, completed)
+	require.Zero(t, allocs)
+}
+
+func TestStormTakesFewThreadsAndLeavesNothing(t *testing.T) {
+	const conns = 240
+	ip := deviceIP(t)
+	warm := mustListen(t, ip, verbs.ListenOptions{})
+	client, server := connect(t, warm, ip, verbs.PathOptions{})
+	client.close()
+	server.close()
+	require.NoError(t, warm.Close())
+	check, threads := noLeaks(t), entries(t, "/proc/self/task")
+
+	ln := mustListen(t, ip, verbs.ListenOptions{})
+	base, peer := connect(t, ln, ip, verbs.PathOptions{})
+	// life runs one end until the connecting side has disconnected.
+	life := func(ep verbs.Endpoint, handshake func() error) {
+		defer ep.Close()
+		events := make(chan verbs.Event, 8)
+		q, err := ep.CreateQP(base.pd, verbs.QPConfig{CQ: base.cq, SendDepth: 1, RecvDepth: 1, OnEvent: func(ev verbs.Event) { events <- ev }})
+		if assert.NoError(t, err) && assert.NoError(t, handshake()) {
+			assert.Equal(t, verbs.EventDisconnected, <-events)
+			assert.NoError(t, errors.Join(ep.Disconnect(), q.Close()))
+		}
+	}
+	var wg sync.WaitGroup
+	for range conns {
+		wg.Go(func() {
+			if ep, _, err := ln.Next(); assert.NoError(t, err) {
+				life(ep, func() error { return ep.Accept(params) })
+			}
+		})
+		wg.Go(func() {
+			if ep, err := Provider().Resolve(t.Context(), at(ip, ln), verbs.PathOptions{}); assert.NoError(t, err) {
+				life(ep, func() error {
+					_, err := ep.Connect(t.Context(), params)
+					return errors.Join(err, ep.Disconnect())
+				})
+			}
+		})
+	}
+	wg.Wait()
+	grown := entries(t, "/proc/self/task") - threads
+	require.LessOrEqual(t, grown, cap(control)+2*runtime.GOMAXPROCS(0)+8, "new threads")
+	base.close()
+	peer.close()
+	require.NoError(t, ln.Close())
+	check()
+}

@@ -1,0 +1,195 @@
+//go:build linux && cgo
+
+package ibv
+
+import (
+	"net"
+	"net/netip"
+	"os"
+	"os/exec"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/goxprt/xprt/verbs"
+)
+
+const (
+	addSpare = "rdma link add spare type rxe netdev spare0"
+	spareIP  = "203.0.113.1"
+	pairA    = "198.51.100.1"
+	pairB    = "198.51.100.2"
+)
+
+// spareInterface adds an interface that has no RDMA device yet.
+func spareInterface(t *testing.T) {
+	shell(t, "ip link add spare0 up mtu 4200 type dummy; ip address add "+spareIP+"/24 dev spare0")
+	t.Cleanup(func() { shell(t, "ip link delete spare0") })
+}
+
+// alone runs the test in a process of its own, and reports whether this is that process. A software
+// device cannot be deleted while a process that has used it, and was not told, lives.
+func alone(t *testing.T, setUp, tearDown string, prefix ...string) bool {
+	needGuest(t)
+	if os.Getenv("XPRT_TEST_CHILD") != "" {
+		return true
+	}
+	shell(t, setUp)
+	defer shell(t, tearDown)
+	args := append(prefix, os.Args[0], "-test.v", "-test.timeout=3m", "-test.run=^"+t.Name()+"$") //nolint:gocritic // prefix is not used again
+	cmd := exec.CommandContext(t.Context(), args[0], args[1:]...)
+	cmd.Env, cmd.Dir = append(os.Environ(), "XPRT_TEST_CHILD=1"), "/"
+	out, err := cmd.CombinedOutput()
+	require.NoError(t, err, "%s", out)
+	require.Contains(t, string(out), "--- PASS: "+t.Name())
+	return false
+}
+
+func TestSoftRoCEAttributes(t *testing.T) {
+	needGuest(t)
+	ip := deviceIP(t)
+	client, server := connect(t, mustListen(t, ip, verbs.ListenOptions{}), ip, verbs.PathOptions{})
+	require.Same(t, client.ep.Device(), server.ep.Device())
+	attr := client.ep.Device().Attr()
+	assert.Equal(t, "rxe0", attr.Name)
+	assert.True(t, attr.Pinned)
+	assert.True(t, attr.Windows)
+	assert.False(t, attr.LastWQE)
+	assert.Positive(t, attr.MaxSRQWR)
+	assert.Equal(t, 512, client.qp.MaxInline(), "a wish for more is cut to what the device grants")
+	assert.Implements(t, (*verbs.Drainer)(nil), client.qp)
+}
+
+func TestWildcardTakesBothFamilies(t *testing.T) {
+	needGuest(t)
+	ln := mustListen(t, "", verbs.ListenOptions{})
+	for _, ip := range []string{deviceIP(t), os.Getenv("XPRT_TEST_RDMA6")} {
+		client, server := connect(t, ln, ip, verbs.PathOptions{})
+		assert.Equal(t, at(ip, ln), server.ep.LocalAddr().String())
+		assert.Equal(t, client.ep.LocalAddr(), server.ep.RemoteAddr())
+	}
+}
+
+func TestAddressWithoutDevice(t *testing.T) {
+	needGuest(t)
+	spareInterface(t)
+	defer noLeaks(t)()
+	// An interface without a device, a neighbour on it, and an address with no route.
+	for _, ip := range []string{spareIP, "203.0.113.2", "198.51.100.99"} {
+		_, err := Provider().Listen(net.JoinHostPort(ip, "0"), verbs.ListenOptions{})
+		assert.ErrorIs(t, err, verbs.ErrNoDevice)
+		assert.ErrorContains(t, err, "has the address "+ip)
+		_, err = Provider().Resolve(t.Context(), net.JoinHostPort(ip, "1"), verbs.PathOptions{})
+		assert.ErrorIs(t, err, verbs.ErrNoDevice)
+		assert.ErrorContains(t, err, "reaches "+ip)
+	}
+}
+
+func TestRemovalAndReturn(t *testing.T) {
+	if !alone(t, "ip link add spare0 up mtu 4200 type dummy; ip address add "+spareIP+"/24 dev spare0",
+		"rdma link delete spare; ip link delete spare0") {
+		return
+	}
+	wildcard := mustListen(t, "", verbs.ListenOptions{})
+	_, err := Provider().Resolve(t.Context(), at(spareIP, wildcard), verbs.PathOptions{})
+	require.ErrorIs(t, err, verbs.ErrNoDevice)
+
+	shell(t, addSpare)
+	var previous verbs.Device
+	for range 3 {
+		bound := mustListen(t, spareIP, verbs.ListenOptions{})
+		client, server := connect(t, wildcard, spareIP, verbs.PathOptions{})
+		dev := client.ep.Device()
+		require.Equal(t, "spare", dev.Attr().Name)
+		require.False(t, dev == previous, "a device that returns is a new one")
+		previous = dev
+		unanswered, connecting := dial(t, at(spareIP, wildcard), verbs.PathOptions{})
+		request, _, err := wildcard.Next()
+		require.NoError(t, err)
+		waiting := make(chan error, 1)
+		go func() { waiting <- client.cq.Wait() }()
+
+		remove := exec.CommandContext(t.Context(), "rdma", "link", "delete", "spare")
+		require.NoError(t, remove.Start())
+		client.await(t, verbs.EventDeviceGone)
+		server.await(t, verbs.EventDeviceGone)
+		require.ErrorIs(t, within(t, waiting), verbs.ErrDeviceGone)
+		require.ErrorIs(t, within(t, connecting), verbs.ErrDeviceGone)
+		_, err = server.cq.Poll(make([]verbs.WC, 1))
+		require.ErrorIs(t, err, verbs.ErrDeviceGone)
+		_, _, err = bound.Next()
+		require.ErrorIs(t, err, verbs.ErrDeviceGone)
+		_, err = dev.AllocPD()
+		require.ErrorIs(t, err, verbs.ErrDeviceGone)
+
+		require.NoError(t, request.Close())
+		require.NoError(t, bound.Close())
+		for _, s := range []*side{client, server, unanswered} {
+			s.close()
+		}
+		removed := make(chan error, 1)
+		go func() { removed <- remove.Wait() }()
+		require.NoError(t, within(t, removed), "the removal ends once the objects are closed")
+		_, err = Provider().Resolve(t.Context(), at(spareIP, wildcard), verbs.PathOptions{})
+		require.ErrorIs(t, err, verbs.ErrNoDevice)
+		shell(t, addSpare)
+	}
+	connect(t, wildcard, spareIP, verbs.PathOptions{})
+}
+
+func TestPathOptions(t *testing.T) {
+	if !alone(t, "rxe-pair", "rxe-pair down") {
+		return
+	}
+	ln := mustListen(t, "", verbs.ListenOptions{Path: verbs.PathOptions{Device: "rxb"}})
+	from := netip.MustParseAddr(pairA)
+	for _, opt := range []verbs.PathOptions{{Source: from}, {Device: "rxa"}, {Device: "rxa"}, {Source: from, Device: "rxa"}} {
+		client, server := connect(t, ln, pairB, opt)
+		assert.Equal(t, "rxa", client.ep.Device().Attr().Name)
+		assert.Equal(t, "rxb", server.ep.Device().Attr().Name)
+		assert.Equal(t, from, server.ep.RemoteAddr().(*net.TCPAddr).AddrPort().Addr())
+	}
+	_, err := Provider().Resolve(t.Context(), at(pairB, ln), verbs.PathOptions{Source: from, Device: "rxe0"})
+	require.ErrorIs(t, err, verbs.ErrNoDevice)
+	_, err = Provider().Listen(pairA+":0", verbs.ListenOptions{Path: verbs.PathOptions{Device: "rxb"}})
+	require.ErrorIs(t, err, verbs.ErrNoDevice)
+	_, done := dial(t, at(deviceIP(t), ln), verbs.PathOptions{})
+	require.ErrorAs(t, within(t, done), new(*verbs.RejectError), "a request on another device")
+
+	client, _ := connect(t, ln, pairB, verbs.PathOptions{Source: from, TOS: 0x68, AckTimeout: 100 * time.Millisecond})
+	// Only packets with that type of service are lost.
+	shell(t, `tc qdisc add dev va root handle 1: prio; tc qdisc add dev va parent 1:3 netem loss 100%
+		tc filter add dev va parent 1: protocol ip u32 match ip tos 0x68 0xfc flowid 1:3`)
+	connect(t, ln, pairB, verbs.PathOptions{Source: from})
+	client.post(t, verbs.SendWR{Op: verbs.OpWrite, Flags: verbs.SendSignaled})
+	require.Equal(t, verbs.StatusRetryExceeded, client.next(t).Status)
+}
+
+func TestUnprivileged(t *testing.T) {
+	if !alone(t, "true", "true", "unprivileged") {
+		return
+	}
+	ip := deviceIP(t)
+	client, _ := connect(t, mustListen(t, ip, verbs.ListenOptions{}), ip, verbs.PathOptions{})
+	_, err := client.pd.Register(make([]byte, 9<<20), verbs.AccessLocalWrite)
+	require.ErrorIs(t, err, syscall.ENOMEM)
+	require.ErrorContains(t, err, "register 9437184 bytes")
+	require.ErrorContains(t, err, "`ulimit -l`, which allows 8388608 bytes")
+	_, err = Provider().Listen(net.JoinHostPort(ip, "80"), verbs.ListenOptions{})
+	require.ErrorIs(t, err, syscall.EACCES)
+}
+
+func TestDeviceFilesNotReadable(t *testing.T) {
+	if !alone(t, "chmod 600 /dev/infiniband/uverbs*", "chmod 666 /dev/infiniband/uverbs*", "unprivileged") {
+		return
+	}
+	_, listenErr := Provider().Listen(":0", verbs.ListenOptions{})
+	_, resolveErr := Provider().Resolve(t.Context(), net.JoinHostPort(deviceIP(t), "1"), verbs.PathOptions{})
+	for _, err := range []error{listenErr, resolveErr} {
+		require.ErrorIs(t, err, verbs.ErrNoDevice)
+		require.ErrorContains(t, err, "chmod a+rw /dev/infiniband/uverbs")
+	}
+}
