@@ -1,0 +1,192 @@
+package link
+
+import (
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/sendctx"
+	"github.com/goxprt/xprt/verbs"
+	"github.com/goxprt/xprt/verbs/soft"
+	"github.com/goxprt/xprt/verbs/verbstest"
+)
+
+var sharings = map[string]Sharing{"OwnQueue": ShareNever, "SRQ": ShareAlways}
+
+type completer func(error)
+
+func (c completer) Completed(err error) { c(err) }
+
+// The device flushes nothing. Memory comes back only once the QP is destroyed.
+func TestDrainTimeLimit(t *testing.T) {
+	cfg := testConfig(ShareNever)
+	bubble(t, soft.Personality{NeverFlush: true}, cfg, func(b *bed) {
+		near, _ := b.connect()
+		b.valve.shut(near.sends)
+		var destroyed atomic.Bool
+		var results []error
+		near.afterClose = func() { destroyed.Store(true) }
+		b.before(near.call("QP.Close"), b.valve.purge)
+		ring := near.Begin()
+		ring.Send(len(ring.Stage(1)), completer(func(err error) {
+			assert.True(b, destroyed.Load(), "memory was handed back while the device owned it")
+			results = append(results, err)
+		}))
+		near.End()
+
+		began := time.Now()
+		near.Fail(errTest)
+		b.await(near.down, "Down")
+		require.Equal(b, downAfter, time.Since(began), "a slow drain holds up the reconnect")
+		took, err := near.end()
+		require.ErrorIs(b, err, ErrDrainTimeout)
+		require.NotErrorIs(b, err, ErrQuarantined)
+		require.Equal(b, cfg.DrainTimeout, took)
+		require.Equal(b, []error{sendctx.ErrFlushed}, results)
+
+		next, far := b.connect()
+		far.tell(next, "on recycled buffers")
+	})
+}
+
+// The device flushes nothing and will not destroy the QP, so it may still write to the buffers.
+func TestQuarantine(t *testing.T) {
+	bubble(t, soft.Personality{NeverFlush: true}, testConfig(ShareNever), func(b *bed) {
+		b.near.Hold() // for the next link, so that idle kits are kept
+		defer b.near.Release()
+		old, _ := b.connect()
+		stuck := b.on(old.call("QP.Close"), func(*trap) error { return verbstest.ErrInjected })
+		_, err := old.end()
+
+		for range 2 { // the first takes the spare
+			next, _ := b.connect()
+			require.NotSame(b, old.kit, next.kit, "quarantined buffers were handed out")
+		}
+		require.ErrorIs(b, err, ErrQuarantined)
+		require.ErrorIs(b, err, ErrDrainTimeout)
+		stuck.release()
+		b.await(old.unlisted, "the end of the quarantine")
+	})
+}
+
+func TestPostThatNeverReturns(t *testing.T) {
+	bubble(t, soft.Personality{}, testConfig(ShareNever), func(b *bed) {
+		near, _ := b.connect()
+		post := b.park(near.call("QP.PostSend"))
+		go near.trySend("stuck")
+		b.await(post.reached, "the post")
+		_, err := near.end()
+		require.ErrorIs(b, err, ErrDrainTimeout)
+		require.ErrorIs(b, err, ErrQuarantined)
+		require.False(b, isClosed(near.unlisted), "the QP was destroyed under a post")
+		post.release()
+		b.await(near.unlisted, "the end of the quarantine")
+	})
+}
+
+func TestDrainOnRemovedDevice(t *testing.T) {
+	for name, sharing := range sharings {
+		t.Run(name, func(t *testing.T) {
+			bubble(t, soft.Personality{NeverFlush: true}, testConfig(sharing), func(b *bed) {
+				near, _ := b.stalled()
+				b.faults.RemoveDevice()
+				took, err := near.end()
+				require.NoError(b, err)
+				require.Zero(b, took)
+				require.ErrorIs(b, near.Err(), verbs.ErrDeviceGone)
+			})
+		})
+	}
+}
+
+// A connection manager fails the QP as soon as the dialer gives up, which can be this early.
+func TestQPFailsWhileOpening(t *testing.T) {
+	bubble(t, soft.Personality{ReuseQPNums: true}, testConfig(ShareNever), func(b *bed) {
+		other, far := b.connect()
+		ep := b.resolve(b.faults, b.addr)
+		p := b.open(b.near, failsAtOnce{ep, func() {
+			// Any poll that can run now does.
+			if other.poller.token.TryLock() {
+				other.poller.pollLocked()
+				other.poller.token.Unlock()
+			}
+		}})
+		_ = p.connected(errTest)
+		require.Zero(b, p.drained())
+		far.tell(other, "unharmed")
+	})
+}
+
+// failsAtOnce makes a QP that fails when its first receives are posted.
+type failsAtOnce struct {
+	verbs.Endpoint
+	then func()
+}
+
+func (e failsAtOnce) CreateQP(pd verbs.PD, cfg verbs.QPConfig) (verbs.QP, error) {
+	qp, err := e.Endpoint.CreateQP(pd, cfg)
+	return failingQP{qp, e.then}, err
+}
+
+type failingQP struct {
+	verbs.QP
+	then func()
+}
+
+func (q failingQP) PostRecv(wrs []verbs.RecvWR) (int, error) {
+	n, err := q.QP.PostRecv(wrs)
+	if !wrs[0].Sentinel && q.SetError() == nil {
+		q.then()
+	}
+	return n, err
+}
+
+func TestDrainDoesNotPauseOthers(t *testing.T) {
+	for name, sharing := range sharings {
+		t.Run(name, func(t *testing.T) {
+			bubble(t, soft.Personality{}, testConfig(sharing), func(b *bed) {
+				slow, _ := b.stalled()
+				near, far := b.connect()
+				require.Same(b, slow.poller, near.poller)
+				b.valve.shut(slow.anything)
+				slow.Fail(errTest)
+				synctest.Wait()
+
+				began := time.Now()
+				for range 100 {
+					far.tell(near, "ping")
+					near.tell(far, "pong")
+					synctest.Wait()
+				}
+				b.connect()
+				require.Zero(b, time.Since(began))
+				require.False(b, isClosed(slow.Done()))
+				b.valve.open()
+				slow.drained()
+			})
+		})
+	}
+}
+
+func TestKeepAlive(t *testing.T) {
+	cfg := testConfig(ShareNever)
+	cfg.KeepAlive, cfg.PeerTimeout = 2*time.Second, 5*time.Second
+	bubble(t, soft.Personality{}, cfg, func(b *bed) {
+		near, far := b.connect()
+		near.Watch()
+		for range 10 {
+			time.Sleep(1100 * time.Millisecond)
+			far.tell(near, "alive")
+		}
+		require.Zero(b, near.probes.Load())
+		began := time.Now()
+		b.await(near.Done(), "the link to give up")
+		require.ErrorIs(b, near.Err(), ErrSilent)
+		require.InDelta(b, cfg.PeerTimeout+cfg.tick()/2, time.Since(began), float64(cfg.tick()))
+		require.EqualValues(b, 1, near.probes.Load())
+	})
+}

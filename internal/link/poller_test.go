@@ -1,0 +1,162 @@
+package link
+
+import (
+	"testing"
+	"testing/synctest"
+
+	"github.com/stretchr/testify/require"
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/verbs"
+	"github.com/goxprt/xprt/verbs/soft"
+	"github.com/goxprt/xprt/verbs/verbstest"
+)
+
+const burst = 3*pollBatch + 1
+
+// quietly runs a test with queues that hold a burst, once all goroutines are parked.
+func quietly(t *testing.T, test func(b *bed, near, far *peer)) {
+	cfg := testConfig(ShareNever)
+	cfg.Shape.RecvDepth, cfg.Shape.SendDepth = 2*burst, 4*burst // no send is signalled
+	bubble(t, soft.Personality{}, cfg, func(b *bed) {
+		near, far := b.connect()
+		synctest.Wait()
+		test(b, near, far)
+	})
+}
+
+func (p *peer) requireCount(want int) {
+	p.b.Helper()
+	synctest.Wait()
+	require.Equal(p.b, want, p.count(), "a completion was left in the CQ")
+}
+
+func TestCompletionBetweenPollAndArm(t *testing.T) {
+	for _, n := range []int{1, burst} {
+		quietly(t, func(b *bed, near, far *peer) {
+			b.before(anyCall("CQ.Arm"), func() { far.send(make([]string, n)...) })
+			far.send("wakes the poller")
+			near.requireCount(1 + n)
+		})
+	}
+}
+
+// A waiter starts to spin at that same moment, and leaves before it has had the token.
+func TestCompletionBetweenPollAndArmWithSpinner(t *testing.T) {
+	for _, n := range []int{1, burst} {
+		quietly(t, func(b *bed, near, far *peer) {
+			b.before(anyCall("CQ.Arm"), func() {
+				far.send(make([]string, n)...)
+				near.poller.spinning.Store(true)
+			})
+			far.send("wakes the poller")
+			synctest.Wait()
+			near.poller.release()
+			near.requireCount(1 + n)
+		})
+	}
+}
+
+func TestBurstBehindOneEvent(t *testing.T) {
+	quietly(t, func(b *bed, near, far *peer) {
+		poll := b.park(anyCall("CQ.Poll"))
+		far.send(make([]string, burst)...)
+		synctest.Wait()
+		poll.release()
+		near.requireCount(burst)
+	})
+}
+
+// A spinner leaves the CQ unarmed and does not come back.
+func TestLeaseEnds(t *testing.T) {
+	quietly(t, func(b *bed, near, far *peer) {
+		near.poller.spinning.Store(true)
+		far.send("uses up the notification")
+		synctest.Wait()
+		near.poller.release()
+		far.send("raises none")
+		b.until("the lease to end", func() bool { return near.count() == 2 })
+	})
+}
+
+// With one message in flight and no keepalives, a single lost wake-up stops the rally.
+func TestRally(t *testing.T) {
+	for name, polling := range map[string]Polling{"Adaptive": PollAdaptive, "Busy": PollBusy, "Events": PollEvents} {
+		t.Run(name, func(t *testing.T) {
+			cfg := testConfig(ShareNever)
+			cfg.Polling = polling
+			b := newBed(t, soft.NewMem(soft.Personality{}), "bed", cfg)
+			near, far := b.connect()
+			near.dom.procs, far.dom.procs = 2, 2
+			for range 500 {
+				far.tell(near, "ping")
+				near.tell(far, "pong")
+			}
+		})
+	}
+}
+
+// Nobody polls while every queue of every link is full and flushes, sentinels included, and a
+// flood has used the whole SRQ.
+func TestFlushOfEverythingFitsTheCQs(t *testing.T) {
+	const links = 40
+	for name, sharing := range sharings {
+		t.Run(name, func(t *testing.T) {
+			b := newBed(t, soft.NewMem(soft.Personality{MaxCQE: 256}), "bed", testConfig(sharing))
+			var peers []*peer
+			floods := map[*bank]verbs.QP{}
+			pollers := map[*poller]bool{}
+			for range links {
+				p, far := b.stalled()
+				peers, pollers[p.poller] = append(peers, p), true
+				if floods[p.poller.bank] == nil {
+					floods[p.poller.bank] = far
+				}
+			}
+			require.Less(t, len(pollers), links/4, "the links do not share CQs")
+			for p := range pollers {
+				p.token.Lock()
+			}
+			for _, far := range floods {
+				_, err := far.PostSend(make([]verbs.SendWR, 255))
+				require.NoError(t, err)
+			}
+			// Each drain posts its sentinels, runs the device's hook, and then wants the token.
+			var sentinels atomic.Int32
+			for _, p := range peers {
+				p.qp = hooked{p.qp, func() { sentinels.Inc() }}
+			}
+			b.faults.KillLinks()
+			b.until("the sentinels", func() bool { return sentinels.Load() >= links })
+			for p := range pollers {
+				p.token.Unlock()
+			}
+			for _, p := range peers {
+				_, err := p.end()
+				require.NoError(t, err)
+			}
+			require.NoError(t, peers[0].dom.err.Load())
+			require.Zero(t, b.audit.Stats().Reclaimed)
+		})
+	}
+}
+
+type hooked struct {
+	verbs.QP
+	hook func()
+}
+
+func (q hooked) Drain() error { q.hook(); return nil }
+
+func TestOverrunRetiresTheDomain(t *testing.T) {
+	bubble(t, soft.Personality{}, testConfig(ShareNever), func(b *bed) {
+		near, far := b.connect()
+		synctest.Wait()
+		b.on(anyCall("CQ.Poll"), func(tr *trap) error { tr.release(); return verbstest.ErrInjected })
+		far.send("overruns")
+		b.await(near.Done(), "the drain")
+		next, far := b.connect()
+		require.NotSame(b, near.dom, next.dom)
+		far.tell(next, "on a new CQ")
+	})
+}

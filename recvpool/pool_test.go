@@ -1,0 +1,180 @@
+package recvpool
+
+import (
+	"context"
+	"errors"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/goxprt/xprt/internal/epoch"
+	"github.com/goxprt/xprt/verbs"
+)
+
+const size = 16
+
+var errRefused = errors.New("refused")
+
+// queue is a receive queue, of a QP or an SRQ, that the test works by hand.
+type queue struct {
+	verbs.QP
+	wrs    []verbs.RecvWR
+	posts  int
+	room   int // before it refuses; negative for no limit
+	onPost func()
+}
+
+func (q *queue) PostRecv(wrs []verbs.RecvWR) (int, error) {
+	if q.posts++; q.onPost != nil {
+		q.onPost()
+	}
+	for i, wr := range wrs {
+		if q.room == 0 {
+			return i, errRefused
+		}
+		q.room--
+		q.wrs = append(q.wrs, wr)
+	}
+	return len(wrs), nil
+}
+
+func (q *queue) take() verbs.RecvWR {
+	wr := q.wrs[0]
+	q.wrs = q.wrs[:copy(q.wrs, q.wrs[1:])]
+	return wr
+}
+
+func (q *queue) receive(msg string) *verbs.WC {
+	wr := q.take()
+	return &verbs.WC{ID: wr.ID, Len: uint32(copy(wr.Buf, msg))}
+}
+
+func (q *queue) flush() *verbs.WC {
+	return &verbs.WC{ID: q.take().ID, Status: verbs.StatusFlushed, Len: 1 << 30}
+}
+
+func discard([]byte) {}
+
+func openPool(t *testing.T, depth, batch int) (*Pool, *queue) {
+	p, q := New(make([]byte, Size(depth, size)), 1, depth, size, batch), &queue{room: -1}
+	require.NoError(t, p.Open(q, 1))
+	return p, q
+}
+
+func requirePending(t *testing.T, p *Pool, receives int, sentinel bool) {
+	t.Helper()
+	gotReceives, gotSentinel := p.Pending()
+	require.Equal(t, receives, gotReceives)
+	require.Equal(t, sentinel, gotSentinel)
+}
+
+func TestPoolRefillsInBatches(t *testing.T) {
+	const depth, batch = 7, 3
+	p, q := openPool(t, depth, batch)
+	for i := 1; i <= 30; i++ {
+		want, got := string(rune('a'+i)), ""
+		require.NoError(t, p.Complete(q.receive(want), func(msg []byte) {
+			got = string(msg)
+			for _, wr := range q.wrs {
+				require.NotSame(t, &msg[0], &wr.Buf[0], "the buffer is posted during its delivery")
+			}
+		}))
+		require.Equal(t, want, got)
+		require.Equal(t, 1+i/batch, q.posts)
+		require.Len(t, q.wrs, depth-i%batch)
+		require.Equal(t, len(q.wrs), p.Posted())
+	}
+}
+
+// Ids hold only the low bits of the counters.
+func TestPoolSlotNumbersWrap(t *testing.T) {
+	p, q := openPool(t, 3, 1)
+	q.wrs = nil
+	p.posted.Store(epoch.SlotMask - 4)
+	p.completed.Store(epoch.SlotMask - 4)
+	require.NoError(t, p.refill())
+	for range 10 {
+		require.NoError(t, p.Complete(q.receive("x"), func(msg []byte) { require.Equal(t, "x", string(msg)) }))
+	}
+}
+
+func TestPoolDrainAndReopen(t *testing.T) {
+	p, q := openPool(t, 3, 1)
+	require.NoError(t, p.Drain(t.Context()))
+	requirePending(t, p, 3, true)
+	require.True(t, q.wrs[3].Sentinel)
+	require.NotEmpty(t, q.wrs[3].Buf)
+
+	delivered := 0
+	count := func([]byte) { delivered++ }
+	require.NoError(t, p.Complete(q.receive("late"), count))
+	require.NoError(t, p.Complete(q.flush(), count))
+	require.NoError(t, p.Complete(q.flush(), count))
+	requirePending(t, p, 0, true)
+	require.NoError(t, p.Complete(q.receive("beyond credits"), count))
+	requirePending(t, p, 0, false)
+	require.Equal(t, 1, delivered)
+	require.Empty(t, q.wrs)
+
+	require.NoError(t, p.Open(q, 2))
+	requirePending(t, p, 3, false)
+	_, life, _ := epoch.Split(q.wrs[0].ID)
+	require.EqualValues(t, 2, life)
+}
+
+func TestPoolDrainWaitsForARefill(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p, q := openPool(t, 2, 1)
+		resume, refilled := make(chan struct{}), make(chan error)
+		q.onPost = func() { <-resume }
+		go func() { refilled <- p.Complete(q.receive("x"), discard) }()
+		synctest.Wait()
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		require.ErrorIs(t, p.Drain(ctx), context.DeadlineExceeded)
+		close(resume)
+		require.NoError(t, errors.Join(<-refilled, p.Drain(t.Context())))
+		require.Len(t, q.wrs, 3)
+		require.True(t, q.wrs[2].Sentinel)
+	})
+}
+
+// A failed post must leave the gate, and the ledger must hold what the device took.
+func TestPoolPartialPost(t *testing.T) {
+	for room := range 4 {
+		p, q := New(make([]byte, Size(4, size)), 1, 4, size, 1), &queue{room: room}
+		require.ErrorIs(t, p.Open(q, 1), errRefused)
+		ended, cancel := context.WithCancel(t.Context())
+		cancel()
+		require.NoError(t, p.Drain(ended))
+		requirePending(t, p, room, false)
+	}
+}
+
+func TestPoolRejectsImpossibleCompletions(t *testing.T) {
+	for name, wc := range map[string]verbs.WC{
+		"out of order":   {ID: epoch.ID(epoch.Recv, 1, 1)},
+		"too long":       {ID: epoch.ID(epoch.Recv, 1, 0), Len: size + 1},
+		"early sentinel": {ID: epoch.ID(epoch.RecvSentinel, 1, 0)},
+	} {
+		p, _ := openPool(t, 2, 1)
+		require.ErrorIs(t, p.Complete(&wc, func([]byte) { t.Error("delivered") }), errLedger, name)
+	}
+}
+
+func TestCompleteDoesNotAllocate(t *testing.T) {
+	p, q := openPool(t, 8, 2)
+	s, srq := newShared(t, 32)
+	m := s.Join(1)
+	var wc verbs.WC
+	require.Zero(t, testing.AllocsPerRun(10, func() {
+		for range 100 {
+			wc.ID = q.take().ID
+			_ = p.Complete(&wc, discard)
+			wc.ID = srq.take().ID
+			_ = s.Complete(&wc, m, discard)
+		}
+	}))
+}
