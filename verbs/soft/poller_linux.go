@@ -85,7 +85,9 @@ func newPoller(armed *atomic.Bool) (*poller, error) {
 	p.watching.Store(true)
 	go func() {
 		defer close(p.done)
-		_ = raw.Read(p.answerBell) // returns when the bell is closed
+		for errors.Is(raw.Read(p.answerBell), os.ErrDeadlineExceeded) { // until the bell is closed
+			_ = p.bell.SetReadDeadline(time.Time{})
+		}
 	}()
 	return p, nil
 }
@@ -102,6 +104,13 @@ func (p *poller) answerBell(uintptr) bool {
 		runtime.Gosched()
 	}
 	return false
+}
+
+// nudge makes the watcher look at the sockets, if it is in charge.
+func (p *poller) nudge() {
+	if p.watching.Load() {
+		_ = p.bell.SetReadDeadline(time.Unix(1, 0))
+	}
 }
 
 // poll is called by each Poll of the CQ, and reports whether it looked at the sockets.
@@ -134,11 +143,8 @@ func (p *poller) stageLocked() []byte {
 
 // driveLocked serves the sockets that are ready, and reports whether it may have left work undone.
 func (p *poller) driveLocked() (more bool) {
-	events := &p.round.events
-	n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(p.set), uintptr(unsafe.Pointer(events)), uintptr(len(events)), 0, 0, 0)
-	if errno != 0 {
-		return errno == unix.EINTR
-	}
+	events := p.round.events[:]
+	n := epollNow(p.set, events)
 	for _, ev := range events[:n] {
 		p.members.mu.Lock()
 		s := p.members.byID[ev.Fd]
@@ -154,7 +160,7 @@ func (p *poller) driveLocked() (more bool) {
 			s.link.writable()
 		}
 	}
-	return more || int(n) == len(events)
+	return more || n == len(events)
 }
 
 func (p *poller) arm() {
@@ -200,6 +206,19 @@ func (p *poller) switchBellLocked(on bool) {
 		ev.Events = unix.EPOLLIN // rings at once if a socket is ready
 	}
 	_ = unix.EpollCtl(p.bellFD, unix.EPOLL_CTL_MOD, p.set, &ev) // cannot fail for a member of the set
+	if !on {
+		// It would not ring if the set were still on the bell's ready list. A wait takes it off.
+		epollNow(p.bellFD, []unix.EpollEvent{{}})
+	}
+}
+
+// epollNow returns the number of events ready. A wait of no time can be neither interrupted nor refused.
+func epollNow(set int, events []unix.EpollEvent) int {
+	n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(set), uintptr(unsafe.Pointer(&events[0])), uintptr(len(events)), 0, 0, 0)
+	if errno != 0 {
+		return 0
+	}
+	return int(n)
 }
 
 // adopt takes conn's descriptor away from the netpoller. It closes conn in any case.

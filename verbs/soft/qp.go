@@ -198,10 +198,14 @@ func (q *qp) settle() {
 
 func (q *qp) flush() {
 	t := &q.dev.traits
-	// The responder may be filling a Read's buffer. Whoever gets its lock after this sees failed.
+	// Wait out work in progress, such as the responder filling a Read's buffer. Whoever gets either
+	// lock after this sees failed.
 	q.rq.mu.Lock()
 	q.rq.stopWaitingLocked()
 	q.rq.mu.Unlock()
+	q.sq.mu.Lock()
+	q.sq.ready = false
+	q.sq.mu.Unlock()
 
 	switch {
 	case t.NeverFlush:

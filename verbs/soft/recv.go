@@ -49,6 +49,7 @@ func (rq *recvQueue) stopWaitingLocked() {
 
 // queueRecvs appends as many of wrs as there is room for.
 func queueRecvs(wqes *ring[recvWQE], wrs []verbs.RecvWR, room uint32) (int, error) {
+	wqes.reserve(min(len(wrs), int(room)))
 	for i := range wrs {
 		wr := &wrs[i]
 		switch {

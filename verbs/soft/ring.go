@@ -1,5 +1,7 @@
 package soft
 
+import "math/bits"
+
 // A ring is a FIFO that grows as it fills, so that a deep queue costs only what it has held.
 type ring[T any] struct {
 	buf     []T // its length is zero or a power of two
@@ -14,7 +16,7 @@ func (r *ring[T]) at(i int) *T { return &r.buf[(int(r.head)+i)&(len(r.buf)-1)] }
 // push appends a slot, which still holds whatever was there before.
 func (r *ring[T]) push() *T {
 	if int(r.n) == len(r.buf) {
-		r.grow()
+		r.reserve(1)
 	}
 	r.n++
 	return r.at(int(r.n) - 1)
@@ -25,8 +27,12 @@ func (r *ring[T]) pop() {
 	r.n--
 }
 
-func (r *ring[T]) grow() {
-	buf := make([]T, max(2, 2*len(r.buf)))
+// reserve makes room for n more elements.
+func (r *ring[T]) reserve(n int) {
+	if n += r.len(); n <= len(r.buf) {
+		return
+	}
+	buf := make([]T, 1<<bits.Len(uint(n-1)))
 	for i := range r.len() {
 		buf[i] = *r.at(i)
 	}

@@ -81,9 +81,13 @@ func (s *rawSocket) want(read, write bool) {
 	if s.waitRead == read && s.waitWrite == write {
 		return
 	}
+	more := read && !s.waitRead || write && !s.waitWrite
 	s.waitRead, s.waitWrite = read, write
 	s.choosy.Store(!read || write)
 	_ = s.register(unix.EPOLL_CTL_MOD, read, write) // cannot fail for a member of the set
+	if more {
+		s.poller.nudge() // the change wakes nobody if the socket is still on the set's ready list
+	}
 }
 
 func (s *rawSocket) closeWrite() { _ = unix.Shutdown(s.fd, unix.SHUT_WR) }

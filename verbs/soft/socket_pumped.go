@@ -7,7 +7,7 @@ import (
 )
 
 const (
-	pumpLimit  = 256 << 10       // bytes that may wait for the writer
+	pumpLimit  = 128 << 10       // bytes that may wait for the writer
 	pumpLinger = 2 * time.Second // for them to leave after the close
 	pumpIdle   = 256             // size of the read that an idle connection waits in
 )

@@ -1,0 +1,68 @@
+package soft_test
+
+import (
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/goxprt/xprt/verbs"
+	"github.com/goxprt/xprt/verbs/soft"
+)
+
+func TestSourceAndTOS(t *testing.T) {
+	path := verbs.PathOptions{Source: netip.MustParseAddr("127.0.0.2"), TOS: 0x28}
+	l := listen(t, soft.TCP(), verbs.ListenOptions{Path: verbs.PathOptions{TOS: 0x48}})
+	a := newEnd(t, must(soft.TCP().Resolve(t.Context(), l.Addr().String(), path)), shape{})
+	done := a.connect(verbs.ConnParams{})
+	b := accept(t, l, shape{})
+	require.NoError(t, <-done)
+	require.Equal(t, "127.0.0.2", b.ep.RemoteAddr().(*net.TCPAddr).IP.String())
+	require.Equal(t, 0x28, must(unix.GetsockoptInt(soft.Descriptor(a.qp), unix.IPPROTO_IP, unix.IP_TOS)))
+	require.Equal(t, 0x48, must(unix.GetsockoptInt(soft.Descriptor(b.qp), unix.IPPROTO_IP, unix.IP_TOS)))
+}
+
+// timeWaits counts the sockets in TIME_WAIT between two addresses of 127.0.0.1, either way round.
+func timeWaits(a, b net.Addr) int {
+	ports := []string{fmt.Sprintf(":%04X ", a.(*net.TCPAddr).Port), fmt.Sprintf(":%04X ", b.(*net.TCPAddr).Port)}
+	n := 0
+	for line := range strings.Lines(string(must(os.ReadFile("/proc/net/tcp")))) {
+		if strings.Contains(line, ports[0]) && strings.Contains(line, ports[1]) && strings.Fields(line)[3] == "06" {
+			n++
+		}
+	}
+	return n
+}
+
+func TestNoTimeWait(t *testing.T) {
+	l := must(net.Listen("tcp", loopback))
+	defer l.Close()
+	c := must(net.Dial("tcp", l.Addr().String()))
+	peer := must(l.Accept())
+	_ = c.Close()
+	must(io.ReadAll(peer))
+	_ = peer.Close()
+	eventually(t, "a plain close to show in the count", func() bool { return timeWaits(c.LocalAddr(), l.Addr()) == 1 })
+
+	onTCP(t, func(t *testing.T, mk newProvider) {
+		for _, dialerFirst := range []bool{true, false} {
+			a, b := pair(t, mk(soft.Personality{}), shape{})
+			b.recv(firstRecv, b.mem)
+			a.send(1, a.mem)
+			b.expect(firstRecv, verbs.StatusOK)
+			if !dialerFirst {
+				a, b = b, a
+			}
+			a.close()
+			b.await(verbs.EventDisconnected)
+			b.close()
+			require.Zero(t, timeWaits(a.ep.LocalAddr(), b.ep.LocalAddr()))
+		}
+	})
+}
