@@ -19,9 +19,9 @@ func (l *tcpLink) transmitLocked() {
 		l.discardLocked()
 		return
 	}
-	for l.sock != nil && !tx.blocked && !q.failed.Load() {
-		l.runLocalLocked()
-		if q.failed.Load() || q.sq.sent == q.sq.wqes.len() && tx.answers.len() == 0 {
+	for l.sock != nil && !q.failed.Load() {
+		l.runLocalLocked() // even if blocked: an invalidation must not wait for a peer that does not read
+		if tx.blocked || q.failed.Load() || q.sq.sent == q.sq.wqes.len() && tx.answers.len() == 0 {
 			return
 		}
 		b := q.cq.getBatch()
