@@ -20,6 +20,102 @@ linters:
     - usetesting
     - wastedassign
   settings:
+    # Imports point down: each layer lists all that its non-test code may import.
+    depguard:
+      rules:
+        verbs:
+          list-mode: strict
+          files: ["**/verbs/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/atomic
+        gate-and-codec:
+          list-mode: strict
+          files: ["**/internal/epoch/*.go", "**/codec/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/atomic
+        memory:
+          list-mode: strict
+          files: ["**/internal/mem/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/atomic
+            - golang.org/x/sys
+            - github.com/goxprt/xprt/verbs$
+        providers:
+          list-mode: strict
+          files: ["**/verbs/soft/**", "**/verbs/ibv/**", "**/verbs/verbstest/**", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/atomic
+            - golang.org/x/sys
+            - github.com/valyala/bytebufferpool
+            - github.com/goxprt/xprt/verbs$
+            - github.com/goxprt/xprt/internal/mem
+        queues:
+          list-mode: strict
+          files: ["**/recvpool/*.go", "**/sendctx/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/atomic
+            - github.com/goxprt/xprt/verbs$
+            - github.com/goxprt/xprt/internal/epoch
+        link:
+          list-mode: strict
+          files: ["**/internal/link/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/atomic
+            - github.com/goxprt/xprt/verbs$
+            - github.com/goxprt/xprt/internal/epoch
+            - github.com/goxprt/xprt/internal/mem
+            - github.com/goxprt/xprt/recvpool
+            - github.com/goxprt/xprt/sendctx
+        resume:
+          list-mode: strict
+          files: ["**/internal/resume/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/atomic
+            - github.com/goxprt/xprt/verbs$
+            - github.com/goxprt/xprt/verbs/ibv
+            - github.com/goxprt/xprt/verbs/soft
+            - github.com/goxprt/xprt/codec
+            - github.com/goxprt/xprt/internal/link
+        transport:
+          list-mode: strict
+          files: ["**/transport/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/atomic
+            - github.com/valyala/bytebufferpool
+            - github.com/goxprt/xprt/verbs$
+            - github.com/goxprt/xprt/codec
+            - github.com/goxprt/xprt/sendctx
+            - github.com/goxprt/xprt/internal/mem
+            - github.com/goxprt/xprt/internal/link
+            - github.com/goxprt/xprt/internal/resume
+        rpc:
+          list-mode: strict
+          files: ["**/transport/rpc/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/atomic
+            - github.com/valyala/bytebufferpool
+            - github.com/goxprt/xprt/verbs$
+            - github.com/goxprt/xprt/codec
+            - github.com/goxprt/xprt/sendctx
+            - github.com/goxprt/xprt/internal/mem
+            - github.com/goxprt/xprt/internal/link
+            - github.com/goxprt/xprt/internal/resume
+            - github.com/goxprt/xprt/transport$
+        programs:
+          list-mode: lax
+          files: ["**/bench/**", "**/cmd/**", "**/examples/**"]
+          deny:
+            - pkg: github.com/goxprt/xprt/internal
+              desc: programs use the public API alone
     nolintlint:
       require-explanation: true
       require-specific: true

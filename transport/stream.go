@@ -192,7 +192,7 @@ func (c *Conn) ReadFrom(r io.Reader) (total int64, err error) {
 			}
 		}
 	}
-	if err == io.EOF { //nolint:errorlint // io.Reader's contract: a wrapped EOF is a failure
+	if err == io.EOF {
 		err = nil
 	}
 	return total, err

@@ -134,7 +134,10 @@ func (b *bank) join(d *Domain, role Role) (*recvpool.Member, error) {
 	if b.full(d) {
 		return nil, errBankFull
 	}
-	for role == Accepted && b.pool.Low() && b.grow(d) == nil { //nolint:revive // the condition does the work
+	for role == Accepted && b.pool.Low() {
+		if b.grow(d) != nil {
+			break // what there is may be enough
+		}
 	}
 	for {
 		if m := b.pool.Join(MinCredits); m != nil {

@@ -88,10 +88,10 @@ func (s *Signal) Wait(l *Link, cancel <-chan struct{}) bool {
 // spin polls until s is set, for a short time. When it returns false the caller must attend.
 func (p *poller) spin(s *Signal) bool {
 	mode, limit := p.dom.set.cfg.Polling, busySpin
-	switch {
-	case mode == PollEvents:
+	switch mode {
+	case PollEvents:
 		return false
-	case mode == PollAdaptive:
+	case PollAdaptive:
 		if limit = adaptiveSpin; p.dom.procs < 2 || p.skip.Load() > 0 && p.skip.Dec() >= 0 {
 			return false
 		}
