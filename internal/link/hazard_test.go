@@ -185,8 +185,8 @@ func (b *bed) requireOwnMail(old, next *peer) {
 	b.Helper()
 	require.Equal(b, old.num, next.num)
 	require.Same(b, old.poller, next.poller)
-	far := b.accept(next, b.far)
-	far.tell(next, "for the new link")
+	b.accept(next, b.far).send("for the new link")
+	synctest.Wait()
 	require.Equal(b, []string{"for the new link"}, next.received(), "a dead QP's completion reached another link")
 	require.Equal(b, []string{"for the old link"}, old.received())
 }
