@@ -48,7 +48,8 @@ var benchProviders = map[string]verbs.Provider{
 	"mem": soft.Mem(), "tcp": soft.TCP(), "pumped": soft.NewPumpedTCP(soft.Personality{}),
 }
 
-// startServer returns the address of a server for the job: "spin", "park" or "bulk".
+// startServer returns the address of a server for the job: "spin" or "park" to echo, and
+// "bulk-spin" or "bulk-park" to discard.
 func startServer(b *testing.B, kind, job string) string {
 	if kind == "mem" {
 		l, done := must(soft.Mem().Listen("", verbs.ListenOptions{})), make(chan struct{})
@@ -71,7 +72,7 @@ func serveNet(l net.Listener, job string) {
 	buf := make([]byte, large)
 	for {
 		c := must(l.Accept())
-		if job == "bulk" {
+		if strings.HasPrefix(job, "bulk") {
 			_, _ = io.CopyBuffer(struct{ io.Writer }{io.Discard}, struct{ io.Reader }{c}, buf)
 		}
 		for {
@@ -106,10 +107,10 @@ func (s *station) attach(ep verbs.Endpoint, job string) {
 	if s.pd == nil {
 		s.pd, s.cq = must(ep.Device().AllocPD()), must(ep.Device().CreateCQ(1024))
 		size := small
-		if job == "bulk" {
+		if strings.HasPrefix(job, "bulk") {
 			size = large
 		}
-		if job != "park" {
+		if strings.HasSuffix(job, "spin") {
 			s.spin = 50 * time.Microsecond
 		}
 		s.mrs[0] = must(s.pd.Register(make([]byte, size), 0))
@@ -194,7 +195,7 @@ func serveVerbs(l verbs.Listener, job string) {
 		s.attach(ep, job)
 		_ = ep.Accept(verbs.ConnParams{})
 		for n := 1; !s.take(); n++ {
-			if job != "bulk" || n%(window/2) == 0 {
+			if !strings.HasPrefix(job, "bulk") || n%(window/2) == 0 {
 				s.send(small)
 			}
 		}
@@ -266,18 +267,19 @@ func BenchmarkRoundTrip(b *testing.B) {
 
 func BenchmarkBulk(b *testing.B) {
 	b.Run("net", func(b *testing.B) {
-		c, buf := must(net.Dial("tcp", startServer(b, "net", "bulk"))), make([]byte, large)
+		c, buf := must(net.Dial("tcp", startServer(b, "net", "bulk-park"))), make([]byte, large)
 		defer c.Close()
 		b.SetBytes(large)
 		for b.Loop() {
 			must(c.Write(buf))
 		}
 	})
-	for _, kind := range []string{"tcp", "pumped", "mem"} {
-		b.Run(kind, func(b *testing.B) {
+	for _, name := range []string{"tcp/spin", "tcp/park", "pumped/park", "mem/spin"} {
+		b.Run(name, func(b *testing.B) {
+			kind, wait, _ := strings.Cut(name, "/")
 			var s station
 			defer s.close()
-			s.dial(kind, startServer(b, kind, "bulk"), "bulk")
+			s.dial(kind, startServer(b, kind, "bulk-"+wait), "bulk-"+wait)
 			b.SetBytes(large)
 			b.ReportAllocs()
 			for n := 0; b.Loop(); n++ {

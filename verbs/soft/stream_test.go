@@ -29,11 +29,20 @@ const (
 )
 
 func frame(kind byte, length int, payload string) []byte {
-	return append(binary.BigEndian.AppendUint32([]byte{kind, 0, 0, 0}, uint32(length)), payload...)
+	b := binary.BigEndian.AppendUint32([]byte{kind, 0, 0, 0}, uint32(length))
+	return append(padded(b, length), payload...)
+}
+
+func padded(header []byte, length int) []byte {
+	if length >= 512 && header[0] != kindRead {
+		return append(header, make([]byte, 32-len(header))...)
+	}
+	return header
 }
 
 func rdmaFrame(kind byte, length int, rkey uint32, addr uint64, payload string) []byte {
-	return append(binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint32(frame(kind, length, ""), rkey), addr), payload...)
+	b := binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint32(frame(kind, length, "")[:8], rkey), addr)
+	return append(padded(b, length), payload...)
 }
 
 func terminate(code byte) []byte { return []byte{kindTerminate, code, 0, 0, 0, 0, 0, 0} }
@@ -124,6 +133,10 @@ func TestGoldenFrames(t *testing.T) {
 		e.expect(0, verbs.StatusOK)
 		peer.write(rdmaFrame(kindRead, 2, e.mr.RKey(), e.mr.Addr(), ""))
 		expect("04 00 0000 00000002 796f")
+		for length, header := range map[int]string{511: "01 00 0000 000001ff", 512: "01 00 0000 00000200" + strings.Repeat("00", 24)} {
+			e.post(verbs.SendWR{Buf: e.mem[:length], LKey: e.mr.LKey()})
+			expect(header + "796f" + strings.Repeat("00", length-2))
+		}
 		peer.write(frame(kindSend, 0, ""))
 		expect("05 03 0000 00000000")
 	})
@@ -132,15 +145,20 @@ func TestGoldenFrames(t *testing.T) {
 func TestFramesSplitAnywhere(t *testing.T) {
 	onTCP(t, func(t *testing.T, mk newProvider) {
 		peer, e := rawPair(t, mk(soft.Personality{}), shape{})
-		stream := slices.Concat(rdmaFrame(kindWrite, 3, e.mr.RKey(), e.mr.Addr()+3, "def"), frame(kindSend, 3, "abc"))
+		long := strings.Repeat("g", 512)
+		stream := slices.Concat(
+			rdmaFrame(kindWrite, 3, e.mr.RKey(), e.mr.Addr()+3, "def"),
+			rdmaFrame(kindWrite, len(long), e.mr.RKey(), e.mr.Addr()+6, long),
+			frame(kindSend, 3, "abc"),
+		)
 		for cut := range stream {
-			clear(e.mem[:6])
+			clear(e.mem)
 			e.recv(firstRecv, e.mem[:3])
 			peer.write(stream[:cut])
 			require.Empty(t, e.polled())
 			peer.write(stream[cut:])
 			e.expect(firstRecv, verbs.StatusOK)
-			require.Equal(t, "abcdef", string(e.mem[:6]))
+			require.Equal(t, "abcdef"+long+"\x00", string(e.mem[:7+len(long)]))
 		}
 	})
 }
@@ -285,7 +303,7 @@ func TestCloseDeliversWhatWasSent(t *testing.T) {
 		e.send(1, e.mem)
 		e.expect(1, verbs.StatusOK)
 		e.close()
-		require.Equal(t, 8+size, len(peer.rest()))
+		require.Equal(t, 32+size, len(peer.rest()))
 	})
 }
 

@@ -106,11 +106,11 @@ func (e *tcpEndpoint) startLocked(conn *net.TCPConn) error {
 // dial returns an accepted connection and the peer's parameters.
 func (e *tcpEndpoint) dial(ctx context.Context, p verbs.ConnParams) (*net.TCPConn, verbs.ConnParams, error) {
 	d := net.Dialer{KeepAlive: -1, Control: socketOptions(e.path)}
-	var from netip.AddrPort
 	if e.path.Source.IsValid() {
-		from = netip.AddrPortFrom(e.path.Source, 0)
+		d.LocalAddr = e.LocalAddr()
 	}
-	conn, err := d.DialTCP(ctx, "tcp", from, e.remote.(*net.TCPAddr).AddrPort())
+	// Not DialTCP, which always binds, and so takes a port for all destinations.
+	c, err := d.DialContext(ctx, "tcp", e.remote.String())
 	if err != nil {
 		if _, timed := ctx.Deadline(); timed && errors.Is(err, context.DeadlineExceeded) {
 			<-ctx.Done() // the socket's deadline can pass a moment before the context's
@@ -121,6 +121,7 @@ func (e *tcpEndpoint) dial(ctx context.Context, p verbs.ConnParams) (*net.TCPCon
 		return nil, verbs.ConnParams{}, socketError(err)
 	}
 
+	conn := c.(*net.TCPConn)
 	stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })
 	_, _ = conn.Write(greeting{wordConnect, p}.encode()) // if this fails, the answer or its absence says more
 	g, err := readGreeting(conn)

@@ -59,12 +59,12 @@ func (c *cq) putBatch(b *batch) {
 
 func (b *batch) full() bool {
 	return len(b.frames) == batchFrames || len(b.vec.bufs)+3 > batchBuffers ||
-		len(b.scratch)+longHeader+copyBelow > batchScratch || b.size >= batchBytes
+		len(b.scratch)+paddedHeader+copyBelow > batchScratch || b.size >= batchBytes
 }
 
 // add appends a frame but for its first skip bytes, and takes over the pin g.
 func (b *batch) add(h *header, payload []byte, g *grant, skip int) {
-	start, headerSize := len(b.scratch), h.kind.headerSize()
+	start, headerSize := len(b.scratch), h.size()
 	size := headerSize + len(payload) - skip
 	b.frames = append(b.frames, batchFrame{h.kind, size})
 	if skip < headerSize {

@@ -22,7 +22,7 @@ type receiver struct {
 	into    []byte // a frameResponse's destination
 	lkey    uint32 // and its key
 	bulk    bool   // the last payload was large
-	partial [longHeader]byte
+	partial [paddedHeader]byte
 	have    int    // bytes in partial
 	stalled bool   // frame waits for a receive; changed under both locks
 	held    []byte // what was read beyond its header

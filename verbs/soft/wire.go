@@ -116,6 +116,11 @@ const (
 const (
 	shortHeader = 8
 	longHeader  = 20 // of frameWrite and frameRead
+
+	// The header of a large payload is padded. Otherwise the kernel would often copy the payload to
+	// just past its own offset in a page, where some processors (AMD Zen 3) are several times slower.
+	paddedHeader = 32
+	padFrom      = 512
 )
 
 // terminateCodes gives the status that each code of a frameTerminate stands for.
@@ -135,8 +140,13 @@ type header struct {
 	code   uint8 // of a frameTerminate
 }
 
-func (k frameKind) headerSize() int {
-	if k == frameWrite || k == frameRead {
+func (h *header) hasKey() bool { return h.kind == frameWrite || h.kind == frameRead }
+
+func (h *header) size() int {
+	switch {
+	case h.payload() >= padFrom:
+		return paddedHeader
+	case h.hasKey():
 		return longHeader
 	}
 	return shortHeader
@@ -151,11 +161,13 @@ func (h *header) payload() int {
 }
 
 func (h *header) append(b []byte) []byte {
+	var zeros [paddedHeader]byte
+	end := len(b) + h.size()
 	b = binary.BigEndian.AppendUint32(append(b, byte(h.kind), h.code, 0, 0), h.length)
-	if h.kind.headerSize() == longHeader {
+	if h.hasKey() {
 		b = binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint32(b, h.rkey), h.addr)
 	}
-	return b
+	return append(b, zeros[:end-len(b)]...)
 }
 
 // parse decodes the header at the start of b and returns its size: 0 if b is too short to tell,
@@ -176,13 +188,13 @@ func (h *header) parse(b []byte) int {
 	default:
 		ok = false
 	}
-	size := h.kind.headerSize()
+	size := h.size()
 	switch {
 	case !ok:
 		return -1
 	case len(b) < size:
 		return 0
-	case size == longHeader:
+	case h.hasKey():
 		h.rkey, h.addr = binary.BigEndian.Uint32(b[8:]), binary.BigEndian.Uint64(b[12:])
 	}
 	return size

@@ -53,9 +53,13 @@ func FuzzHeader(f *testing.F) {
 		var h header
 		switch size := h.parse(b); {
 		case size == 0:
-			require.Less(t, len(b), longHeader)
+			require.Less(t, len(b), paddedHeader)
 		case size > 0:
-			require.Equal(t, b[:size], h.append(nil))
+			used := shortHeader
+			if h.hasKey() {
+				used = longHeader
+			}
+			require.Equal(t, append(b[:used:used], make([]byte, size-used)...), h.append(nil))
 			require.LessOrEqual(t, h.payload(), maxMessage)
 		}
 	})
