@@ -254,6 +254,7 @@ struct ibv_qp_attr {
 	uint8_t min_rnr_timer;
 	uint8_t port_num;
 	uint8_t timeout;
+	uint8_t retry_cnt;
 	uint32_t pad9_[2];
 };
 

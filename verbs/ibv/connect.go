@@ -195,6 +195,10 @@ func (e *endpoint) advance(q *qp, state uint32, p verbs.ConnParams) error {
 		}
 	case C.IBV_QPS_RTS:
 		attr.max_rd_atomic = C.uint8_t(p.InitiatorDepth)
+		if e.dev.soft {
+			// Soft-RoCE takes 7 to mean for ever here too, and would never report a silent peer.
+			attr.retry_cnt = min(attr.retry_cnt, retryForEver-1)
+		}
 		if e.path.AckTimeout > 0 {
 			attr.timeout = C.uint8_t(ackExponent(e.path.AckTimeout))
 		}

@@ -63,6 +63,32 @@ func TestSoftRoCEAttributes(t *testing.T) {
 	assert.Implements(t, (*verbs.Drainer)(nil), client.qp)
 }
 
+func TestCloseFreesOnlyBoundWindows(t *testing.T) {
+	needGuest(t)
+	ip := deviceIP(t)
+	s, _ := connect(t, mustListen(t, ip, verbs.ListenOptions{}), ip, verbs.PathOptions{})
+	var windows [3]verbs.Window
+	key := func(i int) uint32 { return windows[i].RKey() ^ 1 }
+	for i := range windows {
+		w, err := s.pd.(verbs.WindowAllocator).AllocWindow()
+		require.NoError(t, err)
+		defer func() { require.NoError(t, w.Close()) }()
+		windows[i] = w
+		bind := &verbs.Bind{Window: w, Region: s.mr, Access: verbs.AccessRemoteRead}
+		s.post(t, verbs.SendWR{Op: verbs.OpBind, Bind: bind, Buf: s.mr.Bytes(), RKey: key(i)})
+	}
+	const invalidated, flushed, bound = 0, 1, 2
+	s.post(t, verbs.SendWR{Op: verbs.OpInvalidate, RKey: key(invalidated), Flags: verbs.SendSignaled})
+	require.Equal(t, verbs.StatusOK, s.next(t).Status)
+	require.NoError(t, s.qp.SetError())
+	s.post(t, verbs.SendWR{Op: verbs.OpInvalidate, RKey: key(flushed), Flags: verbs.SendSignaled})
+	require.Equal(t, verbs.StatusFlushed, s.next(t).Status)
+
+	require.NoError(t, s.qp.Close())
+	assert.True(t, windows[invalidated].(*window).c != nil, "an invalidated window may serve the next queue pair")
+	assert.True(t, windows[bound].(*window).c == nil)
+}
+
 func TestWildcardTakesBothFamilies(t *testing.T) {
 	needGuest(t)
 	ln := mustListen(t, "", verbs.ListenOptions{})

@@ -13,11 +13,12 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// The C handle of a pd, an mr or a window is nil once it is closed.
+// The C handle of a pd or an mr is nil once it is closed.
 type pd struct {
 	dev     *device
 	context *C.struct_ibv_context
 	c       *C.struct_ibv_pd
+	windows windowTable
 }
 
 func (d *device) AllocPD() (verbs.PD, error) {
@@ -121,39 +122,5 @@ func (m *mr) Close() error {
 	}
 	m.c = nil
 	m.dev.release()
-	return nil
-}
-
-type window struct {
-	pd   *pd
-	c    *C.struct_ibv_mw // its rkey is that of the latest bind, by which drivers name the window
-	rkey uint32
-}
-
-func (p *pd) AllocWindow() (verbs.Window, error) {
-	defer control.enter().leave()
-	if err := p.hold(); err != nil {
-		return nil, err
-	}
-	c, errno := C.xprt_alloc_window(p.context, p.c)
-	if c == nil {
-		p.dev.release()
-		return nil, p.dev.failure("allocate a memory window", errno)
-	}
-	return &window{pd: p, c: c, rkey: uint32(c.rkey)}, nil
-}
-
-func (w *window) RKey() uint32 { return w.rkey }
-
-func (w *window) Close() error {
-	defer control.enter().leave()
-	if w.c == nil {
-		return nil
-	}
-	if err := w.pd.dev.destroyed("a memory window", C.xprt_free_window(w.pd.context, w.c)); err != nil {
-		return err
-	}
-	w.c = nil
-	w.pd.dev.release()
 	return nil
 }

@@ -56,7 +56,7 @@ func (d *device) postError(errno C.int) error {
 
 // A sendQueue's lock guards its slots, and parks posters that would otherwise spin in the driver.
 type sendQueue struct {
-	dev       *device
+	pd        *pd
 	maxInline int
 
 	mu    sync.Mutex
@@ -64,8 +64,8 @@ type sendQueue struct {
 	slots []C.struct_xprt_send_slot // nil once closed
 }
 
-func (s *sendQueue) open(d *device, qp *C.struct_ibv_qp, depth, maxInline int) {
-	s.dev, s.qp, s.maxInline, s.slots = d, qp, maxInline, newSlots[C.struct_xprt_send_slot](depth)
+func (s *sendQueue) open(p *pd, qp *C.struct_ibv_qp, depth, maxInline int) {
+	s.pd, s.qp, s.maxInline, s.slots = p, qp, maxInline, newSlots[C.struct_xprt_send_slot](depth)
 }
 
 func (s *sendQueue) close() {
@@ -83,38 +83,37 @@ func (s *sendQueue) post(wrs []verbs.SendWR) (int, error) {
 	}
 	done := 0
 	for done < len(wrs) {
-		n, binds, invalid := s.fill(wrs[done:])
+		n, windows, invalid := s.fill(wrs[done:])
 		if n == 0 {
 			return done, invalid
 		}
 		result := C.xprt_post_send(s.qp, &s.slots[0], C.int(n))
 		runtime.KeepAlive(wrs) // the driver has copied the inline buffers, which it knew only by address
-		if binds {
-			s.recordBinds(int(result.count))
+		if windows {
+			s.pd.windows.posted(s.qp, s.slots[:result.count])
 		}
 		done += int(result.count)
 		if result.error != 0 {
-			return done, s.dev.postError(result.error)
+			return done, s.pd.dev.postError(result.error)
 		}
 	}
 	return done, nil
 }
 
-// fill translates as many of wrs as can go in one chain. An invalid request ends the chain, and its
-// error matters once it comes first.
-func (s *sendQueue) fill(wrs []verbs.SendWR) (n int, binds bool, invalid error) {
+// fill translates as many of wrs as can go in one chain, and says whether any concerns a window.
+// An invalid request ends the chain, and its error matters once it comes first.
+func (s *sendQueue) fill(wrs []verbs.SendWR) (n int, windows bool, invalid error) {
 	for ; n < min(len(wrs), len(s.slots)); n++ {
 		if invalid = s.translate(&s.slots[n], &wrs[n]); invalid != nil {
 			break
 		}
-		if wrs[n].Op == verbs.OpBind {
-			if binds && s.rebinds(n) {
-				break
-			}
-			binds = true
+		op := wrs[n].Op
+		if op == verbs.OpBind && windows && s.rebinds(n) {
+			break
 		}
+		windows = windows || op == verbs.OpBind || op == verbs.OpInvalidate
 	}
-	return n, binds, invalid
+	return n, windows, invalid
 }
 
 // rebinds reports whether slot n binds a window that an earlier slot does. It must then wait for the
@@ -126,14 +125,6 @@ func (s *sendQueue) rebinds(n int) bool {
 		}
 	}
 	return false
-}
-
-func (s *sendQueue) recordBinds(posted int) {
-	for i := range posted {
-		if wr := &s.slots[i].wr; wr.opcode == C.IBV_WR_BIND_MW {
-			wr.bind_mw__mw.rkey = wr.bind_mw__rkey
-		}
-	}
 }
 
 func (s *sendQueue) translate(slot *C.struct_xprt_send_slot, from *verbs.SendWR) error {

@@ -20,6 +20,7 @@ const inlineCeiling = 1024
 type qp struct {
 	dev      *device
 	endpoint *endpoint // nil for a probe
+	pd       *pd
 	cq       *cq
 	srq      *srq
 	c        *C.struct_ibv_qp // nil once closed
@@ -33,7 +34,7 @@ type qp struct {
 
 func (d *device) createQP(domain verbs.PD, cfg verbs.QPConfig, e *endpoint) (*qp, error) {
 	p, _ := domain.(*pd)
-	q := &qp{dev: d, endpoint: e, onEvent: cfg.OnEvent}
+	q := &qp{dev: d, pd: p, endpoint: e, onEvent: cfg.OnEvent}
 	q.cq, _ = cfg.CQ.(*cq)
 	q.srq, _ = cfg.SRQ.(*srq)
 	switch most := d.attr.MaxQPWR; {
@@ -51,13 +52,13 @@ func (d *device) createQP(domain verbs.PD, cfg verbs.QPConfig, e *endpoint) (*qp
 	if err := p.hold(); err != nil {
 		return nil, err
 	}
-	inline, err := q.create(p, cfg)
+	inline, err := q.create(cfg)
 	if err != nil {
 		d.release()
 		return nil, err
 	}
 	q.num = uint32(q.c.qp_num)
-	q.send.open(d, q.c, cfg.SendDepth, inline)
+	q.send.open(p, q.c, cfg.SendDepth, inline)
 	if q.srq == nil {
 		q.recv.open(d, p.context, q.c, nil, cfg.RecvDepth)
 	}
@@ -73,7 +74,7 @@ func (d *device) createQP(domain verbs.PD, cfg verbs.QPConfig, e *endpoint) (*qp
 
 // create returns the inline size granted. Devices do not state their limit, so it asks for less until
 // one agrees, and remembers.
-func (q *qp) create(p *pd, cfg verbs.QPConfig) (int, error) {
+func (q *qp) create(cfg verbs.QPConfig) (int, error) {
 	wish := min(int64(max(cfg.MaxInline, 0)), q.dev.maxInline.Load())
 	for inline := wish; ; inline /= 2 {
 		attr := C.struct_ibv_qp_init_attr{
@@ -86,7 +87,7 @@ func (q *qp) create(p *pd, cfg verbs.QPConfig) (int, error) {
 			attr.cap__max_recv_wr, attr.cap__max_recv_sge = C.uint32_t(cfg.RecvDepth), 1
 		}
 		var errno error
-		if q.c, errno = C.x_ibv_create_qp(p.c, &attr); q.c != nil {
+		if q.c, errno = C.x_ibv_create_qp(q.pd.c, &attr); q.c != nil {
 			if inline < wish {
 				q.dev.maxInline.Store(inline)
 			}
@@ -169,13 +170,28 @@ func (q *qp) destroy() error {
 	q.dev.mu.Lock()
 	delete(q.dev.qps, q.c)
 	q.dev.mu.Unlock()
-	if err := q.dev.destroyed("a queue pair", C.x_ibv_destroy_qp(q.c)); err != nil {
+	if err := q.dev.destroyed("a queue pair", q.destroyWithWindows()); err != nil {
 		return err
 	}
 	q.c = nil
 	q.cq.qps.Dec()
 	q.dev.release()
 	return nil
+}
+
+// destroyWithWindows frees the windows in the queue pair's way. Their owner may only close them, and
+// windows that were properly invalidated are spared.
+func (q *qp) destroyWithWindows() C.int {
+	bound, doubtful := q.pd.windows.detach(q.c)
+	for _, w := range bound {
+		q.pd.windows.freeDetached(w)
+	}
+	rc := C.x_ibv_destroy_qp(q.c)
+	for ; errors.Is(verbsErr(rc), syscall.EBUSY) && len(doubtful) > 0; doubtful = doubtful[1:] {
+		q.pd.windows.freeDetached(doubtful[0])
+		rc = C.x_ibv_destroy_qp(q.c)
+	}
+	return rc
 }
 
 // A drainedQP is on a device whose receives ring no doorbell: Soft-RoCE, and Soft-iWARP among the
