@@ -1,0 +1,80 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"strings"
+
+	"github.com/goxprt/xprt/transport"
+	"github.com/goxprt/xprt/verbs"
+)
+
+// tryDial dials addr as a program would, sends nothing, and records the outcome. It returns an error
+// only if addr is malformed.
+func (r *report) tryDial(ctx context.Context, rdma verbs.Provider, addr string) error {
+	d := &dialResult{Address: addr}
+	scheme, hostPort, named := strings.Cut(strings.TrimSpace(addr), "://")
+	if scheme = strings.ToLower(scheme); !named {
+		scheme, hostPort = "", strings.TrimSpace(addr)
+	}
+	// Before the dial, which may use up the time.
+	first, why := firstProvider(ctx, rdma, scheme, hostPort)
+	conn, err := transport.Dial(ctx, addr, nil)
+	if malformed := new(net.AddrError); errors.As(err, &malformed) {
+		return malformed
+	}
+	r.Dial = d
+	if err != nil {
+		d.Provider, d.Reason = first, why
+		r.add(exitDial, problem{
+			Code: "dial", Cause: err.Error(), Fix: "ss -ltn; rdma resource show cm_id",
+			Note: "run this on the server, to see where it listens; the doctor dials as a Conn, which an RPC server refuses",
+		})
+		return nil
+	}
+	stats := conn.Stats()
+	_ = conn.Close() // the answer is in already
+	d.Connected, d.Provider, d.Reason = true, stats.Provider, why
+	if stats.Fallback != "" {
+		d.Reason = stats.Fallback
+		p := problem{Code: "fallback", Cause: "the dial fell back to TCP: " + stats.Fallback, Fix: "xprt-doctor"}
+		if p.Note = "run this on the server too, and check that it listens on a plain or rdma:// address"; first != "rdma" {
+			p.Note = "this host has no RDMA path there: fix the problems above, or dial the address of the server's RDMA interface"
+		}
+		r.add(exitDial, p)
+	}
+	return nil
+}
+
+// firstProvider says which provider a dial gets as far as using, without asking the peer.
+func firstProvider(ctx context.Context, rdma verbs.Provider, scheme, hostPort string) (provider, why string) {
+	if scheme != "" && scheme != "rdma" {
+		return scheme, "the address asks for it"
+	}
+	host, _, err := net.SplitHostPort(strings.TrimSuffix(hostPort, "/"))
+	if err != nil {
+		return "", err.Error()
+	}
+	if ip := net.ParseIP(host); host == "" || ip.IsUnspecified() {
+		if _, err = probeRDMA(ctx, rdma, loopback, verbs.PathOptions{}); !errors.Is(err, verbs.ErrUnsupported) {
+			return "rdma", "an empty host means this one, whose RDMA interfaces are tried first"
+		}
+	} else {
+		ips, lookupErr := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
+		if lookupErr != nil {
+			return "", lookupErr.Error()
+		}
+		for _, ip := range ips {
+			var device string
+			if device, err = probeRDMA(ctx, rdma, ip.Unmap(), verbs.PathOptions{}); err == nil {
+				return "rdma", fmt.Sprintf("%s reaches %s", device, ip.Unmap())
+			}
+		}
+	}
+	if scheme == "rdma" {
+		return "", fmt.Sprintf("rdma:// never falls back, and %v", err)
+	}
+	return "tcp", fmt.Sprint(err)
+}

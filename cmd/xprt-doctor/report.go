@@ -1,0 +1,98 @@
+package main
+
+// A report is all that the doctor found. Its JSON form is for programs: fields may be added, but
+// are not renamed.
+type report struct {
+	Status    int          `json:"status"` // the exit status
+	Libraries libraries    `json:"libraries"`
+	Files     []deviceFile `json:"device_files"`
+	Memlock   memlock      `json:"memlock"`
+	Devices   []device     `json:"devices"`
+	Dial      *dialResult  `json:"dial,omitempty"`
+	Problems  []problem    `json:"problems"`
+}
+
+type libraries struct {
+	Loaded bool     `json:"loaded"`
+	Paths  []string `json:"paths,omitempty"`
+}
+
+type deviceFile struct {
+	Path  string `json:"path"`
+	Error string `json:"error,omitempty"` // why it cannot be opened
+}
+
+type memlock struct {
+	Limit   int64 `json:"limit_bytes"` // -1 if there is none
+	Conns   int   `json:"conns"`       // that fit; -1 if the limit does not apply
+	PerConn int64 `json:"bytes_per_conn"`
+}
+
+type device struct {
+	Name     string   `json:"name"`
+	Type     string   `json:"type"`
+	Firmware string   `json:"firmware,omitempty"`
+	File     string   `json:"file,omitempty"`
+	Ports    []port   `json:"ports"`
+	SelfTest *testRun `json:"self_test,omitempty"` // absent unless the device is usable
+}
+
+type port struct {
+	Number     int            `json:"number"`
+	State      string         `json:"state"`
+	Physical   string         `json:"physical_state"`
+	LinkLayer  string         `json:"link_layer"`
+	Rate       string         `json:"rate"`
+	Interfaces []netInterface `json:"interfaces"`
+	GIDs       []gid          `json:"gids"`
+}
+
+type netInterface struct {
+	Name      string   `json:"name"`
+	Up        bool     `json:"up"`
+	MTU       int      `json:"mtu"`
+	RoCEMTU   int      `json:"roce_mtu,omitempty"` // the largest RoCE payload that fits MTU
+	Addresses []string `json:"addresses"`
+}
+
+type gid struct {
+	Index     int    `json:"index"`
+	GID       string `json:"gid"`
+	Type      string `json:"type,omitempty"`
+	Interface string `json:"interface,omitempty"`
+	Address   string `json:"address,omitempty"` // the IP address that it stands for, on RoCE
+}
+
+type testRun struct {
+	Address string  `json:"address"`
+	Checks  []check `json:"checks"`
+}
+
+type check struct {
+	Name   string `json:"name"`
+	Passed bool   `json:"passed"`
+	Result string `json:"result"`
+}
+
+type dialResult struct {
+	Address   string `json:"address"`
+	Connected bool   `json:"connected"`
+	Provider  string `json:"provider"` // that was used, or else that is tried first; empty if none can be
+	Reason    string `json:"reason"`
+}
+
+type problem struct {
+	Code    string `json:"code"`
+	Warning bool   `json:"warning"` // RDMA works in spite of it
+	Cause   string `json:"cause"`
+	Fix     string `json:"fix"` // a shell command; a word in capitals is for the user to fill in
+	Note    string `json:"note,omitempty"`
+}
+
+// add records p, which unless it is a warning leads to the given exit status.
+func (r *report) add(status int, p problem) {
+	r.Problems = append(r.Problems, p)
+	if !p.Warning {
+		r.Status = max(r.Status, status)
+	}
+}

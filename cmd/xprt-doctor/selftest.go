@@ -1,0 +1,227 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/goxprt/xprt/verbs"
+)
+
+// grace is the wait for what a healthy device may never do.
+const grace = 300 * time.Millisecond
+
+// selfTest connects a device to itself, on its address ip. A check passes if xprt copes with what
+// the device does, and its result says what that is.
+func selfTest(provider verbs.Provider, device string, ip netip.Addr, limit time.Duration) *testRun {
+	t, run := target{provider, device, ip}, &testRun{Address: ip.String()}
+	for i, c := range []struct {
+		name string
+		run  func(context.Context) (string, error)
+	}{
+		{"transfer", t.checkTransfer},
+		{"flush after error", t.checkFlush},
+		{"Last WQE Reached", t.checkLastWQE},
+		{"memory windows", t.checkWindows},
+		{"reconnect", t.checkReconnect},
+	} {
+		outcome := runCheck(c.run, limit)
+		outcome.Name = c.name
+		run.Checks = append(run.Checks, outcome)
+		if i == 0 && !outcome.Passed {
+			break // the others would fail in the same way
+		}
+	}
+	return run
+}
+
+// runCheck abandons a check that is stuck in the driver, so that the report still comes.
+func runCheck(f func(context.Context) (string, error), limit time.Duration) check {
+	ctx, cancel := context.WithTimeout(context.Background(), limit)
+	defer cancel()
+	done := make(chan check, 1)
+	go func() {
+		result, err := f(ctx)
+		if err != nil {
+			result = err.Error()
+		}
+		done <- check{Passed: err == nil, Result: result}
+	}()
+	select {
+	case c := <-done:
+		return c
+	case <-time.After(limit + max(limit, 10*time.Second)):
+		return check{Result: "a call into the driver did not return"}
+	}
+}
+
+func (t target) checkTransfer(ctx context.Context) (string, error) {
+	return t.withPair(ctx, false, func(p *pair) (string, error) {
+		const half = regionSize / 2
+		out, back, remote := p.client.mr.Bytes()[:half], p.client.mr.Bytes()[half:], p.server.mr
+		_, _ = rand.Read(out) // never fails
+		if err := p.run(ctx, &p.client, verbs.SendWR{Op: verbs.OpWrite, Buf: out, RemoteAddr: remote.Addr(), RKey: remote.RKey()}); err != nil {
+			return "", fmt.Errorf("RDMA Write: %w", err)
+		}
+		if err := p.run(ctx, &p.client, verbs.SendWR{Op: verbs.OpRead, Buf: back, RemoteAddr: remote.Addr(), RKey: remote.RKey()}); err != nil {
+			return "", fmt.Errorf("RDMA Read: %w", err)
+		}
+		if !bytes.Equal(out, back) {
+			return "", errors.New("an RDMA Read did not return what a Write had put there")
+		}
+		return "Send, RDMA Write and RDMA Read carry data intact", nil
+	})
+}
+
+func (t target) checkFlush(ctx context.Context) (string, error) {
+	return t.withPair(ctx, false, func(p *pair) (string, error) {
+		const queued = 4
+		e := &p.server
+		for i := range uint64(queued) {
+			if err := e.receive(idReceive + i); err != nil {
+				return "", err
+			}
+		}
+		if err := e.qp.SetError(); err != nil {
+			return "", err
+		}
+		last, err := p.await(ctx, e, idReceive+queued-1)
+		if err != nil {
+			return "", fmt.Errorf("receives posted before the error were not flushed: %w", err)
+		}
+		flushed := append(slices.Clone(e.done), last)
+		for i := range uint64(queued) {
+			if len(flushed) != queued || flushed[i].ID != idReceive+i || flushed[i].Status != verbs.StatusFlushed {
+				return "", fmt.Errorf("receives posted before the error did not flush in order: %v", flushed)
+			}
+		}
+		receive, err := p.fate(ctx, e, idReceive+queued, e.receive(idReceive+queued))
+		if err != nil {
+			return "", err
+		}
+		send, err := p.fate(ctx, e, idSend, e.send(verbs.SendWR{Op: verbs.OpWrite}))
+		return fmt.Sprintf("queued receives flush in order; a late receive %s; a late send %s", receive, send), err
+	})
+}
+
+// fate says what becomes of a request that was posted in the error state.
+func (p *pair) fate(ctx context.Context, e *end, id uint64, postErr error) (string, error) {
+	if postErr != nil {
+		return "is refused", nil //nolint:nilerr // a refusal is one of the answers
+	}
+	flushes := func() (bool, error) {
+		brief, cancel := context.WithTimeout(ctx, grace)
+		defer cancel()
+		wc, err := p.await(brief, e, id)
+		switch {
+		case errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil:
+			return false, nil
+		case err == nil && wc.Status == verbs.StatusOK:
+			return false, errors.New("a request succeeded on a queue pair in the error state")
+		}
+		return err == nil, err
+	}
+	if ok, err := flushes(); ok || err != nil {
+		return "flushes", err
+	}
+	if hook, ok := e.qp.(verbs.Drainer); ok {
+		if err := hook.Drain(); err != nil {
+			return "", err
+		}
+		if ok, err := flushes(); ok || err != nil {
+			return "flushes only after the drain hook", err
+		}
+	}
+	return "never flushes, which slows each drain", nil
+}
+
+func (t target) checkLastWQE(ctx context.Context) (string, error) {
+	return t.withPair(ctx, true, func(p *pair) (string, error) {
+		if p.server.srq == nil {
+			return "does not apply: the device has no shared receive queues", nil
+		}
+		if err := p.server.qp.SetError(); err != nil {
+			return "", err
+		}
+		var optional <-chan time.Time
+		if !p.attr.LastWQE {
+			optional = time.After(grace)
+		}
+		select {
+		case <-p.server.lastWQE:
+			return "raised", nil
+		case <-optional:
+			return "not raised; xprt does not wait for it on this device", nil
+		case <-ctx.Done():
+			return "", errors.New("not raised, though xprt waits for it on this kind of device; set Config.Sharing to ShareNever")
+		}
+	})
+}
+
+func (t target) checkWindows(ctx context.Context) (string, error) {
+	// A refused access ends the connection, so each takes a pair of its own.
+	offered := true
+	refuses := func(offset uint64, revoke bool) (refused bool, err error) {
+		_, err = t.withPair(ctx, false, func(p *pair) (_ string, err error) {
+			if offered = p.attr.Windows; offered {
+				refused, err = p.windowRefuses(ctx, offset, revoke)
+			}
+			return "", err
+		})
+		return refused, err
+	}
+	switch refused, err := refuses(0, true); {
+	case err != nil:
+		return "", err
+	case !offered:
+		return "not available; xprt registers memory for each transfer instead", nil
+	case !refused:
+		return "", errors.New("a window's key still worked after it was invalidated")
+	}
+	bounded, err := refuses(windowSize, false)
+	if !bounded {
+		return "bind and invalidate work, but a window's key reaches its whole region", err
+	}
+	return "bind and invalidate work, and bounds are enforced", err
+}
+
+const windowSize = 64
+
+// windowRefuses binds a window and reads through it. It then reports whether a read at offset is
+// refused, if asked after revoking the window.
+func (p *pair) windowRefuses(ctx context.Context, offset uint64, revoke bool) (bool, error) {
+	s := &p.server
+	w, err := s.pd.(verbs.WindowAllocator).AllocWindow()
+	if err != nil {
+		return false, err
+	}
+	p.windows = append(p.windows, w)
+	key, shown := w.RKey()^1, s.mr.Bytes()[:windowSize]
+	_, _ = rand.Read(shown) // never fails
+	bind := &verbs.Bind{Window: w, Region: s.mr, Access: verbs.AccessRemoteRead}
+	if err := p.run(ctx, s, verbs.SendWR{Op: verbs.OpBind, Bind: bind, Buf: shown, RKey: key}); err != nil {
+		return false, fmt.Errorf("bind a window: %w", err)
+	}
+	read := verbs.SendWR{Op: verbs.OpRead, Buf: p.client.mr.Bytes()[:windowSize], RemoteAddr: s.mr.Addr(), RKey: key}
+	if err := p.run(ctx, &p.client, read); err != nil {
+		return false, fmt.Errorf("read through a window: %w", err)
+	}
+	if !bytes.Equal(read.Buf, shown) {
+		return false, errors.New("a read through a window returned other bytes")
+	}
+	if revoke {
+		if err := p.run(ctx, s, verbs.SendWR{Op: verbs.OpInvalidate, RKey: key}); err != nil {
+			return false, fmt.Errorf("invalidate a window: %w", err)
+		}
+	}
+	read.RemoteAddr += offset
+	if err = p.run(ctx, &p.client, read); errors.As(err, new(statusError)) {
+		return true, nil
+	}
+	return false, err
+}
