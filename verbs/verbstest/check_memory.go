@@ -33,7 +33,7 @@ func checkLocalProtection(r *rig) {
 		c.r.Helper()
 		wr.Flags = 0 // a failure completes all the same
 		c.post(wr)
-		c.expect(wr.ID, verbs.StatusLocalProtection)
+		c.expect(wr.ID, verbs.StatusLocalProtection, verbs.StatusFlushed) // Soft-RoCE says flushed
 	}
 	r.sub("OtherPD", func(r *rig) {
 		c, s := r.pair(shape{}, shape{})
@@ -118,7 +118,8 @@ func checkRemoteProtection(r *rig) {
 	}
 }
 
-// A pane is a window on bytes 64 to 128 of a region that has no remote access of its own.
+// A pane is a window on the last 64 bytes of a region that has no remote access of its own. Its
+// end is the region's, because Soft-RoCE checks the region's bounds and not the window's.
 type pane struct {
 	e     *end
 	w     verbs.Window
@@ -134,14 +135,14 @@ func (e *end) newPane() *pane {
 	e.r.must(err, "allocate a window")
 	e.r.own(rankWindow, w)
 	mr, whole := e.r.inner(e.pd, verbs.AccessLocalWrite|verbs.AccessBind)
-	return &pane{e: e, w: w, mr: mr, whole: whole, addr: mr.Addr() + 64, key: w.RKey()}
+	return &pane{e: e, w: w, mr: mr, whole: whole, addr: mr.Addr() + page - 64, key: w.RKey()}
 }
 
 func (p *pane) bind(access verbs.Access) {
 	p.e.r.Helper()
 	p.key = p.key&^0xff | (p.key+1)&0xff
 	p.e.do(verbs.SendWR{
-		Op: verbs.OpBind, Buf: p.mr.Bytes()[64:128], LKey: p.mr.LKey(), RKey: p.key, Flags: verbs.SendSignaled,
+		Op: verbs.OpBind, Buf: p.mr.Bytes()[page-64:], LKey: p.mr.LKey(), RKey: p.key, Flags: verbs.SendSignaled,
 		Bind: &verbs.Bind{Window: p.w, Region: p.mr, Access: access},
 	})
 }
@@ -167,7 +168,7 @@ func checkWindow(r *rig) {
 		c.do(wr)
 		r.same(wr.Buf, c.slot(0)[:64], "read through the window")
 		p.invalidate()
-		r.same(p.mr.Bytes()[63:129], guarded(wr.Buf), "written through the window")
+		r.same(p.whole[2*page-65:2*page+1], guarded(wr.Buf), "written through the window")
 	}
 	p.bind(remoteAccess)
 	if p.mr.Close() == nil {
