@@ -122,7 +122,9 @@ func (b *bed) requireWholePool(victim func() *peer) {
 		far.tell(near, "survivor")
 	}
 	require.Zero(b, buffers-len(near.buffers), "the SRQ lost buffers")
-	b.Logf("the device kept a buffer in %d of %d kills", b.audit.Stats().Recovered, kills)
+	kept, flushed := int(b.audit.Stats().Recovered), b.valve.failedShared()
+	b.Logf("in %d kills the device kept %d buffers and flushed %d", kills, kept, flushed)
+	require.Positive(b, kept+flushed, "no link died in mid-message")
 }
 
 // outsider connects an unaudited link to a new link on the SRQ.

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/goxprt/xprt/internal/epoch"
 	"github.com/goxprt/xprt/verbs"
 )
 
@@ -54,6 +55,18 @@ func (v *valve) shownOf(qp uint32) []verbs.WC {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	return slices.DeleteFunc(slices.Clone(v.shown), func(wc verbs.WC) bool { return wc.QP != qp })
+}
+
+// failedShared counts the SRQ receives that completed with an error.
+func (v *valve) failedShared() (n int) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	for _, wc := range v.shown {
+		if kind, _, _ := epoch.Split(wc.ID); kind == epoch.SharedRecv && wc.Status != verbs.StatusOK {
+			n++
+		}
+	}
+	return n
 }
 
 func (v *valve) Resolve(ctx context.Context, addr string, opt verbs.PathOptions) (verbs.Endpoint, error) {
