@@ -38,7 +38,8 @@ func TestCloseWaitsForEveryReader(t *testing.T) {
 		for epoch := range uint32(3) {
 			g.Reopen(epoch)
 			g.wake() // as the last reader of the epoch before may have left it
-			require.True(t, g.Enter(epoch) && g.Enter(epoch))
+			require.True(t, g.Enter(epoch))
+			require.True(t, g.Enter(epoch))
 			closed := make(chan error, 1)
 			go func() { closed <- g.Close(t.Context()) }()
 			for range 2 {

@@ -136,8 +136,8 @@ func (b *bed) park(match func(verbstest.Call) bool) *trap {
 }
 
 // before runs f just before the next matching call.
-func (b *bed) before(match func(verbstest.Call) bool, f func()) *trap {
-	return b.on(match, func(tr *trap) error { tr.release(); f(); return nil })
+func (b *bed) before(match func(verbstest.Call) bool, f func()) {
+	b.on(match, func(tr *trap) error { tr.release(); f(); return nil })
 }
 
 func (b *bed) hook(c verbstest.Call) error {

@@ -42,7 +42,7 @@ type Auditor struct {
 
 // Counts are numbers of verbs objects.
 type Counts struct {
-	Listeners, Endpoints, PDs, CQs, QPs, SRQs, MRs, Windows int64
+	Listeners, Endpoints, PDs, CQs, QPs, SRQs, MRs, Windows int64 //nolint:revive // the plural of QP
 
 	Bytes int64 // registered
 }

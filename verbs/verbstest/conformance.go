@@ -14,8 +14,8 @@ import (
 // parallel with other tests.
 func Conformance(t *testing.T, p verbs.Provider, listenAddr string) {
 	var attr verbs.DeviceAttr
-	run := func(name string, check func(*rig)) bool {
-		return t.Run(name, func(t *testing.T) { check(newRig(t, p, listenAddr, attr)) })
+	run := func(name string, check func(*rig)) {
+		t.Run(name, func(t *testing.T) { check(newRig(t, p, listenAddr, attr)) })
 	}
 	// Outside a subtest, so that a -run pattern cannot leave it out.
 	probe := newRig(t, p, listenAddr, attr)
