@@ -72,9 +72,11 @@ func newBed(t *testing.T, device verbs.Provider, addr string, cfg Config) *bed {
 	require.NoError(t, err)
 	t.Cleanup(func() {
 		b.valve.open()
+		b.mu.Lock()
 		for _, tr := range b.traps {
 			tr.release()
 		}
+		b.mu.Unlock()
 		for _, p := range b.peers {
 			p.Fail(errTest)
 		}
