@@ -318,3 +318,19 @@ func BenchmarkConnect(b *testing.B) {
 		})
 	}
 }
+
+// BenchmarkIdleQueues shows in B/op what the largest CQ and SRQ and a QP cost before they are used.
+func BenchmarkIdleQueues(b *testing.B) {
+	ep := must(soft.Mem().Resolve(b.Context(), "", verbs.PathOptions{}))
+	defer ep.Close()
+	dev := ep.Device()
+	pd := must(dev.AllocPD())
+	defer pd.Close()
+	b.ReportAllocs()
+	for b.Loop() {
+		ep := must(soft.Mem().Resolve(b.Context(), "", verbs.PathOptions{}))
+		cq, srq := must(dev.CreateCQ(dev.Attr().MaxCQE)), must(pd.CreateSRQ(dev.Attr().MaxSRQWR))
+		qp := must(ep.CreateQP(pd, verbs.QPConfig{CQ: cq, SRQ: srq, SendDepth: dev.Attr().MaxQPWR}))
+		_, _, _, _ = qp.Close(), ep.Close(), srq.Close(), cq.Close()
+	}
+}

@@ -85,35 +85,41 @@ func (d *device) CreateCQ(size int) (verbs.CQ, error) {
 	return c, nil
 }
 
-// add queues a completion, and notifies if that was asked for.
-func (c *cq) add(e completion) {
+// add queues a completion of q, and notifies if that was asked for. It takes the fields one by one,
+// since copying a struct that was just written stalls the processor.
+func (c *cq) add(q *qp, id uint64, status verbs.Status, length, upto uint32, recv bool) {
 	t := &c.dev.traits
+	var vendor uint32
 	if t.Garbage {
-		junk := uint32(e.wc.ID*0x9e3779b97f4a7c15>>32) | 1<<30
-		e.wc.Vendor = junk
-		if !e.recv || e.wc.Status != verbs.StatusOK {
-			e.wc.Len = junk
+		vendor = uint32(id*0x9e3779b97f4a7c15>>32) | 1<<30
+		if !recv || status != verbs.StatusOK {
+			length = vendor
 		}
 	}
 	c.in.mu.Lock()
-	ok := c.pushLocked(&e)
-	c.in.mu.Unlock()
-	if !ok {
+	s := c.pushLocked()
+	if s == nil {
+		c.in.mu.Unlock()
 		c.overrun()
 		return
 	}
-	silent := t.SilentFlush && e.wc.Status == verbs.StatusFlushed
+	s.wc.ID, s.wc.QP, s.wc.Len, s.wc.Vendor, s.wc.Status = id, q.num, length, vendor, status
+	s.qp, s.upto, s.recv = q, upto, recv
+	s.stamp.Store(c.in.tail)
+	c.in.mu.Unlock()
+	silent := t.SilentFlush && status == verbs.StatusFlushed
 	if c.armed.Load() && !silent && c.armed.Swap(false) {
 		c.wake()
 	}
 }
 
-func (c *cq) pushLocked(e *completion) bool {
+// pushLocked returns the next slot, to be filled and stamped with in.tail, or nil if the queue is full.
+func (c *cq) pushLocked() *cqSlot {
 	in := &c.in
 	if room := uint64(len(in.ring.slots)); in.tail-in.head >= min(room, c.size) {
 		in.head = c.out.head.Load()
 		if in.tail-in.head >= c.size {
-			return false
+			return nil
 		}
 		if in.tail-max(in.head, in.ring.start) >= room {
 			next := &cqRing{slots: make([]cqSlot, 2*room), start: in.tail}
@@ -121,25 +127,20 @@ func (c *cq) pushLocked(e *completion) bool {
 			in.ring = next
 		}
 	}
-	s := in.ring.slot(in.tail)
 	in.tail++
-	s.completion = *e
-	s.stamp.Store(in.tail)
-	return true
+	return in.ring.slot(in.tail - 1)
 }
 
-// popLocked needs out.mu.
-func (c *cq) popLocked(e *completion) bool {
+// frontLocked returns the oldest slot, which is valid until out.head moves, or nil. It needs out.mu.
+func (c *cq) frontLocked() *cqSlot {
 	head := c.out.head.Load()
 	for {
 		if s := c.out.ring.slot(head); s.stamp.Load() == head+1 {
-			*e = s.completion
-			c.out.head.Store(head + 1)
-			return true
+			return s
 		}
 		next := c.out.ring.next.Load()
 		if next == nil || next.start != head {
-			return false
+			return nil
 		}
 		c.out.ring = next
 	}
@@ -186,16 +187,20 @@ func (c *cq) Poll(wcs []verbs.WC) (int, error) {
 }
 
 func (c *cq) take(wcs []verbs.WC) int {
-	var e completion
 	n := 0
 	c.out.mu.Lock()
-	for n < len(wcs) && c.popLocked(&e) {
-		wcs[n] = e.wc
-		n++
-		e.qp.retire(&e)
-		if e.wc.Status == verbs.StatusFlushed && c.dev.traits.FlushOrder != FlushTogether {
+	for ; n < len(wcs); n++ {
+		s := c.frontLocked()
+		if s == nil {
+			break
+		}
+		wcs[n] = s.wc
+		q, upto, recv := s.qp, s.upto, s.recv
+		c.out.head.Inc() // first, so that a request posted into the freed slot finds room here
+		q.retire(upto, recv)
+		if wcs[n].Status == verbs.StatusFlushed && c.dev.traits.FlushOrder != FlushTogether {
 			c.out.mu.Unlock()
-			e.qp.settle() // may release the other queue's flushes
+			q.settle() // may release the other queue's flushes
 			c.out.mu.Lock()
 		}
 	}
@@ -245,10 +250,12 @@ func (c *cq) leave(q *qp) {
 	}
 	if c.dev.traits.PurgeOnClose {
 		c.in.mu.Lock()
-		var e completion
 		for range c.in.tail - c.out.head.Load() {
-			if c.popLocked(&e) && e.qp != q {
-				c.pushLocked(&e)
+			e := c.frontLocked().completion
+			if c.out.head.Inc(); e.qp != q {
+				s := c.pushLocked()
+				s.completion = e
+				s.stamp.Store(c.in.tail)
 			}
 		}
 		c.in.mu.Unlock()

@@ -243,7 +243,7 @@ func (p *poller) adopt(conn *net.TCPConn, l *tcpLink) (socket, error) {
 	p.recountLocked()
 	p.members.mu.Unlock()
 	if err := s.register(unix.EPOLL_CTL_ADD, true, false); err != nil {
-		s.close(true)
+		s.close(endReset)
 		return nil, os.NewSyscallError("epoll_ctl", err)
 	}
 	return s, nil

@@ -161,12 +161,12 @@ func (q *qp) raise(e verbs.Event) {
 }
 
 // retire frees the slots of a completion that was just polled.
-func (q *qp) retire(e *completion) {
+func (q *qp) retire(upto uint32, recv bool) {
 	switch {
-	case !e.recv:
-		q.polled.sends.Store(e.upto)
+	case !recv:
+		q.polled.sends.Store(upto)
 	case q.srq == nil:
-		q.polled.recvs.Store(e.upto)
+		q.polled.recvs.Store(upto)
 	case !q.polled.gone:
 		q.polled.recvs.Inc()
 		q.srq.retired.Inc()

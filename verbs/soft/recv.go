@@ -58,7 +58,8 @@ func queueRecvs(wqes *ring[recvWQE], wrs []verbs.RecvWR, room uint32) (int, erro
 		case len(wr.Buf) == 0:
 			return i, errRecvEmpty
 		}
-		*wqes.push() = recvWQE{id: wr.ID, buf: wr.Buf, lkey: wr.LKey}
+		e := wqes.push()
+		e.id, e.buf, e.lkey = wr.ID, wr.Buf, wr.LKey
 	}
 	return len(wrs), nil
 }
@@ -133,9 +134,9 @@ func (q *qp) pinRecvLocked(e *recvWQE) *grant {
 // completeRecvLocked ends the oldest receive.
 func (q *qp) completeRecvLocked(status verbs.Status, n int) {
 	rq := &q.rq
-	wc := verbs.WC{ID: rq.wqes.at(0).id, QP: q.num, Len: uint32(n), Status: status}
+	id := rq.wqes.at(0).id
 	rq.wqes.pop()
-	q.cq.add(completion{wc: wc, qp: q, upto: rq.posted - rq.wqes.n, recv: true})
+	q.cq.add(q, id, status, uint32(n), rq.posted-rq.wqes.n, true)
 }
 
 func (q *qp) failRecvLocked(status verbs.Status) {

@@ -150,7 +150,7 @@ func (q *qp) completeSendLocked(status verbs.Status) {
 	sq.wqes.pop()
 	sq.sent = max(sq.sent-1, 0)
 	if status != verbs.StatusOK || e.flags&verbs.SendSignaled != 0 {
-		q.cq.add(completion{wc: verbs.WC{ID: e.id, QP: q.num, Status: status}, qp: q, upto: sq.posted - sq.wqes.n})
+		q.cq.add(q, e.id, status, 0, sq.posted-sq.wqes.n, false)
 	}
 }
 

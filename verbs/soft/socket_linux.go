@@ -92,9 +92,9 @@ func (s *rawSocket) want(read, write bool) {
 
 func (s *rawSocket) closeWrite() { _ = unix.Shutdown(s.fd, unix.SHUT_WR) }
 
-func (s *rawSocket) close(peerEnded bool) {
+func (s *rawSocket) close(how ending) {
 	s.poller.forget(s)
-	reset := peerEnded
+	reset := how == endReset
 	if !reset {
 		// A reset loses nothing once all is acknowledged, and avoids TIME_WAIT behind a proxy too.
 		unacked, err := unix.IoctlGetInt(s.fd, unix.SIOCOUTQ)

@@ -1,7 +1,9 @@
 package soft
 
 import (
+	"errors"
 	"net"
+	"os"
 	"sync"
 	"time"
 )
@@ -14,8 +16,11 @@ const (
 
 var (
 	stages   = sync.Pool{New: func() any { return new([stageSize]byte) }}
-	outboxes = sync.Pool{New: func() any { return new([pumpLimit]byte) }}
+	outboxes = sync.Pool{New: func() any { return new(outbox) }}
 )
+
+// An outbox always has room for a frameClose.
+type outbox [pumpLimit + shortHeader]byte
 
 // A pumpedSocket is the portable socket. Its two goroutines make the blocking calls, on buffers of
 // their own, so that registered memory is never lent to a call that may stall. They end with the
@@ -29,13 +34,14 @@ type pumpedSocket struct {
 	canWrite  sync.Cond
 	in        []byte // read, and not yet taken
 	eof       bool
-	out       *[pumpLimit]byte // nil while there is nothing to write
+	out       *outbox // nil while there is nothing to write
 	outLen    int
 	broken    bool
 	wantRead  bool
 	wantWrite bool
 	finishing bool // no more writes will come
 	closed    bool
+	asking    bool // closed, and waiting for the peer to hang up
 }
 
 func newPumpedSocket(conn *net.TCPConn, l *tcpLink) *pumpedSocket {
@@ -57,14 +63,21 @@ func (s *pumpedSocket) readLoop() {
 		}
 		n, err := s.conn.Read(buf)
 		full = n >= pumpIdle
+		if err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
+			_ = s.conn.SetLinger(0) // the peer has ended it, so the close is to be a reset
+		}
 		open = s.deliver(buf[:n], err != nil) && err == nil
 		if large != nil {
 			stages.Put(large)
 		}
 	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.asking = false
+	s.canWrite.Signal()
 }
 
-// deliver has the link take b, and reports whether the socket is still open.
+// deliver has the link take b, and reports whether to read on.
 func (s *pumpedSocket) deliver(b []byte, eof bool) bool {
 	stage := stages.Get().(*[stageSize]byte)
 	defer stages.Put(stage)
@@ -72,16 +85,15 @@ func (s *pumpedSocket) deliver(b []byte, eof bool) bool {
 	defer s.mu.Unlock()
 	s.in, s.eof = b, eof
 	for !s.closed && (len(s.in) > 0 || eof) {
-		if !s.wantRead && !eof {
-			s.canRead.Wait()
-			continue
-		}
 		s.mu.Unlock()
 		s.link.readable(stage[:], eof)
 		s.mu.Lock()
+		if len(s.in) > 0 && !eof && !s.wantRead && !s.closed {
+			s.canRead.Wait()
+		}
 	}
 	s.in = nil
-	return !s.closed
+	return !s.closed || s.asking
 }
 
 func (s *pumpedSocket) read(a, b []byte) (int, bool) {
@@ -100,11 +112,11 @@ func (s *pumpedSocket) write(v *vector) int {
 		return 0
 	}
 	if s.out == nil {
-		s.out = outboxes.Get().(*[pumpLimit]byte)
+		s.out = outboxes.Get().(*outbox)
 	}
 	before := s.outLen
 	for _, b := range v.bufs {
-		s.outLen += copy(s.out[s.outLen:], b)
+		s.outLen += copy(s.out[s.outLen:pumpLimit], b)
 	}
 	s.canWrite.Signal()
 	return s.outLen - before
@@ -134,7 +146,7 @@ func (s *pumpedSocket) writeLoop() {
 	if !s.closed {
 		_ = s.conn.CloseWrite()
 	}
-	for !s.closed {
+	for !s.closed || s.asking {
 		s.canWrite.Wait()
 	}
 	s.mu.Unlock()
@@ -156,15 +168,23 @@ func (s *pumpedSocket) closeWrite() {
 	s.canWrite.Signal()
 }
 
-func (s *pumpedSocket) close(peerEnded bool) {
+// close cannot learn whether all was acknowledged, as a reset would need. So where it may, it asks
+// the peer to close first, and reads on until that has happened.
+func (s *pumpedSocket) close(how ending) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.finishing, s.closed = true, true
-	if peerEnded {
+	_ = s.conn.SetDeadline(time.Now().Add(pumpLinger))
+	switch {
+	case how == endReset || s.eof:
 		abort(s.conn)
-	} else {
-		_ = s.conn.SetWriteDeadline(time.Now().Add(pumpLinger))
+	case how == endAsking && !s.finishing:
+		if s.out == nil {
+			s.out = outboxes.Get().(*outbox)
+		}
+		s.outLen = len((&header{kind: frameClose}).append(s.out[:s.outLen]))
+		s.asking = true
 	}
+	s.finishing, s.closed = true, true
 	s.canRead.Signal()
 	s.canWrite.Signal()
 }

@@ -26,6 +26,7 @@ const (
 	kindRead
 	kindResponse
 	kindTerminate
+	kindClose
 )
 
 func frame(kind byte, length int, payload string) []byte {
@@ -305,6 +306,28 @@ func TestCloseDeliversWhatWasSent(t *testing.T) {
 		e.close()
 		require.Equal(t, 32+size, len(peer.rest()))
 	})
+}
+
+func TestCloseFrame(t *testing.T) {
+	onTCP(t, func(t *testing.T, mk newProvider) {
+		peer, e := rawPair(t, mk(soft.Personality{}), shape{})
+		peer.write(frame(kindClose, 0, ""))
+		require.Empty(t, peer.rest())
+		e.await(verbs.EventDisconnected)
+		require.False(t, e.events[verbs.EventQPError].Load())
+	})
+
+	got := make(chan []byte, 1)
+	addr := plainServer(t, func(c net.Conn) {
+		must(io.ReadFull(c, make([]byte, len("XPRT/1 connect 00000000\r\n\r\n"))))
+		must(io.WriteString(c, "XPRT/1 accept 00000000\r\n\r\n"))
+		got <- rawPeer{t, c.(*net.TCPConn)}.read(16)
+	})
+	e := resolve(t, soft.NewPumpedTCP(soft.Personality{}), addr, shape{})
+	require.NoError(t, <-e.connect(verbs.ConnParams{}))
+	e.send(1, nil)
+	e.close()
+	require.Equal(t, slices.Concat(frame(kindSend, 0, ""), frame(kindClose, 0, "")), <-got)
 }
 
 // FuzzStream sends bytes to a live queue pair, whose memory has a guard on either side.

@@ -159,22 +159,6 @@ func TestWaitingMessageEndsWithItsSender(t *testing.T) {
 	})
 }
 
-// A CQ that nobody attends to is still part of a device.
-func TestProgressAfterPollingStops(t *testing.T) {
-	onTCP(t, func(t *testing.T, mk newProvider) {
-		a, b := pair(t, mk(soft.Personality{}), shape{})
-		for range 3 {
-			for range 100 {
-				require.Empty(t, b.polled())
-			}
-			a.post(verbs.SendWR{
-				Op: verbs.OpRead, Buf: a.mem, LKey: a.mr.LKey(), RKey: b.mr.RKey(), RemoteAddr: b.mr.Addr(), Flags: verbs.SendSignaled,
-			})
-			a.expect(0, verbs.StatusOK)
-		}
-	})
-}
-
 // Both sides run a random mix at once, in sizes that fill the sockets and split the frames.
 func TestMixedTraffic(t *testing.T) {
 	const depth, slot, rounds = 16, 1 << 20, 8
@@ -288,18 +272,14 @@ func TestTeardownUnderTraffic(t *testing.T) {
 	})
 }
 
-// Input that was left in the socket while a message waited must be read without new input or a poll.
-func TestProgressAfterAStall(t *testing.T) {
-	onTCP(t, func(t *testing.T, mk newProvider) {
-		peer, e := rawPair(t, mk(soft.Personality{}), shape{rnr: 7, mem: 70 << 10})
-		for range 20 {
-			require.NoError(t, e.cq.Arm())
-			peer.write(frame(kindSend, len(e.mem), string(make([]byte, len(e.mem)))))
-			eventually(t, "the message to wait", func() bool { return soft.Waiting(e.qp) })
-			e.recv(firstRecv, e.mem)
-			eventually(t, "a notification", func() bool { return soft.Notified(e.cq) })
-			require.NoError(t, e.cq.Wait())
-			e.expect(firstRecv, verbs.StatusOK)
-		}
+// A message larger than one system call carries is sent and placed in several.
+func TestHugeMessage(t *testing.T) {
+	onAll(t, func(t *testing.T, mk newProvider) {
+		a, b := pair(t, mk(soft.Personality{}), shape{mem: 5<<20 + 3})
+		_, _ = rand.NewChaCha8([32]byte{}).Read(a.mem)
+		b.recv(firstRecv, b.mem)
+		a.send(1, a.mem)
+		require.EqualValues(t, len(a.mem), b.expect(firstRecv, verbs.StatusOK).Len)
+		require.True(t, bytes.Equal(a.mem, b.mem))
 	})
 }

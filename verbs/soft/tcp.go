@@ -34,6 +34,7 @@ func (p *tcpProvider) Resolve(ctx context.Context, addr string, opt verbs.PathOp
 	local := net.TCPAddrFromAddrPort(netip.AddrPortFrom(opt.Source, 0))
 	return &tcpEndpoint{
 		endpoint: endpoint{dev: p.dev, local: local, remote: net.TCPAddrFromAddrPort(to)},
+		link:     tcpLink{dialer: true},
 		path:     opt,
 	}, nil
 }
@@ -112,7 +113,7 @@ func (e *tcpEndpoint) dial(ctx context.Context, p verbs.ConnParams) (*net.TCPCon
 	// Not DialTCP, which always binds, and so takes a port for all destinations.
 	c, err := d.DialContext(ctx, "tcp", e.remote.String())
 	if err != nil {
-		if _, timed := ctx.Deadline(); timed && errors.Is(err, context.DeadlineExceeded) {
+		if deadline, ok := ctx.Deadline(); ok && !time.Now().Before(deadline) {
 			<-ctx.Done() // the socket's deadline can pass a moment before the context's
 		}
 		if ctx.Err() != nil {

@@ -18,7 +18,7 @@ type vector struct {
 
 type batchFrame struct {
 	kind frameKind
-	size int // bytes of it in the batch
+	size int // bytes of it left to write
 }
 
 // A batch gathers frames for one write. Headers and small payloads run together in its scratch
@@ -82,9 +82,10 @@ func (b *batch) add(h *header, payload []byte, g *grant, skip int) {
 		return
 	}
 	b.seal()
-	b.vec.bufs = append(b.vec.bufs, payload)
+	later := max(len(payload)-batchBytes, 0) // if any, the batch is full
+	b.vec.bufs = append(b.vec.bufs, payload[:len(payload)-later])
 	b.pins = append(b.pins, g)
-	b.size += size
+	b.size += size - later
 }
 
 // seal returns all that was added.

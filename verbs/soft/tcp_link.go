@@ -17,17 +17,25 @@ type socket interface {
 	// want says which calls the link is waiting for. The peer's hang-up counts as readable always.
 	want(read, write bool)
 	closeWrite()
-	// close ends the connection: with a reset if the peer has ended it, so that neither side is left
-	// in TIME_WAIT, and otherwise after what was written.
-	close(peerEnded bool)
+	close(how ending)
 }
+
+// An ending is a way to close a socket.
+type ending uint8
+
+const (
+	endReset   ending = iota // the peer has ended it; a reset leaves neither side in TIME_WAIT
+	endOrderly               // what was written is still to arrive
+	endAsking                // likewise, and a frameClose may be added for the peer to close first
+)
 
 // A tcpLink carries a queue pair's traffic as frames on a socket.
 type tcpLink struct {
-	q    *qp
-	sock socket // changed under both locks; nil before the start and after the end
-	tx   transmitter
-	rx   receiver
+	q      *qp
+	sock   socket // changed under both locks; nil before the start and after the end
+	dialer bool
+	tx     transmitter
+	rx     receiver
 }
 
 // start takes over conn, even if it fails.
@@ -55,7 +63,14 @@ func (l *tcpLink) endLocked(peerEnded bool) {
 	if l.sock == nil {
 		return
 	}
-	l.sock.close(peerEnded)
+	switch {
+	case peerEnded:
+		l.sock.close(endReset)
+	case l.dialer && l.tx.offset == 0: // TIME_WAIT costs only a dialer a port
+		l.sock.close(endAsking)
+	default:
+		l.sock.close(endOrderly)
+	}
 	l.sock = nil
 	l.rx = receiver{}
 	l.q.rq.stopWaitingLocked()

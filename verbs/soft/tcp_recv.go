@@ -1,10 +1,6 @@
 package soft
 
-import (
-	"bytes"
-
-	"github.com/goxprt/xprt/verbs"
-)
+import "github.com/goxprt/xprt/verbs"
 
 const (
 	stageSize   = 64 << 10
@@ -25,7 +21,7 @@ type receiver struct {
 	partial [paddedHeader]byte
 	have    int    // bytes in partial
 	stalled bool   // frame waits for a receive; changed under both locks
-	held    []byte // what was read beyond its header
+	held    []byte // what was read beyond its header, at most stageSize
 }
 
 // readable reads and places what has arrived, with stage as scratch space. Unless hungUp, it takes
@@ -38,7 +34,7 @@ func (l *tcpLink) readable(stage []byte, hungUp bool) (more bool) {
 	}
 	got := 0
 	for more = true; more && got < readBudget; {
-		if l.sock == nil || l.rx.stalled {
+		if l.sock == nil || len(l.rx.held) >= stageSize {
 			more = false
 			break
 		}
@@ -55,12 +51,15 @@ func (l *tcpLink) readLocked(stage []byte) (n int, filled bool) {
 	rx := &l.rx
 	var g *grant
 	var direct []byte
-	if rx.bulk {
+	if rx.stalled { // reading on a little lets a pumpedSocket come to the end of the stream
+		stage = stage[:stageSize-len(rx.held)]
+	} else if rx.bulk {
 		stage = stage[:lookAhead]
 		if rx.open && !l.q.failed.Load() {
 			if g, direct = l.pinPayloadLocked(); g == nil {
 				return 0, false
 			}
+			direct = direct[:min(len(direct), readBudget)]
 		}
 	}
 	n, ok := l.sock.read(direct, stage)
@@ -86,7 +85,7 @@ func (l *tcpLink) consumeLocked(b []byte) {
 		case q.failed.Load():
 			l.refuseLocked(verbs.StatusRetryExceeded)
 		case rx.stalled:
-			rx.held, b = bytes.Clone(b), nil
+			rx.held, b = append(rx.held, b...), nil
 		case rx.open:
 			if g, mem := l.pinPayloadLocked(); g != nil {
 				n := copy(mem, b)
@@ -151,6 +150,9 @@ func (l *tcpLink) beginLocked() {
 			q.failSendLocked(terminateCodes[rx.frame.code])
 		}
 		q.sq.mu.Unlock()
+		l.hangUpLocked()
+		return
+	case frameClose:
 		l.hangUpLocked()
 		return
 	}

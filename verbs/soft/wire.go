@@ -111,6 +111,7 @@ const (
 	frameRead
 	frameResponse
 	frameTerminate
+	frameClose
 )
 
 const (
@@ -185,6 +186,8 @@ func (h *header) parse(b []byte) int {
 		ok = ok && h.code == 0 && h.length > 0
 	case frameTerminate:
 		ok = ok && int(h.code) < len(terminateCodes) && h.length == 0
+	case frameClose:
+		ok = ok && h.code == 0 && h.length == 0
 	default:
 		ok = false
 	}

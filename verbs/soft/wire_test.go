@@ -46,8 +46,8 @@ func FuzzGreeting(f *testing.F) {
 }
 
 func FuzzHeader(f *testing.F) {
-	for kind := range frameTerminate + 2 {
-		f.Add((&header{kind: kind, length: uint32(frameTerminate - kind), rkey: 2, addr: 3}).append(nil))
+	for kind := range frameClose + 2 {
+		f.Add((&header{kind: kind, length: uint32(frameClose-kind) &^ 1, rkey: 2, addr: 3}).append(nil))
 	}
 	f.Fuzz(func(t *testing.T, b []byte) {
 		var h header
