@@ -85,6 +85,16 @@ func newDomain(s *Set, dev verbs.Device) (*Domain, error) {
 // Hold adds a hold to a domain that is held.
 func (d *Domain) Hold() { d.holds.Inc() }
 
+// TryHold adds a hold, unless the domain has been freed.
+func (d *Domain) TryHold() bool {
+	for n := d.holds.Load(); n > 0; n = d.holds.Load() {
+		if d.holds.CompareAndSwap(n, n+1) {
+			return true
+		}
+	}
+	return false
+}
+
 // Release ends a hold. The last frees the domain, so it is not for handlers or Trim.
 func (d *Domain) Release() {
 	if d.holds.Dec() == 0 {

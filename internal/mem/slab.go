@@ -6,7 +6,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"syscall"
+	"unsafe"
 
 	"go.uber.org/atomic"
 
@@ -24,20 +26,20 @@ type Source struct {
 	Budget *Budget // nil if the device pins nothing
 }
 
-// A Slab is a mapping with its registration.
+// A Slab is a registration, with the mapping beneath it unless that is the caller's.
 type Slab struct {
 	verbs.MR
 	budget *Budget
+	charge int
+	mapped bool
 }
 
 // New returns a slab of size bytes, or fails at once if the budget has no room.
 func (s Source) New(size int, access verbs.Access) (*Slab, error) {
-	if s.Budget != nil {
-		if err := s.Budget.Take(size); err != nil {
-			return nil, err
-		}
+	if err := s.take(size); err != nil {
+		return nil, err
 	}
-	return s.register(size, access)
+	return s.mapAndRegister(size, access)
 }
 
 // Wait is New, but waits for room in the budget.
@@ -47,32 +49,63 @@ func (s Source) Wait(ctx context.Context, size int, access verbs.Access) (*Slab,
 			return nil, err
 		}
 	}
-	return s.register(size, access)
+	return s.mapAndRegister(size, access)
 }
 
-// register owns the charge for size, and returns it on failure.
-func (s Source) register(size int, access verbs.Access) (*Slab, error) {
-	buf, err := Map(size)
-	if err == nil {
-		var mr verbs.MR
-		if mr, err = s.PD.Register(buf, access); err == nil {
-			registered.Add(int64(size))
-			return &Slab{MR: mr, budget: s.Budget}, nil
-		}
-		err = errors.Join(fmt.Errorf("register %d bytes: %w", size, err), Unmap(buf))
+// Register is New for the caller's memory, which must stay in place until the slab is closed.
+func (s Source) Register(buf []byte, access verbs.Access) (*Slab, error) {
+	// Every page that buf touches is pinned.
+	charge := len(buf) + int(uintptr(unsafe.Pointer(unsafe.SliceData(buf)))%uintptr(os.Getpagesize()))
+	if err := s.take(charge); err != nil {
+		return nil, err
 	}
+	return s.register(buf, charge, access)
+}
+
+func (s Source) take(charge int) error {
+	if s.Budget == nil {
+		return nil
+	}
+	return s.Budget.Take(charge)
+}
+
+// mapAndRegister owns the charge for size, and returns it on failure.
+func (s Source) mapAndRegister(size int, access verbs.Access) (*Slab, error) {
+	buf, err := Map(size)
+	if err != nil {
+		if s.Budget != nil {
+			s.Budget.Release(size)
+		}
+		return nil, err
+	}
+	slab, err := s.register(buf, size, access)
+	if err != nil {
+		return nil, errors.Join(err, Unmap(buf))
+	}
+	slab.mapped = true
+	return slab, nil
+}
+
+// register owns the charge, and returns it on failure.
+func (s Source) register(buf []byte, charge int, access verbs.Access) (*Slab, error) {
+	mr, err := s.PD.Register(buf, access)
+	if err == nil {
+		registered.Add(int64(len(buf)))
+		return &Slab{MR: mr, budget: s.Budget, charge: charge}, nil
+	}
+	err = fmt.Errorf("register %d bytes: %w", len(buf), err)
 	if s.Budget != nil {
-		s.Budget.Release(size)
-		if errors.Is(err, syscall.ENOMEM) && s.Budget.Limit() != Unlimited {
+		s.Budget.Release(charge)
+		if limit := s.Budget.Limit(); errors.Is(err, syscall.ENOMEM) && limit != Unlimited {
 			// The kernel also counts queue rings, and memory pinned by other libraries.
-			err = fmt.Errorf("%w: %w", limitError(Pages(size), s.Budget.Limit(), s.Budget.Limit()), err)
+			err = fmt.Errorf("%w: %w", limitError(Pages(charge), limit, limit), err)
 		}
 	}
 	return nil, err
 }
 
-// Close deregisters and unmaps the slab. If the device keeps the registration, the memory stays
-// mapped and charged, and Close may be called again.
+// Close deregisters the slab and unmaps its own memory. If the device keeps the registration, the
+// memory stays mapped and charged, and Close may be called again.
 func (s *Slab) Close() error {
 	buf := s.Bytes()
 	if err := s.MR.Close(); err != nil {
@@ -80,7 +113,10 @@ func (s *Slab) Close() error {
 	}
 	registered.Sub(int64(len(buf)))
 	if s.budget != nil {
-		s.budget.Release(len(buf))
+		s.budget.Release(s.charge)
+	}
+	if !s.mapped {
+		return nil
 	}
 	return Unmap(buf)
 }

@@ -277,7 +277,6 @@ func (d *dialer) commit(ctx context.Context, g *leg) error {
 	if !s.ended {
 		commit.State = s.proto.AppendState(nil)
 	}
-	s.mu.Unlock()
 
 	// Guarded by s.mu. Whoever sets decided first settles the matter: the handler, or a time-out.
 	var result error
@@ -291,7 +290,8 @@ func (d *dialer) commit(ctx context.Context, g *leg) error {
 		g.answer.Notify()
 	}
 	g.first.Store(&confirm)
-	g.send(commit.Append(nil))
+	g.send(commit.Append(nil)) // under the lock, or the protocol could start a batch before this one ends
+	s.mu.Unlock()
 	wait, cancel := context.WithTimeout(ctx, s.cfg.HandshakeTimeout)
 	defer cancel()
 	g.answer.Wait(g.link, wait.Done())
