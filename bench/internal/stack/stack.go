@@ -1,0 +1,153 @@
+// Package stack puts xprt and its peers behind one interface, so that each is measured by the same
+// code, and runs their servers in this process, in a child or on another host.
+package stack
+
+import (
+	"context"
+	"net"
+	"strings"
+	"time"
+
+	"github.com/goxprt/xprt/bench/internal/check"
+	"github.com/goxprt/xprt/transport"
+)
+
+// MaxSize is the largest request or reply.
+const MaxSize = 16 << 20
+
+// A Stack is a way to make calls.
+type Stack struct {
+	Name string
+	// RPC says that it frames calls itself. Otherwise it is a byte stream, and its clients are
+	// Streams.
+	RPC bool
+	// Shared says that concurrent callers do best on one client. Otherwise each has its own.
+	Shared bool
+	// Resumes says that a link failure must cost no call. Otherwise a call may fail, and the next
+	// connects again.
+	Resumes bool
+
+	Listen func(Spec, Handler) (Server, error)
+	// Dial connects to a Server's URL. The path may be nil.
+	Dial func(ctx context.Context, url string, spec Spec, path *Path) (Client, error)
+}
+
+// Builtin returns the stacks that need no other module.
+func Builtin() []Stack { return []Stack{Conn(), TCP()} }
+
+// A Service is what a server does with its input.
+type Service uint8
+
+// Services. Sink and Relay are for byte streams.
+const (
+	Echo    Service = iota // answer each request with itself
+	Fixed                  // answer each with Spec.Reply bytes
+	Checked                // echo, and enter each in a check.Ledger
+	Sink                   // discard; when a read ends in Mark, answer with the count so far
+	Relay                  // copy back with io.Copy, which on a Conn holds no buffer while idle
+)
+
+// Mark asks a Sink how many bytes it has read. The answer is 8 bytes, little-endian.
+const Mark = 0xff
+
+// A Spec describes a server and its clients.
+type Spec struct {
+	Stack   string
+	Addr    string // as for transport.Listen; peers use TCP on its host
+	Service Service
+	Size    int // of a request
+	Reply   int // size of a reply
+
+	Polling    transport.Polling
+	Sharing    transport.Sharing
+	CountPolls bool // count the provider's empty polls
+}
+
+// Scheme returns the provider that the address names, or "" if it leaves the choice open.
+func (s Spec) Scheme() string {
+	if scheme, _, ok := strings.Cut(s.Addr, "://"); ok {
+		return strings.ToLower(scheme)
+	}
+	return ""
+}
+
+// ListenTCP listens on a free TCP port of the address's host, or of loopback for mem://.
+func (s Spec) ListenTCP() (net.Listener, error) {
+	host := "127.0.0.1"
+	if s.Scheme() != "mem" {
+		var err error
+		if host, _, err = net.SplitHostPort(s.Addr[strings.LastIndexByte(s.Addr, '/')+1:]); err != nil {
+			return nil, err
+		}
+	}
+	return net.Listen("tcp", net.JoinHostPort(host, "0"))
+}
+
+// A Handler returns the reply to a request: the request itself, or bytes that never change.
+type Handler func(request []byte) []byte
+
+// A Server serves a Handler.
+type Server interface {
+	URL() string
+	Counters() Counters
+	// Close ends the server and its connections.
+	Close() error
+}
+
+// A Client is a connection to a Server.
+type Client interface {
+	// Call returns the reply to a request, in buf if it likes. buf has the reply's size.
+	Call(request, buf []byte) ([]byte, error)
+	// Break kills the link, as a failure would.
+	Break()
+	Counters() Counters
+	// Close also ends the calls in progress.
+	Close() error
+}
+
+// A Stream is the Client of a byte stream.
+type Stream interface {
+	Client
+	Conn() net.Conn
+}
+
+// Counters are a client's or a server's own statistics.
+type Counters struct {
+	Provider      string        `json:"provider"`
+	Reconnects    uint64        `json:"reconnects"`
+	DialAttempts  uint64        `json:"dial_attempts"`
+	ReplayedBytes uint64        `json:"replayed_bytes"`
+	DrainTime     time.Duration `json:"drain_time_ns"`
+	DrainTimeouts uint64        `json:"drain_timeouts"`
+}
+
+// Plus returns the sum of c and o.
+func (c Counters) Plus(o Counters) Counters {
+	return Counters{
+		max(c.Provider, o.Provider), c.Reconnects + o.Reconnects, c.DialAttempts + o.DialAttempts,
+		c.ReplayedBytes + o.ReplayedBytes, c.DrainTime + o.DrainTime, c.DrainTimeouts + o.DrainTimeouts,
+	}
+}
+
+func (s Spec) handler(ledger *check.Ledger) Handler {
+	switch s.Service {
+	case Fixed:
+		reply := Payload(s.Reply)
+		return func([]byte) []byte { return reply }
+	case Checked:
+		return func(request []byte) []byte {
+			ledger.See(request)
+			return request
+		}
+	}
+	return func(request []byte) []byte { return request }
+}
+
+// Payload returns n bytes, none of them Mark, in pages that have been written to.
+func Payload(n int) []byte {
+	p := make([]byte, n)
+	for i := range p {
+		p[i] = byte(i % 251)
+	}
+	return p
+}

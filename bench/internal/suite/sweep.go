@@ -1,0 +1,160 @@
+package suite
+
+import (
+	"flag"
+	"fmt"
+	"time"
+
+	"github.com/goxprt/xprt/bench/internal/meter"
+	"github.com/goxprt/xprt/bench/internal/stack"
+)
+
+// A sweep is a command that measures every pair of a size and a concurrency.
+type sweep struct {
+	name, operation    string
+	sizes, concurrency string // defaults
+	rpc, oneWay        bool
+}
+
+var (
+	latencySweep    = sweep{name: "latency", operation: "round trip", sizes: "64,4k,64k", concurrency: "1,16"}
+	throughputSweep = sweep{name: "throughput", operation: "write", sizes: "64,4k,64k,1M", concurrency: "1,8", oneWay: true}
+	rpcSweep        = sweep{name: "rpc", operation: "call", sizes: "64,4k,1M", concurrency: "1,64", rpc: true}
+)
+
+// A SweepReport is the result of latency, throughput or rpc.
+type SweepReport struct {
+	Conditions Conditions `json:"conditions"`
+	Rounds     int        `json:"rounds"`
+	Points     []Point    `json:"points"`
+}
+
+// A Point holds one stack's figures at one size and concurrency. Each is the median of the rounds.
+// Costs are per operation, of client and server together.
+type Point struct {
+	Stack       string `json:"stack"`
+	Provider    string `json:"provider"`
+	Size        int    `json:"size"`
+	Concurrency int    `json:"concurrency"`
+
+	PerSecond float64       `json:"per_second"`
+	MBPerSec  float64       `json:"mb_per_second"` // in one direction
+	P50       time.Duration `json:"p50_ns"`
+	P99       time.Duration `json:"p99_ns"`
+	P999      time.Duration `json:"p999_ns"`
+	Max       time.Duration `json:"max_ns"` // of all rounds
+	CPU       time.Duration `json:"cpu_ns"`
+	Allocs    float64       `json:"allocs"`
+	CgoCalls  float64       `json:"cgo_calls"`
+
+	Histogram []meter.Bar `json:"histogram"` // of all rounds
+}
+
+// A shape says which way the bytes of a call go.
+type shape func(size int) (service stack.Service, request, reply int)
+
+// token is the size of the small half of a lopsided call.
+const token = 8
+
+var shapes = map[string]shape{
+	"echo":      func(n int) (stack.Service, int, int) { return stack.Echo, n, n },
+	"arguments": func(n int) (stack.Service, int, int) { return stack.Fixed, n, token },
+	"results":   func(n int) (stack.Service, int, int) { return stack.Fixed, token, n },
+}
+
+type sweeper struct {
+	*bed
+	sweep
+	stacks         []stack.Stack
+	sizes, callers []int
+	rounds         int
+	duration       time.Duration
+	shape          shape
+}
+
+func (s sweep) define(p *Program, fs *flag.FlagSet) func() error {
+	w := &sweeper{bed: newBed(p, fs, "auto"), sweep: s, shape: shapes["echo"]}
+	w.declareStacks(&w.stacks, "", func(t stack.Stack) bool { return t.RPC == s.rpc })
+	declare(fs, &w.sizes, "size", s.sizes, "`list` of sizes", listOf(size(1, stack.MaxSize)))
+	declare(fs, &w.callers, "concurrency", s.concurrency, "`list` of numbers of callers", listOf(count(1, 10_000)))
+	declare(fs, &w.rounds, "rounds", "5", "`number` of rounds", count(1, 1000))
+	declare(fs, &w.duration, "duration", "200ms", "`time` of one round, after a warm-up of a quarter of it", span(time.Millisecond))
+	fs.BoolVar(&w.spec.CountPolls, "cgo", false, "count empty polls, and leave them out of the cgo calls")
+	if s.rpc {
+		declare(fs, &w.shape, "shape", "echo", "`what` has the size: arguments, results, or echo for both", oneOf(shapes))
+	}
+	if s.oneWay {
+		w.shape = func(n int) (stack.Service, int, int) { return stack.Sink, n, 0 }
+	}
+	return func() error { return w.run(w.measure) }
+}
+
+func (w *sweeper) measure() error {
+	report := SweepReport{Conditions: w.conditions(), Rounds: w.rounds}
+	for _, size := range w.sizes {
+		for _, callers := range w.callers {
+			w.Progress("%s: %s, concurrency %d", w.name, meter.Bytes(size), callers)
+			rounds := make([][]*round, len(w.stacks))
+			for range w.rounds {
+				for i, s := range w.stacks {
+					r, err := w.round(s, size, callers)
+					if err != nil {
+						return fmt.Errorf("%s: %w", s.Name, err)
+					}
+					rounds[i] = append(rounds[i], r)
+				}
+			}
+			for i, s := range w.stacks {
+				report.Points = append(report.Points, summarize(s.Name, size, callers, rounds[i]))
+			}
+		}
+	}
+	if w.json {
+		return WriteJSON(w.Out, report)
+	}
+	w.print(report)
+	return nil
+}
+
+func summarize(name string, size, callers int, rounds []*round) Point {
+	var all meter.Histogram
+	for _, r := range rounds {
+		all.Merge(&r.times)
+	}
+	quantile := func(q float64) time.Duration {
+		return meter.Median(rounds, func(r *round) time.Duration { return r.times.Quantile(q) })
+	}
+	cost := func(f func(meter.Work) int64) float64 {
+		return meter.Median(rounds, func(r *round) float64 { return float64(f(r.work)) / float64(r.operations) })
+	}
+	rate := meter.Median(rounds, func(r *round) float64 { return float64(r.operations) / r.elapsed.Seconds() })
+	return Point{
+		Stack: name, Provider: rounds[0].provider, Size: size, Concurrency: callers,
+		PerSecond: rate, MBPerSec: rate * float64(size) / 1e6,
+		P50: quantile(0.5), P99: quantile(0.99), P999: quantile(0.999), Max: all.Quantile(1),
+		CPU:    time.Duration(cost(func(w meter.Work) int64 { return int64(w.CPU) })),
+		Allocs: cost(func(w meter.Work) int64 { return w.Allocs }),
+		// Only the real provider's polls are cgo calls.
+		CgoCalls:  cost(func(w meter.Work) int64 { return max(w.CgoCalls-w.EmptyPolls, 0) }),
+		Histogram: all.Bars(),
+	}
+}
+
+func (w *sweeper) print(r SweepReport) {
+	fmt.Fprintf(w.Out, "%s: %v\nmedians of %d rounds; times and costs are per %s, both ends together\n\n",
+		w.name, r.Conditions, r.Rounds, w.operation)
+	rows := [][]string{{"size", "callers", "stack", "on", "per second", "MB/s", "p50", "p99", "p99.9", "max", "CPU", "allocs", "cgo"}}
+	for _, p := range r.Points {
+		rows = append(rows, []string{
+			meter.Bytes(p.Size), meter.Count(p.Concurrency), p.Stack, p.Provider,
+			meter.Number(p.PerSecond), meter.Number(p.MBPerSec),
+			meter.Time(p.P50), meter.Time(p.P99), meter.Time(p.P999), meter.Time(p.Max),
+			meter.Time(p.CPU), meter.Number(p.Allocs), meter.Number(p.CgoCalls),
+		})
+	}
+	w.table(rows)
+	for _, p := range r.Points[:len(w.stacks)] {
+		fmt.Fprintf(w.Out, "\n%s, %s, concurrency %d: time per %s\n", p.Stack, meter.Bytes(p.Size), p.Concurrency, w.operation)
+		meter.Draw(w.Out, p.Histogram)
+	}
+}

@@ -1,0 +1,16 @@
+// Command bench measures xprt: latency, throughput, RPC, reconnect storms, the cost of idle Conns,
+// and a soak of reconnects. Run it without arguments for the commands, and see
+// docs/performance.md for the method.
+package main
+
+import (
+	"os"
+
+	"github.com/goxprt/xprt/bench/internal/stack"
+	"github.com/goxprt/xprt/bench/internal/suite"
+)
+
+func main() {
+	p := suite.Program{Stacks: stack.Builtin(), Out: os.Stdout, Err: os.Stderr}
+	os.Exit(p.Main(os.Args[1:]))
+}
