@@ -16,8 +16,8 @@ import (
 //
 // The slack covers buffers that are being delivered or wait for a batched repost.
 //
-// A QP that dies in mid-message may keep its receive for good: Soft-RoCE never completes it, and
-// other devices purge the completion. The pool finds such a buffer by order. QPs take receives in
+// A QP that dies in mid-message may keep its receive for good: Soft-RoCE 6.12 never completes it,
+// and other devices purge the completion. The pool finds such a buffer by order. QPs take receives in
 // the order posted, so when one completes, every older one has been taken: it is overtaken. Each
 // QP also completes in order, so an overtaken buffer is not with a member that has completed a
 // younger one. Once that is true of every member, it was with a destroyed QP, and is free.

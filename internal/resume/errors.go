@@ -1,6 +1,7 @@
 package resume
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -32,8 +33,17 @@ func OpError(op, addr string, err error) error {
 	if inner, ok := err.(*net.OpError); ok { //nolint:errorlint // only the outermost repeats the address
 		err = inner.Err
 	}
+	if errors.Is(err, context.DeadlineExceeded) {
+		err = timeoutError{err}
+	}
 	return &net.OpError{Op: op, Net: Network, Addr: typed(addr), Err: err}
 }
+
+// timeoutError makes a wrapped time-out visible to net.OpError, which does not unwrap.
+type timeoutError struct{ error }
+
+func (timeoutError) Timeout() bool   { return true }
+func (e timeoutError) Unwrap() error { return e.error }
 
 // typed is an address as the user wrote it.
 type typed string

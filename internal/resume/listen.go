@@ -142,7 +142,7 @@ func (srv *Server) bind(a address) ([]binding, error) {
 
 // serve takes a provider's requests until Close, and listens again when its device returns.
 func (srv *Server) serve(b binding) {
-	for pause := rebindFirst; srv.ctx.Err() == nil; {
+	for pause := rebindFirst; ; {
 		if b.listener == nil {
 			if !sleep(srv.ctx, pause) {
 				return
