@@ -153,7 +153,7 @@ func copyParams(p *C.struct_rdma_conn_param) verbs.ConnParams {
 func reject(id *C.struct_rdma_cm_id, data []byte) error {
 	var buf [verbs.MaxRejectData]byte
 	n := max(copy(buf[:], data), 1)
-	rc, errno := C.x_rdma_reject(id, unsafe.Pointer(&buf), C.uint8_t(n))
+	rc, errno := C.x_rdma_reject(id, unsafe.Pointer(&buf), C.uint8_t(n)) //nolint:gocritic // it objects to the pointer check that cgo generates
 	return cmErr(rc, errno)
 }
 
@@ -175,7 +175,7 @@ func (id *cmID) create(handle func(*cmEvent)) error {
 		return err
 	}
 	var c *C.struct_rdma_cm_id
-	if rc, errno := C.x_rdma_create_id(ch.c, &c, nil, C.RDMA_PS_TCP); rc != 0 {
+	if rc, errno := C.x_rdma_create_id(ch.c, &c, nil, C.RDMA_PS_TCP); rc != 0 { //nolint:gocritic // it objects to the pointer check that cgo generates
 		ch.release()
 		return fmt.Errorf("create an RDMA connection id: %w", cause(errno))
 	}
@@ -241,7 +241,7 @@ func (id *cmID) deviceName() string {
 }
 
 func setOption[T uint8 | int32](id *C.struct_rdma_cm_id, option C.int, value T) error {
-	rc, errno := C.x_rdma_set_option(id, C.RDMA_OPTION_ID, option, unsafe.Pointer(&value), C.size_t(unsafe.Sizeof(value)))
+	rc, errno := C.x_rdma_set_option(id, C.RDMA_OPTION_ID, option, unsafe.Pointer(&value), C.size_t(unsafe.Sizeof(value))) //nolint:gocritic // it objects to the pointer check that cgo generates
 	return cmErr(rc, errno)
 }
 

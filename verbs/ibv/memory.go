@@ -74,7 +74,7 @@ func (p *pd) Register(buf []byte, access verbs.Access) (verbs.MR, error) {
 	}
 	m := &mr{dev: p.dev, buf: buf}
 	var errno error
-	if m.c, errno = C.xprt_register(p.c, C.uintptr_t(address(buf)), C.size_t(len(buf)), C.int(accessFlags(access))); m.c == nil {
+	if m.c, errno = C.xprt_register(p.c, address(buf), C.size_t(len(buf)), C.int(accessFlags(access))); m.c == nil {
 		p.dev.release()
 		if errors.Is(errno, syscall.ENOMEM) || errors.Is(errno, syscall.EPERM) {
 			return nil, lockLimitError(len(buf))

@@ -37,7 +37,9 @@ var (
 
 // newSlots allocates in C, because chained work requests point to each other.
 func newSlots[T C.struct_xprt_send_slot | C.struct_xprt_recv_slot](depth int) []T {
-	n := min(depth, maxChain)
+	// Drivers round a depth up to as much as twice itself, and a batch that overfills the queue must
+	// fail rather than trickle in.
+	n := min(2*depth+2, maxChain)
 	slots := unsafe.Slice((*T)(C.malloc(C.size_t(n)*C.size_t(unsafe.Sizeof(*new(T))))), n)
 	// Cleared as bytes: the collector must not be shown stale contents as pointers.
 	clear(unsafe.Slice((*byte)(unsafe.Pointer(&slots[0])), uintptr(n)*unsafe.Sizeof(slots[0])))

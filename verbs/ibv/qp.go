@@ -87,7 +87,7 @@ func (q *qp) create(cfg verbs.QPConfig) (int, error) {
 			attr.cap__max_recv_wr, attr.cap__max_recv_sge = C.uint32_t(cfg.RecvDepth), 1
 		}
 		var errno error
-		if q.c, errno = C.x_ibv_create_qp(q.pd.c, &attr); q.c != nil {
+		if q.c, errno = C.x_ibv_create_qp(q.pd.c, &attr); q.c != nil { //nolint:gocritic // it objects to the pointer check that cgo generates
 			if inline < wish {
 				q.dev.maxInline.Store(inline)
 			}
@@ -214,7 +214,7 @@ func (p *pd) CreateSRQ(depth int) (verbs.SRQ, error) {
 	if err := p.hold(); err != nil {
 		return nil, err
 	}
-	c, errno := C.x_ibv_create_srq(p.c, &C.struct_ibv_srq_init_attr{attr__max_wr: C.uint32_t(depth), attr__max_sge: 1})
+	c, errno := C.x_ibv_create_srq(p.c, &C.struct_ibv_srq_init_attr{attr__max_wr: C.uint32_t(depth), attr__max_sge: 1}) //nolint:gocritic // it objects to the pointer check that cgo generates
 	if c == nil {
 		d.release()
 		return nil, d.queueFailure("create a shared receive queue", errno)

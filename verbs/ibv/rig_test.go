@@ -38,7 +38,7 @@ func needGuest(t *testing.T) {
 	}
 }
 
-func shell(t *testing.T, script string) string {
+func shell(t *testing.T, script string) {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(t.Context()), patience)
 	defer cancel()
@@ -46,7 +46,6 @@ func shell(t *testing.T, script string) string {
 	cmd.WaitDelay = time.Second
 	out, err := cmd.CombinedOutput()
 	require.NoError(t, err, "%s: %s", script, out)
-	return string(out)
 }
 
 func mustListen(t *testing.T, ip string, opt verbs.ListenOptions) verbs.Listener {

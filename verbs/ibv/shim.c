@@ -116,9 +116,9 @@ struct xprt_posted xprt_post_recv(struct ibv_context *context, struct ibv_qp *qp
 	return posted(error, slots, bad, sizeof *slots, n);
 }
 
-struct ibv_mr *xprt_register(struct ibv_pd *pd, uintptr_t address, size_t size, int access)
+struct ibv_mr *xprt_register(struct ibv_pd *pd, uint64_t address, size_t size, int access)
 {
-	return x_ibv_reg_mr(pd, (void *)address, size, access);
+	return x_ibv_reg_mr(pd, (void *)(uintptr_t)address, size, access);
 }
 
 struct ibv_mw *xprt_alloc_window(struct ibv_context *context, struct ibv_pd *pd)

@@ -44,7 +44,7 @@ struct xprt_posted xprt_post_recv(struct ibv_context *context, struct ibv_qp *qp
 				  struct xprt_recv_slot *slots, int n);
 
 // xprt_register takes an integer because the caller, not cgo, answers for the memory staying put.
-struct ibv_mr *xprt_register(struct ibv_pd *pd, uintptr_t address, size_t size, int access);
+struct ibv_mr *xprt_register(struct ibv_pd *pd, uint64_t address, size_t size, int access);
 struct ibv_mw *xprt_alloc_window(struct ibv_context *context, struct ibv_pd *pd);
 int xprt_free_window(struct ibv_context *context, struct ibv_mw *mw);
 
