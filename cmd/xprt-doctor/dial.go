@@ -32,7 +32,7 @@ func (r *report) tryDial(ctx context.Context, rdma verbs.Provider, addr string) 
 			Code: "dial", Cause: err.Error(), Fix: "ss -ltn; rdma resource show cm_id",
 			Note: "run this on the server, to see where it listens; the doctor dials as a Conn, which an RPC server refuses",
 		})
-		return nil
+		return nil //nolint:nilerr // a failed dial is a finding
 	}
 	stats := conn.Stats()
 	_ = conn.Close() // the answer is in already

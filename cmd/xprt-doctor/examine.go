@@ -49,7 +49,7 @@ func examine(h host, limit time.Duration) *report {
 		if !ready {
 			usable = true
 		} else if p, ok := h.checkDriver(d, ip); !ok {
-			faults = append(faults, p)
+			faults = slices.Insert(faults, 0, p) // it matters more than an idle port
 		} else {
 			usable = true
 			d.SelfTest = h.test(h.rdma, d.Name, ip, limit)
@@ -244,12 +244,18 @@ func (h host) checkDriver(d *device, ip netip.Addr) (p problem, ok bool) {
 
 func (r *report) noteFailures(d *device) {
 	for _, c := range d.SelfTest.Checks {
-		if !c.Passed {
-			r.add(exitSelfTest, problem{
-				Code: "self-test", Cause: fmt.Sprintf("%s failed the check %q: %s", d.Name, c.Name, c.Result),
-				Fix:  fmt.Sprintf("rping -s -C 1 -a %[1]s & sleep 1; rping -c -v -C 1 -a %[1]s", d.SelfTest.Address),
-				Note: "if that fails too, the fault is in the driver or firmware; if not, report it to xprt with the output of `xprt-doctor -json`",
-			})
+		if c.Passed {
+			continue
 		}
+		p := problem{
+			Code: "self-test", Cause: fmt.Sprintf("%s failed the check %q: %s", d.Name, c.Name, c.Result),
+			Fix:  fmt.Sprintf("rping -s -C 1 -a %[1]s & sleep 1; rping -c -v -C 1 -a %[1]s", d.SelfTest.Address),
+			Note: "if that fails too, the fault is in the driver or firmware; if not, report it to xprt with the output of `xprt-doctor -json`",
+		}
+		if d.Type == softRoCE && c.Name == transferCheck {
+			p.Fix = fmt.Sprintf("rdma link delete %[1]s && rdma link add %[1]s type rxe netdev %[2]s", shellWord(d.Name), shellWord(d.parent))
+			p.Note = "Soft-RoCE may stop connecting once its interface has been down; `rdma resource show qp` then has its GSI queue pair in ERR"
+		}
+		r.add(exitSelfTest, p)
 	}
 }

@@ -132,8 +132,8 @@ func (h host) devices() []device {
 		}
 		if iwarp {
 			d.Type = "iWARP"
-		} else if read(h.root, dir, "parent") != "" {
-			d.Type = "Soft-RoCE"
+		} else if d.parent = read(h.root, dir, "parent"); d.parent != "" {
+			d.Type = softRoCE
 		}
 		devices = append(devices, d)
 	}

@@ -44,15 +44,13 @@ func (t target) checkReconnect(ctx context.Context) (string, error) {
 	}
 
 	out, in := make([]byte, blockSize), make([]byte, blockSize)
-	echoed := 0
-	// The last round breaks nothing, and so waits for the link before it.
-	for round := 0; round <= breaks; round++ {
+	for round := range uint64(breaks) {
 		_, _ = rand.Read(out) // never fails
 		for i, from := range ends {
 			if _, err := from.Write(out); err != nil {
 				return "", err
 			}
-			if i == 0 && round < breaks {
+			if i == 0 {
 				ends[round%2].Reconnect()
 			}
 			if _, err := io.ReadFull(ends[1-i], in); err != nil {
@@ -62,17 +60,20 @@ func (t target) checkReconnect(ctx context.Context) (string, error) {
 				return "", fmt.Errorf("data was corrupted after %d reconnects", client.Stats().Reconnects)
 			}
 		}
-		echoed += blockSize
+		// The data may have outrun the break, and the next break must hit a new link.
+		for client.Stats().Reconnects <= round || ends[1].Stats().Reconnects <= round {
+			if ctx.Err() != nil {
+				return "", fmt.Errorf("no new link came after %d reconnects: %w", round, ctx.Err())
+			}
+			time.Sleep(time.Millisecond)
+		}
 	}
 
 	c, s := client.Stats(), ends[1].Stats()
-	drain := (c.DrainTime + s.DrainTime) / time.Duration(max(1, c.Reconnects+s.Reconnects))
-	switch {
-	case c.Reconnects < breaks:
-		return "", fmt.Errorf("%d dropped links led to only %d reconnects", breaks, c.Reconnects)
-	case c.DrainTimeouts+s.DrainTimeouts > 0:
+	drain := (c.DrainTime + s.DrainTime) / time.Duration(c.Reconnects+s.Reconnects)
+	if c.DrainTimeouts+s.DrainTimeouts > 0 {
 		return "", fmt.Errorf("%d drains timed out: the device did not give back its work requests", c.DrainTimeouts+s.DrainTimeouts)
 	}
 	return fmt.Sprintf("%s echoed intact through %d link failures; a drain takes %v",
-		size(int64(echoed)), c.Reconnects, drain.Round(time.Microsecond)), nil
+		size(breaks*blockSize), c.Reconnects, drain.Round(time.Microsecond)), nil
 }

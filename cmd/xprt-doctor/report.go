@@ -28,6 +28,8 @@ type memlock struct {
 	PerConn int64 `json:"bytes_per_conn"`
 }
 
+const softRoCE = "Soft-RoCE"
+
 type device struct {
 	Name     string   `json:"name"`
 	Type     string   `json:"type"`
@@ -35,6 +37,8 @@ type device struct {
 	File     string   `json:"file,omitempty"`
 	Ports    []port   `json:"ports"`
 	SelfTest *testRun `json:"self_test,omitempty"` // absent unless the device is usable
+
+	parent string // the interface of a Soft-RoCE device
 }
 
 type port struct {

@@ -13,6 +13,8 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
+const transferCheck = "transfer"
+
 // grace is the wait for what a healthy device may never do.
 const grace = 300 * time.Millisecond
 
@@ -24,7 +26,7 @@ func selfTest(provider verbs.Provider, device string, ip netip.Addr, limit time.
 		name string
 		run  func(context.Context) (string, error)
 	}{
-		{"transfer", t.checkTransfer},
+		{transferCheck, t.checkTransfer},
 		{"flush after error", t.checkFlush},
 		{"Last WQE Reached", t.checkLastWQE},
 		{"memory windows", t.checkWindows},
