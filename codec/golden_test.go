@@ -1,0 +1,142 @@
+package codec_test
+
+import (
+	"encoding/hex"
+	"strings"
+	"testing"
+	"unicode/utf8"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/goxprt/xprt/codec"
+)
+
+// wire decodes hexadecimal digits, which spaces divide into fields.
+func wire(fields string) []byte {
+	b, err := hex.DecodeString(strings.ReplaceAll(fields, " ", ""))
+	if err != nil {
+		panic(err)
+	}
+	return b
+}
+
+// These bytes are version 1 of the protocol. A change to any of them breaks peers.
+var (
+	goldenHello   = wire("78707274 01 10 01 01 00010040 0010 0000")
+	goldenRefusal = wire("78707274 01 01 04 66756c6c")
+	goldenState   = wire("0102030405060708 1112131415161718 00100000 04000000")
+	goldenCommit  = wire("78707274 43 01 0000 000102030405060708090a0b0c0d0e0f 2122232425262728 aabb")
+	goldenConfirm = wire("78707274 41 06 0000 aabb")
+	goldenFrame   = wire("0012 0304 0506 0000 1112131415161718 2122232425262728 3132333435363738 aabb")
+)
+
+// pinned checks that value and golden are each other's encoding, and that every prefix shorter
+// than least is refused.
+func pinned[T interface{ Append([]byte) []byte }](t *testing.T, value T, golden []byte, least int, parse func([]byte) (T, error)) {
+	t.Helper()
+	assert.Equal(t, append([]byte("kept"), golden...), value.Append([]byte("kept")))
+	got, err := parse(golden)
+	require.NoError(t, err)
+	assert.Equal(t, value, got)
+	for n := range least {
+		_, err := parse(golden[:n:n])
+		assert.Error(t, err, "%d bytes", n)
+	}
+}
+
+func TestGoldenHandshake(t *testing.T) {
+	pinned(t, codec.Hello{Version: 1, Service: codec.ServiceConn, Resume: true, RecvSize: 65600, Credits: 16}, goldenHello, 16, codec.ParseHello)
+	pinned(t, codec.Refusal{Version: 1, Verdict: codec.Busy, Reason: "full"}, goldenRefusal, 11, codec.ParseRefusal)
+	pinned(t, codec.StreamState{Ack: 0x0102030405060708, Consumed: 0x1112131415161718, Window: 1 << 20, MaxMessage: 64 << 20},
+		goldenState, 24, codec.ParseStreamState)
+	pinned(t, codec.Commit{
+		ID: [16]byte{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}, Generation: 0x2122232425262728, Resume: true, State: []byte{0xaa, 0xbb},
+	}, goldenCommit, 32, codec.ParseCommit)
+	pinned(t, codec.Confirm{Verdict: codec.Finished, Body: []byte{0xaa, 0xbb}}, goldenConfirm, 8, codec.ParseConfirm)
+}
+
+func TestGoldenFrame(t *testing.T) {
+	want := codec.Frame{
+		Flags: codec.FrameFIN | codec.FramePing, Grant: 0x0304, Return: 0x0506,
+		Seq: 0x1112131415161718, Ack: 0x2122232425262728, Consumed: 0x3132333435363738,
+	}
+	buf := wire(strings.Repeat("ff", codec.FrameHeaderSize) + "aabb")
+	want.Put(buf)
+	assert.Equal(t, goldenFrame, buf)
+
+	var got codec.Frame
+	payload, err := got.Parse(goldenFrame)
+	require.NoError(t, err)
+	assert.Equal(t, want, got)
+	assert.Equal(t, []byte{0xaa, 0xbb}, payload)
+	_, err = got.Parse(goldenFrame[:codec.FrameHeaderSize-1])
+	assert.ErrorIs(t, err, codec.ErrMalformed)
+	assert.Zero(t, testing.AllocsPerRun(10, func() { want.Put(buf); _, _ = got.Parse(buf) }))
+}
+
+func TestGoldenFragments(t *testing.T) {
+	for golden, want := range map[string]struct {
+		kind codec.FragmentKind
+		n    int
+	}{
+		"00010203": {codec.FragmentMore, 0x010203}, "40000000": {codec.FragmentLast, 0},
+		"7fffffff": {codec.FragmentLast, codec.MaxFragment}, "80000000": {codec.FragmentAbort, 0},
+	} {
+		header := codec.FragmentHeader(want.kind, want.n)
+		assert.Equal(t, wire(golden), header[:])
+		kind, n, err := codec.ParseFragmentHeader(header)
+		require.NoError(t, err)
+		assert.Equal(t, want.kind, kind)
+		assert.Equal(t, want.n, n)
+	}
+	for _, bad := range []string{"80000001", "c0000000"} {
+		_, _, err := codec.ParseFragmentHeader([4]byte(wire(bad)))
+		assert.ErrorIs(t, err, codec.ErrMalformed)
+	}
+}
+
+func TestGoldenNumbers(t *testing.T) {
+	assert.Equal(t, []codec.Service{1, 2}, []codec.Service{codec.ServiceConn, codec.ServiceRPC})
+	assert.Equal(t, []codec.Verdict{0, 1, 2, 3, 4, 5, 6, 7}, []codec.Verdict{
+		codec.Accepted, codec.Busy, codec.WrongVersion, codec.WrongService, codec.Unknown, codec.Expired, codec.Finished, codec.Stale,
+	})
+	assert.Equal(t, []codec.FrameFlags{1, 2, 4, 8, 16, 32, 64}, []codec.FrameFlags{
+		codec.FrameMessages, codec.FrameFIN, codec.FrameClosed, codec.FrameClosedSeen, codec.FramePing, codec.FrameRecall, codec.FrameBye,
+	})
+}
+
+func TestHelloLeavesRoomToGrow(t *testing.T) {
+	want, err := codec.ParseHello(goldenHello)
+	require.NoError(t, err)
+	longer, err := codec.ParseHello(wire("78707274 01 14 01 ff 00010040 0010 ffff 01020304 0000"))
+	require.NoError(t, err)
+	assert.Equal(t, want, longer)
+
+	later, err := codec.ParseHello(wire("78707274 02"))
+	require.NoError(t, err)
+	assert.Equal(t, codec.Hello{Version: 2}, later)
+
+	for _, bad := range []string{"78707274 01 0f 01 01 00010040 0010 0000", "78707274 01 11 01 01 00010040 0010 0000"} {
+		_, err = codec.ParseHello(wire(bad))
+		assert.ErrorIs(t, err, codec.ErrMalformed)
+	}
+	_, err = codec.ParseHello(make([]byte, 56))
+	assert.ErrorIs(t, err, codec.ErrNoMagic)
+}
+
+func TestLongReasonIsCutToFit(t *testing.T) {
+	b := codec.Refusal{Reason: strings.Repeat("€", 100)}.Append(nil)
+	assert.LessOrEqual(t, len(b), 148, "the private data of a rejection")
+	got, err := codec.ParseRefusal(append(b, 0, 0, 0))
+	require.NoError(t, err)
+	assert.Len(t, got.Reason, 138)
+	assert.True(t, utf8.ValidString(got.Reason))
+}
+
+func TestCommitAndConfirmAreToldApart(t *testing.T) {
+	_, err := codec.ParseConfirm(goldenCommit)
+	assert.ErrorIs(t, err, codec.ErrMalformed)
+	_, err = codec.ParseCommit(codec.Confirm{Body: goldenState}.Append(nil))
+	assert.ErrorIs(t, err, codec.ErrMalformed)
+}
