@@ -20,7 +20,7 @@ import (
 func (c *Conn) SendMessage(ctx context.Context, p []byte) error {
 	c.mu.Lock()
 	err := c.sendMessageLocked(ctx, p)
-	c.unlockAndAttend()
+	c.endWrite(len(p))
 	return c.opError("write", err)
 }
 

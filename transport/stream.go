@@ -84,7 +84,7 @@ func (c *Conn) consumeLocked(n int) {
 func (c *Conn) Write(p []byte) (n int, err error) {
 	c.mu.Lock()
 	n, err = c.writeLocked(p)
-	c.unlockAndAttend()
+	c.endWrite(n)
 	return n, c.opError("write", err)
 }
 
@@ -140,11 +140,15 @@ func (c *Conn) queueLocked(m mode, p []byte) {
 	c.touchLocked()
 }
 
-// unlockAndAttend ends a write. If data is left to send, a completion must not wait to be seen.
-func (c *Conn) unlockAndAttend() {
+// endWrite unlocks after a write of n bytes, and sees to the completions that it needs.
+func (c *Conn) endWrite(n int) {
 	l, left := c.link, c.out.sent < c.out.written
 	c.mu.Unlock()
-	if l != nil && left {
+	switch {
+	case l == nil:
+	case n >= smallFrame:
+		l.Poll()
+	case left:
 		l.Attend()
 	}
 }

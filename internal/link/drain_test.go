@@ -111,7 +111,7 @@ func TestQPFailsWhileOpening(t *testing.T) {
 		p := b.open(b.near, failsAtOnce{ep, func() {
 			// Any poll that can run now does.
 			if other.poller.token.TryLock() {
-				other.poller.pollLocked()
+				other.poller.pollLocked(nil)
 				other.poller.token.Unlock()
 			}
 		}})

@@ -23,9 +23,6 @@ const (
 	maxPenalty   = 1023 // waits between two spins, where spinning keeps failing
 )
 
-// spinners counts the goroutines that spin, in the whole process.
-var spinners atomic.Int32
-
 // States of a Signal.
 const (
 	signalClear = iota
@@ -41,34 +38,48 @@ const (
 // Whoever changes the condition, or the link that the waiter should poll, calls Notify.
 type Signal struct {
 	state atomic.Uint32
-	wake  chan struct{} // made by the waiter before it first parks
+	// Set by the waiter before it parks.
+	wake     chan struct{}
+	attended *poller
 }
 
 // Reset forgets earlier notifications.
 func (s *Signal) Reset() { s.state.Store(signalClear) }
 
+func (s *Signal) set() bool { return s.state.Load() == signalSet }
+
 // Notify ends the current or next Wait. It never blocks.
 func (s *Signal) Notify() {
-	if s.state.Load() != signalSet && s.state.Swap(signalSet) == signalParked {
+	if !s.set() && s.state.Swap(signalSet) == signalParked {
+		s.unpark()
 		s.wake <- struct{}{}
+	}
+}
+
+// unpark counts the waiter out. If it was the only one, it is the likeliest to poll next, so the
+// CQ need not be armed again on its way there.
+func (s *Signal) unpark() {
+	if p := s.attended; p != nil && p.waiting.Dec() == 0 {
+		p.lend()
 	}
 }
 
 // Wait returns true once Notify has been called since Reset, or false if cancel is closed first.
 // Either of l and cancel may be nil. The caller holds no lock that a handler takes.
 func (s *Signal) Wait(l *Link, cancel <-chan struct{}) bool {
+	var p *poller
 	if l != nil {
-		p := l.poller
-		if p.spin(s) {
+		if p = l.poller; p.spin(s) || p.glance(s) {
+			p.leave()
 			return true
 		}
 		p.attend(1)
-		defer p.attend(-1)
 	}
-	if s.wake == nil {
+	if s.attended = p; s.wake == nil {
 		s.wake = make(chan struct{}, 1)
 	}
 	if !s.state.CompareAndSwap(signalClear, signalParked) {
+		s.unpark()
 		return true
 	}
 	if cancel != nil {
@@ -77,6 +88,7 @@ func (s *Signal) Wait(l *Link, cancel <-chan struct{}) bool {
 			return true
 		case <-cancel:
 			if s.state.CompareAndSwap(signalParked, signalClear) {
+				s.unpark()
 				return false
 			}
 		}
@@ -85,7 +97,17 @@ func (s *Signal) Wait(l *Link, cancel <-chan struct{}) bool {
 	return true
 }
 
-// spin polls until s is set, for a short time. When it returns false the caller must attend.
+// glance polls once, unless someone else is seeing to the CQ, and reports whether s is set. s may
+// be nil. The caller must then leave or attend.
+func (p *poller) glance(s *Signal) bool {
+	if !p.armed.Load() && !p.spinning.Load() && p.token.TryLock() {
+		p.pollLocked(s)
+		p.token.Unlock()
+	}
+	return s != nil && s.set()
+}
+
+// spin polls until s is set, for a short time. The caller must then leave or attend.
 func (p *poller) spin(s *Signal) bool {
 	mode, limit := p.dom.set.cfg.Polling, busySpin
 	switch mode {
@@ -99,17 +121,15 @@ func (p *poller) spin(s *Signal) bool {
 	if p.spinning.Load() || p.spinning.Swap(true) {
 		return false
 	}
-	hit := spinners.Inc() <= p.dom.procs && p.spinFor(s, limit)
-	spinners.Dec()
-	if !hit {
+	hit := p.spinFor(s, limit)
+	if hit {
+		p.penalty /= 2
+	} else {
 		p.penalty = min(2*p.penalty+1, maxPenalty)
 		p.skip.Store(p.penalty)
-		p.spinning.Store(false)
-		return false
 	}
-	p.penalty /= 2
-	p.release()
-	return true
+	p.spinning.Store(false)
+	return hit
 }
 
 func (p *poller) spinFor(s *Signal, limit time.Duration) bool {
@@ -117,10 +137,10 @@ func (p *poller) spinFor(s *Signal, limit time.Duration) bool {
 	for i := 1; ; i++ {
 		n := 0
 		if p.token.TryLock() {
-			n = p.pollLocked()
+			n, _ = p.pollLocked(s)
 			p.token.Unlock()
 		}
-		if s.state.Load() == signalSet {
+		if s.set() {
 			return true
 		}
 		// Those completions may have woken others, who now wait for this processor.
@@ -155,9 +175,14 @@ func (l *Link) Want(on bool) {
 
 // Attend arms the CQ if it is not. It may run handlers, so the caller holds no lock of theirs.
 func (l *Link) Attend() {
-	if !l.poller.armed.Load() {
-		l.poller.settle()
-	}
+	l.poller.arm()
+}
+
+// Poll handles what has completed, for a sender that will be back soon: it spares each of its
+// sends a notification. The caller holds no lock of the handlers.
+func (l *Link) Poll() {
+	l.poller.glance(nil)
+	l.poller.leave()
 }
 
 // Await keeps the CQ armed while wait runs, for a goroutine that waits on something other than a

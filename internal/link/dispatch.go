@@ -1,0 +1,133 @@
+package link
+
+import (
+	"fmt"
+
+	"github.com/goxprt/xprt/internal/epoch"
+	"github.com/goxprt/xprt/recvpool"
+	"github.com/goxprt/xprt/verbs"
+)
+
+// largeMessage is the size from which a message is worth leaving in its buffer for a moment, so
+// that its reader can take it without a copy in between.
+const largeMessage = 16 << 10
+
+// empty handles every completion that was in the CQ when it was called. Others may go on adding
+// to the CQ, so it stops after as many as the CQ holds.
+func (p *poller) empty() {
+	for polled, more := 0, true; more && polled < p.size+pollBatch; {
+		var n int
+		p.token.Lock()
+		n, more = p.pollLocked(nil)
+		p.token.Unlock()
+		polled += n
+	}
+}
+
+// pollLocked handles a batch, and returns its size and whether the CQ may hold more. Once the
+// signal s is set it may leave a backlog; then the caller must leave, as after any turn.
+func (p *poller) pollLocked(s *Signal) (n int, more bool) {
+	if p.closed {
+		return 0, false
+	}
+	wcs := p.backlog
+	if more = len(wcs) > 0; !more {
+		polled, err := p.cq.Poll(p.wcs[:])
+		if err != nil {
+			p.dom.fail(fmt.Errorf("poll a completion queue: %w", err))
+		}
+		if polled == 0 {
+			return 0, false
+		}
+		wcs, more = p.wcs[:polled], polled == pollBatch
+	}
+	for n < len(wcs) {
+		wc := &wcs[n]
+		p.dispatchLocked(wc)
+		// No notification will come for a backlog, so an armed CQ must not have one.
+		if n++; s != nil && wc.Len >= largeMessage && s.set() && !p.armed.Load() && p.waiting.Load() == 0 {
+			break
+		}
+	}
+	p.backlog = wcs[n:]
+	for i, l := range p.touched {
+		p.touched[i], l.touched = nil, false
+		if l.failed.Load() {
+			l.hint()
+		} else {
+			l.handler.Polled(l)
+		}
+	}
+	p.touched = p.touched[:0]
+	return n, more
+}
+
+func (p *poller) dispatchLocked(wc *verbs.WC) {
+	l := p.last
+	if l == nil || l.num != wc.QP {
+		l = p.links[wc.QP]
+		p.last = l
+	}
+	kind, life, _ := epoch.Split(wc.ID)
+	switch {
+	case kind == epoch.SharedRecv:
+		// The buffer goes back to the SRQ even if its link is gone.
+		var member *recvpool.Member
+		var deliver func([]byte)
+		if l != nil {
+			member, deliver = l.member, l.deliver
+		}
+		if err := p.bank.pool.Complete(wc, member, deliver); err != nil {
+			p.dom.retire(err)
+		}
+		if l == nil {
+			return
+		}
+	case l == nil || life != l.epoch:
+		return // of an earlier QP with this number
+	default:
+		l.complete(wc, kind)
+	}
+	l.check(wc)
+	if !l.touched {
+		l.touched = true
+		p.touched = append(p.touched, l)
+	}
+}
+
+// list makes l's completions findable, and only then posts its receives, which may flush at once.
+//
+// A QP number can be reused as soon as its QP is destroyed, while that QP's SRQ completions, which
+// carry no epoch, are still in the CQ. So l waits for the number's last holder to be unlisted.
+func (p *poller) list(l *Link) error {
+	p.token.Lock()
+	defer p.token.Unlock()
+	for old := p.links[l.num]; old != nil; old = p.links[l.num] {
+		p.token.Unlock()
+		<-old.unlisted
+		p.token.Lock()
+	}
+	p.links[l.num] = l
+	if l.member != nil {
+		return nil
+	}
+	return l.kit.pool.Open(l.qp, l.epoch)
+}
+
+// unlist ends all dispatch to l: no handler of it is running afterwards.
+func (p *poller) unlist(l *Link) {
+	p.token.Lock()
+	delete(p.links, l.num)
+	p.last = nil
+	p.token.Unlock()
+	close(l.unlisted)
+}
+
+// each calls f for every link, under the token.
+func (p *poller) each(f func(*Link)) {
+	p.token.Lock()
+	defer p.token.Unlock()
+	for _, l := range p.links {
+		f(l)
+	}
+}
