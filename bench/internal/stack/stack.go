@@ -33,7 +33,7 @@ type Stack struct {
 }
 
 // Builtin returns the stacks that need no other module.
-func Builtin() []Stack { return []Stack{Conn(), TCP()} }
+func Builtin() []Stack { return []Stack{Conn(), TCP(), NetRPC()} }
 
 // A Service is what a server does with its input.
 type Service uint8
@@ -117,6 +117,7 @@ type Counters struct {
 	Reconnects    uint64        `json:"reconnects"`
 	DialAttempts  uint64        `json:"dial_attempts"`
 	ReplayedBytes uint64        `json:"replayed_bytes"`
+	Resends       uint64        `json:"resends"`
 	DrainTime     time.Duration `json:"drain_time_ns"`
 	DrainTimeouts uint64        `json:"drain_timeouts"`
 }
@@ -125,7 +126,8 @@ type Counters struct {
 func (c Counters) Plus(o Counters) Counters {
 	return Counters{
 		max(c.Provider, o.Provider), c.Reconnects + o.Reconnects, c.DialAttempts + o.DialAttempts,
-		c.ReplayedBytes + o.ReplayedBytes, c.DrainTime + o.DrainTime, c.DrainTimeouts + o.DrainTimeouts,
+		c.ReplayedBytes + o.ReplayedBytes, c.Resends + o.Resends,
+		c.DrainTime + o.DrainTime, c.DrainTimeouts + o.DrainTimeouts,
 	}
 }
 

@@ -48,18 +48,19 @@ type connServer struct {
 }
 
 func (s connServer) URL() string        { return s.ln.URL() }
-func (s connServer) Counters() Counters { return counters(s.ln.Stats().Total) }
+func (s connServer) Counters() Counters { return ConnCounters(s.ln.Stats().Total) }
 
 type connClient struct{ c *transport.Conn }
 
 func (c connClient) Call(request, buf []byte) ([]byte, error) { return exchange(c.c, request, buf) }
 func (c connClient) Break()                                   { c.c.Reconnect() }
-func (c connClient) Counters() Counters                       { return counters(c.c.Stats()) }
+func (c connClient) Counters() Counters                       { return ConnCounters(c.c.Stats()) }
 func (c connClient) Close() error                             { return c.c.Close() }
 func (c connClient) Conn() net.Conn                           { return c.c }
 
-func counters(s transport.Stats) Counters {
-	return Counters{s.Provider, s.Reconnects, s.DialAttempts, s.ReplayedBytes, s.DrainTime, s.DrainTimeouts}
+// ConnCounters picks the Counters from a Conn's statistics.
+func ConnCounters(s transport.Stats) Counters {
+	return Counters{s.Provider, s.Reconnects, s.DialAttempts, s.ReplayedBytes, 0, s.DrainTime, s.DrainTimeouts}
 }
 
 // TCP returns the stack of package net's TCP, which has Nagle's algorithm off.

@@ -1,0 +1,157 @@
+package suite
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"time"
+
+	"github.com/goxprt/xprt/bench/internal/meter"
+	"github.com/goxprt/xprt/bench/internal/stack"
+)
+
+// An IdleReport is the result of idle.
+type IdleReport struct {
+	Conditions Conditions  `json:"conditions"`
+	Points     []IdlePoint `json:"points"`
+}
+
+// An IdlePoint is the cost of some idle Conns. All but BothCPU is of the server's process, which
+// holds the dialing ends too if there is only one.
+type IdlePoint struct {
+	Conns    int     `json:"conns"`
+	OnceBusy bool    `json:"once_busy"`
+	CPU      float64 `json:"cpu_percent"` // of one core
+	BothCPU  float64 `json:"both_cpu_percent"`
+	Threads  int64   `json:"threads"`
+
+	// Bytes for each Conn, beyond what the process held before it listened.
+	Heap       int64 `json:"heap_bytes"`
+	Registered int64 `json:"registered_bytes"`
+	Resident   int64 `json:"resident_bytes"`
+}
+
+type idler struct {
+	*bed
+	counts         []int
+	duration, rest time.Duration
+}
+
+func defineIdle(p *Program, fs *flag.FlagSet) func() error {
+	d := &idler{bed: newBed(p, fs, "always")}
+	declare(fs, &d.counts, "conns", "", "`list` of numbers of Conns (default 100,1000, and 10000 on mem://)", listOf(count(1, 65_536)))
+	declare(fs, &d.spec.Size, "busy", "256k", "`size` that each Conn echoes before the second measurement; 0 for none", size(0, 1<<20))
+	declare(fs, &d.rest, "rest", "3s", "`time` to let the Conns fall idle", span(0))
+	declare(fs, &d.duration, "duration", "10s", "`time` over which CPU is measured; keepalives come every 5 s", span(time.Millisecond))
+	fs.Lookup("processes").Usage += " (default 2, except on mem://)"
+	return func() error {
+		inMemory := d.spec.Scheme() == "mem"
+		if d.processes == 0 && d.server == "" && !inMemory {
+			d.processes = 2
+		}
+		if d.counts == nil {
+			if d.counts = []int{100, 1000}; inMemory {
+				d.counts = append(d.counts, 10_000)
+			}
+		}
+		return d.run(d.measure)
+	}
+}
+
+func (d *idler) measure() error {
+	busy := d.spec.Size
+	d.spec.Service, d.spec.Size = stack.Relay, 1
+	report := IdleReport{Conditions: d.conditions()}
+	for _, n := range d.counts {
+		points, err := d.idle(n, busy)
+		if err != nil {
+			return err
+		}
+		report.Points = append(report.Points, points...)
+	}
+	if d.json {
+		return WriteJSON(d.Out, report)
+	}
+	whose := "the server's process; memory is per accepted Conn"
+	if !d.host.Apart {
+		whose = "the one process; memory is per pair of Conns"
+	}
+	fmt.Fprintf(d.Out, "idle: %v\nfigures are of %s,\nwith its blocked reader and, on a software device, its QP\n\n", report.Conditions, whose)
+	rows := [][]string{{"Conns", "once busy", "% of a core", "both ends", "threads", "heap", "registered", "sum", "resident"}}
+	for _, p := range report.Points {
+		rows = append(rows, []string{
+			meter.Count(p.Conns), yesNo(p.OnceBusy), meter.Number(p.CPU), meter.Number(p.BothCPU), meter.Count(p.Threads),
+			meter.Bytes(p.Heap), meter.Bytes(p.Registered), meter.Bytes(p.Heap + p.Registered), meter.Bytes(p.Resident),
+		})
+	}
+	d.table(rows)
+	return nil
+}
+
+func yesNo(b bool) string {
+	if b {
+		return "yes"
+	}
+	return "no"
+}
+
+func (d *idler) idle(n, busy int) (points []IdlePoint, err error) {
+	if _, err := d.baseline(stack.Conn()); err != nil {
+		return nil, err
+	}
+	before, err := d.host.Held()
+	if err != nil {
+		return nil, err
+	}
+	f, err := d.launch(stack.Conn(), d.spec, n, nil)
+	if err != nil {
+		return nil, err
+	}
+	defer func() {
+		_, closeErr := f.close()
+		err = errors.Join(err, closeErr)
+	}()
+	for i, size := range []int{1, busy} {
+		if size == 0 {
+			break
+		}
+		d.Progress("idle: %s Conns, after echoing %s each", meter.Count(n), meter.Bytes(size))
+		request := stack.Payload(size)
+		err := d.guard(f, time.Duration(n)*time.Second/10, func() error {
+			return each(n, fanOut, func(i int) error {
+				_, err := f.clients[i].Call(request, make([]byte, size))
+				return err
+			})
+		})
+		if err != nil {
+			return nil, err
+		}
+		time.Sleep(d.rest)
+		p := IdlePoint{Conns: n, OnceBusy: i > 0}
+		if err := d.sample(&p, before); err != nil {
+			return nil, err
+		}
+		points = append(points, p)
+	}
+	if lost := f.counters().Reconnects; lost > 0 {
+		return nil, fmt.Errorf("%d links failed, so the Conns were not idle", lost)
+	}
+	return points, nil
+}
+
+func (d *idler) sample(p *IdlePoint, before meter.Resources) error {
+	server, err1 := d.host.Spent()
+	both, err2 := d.host.BothSpent()
+	began := time.Now()
+	time.Sleep(d.duration)
+	percent := 100 / float64(time.Since(began))
+	serverAfter, err3 := d.host.Spent()
+	bothAfter, err4 := d.host.BothSpent()
+	held, err5 := d.host.Held()
+
+	n := int64(p.Conns)
+	p.CPU, p.BothCPU = float64(serverAfter.CPU-server.CPU)*percent, float64(bothAfter.CPU-both.CPU)*percent
+	p.Threads, p.Heap = held.Threads, (held.Heap-before.Heap)/n
+	p.Registered, p.Resident = (held.Registered-before.Registered)/n, (held.Resident-before.Resident)/n
+	return errors.Join(err1, err2, err3, err4, err5)
+}

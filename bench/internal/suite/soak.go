@@ -1,0 +1,188 @@
+package suite
+
+import (
+	"cmp"
+	"errors"
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/goxprt/xprt/bench/internal/meter"
+	"github.com/goxprt/xprt/bench/internal/stack"
+	"github.com/goxprt/xprt/transport"
+	"github.com/goxprt/xprt/verbs"
+	"github.com/goxprt/xprt/verbs/ibv"
+	"github.com/goxprt/xprt/verbs/soft"
+)
+
+// A SoakReport is the result of soak.
+type SoakReport struct {
+	Addr    string    `json:"addr"`
+	Machine string    `json:"machine"`
+	Seed    uint64    `json:"seed"`
+	Runs    []SoakRun `json:"runs"`
+}
+
+// A SoakRun is the part of a soak on one device, with or without an SRQ.
+type SoakRun struct {
+	Device       string         `json:"device"`
+	SRQ          bool           `json:"srq"`
+	Elapsed      time.Duration  `json:"elapsed_ns"`
+	Counters     stack.Counters `json:"counters"` // reconnects are counted once, the rest on both sides
+	Kills        uint64         `json:"injected_kills"`
+	Verified     uint64         `json:"verified_bytes"`
+	WorkRequests int64          `json:"work_requests"`
+	Memory       []int64        `json:"memory_bytes"` // heap and registered, at even steps of the run
+	Problems     []string       `json:"problems"`
+}
+
+type soaker struct {
+	*Program
+	addr              string
+	reconnects, conns int
+	seed              uint64
+	sharings          []transport.Sharing
+	personalities     []soft.Personality
+	polling           transport.Polling
+	patience          time.Duration
+	json              bool
+}
+
+// A device makes a provider for one run.
+type device struct {
+	name string
+	srq  bool
+	open func() verbs.Provider
+}
+
+func defineSoak(p *Program, fs *flag.FlagSet) func() error {
+	s := &soaker{Program: p}
+	byName := map[string]soft.Personality{}
+	var names []string
+	for _, each := range soft.Personalities() {
+		byName[each.Name], names = each, append(names, each.Name)
+	}
+	fs.StringVar(&s.addr, "addr", "mem://soak", "`address` to listen at: mem://NAME, tcp://HOST:0 or rdma://HOST:0")
+	fs.Uint64Var(&s.seed, "seed", 0, "`number` that picks sizes and breaks (default random)")
+	fs.BoolVar(&s.json, "json", false, "print the results as JSON")
+	declare(fs, &s.reconnects, "reconnects", "50000", "`number` of reconnects, divided among the runs", count(1, 2e9))
+	declare(fs, &s.conns, "conns", "8", "`number` of Conns at once", count(1, 1000))
+	declare(fs, &s.sharings, "sharing", "never,always", "`list` of never (no SRQ) and always (SRQ)",
+		listOf(oneOf(map[string]transport.Sharing{"never": transport.ShareNever, "always": transport.ShareAlways})))
+	declare(fs, &s.personalities, "personality", strings.Join(names, ","), "`list` of software devices", listOf(oneOf(byName)))
+	declare(fs, &s.polling, "polling", "adaptive", "polling `mode`: adaptive, busy or events", oneOf(pollings))
+	declare(fs, &s.patience, "patience", "60s", "`time` after which a wait counts as a hang", span(time.Millisecond))
+	return s.soak
+}
+
+func (s *soaker) devices() ([]device, error) {
+	open := soft.NewMem
+	switch (stack.Spec{Addr: s.addr}).Scheme() {
+	case "rdma":
+		return []device{{"rdma", true, ibv.Provider}}, nil
+	case "tcp":
+		open = soft.NewTCP
+	case "mem":
+	default:
+		return nil, usagef("-addr %q must start with mem://, tcp:// or rdma://", s.addr)
+	}
+	var list []device
+	for _, p := range s.personalities {
+		list = append(list, device{p.Name, !p.NoSRQ, func() verbs.Provider { return open(p) }})
+	}
+	return list, nil
+}
+
+func (s *soaker) soak() error {
+	devices, err := s.devices()
+	if err != nil {
+		return err
+	}
+	s.seed = cmp.Or(s.seed, rand.Uint64())
+	var runs []*churn
+	for _, d := range devices {
+		for _, sharing := range s.sharings {
+			if srq := sharing == transport.ShareAlways; d.srq || !srq {
+				runs = append(runs, &churn{soaker: s, device: d, sharing: sharing, SoakRun: SoakRun{Device: d.name, SRQ: srq}})
+			}
+		}
+	}
+	if len(runs) == 0 {
+		return usagef("that device has no SRQ; add never to -sharing")
+	}
+	report := SoakReport{Addr: s.addr, Machine: Machine(), Seed: s.seed}
+	s.Progress("soak: seed %d", s.seed)
+	var failure error
+	for _, c := range runs {
+		if err := c.run(uint64((s.reconnects + len(runs) - 1) / len(runs))); err != nil {
+			return fmt.Errorf("%v: %w", c, err)
+		}
+		report.Runs = append(report.Runs, c.SoakRun)
+		if len(c.Problems) > 0 { // what it left behind would spoil the later runs
+			failure = fmt.Errorf("%v, -seed %d:\n%s", c, s.seed, strings.Join(c.Problems, "\n"))
+			break
+		}
+	}
+	if s.json {
+		return errors.Join(failure, WriteJSON(s.Out, report))
+	}
+	s.print(report)
+	return failure
+}
+
+func (s *soaker) print(r SoakReport) {
+	fmt.Fprintf(s.Out, "soak: %s, %d Conns, seed %d, audited\n%s\n\n", r.Addr, s.conns, r.Seed, r.Machine)
+	rows := [][]string{{
+		"device", "SRQ", "reconnects", "per second", "kills", "verified", "replayed", "work requests",
+		"drain time-outs", "memory early", "late", "problems",
+	}}
+	var total uint64
+	var elapsed time.Duration
+	for _, run := range r.Runs {
+		c := run.Counters
+		total, elapsed = total+c.Reconnects, elapsed+run.Elapsed
+		early, late := trend(run.Memory)
+		rows = append(rows, []string{
+			run.Device, yesNo(run.SRQ),
+			meter.Count(c.Reconnects), meter.Number(float64(c.Reconnects) / run.Elapsed.Seconds()), meter.Count(run.Kills),
+			meter.Bytes(run.Verified), meter.Bytes(c.ReplayedBytes), meter.Count(run.WorkRequests), meter.Count(c.DrainTimeouts),
+			meter.Bytes(early), meter.Bytes(late), meter.Count(len(run.Problems)),
+		})
+	}
+	s.table(rows)
+	fmt.Fprintf(s.Out, "\n%s reconnects in %s\n", meter.Count(total), meter.Time(elapsed))
+}
+
+// memorySteps is how many samples of memory a run takes.
+const memorySteps = 12
+
+// trend returns the most memory in the first half of a run, and the least in its last quarter.
+// Buffers come and go, but a leak lifts even the least.
+func trend(samples []int64) (early, late int64) {
+	if len(samples) == 0 {
+		return 0, 0
+	}
+	return slices.Max(samples[:(len(samples)+1)/2]), slices.Min(samples[len(samples)*3/4:])
+}
+
+// grew reports whether memory rose by more than a pool's high-water mark explains.
+func grew(samples []int64) bool {
+	early, late := trend(samples)
+	return len(samples) == memorySteps && late-early > max(2<<20, early/10)
+}
+
+// settle waits for what is closed in the background, and returns the resources and the leaks.
+func settle(held func() (meter.Resources, error), before meter.Resources, limit time.Duration) (meter.Resources, []string, error) {
+	deadline := time.Now().Add(limit)
+	for pause := time.Millisecond; ; pause = min(2*pause, time.Second) {
+		now, err := held()
+		leaks := now.Leaks(before)
+		if err != nil || len(leaks) == 0 || time.Now().After(deadline) {
+			return now, leaks, err
+		}
+		time.Sleep(pause)
+	}
+}

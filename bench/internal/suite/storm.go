@@ -1,0 +1,323 @@
+package suite
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/goxprt/xprt/bench/internal/check"
+	"github.com/goxprt/xprt/bench/internal/meter"
+	"github.com/goxprt/xprt/bench/internal/stack"
+)
+
+// A StormReport is the result of storm.
+type StormReport struct {
+	Conditions Conditions `json:"conditions"`
+	Scenario   string     `json:"scenario"`
+	Conns      int        `json:"conns"`
+	Storms     []Storm    `json:"storms"`
+}
+
+// A Storm is how one stack came through.
+type Storm struct {
+	Stack  string `json:"stack"`
+	Breaks uint64 `json:"breaks"` // times that a working client lost its link
+
+	// From a break to the first verified reply to a request made after it.
+	P50       time.Duration `json:"p50_ns"`
+	P99       time.Duration `json:"p99_ns"`
+	Max       time.Duration `json:"max_ns"`
+	Histogram []meter.Bar   `json:"histogram"`
+	// AllBack is the time from the last kill, or the path's return, until every client worked: the
+	// median of the rounds.
+	AllBack             time.Duration `json:"all_back_ns"`
+	ReconnectsPerSecond float64       `json:"reconnects_per_second"`
+
+	Counters    stack.Counters `json:"counters"` // reconnects and dials are the clients', the rest both sides'
+	FailedCalls uint64         `json:"failed_calls"`
+	Requests    check.Tally    `json:"requests"`
+	Replies     check.Tally    `json:"replies"`
+
+	// Of both processes together.
+	Before    meter.Resources `json:"before"`
+	Connected meter.Resources `json:"connected"`
+	Recovered meter.Resources `json:"recovered"`
+	After     meter.Resources `json:"after"`
+
+	Curve    []Sample `json:"curve"` // of the last round
+	Problems []string `json:"problems"`
+}
+
+type stormer struct {
+	*bed
+	stacks                    []stack.Stack
+	scenario                  scenario
+	conns, rounds             int
+	traffic, kills            int
+	duration, outage, flapGap time.Duration
+	svg                       string
+}
+
+// A scenario breaks links, and returns when the last obstacle to recovery went.
+type scenario struct {
+	name    string
+	path    bool
+	play    func(*crowd) time.Time
+	explain func(*stormer) string
+}
+
+var scenarios = map[string]scenario{
+	"all": {"all", false, (*crowd).killAll, func(*stormer) string { return "all links killed at once" }},
+	"random": {"random", false, (*crowd).killAtRandom, func(s *stormer) string {
+		return fmt.Sprintf("%d random kills a second for %v", s.kills, s.duration)
+	}},
+	"flap": {"flap", true, (*crowd).flap, func(s *stormer) string {
+		return fmt.Sprintf("the path down and up for %v each, for %v", s.flapGap, s.duration)
+	}},
+	"outage": {"outage", true, func(c *crowd) time.Time { return c.cut(c.outage) }, func(s *stormer) string {
+		return fmt.Sprintf("an outage of %v", s.outage)
+	}},
+}
+
+func (c *crowd) killAll() time.Time {
+	at := time.Now()
+	for _, m := range c.members {
+		m.Break()
+		c.broke(m, at)
+	}
+	return at
+}
+
+func (c *crowd) killAtRandom() (at time.Time) {
+	began, gap := time.Now(), time.Second/time.Duration(c.kills)
+	for due := time.Duration(0); due < c.duration; due += gap {
+		time.Sleep(due - time.Since(began))
+		m := c.members[rand.N(len(c.members))]
+		at = time.Now()
+		m.Break()
+		c.broke(m, at)
+	}
+	return at
+}
+
+func (c *crowd) flap() time.Time {
+	for began := time.Now(); ; time.Sleep(c.flapGap) {
+		if up := c.cut(c.flapGap); time.Since(began) >= c.duration {
+			return up
+		}
+	}
+}
+
+func (c *crowd) cut(d time.Duration) time.Time {
+	at := time.Now()
+	c.path.Down()
+	for _, m := range c.members {
+		c.broke(m, at)
+	}
+	time.Sleep(d - time.Since(at))
+	c.path.Up()
+	return time.Now()
+}
+
+func defineStorm(p *Program, fs *flag.FlagSet) func() error {
+	s := &stormer{bed: newBed(p, fs, "auto")}
+	s.declareStacks(&s.stacks, "xprt", func(stack.Stack) bool { return true })
+	declare(fs, &s.scenario, "scenario", "all", "`name`: all (killed at once), random, flap or outage", oneOf(scenarios))
+	declare(fs, &s.conns, "conns", "1000", "`number` of clients", count(1, 65_536))
+	declare(fs, &s.rounds, "rounds", "1", "`number` of times to play the scenario, on the same clients", count(1, 10_000))
+	declare(fs, &s.spec.Size, "size", "64", "`size` of a request and of its echo", size(check.MinRecord, 1<<20))
+	declare(fs, &s.traffic, "traffic", "2000", "`requests` a second from all clients together, besides those that follow a break", count(0, 1e9))
+	declare(fs, &s.kills, "kills", "500", "random: `number` of kills a second", count(1, 1e6))
+	declare(fs, &s.duration, "duration", "3s", "random and flap: `time` that it lasts", span(time.Millisecond))
+	declare(fs, &s.flapGap, "flap", "250ms", "flap: `time` that the path stays down, and up", span(time.Millisecond))
+	declare(fs, &s.outage, "outage", "3s", "outage: `time` that it lasts", span(time.Millisecond))
+	fs.StringVar(&s.svg, "svg", "", "draw the recovery curve in `file`")
+	return func() error { return s.run(s.measure) }
+}
+
+func (s *stormer) measure() error {
+	s.spec.Service, s.spec.Reply = stack.Checked, s.spec.Size
+	report := StormReport{Conditions: s.conditions(), Scenario: s.scenario.explain(s), Conns: s.conns}
+	var problems []error
+	for _, each := range s.stacks {
+		s.Progress("storm: %s: connecting %s", each.Name, meter.Count(s.conns))
+		result, err := s.storm(each)
+		if err != nil {
+			return fmt.Errorf("%s: %w", each.Name, err)
+		}
+		report.Storms = append(report.Storms, result)
+		if len(result.Problems) > 0 {
+			problems = append(problems, fmt.Errorf("%s: %s", each.Name, strings.Join(result.Problems, "; ")))
+		}
+	}
+	if s.json {
+		problems = append(problems, WriteJSON(s.Out, report))
+	} else {
+		s.print(report)
+	}
+	if s.svg != "" {
+		problems = append(problems, os.WriteFile(s.svg, drawCurves(report), 0o666))
+	}
+	return errors.Join(problems...)
+}
+
+func (s *stormer) storm(st stack.Stack) (Storm, error) {
+	r := Storm{Stack: st.Name}
+	var err error
+	if r.Before, err = s.baseline(st); err != nil {
+		return r, err
+	}
+	if err := s.weather(st, &r); err != nil {
+		return r, err
+	}
+	var leaks []string
+	if r.After, leaks, err = settle(s.host.BothHeld, r.Before, s.patience); len(leaks) > 0 {
+		s.dumpGoroutines()
+	}
+	r.Problems = append(r.Problems, leaks...)
+	return r, err
+}
+
+// weather connects the clients, plays the rounds and closes everything.
+func (s *stormer) weather(st stack.Stack, r *Storm) error {
+	c := &crowd{stormer: s, resumes: st.Resumes}
+	if s.scenario.path {
+		c.path = new(stack.Path)
+	}
+	f, err := s.launch(st, s.spec, s.conns, c.path)
+	if err != nil {
+		return err
+	}
+	c.start(f.clients)
+	stormErr := c.await()
+	var connectedErr, recoveredErr error
+	r.Connected, connectedErr = s.host.BothHeld()
+	first := f.counters()
+
+	var backs []time.Duration
+	var busy time.Duration
+	for len(backs) < s.rounds && stormErr == nil {
+		if len(backs) == 0 {
+			s.Progress("storm: %s: %s", st.Name, s.scenario.explain(s))
+		}
+		// Let the old links finish draining, as they would have long before the next storm.
+		time.Sleep(min(20*time.Millisecond+busy/time.Duration(4*max(len(backs), 1)), time.Second))
+		began := c.beginRound()
+		cleared := s.scenario.play(c)
+		stormErr = c.await()
+		var last time.Time
+		r.Curve, last = c.endRound()
+		backs, busy = append(backs, max(last.Sub(cleared), 0)), busy+last.Sub(began)
+	}
+	r.Recovered, recoveredErr = s.host.BothHeld()
+	sent := c.stop(f.hangUp, stormErr != nil)
+	r.Counters = f.counters()
+	served, err := f.close()
+	r.Counters.DialAttempts -= first.DialAttempts
+	served.Counters.Reconnects, served.Counters.DialAttempts = 0, 0
+	r.Counters = r.Counters.Plus(served.Counters)
+
+	r.Breaks, r.Histogram = c.times.Count(), c.times.Bars()
+	r.P50, r.P99, r.Max = c.times.Quantile(0.5), c.times.Quantile(0.99), c.times.Quantile(1)
+	r.AllBack = meter.Median(backs, func(d time.Duration) time.Duration { return d })
+	r.ReconnectsPerSecond = float64(r.Counters.Reconnects) / max(busy, 1).Seconds()
+	r.FailedCalls, r.Requests, r.Replies = c.failed.Load(), served.Requests, c.replies.Tally()
+	if stormErr != nil {
+		r.Problems = append(r.Problems, stormErr.Error())
+	}
+	r.judge(sent, st.Resumes, c.failure.Load())
+	return errors.Join(connectedErr, recoveredErr, err)
+}
+
+// judge adds the problems that the counts show. A stack that does not resume sends a failed call
+// again, so its server may see it twice.
+func (r *Storm) judge(sent uint64, resumes bool, failure error) {
+	note := func(n uint64, format string, args ...any) {
+		if n > 0 {
+			r.Problems = append(r.Problems, meter.Count(n)+" "+fmt.Sprintf(format, args...))
+		}
+	}
+	for i, t := range []*check.Tally{&r.Requests, &r.Replies} {
+		what := []string{"requests", "replies"}[i]
+		t.Lost = max(t.Lost, sent-min(sent, t.Good)) // a ledger cannot miss the last ones
+		note(t.Lost, "%s lost", what)
+		note(t.Corrupted, "%s corrupted", what)
+		if resumes {
+			note(t.Repeated, "%s repeated", what)
+		}
+	}
+	if resumes {
+		note(r.FailedCalls, "calls failed, one with: %v", failure)
+	}
+	note(r.Counters.DrainTimeouts, "drains hit their time limit")
+}
+
+// baseline returns the resources after one connection has come and gone, since runtimes and
+// libraries keep some from their first use.
+func (b *bed) baseline(st stack.Stack) (meter.Resources, error) {
+	f, err := b.launch(st, b.spec, 1, nil)
+	if err != nil {
+		return meter.Resources{}, err
+	}
+	if _, err := f.close(); err != nil {
+		return meter.Resources{}, err
+	}
+	last, err := b.host.BothHeld()
+	for deadline := time.Now().Add(b.patience); err == nil && time.Now().Before(deadline); {
+		time.Sleep(20 * time.Millisecond)
+		previous := last
+		if last, err = b.host.BothHeld(); last.Registered == 0 && len(previous.Leaks(last)) == 0 {
+			break
+		}
+	}
+	return last, err
+}
+
+func (s *stormer) print(r StormReport) {
+	fmt.Fprintf(s.Out, "storm: %s clients, %s\n%v\n\n", meter.Count(r.Conns), r.Scenario, r.Conditions)
+	var rows [][]string
+	row := func(name string, cell func(Storm) string) {
+		cells := []string{name}
+		for _, each := range r.Storms {
+			cells = append(cells, cell(each))
+		}
+		rows = append(rows, cells)
+	}
+	row("", func(t Storm) string { return t.Stack + " on " + t.Counters.Provider })
+	row("breaks", func(t Storm) string { return meter.Count(t.Breaks) })
+	row("break to first reply, p50", func(t Storm) string { return meter.Time(t.P50) })
+	row("p99", func(t Storm) string { return meter.Time(t.P99) })
+	row("max", func(t Storm) string { return meter.Time(t.Max) })
+	row("all back, once they could be", func(t Storm) string { return meter.Time(t.AllBack) })
+	row("reconnects", func(t Storm) string { return meter.Count(t.Counters.Reconnects) })
+	row("reconnects a second", func(t Storm) string { return meter.Number(t.ReconnectsPerSecond) })
+	row("dial attempts", func(t Storm) string { return meter.Count(t.Counters.DialAttempts) })
+	row("replayed", func(t Storm) string { return meter.Bytes(t.Counters.ReplayedBytes) })
+	row("calls sent again", func(t Storm) string { return meter.Count(t.Counters.Resends) })
+	row("drain time-outs", func(t Storm) string { return meter.Count(t.Counters.DrainTimeouts) })
+	row("calls verified", func(t Storm) string { return meter.Count(t.Replies.Good) })
+	row("calls failed", func(t Storm) string { return meter.Count(t.FailedCalls) })
+	row("lost", func(t Storm) string { return meter.Count(t.Requests.Lost + t.Replies.Lost) })
+	row("repeated", func(t Storm) string { return meter.Count(t.Requests.Repeated + t.Replies.Repeated) })
+	row("corrupted", func(t Storm) string { return meter.Count(t.Requests.Corrupted + t.Replies.Corrupted) })
+	s.table(rows)
+
+	for _, t := range r.Storms {
+		fmt.Fprintf(s.Out, "\n%s: resources of both ends\n", t.Stack)
+		rows = [][]string{{"", "goroutines", "threads", "descriptors", "heap", "registered", "resident"}}
+		names := []string{"before", "connected", "recovered", "closed"}
+		for i, h := range []meter.Resources{t.Before, t.Connected, t.Recovered, t.After} {
+			rows = append(rows, []string{
+				names[i], meter.Count(h.Goroutines), meter.Count(h.Threads), meter.Count(h.Files),
+				meter.Bytes(h.Heap), meter.Bytes(h.Registered), meter.Bytes(h.Resident),
+			})
+		}
+		s.table(rows)
+		fmt.Fprintf(s.Out, "\n%s: break to first reply\n", t.Stack)
+		meter.Draw(s.Out, t.Histogram)
+	}
+}
