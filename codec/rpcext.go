@@ -1,0 +1,100 @@
+package codec
+
+// This file is what two xprt peers add to RPC-over-RDMA. None of it is sent to another peer.
+
+// The extension's procedures.
+const (
+	procTimed   RDMAProc = 0x78700001 + iota // RDMAHeader.Timeout, and then the call's procedure
+	ProcAbandon                              // stands for a call that its caller has given up
+	ProcOutcome                              // answers a call with a Fault; text may follow
+	ProcControl                              // Notices follow; without any it is a keepalive
+	ProcAck                                  // answers a ProcControl
+)
+
+// TimeoutSize is what a deadline adds to an [RDMAHeader].
+const TimeoutSize = 12
+
+// Extended reports whether h uses the extension.
+func (h *RDMAHeader) Extended() bool { return h.Timeout != 0 || h.Proc >= procTimed }
+
+// The faults of a ProcOutcome. All but FaultRoom are final.
+const (
+	FaultRoom      Fault = 16 + iota // Detail has the sizes of the Reply and Write chunks needed
+	FaultCancelled                   // the caller gave up
+	FaultDeadline                    // the caller's deadline passed
+	FaultLost                        // the call ran, and its reply is no longer kept
+	FaultTooLarge                    // the call or its reply is over the server's limit
+	FaultMemory                      // the server cannot pin the memory for it
+)
+
+// A NoticeKind says what a [Notice] tells.
+type NoticeKind uint32
+
+// Kinds of notice. One that is not known is skipped.
+const (
+	NoticeCancel   NoticeKind = 1 + iota // client: the call was cancelled
+	NoticeDeadline                       // client: the call's deadline passed
+	NoticeRelease                        // client: it has the call's reply
+	NoticeBye                            // client: it will not come back
+	NoticeClosing                        // server: start no more calls, and say goodbye
+)
+
+// NoticeSize is the size of an encoded [Notice].
+const NoticeSize = 8
+
+// A Notice is one item of a ProcControl.
+type Notice struct {
+	Kind NoticeKind
+	XID  uint32
+}
+
+// Append appends the encoded notice to b.
+func (n Notice) Append(b []byte) []byte { return appendWords(b, uint32(n.Kind), n.XID) }
+
+// ParseNotice splits a notice off the front of b.
+func ParseNotice(b []byte) (n Notice, rest []byte, err error) {
+	r := xdrReader{b: b}
+	if n = (Notice{Kind: NoticeKind(r.word()), XID: r.word()}); r.short {
+		return Notice{}, nil, malformed("a notice of %d bytes is cut short", len(b))
+	}
+	return n, r.b, nil
+}
+
+// An XID between xprt peers is a slot and that slot's sequence number.
+const (
+	seqBits = 20
+	seqMask = 1<<seqBits - 1
+	// MaxSlots is how many slots an XID can name.
+	MaxSlots = 1 << (32 - seqBits)
+)
+
+// SlotXID returns the XID that stands for a slot's state before its first call.
+func SlotXID(slot int) uint32 { return uint32(slot) << seqBits }
+
+// XIDSlot returns the slot that xid names.
+func XIDSlot(xid uint32) int { return int(xid >> seqBits) }
+
+// NextXID returns the XID of the call that follows xid on its slot.
+func NextXID(xid uint32) uint32 { return xid&^seqMask | (xid+1)&seqMask }
+
+// RPCState is the state in an RPC server's [Confirm]. A client's [Commit] has none.
+type RPCState struct {
+	Slots      uint32 // calls that the client may have unanswered
+	MaxPayload uint32 // the largest arguments and results
+	Closing    bool   // as NoticeClosing
+}
+
+// Append appends the encoded state to b.
+func (s RPCState) Append(b []byte) []byte {
+	return appendWords(b, s.Slots, s.MaxPayload, uint32(flag(s.Closing)))
+}
+
+// ParseRPCState decodes a state, which may be followed by fields of a later release.
+func ParseRPCState(b []byte) (RPCState, error) {
+	r := xdrReader{b: b}
+	s := RPCState{Slots: r.word(), MaxPayload: r.word(), Closing: r.word()&1 != 0}
+	if r.short || s.Slots == 0 || s.Slots > MaxSlots {
+		return RPCState{}, malformed("an RPC state of %d bytes and %d slots is out of range", len(b), s.Slots)
+	}
+	return s, nil
+}

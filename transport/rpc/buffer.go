@@ -1,0 +1,88 @@
+package rpc
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/internal/mem"
+)
+
+// A Buffer is memory that a device can reach. Any part of it that is a [Call]'s Data or Into moves
+// without a copy. It is registered at its first use, as a whole, and works with any Client.
+type Buffer struct {
+	block block
+	calls atomic.Int32 // that have offered it
+}
+
+// buffers finds the Buffer that holds a slice.
+var buffers struct {
+	sync.RWMutex
+	open []*Buffer // by address
+}
+
+// NewBuffer returns a Buffer of size zero bytes. It is outside the Go heap, so Close it.
+func NewBuffer(size int) (*Buffer, error) {
+	if size <= 0 {
+		return nil, fmt.Errorf("rpc: invalid size of buffer %d: use at least 1", size)
+	}
+	buf, err := mem.Map(size)
+	if err != nil {
+		return nil, fmt.Errorf("rpc: %w", err)
+	}
+	mapped.Add(int64(size))
+	b := &Buffer{block: block{mem: buf}}
+	buffers.Lock()
+	defer buffers.Unlock()
+	i, _ := searchBuffersLocked(buf)
+	buffers.open = slices.Insert(buffers.open, i, b)
+	return b, nil
+}
+
+// Bytes returns the memory. Touching it after Close crashes the program.
+func (b *Buffer) Bytes() []byte { return b.block.mem }
+
+// Close frees the memory. It fails while a call has offered the Buffer to a server.
+func (b *Buffer) Close() error {
+	buffers.Lock()
+	var err error
+	if i, found := searchBuffersLocked(b.block.mem); !found || buffers.open[i] != b {
+		err = errors.New("rpc: the buffer is closed already")
+	} else if b.calls.Load() > 0 {
+		err = errors.New("rpc: a call is using the buffer; close it after the call returns")
+	} else {
+		buffers.open = slices.Delete(buffers.open, i, i+1)
+	}
+	buffers.Unlock()
+	if err == nil {
+		memory.slow.Lock()
+		defer memory.slow.Unlock()
+		b.block.destroy()
+	}
+	return err
+}
+
+func searchBuffersLocked(p []byte) (int, bool) {
+	return slices.BinarySearchFunc(buffers.open, address(p), func(b *Buffer, at uintptr) int {
+		return cmp.Compare(address(b.block.mem), at)
+	})
+}
+
+// useBuffer returns the Buffer that holds p, counted as in use, or nil.
+func useBuffer(p []byte) *Buffer {
+	buffers.RLock()
+	defer buffers.RUnlock()
+	i, found := searchBuffersLocked(p)
+	if !found {
+		i--
+	}
+	if i < 0 || !buffers.open[i].block.holds(p) {
+		return nil
+	}
+	buffers.open[i].calls.Inc()
+	return buffers.open[i]
+}

@@ -1,0 +1,130 @@
+package rpc
+
+import (
+	"cmp"
+	"fmt"
+	"time"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/transport"
+)
+
+// Config holds the settings of a client or a server. A nil *Config and a zero field mean the
+// default, which suits most uses. The two ends need not agree. Set fields by name: more may be added.
+type Config struct {
+	// Transport has the settings of links: provider, path, polling, time-outs, admission and
+	// logging. Its RecvDepth, BufferSize, Window, MaxMessage and Sharing apply to Conns alone.
+	Transport *transport.Config
+	// Credits is how many calls one client may have in flight: 1 to 2,048, and 64 by default.
+	// Further calls wait their turn. The smaller side's value applies, and a link may allow fewer:
+	// on a device with short queues, and 16 by default on RDMA where ulimit -l is under 256 MiB.
+	Credits int
+	// Inline is the largest message that travels without chunks, headers included: a multiple of
+	// 1 KiB up to 256 KiB, and 4 KiB by default. The smaller side's value applies.
+	Inline int
+	// MaxPayload limits a call's arguments, and again its results: up to 1 GiB, and 64 MiB by
+	// default. The length word and the padding of bulk data do not count.
+	MaxPayload int
+
+	// ReplyCache limits the bytes that a server keeps for all its clients, to answer calls that
+	// they resend: 256 MiB by default.
+	ReplyCache int64
+
+	// Auth is the credential of a client's calls. The default is AUTH_NONE.
+	Auth *AuthSys
+	// ResendTimeout is how long a server that is not xprt may leave a call unanswered before the
+	// client reconnects and resends it: 60 s by default. A negative value means for ever.
+	ResendTimeout time.Duration
+}
+
+const (
+	defaultCredits = 64
+	leanCredits    = 16
+	maxCredits     = 2048
+	maxPayload     = 1 << 30
+
+	// payloadSlack is what bulk data adds to a payload: its length word and padding.
+	payloadSlack = 7
+	// readDepth is how many RDMA Reads a server has in progress on a link.
+	readDepth = 16
+	// controlReceives are kept on each side for the peer's control message and for the answer to
+	// this side's.
+	controlReceives = 2
+)
+
+// settings is a checked Config with its defaults filled in.
+type settings struct {
+	Config
+	links   *resume.Config
+	service resume.Service
+}
+
+func (c *Config) resolve() (*settings, error) {
+	s := new(settings)
+	if c != nil {
+		s.Config = *c
+	}
+	switch {
+	case s.Credits < 0 || s.Credits > maxCredits:
+		return nil, invalid("Credits", s.Credits, "1 to 2048")
+	case s.Inline < 0 || s.Inline > codec.MaxInline || s.Inline%codec.MinInline != 0:
+		return nil, invalid("Inline", s.Inline, "a multiple of 1024 up to 262144")
+	case s.MaxPayload < 0 || s.MaxPayload > maxPayload:
+		return nil, invalid("MaxPayload", s.MaxPayload, "1 byte to 1 GiB")
+	case s.ReplyCache < 0:
+		return nil, invalid("ReplyCache", s.ReplyCache, "a number of bytes")
+	}
+	var err error
+	if s.Auth != nil {
+		if err = s.Auth.check(); err != nil {
+			return nil, fmt.Errorf("invalid Config.Auth: %w", err)
+		}
+		s.Auth = s.Auth.clone()
+	}
+	if s.links, err = (*resume.Config)(s.Transport).Resolved(); err != nil {
+		return nil, err
+	}
+	// A grant to a foreign peer cannot be taken back, so RPC links keep receives of their own.
+	s.links.Sharing, s.links.RecvDepth = link.ShareNever, 0
+	s.Inline = cmp.Or(s.Inline, 4<<10)
+	s.service = resume.Service{
+		ID: codec.ServiceRPC, ReadDepth: readDepth,
+		Shape: s.shape(cmp.Or(s.Credits, defaultCredits)), Lean: s.shape(cmp.Or(s.Credits, leanCredits)),
+		Preamble: func(shape link.Shape) [8]byte {
+			return codec.InlineSizes{Send: shape.CellSize, Recv: shape.RecvSize}.Encode()
+		},
+	}
+	s.Credits = cmp.Or(s.Credits, defaultCredits)
+	s.MaxPayload = cmp.Or(s.MaxPayload, 64<<20)
+	s.ReplyCache = cmp.Or(s.ReplyCache, 256<<20)
+	s.ResendTimeout = cmp.Or(s.ResendTimeout, time.Minute)
+	return s, nil
+}
+
+func invalid[T int | int64](field string, v T, use string) error {
+	return fmt.Errorf("invalid Config.%s %d: use %s, or 0 for the default", field, v, use)
+}
+
+// shape returns the smallest link that backs credits calls.
+func (s *settings) shape(credits int) link.Shape {
+	depth := 4
+	for grant(depth) < credits {
+		depth++
+	}
+	return link.Shape{
+		RecvDepth: depth, RecvSize: s.Inline, RecvBatch: max(1, depth/8),
+		SendDepth: cmp.Or(s.links.SendDepth, max(16, credits)), CellSize: s.Inline,
+	}
+}
+
+// grant returns the calls that a receive queue backs. Up to a quarter of it may be waiting to be
+// reposted, the message that is being handled included.
+func grant(depth int) int { return depth - max(1, depth/4) - controlReceives }
+
+// thresholds returns the largest message that l may send to the peer, and the peer to l.
+func thresholds(l *link.Link, peer resume.Peer) (send, recv int) {
+	sizes, shape := codec.ParseInlineSizes(peer.Params.Data), l.Shape()
+	return min(shape.CellSize, sizes.Recv), min(shape.RecvSize, sizes.Send)
+}

@@ -1,0 +1,18 @@
+// Package rpc is an ONC RPC client and server (RFC 5531) on RPC-over-RDMA version 1 (RFC 8166),
+// which is what Linux speaks for NFS over RDMA. It runs on the links of package transport, with the
+// same addresses, and its calls survive link failures.
+//
+// A server registers a [Handler] for each [Proc] on a [Mux], and calls [Listen]. A client calls
+// [Dial], and then [Client.Call] or [Client.Do] from any number of goroutines. Arguments and results
+// are bytes in XDR; package typed makes them Go values.
+//
+// Between two xprt peers a handler runs at most once for each call, and the caller gets that run's
+// reply. Where that cannot be known, as after a restart of the server, the call fails with
+// [ErrOutcomeUnknown]. With any other peer a call that was unanswered when its link failed runs again.
+//
+// Small calls are copied into a message. Bulk data moves by RDMA Read and Write: [Call].Data into
+// the handler's [Request].Args, and what the handler passes to [Reply.WriteData] into [Call].Into.
+// With a [Buffer] on one side and [Reply.Alloc] on the other, nothing is copied.
+//
+// docs/rpc.md has the guarantees, the limits and the wire format.
+package rpc

@@ -1,0 +1,174 @@
+package rpc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/mem"
+)
+
+// The statuses of RFC 5531 that carry no detail, to match with [errors.Is]. A handler returns one,
+// wrapped or not, to answer with that status. Any other error of a handler becomes ErrSystem.
+var (
+	// ErrProgramUnavailable is PROG_UNAVAIL.
+	ErrProgramUnavailable = errors.New("the server does not have the program")
+	// ErrProcedureUnavailable is PROC_UNAVAIL.
+	ErrProcedureUnavailable = errors.New("the program does not have the procedure")
+	// ErrGarbageArgs is GARBAGE_ARGS.
+	ErrGarbageArgs = errors.New("the arguments could not be decoded")
+	// ErrSystem is SYSTEM_ERR. From an xprt server it comes with the text of the handler's error.
+	ErrSystem = errors.New("the call failed on the server")
+)
+
+// Errors of the transport, to match with [errors.Is]. A call may also fail with its context's
+// error, with [net.ErrClosed], and with the errors of package transport.
+var (
+	// ErrOutcomeUnknown means that the call may or may not have run, and was not sent again: the
+	// server was restarted, or the resume window passed.
+	ErrOutcomeUnknown = errors.New("outcome unknown: the call may have run")
+	// ErrReplyLost means that the call ran, and the server dropped its reply before it got through.
+	ErrReplyLost = errors.New("the call ran, but its reply is lost; raise the server's Config.ReplyCache")
+	// ErrBreaksLink means that the link failed each time that this call was sent, and only then.
+	// The error matches ErrOutcomeUnknown too.
+	ErrBreaksLink = errors.New("the call breaks every link that carries it")
+	// ErrTooLarge means that the arguments or the results are over [Config].MaxPayload on either side.
+	ErrTooLarge = errors.New("payload too large")
+	// ErrChunk is ERR_CHUNK: the server could not use the call's chunks.
+	ErrChunk = errors.New("the server could not use the call's chunks; if the reply did not fit, raise Call.MaxResults")
+)
+
+// A Layer is a protocol that has versions.
+type Layer string
+
+// Values of [VersionError].Layer.
+const (
+	LayerProgram   Layer = "the program"   // PROG_MISMATCH
+	LayerRPC       Layer = "ONC RPC"       // RPC_MISMATCH
+	LayerTransport Layer = "RPC-over-RDMA" // ERR_VERS
+)
+
+// A VersionError says which versions the server has, the one asked for not being among them.
+type VersionError struct {
+	Layer     Layer
+	Low, High uint32
+}
+
+// Error implements error.
+func (e *VersionError) Error() string {
+	return fmt.Sprintf("the server has only versions %d to %d of %s", e.Low, e.High, e.Layer)
+}
+
+// An AuthError is AUTH_ERROR, with the reason. A handler returns one to deny a call.
+type AuthError uint32
+
+// Reasons to deny a call.
+const (
+	AuthBadCredential      AuthError = 1
+	AuthRejectedCredential AuthError = 2
+	AuthBadVerifier        AuthError = 3
+	AuthRejectedVerifier   AuthError = 4
+	AuthTooWeak            AuthError = 5
+)
+
+// Error implements error.
+func (e AuthError) Error() string {
+	why := [...]string{"", "bad credential", "rejected credential", "bad verifier", "rejected verifier", "credential too weak"}
+	if e == 0 || e >= AuthError(len(why)) {
+		return fmt.Sprintf("the server denied the call: reason %d", uint32(e))
+	}
+	return "the server denied the call: " + why[e]
+}
+
+// maxText limits the text that explains an error to the peer, so that it fits any inline threshold.
+const maxText = 512
+
+var plainStatuses = map[codec.ReplyStatus]error{
+	codec.ProgramUnavailable:   ErrProgramUnavailable,
+	codec.ProcedureUnavailable: ErrProcedureUnavailable,
+	codec.GarbageArgs:          ErrGarbageArgs,
+	codec.SystemError:          ErrSystem,
+}
+
+// statusOf returns the reply that stands for a handler's error, and any text that it does not imply.
+func statusOf(err error) (h codec.ReplyHeader, text string) {
+	if v, ok := errors.AsType[*VersionError](err); ok && v.Layer != LayerTransport {
+		h = codec.ReplyHeader{Status: codec.ProgramMismatch, Low: v.Low, High: v.High}
+		if v.Layer == LayerRPC {
+			h.Status = codec.RPCMismatch
+		}
+		return h, ""
+	}
+	if why, ok := errors.AsType[AuthError](err); ok {
+		return codec.ReplyHeader{Status: codec.AuthFailed, Why: uint32(why)}, ""
+	}
+	h.Status = codec.SystemError
+	for _, status := range []codec.ReplyStatus{codec.ProgramUnavailable, codec.ProcedureUnavailable, codec.GarbageArgs} {
+		if errors.Is(err, plainStatuses[status]) {
+			h.Status = status
+		}
+	}
+	if text = err.Error(); text == plainStatuses[h.Status].Error() {
+		return h, ""
+	}
+	return h, text
+}
+
+// errorOf is the reverse of statusOf, for a reply that is not a success.
+func errorOf(h *codec.ReplyHeader, rest []byte) error {
+	switch h.Status {
+	case codec.ProgramMismatch:
+		return &VersionError{Layer: LayerProgram, Low: h.Low, High: h.High}
+	case codec.RPCMismatch:
+		return &VersionError{Layer: LayerRPC, Low: h.Low, High: h.High}
+	case codec.AuthFailed:
+		return AuthError(h.Why)
+	default:
+		return withText(plainStatuses[h.Status], rest)
+	}
+}
+
+// faultError returns the error for a final ProcError or ProcOutcome.
+func faultError(h *codec.RDMAHeader, rest []byte) error {
+	switch h.Fault {
+	case codec.FaultVersion:
+		return &VersionError{Layer: LayerTransport, Low: h.Detail[0], High: h.Detail[1]}
+	case codec.FaultChunk:
+		return withText(ErrChunk, rest)
+	case codec.FaultCancelled:
+		return context.Canceled
+	case codec.FaultDeadline:
+		return context.DeadlineExceeded
+	case codec.FaultLost:
+		return ErrReplyLost
+	case codec.FaultTooLarge:
+		return withText(ErrTooLarge, rest)
+	case codec.FaultMemory:
+		return withText(fmt.Errorf("%w on the server", mem.ErrLimit), rest)
+	default:
+		return nonsense("unknown fault %d", h.Fault)
+	}
+}
+
+func withText(err error, rest []byte) error {
+	if text, _, _ := codec.ParseOpaque(rest); len(text) > 0 {
+		return fmt.Errorf("%w: %q", err, text[:min(len(text), maxText)])
+	}
+	return err
+}
+
+func appendText(b []byte, text string) []byte {
+	if text == "" {
+		return b
+	}
+	return codec.AppendOpaque(b, []byte(text[:min(len(text), maxText)]))
+}
+
+func nonsense(format string, args ...any) error {
+	return fmt.Errorf("%w from the peer: "+format, append([]any{codec.ErrMalformed}, args...)...)
+}
+
+func tooLarge(what string, size int64, limit int) error {
+	return fmt.Errorf("%w: %s of %d bytes are over the limit of %d; raise Config.MaxPayload on both sides", ErrTooLarge, what, size, limit)
+}

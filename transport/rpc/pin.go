@@ -1,0 +1,279 @@
+package rpc
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"time"
+	"unsafe"
+
+	"github.com/goxprt/xprt/internal/mem"
+	"github.com/goxprt/xprt/verbs"
+)
+
+const (
+	// pinPatience is how long a transfer waits for memory that no other transfer will return.
+	pinPatience = 2 * time.Second
+	pinRetry    = 20 * time.Millisecond
+)
+
+var errStopped = errors.New("stopped waiting for memory")
+
+// A side is the clients or the servers of a process, as users of pinned memory.
+//
+// Transfers leave a quarter of the budget to links, which cannot wait for it. Clients take at most
+// half, since what they offer comes back only when a server, maybe in this process, has had memory
+// too. A side with nothing in progress may go past both, so that one large call still fits.
+type side struct {
+	turn chan struct{} // held by the first in line
+
+	// Guarded by memory.mu.
+	busy    int64 // pinned for transfers in progress
+	waiting int
+}
+
+var (
+	clientSide = &side{turn: make(chan struct{}, 1)}
+	serverSide = &side{turn: make(chan struct{}, 1)}
+)
+
+// A claim is part of a block that a transfer needs registered.
+type claim struct {
+	block *block
+	span  []byte
+	// remote, if not zero, asks for a registration of span alone that the peer can use.
+	remote verbs.Access
+
+	slab   *mem.Slab // set by pin
+	region *region   // whose slab that is, unless remote is set
+}
+
+func address(p []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(p))) }
+
+// memory returns what the claim registers.
+func (c *claim) memory() []byte {
+	if c.remote != 0 {
+		return c.span
+	}
+	return c.block.mem
+}
+
+// cost returns the bytes that registering p pins.
+func (a *arena) cost(p []byte) int64 {
+	if a.dom.Budget == nil {
+		return 0
+	}
+	return mem.Pages(int(address(p)%uintptr(os.Getpagesize())) + len(p))
+}
+
+func (a *arena) budget() int64 {
+	limit := a.limit.Load()
+	if limit == 0 {
+		if limit = mem.Unlimited; a.dom.Budget != nil {
+			limit = a.dom.Budget.Limit()
+		}
+		a.limit.Store(limit)
+	}
+	return limit
+}
+
+// pin registers all the claims or none, so that nobody holds some memory and waits for more. It
+// waits for room in the budget, and returns errStopped if one of the channels is closed first.
+func (a *arena) pin(claims []claim, stop, gone <-chan struct{}) error {
+	s, limit := a.side, a.budget()
+	memory.mu.Lock()
+	if limit == mem.Unlimited || s.waiting == 0 {
+		if missing, ok := a.admitLocked(claims, limit); ok && !missing {
+			a.useLocked(claims)
+			memory.mu.Unlock()
+			return nil
+		}
+	}
+	if limit == mem.Unlimited {
+		memory.mu.Unlock()
+		return a.register(claims, limit)
+	}
+	s.waiting++
+	memory.mu.Unlock()
+	defer func() {
+		memory.mu.Lock()
+		defer memory.mu.Unlock()
+		s.waiting--
+	}()
+	if need := a.need(claims); need > limit {
+		return fmt.Errorf("%w: a transfer needs %d bytes, and the process may pin %d; raise `ulimit -l` to %d (KiB) or more",
+			mem.ErrLimit, need, limit, 2*need/1024)
+	}
+	select {
+	case s.turn <- struct{}{}:
+		defer func() { <-s.turn }()
+		return a.await(claims, limit, stop, gone)
+	case <-stop:
+	case <-gone:
+	}
+	return errStopped
+}
+
+// need returns what the claims pin when none of them is registered.
+func (a *arena) need(claims []claim) (n int64) {
+next:
+	for i := range claims {
+		for _, earlier := range claims[:i] {
+			if earlier.block == claims[i].block && earlier.remote == 0 {
+				continue next
+			}
+		}
+		n += a.cost(claims[i].memory())
+	}
+	return n
+}
+
+func (a *arena) await(claims []claim, limit int64, stop, gone <-chan struct{}) error {
+	for hope := time.Now(); ; {
+		memory.mu.Lock()
+		_, admitted := a.admitLocked(claims, limit)
+		if serverSide.busy > 0 || a.side.busy > 0 {
+			hope = time.Now()
+		}
+		if memory.unpinned == nil {
+			memory.unpinned = make(chan struct{})
+		}
+		unpinned := memory.unpinned
+		memory.mu.Unlock()
+		if admitted {
+			if err := a.register(claims, limit); !errors.Is(err, mem.ErrLimit) || time.Since(hope) > pinPatience {
+				return err
+			}
+		}
+		select {
+		case <-unpinned:
+		case <-time.After(pinRetry): // links free memory too
+		case <-stop:
+			return errStopped
+		case <-gone:
+			return errStopped
+		}
+	}
+}
+
+// admitLocked reports whether a claim is not registered, and whether the side may use them all.
+func (a *arena) admitLocked(claims []claim, limit int64) (missing, admitted bool) {
+	var more int64
+	for i := range claims {
+		c := &claims[i]
+		r := c.block.regionLocked(a)
+		if r == nil || c.remote != 0 {
+			missing, r = true, nil
+		}
+		if r == nil || r.users == 0 {
+			more += a.cost(c.memory())
+		}
+	}
+	fits := clientSide.busy+serverSide.busy+more <= limit/4*3 && (a.side != clientSide || clientSide.busy+more <= limit/2)
+	return missing, fits || more == 0 || a.side.busy == 0
+}
+
+// useLocked counts the claims that are registered in the arena's regions as in progress.
+func (a *arena) useLocked(claims []claim) {
+	for i := range claims {
+		c := &claims[i]
+		if r := c.block.regionLocked(a); r != nil && c.slab == nil && c.remote == 0 {
+			if c.region, c.slab = r, r.Slab; r.users == 0 {
+				a.side.busy += a.cost(c.block.mem)
+			}
+			r.users++
+		}
+	}
+}
+
+func (a *arena) register(claims []claim, limit int64) error {
+	memory.slow.Lock()
+	defer memory.slow.Unlock()
+	memory.mu.Lock()
+	a.useLocked(claims) // so that they are not evicted
+	memory.mu.Unlock()
+	for i := range claims {
+		c := &claims[i]
+		if c.slab != nil {
+			continue
+		}
+		cost := a.cost(c.memory())
+		for cost > 0 && evict(limit/4*3-cost) {
+		}
+		slab, err := a.dom.Register(c.memory(), a.access|c.remote)
+		for errors.Is(err, mem.ErrLimit) && evict(0) {
+			slab, err = a.dom.Register(c.memory(), a.access|c.remote)
+		}
+		if err != nil {
+			a.unpin(claims, false)
+			return err
+		}
+		memory.mu.Lock()
+		if c.remote != 0 {
+			c.slab = slab
+			a.side.busy += cost
+			memory.pinned += cost
+		} else {
+			(&region{Slab: slab, block: c.block, arena: a}).listLocked()
+			a.useLocked(claims)
+		}
+		memory.mu.Unlock()
+	}
+	return nil
+}
+
+// evict deregisters one idle region if more than most bytes are pinned, and reports whether it did.
+// It runs under memory.slow.
+func evict(most int64) bool {
+	var victim *region
+	memory.mu.Lock()
+	for a := range memory.arenas {
+		if memory.pinned <= most || a.dom.Budget == nil {
+			continue
+		}
+		for r := range a.regions {
+			if r.users == 0 && (victim == nil || r.block.free && (!victim.block.free || r.block.idle > victim.block.idle)) {
+				victim = r
+			}
+		}
+	}
+	if victim != nil {
+		victim.unlistLocked()
+	}
+	memory.mu.Unlock()
+	if victim != nil {
+		victim.block.deregister(victim.Slab)
+	}
+	return victim != nil
+}
+
+// unpin ends the transfer that pin began, and with announce set tells those who wait for memory.
+// It reports whether every registration that the peer could use is gone.
+func (a *arena) unpin(claims []claim, announce bool) (revoked bool) {
+	revoked = true
+	for i := range claims {
+		if c := &claims[i]; c.slab != nil && c.region == nil && !c.block.deregister(c.slab) {
+			revoked = false
+		}
+	}
+	memory.mu.Lock()
+	defer memory.mu.Unlock()
+	for i := range claims {
+		c := &claims[i]
+		cost := a.cost(c.memory())
+		if c.region != nil {
+			if c.region.users--; c.region.users == 0 {
+				a.side.busy -= cost
+			}
+		} else if c.slab != nil {
+			a.side.busy -= cost
+			memory.pinned -= cost
+		}
+		c.slab, c.region = nil, nil
+	}
+	if announce && memory.unpinned != nil {
+		close(memory.unpinned)
+		memory.unpinned = nil
+	}
+	return revoked
+}

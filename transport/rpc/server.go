@@ -1,0 +1,148 @@
+package rpc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"slices"
+	"sync"
+	"time"
+
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/internal/resume"
+)
+
+// shutdownPoll is the longest pause between Shutdown's looks at the clients.
+const shutdownPoll = 50 * time.Millisecond
+
+// A Server serves the procedures of a [Mux] on one address.
+type Server struct {
+	cfg      *settings
+	handler  Handler
+	listener *resume.Server
+	cache    cache
+	closing  atomic.Bool
+	panics   atomic.Uint64
+
+	// mu comes after the locks of peers and sessions.
+	mu     sync.Mutex
+	closed bool
+	peers  map[*peer]struct{} // until their session is done and their handlers have returned
+	past   ServerStats        // the sums of those that have left
+}
+
+// Listen starts a server, which serves in the background until it is shut down or closed. Addresses
+// are those of package transport.
+func Listen(addr string, mux *Mux, cfg *Config) (*Server, error) {
+	resolved, err := cfg.resolve()
+	if err == nil && mux == nil {
+		err = errors.New("the Mux is nil; pass one that has the handlers")
+	}
+	if err != nil {
+		return nil, resume.OpError("listen", addr, err)
+	}
+	s := &Server{cfg: resolved, handler: mux.handler(), peers: make(map[*peer]struct{})}
+	s.cache.limit = resolved.ReplyCache
+	if s.listener, err = resume.Listen(addr, resolved.links, resolved.service, s.welcome); err != nil {
+		return nil, resume.OpError("listen", addr, err)
+	}
+	return s, nil
+}
+
+// welcome runs in a handler, for each new session.
+func (s *Server) welcome(session *resume.Session) resume.Protocol {
+	p := &peer{srv: s, session: session}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.peers[p] = struct{}{}
+	if s.closed {
+		go session.End(net.ErrClosed)
+	}
+	return p
+}
+
+// retire folds a peer whose session has ended into the totals.
+func (s *Server) retire(p *peer) {
+	<-p.session.Done()
+	p.workers.Wait()
+	var sum ServerStats
+	p.addTo(&sum)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.peers, p)
+	s.past.add(sum)
+}
+
+func (s *Server) snapshot() []*peer {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Collect(maps.Keys(s.peers))
+}
+
+// Addr returns the address as package net would: a plain host and port, or the name on mem://.
+func (s *Server) Addr() net.Addr { return s.listener.Addr() }
+
+// URL returns what to pass to [Dial].
+func (s *Server) URL() string { return s.listener.URL() }
+
+// Reconnect drops the link of every client now, as a failure would. Clients come back by themselves.
+func (s *Server) Reconnect() {
+	for _, p := range s.snapshot() {
+		p.session.Reconnect()
+	}
+}
+
+// Shutdown closes the server once the calls in progress have been answered. It refuses new clients,
+// and tells xprt clients to keep further calls for the next server at the address. A client that is
+// owed a reply may still resume, so one that has vanished is waited for until the resume window
+// passes. If ctx ends first, Shutdown closes the server all the same and returns ctx.Err().
+func (s *Server) Shutdown(ctx context.Context) error {
+	s.closing.Store(true)
+	for pause := time.Millisecond; ; pause = min(2*pause, shutdownPoll) {
+		peers := s.snapshot()
+		if len(peers) == 0 {
+			return s.Close()
+		}
+		for _, p := range peers {
+			if p.dismiss() {
+				p.session.End(nil)
+			}
+		}
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+			_ = s.Close()
+			return ctx.Err()
+		}
+	}
+}
+
+// Close frees the address, drops all clients and cancels the handlers' contexts. It does not wait
+// for the handlers. To their callers the outcome of calls in progress is unknown.
+func (s *Server) Close() error {
+	s.mu.Lock()
+	closed := s.closed
+	s.closed = true
+	s.mu.Unlock()
+	if closed {
+		return fmt.Errorf("rpc: close: %w", net.ErrClosed)
+	}
+	s.closing.Store(true)
+	err := s.listener.Close()
+	peers := s.snapshot()
+	for _, p := range peers {
+		p.session.End(net.ErrClosed)
+	}
+	limit, cancel := context.WithTimeout(context.Background(), closeWait)
+	defer cancel()
+	for _, p := range peers {
+		select {
+		case <-p.session.Done():
+		case <-limit.Done():
+		}
+	}
+	return err
+}

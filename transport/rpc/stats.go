@@ -1,0 +1,147 @@
+package rpc
+
+import (
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/goxprt/xprt/internal/mem"
+	"github.com/goxprt/xprt/internal/resume"
+)
+
+// ClientStats is a snapshot of a [Client].
+type ClientStats struct {
+	Provider  string // "rdma", "tcp" or "mem": of the current link, or of the last
+	Fallback  string // why a plain address is on TCP; empty if it is not
+	Connected bool   // there is a link now
+	Foreign   bool   // the server is not xprt, so a call may run more than once
+	InFlight  int    // calls that hold a credit now, cancelled ones included
+
+	Calls         uint64 // begun
+	Failures      uint64 // that returned an error
+	BytesSent     uint64 // messages and Read chunks, with headers
+	BytesReceived uint64 // messages, Write and Reply chunks, with headers
+
+	Reconnects    uint64        // links after the first
+	DialAttempts  uint64        // connects begun
+	Resends       uint64        // calls sent again after a link failed
+	CreditStalls  uint64        // calls that waited for a credit
+	DrainTime     time.Duration // spent on draining failed links
+	DrainTimeouts uint64        // drains that hit their time limit
+
+	RegisteredBytes int64 // by xprt in the whole process
+	BulkBytes       int64 // mapped for RPC's bulk data in the whole process, Buffers included
+}
+
+type clientCounters struct {
+	calls, bytesSent, bytesReceived uint64
+	sessions, resends, stalls       uint64
+}
+
+// sessionHistory adds up the counters of a client's sessions.
+type sessionHistory struct {
+	live []*resume.Session // oldest first
+	past resume.Stats
+}
+
+func (h *sessionHistory) add(s *resume.Session) { h.live = append(h.live, s) }
+
+func (h *sessionHistory) retire(s *resume.Session, stats resume.Stats) {
+	h.live = slices.DeleteFunc(h.live, func(o *resume.Session) bool { return o == s })
+	addSession(&h.past, stats)
+}
+
+func addSession(sum *resume.Stats, s resume.Stats) {
+	if s.Provider != "" {
+		sum.Provider, sum.Fallback = s.Provider, s.Fallback
+	}
+	sum.Connected = sum.Connected || s.Connected
+	sum.Reconnects += s.Reconnects
+	sum.DialAttempts += s.DialAttempts
+	sum.DrainTime += s.DrainTime
+	sum.DrainTimeouts += s.DrainTimeouts
+}
+
+// Stats returns a snapshot of the client. It works after Close too.
+func (c *Client) Stats() ClientStats {
+	c.mu.Lock()
+	n, sum, live := c.count, c.history.past, slices.Clone(c.history.live)
+	foreign, inFlight := c.foreign, len(c.slots)-len(c.free)
+	c.mu.Unlock()
+	for _, s := range live {
+		addSession(&sum, s.Stats())
+	}
+	return ClientStats{
+		Provider: sum.Provider, Fallback: sum.Fallback, Connected: sum.Connected, Foreign: foreign, InFlight: inFlight,
+		Calls: n.calls, Failures: c.failures.Load(), BytesSent: n.bytesSent, BytesReceived: n.bytesReceived,
+		Reconnects: sum.Reconnects + n.sessions - 1, DialAttempts: sum.DialAttempts, Resends: n.resends, CreditStalls: n.stalls,
+		DrainTime: sum.DrainTime, DrainTimeouts: sum.DrainTimeouts, RegisteredBytes: mem.Registered(), BulkBytes: mapped.Load(),
+	}
+}
+
+// ServerStats is a snapshot of a [Server]. Its counters include the clients that have left.
+type ServerStats struct {
+	Fallback   string // why a plain address is served on TCP alone; empty if it is not
+	Clients    int    // known now
+	Absent     int    // of those, the ones without a link
+	Handshakes int    // pending now
+	Running    int    // calls whose handler has not returned
+	Refused    uint64 // connection requests turned away
+
+	Calls         uint64 // begun; a resend from an xprt client does not count again
+	Panics        uint64 // in handlers
+	BytesSent     uint64 // messages, Write and Reply chunks, with headers
+	BytesReceived uint64 // messages and Read chunks, with headers
+
+	Reconnects    uint64        // links of xprt clients after their first
+	Resends       uint64        // calls that came again after a link failed, and did not run again
+	DrainTime     time.Duration // spent on draining failed links
+	DrainTimeouts uint64        // drains that hit their time limit
+
+	ReplyCacheBytes int64  // kept now; never more than Config.ReplyCache
+	Evictions       uint64 // replies dropped, or never kept, for want of room
+	RegisteredBytes int64  // by xprt in the whole process
+	BulkBytes       int64  // mapped for RPC's bulk data in the whole process, Buffers included
+}
+
+type peerCounters struct {
+	calls, resends, bytesSent, bytesReceived uint64
+}
+
+// addTo adds the peer's counters to sum. The caller holds no lock.
+func (p *peer) addTo(sum *ServerStats) {
+	s := p.session.Stats()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	sum.add(ServerStats{
+		Running: p.running, Calls: p.count.calls, Resends: p.count.resends,
+		BytesSent: p.count.bytesSent, BytesReceived: p.count.bytesReceived,
+		Reconnects: s.Reconnects, DrainTime: s.DrainTime, DrainTimeouts: s.DrainTimeouts,
+	})
+}
+
+func (s *ServerStats) add(o ServerStats) {
+	s.Running += o.Running
+	s.Calls += o.Calls
+	s.Resends += o.Resends
+	s.BytesSent += o.BytesSent
+	s.BytesReceived += o.BytesReceived
+	s.Reconnects += o.Reconnects
+	s.DrainTime += o.DrainTime
+	s.DrainTimeouts += o.DrainTimeouts
+}
+
+// Stats returns a snapshot of the server. It works after Close too.
+func (s *Server) Stats() ServerStats {
+	s.mu.Lock()
+	sum, peers := s.past, slices.Collect(maps.Keys(s.peers))
+	s.mu.Unlock()
+	for _, p := range peers {
+		p.addTo(&sum)
+	}
+	l := s.listener.Stats()
+	sum.Fallback, sum.Clients, sum.Absent, sum.Handshakes, sum.Refused = l.Fallback, l.Sessions, l.Absent, l.Handshakes, l.Refused
+	sum.Panics, sum.Evictions = s.panics.Load(), s.cache.evictions.Load()
+	sum.ReplyCacheBytes, sum.RegisteredBytes, sum.BulkBytes = s.cache.used.Load(), mem.Registered(), mapped.Load()
+	return sum
+}

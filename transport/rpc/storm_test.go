@@ -1,0 +1,225 @@
+package rpc
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/verbs"
+	"github.com/goxprt/xprt/verbs/verbstest"
+)
+
+var stormCalls = flag.Int("storm-calls", 0, "calls in TestExactlyOnce on the first two devices, with a link failure for each 100")
+
+func TestExactlyOnce(t *testing.T) {
+	for i, d := range allDevices() {
+		calls := scaled(3000, 2000)
+		if i < 2 && *stormCalls > 0 {
+			calls = *stormCalls
+		}
+		t.Run(d.name, func(t *testing.T) { exactlyOnce(t, newRig(t, d), calls) })
+	}
+}
+
+func exactlyOnce(t *testing.T, r *rig, calls int) {
+	const callers, bound = 64, 8 << 20
+	s := r.listen(Config{ReplyCache: bound})
+	c := r.dial(Config{})
+	breaks := []func(){func() { r.faults.KillLinks() }, c.Reconnect, func() { r.faults.KillLinks() }, s.Reconnect}
+
+	var next atomic.Uint32
+	var breaking sync.Mutex
+	var peak int64
+	var all sync.WaitGroup
+	for range callers {
+		all.Go(func() {
+			for id := next.Inc(); int(id) <= calls && !t.Failed(); id = next.Inc() {
+				if id%100 == 50 { // each of these ends a link of its own
+					breaking.Lock()
+					peak = max(peak, s.Stats().ReplyCacheBytes)
+					for n := uint64(id / 100); c.Stats().Reconnects <= n && !t.Failed(); time.Sleep(50 * time.Microsecond) {
+						if c.Stats().Connected {
+							breaks[n%4]()
+						}
+					}
+					breaking.Unlock()
+				}
+				size := 0
+				if id%37 == 0 {
+					size = 5000 + int(id%20000)
+				}
+				assert.NoError(t, count(context.Background(), c, id, size))
+			}
+		})
+	}
+	all.Wait()
+
+	require.Len(t, r.runs, calls)
+	require.EqualValues(t, calls, r.total.Load(), "each call ran once")
+	client, server := c.Stats(), s.Stats()
+	require.GreaterOrEqual(t, client.Reconnects, uint64(calls/100))
+	require.EqualValues(t, calls, server.Calls)
+	require.Positive(t, peak)
+	require.LessOrEqual(t, peak, int64(bound))
+	require.Zero(t, client.DrainTimeouts+server.DrainTimeouts)
+	t.Logf("%d calls, %d reconnects, %d resends of which %d had run, at most %d bytes of replies kept",
+		calls, client.Reconnects, client.Resends, server.Resends, peak)
+}
+
+// workload uses every transfer mode, and a cancellation.
+func workload(ctx context.Context, r *rig, c *Client, id uint32, buf []byte) error {
+	for i, size := range []int{0, 9000, 9000} {
+		if err := count(ctx, c, id+uint32(i), size); err != nil {
+			return err
+		}
+		if n := r.ran(id + uint32(i)); n != 1 {
+			return fmt.Errorf("call %d ran %d times", id+uint32(i), n)
+		}
+	}
+	half := len(buf) / 2
+	call := Call{Proc: procBulk, Args: words(id), Data: append(buf[:0], seeded(id, half)...), Into: buf[half:]}
+	brief, cancel := context.WithTimeout(ctx, time.Duration(id%50)*10*time.Microsecond)
+	defer cancel()
+	if err := c.Do(brief, &call); err != nil && !errors.Is(err, context.DeadlineExceeded) {
+		return err
+	}
+	clear(call.Into)
+	if err := c.Do(ctx, &call); err != nil {
+		return err
+	}
+	if !bytes.Equal(seeded(id, half), call.ResultData) {
+		return errors.New("the data came back changed")
+	}
+	return nil
+}
+
+func TestEachVerbsCallFails(t *testing.T) {
+	for _, d := range devices() {
+		t.Run(d.name, func(t *testing.T) {
+			hit := make(map[string]bool)
+			for n, failed := 1, "none"; failed != "" && !t.Failed(); n += scaled(1, 9) {
+				t.Run(fmt.Sprint(n), func(t *testing.T) {
+					r := newRig(t, d)
+					buf := r.buffer(20000)
+					r.listen(Config{Credits: 2})
+					c, ctx := r.dial(Config{Credits: 2}), r.ctx()
+					r.faults.FailCall(n)
+					require.NoError(t, workload(ctx, r, c, 10, buf), r.faults.Failed())
+					c.Reconnect()
+					require.NoError(t, count(ctx, c, 1, 0), r.faults.Failed())
+					require.NoError(t, c.Close())
+					require.NoError(t, r.server.Close())
+					failed = r.faults.Failed()
+					hit[failed] = true
+				})
+			}
+			if !onRDMA() {
+				require.True(t, hit["PD.Register"] && hit["QP.PostSend"] && hit["MR.Close"], "%v", hit)
+			}
+		})
+	}
+}
+
+func TestChaos(t *testing.T) {
+	seed := verbstest.Seed(t)
+	each(t, allDevices(), func(t *testing.T, r *rig) {
+		const callers = 8
+		buf := r.buffer(callers * 20000)
+		c, ctx := r.start(), r.ctx()
+		defer r.faults.Chaos(verbstest.ChaosConfig{Seed: seed, Every: 1500, Pause: 3 * time.Millisecond})()
+		var all sync.WaitGroup
+		for g := range callers {
+			all.Go(func() {
+				for i := range scaled(25, 4) {
+					assert.NoError(t, workload(ctx, r, c, uint32(g*1000+i*3), buf[g*20000:][:20000]))
+				}
+			})
+		}
+		all.Wait()
+	})
+}
+
+var poison = []byte("this message breaks the link....")
+
+// poisonLinks makes a post fail if it holds poison and comes from the side named.
+func poisonLinks(r *rig, replies bool) {
+	r.faults.SetHook(func(call verbstest.Call) error {
+		for _, wr := range call.Sends {
+			// Calls are longer than the replies that echo them.
+			if wr.Op == verbs.OpSend && bytes.HasSuffix(wr.Buf, poison) && len(wr.Buf) < 68+len(poison) == replies {
+				return verbstest.ErrInjected
+			}
+		}
+		return nil
+	})
+}
+
+func TestCallThatBreaksEveryLink(t *testing.T) {
+	for _, replies := range []bool{false, true} {
+		each(t, devices()[:1], func(t *testing.T, r *rig) {
+			g := r.gate(echo)
+			c, ctx := r.start(), r.ctx()
+			poisonLinks(r, replies)
+			slow := start(ctx, c, &Call{Proc: procTest})
+			await(t, g.entered)
+
+			var stop atomic.Bool
+			var bystanders sync.WaitGroup
+			for b := range uint32(8) {
+				bystanders.Go(func() {
+					for i := uint32(0); !stop.Load(); i++ {
+						assert.NoError(t, count(ctx, c, b<<24|i, int(i%2)*6000))
+						assert.Equal(t, 1, r.ran(b<<24|i))
+						time.Sleep(time.Millisecond)
+					}
+				})
+			}
+			culprits := []<-chan error{
+				start(ctx, c, &Call{Proc: procEcho, Args: poison}),
+				start(ctx, c, &Call{Proc: procEcho, Args: poison, Idempotent: true}),
+			}
+			for _, done := range culprits {
+				err := await(t, done)
+				assert.ErrorIs(t, err, ErrBreaksLink)
+				assert.ErrorIs(t, err, ErrOutcomeUnknown)
+			}
+			stop.Store(true)
+			bystanders.Wait()
+			g.open()
+			require.NoError(t, await(t, slow))
+			require.Less(t, c.Stats().Reconnects, uint64(60))
+			eventually(t, "the slots are free", func() bool { return c.Stats().InFlight == 0 })
+		})
+	}
+}
+
+func TestSlowCallsOutliveAStorm(t *testing.T) {
+	each(t, devices()[:1], func(t *testing.T, r *rig) {
+		g := r.gate(echo)
+		c, ctx := r.start(), r.ctx()
+		var calls []<-chan error
+		for range 16 {
+			calls = append(calls, start(ctx, c, &Call{Proc: procTest, Args: words(1)}))
+			await(t, g.entered)
+		}
+		for i := range uint32(scaled(60, 20)) {
+			require.NoError(t, count(ctx, c, i, 0), "other calls go on meanwhile")
+			time.Sleep(time.Duration(i%7) * time.Millisecond)
+			r.faults.KillLinks()
+		}
+		g.open()
+		for _, done := range calls {
+			require.NoError(t, await(t, done))
+		}
+		require.Empty(t, g.entered, "none ran again")
+	})
+}
