@@ -176,7 +176,7 @@ func (r *report) checkDevice(h host, d *device) (ip netip.Addr, faults []problem
 		where := fmt.Sprintf("port %d of %s", p.Number, d.Name)
 		switch {
 		case p.State != "ACTIVE":
-			faults = append(faults, portDown(where, p))
+			faults = append(faults, d.portDown(where, p))
 		case !p.address().IsValid():
 			faults = append(faults, noAddress(where, p))
 		case !ip.IsValid():
@@ -192,7 +192,14 @@ func (r *report) checkDevice(h host, d *device) (ip netip.Addr, faults []problem
 	return ip, faults
 }
 
-func portDown(where string, p port) problem {
+const renewNote = "on Linux 6.12, a Soft-RoCE device whose interface has been set down connects no more until it is added again"
+
+// renew returns the command that replaces a Soft-RoCE device.
+func (d *device) renew() string {
+	return fmt.Sprintf("rdma link delete %[1]s && rdma link add %[1]s type rxe netdev %[2]s", shellWord(d.Name), shellWord(d.parent))
+}
+
+func (d *device) portDown(where string, p port) problem {
 	fault := problem{Code: "port-down", Cause: fmt.Sprintf("%s is %s (%s)", where, p.State, p.Physical)}
 	switch {
 	case p.LinkLayer == "InfiniBand" && p.Physical == "LinkUp":
@@ -203,6 +210,9 @@ func portDown(where string, p port) problem {
 	case !p.Interfaces[0].Up:
 		fault.Cause += ": its interface " + p.Interfaces[0].Name + " is down"
 		fault.Fix = "ip link set " + shellWord(p.Interfaces[0].Name) + " up"
+		if d.Type == softRoCE {
+			fault.Fix, fault.Note = fault.Fix+" && "+d.renew(), renewNote
+		}
 	default:
 		fault.Cause += ": its interface " + p.Interfaces[0].Name + " has no carrier"
 		fault.Fix, fault.Note = "ethtool "+shellWord(p.Interfaces[0].Name), "check the cable and the switch's port until this detects a link"
@@ -253,8 +263,7 @@ func (r *report) noteFailures(d *device) {
 			Note: "if that fails too, the fault is in the driver or firmware; if not, report it to xprt with the output of `xprt-doctor -json`",
 		}
 		if d.Type == softRoCE && c.Name == transferCheck {
-			p.Fix = fmt.Sprintf("rdma link delete %[1]s && rdma link add %[1]s type rxe netdev %[2]s", shellWord(d.Name), shellWord(d.parent))
-			p.Note = "Soft-RoCE may stop connecting once its interface has been down; `rdma resource show qp` then has its GSI queue pair in ERR"
+			p.Fix, p.Note = d.renew(), renewNote
 		}
 		r.add(exitSelfTest, p)
 	}
