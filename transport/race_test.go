@@ -1,0 +1,5 @@
+//go:build race
+
+package transport_test
+
+func init() { raceEnabled = true }

@@ -1,0 +1,96 @@
+package transport_test
+
+import (
+	"errors"
+	"io"
+	"runtime"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/transport"
+	"github.com/goxprt/xprt/verbs/verbstest"
+)
+
+func TestReconnectRegistersNothing(t *testing.T) {
+	each(t, everywhere(), func(t *testing.T, r *rig) {
+		client, server := r.pair()
+		works(t, client, server)
+		lasting := func(h *host) verbstest.Counts {
+			made := h.audit.Stats().Made
+			made.QPs, made.Endpoints = 0, 0
+			return made
+		}
+		dialer, listener, rounds := lasting(r.client), lasting(r.server), sized(12, 4)
+		for n := range rounds {
+			r.reconnect(n, client, server)
+			works(t, client, server)
+			eventually(t, "the old link is gone", func() bool { return r.server.audit.Stats().Open.Endpoints == 1 })
+		}
+		assert.Equal(t, dialer, lasting(r.client))
+		assert.Equal(t, listener, lasting(r.server))
+		assert.Greater(t, r.client.audit.Stats().Made.QPs, int64(rounds), "each link has a new queue pair")
+	})
+}
+
+// raceEnabled reports whether the race detector is on, under which pools drop what they are given.
+var raceEnabled bool
+
+func TestSteadyStateAllocatesNothing(t *testing.T) {
+	each(t, bothPools(providers()), func(t *testing.T, r *rig) {
+		for _, size := range []int{64, 32 << 10} {
+			out, in, ctx := noiseBytes(1, size), make([]byte, size), limited(t)
+			for name, move := range map[string]func(from, to *transport.Conn) error{
+				"bytes": func(from, to *transport.Conn) error {
+					_, werr := from.Write(out)
+					_, err := io.ReadFull(to, in)
+					return errors.Join(werr, err)
+				},
+				"messages": func(from, to *transport.Conn) error {
+					werr := from.SendMessage(ctx, out)
+					_, err := to.ReceiveMessage(ctx, in)
+					return errors.Join(werr, err)
+				},
+			} {
+				client, server := r.pair()
+				var err error
+				// The mean is rounded down, which leaves out what timers allocate now and then.
+				allocs := testing.AllocsPerRun(sized(300, 60), func() {
+					err = errors.Join(err, move(client, server), move(server, client))
+				})
+				require.NoError(t, err)
+				if !raceEnabled {
+					assert.Zero(t, allocs, "%s of %d", name, size)
+				}
+			}
+		}
+	})
+}
+
+func liveHeap() int64 {
+	var m runtime.MemStats
+	runtime.GC()
+	runtime.GC() // empties the pools
+	runtime.ReadMemStats(&m)
+	return int64(m.HeapAlloc)
+}
+
+func TestAnnouncedSizeIsNotAllocated(t *testing.T) {
+	r := newRig(t, onMem)
+	r.server.cfg.ResumeWindow = time.Millisecond
+	r.listen()
+	p, commit := r.connected(), firstCommit(1)
+	commit.State = codec.StreamState{Window: 4 << 10, MaxMessage: 1 << 30}.Append(nil)
+	p.commit(commit)
+	c, before := r.accept(), liveHeap()
+	header := codec.FragmentHeader(codec.FragmentLast, 64<<20)
+	p.send(frame(codec.Frame{Flags: codec.FrameMessages}, append(header[:], "little"...)))
+	receiving := start(func() error { return receiveError(limited(t), c) })
+	stillBlocked(t, receiving)
+	assert.Less(t, liveHeap()-before, int64(1<<20))
+	p.close()
+	failsWith(t, receiving.wait(t), transport.ErrResumeExpired)
+}
