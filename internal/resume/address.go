@@ -25,18 +25,39 @@ type address struct {
 	scheme     string           // empty for a plain host:port
 	providers  []verbs.Provider // in order of preference
 	host, port string           // the host is the whole name on mem://
+	afterRDMA  bool             // this address or a better one offers RDMA
 }
 
 // A target is one place to connect to or listen at.
 type target struct {
 	provider verbs.Provider
 	addr     string
-	fallback bool // TCP behind a plain address
+	fallback bool // TCP, where RDMA is preferred
 }
 
 func (t target) String() string { return t.provider.Name() + "://" + t.addr }
 
-// parseAddress parses text. A provider from the Config stands in for the built-in one of its name.
+// parseAddresses parses the addresses of one listener, best first. A provider from the Config stands
+// in for the built-in one of its name.
+func parseAddresses(custom verbs.Provider, texts ...string) ([]address, error) {
+	var addrs []address
+	used, rdma := custom == nil, false
+	for _, text := range texts {
+		a, err := parseAddress(text, custom)
+		if err != nil {
+			return nil, err
+		}
+		used = used || slices.Contains(a.providers, custom)
+		rdma = rdma || a.providers[0].Name() == schemeRDMA
+		a.afterRDMA = rdma
+		addrs = append(addrs, a)
+	}
+	if !used {
+		return nil, fmt.Errorf("invalid Config.Provider: it serves %s:// addresses, and %q is not one", custom.Name(), texts[0])
+	}
+	return addrs, nil
+}
+
 func parseAddress(text string, custom verbs.Provider) (address, error) {
 	bad := func(why string) (address, error) {
 		return address{}, &net.AddrError{
@@ -55,9 +76,6 @@ func parseAddress(text string, custom verbs.Provider) (address, error) {
 			return bad(fmt.Sprintf("unknown scheme %q", name))
 		}
 		a.providers = append(a.providers, p)
-	}
-	if custom != nil && !slices.Contains(names, custom.Name()) {
-		return address{}, fmt.Errorf("invalid Config.Provider: it serves %s:// addresses, and %q is not one", custom.Name(), text)
 	}
 	if a.scheme == schemeMem {
 		if a.host = rest; rest == "" {
@@ -119,14 +137,15 @@ func (a address) targets(ctx context.Context, source netip.Addr) ([]target, erro
 		return nil, &net.AddrError{Addr: net.JoinHostPort(a.host, a.port), Err: "cannot dial port 0; use the listener's URL"}
 	}
 	var ts []target
-	for i, p := range a.providers {
+	for _, p := range a.providers {
+		fallback := a.afterRDMA && p.Name() == schemeTCP
 		hosts := ips
 		if len(ips) == 0 || ips[0].IsUnspecified() {
 			hosts = thisHost(p)
 		}
 		for _, ip := range hosts {
 			if !source.IsValid() || source.Is4() == ip.Is4() {
-				ts = append(ts, target{provider: p, addr: netip.AddrPortFrom(ip, port).String(), fallback: i > 0})
+				ts = append(ts, target{provider: p, addr: netip.AddrPortFrom(ip, port).String(), fallback: fallback})
 			}
 		}
 	}

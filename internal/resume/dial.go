@@ -62,14 +62,11 @@ type dialer struct {
 // Dial starts a session with the listener at addr. It makes the protocol with start, whose End is
 // called if Dial fails after that. cfg is resolved.
 func Dial(ctx context.Context, addr string, cfg *Config, svc Service, start func(*Session) Protocol) error {
-	d := &dialer{svc: svc, working: true}
-	for _, text := range append([]string{addr}, cfg.Alternates...) {
-		a, err := parseAddress(text, cfg.Provider)
-		if err != nil {
-			return err
-		}
-		d.addrs = append(d.addrs, a)
+	addrs, err := parseAddresses(cfg.Provider, append([]string{addr}, cfg.Alternates...)...)
+	if err != nil {
+		return err
 	}
+	d := &dialer{svc: svc, addrs: addrs, working: true}
 	s := newSession(cfg, link.DialSet(cfg.Links(svc)))
 	d.s, s.dialer = s, d
 	d.ctx, d.cancel = context.WithCancel(context.Background())
@@ -77,7 +74,6 @@ func Dial(ctx context.Context, addr string, cfg *Config, svc Service, start func
 	s.proto = start(s)
 
 	s.refs.Inc()
-	var err error
 	for range firstCommits {
 		var g *leg
 		if g, err = d.connect(ctx, false); err != nil {

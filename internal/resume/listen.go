@@ -61,10 +61,11 @@ type ServerStats struct {
 // Listen starts a server. It makes each new session's protocol with start, which runs in a handler
 // and so must not block. cfg is resolved.
 func Listen(addr string, cfg *Config, svc Service, start func(*Session) Protocol) (*Server, error) {
-	a, err := parseAddress(addr, cfg.Provider)
+	addrs, err := parseAddresses(cfg.Provider, addr)
 	if err != nil {
 		return nil, err
 	}
+	a := addrs[0]
 	srv := &Server{
 		cfg: cfg, svc: svc, start: start, scheme: a.scheme,
 		sessions: make(map[[16]byte]*Session), absent: make(map[*Session]struct{}),
