@@ -3,6 +3,8 @@
 //	echo [-addr ADDR]                                      both sides in one process, verified
 //	echo server [-addr ADDR]
 //	echo client [-addr ADDR] [-break-every DURATION] <in >out
+//
+// With -rpc, each mode uses RPC calls in place of a stream.
 package main
 
 import (
@@ -30,6 +32,7 @@ func run(args []string) error {
 	flags := flag.NewFlagSet("echo [server|client]", flag.ExitOnError)
 	addr := flags.String("addr", defaultAddr, "host:port, rdma://host:port or tcp://host:port")
 	breakEvery := flags.Duration("break-every", 0, "as the client, drop the link this often")
+	useRPC := flags.Bool("rpc", false, "use RPC calls in place of a stream")
 	if err := flags.Parse(args); err != nil {
 		return err
 	}
@@ -40,6 +43,10 @@ func run(args []string) error {
 		return fmt.Errorf("-break-every %v is negative; use a duration such as 10ms", *breakEvery)
 	}
 
+	demo, server, client := demo, server, client
+	if *useRPC {
+		demo, server, client = rpcDemo, rpcServer, rpcClient
+	}
 	switch mode {
 	case "":
 		return demo(*addr, os.Stdout)
