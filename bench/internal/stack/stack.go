@@ -4,6 +4,7 @@ package stack
 
 import (
 	"context"
+	"io"
 	"net"
 	"strings"
 	"time"
@@ -30,10 +31,12 @@ type Stack struct {
 	Listen func(Spec, Handler) (Server, error)
 	// Dial connects to a Server's URL. The path may be nil.
 	Dial func(ctx context.Context, url string, spec Spec, path *Path) (Client, error)
+	// Alloc, if not nil, makes the buffers that the stack moves fastest. The Closer may be nil.
+	Alloc func(size int) ([]byte, io.Closer, error)
 }
 
 // Builtin returns the stacks that need no other module.
-func Builtin() []Stack { return []Stack{Conn(), TCP(), NetRPC()} }
+func Builtin() []Stack { return []Stack{Conn(), TCP(), RPC(), NetRPC()} }
 
 // A Service is what a server does with its input.
 type Service uint8

@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"io"
 	"runtime"
 	"time"
 
@@ -35,21 +36,29 @@ func (w *sweeper) round(s stack.Stack, size, concurrency int) (_ *round, err err
 	spec := w.spec
 	spec.Service, spec.Size, spec.Reply = w.shape(size)
 	clients := concurrency
-	if s.Shared {
+	if s.Shared && !w.pool {
 		clients = 1
 	}
 	f, err := w.launch(s, spec, clients, nil)
 	if err != nil {
 		return nil, err
 	}
+	buffers := arena{alloc: s.Alloc}
 	defer func() {
 		_, closeErr := f.close()
-		err = errors.Join(err, closeErr)
+		err = errors.Join(err, closeErr, buffers.close())
 	}()
-	callers := make([]caller, concurrency)
+	callers, payload := make([]caller, concurrency), stack.Payload(spec.Size)
 	for i := range callers {
-		callers[i].client = f.clients[i%clients]
-		callers[i].request, callers[i].buf = stack.Payload(spec.Size), make([]byte, spec.Reply)
+		c := &callers[i]
+		c.client = f.clients[i%clients]
+		if c.request, err = buffers.get(spec.Size); err != nil {
+			return nil, err
+		}
+		if c.buf, err = buffers.get(spec.Reply); err != nil {
+			return nil, err
+		}
+		copy(c.request, payload)
 	}
 	// want is nil in the timed part, which checks lengths alone.
 	drive := func(d time.Duration, want []byte) error {
@@ -137,4 +146,28 @@ func (c *caller) stream(began time.Time, d time.Duration) error {
 		return fmt.Errorf("the server read %d bytes of %d", got, c.sent)
 	}
 	return nil
+}
+
+// An arena owns the buffers of a round.
+type arena struct {
+	alloc   func(size int) ([]byte, io.Closer, error)
+	closers []io.Closer
+}
+
+func (a *arena) get(size int) ([]byte, error) {
+	if a.alloc == nil {
+		return make([]byte, size), nil
+	}
+	p, closer, err := a.alloc(size)
+	if closer != nil {
+		a.closers = append(a.closers, closer)
+	}
+	return p, err
+}
+
+func (a *arena) close() (err error) {
+	for _, c := range a.closers {
+		err = errors.Join(err, c.Close())
+	}
+	return err
 }

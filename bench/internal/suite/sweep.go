@@ -70,6 +70,7 @@ type sweeper struct {
 	rounds         int
 	duration       time.Duration
 	shape          shape
+	pool           bool
 }
 
 func (s sweep) define(p *Program, fs *flag.FlagSet) func() error {
@@ -81,6 +82,7 @@ func (s sweep) define(p *Program, fs *flag.FlagSet) func() error {
 	declare(fs, &w.duration, "duration", "200ms", "`time` of one round, after a warm-up of a quarter of it", span(time.Millisecond))
 	fs.BoolVar(&w.spec.CountPolls, "cgo", false, "count empty polls, and leave them out of the cgo calls")
 	if s.rpc {
+		fs.BoolVar(&w.pool, "pool", false, "give each caller a connection of its own, even where they could share one")
 		declare(fs, &w.shape, "shape", "echo", "`what` has the size: arguments, results, or echo for both", oneOf(shapes))
 	}
 	if s.oneWay {

@@ -1,0 +1,104 @@
+package stack
+
+import (
+	"context"
+	"io"
+	"sync"
+
+	"github.com/goxprt/xprt/transport/rpc"
+)
+
+// proc is in the range of program numbers that is free for local use.
+var proc = rpc.Proc{Program: 0x2000_0b0b, Version: 1, Procedure: 1}
+
+// plain reports whether a payload travels as XDR words. Otherwise it is a bulk opaque.
+func plain(size int) bool { return size%4 == 0 && size <= 2<<10 }
+
+// RPC returns the stack of xprt's RPC.
+func RPC() Stack {
+	return Stack{Name: "xprt-rpc", RPC: true, Shared: true, Resumes: true, Listen: listenRPC, Dial: dialRPC, Alloc: allocRPC}
+}
+
+func listenRPC(spec Spec, h Handler) (Server, error) {
+	cfg, err := spec.Config(nil)
+	if err != nil {
+		return nil, err
+	}
+	var mux rpc.Mux
+	mux.Handle(proc, func(_ context.Context, req *rpc.Request, reply *rpc.Reply) (err error) {
+		request := req.Args
+		if !plain(spec.Size) {
+			if request, _, err = rpc.Opaque(request); err != nil {
+				return err
+			}
+		}
+		if !plain(spec.Reply) {
+			return reply.WriteData(h(request))
+		}
+		_, err = reply.Write(h(request))
+		return err
+	})
+	s, err := rpc.Listen(spec.Addr, &mux, &rpc.Config{Transport: cfg})
+	if err != nil {
+		return nil, err
+	}
+	return rpcServer{s}, nil
+}
+
+type rpcServer struct{ *rpc.Server }
+
+func (s rpcServer) Counters() Counters {
+	t := s.Stats()
+	return Counters{Reconnects: t.Reconnects, DrainTime: t.DrainTime, DrainTimeouts: t.DrainTimeouts}
+}
+
+func dialRPC(ctx context.Context, url string, spec Spec, path *Path) (Client, error) {
+	cfg, err := spec.Config(path)
+	if err != nil {
+		return nil, err
+	}
+	c, err := rpc.Dial(ctx, url, &rpc.Config{Transport: cfg})
+	if err != nil {
+		return nil, err
+	}
+	return rpcClient{c}, nil
+}
+
+type rpcClient struct{ c *rpc.Client }
+
+var rpcCalls = sync.Pool{New: func() any { return new(rpc.Call) }}
+
+func (c rpcClient) Call(request, buf []byte) ([]byte, error) {
+	call := rpcCalls.Get().(*rpc.Call)
+	defer rpcCalls.Put(call)
+	*call = rpc.Call{Proc: proc, Args: request, Results: call.Results[:0]}
+	if !plain(len(request)) {
+		call.Args, call.Data = nil, request
+	}
+	if !plain(len(buf)) {
+		call.Into = buf
+	}
+	if err := c.c.Do(context.Background(), call); err != nil || call.Into != nil {
+		return call.ResultData, err
+	}
+	return append(buf[:0], call.Results...), nil
+}
+
+func (c rpcClient) Break()       { c.c.Reconnect() }
+func (c rpcClient) Close() error { return c.c.Close() }
+
+func (c rpcClient) Counters() Counters {
+	t := c.c.Stats()
+	return Counters{t.Provider, t.Reconnects, t.DialAttempts, 0, t.Resends, t.DrainTime, t.DrainTimeouts}
+}
+
+func allocRPC(size int) ([]byte, io.Closer, error) {
+	if plain(size) {
+		return make([]byte, size), nil, nil
+	}
+	b, err := rpc.NewBuffer(size)
+	if err != nil {
+		return nil, nil, err
+	}
+	return b.Bytes()[:size], b, nil
+}

@@ -1,0 +1,170 @@
+package table
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"fmt"
+	"os"
+	"os/exec"
+	"regexp"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/goxprt/xprt/bench/internal/stack"
+	"github.com/goxprt/xprt/bench/internal/suite"
+)
+
+// A metric is a figure that probes may give. Its value is its unit, after what tells it apart.
+type metric string
+
+const (
+	roundTrip  metric = "median:µs"
+	halfMedian metric = "half median:µs"
+	halfMean   metric = "half mean:µs"
+	perSecond  metric = "rate:a second"
+	bandwidth  metric = "bandwidth:MB/s"
+	allocs     metric = "allocs:allocations"
+	cgoCalls   metric = "cgo:calls"
+	allBack    metric = "all back:ms"
+	backEach   metric = "recovery:µs a Conn"
+	memoryEach metric = "memory:KiB a Conn"
+	idleCPU    metric = "idle:% of a core"
+	section    metric = "section:ns"
+)
+
+func (m metric) unit() string {
+	_, unit, _ := strings.Cut(string(m), ":")
+	return unit
+}
+
+// better reports whether a is a better figure than b.
+func (m metric) better(a, b float64) bool {
+	if m == perSecond || m == bandwidth {
+		return a > b
+	}
+	return a < b
+}
+
+type figures map[metric]float64
+
+// A probe takes one round of one contender, mostly by running a command.
+type probe struct {
+	name string
+	run  func() (figures, error)
+}
+
+// probeLimit is how long one round may take.
+const probeLimit = 3 * time.Minute
+
+// output runs a command and returns what it prints.
+func output(limit time.Duration, words ...string) ([]byte, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), limit)
+	defer cancel()
+	var errs bytes.Buffer
+	cmd := exec.CommandContext(ctx, words[0], words[1:]...)
+	cmd.Stderr, cmd.WaitDelay = &errs, time.Second
+	out, err := cmd.Output()
+	if err != nil {
+		lines := strings.Split(strings.TrimSpace(errs.String()), "\n")
+		return nil, fmt.Errorf("%s: %w: %q", strings.Join(words, " "), err, lines[max(len(lines)-3, 0):])
+	}
+	return out, nil
+}
+
+// bench makes a probe that runs this program, behind the words of a wrapper command.
+func bench[R any](name, args string, wrapper []string, read func(R) figures) *probe {
+	return &probe{name, func() (figures, error) {
+		self, err := os.Executable()
+		if err != nil {
+			return nil, err
+		}
+		words := append(append([]string{}, wrapper...), self)
+		out, err := output(probeLimit, append(words, strings.Fields(args+" -json")...)...)
+		if err != nil {
+			return nil, err
+		}
+		var report R
+		if err := json.Unmarshal(out, &report); err != nil {
+			return nil, fmt.Errorf("bench %s: %w", args, err)
+		}
+		return read(report), nil
+	}}
+}
+
+func micros(d time.Duration) float64 { return float64(d) / 1e3 }
+
+// sweep runs one round of latency, throughput or rpc at one point.
+func sweep(name, args string, wrapper ...string) *probe {
+	return bench(name, args+" -rounds 1", wrapper, func(r suite.SweepReport) figures {
+		p := r.Points[0]
+		return figures{
+			roundTrip: micros(p.P50), halfMedian: micros(p.P50) / 2, halfMean: 1e6 / p.PerSecond / 2,
+			perSecond: p.PerSecond, bandwidth: p.MBPerSec, allocs: p.Allocs, cgoCalls: p.CgoCalls,
+		}
+	})
+}
+
+// storm kills all links at once. Like its peers it has no traffic but the request after the break.
+func storm(name, args string) *probe {
+	return bench(name, "storm -traffic 0 "+args, nil, func(r suite.StormReport) figures {
+		s, n := r.Storms[0], float64(r.Conns)
+		return figures{
+			allBack: micros(s.AllBack) / 1e3, backEach: micros(s.AllBack) / n,
+			memoryEach: float64(s.Recovered.Heap+s.Recovered.Registered-s.Before.Heap) / 1024 / n,
+		}
+	})
+}
+
+// idle measures over one period of the keepalives.
+func idle(name, args string) *probe {
+	return bench(name, "idle -busy 0 -rest 1500ms -duration 5s -sharing auto "+args, nil, func(r suite.IdleReport) figures {
+		return figures{idleCPU: r.Points[0].BothCPU}
+	})
+}
+
+// memoryCopy copies between buffers far larger than any cache.
+func memoryCopy() *probe {
+	return &probe{"copy of 256 MiB", func() (figures, error) {
+		const size, passes = 256 << 20, 4
+		from, to := bytes.Repeat(stack.Payload(4096), size/4096), make([]byte, size)
+		copy(to, from) // the page faults are not timed
+		began := time.Now()
+		for range passes {
+			copy(to, from)
+		}
+		return figures{bandwidth: passes * size / micros(time.Since(began))}, nil
+	}}
+}
+
+var nanosPerOp = regexp.MustCompile(`([0-9.]+) ns/op`)
+
+// readSection runs a case of the gate's own benchmark, since the gate is not public.
+func readSection(name, which string) *probe {
+	return &probe{name, func() (figures, error) {
+		root, err := repository()
+		if err != nil {
+			return nil, err
+		}
+		out, err := output(probeLimit, "go", "test", "-C", root, "-vet=off", "-run=^$", "-benchtime=200ms",
+			"-bench=^BenchmarkReadSection$/^"+which+"$", "./internal/epoch")
+		if err != nil {
+			return nil, err
+		}
+		match := nanosPerOp.FindSubmatch(out)
+		if match == nil {
+			return nil, fmt.Errorf("no figure in %q", out)
+		}
+		ns, err := strconv.ParseFloat(string(match[1]), 64)
+		return figures{section: ns}, err
+	}}
+}
+
+func repository() (string, error) {
+	out, err := output(probeLimit, "go", "list", "-m", "-f", "{{.Dir}}", "github.com/goxprt/xprt")
+	if err != nil {
+		return "", fmt.Errorf("run this within xprt's repository: %w", err)
+	}
+	return strings.TrimSpace(string(out)), nil
+}

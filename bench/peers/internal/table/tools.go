@@ -1,0 +1,144 @@
+package table
+
+import (
+	"context"
+	_ "embed"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/goxprt/xprt/bench/internal/meter"
+)
+
+// tools are the peers on an RDMA device that come with perftest and rdmacm-utils.
+var tools = []string{"ib_send_lat", "ib_send_bw", "ib_write_bw", "ib_read_bw", "rstream"}
+
+const bareName = "xprt-bare"
+
+//go:embed bare/bare.c
+var bareSource []byte
+
+// buildBare returns the bare connect loop: the one on PATH, or one that it compiles in dir.
+func buildBare(dir string) (string, error) {
+	if path, err := exec.LookPath(bareName); err == nil {
+		return path, nil
+	}
+	path := filepath.Join(dir, bareName)
+	if err := os.WriteFile(path+".c", bareSource, 0o600); err != nil {
+		return "", err
+	}
+	if _, err := output(probeLimit, "cc", "-O2", "-Wall", "-o", path, path+".c", "-lrdmacm", "-libverbs"); err != nil {
+		return "", fmt.Errorf("%w; on Debian: apt-get install gcc librdmacm-dev", err)
+	}
+	return path, nil
+}
+
+// A device is where the RDMA rows run.
+type device struct {
+	ip    string
+	bare  string
+	scale int // multiplies the tools' iteration counts, which suit an emulated CPU
+	port  int // the last one used
+}
+
+func (d *device) bareLoop(name string, atOnce, rounds int) *probe {
+	return &probe{name, func() (figures, error) {
+		out, err := output(probeLimit, d.bare, d.ip, strconv.Itoa(atOnce), strconv.Itoa(rounds))
+		if err != nil {
+			return nil, err
+		}
+		times := numbers(string(out))
+		if len(times) != rounds {
+			return nil, fmt.Errorf("%s printed %q", bareName, out)
+		}
+		return figures{allBack: meter.Median(times, func(ns float64) float64 { return ns / 1e6 })}, nil
+	}}
+}
+
+func numbers(text string) (list []float64) {
+	for word := range strings.FieldsSeq(text) {
+		if v, err := strconv.ParseFloat(word, 64); err == nil {
+			list = append(list, v)
+		}
+	}
+	return list
+}
+
+// perftest runs one of its programs with the connection manager, as xprt connects.
+func (d *device) perftest(name, program string, size, iterations int, options string) *probe {
+	words := strings.Fields(fmt.Sprintf("%s -R -F -s %d -n %d %s", program, size, iterations*d.scale, options))
+	return d.pair(name, words, nil, []string{d.ip}, func(out string) figures { return readPerftest(out, size) })
+}
+
+func readPerftest(out string, size int) figures {
+	for line := range strings.Lines(out) {
+		switch v := numbers(line); {
+		case len(v) == 0 || v[0] != float64(size):
+		case len(v) == 9 && v[4] > 0: // bytes, iterations, least, most, median, mean, ...
+			return figures{halfMedian: v[4], halfMean: v[5]}
+		case len(v) == 5 && v[3] > 0: // bytes, iterations, peak and mean MiB/s, millions of messages a second
+			return figures{bandwidth: v[3] * (1 << 20) / 1e6, perSecond: v[4] * 1e6}
+		}
+	}
+	return nil
+}
+
+// rstream sends count transfers one way and then count back, iterations times.
+func (d *device) rstream(size, count, iterations int, options string) *probe {
+	words := strings.Fields(fmt.Sprintf("rstream -S %d -C %d -I %d %s", size, count, iterations*d.scale, options))
+	return d.pair(strings.TrimSpace("rstream "+options), words, []string{"-b", d.ip}, []string{"-s", d.ip},
+		func(out string) figures { return readRstream(out, size) })
+}
+
+func readRstream(out string, size int) figures {
+	for line := range strings.Lines(out) {
+		// The last column is the microseconds for one transfer in one direction.
+		if v := numbers(line); strings.HasPrefix(line, "custom") && len(v) > 0 && v[len(v)-1] > 0 {
+			return figures{halfMean: v[len(v)-1], bandwidth: float64(size) / v[len(v)-1]}
+		}
+	}
+	return nil
+}
+
+// pair makes a probe of a tool that is both server and client. The tools do not say when they
+// listen, and under emulation perftest now and then fails to calibrate its clock and prints zeros,
+// so a failed round is tried again with a longer head start.
+func (d *device) pair(name string, words, server, client []string, read func(string) figures) *probe {
+	const attempts, limit = 4, 30 * time.Second
+	attempt := func(headStart time.Duration) (figures, error) {
+		d.port++
+		words := slices.Concat(words, []string{"-p", strconv.Itoa(d.port)})
+		ctx, cancel := context.WithCancel(context.Background())
+		cmd := exec.CommandContext(ctx, words[0], slices.Concat(words[1:], server)...)
+		if err := cmd.Start(); err != nil {
+			cancel()
+			return nil, err
+		}
+		defer func() {
+			cancel()
+			_ = cmd.Wait() // the client's result is what counts
+		}()
+		time.Sleep(headStart)
+		out, err := output(limit, slices.Concat(words, client)...)
+		if err != nil {
+			return nil, err
+		}
+		if f := read(string(out)); f != nil {
+			return f, nil
+		}
+		return nil, fmt.Errorf("%s gave no figure: %q", name, out[max(len(out)-300, 0):])
+	}
+	return &probe{name, func() (f figures, err error) {
+		for i := range attempts {
+			if f, err = attempt(200 * time.Millisecond << i); err == nil {
+				break
+			}
+		}
+		return f, err
+	}}
+}

@@ -1,0 +1,18 @@
+// Command peers is bench with grpc-go and drpc added, and with the command that fills in the table
+// of docs/performance.md. It is a module of its own, so that xprt's users depend on neither.
+package main
+
+import (
+	"os"
+
+	"github.com/goxprt/xprt/bench/internal/stack"
+	"github.com/goxprt/xprt/bench/internal/suite"
+	"github.com/goxprt/xprt/bench/peers/internal/table"
+)
+
+func stacks() []stack.Stack { return append(stack.Builtin(), grpcStack(), drpcStack()) }
+
+func main() {
+	p := suite.Program{Stacks: stacks(), Extra: []suite.Command{table.Command()}, Out: os.Stdout, Err: os.Stderr}
+	os.Exit(p.Main(os.Args[1:]))
+}
