@@ -25,10 +25,9 @@ var dual = network{name: "dual", addr: "127.0.0.1:0", provider: func() verbs.Pro
 func movesTo(t testing.TB, provider string, conns ...*transport.Conn) {
 	t.Helper()
 	for _, c := range conns {
-		eventually(t, "the Conn is on "+provider, func() bool {
-			s := c.Stats()
-			return s.Connected && s.Provider == provider
-		})
+		var s transport.Stats
+		moved := holdsWithin(patience, func() bool { s = c.Stats(); return s.Connected && s.Provider == provider })
+		require.True(t, moved, "the Conn is not on %s: %+v", provider, s)
 	}
 }
 
@@ -197,4 +196,20 @@ func TestRedialsAreBackedOff(t *testing.T) {
 		assert.Len(t, slices.Compact(generations), attempts)
 		p.sayBye(c)
 	})
+}
+
+// TCP often has an address of its own, on another network.
+func TestTCPAlternateIsAFallback(t *testing.T) {
+	r := newRig(t, dual)
+	r.url = "rdma://" + r.listen().Addr().String()
+	r.client.cfg.Alternates = []string{r.forward().url()}
+	client, server := r.pair()
+	movesTo(t, "rdma", client, server)
+	r.client.RemoveDevice()
+	movesTo(t, "tcp", client, server)
+	assert.NotEmpty(t, client.Stats().Fallback)
+	works(t, client, server)
+	r.client.RestoreDevice()
+	movesTo(t, "rdma", client, server)
+	works(t, client, server)
 }

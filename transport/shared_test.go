@@ -62,6 +62,7 @@ func TestAPeerThatIgnoresCreditsIsCutOff(t *testing.T) {
 			}
 			return p.poll()
 		})
+		p.close() // if the peer's own send failed first, only this tells the other side
 		failsWith(t, readError(c), transport.ErrResumeExpired)
 	})
 }
