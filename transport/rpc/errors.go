@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/mem"
@@ -109,10 +110,7 @@ func statusOf(err error) (h codec.ReplyHeader, text string) {
 			h.Status = status
 		}
 	}
-	if text = err.Error(); text == plainStatuses[h.Status].Error() {
-		return h, ""
-	}
-	return h, text
+	return h, strings.TrimPrefix(strings.TrimPrefix(err.Error(), plainStatuses[h.Status].Error()), ": ")
 }
 
 // errorOf is the reverse of statusOf, for a reply that is not a success.

@@ -1,0 +1,182 @@
+package rpc
+
+import (
+	"bytes"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/goxprt/xprt/codec"
+)
+
+// These tests put a client that is not xprt in front of the server.
+
+func TestServerGathersAndScatters(t *testing.T) {
+	each(t, allDevices(), func(t *testing.T, r *rig) {
+		r.listen(Config{})
+		w, data := r.rawClient(linuxData()), pattern(20001)
+
+		// Twenty segments of odd lengths, in reverse order in memory, with and without the padding.
+		for xid, padded := range []bool{false, true} {
+			h := codec.RDMAHeader{XID: uint32(xid), Writes: []codec.Chunk{nil, {w.segment(0, 8)}}}
+			for i, piece := range slices.Collect(slices.Chunk(data, 1001)) {
+				at := (19 - i) * 1024
+				h.Reads = append(h.Reads, codec.ReadSegment{Position: 48, Segment: w.segment(at, copy(w.mem[at:], piece))})
+				h.Writes[0] = append(h.Writes[0], w.segment(100000+i*1111, 1111))
+			}
+			if padded {
+				h.Reads = append(h.Reads, codec.ReadSegment{Position: 48, Segment: w.segment(90000, 3)})
+			}
+			clear(w.mem[90000:])
+			w.send(h, callBytes(h.XID, procBulk), words(7, 20001))
+
+			reply, body := w.recv()
+			require.Equal(t, append(replyBytes(h.XID), words(7, 20001, 7)...), body)
+			require.Len(t, reply.Writes[0], 20, "every segment is repeated")
+			require.EqualValues(t, 20001, reply.Writes[0].Size())
+			require.Equal(t, []uint32{3, 0}, []uint32{reply.Writes[0][18].Length, reply.Writes[0][19].Length})
+			require.Equal(t, codec.Chunk{w.segment(0, 0)}, reply.Writes[1], "an unused chunk comes back empty")
+			requireSame(t, append(data, 0, 0, 0), w.mem[100000:][:20004])
+		}
+
+		// A long call in two segments with two more Read chunks, and a long reply in two.
+		base := slices.Concat(callBytes(9, procEcho), words(5001, 2, 0xabcd))
+		copy(w.mem, base)
+		copy(w.mem[1000:], data)
+		w.send(codec.RDMAHeader{XID: 9, Proc: codec.ProcNoMsg, HasReply: true,
+			Reads: []codec.ReadSegment{
+				{Segment: w.segment(0, 13)}, {Segment: w.segment(13, len(base)-13)},
+				{Position: 44, Segment: w.segment(1000, 5001)}, {Position: 44 + 5004 + 4, Segment: w.segment(1000, 2)},
+			},
+			Reply: codec.Chunk{w.segment(200000, 100), w.segment(200100, 50000)},
+		})
+		reply, _ := w.recv()
+		require.Equal(t, codec.ProcNoMsg, reply.Proc)
+		requireSame(t, slices.Concat(replyBytes(9), opaque(data[:5001]), opaque(data[:2]), words(0xabcd)), w.mem[200000:][:reply.Reply.Size()])
+	})
+}
+
+func TestServerRefusesBadCalls(t *testing.T) {
+	each(t, devices(), func(t *testing.T, r *rig) {
+		r.listen(Config{Credits: 8})
+		w, null := r.rawClient(linuxData()), callBytes(5, Proc{testProgram, 1, 0})
+		header := func(h codec.RDMAHeader, body ...[]byte) []byte {
+			h.XID, h.Version = 5, 1
+			return append(h.Append(nil), slices.Concat(body...)...)
+		}
+		reads := func(position, length uint32, n int) codec.RDMAHeader {
+			return codec.RDMAHeader{Reads: slices.Repeat([]codec.ReadSegment{{Position: position, Segment: codec.Segment{Length: length}}}, n)}
+		}
+		backwards := reads(40, 8, 2)
+		backwards.Reads[1].Position = 36
+		small := codec.Chunk{w.segment(0, 100)}
+
+		for name, msg := range map[string][]byte{
+			"unknown procedure":     words(5, 1, 1, 9, 0, 0, 0),
+			"retired procedure":     words(5, 1, 1, 2, 0, 0, 0),
+			"the extension":         header(codec.RDMAHeader{Timeout: 1}, null),
+			"cut short":             words(5, 1, 1, 0, 1, 0, 0),
+			"4 billion segments":    words(5, 1, 1, 0, 0, 1, 1<<32-1, 0, 0),
+			"no call":               header(codec.RDMAHeader{}),
+			"no chunk":              header(codec.RDMAHeader{Proc: codec.ProcNoMsg}, null),
+			"two XIDs":              header(codec.RDMAHeader{}, callBytes(6, procEcho)),
+			"odd position":          header(reads(41, 8, 1), null),
+			"position past the end": header(reads(44, 8, 1), null),
+			"position zero inline":  header(reads(0, 8, 1), null),
+			"chunks that overlap":   header(backwards, null),
+			"400 GiB":               header(reads(40, 1<<32-1, 100), null),
+			"no Reply chunk":        header(codec.RDMAHeader{}, callBytes(5, procFill), words(5000)),
+			"small Reply chunk":     header(codec.RDMAHeader{HasReply: true, Reply: small}, callBytes(5, procFill), words(5000)),
+			"small Write chunk":     header(codec.RDMAHeader{Writes: []codec.Chunk{small}}, callBytes(5, procFill), words(101)),
+		} {
+			w.sendBytes(msg)
+			require.Equal(t, words(5, 1, 8, 4, 2), w.recvBytes(), name)
+		}
+		require.Less(t, mapped.Load(), int64(1<<20), "nothing was allocated for what was refused")
+		require.True(t, bytes.Equal(make([]byte, 100), w.mem[:100]), "a chunk that is too small is left alone")
+
+		w.sendBytes(words(5, 2, 1, 0, 0, 0, 0))
+		require.Equal(t, words(5, 2, 8, 4, 1, 1, 1), w.recvBytes(), "ERR_VERS")
+
+		for name, c := range map[string]struct{ call, reply []byte }{
+			"RPC version 3":  {words(5, 0, 3), words(5, 1, 1, 0, 2, 2)},
+			"RPCSEC_GSS":     {words(5, 0, 2, testProgram, 1, 0, 6, 0, 0, 0), words(5, 1, 1, 1, 2)},
+			"empty AUTH_SYS": {words(5, 0, 2, testProgram, 1, 0, 1, 0, 0, 0), words(5, 1, 1, 1, 1)},
+			"a panic":        {callBytes(5, procBulk), words(5, 1, 0, 0, 0, 5)},
+		} {
+			w.sendBytes(header(codec.RDMAHeader{}, c.call))
+			_, body := w.recv()
+			require.Equal(t, c.reply, body, name)
+		}
+
+		// Neither a runt nor an error is answered, and the link works on.
+		w.sendBytes(words(5, 1))
+		w.sendBytes(words(5, 1, 1, 4, 1, 1, 1))
+		w.sendBytes(header(codec.RDMAHeader{Credits: 1<<32 - 1}, null))
+		require.Equal(t, append(words(5, 1, 8, 0, 0, 0, 0), replyBytes(5)...), w.recvBytes())
+	})
+}
+
+func TestServerWithoutPrivateData(t *testing.T) {
+	r := newRig(t, memDevice)
+	r.listen(Config{})
+	w := r.rawClient(nil)
+	for size, proc := range map[uint32]codec.RDMAProc{948: codec.ProcMsg, 949: codec.ProcNoMsg} {
+		w.send(codec.RDMAHeader{XID: 1, HasReply: true, Reply: codec.Chunk{w.segment(0, 2000)}}, callBytes(1, procFill), words(size))
+		h, _ := w.recv()
+		require.Equal(t, proc, h.Proc, "the threshold is 1 KiB")
+	}
+}
+
+func TestServerDropsAClientThatIgnoresCredits(t *testing.T) {
+	r := newRig(t, memDevice)
+	g := r.gate(echo)
+	r.listen(Config{Credits: 4})
+	w := r.rawClient(linuxData())
+	for xid := range uint32(8) {
+		w.send(codec.RDMAHeader{XID: xid}, callBytes(xid, procTest))
+		await(t, g.entered)
+	}
+	w.send(codec.RDMAHeader{XID: 8}, callBytes(8, procTest))
+	w.awaitDown()
+	require.Empty(t, g.entered)
+	require.NoError(t, count(r.ctx(), r.dial(Config{}), 1, 0))
+}
+
+// native connects a raw client that speaks xprt's handshake.
+func (r *rig) native(generation uint64) *raw {
+	w := r.rawClient(codec.Hello{Version: codec.Version, Service: codec.ServiceRPC, RecvSize: rawSize, Credits: rawDepth}.Append(linuxData()))
+	w.sendBytes(codec.Commit{ID: [16]byte{1}, Generation: generation}.Append(nil))
+	confirm, err := codec.ParseConfirm(w.recvBytes())
+	require.NoError(r.t, err)
+	require.Equal(r.t, codec.Accepted, confirm.Verdict)
+	return w
+}
+
+func TestSlotTakesOnlyTheSameOrTheNextXID(t *testing.T) {
+	r := newRig(t, memDevice)
+	r.listen(Config{Credits: 4})
+	call := func(w *raw, xid uint32) { w.send(codec.RDMAHeader{XID: xid}, callBytes(xid, procCount), words(xid, 0)) }
+
+	w := r.native(1)
+	for _, xid := range []uint32{1, 1, 2, 3<<20 | 1, 2} {
+		call(w, xid)
+		_, body := w.recv()
+		require.Equal(t, xid, word(body, 6))
+		require.Equal(t, 1, r.ran(xid))
+	}
+	w.send(codec.RDMAHeader{Proc: codec.ProcControl}, codec.Notice{Kind: codec.NoticeRelease, XID: 2}.Append(nil))
+	h, _ := w.recv()
+	require.Equal(t, codec.ProcAck, h.Proc)
+	call(w, 2)
+	h, _ = w.recv()
+	require.Equal(t, codec.FaultLost, h.Fault, "a released call does not run again")
+
+	for i, xid := range []uint32{1, 4, 4<<20 | 1} {
+		w = r.native(uint64(2 + i))
+		call(w, xid)
+		w.awaitDown()
+	}
+	require.EqualValues(t, 3, r.total.Load())
+}

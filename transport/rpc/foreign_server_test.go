@@ -1,0 +1,207 @@
+package rpc
+
+import (
+	"bytes"
+	"context"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/verbs"
+)
+
+// These tests put a server that is not xprt behind the client.
+
+func TestClientKeepsToTheGrant(t *testing.T) {
+	each(t, devices(), func(t *testing.T, r *rig) {
+		c, w, _ := r.rawServer(Config{Credits: 5})
+		var calls []<-chan error
+		for range 12 {
+			calls = append(calls, start(r.ctx(), c, &Call{Proc: procEcho}))
+		}
+		eventually(t, "the callers wait", func() bool { return c.Stats().Calls == 12 })
+		var open []uint32
+		expect := func(n int) {
+			for range n {
+				h, _ := w.recv()
+				require.False(t, h.Extended())
+				open = append(open, h.XID)
+			}
+			w.requireSilence()
+		}
+		answer := func(credits uint32) { // the latest first
+			xid := open[len(open)-1]
+			open = open[:len(open)-1]
+			w.send(codec.RDMAHeader{XID: xid, Credits: credits}, replyBytes(xid))
+		}
+		w.greet(2)
+		expect(2)
+		answer(0) // counts as 1
+		expect(0)
+		answer(1<<32 - 1) // is cut to what the client has receives for
+		expect(5)
+		for range 5 {
+			answer(5)
+			expect(1)
+		}
+		for range 5 {
+			answer(5)
+		}
+		for _, done := range calls {
+			require.NoError(t, await(t, done))
+		}
+		require.True(t, c.Stats().Foreign)
+		require.Positive(t, c.Stats().CreditStalls)
+	})
+}
+
+func TestClientResendsWithTheSameXID(t *testing.T) {
+	each(t, devices(), func(t *testing.T, r *rig) {
+		r.links.KeepAlive = 20 * time.Millisecond // for its ticks
+		c, w, accept := r.rawServer(Config{ResendTimeout: time.Duration(scaled(400, 3000)) * time.Millisecond})
+		done := start(r.ctx(), c, &Call{Proc: procEcho, Data: pattern(9000)})
+		w.greet(8)
+		first, _ := w.recv()
+		w.hangUp()
+		for _, ignore := range []bool{true, false} {
+			w = accept()
+			w.greet(8)
+			again, _ := w.recv()
+			require.Equal(t, first.XID, again.XID)
+			require.NotEqual(t, first.Reads[0].Handle, again.Reads[0].Handle)
+			if !ignore {
+				data, _ := w.read(again.Reads[0].Segment)
+				requireSame(t, pattern(9000), data)
+				w.send(codec.RDMAHeader{XID: again.XID, Credits: 8}, replyBytes(again.XID))
+			}
+		}
+		require.NoError(t, await(t, done))
+		require.EqualValues(t, 2, c.Stats().Resends)
+	})
+}
+
+func TestClientChecksReplies(t *testing.T) {
+	r := newRig(t, memDevice)
+	c, w, _ := r.rawServer(Config{})
+	greeted := false
+	try := func(answer func(h codec.RDMAHeader)) (*Call, error) {
+		call := &Call{Proc: procEcho, Into: make([]byte, 100), MaxResults: 8000}
+		done := start(r.ctx(), c, call)
+		if !greeted {
+			w.greet(8)
+			greeted = true
+		}
+		h, _ := w.recv()
+		answer(h)
+		return call, await(t, done)
+	}
+
+	_, err := try(func(h codec.RDMAHeader) { w.sendBytes(words(h.XID, 1, 8, 4, 2)) })
+	require.ErrorIs(t, err, ErrChunk)
+	_, err = try(func(h codec.RDMAHeader) { w.sendBytes(words(h.XID, 1, 8, 4, 1, 2, 3)) })
+	require.Equal(t, &VersionError{LayerTransport, 2, 3}, as[*VersionError](t, err))
+	_, err = try(func(h codec.RDMAHeader) { w.send(h, words(h.XID, 1, 1, 0, 3, 4)) })
+	require.Equal(t, &VersionError{LayerRPC, 3, 4}, as[*VersionError](t, err))
+
+	for name, spoil := range map[string]func(h *codec.RDMAHeader){
+		"more than the Write chunk": func(h *codec.RDMAHeader) { h.Writes[0][0].Length++ },
+		"more than the Reply chunk": func(h *codec.RDMAHeader) { h.Proc, h.Reply[0].Length = codec.ProcNoMsg, 1<<32-1 },
+		"an empty Reply chunk":      func(h *codec.RDMAHeader) { h.Proc, h.Reply[0].Length = codec.ProcNoMsg, 0 },
+		"a second Write chunk":      func(h *codec.RDMAHeader) { h.Writes = append(h.Writes, nil) },
+		"a Read list":               func(h *codec.RDMAHeader) { h.Reads = make([]codec.ReadSegment, 1) },
+	} {
+		_, err = try(func(h codec.RDMAHeader) { spoil(&h); w.send(h, replyBytes(h.XID)) })
+		require.ErrorIs(t, err, codec.ErrMalformed, name)
+	}
+
+	call, err := try(func(h codec.RDMAHeader) {
+		w.sendBytes(words(h.XID, 1))
+		w.sendBytes(words(h.XID, 2, 8, 0, 0, 0, 0))
+		w.send(codec.RDMAHeader{XID: h.XID + 99}, replyBytes(h.XID+99))
+		w.send(codec.RDMAHeader{XID: h.XID}, callBytes(h.XID, procEcho))
+		w.send(codec.RDMAHeader{XID: h.XID, Proc: codec.ProcOutcome, Fault: codec.FaultRoom})
+		// All those are dropped. Linux uses a Reply chunk even for a reply as short as this.
+		w.write(h.Reply[0], append(replyBytes(h.XID), words(42)...))
+		h.Proc, h.Reply[0].Length, h.Writes[0][0].Length = codec.ProcNoMsg, 28, 0
+		w.send(h)
+	})
+	require.NoError(t, err)
+	require.Equal(t, words(42), call.Results)
+	require.Empty(t, call.ResultData)
+	require.Zero(t, c.Stats().Reconnects)
+}
+
+// memoryKinds runs a test with the caller's memory on the heap, and in a Buffer.
+func memoryKinds(t *testing.T, test func(t *testing.T, r *rig, buf []byte, direct bool)) {
+	t.Run("bounced", func(t *testing.T) {
+		each(t, devices(), func(t *testing.T, r *rig) { test(t, r, make([]byte, 20000), false) })
+	})
+	t.Run("direct", func(t *testing.T) {
+		each(t, devices(), func(t *testing.T, r *rig) { test(t, r, r.buffer(20000), true) })
+	})
+}
+
+func TestLateWriteChangesNothing(t *testing.T) {
+	for _, end := range []string{"answered", "cancelled", "closed"} {
+		t.Run(end, func(t *testing.T) {
+			memoryKinds(t, func(t *testing.T, r *rig, buf []byte, direct bool) {
+				c, w, _ := r.rawServer(Config{})
+				ctx, cancel := context.WithCancel(r.ctx())
+				defer cancel()
+				done := start(ctx, c, &Call{Proc: procEcho, Into: buf})
+				w.greet(8)
+				h, _ := w.recv()
+				chunk := h.Writes[0][0]
+				switch w.write(chunk, pattern(len(buf))); end {
+				case "answered":
+					w.send(h, replyBytes(h.XID))
+					require.NoError(t, await(t, done))
+					requireSame(t, pattern(len(buf)), buf, "the key did work")
+				case "cancelled":
+					cancel()
+					require.ErrorIs(t, await(t, done), context.Canceled)
+				default:
+					require.NoError(t, c.Close())
+					require.Error(t, await(t, done))
+				}
+
+				clear(buf)
+				w.write(chunk, pattern(len(buf)))
+				if end == "cancelled" && !direct { // it went to the bounce block, and costs nothing
+					w.send(h, replyBytes(h.XID))
+					eventually(t, "the credit is back", func() bool { return c.Stats().InFlight == 0 })
+					require.Zero(t, c.Stats().Reconnects)
+				} else {
+					w.awaitDown()
+				}
+				require.True(t, bytes.Equal(make([]byte, len(buf)), buf))
+			})
+		})
+	}
+}
+
+func TestLateReadGetsNoLaterBytes(t *testing.T) {
+	memoryKinds(t, func(t *testing.T, r *rig, buf []byte, direct bool) {
+		c, w, _ := r.rawServer(Config{})
+		ctx, cancel := context.WithCancel(r.ctx())
+		defer cancel()
+		done := start(ctx, c, &Call{Proc: procEcho, Data: append(buf[:0], bytes.Repeat([]byte{1}, len(buf))...)})
+		w.greet(8)
+		first, _ := w.recv()
+		cancel()
+		require.ErrorIs(t, await(t, done), context.Canceled)
+
+		done = start(r.ctx(), c, &Call{Proc: procEcho, Data: append(buf[:0], bytes.Repeat([]byte{2}, len(buf))...)})
+		second, _ := w.recv()
+		got, _ := w.read(second.Reads[0].Segment)
+		require.Equal(t, len(buf), bytes.Count(got, []byte{2}))
+
+		got, status := w.read(first.Reads[0].Segment)
+		require.Zero(t, bytes.Count(got, []byte{2}))
+		require.Equal(t, direct, status != verbs.StatusOK, "a Buffer is fenced, and a bounce block stays behind")
+		require.NoError(t, c.Close())
+		await(t, done)
+	})
+}

@@ -1,0 +1,267 @@
+package rpc
+
+import (
+	"context"
+	"net"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/transport"
+)
+
+// cutOff keeps the client without a link until the faults are restored.
+func cutOff(r *rig, c *Client) {
+	attempts := c.Stats().DialAttempts
+	r.faults.BlackHoleConnects()
+	c.Reconnect()
+	eventually(r.t, "the link is gone", func() bool { return c.Stats().DialAttempts > attempts && r.server.Stats().Absent > 0 })
+}
+
+func TestResendOfARunningCallWaitsForIt(t *testing.T) {
+	memoryKinds(t, func(t *testing.T, r *rig, buf []byte, _ bool) {
+		g := r.gate(func(_ context.Context, req *Request, reply *Reply) error {
+			data, _, _ := Opaque(req.Args)
+			return reply.WriteData(data)
+		})
+		c := r.start()
+		call := &Call{Proc: procTest, Data: pattern(len(buf)), Into: buf}
+		done := start(r.ctx(), c, call)
+		handler := await(t, g.entered)
+		for i := range uint64(3) {
+			r.server.Reconnect()
+			eventually(t, "the resend", func() bool { return r.server.Stats().Resends > i })
+		}
+		require.NoError(t, handler.Err())
+		g.open()
+		require.NoError(t, await(t, done))
+		requireSame(t, call.Data, call.ResultData)
+		require.Empty(t, g.entered)
+	})
+}
+
+func TestCallSurvivesTheLossOfTheDevice(t *testing.T) {
+	r := newRig(t, memDevice)
+	buf := r.buffer(50000)
+	g := r.gate(func(_ context.Context, req *Request, reply *Reply) error {
+		data, _, _ := Opaque(req.Args)
+		return reply.WriteData(data)
+	})
+	c := r.start()
+	call := &Call{Proc: procTest, Data: pattern(len(buf)), Into: buf}
+	done := start(r.ctx(), c, call)
+	await(t, g.entered)
+	r.faults.RemoveDevice()
+	eventually(t, "the old domains are freed", func() bool { return r.auditor.Stats().Open.PDs == 0 })
+	g.open()
+	r.faults.RestoreDevice()
+	require.NoError(t, await(t, done))
+	requireSame(t, call.Data, call.ResultData)
+	require.Empty(t, g.entered)
+}
+
+func TestServerRestart(t *testing.T) {
+	each(t, devices(), func(t *testing.T, r *rig) {
+		g := r.gate(echo)
+		r.listen(Config{Credits: 2})
+		c, ctx := r.dial(Config{}), r.ctx()
+		plain := start(ctx, c, &Call{Proc: procTest})
+		repeatable := start(ctx, c, &Call{Proc: procTest, Data: pattern(9000), Idempotent: true})
+		handler := await(t, g.entered)
+		await(t, g.entered)
+		unsent := async(func() error { return count(ctx, c, 1, 0) })
+		eventually(t, "the third call waits", func() bool { return c.Stats().CreditStalls == 1 })
+
+		require.NoError(t, r.server.Close())
+		require.ErrorIs(t, handler.Err(), context.Canceled)
+		g.open()
+		r.listen(Config{})
+		err := await(t, plain)
+		require.ErrorIs(t, err, ErrOutcomeUnknown)
+		require.ErrorIs(t, err, transport.ErrConnLost)
+		require.NoError(t, await(t, repeatable))
+		require.NoError(t, await(t, unsent))
+		require.Len(t, g.entered, 1, "only the idempotent call ran again")
+		require.EqualValues(t, 1, c.Stats().Reconnects)
+	})
+}
+
+func TestResumeWindowPasses(t *testing.T) {
+	r := newRig(t, tcpDevice)
+	r.links.ResumeWindow = 50 * time.Millisecond
+	g := r.gate(echo)
+	c, ctx := r.start(), r.ctx()
+	done := start(ctx, c, &Call{Proc: procTest})
+	handler := await(t, g.entered)
+	cutOff(r, c)
+	err := await(t, done)
+	require.ErrorIs(t, err, ErrOutcomeUnknown)
+	require.ErrorIs(t, err, transport.ErrResumeExpired)
+	await(t, handler.Done())
+	r.faults.Restore()
+	require.NoError(t, count(ctx, c, 1, 0), "the client outlives its session")
+
+	require.NoError(t, r.server.Close())
+	eventually(t, "the client gives the server up", func() bool {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		return c.session == nil
+	})
+	err = count(ctx, c, 2, 0)
+	require.ErrorIs(t, err, syscall.ECONNREFUSED)
+	require.NotErrorIs(t, err, ErrOutcomeUnknown)
+	r.listen(Config{})
+	require.NoError(t, count(ctx, c, 2, 0))
+}
+
+func TestReplyCache(t *testing.T) {
+	const bound = 100 << 10
+	r := newRig(t, memDevice)
+	g := r.gate(func(_ context.Context, _ *Request, reply *Reply) error { return reply.WriteData(pattern(30000)) })
+	s := r.listen(Config{ReplyCache: bound})
+	c, ctx := r.dial(Config{}), r.ctx()
+
+	// Ten replies are ready while the client is away, and only three fit.
+	var calls []<-chan error
+	for i := range 10 {
+		calls = append(calls, start(ctx, c, &Call{Proc: procTest, Into: make([]byte, 30000), Idempotent: i < 5}))
+		await(t, g.entered)
+	}
+	cutOff(r, c)
+	g.open()
+	eventually(t, "the handlers return", func() bool { return s.Stats().Running == 0 })
+	require.LessOrEqual(t, s.Stats().ReplyCacheBytes, int64(bound))
+	require.GreaterOrEqual(t, s.Stats().Evictions, uint64(7))
+	r.faults.Restore()
+	lost := 0
+	for i, done := range calls {
+		if err := await(t, done); err != nil {
+			require.ErrorIs(t, err, ErrReplyLost)
+			require.GreaterOrEqual(t, i, 5, "an idempotent call runs again")
+			lost++
+		}
+	}
+	require.GreaterOrEqual(t, lost, 2)
+	require.LessOrEqual(t, len(g.entered), 5, "no other call ran again")
+
+	results, err := c.Call(ctx, procFill, words(4*bound))
+	require.NoError(t, err, "a reply larger than the cache gets through on a working link")
+	requireSame(t, opaque(pattern(4*bound)), results)
+}
+
+func TestIdleClientCostsLittle(t *testing.T) {
+	r := newRig(t, memDevice)
+	r.links.KeepAlive, r.links.PeerTimeout = 10*time.Millisecond, patience
+	c := r.start()
+	require.NoError(t, count(r.ctx(), c, 1, 0))
+	eventually(t, "the reply is released", func() bool { return r.server.Stats().ReplyCacheBytes == 0 })
+	eventually(t, "the worker ends", func() bool { return !strings.Contains(stacks(), "workLocked") })
+	sent := c.Stats().BytesSent
+	eventually(t, "keepalives go on", func() bool { return c.Stats().BytesSent > sent+100 })
+	require.Zero(t, c.Stats().Reconnects)
+}
+
+func TestSilentLinkIsReplaced(t *testing.T) {
+	r := newRig(t, memDevice)
+	r.links.KeepAlive, r.links.PeerTimeout = 10*time.Millisecond, 300*time.Millisecond
+	c := r.start()
+	r.faults.BlackHoleLinks()
+	require.NoError(t, count(r.ctx(), c, 1, 9000))
+	require.Positive(t, c.Stats().Reconnects)
+}
+
+func TestBufferIsFencedOnASilentLink(t *testing.T) {
+	r := newRig(t, memDevice)
+	r.links.KeepAlive = -1
+	buf, g := r.buffer(9000), r.gate(echo)
+	c := r.start()
+	ctx, cancel := context.WithCancel(r.ctx())
+	defer cancel()
+	done := start(ctx, c, &Call{Proc: procTest, Into: buf})
+	await(t, g.entered)
+	r.faults.BlackHoleLinks()
+	cancel()
+	require.ErrorIs(t, await(t, done), context.Canceled)
+	require.Zero(t, r.auditor.Stats().Open.Windows)
+}
+
+func TestShutdown(t *testing.T) {
+	each(t, devices(), func(t *testing.T, r *rig) {
+		g := r.gate(echo)
+		c, ctx := r.start(), r.ctx()
+		idle, s := r.dial(Config{}), r.server
+		call := &Call{Proc: procTest, Args: pattern(9000)}
+		running := start(ctx, c, call)
+		handler := await(t, g.entered)
+
+		stopped := async(func() error { return s.Shutdown(ctx) })
+		eventually(t, "the idle client leaves", func() bool { return s.Stats().Clients == 1 })
+		_, err := Dial(ctx, r.addr, r.config(Config{}))
+		require.ErrorIs(t, err, transport.ErrRefused)
+		c.Reconnect()
+		eventually(t, "the call is resent", func() bool { return s.Stats().Resends == 1 })
+		later := async(func() error { return count(ctx, c, 1, 0) })
+		require.NoError(t, handler.Err())
+		require.Empty(t, stopped)
+
+		g.open()
+		require.NoError(t, await(t, running))
+		requireSame(t, call.Args, call.Results)
+		require.NoError(t, await(t, stopped))
+		require.Zero(t, r.ran(1), "a later call waits for the next server")
+
+		r.listen(Config{})
+		require.NoError(t, await(t, later))
+		require.NoError(t, count(ctx, idle, 2, 0))
+	})
+}
+
+func TestShutdownWithAForeignClient(t *testing.T) {
+	r := newRig(t, memDevice)
+	g := r.gate(echo)
+	s := r.listen(Config{})
+	w := r.rawClient(linuxData())
+	w.send(codec.RDMAHeader{XID: 1}, callBytes(1, procTest))
+	await(t, g.entered)
+	stopped := async(func() error { return s.Shutdown(context.Background()) })
+	eventually(t, "the server is closing", s.closing.Load)
+	g.open()
+	_, body := w.recv()
+	require.Equal(t, replyBytes(1), body)
+	require.NoError(t, await(t, stopped))
+}
+
+func TestShutdownGivesUp(t *testing.T) {
+	r := newRig(t, memDevice)
+	g := r.gate(echo)
+	start(r.ctx(), r.start(), &Call{Proc: procTest})
+	handler := await(t, g.entered)
+	ctx, cancel := context.WithTimeout(r.ctx(), 10*time.Millisecond)
+	defer cancel()
+	require.ErrorIs(t, r.server.Shutdown(ctx), context.DeadlineExceeded)
+	require.ErrorIs(t, handler.Err(), context.Canceled)
+	require.ErrorIs(t, r.server.Close(), net.ErrClosed)
+}
+
+func TestClientClose(t *testing.T) {
+	each(t, devices(), func(t *testing.T, r *rig) {
+		g := r.gate(echo)
+		r.links.ResumeWindow = time.Hour
+		r.listen(Config{Credits: 1})
+		c := r.dial(Config{})
+		running := start(r.ctx(), c, &Call{Proc: procTest, Data: pattern(9000)})
+		handler := await(t, g.entered)
+		waiting := start(r.ctx(), c, &Call{Proc: procTest})
+		require.NoError(t, c.Close())
+		require.ErrorIs(t, await(t, running), net.ErrClosed)
+		require.ErrorIs(t, await(t, waiting), net.ErrClosed)
+		require.ErrorIs(t, c.Close(), net.ErrClosed)
+		await(t, handler.Done())
+		eventually(t, "the server forgets the client", func() bool { return r.server.Stats().Clients == 0 })
+		require.EqualValues(t, 1, r.server.Stats().Calls)
+	})
+}
