@@ -22,6 +22,7 @@ const (
 	FramePing                              // answer with any frame
 	FrameRecall                            // give back the credits that you can spare
 	FrameBye                               // from the listener: both directions are finished, so hang up
+	FrameReset                             // from the listener: the connection was never accepted, so end it with an error
 )
 
 // A Frame is the header of every message on a Conn's link after the commit and its confirmation.

@@ -38,13 +38,14 @@ type Hello struct {
 	Resume   bool   // the dialer means to resume, so limits on new peers do not apply
 	RecvSize uint32 // the largest message that the sender can receive
 	Credits  uint16 // messages that the peer may send before it is granted more
+	Instance uint16 // a listener's, random: another value means another listener
 }
 
 // Append appends the encoded hello to b.
 func (h Hello) Append(b []byte) []byte {
 	b = append(append(b, magic...), h.Version, helloSize, byte(h.Service), flag(h.Resume))
 	b = be.AppendUint32(b, h.RecvSize)
-	return append(be.AppendUint16(b, h.Credits), 0, 0)
+	return be.AppendUint16(be.AppendUint16(b, h.Credits), h.Instance)
 }
 
 // ParseHello decodes a hello, which may be followed by padding or by fields of a later release.
@@ -61,7 +62,7 @@ func ParseHello(b []byte) (Hello, error) {
 	}
 	return Hello{
 		Version: Version, Service: Service(b[6]), Resume: b[7]&1 != 0,
-		RecvSize: be.Uint32(b[8:]), Credits: be.Uint16(b[12:]),
+		RecvSize: be.Uint32(b[8:]), Credits: be.Uint16(b[12:]), Instance: be.Uint16(b[14:]),
 	}, nil
 }
 

@@ -40,6 +40,7 @@ type Conn struct {
 	maxMessage int
 	closed     bool // by the user
 	closedSeen bool // and the peer knows
+	reset      bool // closed with its Listener, before any user had it
 	ended      bool // the session is over
 	err        error
 	linger     *time.Timer
@@ -189,6 +190,14 @@ func (c *Conn) shut() (l *link.Link, first bool) {
 	}
 	c.finishLocked()
 	return c.link, true
+}
+
+// abandon closes a Conn that was never accepted, in a way that the peer cannot take for an answer.
+func (c *Conn) abandon() {
+	c.mu.Lock()
+	c.reset = true
+	c.mu.Unlock()
+	c.shut()
 }
 
 // opError wraps what a method returns. The caller does not hold mu.

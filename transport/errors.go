@@ -32,6 +32,7 @@ var (
 
 var (
 	errPeerClosed  = fmt.Errorf("the peer has closed the connection: %w", syscall.EPIPE)
+	errNotAccepted = fmt.Errorf("%w: the listener was closed before it accepted: %w", ErrConnLost, syscall.ECONNRESET)
 	errWriteClosed = fmt.Errorf("write after CloseWrite: %w", syscall.EPIPE)
 
 	errWroteBytes    = errors.New("this direction carries bytes since the first Write; use another Conn for messages")

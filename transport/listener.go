@@ -45,7 +45,7 @@ func (ln *Listener) offer(c *Conn) {
 	defer ln.mu.Unlock()
 	ln.conns[c] = struct{}{}
 	if ln.closed {
-		go c.shut()
+		go c.abandon()
 		return
 	}
 	ln.waiting = append(ln.waiting, c)
@@ -79,7 +79,7 @@ func (ln *Listener) Accept() (net.Conn, error) {
 	return c, nil
 }
 
-// Close frees the address and closes the Conns that were never accepted. Accepted Conns work on,
+// Close frees the address and ends the Conns that were never accepted. Accepted Conns work on,
 // but can no longer resume: when its link fails, each ends with [ErrConnLost].
 func (ln *Listener) Close() error {
 	if err := ln.server.Close(); err != nil {
@@ -91,7 +91,7 @@ func (ln *Listener) Close() error {
 	ln.arrived.Broadcast()
 	ln.mu.Unlock()
 	for _, c := range waiting {
-		c.shut()
+		c.abandon()
 	}
 	return nil
 }

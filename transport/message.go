@@ -57,6 +57,7 @@ func (c *Conn) sendMessageLocked(ctx context.Context, p []byte) error {
 		if c.pumpLocked(); kind == codec.FragmentLast {
 			return nil
 		}
+		c.breatheLocked()
 	}
 }
 
@@ -153,7 +154,9 @@ func (c *Conn) assembleLocked(ctx context.Context, msg []byte) ([]byte, error) {
 			}
 			n := queue.pop(msg[len(msg):min(cap(msg), len(msg)+min(a.left, piece))])
 			msg, a.left = msg[:len(msg)+n], a.left-n
-			c.consumeLocked(n)
+			if c.consumeLocked(n); n == piece {
+				c.breatheLocked()
+			}
 		}
 	}
 	return nil, a.err

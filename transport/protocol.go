@@ -76,6 +76,7 @@ func (p *protocol) Detach() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.link = nil
+	c.trimLocked() // no tick will come
 }
 
 func (p *protocol) End(err error) {
@@ -83,9 +84,7 @@ func (p *protocol) End(err error) {
 	c.mu.Lock()
 	c.ended, c.err = true, err
 	c.out.queue.release()
-	if c.in.queue.len == 0 {
-		c.in.queue.release()
-	}
+	c.trimLocked()
 	if c.linger != nil {
 		c.linger.Stop()
 	}
@@ -99,7 +98,11 @@ func (p *protocol) End(err error) {
 func (p *protocol) Held() int64 {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return int64(p.out.queue.len + p.in.queue.len)
+	held := p.out.queue.size() + p.in.queue.size()
+	if saved := p.in.message.saved; saved != nil {
+		held += cap(saved.B)
+	}
+	return int64(held)
 }
 
 func (p *protocol) Receive(l *link.Link, msg []byte) {
@@ -114,11 +117,14 @@ func (p *protocol) Receive(l *link.Link, msg []byte) {
 	if err != nil && current {
 		c.link = nil // nothing after nonsense is believed
 	}
-	bye := current && err == nil && frame.Flags&codec.FrameBye != 0 && c.listener == nil && c.settledLocked()
+	heeded, settled := current && c.listener == nil, c.settledLocked()
 	c.mu.Unlock()
-	if err != nil {
+	switch {
+	case err != nil:
 		l.Fail(err)
-	} else if bye {
+	case heeded && frame.Flags&codec.FrameReset != 0:
+		c.session.End(errNotAccepted)
+	case heeded && frame.Flags&codec.FrameBye != 0 && settled:
 		c.session.End(nil)
 	}
 }
@@ -274,12 +280,8 @@ func (p *protocol) Tick(l *link.Link, probe bool) {
 	}
 	again := c.active
 	if !c.active {
-		for _, queue := range []*ring{&c.in.queue, &c.out.queue} {
-			if queue.len == 0 {
-				queue.release()
-			}
-			again = again || queue.buf != nil
-		}
+		c.trimLocked()
+		again = c.in.queue.len+c.out.queue.len > 0
 		if c.repayLocked(l); l.Borrowed() > 0 {
 			f.ask |= codec.FrameRecall
 		}
@@ -288,6 +290,15 @@ func (p *protocol) Tick(l *link.Link, probe bool) {
 		l.RequestTick()
 	}
 	c.pumpLocked()
+}
+
+// trimLocked gives back the buffers of empty queues.
+func (c *Conn) trimLocked() {
+	for _, queue := range []*ring{&c.in.queue, &c.out.queue} {
+		if queue.len == 0 {
+			queue.release()
+		}
+	}
 }
 
 // repayLocked gives back what the link has borrowed from the SRQ and the peer has no credit for.

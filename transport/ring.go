@@ -49,6 +49,14 @@ func (r *ring) push(p []byte) {
 	r.len += len(p)
 }
 
+// size returns the memory that the ring holds.
+func (r *ring) size() int {
+	if r.buf == nil {
+		return 0
+	}
+	return len(r.buf.B)
+}
+
 // spans returns up to n bytes from offset on, in two parts.
 func (r *ring) spans(offset, n int) (first, second []byte) {
 	if n = min(n, r.len-offset); n <= 0 {

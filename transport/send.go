@@ -88,6 +88,9 @@ func (c *Conn) lastingLocked() (flags codec.FrameFlags) {
 	if c.closed {
 		flags |= codec.FrameClosed
 	}
+	if c.reset {
+		flags |= codec.FrameReset
+	}
 	if c.out.peerClosed {
 		flags |= codec.FrameClosedSeen
 	}
@@ -105,7 +108,7 @@ func (c *Conn) settledLocked() bool {
 func (c *Conn) windowDueLocked() bool { return c.in.consumed-c.flow.consumedSent >= c.window/4 }
 
 func (c *Conn) finDueLocked() bool {
-	return c.out.fin && c.out.sent == c.out.written && !c.out.peerClosed
+	return c.out.fin && c.out.sent == c.out.written && !c.out.peerClosed && !c.reset
 }
 
 func (c *Conn) flushDueLocked() bool {
@@ -149,6 +152,7 @@ func (c *Conn) frameLocked(ring *sendctx.Ring) bool {
 	var done sendctx.Completer
 	if n > 0 {
 		out.queue.peek(buf[codec.FrameHeaderSize:][:n], int(out.sent-out.acked))
+		c.session.Strain()
 		c.count.replayed += min(uint64(n), out.high-out.sent)
 		if out.sent += uint64(n); out.mode == modeMessages {
 			frame.Flags |= codec.FrameMessages

@@ -74,8 +74,8 @@ func (c *Conn) consumeLocked(n int) {
 	if c.in.consumed += uint64(n); c.windowDueLocked() {
 		c.pumpLocked()
 	}
-	if c.link == nil && c.in.queue.len == 0 { // no tick will come
-		c.in.queue.release()
+	if c.link == nil { // no tick will come
+		c.trimLocked()
 	}
 }
 
@@ -105,8 +105,12 @@ func (c *Conn) writeLocked(p []byte) (n int, err error) {
 		if n += take; n == len(p) {
 			return n, nil
 		}
+		c.breatheLocked()
 	}
 }
+
+// breatheLocked lets a waiting handler in between two pieces.
+func (c *Conn) breatheLocked() { c.unlocked(func() {}) }
 
 // awaitRoomLocked waits until the peer has room for need bytes of the given mode.
 func (c *Conn) awaitRoomLocked(ctx context.Context, want mode, need int) (room int, err error) {
@@ -205,16 +209,16 @@ func (c *Conn) ReadFrom(r io.Reader) (total int64, err error) {
 // WriteTo writes what it reads to w, until io.EOF or an error. It hands w the Conn's own queue,
 // and holds no buffer while it waits. What w does not take stays to be read.
 func (c *Conn) WriteTo(w io.Writer) (int64, error) {
-	c.mu.Lock()
-	total, werr, err := c.writeToLocked(w)
-	c.mu.Unlock()
+	total, werr, err := c.writeTo(w)
 	if werr != nil || errors.Is(err, io.EOF) {
 		return total, werr
 	}
 	return total, c.opError("read", err)
 }
 
-func (c *Conn) writeToLocked(w io.Writer) (total int64, werr, err error) {
+func (c *Conn) writeTo(w io.Writer) (total int64, werr, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock() // w may panic, and a lock left held would stop every Conn on the CQ
 	if err := c.enterLocked(context.Background(), &c.reader); err != nil {
 		return 0, nil, err
 	}
@@ -223,11 +227,21 @@ func (c *Conn) writeToLocked(w io.Writer) (total int64, werr, err error) {
 		if err := c.awaitInputLocked(context.Background(), modeBytes, 1); err != nil {
 			return total, nil, err
 		}
-		// Handlers go on with a new queue. What is taken counts against the window until written.
-		taken := c.in.queue
-		c.in.queue = ring{}
 		var n int
-		n, werr = c.handOverLocked(w, &taken)
+		n, werr = c.handOverLocked(w)
+		total += int64(n)
+	}
+	return total, werr, nil
+}
+
+// handOverLocked writes the queue to w with mu released. Handlers go on with a new queue meanwhile,
+// and what was taken counts against the window until it is written.
+func (c *Conn) handOverLocked(w io.Writer) (total int, err error) {
+	taken := c.in.queue
+	c.in.queue = ring{}
+	c.mu.Unlock()
+	defer func() {
+		c.mu.Lock()
 		if taken.len > 0 && !c.closed {
 			first, second := c.in.queue.spans(0, c.in.queue.len)
 			taken.push(first)
@@ -235,25 +249,17 @@ func (c *Conn) writeToLocked(w io.Writer) (total int64, werr, err error) {
 			c.in.queue, taken = taken, c.in.queue
 		}
 		taken.release()
-		total += int64(n)
-		c.count.bytesReceived += uint64(n)
-		c.consumeLocked(n)
-	}
-	return total, werr, nil
-}
-
-// handOverLocked moves the bytes of r to w, with mu released.
-func (c *Conn) handOverLocked(w io.Writer, r *ring) (total int, err error) {
-	c.mu.Unlock()
-	defer c.mu.Lock()
-	for r.len > 0 && err == nil {
-		span, _ := r.spans(0, r.len)
+		c.count.bytesReceived += uint64(total)
+		c.consumeLocked(total)
+	}()
+	for taken.len > 0 && err == nil {
+		span, _ := taken.spans(0, taken.len)
 		var n int
 		if n, err = w.Write(span); err == nil && n < len(span) {
 			err = io.ErrShortWrite
 		}
 		n = max(0, min(n, len(span)))
-		r.drop(n)
+		taken.drop(n)
 		total += n
 	}
 	return total, err

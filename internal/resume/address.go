@@ -26,6 +26,7 @@ type address struct {
 	providers  []verbs.Provider // in order of preference
 	host, port string           // the host is the whole name on mem://
 	afterRDMA  bool             // this address or a better one offers RDMA
+	known      []target         // what a dialer last resolved it to
 }
 
 // A target is one place to connect to or listen at.

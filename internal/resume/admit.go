@@ -45,13 +45,7 @@ func (srv *Server) request(t target, ep verbs.Endpoint, params verbs.ConnParams)
 		return
 	}
 	h := &handshake{srv: srv}
-	if !peer.Hello.Resume {
-		err = srv.roomForNew()
-	}
-	if err == nil {
-		err = srv.enter(h)
-	}
-	if err != nil {
+	if err := srv.enter(h); err != nil {
 		srv.reject(ep, codec.Busy, err)
 		return
 	}
@@ -115,18 +109,15 @@ func (srv *Server) reject(ep verbs.Endpoint, verdict codec.Verdict, why error) {
 	// Closing rejects too, though without the reason.
 	_ = ep.Reject(codec.Refusal{Version: codec.Version, Verdict: verdict, Reason: why.Error()}.Append(nil))
 	_ = link.CloseHard(ep)
-	if srv.cfg.Logger != nil {
-		srv.cfg.Logger.LogAttrs(srv.ctx, slog.LevelWarn, "xprt: refused", slog.Any("remote", remote), slog.String("cause", why.Error()))
-	}
+	srv.log(slog.LevelWarn, "xprt: refused", slog.Any("remote", remote), slog.String("cause", why.Error()))
 }
 
 func (srv *Server) accept(g *leg, ep verbs.Endpoint) {
-	role := link.Accepted
-	if g.peer.Hello.Resume {
-		role = link.Resumed
-	}
-	attr := ep.Device().Attr()
+	role, attr := link.Resumed, ep.Device().Attr()
 	err := srv.cfg.fits(attr)
+	if err == nil && !g.peer.Hello.Resume {
+		role, err = link.Accepted, srv.roomForNew()
+	}
 	if err == nil {
 		g.link, err = srv.set.Open(srv.ctx, ep, role, g)
 	}
@@ -140,7 +131,7 @@ func (srv *Server) accept(g *leg, ep verbs.Endpoint) {
 	g.pending.timer = time.AfterFunc(srv.cfg.HandshakeTimeout, func() { g.link.Fail(errHandshakeTimeout) })
 	srv.mu.Unlock()
 
-	p := g.params(srv.cfg, srv.svc, !g.peer.Foreign, false)
+	p := g.params(srv.cfg, srv.svc, codec.Hello{Instance: srv.instance})
 	p.InitiatorDepth = uint8(min(int(srv.svc.ReadDepth), int(g.peer.Params.InitiatorDepth), attr.MaxReadDepth))
 	g.peer.Params.InitiatorDepth = p.InitiatorDepth
 	if g.peer.Foreign {

@@ -30,55 +30,67 @@ type Change struct {
 	Cause         error
 }
 
-// maxChanges bounds what a slow callback can pile up for one session; the oldest go first.
-const maxChanges = 1024
+// maxReports bounds what slow user code can pile up in one queue; the oldest go first.
+const maxReports = 1024
 
-// changeQueue takes changes from handlers to a goroutine that may run user code. The goroutine
-// exists only while there is something to report.
-type changeQueue struct {
+// A reporter runs the user's logger and callback, in order, where they can hold nothing up. Its
+// goroutine exists only while there is something to report.
+type reporter struct {
 	mu      sync.Mutex
-	waiting []Change
+	waiting []func()
 	running bool
 }
 
-func (s *Session) announceLocked(kind ChangeKind, cause error) {
-	if s.cfg.Logger == nil && s.cfg.OnChange == nil {
-		return
+func (r *reporter) add(report func()) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if len(r.waiting) == maxReports {
+		r.waiting = r.waiting[1:]
 	}
-	q := &s.changes
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	if len(q.waiting) == maxChanges {
-		q.waiting = q.waiting[1:]
-	}
-	q.waiting = append(q.waiting, Change{
-		Kind: kind, ID: s.serial, Provider: s.stats.Provider, Fallback: s.stats.Fallback,
-		Local: s.local, Remote: s.remote, Cause: cause,
-	})
-	if !q.running {
-		q.running = true
-		go q.report(s.cfg)
+	if r.waiting = append(r.waiting, report); !r.running {
+		r.running = true
+		go r.run()
 	}
 }
 
-func (q *changeQueue) report(cfg *Config) {
+func (r *reporter) run() {
 	for {
-		q.mu.Lock()
-		if len(q.waiting) == 0 {
-			q.waiting, q.running = nil, false
-			q.mu.Unlock()
+		r.mu.Lock()
+		if len(r.waiting) == 0 {
+			r.waiting, r.running = nil, false
+			r.mu.Unlock()
 			return
 		}
-		c := q.waiting[0]
-		q.waiting = q.waiting[1:]
-		q.mu.Unlock()
-		if cfg.Logger != nil {
-			c.log(cfg.Logger)
-		}
-		if cfg.OnChange != nil {
-			cfg.OnChange(c)
-		}
+		report := r.waiting[0]
+		r.waiting = r.waiting[1:]
+		r.mu.Unlock()
+		report()
 	}
+}
+
+func (srv *Server) log(level slog.Level, msg string, attrs ...slog.Attr) {
+	if logger := srv.cfg.Logger; logger != nil {
+		srv.reporter.add(func() { logger.LogAttrs(context.Background(), level, msg, attrs...) })
+	}
+}
+
+func (s *Session) announceLocked(kind ChangeKind, cause error) {
+	logger, callback := s.cfg.Logger, s.cfg.OnChange
+	if logger == nil && callback == nil {
+		return
+	}
+	c := Change{
+		Kind: kind, ID: s.serial, Provider: s.stats.Provider, Fallback: s.stats.Fallback,
+		Local: s.local, Remote: s.remote, Cause: cause,
+	}
+	s.reporter.add(func() {
+		if logger != nil {
+			c.log(logger)
+		}
+		if callback != nil {
+			callback(c)
+		}
+	})
 }
 
 func (c Change) log(logger *slog.Logger) {

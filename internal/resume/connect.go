@@ -16,6 +16,9 @@ import (
 // connect that nobody answers would otherwise take over a minute to fail.
 const headStart = 500 * time.Millisecond
 
+// firstLookup is how long a redial waits for a name at first. It doubles with each failed round.
+const firstLookup = 500 * time.Millisecond
+
 type outcome struct {
 	target target
 	leg    *leg
@@ -27,14 +30,7 @@ type outcome struct {
 func (d *dialer) connect(ctx context.Context, upgrade bool) (*leg, error) {
 	ctx, cancel := context.WithTimeout(ctx, d.s.cfg.HandshakeTimeout)
 	defer cancel()
-	var targets []target
-	var errs []error
-	for _, a := range d.addrs {
-		ts, err := a.targets(ctx, d.s.cfg.Source)
-		if targets = append(targets, ts...); err != nil {
-			errs = append(errs, err)
-		}
-	}
+	targets, errs := d.resolve(ctx)
 	targets = slices.DeleteFunc(targets, func(t target) bool { return upgrade && t.fallback })
 	d.order(targets)
 
@@ -47,12 +43,37 @@ func (d *dialer) connect(ctx context.Context, upgrade bool) (*leg, error) {
 		failed = append(failed, o)
 	})
 	if won != nil {
+		d.lookupLimit = firstLookup
 		if !won.target.fallback || d.fallback == "" {
 			d.fallback = fmt.Sprintf("RDMA did not connect within %v", headStart)
 		}
 		return won, nil
 	}
+	d.lookupLimit = min(2*d.lookupLimit, d.s.cfg.HandshakeTimeout)
 	return nil, summarize(errs, failed)
+}
+
+// resolve looks the addresses up. A silent resolver, likely in an outage, must not use up the round
+// when there is something else to try: another address, or what this one resolved to before.
+func (d *dialer) resolve(ctx context.Context) (targets []target, errs []error) {
+	for i := range d.addrs {
+		a, limit := &d.addrs[i], d.s.cfg.HandshakeTimeout
+		if len(d.addrs) > 1 || a.known != nil {
+			limit /= time.Duration(2 * len(d.addrs))
+		}
+		if d.lookupLimit > 0 {
+			limit = min(limit, d.lookupLimit)
+		}
+		lookup, cancel := context.WithTimeout(ctx, limit)
+		ts, err := a.targets(lookup, d.s.cfg.Source)
+		if cancel(); err != nil {
+			errs = append(errs, err)
+		} else {
+			a.known = ts
+		}
+		targets = append(targets, a.known...)
+	}
+	return targets, errs
 }
 
 // race starts each target when the one before has failed or had its head start. It reports the
@@ -83,7 +104,9 @@ func (d *dialer) race(ctx context.Context, targets []target, note func(outcome))
 			d.s.unref()
 			if running--; o.err != nil {
 				note(o)
-				continue
+				if !final(o.err) || o.target.addr != d.last.addr { // else no other can say better
+					continue
+				}
 			}
 			if running > 0 {
 				go d.discard(results, running) // the caller ends ctx, which ends them
@@ -108,7 +131,7 @@ func (d *dialer) attempt(ctx context.Context, t target, ready func()) outcome {
 	s := d.s
 	s.mu.Lock()
 	s.stats.DialAttempts++
-	resuming := s.attached
+	resuming, instance := s.attached, d.instance
 	s.mu.Unlock()
 
 	ep, err := t.provider.Resolve(ctx, t.addr, s.cfg.path())
@@ -123,7 +146,7 @@ func (d *dialer) attempt(ctx context.Context, t target, ready func()) outcome {
 		return outcome{target: t, err: errors.Join(err, ep.Close())}
 	}
 	g.join(s)
-	p := g.params(s.cfg, d.svc, true, resuming)
+	p := g.params(s.cfg, d.svc, codec.Hello{Resume: resuming})
 	p.ResponderDepth = uint8(min(int(d.svc.ReadDepth), g.link.Domain().Attr.MaxReadDepth))
 	ready()
 	if p, err = g.link.Connect(ctx, p); err != nil {
@@ -132,6 +155,11 @@ func (d *dialer) attempt(ctx context.Context, t target, ready func()) outcome {
 	var verdict codec.Verdict
 	if g.peer, verdict, err = readPeer(p, d.svc); err != nil {
 		err = verdictError(verdict, err.Error())
+	} else if resuming && g.peer.Hello.Instance != instance {
+		// Found out before the commit, this costs neither a working link nor the other targets.
+		err = verdictError(codec.Unknown, "")
+	}
+	if err != nil {
 		g.link.Fail(err)
 		return outcome{target: t, err: err}
 	}

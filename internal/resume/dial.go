@@ -23,6 +23,8 @@ const (
 	minBackoff = time.Millisecond
 	maxBackoff = time.Second
 	flapLimit  = 8
+	// fruitlessLimit is how many links may fail without progress before their path goes last.
+	fruitlessLimit = 3
 	// steadyAfter is how long an idle link must last to count as progress.
 	steadyAfter = 100 * time.Millisecond
 	// On TCP behind a plain address, RDMA is tried again at doubling intervals: up to probeAgain
@@ -42,16 +44,19 @@ type dialer struct {
 	cancel context.CancelFunc
 
 	// The dialing goroutine's.
-	confirmed bool   // the listener knows the id
-	last      target // connected most recently
-	shunLast  bool   // and then failed to commit
-	fallback  string // why RDMA last failed
-	hopeless  bool   // this process cannot do RDMA at all
-	hadRDMA   bool
+	confirmed   bool   // the listener knows the id
+	last        target // connected most recently
+	shunLast    bool   // and then failed to commit or to carry data
+	fallback    string // why RDMA last failed
+	hopeless    bool   // this process cannot do RDMA at all
+	hadRDMA     bool
+	lookupLimit time.Duration // 0 in the first round
 
 	// Guarded by s.mu.
 	working   bool
 	failures  int
+	fruitless int    // links in a row that were given work and did none
+	instance  uint16 // of the listener that confirmed
 	lostAt    time.Time
 	cause     error
 	probe     *time.Timer
@@ -109,6 +114,11 @@ func (d *dialer) lostLocked(g *leg, cause error) {
 		d.failures = 0
 	} else {
 		d.failures = min(d.failures+1, flapLimit)
+	}
+	if d.s.progressed.Load() {
+		d.fruitless = 0
+	} else if d.s.strained.Load() && !errors.Is(cause, errDropped) {
+		d.fruitless++
 	}
 	if d.stopProbe != nil {
 		d.stopProbe()
@@ -186,6 +196,12 @@ func (d *dialer) redial() {
 	s := d.s
 	s.mu.Lock()
 	failures, cause := d.failures, d.cause
+	if d.fruitless >= fruitlessLimit {
+		d.fruitless, d.shunLast = 0, true
+		if !d.last.fallback {
+			d.fallback = fmt.Sprintf("%v connects but carries no data: %v", d.last, cause)
+		}
+	}
 	ctx, cancel := context.WithDeadline(d.ctx, d.lostAt.Add(s.cfg.ResumeWindow))
 	s.mu.Unlock()
 	defer cancel()
@@ -339,10 +355,11 @@ func (d *dialer) attachLocked(g *leg, state []byte) error {
 	case g.down.Load(): // its Down has come and gone, and would not detach it
 		return fmt.Errorf("%v: %w: %w", g.target, errUnconfirmed, g.link.Err())
 	}
+	d.instance = g.peer.Hello.Instance
 	return d.s.attachLocked(g, state)
 }
 
-// order puts RDMA before TCP. What worked last goes first, or last if it then failed to commit.
+// order puts RDMA before TCP. What worked last goes first, or last if it is shunned.
 func (d *dialer) order(ts []target) {
 	rank := func(t target) int {
 		switch {

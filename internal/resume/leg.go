@@ -96,19 +96,18 @@ func (g *leg) send(msg []byte) {
 	g.link.End()
 }
 
-// params returns what this side states when it connects or accepts.
-func (g *leg) params(cfg *Config, svc Service, hello, resume bool) verbs.ConnParams {
+// params returns what this side states when it connects or accepts, completing hello.
+func (g *leg) params(cfg *Config, svc Service, hello codec.Hello) verbs.ConnParams {
 	p := verbs.ConnParams{Retries: uint8(max(cfg.Retries, 0)), RNRRetries: uint8(max(cfg.RNRRetries, 0))}
 	shape := g.link.Shape()
 	if svc.Preamble != nil {
 		preamble := svc.Preamble(shape)
 		p.Data = preamble[:]
 	}
-	if hello {
-		p.Data = codec.Hello{
-			Version: codec.Version, Service: svc.ID, Resume: resume,
-			RecvSize: uint32(shape.RecvSize), Credits: uint16(g.link.Credits()),
-		}.Append(p.Data)
+	if !g.peer.Foreign {
+		hello.Version, hello.Service = codec.Version, svc.ID
+		hello.RecvSize, hello.Credits = uint32(shape.RecvSize), uint16(g.link.Credits())
+		p.Data = hello.Append(p.Data)
 	}
 	return p
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"math/rand/v2"
 	"net"
 	"strconv"
 	"sync"
@@ -27,12 +28,14 @@ const (
 // A Server listens on one address, on each provider that serves it, and keeps the sessions that it
 // has admitted.
 type Server struct {
-	cfg    *Config
-	svc    Service
-	set    *link.Set
-	start  func(*Session) Protocol
-	scheme string
-	addr   net.Addr
+	cfg      *Config
+	svc      Service
+	set      *link.Set
+	start    func(*Session) Protocol
+	scheme   string
+	addr     net.Addr
+	instance uint16
+	reporter reporter
 
 	ctx    context.Context // ends at Close
 	cancel context.CancelFunc
@@ -67,7 +70,7 @@ func Listen(addr string, cfg *Config, svc Service, start func(*Session) Protocol
 	}
 	a := addrs[0]
 	srv := &Server{
-		cfg: cfg, svc: svc, start: start, scheme: a.scheme,
+		cfg: cfg, svc: svc, start: start, scheme: a.scheme, instance: uint16(rand.Uint32()),
 		sessions: make(map[[16]byte]*Session), absent: make(map[*Session]struct{}),
 		handshakes: make(map[*handshake]struct{}),
 	}
@@ -186,9 +189,7 @@ func (srv *Server) noteBinding(b binding, err error) {
 		srv.fallback = why
 		srv.mu.Unlock()
 	}
-	if srv.cfg.Logger != nil {
-		srv.cfg.Logger.LogAttrs(context.Background(), level, msg, slog.String("url", b.target.String()), slog.String("cause", why))
-	}
+	srv.log(level, msg, slog.String("url", b.target.String()), slog.String("cause", why))
 }
 
 // Addr returns the address that the server listens on.

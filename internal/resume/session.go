@@ -24,7 +24,7 @@ import (
 // A Protocol is what a session carries. None of its methods may block or run user code.
 //
 // AppendState, Attach, Detach and End run under the session's lock: they may call no method of the
-// session but Progress, Settle and Keep. Between an Attach and its Detach the protocol is the only sender
+// session but Progress, Strain, Settle and Keep. Between an Attach and its Detach the protocol is the only sender
 // on the link. Receive, Polled and Tick are as in [link.Handler], but may still come for a link
 // that has been detached; the protocol must ignore those.
 type Protocol interface {
@@ -79,10 +79,11 @@ type Session struct {
 	server *Server
 
 	progressed atomic.Bool // on the current link
+	strained   atomic.Bool
 	settled    atomic.Bool
 	refs       atomic.Int32 // the session until it ends, each of its links, and its dialing
 	done       chan struct{}
-	changes    changeQueue
+	reporter   reporter
 
 	mu            sync.Mutex
 	leg           *leg
@@ -137,6 +138,14 @@ func (s *Session) Stats() Stats {
 func (s *Session) Progress() {
 	if !s.progressed.Load() {
 		s.progressed.Store(true)
+	}
+}
+
+// Strain notes that the current link has been given work. If links keep failing with that and no
+// progress, as when only small packets get through, the dialer tries another path.
+func (s *Session) Strain() {
+	if !s.strained.Load() {
+		s.strained.Store(true)
 	}
 }
 
@@ -215,6 +224,7 @@ func (s *Session) attachLocked(g *leg, state []byte) error {
 		s.local, s.remote = g.link.Addrs() // the protocol may publish the session in Attach
 	}
 	s.progressed.Store(false)
+	s.strained.Store(false)
 	if err := s.proto.Attach(g.link, peer); err != nil {
 		g.link.Fail(err)
 		s.endLocked(err)
