@@ -88,7 +88,8 @@ func (c *churn) run(reconnects uint64) error {
 func (c *churn) serve(n int, use func()) (stats verbstest.Stats, _ error) {
 	c.faults = verbstest.Inject(c.device.open())
 	c.auditor = verbstest.Audit(c.faults)
-	cfg := &transport.Config{Provider: c.auditor, Sharing: c.sharing, Polling: c.polling}
+	// A closed Conn may linger for the resume window, which must not pass for a leak.
+	cfg := &transport.Config{Provider: c.auditor, Sharing: c.sharing, Polling: c.polling, ResumeWindow: c.patience / 2}
 	ln, err := transport.Listen(c.addr, cfg)
 	if err != nil {
 		return stats, err

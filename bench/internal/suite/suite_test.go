@@ -1,0 +1,151 @@
+package suite
+
+import (
+	"bytes"
+	"encoding/json"
+	"encoding/xml"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/goxprt/xprt/bench/internal/stack"
+)
+
+// TestMain lets the test binary stand in for bench as its own child.
+func TestMain(m *testing.M) {
+	if len(os.Args) > 1 && os.Args[1] == "server" {
+		p := Program{Stacks: stack.Builtin(), Out: os.Stdout, Err: os.Stderr}
+		os.Exit(p.Main(os.Args[1:]))
+	}
+	os.Exit(m.Run())
+}
+
+func execute(line string, extra ...stack.Stack) (status int, out, errs string) {
+	var o, e bytes.Buffer
+	p := Program{Stacks: append(stack.Builtin(), extra...), Out: &o, Err: &e}
+	status = p.Main(strings.Fields(line))
+	return status, o.String(), e.String()
+}
+
+func report[R any](t *testing.T, line string) (r R) {
+	t.Helper()
+	status, out, errs := execute(line + " -json")
+	require.Zero(t, status, errs)
+	require.NoError(t, json.Unmarshal([]byte(out), &r))
+	return r
+}
+
+func TestSweeps(t *testing.T) {
+	for _, command := range []string{"latency", "throughput -cgo", "rpc", "rpc -shape results", "rpc -pool -shape arguments"} {
+		for _, where := range []string{"-addr mem://sweep", "-processes 2"} {
+			t.Run(command+" "+where, func(t *testing.T) {
+				r := report[SweepReport](t, command+" -size 63,64,64k -concurrency 3 -rounds 1 -duration 2ms "+where)
+				require.Len(t, r.Points, 6)
+				for _, p := range r.Points {
+					require.Positive(t, p.PerSecond)
+					require.LessOrEqual(t, p.P50, p.Max)
+					require.NotEmpty(t, p.Histogram)
+				}
+				require.Contains(t, r.Conditions.Addr, r.Points[0].Provider+"://")
+			})
+		}
+	}
+}
+
+func TestServerOnAnotherHost(t *testing.T) {
+	ln, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	defer stack.Accept(ln, func(c net.Conn) { stack.Serve(c, stack.Builtin()) }).Close()
+	r := report[SweepReport](t, "latency -size 64 -concurrency 1 -rounds 1 -duration 2ms -server "+ln.Addr().String())
+	require.Equal(t, "server at "+ln.Addr().String(), r.Conditions.Layout)
+	require.Positive(t, r.Points[0].PerSecond)
+}
+
+func TestScenarios(t *testing.T) {
+	for name := range scenarios {
+		t.Run(name, func(t *testing.T) {
+			svg := filepath.Join(t.TempDir(), "curve.svg")
+			r := report[StormReport](t, "storm -conns 10 -stacks xprt,xprt-rpc,tcp -duration 30ms -flap 10ms -outage 30ms -scenario "+name+" -svg "+svg)
+			require.Len(t, r.Storms, 3)
+			for _, s := range r.Storms {
+				require.Positive(t, s.Breaks)
+				require.Positive(t, s.Counters.Reconnects)
+				require.GreaterOrEqual(t, s.Counters.DialAttempts, s.Counters.Reconnects)
+				require.Equal(t, s.Requests.Good, s.Replies.Good)
+				require.Equal(t, 10, s.Curve[len(s.Curve)-1].Working)
+				if name == "all" || name == "outage" {
+					require.EqualValues(t, 10, s.Breaks)
+					require.GreaterOrEqual(t, s.Counters.Reconnects, uint64(10))
+				}
+			}
+			picture, err := os.ReadFile(svg)
+			require.NoError(t, err)
+			var parsed struct {
+				Texts []string `xml:"text"`
+			}
+			require.NoError(t, xml.Unmarshal(picture, &parsed))
+			require.Contains(t, parsed.Texts, "xprt-rpc on tcp")
+		})
+	}
+}
+
+func TestIdle(t *testing.T) {
+	r := report[IdleReport](t, "idle -conns 20 -rest 0s -duration 1ms")
+	require.Equal(t, "two processes", r.Conditions.Layout)
+	require.Len(t, r.Points, 2)
+	require.True(t, r.Points[1].OnceBusy)
+	require.Positive(t, r.Points[0].Registered)
+}
+
+func TestSoak(t *testing.T) {
+	r := report[SoakReport](t, "soak -reconnects 200 -conns 2 -personality stranding,tiny")
+	require.Len(t, r.Runs, 3) // tiny has no SRQ
+	for _, run := range r.Runs {
+		require.GreaterOrEqual(t, run.Counters.Reconnects, uint64(67))
+		require.Positive(t, run.Verified)
+		require.Positive(t, run.WorkRequests)
+	}
+}
+
+func TestTextReports(t *testing.T) {
+	for line, want := range map[string]string{
+		"latency -size 64 -concurrency 1 -rounds 1 -duration 1ms":  "p99.9",
+		"storm -conns 3 -addr mem://text":                          "break to first reply",
+		"idle -conns 3 -addr mem://text -rest 0s -duration 1ms":    "per pair of Conns",
+		"soak -reconnects 10 -personality default -sharing never ": "reconnects in",
+		"storm -h": "-scenario",
+		"help":     "throughput",
+	} {
+		status, out, errs := execute(line)
+		require.Zero(t, status, errs)
+		require.Contains(t, out, want)
+	}
+}
+
+func TestMistakes(t *testing.T) {
+	for line, want := range map[string]string{
+		"":                                       "usage:",
+		"speed":                                  `no command "speed"`,
+		"latency now":                            `unexpected argument "now"`,
+		"latency -size 1x":                       "not a size",
+		"latency -size 0":                        "want a size from 1 B to 16 MiB",
+		"latency -rounds 0":                      "from 1 to 1000",
+		"latency -duration 5":                    "want a duration",
+		"latency -stacks netrpc":                 "want one of tcp, xprt",
+		"latency -addr mem://a -processes 2":     "within one process",
+		"rpc -server a:1 -processes 2":           "not both",
+		"storm -scenario hail":                   "want one of all, flap, outage, random",
+		"soak -addr 127.0.0.1:0":                 "must start with",
+		"soak -personality tiny -sharing always": "no SRQ",
+		"server":                                 "-listen is needed",
+	} {
+		status, out, errs := execute(line)
+		require.Equal(t, 2, status, line)
+		require.Empty(t, out)
+		require.Contains(t, errs, want)
+	}
+}

@@ -1,0 +1,26 @@
+package main
+
+import (
+	"bytes"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/goxprt/xprt/bench/internal/suite"
+)
+
+// The commands check every peer's replies, and that it leaks nothing.
+func TestPeers(t *testing.T) {
+	for _, line := range []string{
+		"rpc -stacks grpc,drpc -size 64,1M -concurrency 2 -rounds 1 -duration 2ms",
+		"rpc -stacks grpc,drpc -size 64k -concurrency 2 -rounds 1 -duration 2ms -shape results",
+		"storm -stacks grpc,drpc,netrpc -conns 10",
+		"storm -stacks grpc,drpc,netrpc -conns 10 -scenario outage -outage 20ms",
+	} {
+		var out, errs bytes.Buffer
+		p := suite.Program{Stacks: stacks(), Out: &out, Err: &errs}
+		require.Zero(t, p.Main(strings.Fields(line)), "%s\n%s", line, &errs)
+		require.Contains(t, out.String(), "drpc")
+	}
+}
