@@ -23,7 +23,7 @@ func wire(fields string) []byte {
 
 // These bytes are version 1 of the protocol. A change to any of them breaks peers.
 var (
-	goldenHello   = wire("78707274 01 10 01 01 00010040 0010 0000")
+	goldenHello   = wire("78707274 01 10 01 01 00010040 0010 5152")
 	goldenRefusal = wire("78707274 01 01 04 66756c6c")
 	goldenState   = wire("0102030405060708 1112131415161718 00100000 04000000")
 	goldenCommit  = wire("78707274 43 01 0000 000102030405060708090a0b0c0d0e0f 2122232425262728 aabb")
@@ -46,7 +46,7 @@ func pinned[T interface{ Append([]byte) []byte }](t *testing.T, value T, golden 
 }
 
 func TestGoldenHandshake(t *testing.T) {
-	pinned(t, codec.Hello{Version: 1, Service: codec.ServiceConn, Resume: true, RecvSize: 65600, Credits: 16}, goldenHello, 16, codec.ParseHello)
+	pinned(t, codec.Hello{Version: 1, Service: codec.ServiceConn, Resume: true, RecvSize: 65600, Credits: 16, Instance: 0x5152}, goldenHello, 16, codec.ParseHello)
 	pinned(t, codec.Refusal{Version: 1, Verdict: codec.Busy, Reason: "full"}, goldenRefusal, 11, codec.ParseRefusal)
 	pinned(t, codec.StreamState{Ack: 0x0102030405060708, Consumed: 0x1112131415161718, Window: 1 << 20, MaxMessage: 64 << 20},
 		goldenState, 24, codec.ParseStreamState)
@@ -101,15 +101,16 @@ func TestGoldenNumbers(t *testing.T) {
 	assert.Equal(t, []codec.Verdict{0, 1, 2, 3, 4, 5, 6, 7}, []codec.Verdict{
 		codec.Accepted, codec.Busy, codec.WrongVersion, codec.WrongService, codec.Unknown, codec.Expired, codec.Finished, codec.Stale,
 	})
-	assert.Equal(t, []codec.FrameFlags{1, 2, 4, 8, 16, 32, 64}, []codec.FrameFlags{
+	assert.Equal(t, []codec.FrameFlags{1, 2, 4, 8, 16, 32, 64, 128}, []codec.FrameFlags{
 		codec.FrameMessages, codec.FrameFIN, codec.FrameClosed, codec.FrameClosedSeen, codec.FramePing, codec.FrameRecall, codec.FrameBye,
+		codec.FrameReset,
 	})
 }
 
 func TestHelloLeavesRoomToGrow(t *testing.T) {
 	want, err := codec.ParseHello(goldenHello)
 	require.NoError(t, err)
-	longer, err := codec.ParseHello(wire("78707274 01 14 01 ff 00010040 0010 ffff 01020304 0000"))
+	longer, err := codec.ParseHello(wire("78707274 01 14 01 ff 00010040 0010 5152 01020304 0000"))
 	require.NoError(t, err)
 	assert.Equal(t, want, longer)
 

@@ -244,7 +244,8 @@ func TestListenerClose(t *testing.T) {
 		failsWith(t, old.Close(), net.ErrClosed)
 		_, err = old.Accept()
 		failsWith(t, err, net.ErrClosed)
-		expectEOF(t, unaccepted)
+		endsWith(t, unaccepted, transport.ErrConnLost)
+		assert.ErrorIs(t, readError(unaccepted), syscall.ECONNRESET)
 
 		works(t, client, server)
 		r.addr = r.url

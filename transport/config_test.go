@@ -194,3 +194,17 @@ func TestLogger(t *testing.T) {
 		})
 	}
 }
+
+func TestBlockedLoggerHoldsUpNothing(t *testing.T) {
+	r := newRig(t, onMem)
+	release := make(chan struct{})
+	defer close(release)
+	logger := slog.New(slog.NewTextHandler(writerFunc(func(p []byte) (int, error) { <-release; return len(p), nil }), nil))
+	r.configure(func(c *transport.Config) { c.Logger, c.MaxConns = logger, 1 })
+	client, server := r.pair()
+	r.refused("Config.MaxConns")
+	r.refused("Config.MaxConns")
+	r.reconnect(0, client, server)
+	works(t, client, server)
+	require.NoError(t, start(r.ln.Close).wait(t))
+}

@@ -151,6 +151,7 @@ func TestDrainTimeoutIsCountedAndSurvived(t *testing.T) {
 	r.drainsMayFail = true
 	r.configure(func(c *transport.Config) { c.DrainTimeout = 5 * time.Millisecond })
 	client, server := r.pair()
+	r.reconnect(0, client, server) // on an idle link, receives are sure to be outstanding
 	tr := startTraffic(t, client, server)
 	tr.flows(t)
 	r.reconnect(0, client, server)

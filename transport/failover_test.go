@@ -213,3 +213,33 @@ func TestTCPAlternateIsAFallback(t *testing.T) {
 	movesTo(t, "rdma", client, server)
 	works(t, client, server)
 }
+
+// With a wrong MTU, say, the handshake's small packets pass and the data's do not.
+func TestPathThatCarriesNoDataGoesLast(t *testing.T) {
+	r := newRig(t, onTCP)
+	r.listen()
+	narrow := servePlain(t, relay(r.ln.Addr(), func() plan { return plan{quota: [2]int64{1500, 1500}} }, new([proxyFaults]atomic.Int32)))
+	r.url, r.client.cfg.Alternates = narrow.url(), []string{r.ln.URL()}
+	client, server := r.pair()
+	data := noiseBytes(1, 100<<10)
+	write(t, client, data)
+	expect(t, server, data)
+	assert.Equal(t, r.ln.Addr().String(), client.RemoteAddr().String())
+}
+
+func TestAnotherListenerOnRDMACostsNoLink(t *testing.T) {
+	r := newRig(t, dual)
+	stranger := r.newHost()
+	r.server.RemoveDevice() // so that the RDMA port stays free
+	client, server := r.pair()
+	other, err := transport.Listen("rdma://"+r.url, &stranger.cfg)
+	require.NoError(t, err)
+	defer other.Close()
+	eventually(t, "the dialer has tried it and left", func() bool {
+		s := stranger.audit.Stats()
+		return s.Made.QPs > 0 && s.Open.QPs == 0
+	})
+	works(t, client, server)
+	assert.Zero(t, client.Stats().Reconnects)
+	assert.Zero(t, other.Stats().Conns)
+}

@@ -130,16 +130,16 @@ func TestDialContextCoversTheDialAlone(t *testing.T) {
 
 func TestMaxAbsentBytes(t *testing.T) {
 	r := newRig(t, onMem)
-	r.server.cfg.MaxAbsentBytes = 1000
+	r.server.cfg.MaxAbsentBytes = 1024
 	absent, newcomer := r.client, r.newHost()
 	client, server := r.pair()
 	r.cut(client, server)
 	eventually(t, "the peer is absent", func() bool { return r.ln.Stats().Absent == 1 })
-	data := noiseBytes(1, 1001)
-	write(t, server, data[:1000])
+	data := noiseBytes(1, 1025)
+	write(t, server, data[:1024])
 	r.client = newcomer
 	r.pair()
-	write(t, server, data[1000:])
+	write(t, server, data[1024:])
 	r.refused("Config.MaxAbsentBytes")
 	absent.Restore()
 	expect(t, client, data)

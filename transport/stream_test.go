@@ -251,3 +251,14 @@ func TestCopyErrorsLoseNothing(t *testing.T) {
 	failsWith(t, err, os.ErrDeadlineExceeded)
 	assert.Equal(t, "56789abc", rest.String())
 }
+
+func TestPanickingWriterLeavesTheConnUsable(t *testing.T) {
+	client, server := newRig(t, onMem).pair()
+	write(t, client, []byte("x"))
+	require.PanicsWithValue(t, "broken", func() {
+		_, _ = server.WriteTo(writerFunc(func([]byte) (int, error) { panic("broken") }))
+	})
+	write(t, client, []byte("y"))
+	require.NoError(t, start(func() error { return client.Flush(limited(t)) }).wait(t))
+	expect(t, server, []byte("xy"))
+}

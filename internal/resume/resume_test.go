@@ -44,6 +44,9 @@ func dial(t *testing.T, addr string, cfg *transport.Config) *transport.Conn {
 // A zone answers every query for an IPv4 address with 127.0.0.last, or with no such name for 0.
 type zone struct{ last, queries atomic.Uint32 }
 
+// silent, as a zone's last, makes it answer nothing.
+const silent = 256
+
 func useZone(t *testing.T) *zone {
 	z, system := new(zone), net.DefaultResolver
 	t.Cleanup(func() { net.DefaultResolver = system })
@@ -66,7 +69,10 @@ func (z *zone) answer(c net.Conn) {
 	if _, err := io.ReadFull(c, query); err != nil || m.Unpack(query) != nil {
 		return
 	}
-	z.queries.Inc()
+	if z.queries.Inc(); z.last.Load() == silent {
+		_, _ = io.Copy(io.Discard, c)
+		return
+	}
 	m.Response, m.Authoritative = true, true
 	if q, last := m.Questions[0], byte(z.last.Load()); last == 0 {
 		m.RCode = dnsmessage.RCodeNameError
@@ -108,16 +114,16 @@ func TestEachRedialResolvesTheNameAgain(t *testing.T) {
 	require.NoError(t, err)
 	defer server.Close()
 
-	// A look-up that fails does not end the retrying.
-	z.last.Store(0)
-	before := z.queries.Load()
-	client.Reconnect()
-	require.Eventually(t, func() bool { return z.queries.Load() > before+8 }, time.Minute, time.Millisecond)
-	z.last.Store(1)
-	_, err = server.Write([]byte("x"))
-	require.NoError(t, err)
-	_, err = client.Read(make([]byte, 1))
-	require.NoError(t, err)
+	// If the look-up fails or gets no answer, the address of the last one serves.
+	for _, last := range []uint32{0, silent} {
+		z.last.Store(last)
+		before := z.queries.Load()
+		client.Reconnect()
+		_, err = client.Write([]byte("x"))
+		require.NoError(t, err)
+		require.NoError(t, client.Flush(t.Context()))
+		assert.Greater(t, z.queries.Load(), before)
+	}
 
 	// The name moves to a listener that does not know the Conn, which shows that it was followed.
 	z.last.Store(2)
