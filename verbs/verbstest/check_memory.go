@@ -33,7 +33,8 @@ func checkLocalProtection(r *rig) {
 		c.r.Helper()
 		wr.Flags = 0 // a failure completes all the same
 		c.post(wr)
-		c.expect(wr.ID, verbs.StatusLocalProtection, verbs.StatusFlushed) // Soft-RoCE says flushed
+		// Soft-RoCE says flushed, or on Linux 6.1 calls a foreign key a malformed request.
+		c.expect(wr.ID, verbs.StatusLocalProtection, verbs.StatusFlushed, verbs.StatusOther)
 	}
 	r.sub("OtherPD", func(r *rig) {
 		c, s := r.pair(shape{}, shape{})
