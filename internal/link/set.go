@@ -15,17 +15,22 @@ import (
 // Whatever may need a link holds the set, also between links, and a domain keeps one kit for each
 // hold. So a reconnect finds its buffers registered, and a listener's own hold is a spare.
 type Set struct {
-	cfg    Config
-	common bool // listed in dialSets
-	holds  atomic.Int32
+	cfg   Config
+	key   dialKey // zero unless listed in dialSets
+	holds atomic.Int32
 
 	mu      sync.Mutex
 	domains map[verbs.Device]*Domain
 }
 
+type dialKey struct {
+	cfg      Config
+	provider verbs.Provider
+}
+
 var dialSets struct {
 	sync.Mutex
-	byConfig map[Config]*Set
+	byKey map[dialKey]*Set
 }
 
 // NewSet returns a set of the caller's own, held once.
@@ -35,20 +40,21 @@ func NewSet(cfg Config) *Set {
 	return s
 }
 
-// DialSet returns the process's set for dialed links with cfg, and holds it.
-func DialSet(cfg Config) *Set {
+// DialSet returns the process's set for dialers that have cfg and prefer p, and holds it. Dialers
+// on other providers do not share it, or they would keep p's idle resources alive.
+func DialSet(cfg Config, p verbs.Provider) *Set {
 	dialSets.Lock()
 	defer dialSets.Unlock()
-	if s := dialSets.byConfig[cfg]; s != nil {
+	key := dialKey{cfg, p}
+	if s := dialSets.byKey[key]; s != nil {
 		s.Hold()
 		return s
 	}
-	if dialSets.byConfig == nil {
-		dialSets.byConfig = make(map[Config]*Set)
+	if dialSets.byKey == nil {
+		dialSets.byKey = make(map[dialKey]*Set)
 	}
 	s := NewSet(cfg)
-	s.common = true
-	dialSets.byConfig[cfg] = s
+	s.key, dialSets.byKey[key] = key, s
 	return s
 }
 
@@ -60,8 +66,8 @@ func (s *Set) Hold() { s.holds.Inc() }
 func (s *Set) Release() {
 	dialSets.Lock()
 	last := s.holds.Dec() == 0
-	if last && s.common {
-		delete(dialSets.byConfig, s.cfg)
+	if last {
+		delete(dialSets.byKey, s.key)
 	}
 	dialSets.Unlock()
 

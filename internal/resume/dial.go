@@ -1,6 +1,7 @@
 package resume
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -72,7 +73,7 @@ func Dial(ctx context.Context, addr string, cfg *Config, svc Service, start func
 		return err
 	}
 	d := &dialer{svc: svc, addrs: addrs, working: true}
-	s := newSession(cfg, link.DialSet(cfg.Links(svc)))
+	s := newSession(cfg, link.DialSet(cfg.Links(svc), cmp.Or(cfg.Provider, addrs[0].providers[0])))
 	d.s, s.dialer = s, d
 	d.ctx, d.cancel = context.WithCancel(context.Background())
 	_, _ = rand.Read(s.id[:]) // never fails
