@@ -1,6 +1,6 @@
 module github.com/goxprt/xprt/bench/peers
 
-go 1.26.8
+go 1.26.0
 
 require (
 	github.com/goxprt/xprt v0.0.0
