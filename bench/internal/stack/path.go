@@ -60,6 +60,13 @@ func (p *Path) over(base verbs.Provider) verbs.Provider {
 	defer p.mu.Unlock()
 	if p.faults == nil {
 		p.faults = verbstest.Inject(base)
+		// A dial that was under way when the path went down must not outlive it.
+		p.faults.SetHook(func(call verbstest.Call) error {
+			if len(call.Sends) > 0 {
+				return p.check()
+			}
+			return nil
+		})
 	}
 	return pathProvider{p.faults, p}
 }

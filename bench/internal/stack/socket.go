@@ -41,9 +41,12 @@ func (s *Socket) Dial(ctx context.Context) (net.Conn, error) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.closed {
+	if err = s.path.check(); s.closed {
+		err = net.ErrClosed
+	}
+	if err != nil {
 		_ = c.Close()
-		return nil, net.ErrClosed
+		return nil, err
 	}
 	s.conn = c
 	s.links++

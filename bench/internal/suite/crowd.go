@@ -43,6 +43,7 @@ type member struct {
 	// Guarded by crowd.mu.
 	breaks  int
 	brokeAt time.Time // zero while it works
+	backAt  time.Time
 }
 
 // A Sample says how many clients worked at a time in a round.
@@ -75,6 +76,9 @@ func (c *crowd) broke(m *member, at time.Time) {
 	c.mu.Lock()
 	m.breaks++
 	if m.brokeAt.IsZero() {
+		if at.Before(m.backAt) { // it recovered while the others were being killed
+			at = m.backAt
+		}
 		m.brokeAt = at
 		c.down++
 		c.changes = append(c.changes, Sample{at.Sub(c.began), -1})
@@ -90,11 +94,12 @@ func (c *crowd) answered(m *member, breaks int) {
 	if m.brokeAt.IsZero() || m.breaks != breaks {
 		return
 	}
-	if now := time.Now(); !c.began.IsZero() {
+	now := time.Now()
+	if !c.began.IsZero() {
 		c.times.Add(now.Sub(m.brokeAt))
 		c.changes = append(c.changes, Sample{now.Sub(c.began), +1})
 	}
-	m.brokeAt = time.Time{}
+	m.brokeAt, m.backAt = time.Time{}, now
 	if c.down--; c.down == 0 {
 		hint(c.allUp)
 	}

@@ -29,7 +29,12 @@ type IdlePoint struct {
 	Heap       int64 `json:"heap_bytes"`
 	Registered int64 `json:"registered_bytes"`
 	Resident   int64 `json:"resident_bytes"`
+	// Marginal is the heap and registered bytes for each Conn beyond the previous count, which leaves
+	// out what a listener costs once.
+	Marginal int64 `json:"marginal_bytes,omitempty"`
 }
+
+func (p IdlePoint) total() int64 { return (p.Heap + p.Registered) * int64(p.Conns) }
 
 type idler struct {
 	*bed
@@ -62,12 +67,18 @@ func (d *idler) measure() error {
 	busy := d.spec.Size
 	d.spec.Service, d.spec.Size = stack.Relay, 1
 	report := IdleReport{Conditions: d.conditions()}
+	var previous []IdlePoint
 	for _, n := range d.counts {
 		points, err := d.idle(n, busy)
 		if err != nil {
 			return err
 		}
-		report.Points = append(report.Points, points...)
+		for i, p := range previous {
+			if more := int64(n - p.Conns); more > 0 {
+				points[i].Marginal = (points[i].total() - p.total()) / more
+			}
+		}
+		report.Points, previous = append(report.Points, points...), points
 	}
 	if d.json {
 		return WriteJSON(d.Out, report)
@@ -77,11 +88,15 @@ func (d *idler) measure() error {
 		whose = "the one process; memory is per pair of Conns"
 	}
 	fmt.Fprintf(d.Out, "idle: %v\nfigures are of %s,\nwith its blocked reader and, on a software device, its QP\n\n", report.Conditions, whose)
-	rows := [][]string{{"Conns", "once busy", "% of a core", "both ends", "threads", "heap", "registered", "sum", "resident"}}
+	rows := [][]string{{"Conns", "once busy", "% of a core", "both ends", "threads", "heap", "registered", "sum", "resident", "sum for each added"}}
 	for _, p := range report.Points {
+		marginal := "-"
+		if p.Marginal != 0 {
+			marginal = meter.Bytes(p.Marginal)
+		}
 		rows = append(rows, []string{
 			meter.Count(p.Conns), yesNo(p.OnceBusy), meter.Number(p.CPU), meter.Number(p.BothCPU), meter.Count(p.Threads),
-			meter.Bytes(p.Heap), meter.Bytes(p.Registered), meter.Bytes(p.Heap + p.Registered), meter.Bytes(p.Resident),
+			meter.Bytes(p.Heap), meter.Bytes(p.Registered), meter.Bytes(p.Heap + p.Registered), meter.Bytes(p.Resident), marginal,
 		})
 	}
 	d.table(rows)

@@ -79,7 +79,7 @@ func (w *sweeper) round(s stack.Stack, size, concurrency int) (_ *round, err err
 		if err := drive(w.duration/4, stack.Payload(spec.Reply)); err != nil {
 			return err
 		}
-		before, err := w.host.BothSpent()
+		before, err := w.startingWork()
 		if err != nil {
 			return err
 		}
@@ -90,12 +90,27 @@ func (w *sweeper) round(s stack.Stack, size, concurrency int) (_ *round, err err
 		r.elapsed = time.Since(began)
 		after, err := w.host.BothSpent()
 		r.work = after.Since(before)
+		r.work.Allocs = max(r.work.Allocs, 0)
 		for i := range callers {
 			r.operations += callers[i].operations
 			r.times.Merge(&callers[i].times)
 		}
 		return err
 	})
+}
+
+// startingWork returns the work so far, plus what the next asking for it will allocate. The first
+// time costs more, so that is the difference between the second and the third.
+func (b *bed) startingWork() (work meter.Work, err error) {
+	var last meter.Work
+	for range 3 {
+		last = work
+		if work, err = b.host.BothSpent(); err != nil {
+			return work, err
+		}
+	}
+	work.Allocs += work.Allocs - last.Allocs
+	return work, nil
 }
 
 // call makes calls until d after began, and at least one. It reads the clock once for each.

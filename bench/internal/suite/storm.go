@@ -52,6 +52,13 @@ type Storm struct {
 	Problems []string `json:"problems"`
 }
 
+func (r Storm) label() string {
+	if r.Stack == "tcp" {
+		return "plain TCP"
+	}
+	return r.Stack + " on " + r.Counters.Provider
+}
+
 type stormer struct {
 	*bed
 	stacks                    []stack.Stack
@@ -287,7 +294,7 @@ func (s *stormer) print(r StormReport) {
 		}
 		rows = append(rows, cells)
 	}
-	row("", func(t Storm) string { return t.Stack + " on " + t.Counters.Provider })
+	row("", Storm.label)
 	row("breaks", func(t Storm) string { return meter.Count(t.Breaks) })
 	row("break to first reply, p50", func(t Storm) string { return meter.Time(t.P50) })
 	row("p99", func(t Storm) string { return meter.Time(t.P99) })

@@ -77,6 +77,9 @@ func TestScenarios(t *testing.T) {
 				require.GreaterOrEqual(t, s.Counters.DialAttempts, s.Counters.Reconnects)
 				require.Equal(t, s.Requests.Good, s.Replies.Good)
 				require.Equal(t, 10, s.Curve[len(s.Curve)-1].Working)
+				for _, p := range s.Curve {
+					require.True(t, 0 <= p.Working && p.Working <= 10, "%+v", p)
+				}
 				if name == "all" || name == "outage" {
 					require.EqualValues(t, 10, s.Breaks)
 					require.GreaterOrEqual(t, s.Counters.Reconnects, uint64(10))

@@ -66,7 +66,7 @@ func drawCurves(r StormReport) []byte {
 		fmt.Fprintf(&b, "H%.1f\"/>\n", right)
 		keyX, keyY := left+float64(i%3)*(right-left)/3, 54+float64(i/3)*18
 		line(keyX, keyY-4, keyX+20, keyY-4, colour, 3)
-		text(keyX+26, keyY, "", fmt.Sprintf("%s on %s", s.Stack, s.Counters.Provider))
+		text(keyX+26, keyY, "", s.label())
 	}
 	b.WriteString("</svg>\n")
 	return b.Bytes()

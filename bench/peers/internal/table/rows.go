@@ -5,6 +5,8 @@ import (
 	"net"
 	"os/exec"
 	"slices"
+
+	"github.com/goxprt/xprt/bench/internal/meter"
 )
 
 // A group is rows whose probes take turns. Its id is what -only matches.
@@ -57,7 +59,7 @@ func hostGroups() []group {
 	tcpStorm := storm("xprt", "-conns 1000"+tcp+xprt)
 	var storms []*probe
 	for _, n := range []int{100, 1000, 10_000} {
-		storms = append(storms, storm(fmt.Sprintf("%d Conns", n), fmt.Sprintf("-conns %d -rounds %d", n, min(10_000/n, 5))+mem))
+		storms = append(storms, storm(meter.Count(n)+" Conns", fmt.Sprintf("-conns %d -rounds %d", n, min(10_000/n, 5))+mem))
 	}
 	spin := func(what, args string, wrapper ...string) row {
 		return versus(what, perSecond, sweep("xprt", args+xprt, wrapper...), noSlower,
