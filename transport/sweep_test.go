@@ -62,7 +62,8 @@ func recoversOrExplains(t *testing.T, r *rig, side string) {
 		require.NotEmpty(t, failed, "%v", err)
 		// A failed CQ takes its queue pairs with it, and the dial may hear of that first.
 		if !strings.HasPrefix(failed, "CQ.") {
-			require.Regexp(t, "injected fault|refused", err)
+			// A listener that is closed, to bind again, resets the requests that wait.
+			require.Regexp(t, "injected fault|refused|connection reset", err)
 		}
 	}
 }
