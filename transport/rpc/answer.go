@@ -79,16 +79,20 @@ func (p *peer) postLocked(x *exchange) {
 // pumpLocked posts what is due. It releases mu while it posts; what others queue meanwhile goes out
 // in its next batch.
 func (p *peer) pumpLocked() {
-	for l := p.link; l != nil && p.posting != l && (p.outbox.len() > 0 || p.ackDue || p.controlDue && !p.controlBusy); l = p.link {
+	for l := p.link; l != nil && p.posting != l && p.dueLocked(); l = p.link {
 		ring := l.Begin()
 		if ring == nil {
 			return
 		}
-		if ring.Room() == 0 {
+		p.wanting = p.wary > 0
+		l.Want(p.wanting)
+		added := false
+		for ring.Room() > 0 && p.addLocked(ring) {
+			added = true
+		}
+		if !added {
 			l.End()
 			return
-		}
-		for ring.Room() > 0 && p.addLocked(ring) {
 		}
 		p.posting = l
 		p.mu.Unlock()
@@ -98,6 +102,10 @@ func (p *peer) pumpLocked() {
 			p.posting = nil
 		}
 	}
+}
+
+func (p *peer) dueLocked() bool {
+	return p.outbox.len() > 0 || p.ackDue || p.controlDue && !p.controlBusy || p.wanting != (p.wary > 0)
 }
 
 // addLocked adds to the batch, which has room, and reports whether it did.

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -19,6 +20,7 @@ import (
 func bare(tb testing.TB, d device) *Client {
 	var mux Mux
 	mux.Handle(procEcho, echo)
+	mux.Handle(procTest, func(context.Context, *Request, *Reply) error { time.Sleep(time.Millisecond); return nil })
 	mux.Handle(procBulk, func(_ context.Context, req *Request, reply *Reply) error {
 		data, _, _ := Opaque(req.Args)
 		return reply.WriteData(data)
@@ -106,6 +108,15 @@ func BenchmarkMebibyteEachWay(b *testing.B) {
 			benchmark(b, bare(b, d), 1, func() Call {
 				return Call{Proc: procBulk, Data: append(buf.Bytes()[:0], pattern(size)...), Into: buf.Bytes()[size:]}
 			})
+		})
+	}
+}
+
+// BenchmarkSlowHandlers shows whether handlers overlap: ideally a call takes 1 ms over the callers.
+func BenchmarkSlowHandlers(b *testing.B) {
+	for _, callers := range []int{1, 2, 16} {
+		b.Run(fmt.Sprint("callers=", callers), func(b *testing.B) {
+			benchmark(b, bare(b, tcpDevice), callers, func() Call { return Call{Proc: procTest} })
 		})
 	}
 }

@@ -32,7 +32,7 @@ type Call struct {
 	Data []byte
 	// Into, if not nil, is offered as a Write chunk for the bulk result: what an xprt handler passes
 	// to [Reply.WriteData]. Results then has only the length word of that opaque. After an error
-	// the content of Into is undefined.
+	// the content of Into is undefined. It must not overlap Args or Data, which may be sent again.
 	Into []byte
 	// Idempotent says that the call may run more than once. It is then sent again where another
 	// would fail with [ErrOutcomeUnknown] or [ErrReplyLost].
@@ -74,7 +74,6 @@ type pending struct {
 	length     int    // the length word that follows args; negative for none
 	header     codec.RDMAHeader
 	room       [2]int // the Reply and Write chunks that the server asked for
-	fetching   bool   // the next sending offers them, and is not a resend
 	setbacks   int
 
 	// Guarded by Client.mu.
@@ -82,6 +81,7 @@ type pending struct {
 	slot      *callSlot
 	xid       uint32
 	sent      bool // on any link of this session, so it may have run
+	fetching  bool // the next sending offers more room on the same link, and is not a resend
 	listed    bool // in Client.waiting
 	asleep    bool
 	woken     bool // and counted in Client.woken
@@ -250,19 +250,15 @@ func (c *Client) submitLocked(ctx context.Context, p *pending, call *Call) (*off
 
 // setback judges a failure to prepare the chunks. It returns nil if the call should try again.
 func (p *pending) setback(l *link.Link, err error) error {
-	if errors.Is(err, errStopped) {
+	limit, linkGone := errors.Is(err, mem.ErrLimit), l.Err() != nil
+	switch {
+	case errors.Is(err, errStopped), !limit && linkGone:
 		return nil
-	}
-	if !errors.Is(err, mem.ErrLimit) {
-		if l.Err() != nil {
-			return nil
-		}
-		if p.setbacks++; p.setbacks <= maxSetbacks {
-			l.Fail(err) // the device may be going
-			return nil
-		}
-	}
-	if p.sent {
+	case !limit && p.setbacks < maxSetbacks:
+		p.setbacks++
+		l.Fail(err) // the device may be going
+		return nil
+	case p.sent:
 		return fmt.Errorf("%w: %w", ErrOutcomeUnknown, err)
 	}
 	return err
@@ -310,7 +306,7 @@ func (p *pending) makeRoom(limit int) error {
 			return nonsense("it asks again for room that it was given")
 		}
 	}
-	p.room, p.fetching = [2]int{max(p.room[0], int(reply)), max(p.room[1], int(data))}, true
+	p.room = [2]int{max(p.room[0], int(reply)), max(p.room[1], int(data))}
 	return nil
 }
 

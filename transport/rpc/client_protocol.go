@@ -93,7 +93,7 @@ func (cp *clientProtocol) Detach() {
 		if p.state == stateSent && !p.abandoned && !c.dropped && c.probation.blame(p, c.lostAt) {
 			p.err = errBreaksLink
 		}
-		if p.state != stateAnswered {
+		if p.fetching = false; p.state != stateAnswered {
 			p.state = stateHeld
 		}
 		c.wakeLocked(p)
@@ -219,8 +219,7 @@ func (c *Client) answerLocked(p *pending, h *codec.RDMAHeader, body []byte) {
 		c.probation.remove(p)
 	}
 	c.wakeLocked(p)
-	p.state = stateAnswered
-	if h.Fault != codec.FaultRoom {
+	if p.state, p.fetching = stateAnswered, h.Fault == codec.FaultRoom; !p.fetching {
 		if !c.foreign {
 			p.slot.xid, p.slot.kept = p.xid, true
 			c.link.RequestTick()

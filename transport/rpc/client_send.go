@@ -95,11 +95,12 @@ func (c *Client) addLocked(ring *sendctx.Ring) bool {
 		return false
 	default:
 		p := c.probation.next()
-		if p != nil {
+		switch {
+		case p != nil:
 			c.probation.begin(p)
-		} else if c.ready.len() > 0 {
+		case c.ready.len() > 0:
 			p = c.ready.pop()
-		} else {
+		default:
 			return false
 		}
 		msg = c.appendCallLocked(msg, p)

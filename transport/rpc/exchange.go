@@ -8,6 +8,7 @@ import (
 	"net"
 	"runtime/debug"
 	"sync"
+	"time"
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
@@ -77,12 +78,19 @@ func (p *peer) serveLocked(x *exchange) {
 			x.ctx.cancel()
 		}
 	}
-	keep := !p.foreign
+	native, timed := !p.foreign, p.overlap > 0
 	p.mu.Unlock()
-	if res.fault == 0 {
-		x.run(msg, keep)
+	var began time.Duration
+	if timed {
+		began = time.Since(p.srv.started) // reads one clock, where time.Now reads two
 	}
-	p.finish(x, keep)
+	if res.fault == 0 {
+		x.run(msg, native)
+	}
+	slow := timed && time.Since(p.srv.started)-began >= slowHandler
+	if p.finish(x, native); slow {
+		p.wary = waryCalls
+	}
 }
 
 // finish follows the handler, and returns with mu locked.

@@ -202,6 +202,6 @@ func TestLateReadGetsNoLaterBytes(t *testing.T) {
 		require.Zero(t, bytes.Count(got, []byte{2}))
 		require.Equal(t, direct, status != verbs.StatusOK, "a Buffer is fenced, and a bounce block stays behind")
 		require.NoError(t, c.Close())
-		await(t, done)
+		require.Error(t, await(t, done))
 	})
 }

@@ -11,9 +11,11 @@ import (
 	"github.com/goxprt/xprt/internal/resume"
 )
 
-// foreignLinger is how long a server that is shutting down keeps an idle foreign client's link, for
-// the last replies to arrive. Nothing acknowledges them.
-const foreignLinger = 100 * time.Millisecond
+// How long a server that is shutting down keeps a client that has nothing in progress.
+const (
+	foreignLinger = 100 * time.Millisecond // for the last replies to arrive: nothing acknowledges them
+	absentLinger  = time.Second            // for it to resume, and learn that its last calls never came
+)
 
 // A peer is one client as its server sees it, and the [resume.Protocol] of its session.
 type peer struct {
@@ -50,6 +52,7 @@ type peerFlow struct {
 	controlBusy bool // this side's control message is unanswered
 	controlDue  bool
 	ackDue      bool
+	wanting     bool // as told to the link
 	told        bool // that the server is closing
 	deaf        bool // nothing after nonsense is believed
 }
@@ -65,20 +68,22 @@ type slot struct {
 }
 
 func (p *peer) AppendState(b []byte) []byte {
-	cfg := p.srv.cfg
-	return codec.RPCState{Slots: uint32(cfg.Credits), MaxPayload: uint32(cfg.MaxPayload), Closing: p.srv.closing.Load()}.Append(b)
+	cfg, closing := p.srv.cfg, p.srv.closing.Load()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if closing && !p.attached {
+		p.session.Settle() // a new client reads that, and hangs up
+	}
+	return codec.RPCState{Slots: uint32(cfg.Credits), MaxPayload: uint32(cfg.MaxPayload), Closing: closing}.Append(b)
 }
 
 func (p *peer) Attach(l *link.Link, from resume.Peer) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if !p.attached && p.srv.closing.Load() {
-		if from.Foreign {
-			return errClosing
-		}
-		p.session.Settle() // the client reads that in the state, and hangs up
+	if from.Foreign && p.srv.closing.Load() {
+		return errClosing
 	}
-	p.attached, p.foreign, p.link = true, from.Foreign, l
+	p.attached, p.foreign, p.link, p.idleAt = true, from.Foreign, l, time.Time{}
 	p.peerFlow = peerFlow{credits: min(grant(l.Credits()), p.srv.cfg.Credits), canRead: from.Params.InitiatorDepth > 0}
 	p.sendLimit, _ = thresholds(l, from)
 	_, p.remote = l.Addrs()
@@ -237,6 +242,7 @@ func (p *peer) scheduleLocked(x *exchange, body []byte) {
 	if x.step = stepLoad; len(x.header.Reads) == 0 {
 		p.beginLocked(x)
 	}
+	p.noteSlotLocked(x.slot)
 	p.tasks.push(x)
 }
 
@@ -318,11 +324,11 @@ func (p *peer) dismiss() bool {
 			return false
 		}
 	}
-	if p.link == nil {
-		return p.attached
-	}
 	if p.idleAt.IsZero() {
 		p.idleAt = time.Now()
+	}
+	if p.link == nil {
+		return time.Since(p.idleAt) >= absentLinger
 	}
 	return p.transfers == 0 && time.Since(p.idleAt) >= foreignLinger
 }

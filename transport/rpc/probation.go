@@ -101,7 +101,8 @@ func (b *probation) remove(p *pending) {
 
 // blame notes that a link failed with p unanswered, and reports whether that convicts it.
 func (b *probation) blame(p *pending, now time.Time) bool {
-	if p.losses++; p.losses == 1 {
+	// A failure during another's trial says nothing of p.
+	if p.losses++; p.losses == 1 || b.trial != nil && b.trial != p {
 		return false
 	}
 	if p.life = now.Sub(p.sentAt); p.life > maxLife {

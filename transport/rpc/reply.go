@@ -138,7 +138,7 @@ func (r *Reply) WriteData(p []byte) error {
 	b, err := r.block(len(p))
 	if err == nil {
 		r.blocks = append(r.blocks, b)
-		res.data, res.dataBlock = append(b.mem[:0], p...), b
+		res.data, res.dataBlock = b.mem[:copy(b.mem, p)], b
 	}
 	return err
 }

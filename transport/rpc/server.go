@@ -24,6 +24,7 @@ type Server struct {
 	handler  Handler
 	listener *resume.Server
 	cache    cache
+	started  time.Time
 	closing  atomic.Bool
 	panics   atomic.Uint64
 
@@ -44,7 +45,7 @@ func Listen(addr string, mux *Mux, cfg *Config) (*Server, error) {
 	if err != nil {
 		return nil, resume.OpError("listen", addr, err)
 	}
-	s := &Server{cfg: resolved, handler: mux.handler(), peers: make(map[*peer]struct{})}
+	s := &Server{cfg: resolved, handler: mux.handler(), started: time.Now(), peers: make(map[*peer]struct{})}
 	s.cache.limit = resolved.ReplyCache
 	if s.listener, err = resume.Listen(addr, resolved.links, resolved.service, s.welcome); err != nil {
 		return nil, resume.OpError("listen", addr, err)

@@ -249,7 +249,7 @@ func (p *peer) write(x *exchange, a *arena, long bool) error {
 				return err
 			}
 			defer c.block.release()
-			c.span = append(c.block.mem[:0], res.stream...)
+			c.span = c.block.mem[:copy(c.block.mem, res.stream)]
 		}
 		claims, stream = append(claims, c), &x.claims[len(claims)]
 	}

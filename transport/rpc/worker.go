@@ -1,6 +1,18 @@
 package rpc
 
-import "github.com/goxprt/xprt/internal/link"
+import (
+	"time"
+
+	"github.com/goxprt/xprt/internal/link"
+)
+
+const (
+	// loneCalls is how many calls in a row on one slot show that a client makes one at a time.
+	loneCalls = 64
+	// A handler that takes slowHandler or more keeps the CQ armed for the next waryCalls calls.
+	slowHandler = 100 * time.Microsecond
+	waryCalls   = 1024
+)
 
 // A crew is the goroutines that run one client's calls. It is guarded by the peer's mu.
 //
@@ -8,6 +20,10 @@ import "github.com/goxprt/xprt/internal/link"
 // rouses the next, so a slow handler holds nothing up, while quick ones all run on the first worker
 // before the second has woken. Posting the replies is a task too, behind the calls that came with
 // them: so a batch of calls is answered with one post.
+//
+// A worker that stops polling to run a handler leaves the CQ unwatched for up to a lease, which
+// saves the cost of notifications. Where calls overlap and a handler has been slow, the CQ is kept
+// armed instead.
 type crew struct {
 	tasks     queue[*exchange] // nil stands for posting
 	flushDue  bool             // that is among them
@@ -16,12 +32,23 @@ type crew struct {
 	idle      []*worker        // the others, the warmest last
 	leastIdle int              // since the last tick
 	worked    bool             // since the last tick
+	lastSlot  *slot            // of the latest call
+	overlap   int              // calls to come before the client counts as a lone caller
+	wary      int              // calls to come before its handlers count as quick
 	transfers int              // workers that wait for RDMA Reads or Writes
 }
 
 type worker struct {
 	signal    link.Signal
 	dismissed bool
+}
+
+// noteSlotLocked learns from a new call's slot whether calls overlap: a lone caller keeps to one.
+func (p *peer) noteSlotLocked(s *slot) {
+	if p.overlap = max(0, p.overlap-1); s != p.lastSlot && p.lastSlot != nil {
+		p.overlap = loneCalls
+	}
+	p.lastSlot, p.wary = s, max(0, p.wary-1)
 }
 
 func (p *peer) rouseLocked() {
@@ -94,6 +121,7 @@ func (p *peer) dismissIdleLocked() {
 func (p *peer) trimCrewLocked() {
 	spare := p.leastIdle
 	if !p.worked {
+		p.overlap, p.wary = 0, 0
 		if spare = len(p.idle); p.poller != nil {
 			p.poller.dismiss()
 			p.poller = nil

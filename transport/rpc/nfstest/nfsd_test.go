@@ -21,6 +21,8 @@ import (
 )
 
 // startNFSD exports /export over RDMA until the guest powers off.
+//
+//nolint:misspell // the name of a program
 const startNFSD = `
 mkdir -p /export /var/lib/nfs /run/rpcbind
 ln -s /run /var/run

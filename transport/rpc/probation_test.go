@@ -1,0 +1,37 @@
+package rpc
+
+import (
+	"math/rand/v2"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+)
+
+// try follows one unanswered call through links. life gives the life of each, from the quiet time
+// that precedes the call on it. It returns the link at which the call is convicted, or 0.
+func try(links int, life func(quiet time.Duration) (total time.Duration)) int {
+	var b probation
+	p := new(pending)
+	for n := 1; n <= links; n++ {
+		lasts := life(p.quiet)
+		if b.waiting = []*pending{p}; lasts > p.quiet {
+			b.begin(p)
+			if b.blame(p, p.sentAt.Add(lasts-p.quiet)) {
+				return n
+			}
+		}
+		b.reset()
+	}
+	return 0
+}
+
+func TestProbationTellsCulpritsFromStorms(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	for _, d := range []time.Duration{50 * time.Microsecond, 3 * time.Millisecond, 100 * time.Millisecond, 1900 * time.Millisecond} {
+		require.Equal(t, suspectAfter+maxStrikes, try(100, func(quiet time.Duration) time.Duration { return quiet + d }), "a culprit that takes %v", d)
+		require.Zero(t, try(1000, func(time.Duration) time.Duration { return d }), "a failure every %v", d)
+		require.Zero(t, try(20000, func(time.Duration) time.Duration { return time.Duration(random.ExpFloat64() * float64(d)) }),
+			"random failures, every %v on average", d)
+	}
+}
