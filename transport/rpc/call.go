@@ -253,7 +253,7 @@ func (p *pending) setback(l *link.Link, err error) error {
 	limit, linkGone := errors.Is(err, mem.ErrLimit), l.Err() != nil
 	switch {
 	case errors.Is(err, errStopped), !limit && linkGone:
-		return nil
+		return nil //nolint:nilerr // the caller looks at its context and its link again
 	case !limit && p.setbacks < maxSetbacks:
 		p.setbacks++
 		l.Fail(err) // the device may be going
