@@ -66,3 +66,19 @@ func TestNoTimeWait(t *testing.T) {
 		}
 	})
 }
+
+// The hang-up is there before the first read, so no later packet draws attention to it.
+func TestHangUpBehindAStalledMessage(t *testing.T) {
+	const size = 65 << 10 // a little more than a stalled link holds
+	l := listen(t, soft.TCP(), verbs.ListenOptions{})
+	peer := dialRaw(t, l)
+	peer.write([]byte("XPRT/1 connect 02020000\r\n\r\n"))
+	ep, _, err := l.Next()
+	require.NoError(t, err)
+	s := shape{rnr: 7}
+	e := newEnd(t, ep, s)
+	peer.write(frame(kindSend, size, string(make([]byte, size))))
+	require.NoError(t, peer.conn.CloseWrite())
+	require.NoError(t, ep.Accept(s.params()))
+	e.await(verbs.EventDisconnected)
+}

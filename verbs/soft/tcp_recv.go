@@ -29,11 +29,11 @@ type receiver struct {
 func (l *tcpLink) readable(stage []byte, hungUp bool) (more bool) {
 	q := l.q
 	q.rq.mu.Lock()
-	if l.rx.stalled && hungUp {
-		l.hangUpLocked()
-	}
 	got := 0
 	for more = true; more && got < readBudget; {
+		if hungUp && l.rx.stalled { // also if it stalled just now: a hang-up is announced only once
+			l.hangUpLocked()
+		}
 		if l.sock == nil || len(l.rx.held) >= stageSize {
 			more = false
 			break
