@@ -119,7 +119,9 @@ func (p *peer) readLocked(x *exchange, res *result, base []byte, reads []codec.R
 		return nil
 	}
 	defer a.dom.Release()
-	b, err := a.get(int(size), p.session.Serial())
+	// The first chunk starts on a page: some processors copy to an odd address several times slower.
+	skip := int(-reads[0].Position % headroom)
+	b, err := a.get(skip+int(size), p.session.Serial())
 	claims := x.claims[:1]
 	if err == nil {
 		x.reply.blocks, claims[0] = append(x.reply.blocks, b), claim{block: b}
@@ -130,7 +132,7 @@ func (p *peer) readLocked(x *exchange, res *result, base []byte, reads []codec.R
 		return nil
 	}
 	defer a.unpin(claims, true)
-	msg := b.mem[:size]
+	msg := b.mem[skip:][:size]
 	x.lay(msg, base, reads)
 
 	p.mu.Lock()
