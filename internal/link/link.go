@@ -53,16 +53,17 @@ type Handler interface {
 
 // A Link is one life of a queue pair. Its methods stay safe to call after that life.
 type Link struct {
-	dom     *Domain
-	poller  *poller
-	kit     *kit
-	member  *recvpool.Member // nil unless receives come from an SRQ
-	handler Handler
-	ep      verbs.Endpoint
-	qp      verbs.QP
-	num     uint32
-	epoch   uint32
-	deliver func([]byte)
+	dom      *Domain
+	poller   *poller
+	kit      *kit
+	member   *recvpool.Member // nil unless receives come from an SRQ
+	handler  Handler
+	ep       verbs.Endpoint
+	qp       verbs.QP
+	num      uint32
+	epoch    uint32
+	accepted bool
+	deliver  func([]byte)
 
 	local, remote net.Addr // final once ready is closed
 
@@ -307,10 +308,14 @@ func (l *Link) tick() {
 		l.quiet++
 		period := cfg.tick()
 		silence := time.Duration(l.quiet) * period
-		if silence >= cfg.PeerTimeout && silence >= cfg.KeepAlive+period {
+		due := cfg.KeepAlive
+		if l.accepted && due+4*period <= cfg.PeerTimeout {
+			due += 2 * period // one probe serves both sides, so let the dialer go first
+		}
+		if silence >= cfg.PeerTimeout && silence >= due+period {
 			l.Fail(ErrSilent)
 		}
-		probe = silence >= cfg.KeepAlive && silence-period < cfg.KeepAlive
+		probe = silence >= due && silence-period < due
 	}
 	if (probe || l.ticking.Load()) && !l.failed.Load() {
 		l.ticking.Store(false)

@@ -142,7 +142,7 @@ func (s *Set) Open(ctx context.Context, ep verbs.Endpoint, role Role, h Handler)
 		return nil, err
 	}
 	l := &Link{
-		dom: d, handler: h, ep: ep, epoch: d.epochs.Inc(),
+		dom: d, handler: h, ep: ep, epoch: d.epochs.Inc(), accepted: role != Dialed,
 		local: ep.LocalAddr(), remote: ep.RemoteAddr(),
 		ready: make(chan struct{}), progress: make(chan struct{}, 1),
 		unlisted: make(chan struct{}), done: make(chan struct{}),

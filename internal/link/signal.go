@@ -1,27 +1,6 @@
 package link
 
-import (
-	"runtime"
-	"time"
-
-	"go.uber.org/atomic"
-)
-
-// Polling says how a goroutine waits for completions.
-type Polling uint8
-
-// Ways to wait.
-const (
-	PollAdaptive Polling = iota // spin briefly while that pays, then park
-	PollBusy                    // spin for up to busySpin, then park
-	PollEvents                  // park at once
-)
-
-const (
-	adaptiveSpin = 60 * time.Microsecond
-	busySpin     = 20 * time.Millisecond
-	maxPenalty   = 1023 // waits between two spins, where spinning keeps failing
-)
+import "go.uber.org/atomic"
 
 // States of a Signal.
 const (
@@ -52,6 +31,7 @@ func (s *Signal) set() bool { return s.state.Load() == signalSet }
 func (s *Signal) Notify() {
 	if !s.set() && s.state.Swap(signalSet) == signalParked {
 		s.unpark()
+		woken.Inc()
 		s.wake <- struct{}{}
 	}
 }
@@ -85,6 +65,7 @@ func (s *Signal) Wait(l *Link, cancel <-chan struct{}) bool {
 	if cancel != nil {
 		select {
 		case <-s.wake:
+			woken.Dec()
 			return true
 		case <-cancel:
 			if s.state.CompareAndSwap(signalParked, signalClear) {
@@ -94,69 +75,8 @@ func (s *Signal) Wait(l *Link, cancel <-chan struct{}) bool {
 		}
 	}
 	<-s.wake
+	woken.Dec()
 	return true
-}
-
-// glance polls once, unless someone else is seeing to the CQ, and reports whether s is set. s may
-// be nil. The caller must then leave or attend.
-func (p *poller) glance(s *Signal) bool {
-	if !p.armed.Load() && !p.spinning.Load() && p.token.TryLock() {
-		p.pollLocked(s)
-		p.token.Unlock()
-	}
-	return s != nil && s.set()
-}
-
-// spin polls until s is set, for a short time. The caller must then leave or attend.
-func (p *poller) spin(s *Signal) bool {
-	mode, limit := p.dom.set.cfg.Polling, busySpin
-	switch mode {
-	case PollEvents:
-		return false
-	case PollAdaptive:
-		if limit = adaptiveSpin; p.dom.procs < 2 || p.skip.Load() > 0 && p.skip.Dec() >= 0 {
-			return false
-		}
-	}
-	if p.spinning.Load() || p.spinning.Swap(true) {
-		return false
-	}
-	hit := p.spinFor(s, limit)
-	if hit {
-		p.penalty /= 2
-	} else {
-		p.penalty = min(2*p.penalty+1, maxPenalty)
-		p.skip.Store(p.penalty)
-	}
-	p.spinning.Store(false)
-	return hit
-}
-
-func (p *poller) spinFor(s *Signal, limit time.Duration) bool {
-	var began time.Time
-	for i := 1; ; i++ {
-		n := 0
-		if p.token.TryLock() {
-			n, _ = p.pollLocked(s)
-			p.token.Unlock()
-		}
-		if s.set() {
-			return true
-		}
-		// Those completions may have woken others, who now wait for this processor.
-		if n > 0 && p.waiting.Load() > 1 && limit != busySpin {
-			return false
-		}
-		switch {
-		case i%8 != 0:
-		case began.IsZero():
-			began = time.Now()
-		case time.Since(began) > limit:
-			return false
-		case limit == busySpin && (i%256 == 0 || p.dom.procs < 2):
-			runtime.Gosched()
-		}
-	}
 }
 
 // Want says whether the link has work that waits for a completion though no goroutine does, so

@@ -1,0 +1,115 @@
+package link
+
+import (
+	"runtime"
+	"time"
+
+	"go.uber.org/atomic"
+)
+
+// Polling says how a goroutine waits for completions.
+type Polling uint8
+
+// Ways to wait.
+const (
+	PollAdaptive Polling = iota // spin briefly while that pays, then park
+	PollBusy                    // spin for up to busySpin, then park
+	PollEvents                  // park at once
+)
+
+// A spin is a series of laps: poll for lapTime, then offer the core to another thread, which may be
+// the peer or the device. Counting laps makes the spin as long as a few dozen system calls, which
+// is about what parking costs, on slow machines too.
+const (
+	lapTime      = 1500 * time.Nanosecond
+	adaptiveLaps = 40
+	busySpin     = 20 * time.Millisecond
+	// A lap that takes crowdedLap has lost the core to a thread with long work.
+	crowdedLap = time.Millisecond
+	// maxPenalty is the most waits between two spins, where spinning keeps failing.
+	maxPenalty = 1023
+)
+
+// woken counts the waiters of the process that have been notified and do not run yet. While there
+// are any, a spinner would be keeping a processor from them.
+var woken atomic.Int32
+
+var started = time.Now()
+
+// now reads the monotonic clock alone, at half the cost of time.Now.
+func now() time.Duration { return time.Since(started) }
+
+// glance polls once, unless someone else is seeing to the CQ, and reports whether s is set. s may
+// be nil. The caller must then leave or attend.
+func (p *poller) glance(s *Signal) bool {
+	if !p.armed.Load() && !p.spinning.Load() && p.token.TryLock() {
+		p.pollLocked(s)
+		p.token.Unlock()
+	}
+	return s != nil && s.set()
+}
+
+// spin polls until s is set, for a short time. The caller must then leave or attend.
+func (p *poller) spin(s *Signal) bool {
+	mode := p.dom.set.cfg.Polling
+	if mode == PollEvents ||
+		mode == PollAdaptive && (p.dom.procs < 2 || woken.Load() > 0 || p.skip.Load() > 0 && p.skip.Dec() >= 0) ||
+		p.spinning.Load() || p.spinning.Swap(true) {
+		return false
+	}
+	if mode == PollBusy {
+		p.spinBusily(s)
+	} else if paid, crowded := p.spinBriefly(s); paid {
+		p.penalty /= 2
+	} else {
+		if p.penalty = min(2*p.penalty+1, maxPenalty); crowded {
+			p.penalty = maxPenalty
+		}
+		p.skip.Store(p.penalty)
+	}
+	p.spinning.Store(false)
+	return s.set()
+}
+
+func (p *poller) spinBriefly(s *Signal) (paid, crowded bool) {
+	for range adaptiveLaps {
+		end, set := p.lap(s)
+		if set || woken.Load() > 0 {
+			return set, false
+		}
+		if yieldCore(); now()-end > crowdedLap {
+			return false, true
+		}
+	}
+	return false, false
+}
+
+func (p *poller) spinBusily(s *Signal) {
+	for laps, limit := 1, now()+busySpin; ; laps++ {
+		if end, set := p.lap(s); set || end > limit {
+			return
+		}
+		if laps%adaptiveLaps == 0 || p.dom.procs < 2 || woken.Load() > 0 {
+			runtime.Gosched()
+		}
+		yieldCore()
+	}
+}
+
+// lap polls until s is set or lapTime has passed, and in that case returns the time.
+func (p *poller) lap(s *Signal) (end time.Duration, set bool) {
+	for began := time.Duration(0); ; {
+		if p.token.TryLock() {
+			p.pollLocked(s)
+			p.token.Unlock()
+		}
+		if s.set() {
+			return 0, true
+		}
+		if end = now(); began == 0 {
+			began = end
+		} else if end-began >= lapTime {
+			return end, false
+		}
+	}
+}
