@@ -52,8 +52,9 @@ int xprt_poll(struct ibv_cq *cq, struct xprt_wc *out, int room)
 		int want = room - total < batch ? room - total : batch;
 		int got = cq->context->ops__poll_cq(cq, want, wcs);
 
+		// A short count would say that the queue is empty, and a driver need not repeat its error.
 		if (got < 0)
-			return total ? total : -1;
+			return -1;
 		for (struct ibv_wc *wc = wcs; wc < wcs + got; wc++)
 			out[total++] = (struct xprt_wc){wc->wr_id, wc->qp_num, wc->byte_len, wc->vendor_err, wc->status};
 		if (got < want)
