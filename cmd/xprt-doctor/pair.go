@@ -113,9 +113,12 @@ func (p *pair) open(e *end, shared bool) (err error) {
 			return err
 		}
 	}
-	buf, access := make([]byte, regionSize), verbs.AccessLocalWrite|verbs.AccessRemoteRead|verbs.AccessRemoteWrite
-	if p.attr.Windows {
-		access |= verbs.AccessBind
+	// The client reads into memory with the rights that xprt gives its own: more could hide a fault.
+	buf, access := make([]byte, regionSize), verbs.AccessLocalWrite
+	if e == &p.server {
+		if access |= verbs.AccessRemoteRead | verbs.AccessRemoteWrite; p.attr.Windows {
+			access |= verbs.AccessBind
+		}
 	}
 	p.pinner.Pin(&buf[0])
 	if e.mr, err = e.pd.Register(buf, access); err != nil {
