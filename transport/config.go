@@ -55,11 +55,11 @@ type Config struct {
 	// Sharing says when a listener's links share receive buffers. The default is ShareAuto.
 	Sharing Sharing
 
-	// KeepAlive is how long the peer may be silent before it is asked to answer: 5 s by default.
+	// KeepAlive is how long the peer may be silent before it is asked to answer: 10 s by default.
 	// A negative value turns keepalives off.
 	KeepAlive time.Duration
-	// PeerTimeout is how long it may be silent before the link is dropped: by default three times
-	// KeepAlive.
+	// PeerTimeout is how long it may be silent before the link is dropped: 20 s by default, or
+	// three times a KeepAlive that you set.
 	PeerTimeout time.Duration
 	// ResumeWindow is how long a Conn may be without a link before it ends: 30 s by default.
 	ResumeWindow time.Duration

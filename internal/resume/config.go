@@ -97,7 +97,8 @@ func (c *Config) Resolved() (*Config, error) {
 	r.Window = cmp.Or(r.Window, 1<<20)
 	r.MaxMessage = cmp.Or(r.MaxMessage, 64<<20)
 	if r.KeepAlive == 0 {
-		r.KeepAlive = min(5*time.Second, max(time.Millisecond, cmp.Or(r.PeerTimeout, forever)/3))
+		r.PeerTimeout = cmp.Or(r.PeerTimeout, 20*time.Second)
+		r.KeepAlive = min(10*time.Second, max(time.Millisecond, r.PeerTimeout/2))
 	}
 	r.PeerTimeout = cmp.Or(r.PeerTimeout, 3*max(r.KeepAlive, time.Millisecond))
 	r.ResumeWindow = cmp.Or(r.ResumeWindow, 30*time.Second)

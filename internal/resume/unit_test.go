@@ -16,14 +16,14 @@ func TestDefaults(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, &Config{
 		Retries: 7, RNRRetries: 6, Window: 1 << 20, MaxMessage: 64 << 20,
-		KeepAlive: 5 * time.Second, PeerTimeout: 15 * time.Second, ResumeWindow: 30 * time.Second,
+		KeepAlive: 10 * time.Second, PeerTimeout: 20 * time.Second, ResumeWindow: 30 * time.Second,
 		HandshakeTimeout: 10 * time.Second, DrainTimeout: 10 * time.Second,
 		MaxConns: 65536, MaxHandshakes: 4096, MaxAbsentBytes: 1 << 30,
 	}, cfg)
 
 	cfg, err = (&Config{PeerTimeout: 3 * time.Second}).Resolved()
 	require.NoError(t, err)
-	assert.Equal(t, time.Second, cfg.KeepAlive)
+	assert.Equal(t, 1500*time.Millisecond, cfg.KeepAlive)
 }
 
 func TestBackoffIsJitteredAndBounded(t *testing.T) {

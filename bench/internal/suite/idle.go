@@ -47,7 +47,7 @@ func defineIdle(p *Program, fs *flag.FlagSet) func() error {
 	declare(fs, &d.counts, "conns", "", "`list` of numbers of Conns (default 100,1000, and 10000 on mem://)", listOf(count(1, 65_536)))
 	declare(fs, &d.spec.Size, "busy", "256k", "`size` that each Conn echoes before the second measurement; 0 for none", size(0, 1<<20))
 	declare(fs, &d.rest, "rest", "3s", "`time` to let the Conns fall idle", span(0))
-	declare(fs, &d.duration, "duration", "10s", "`time` over which CPU is measured; keepalives come every 5 s", span(time.Millisecond))
+	declare(fs, &d.duration, "duration", "22s", "`time` over which CPU is measured; keepalives come every 10 to 11 s", span(time.Millisecond))
 	fs.Lookup("processes").Usage += " (default 2, except on mem://)"
 	return func() error {
 		inMemory := d.spec.Scheme() == "mem"

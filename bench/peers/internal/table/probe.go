@@ -119,7 +119,7 @@ func storm(name, args string) *probe {
 
 // idle measures over one period of the keepalives.
 func idle(name, args string) *probe {
-	return bench(name, "idle -busy 0 -rest 1500ms -duration 5s -sharing auto "+args, nil, func(r suite.IdleReport) figures {
+	return bench(name, "idle -busy 0 -rest 1500ms -duration 11s -sharing auto "+args, nil, func(r suite.IdleReport) figures {
 		return figures{idleCPU: r.Points[0].BothCPU}
 	})
 }
