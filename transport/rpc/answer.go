@@ -1,6 +1,8 @@
 package rpc
 
 import (
+	"time"
+
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/sendctx"
 )
@@ -146,7 +148,10 @@ func (p *peer) answeredLocked(x *exchange) {
 	s := x.slot
 	s.waiter, s.fetching = nil, x.header.Fault == codec.FaultRoom && s.kept != nil
 	switch {
-	case s.kept == nil || s.fetching:
+	case s.kept == nil:
+	case s.fetching:
+		s.fetchBy = time.Now().Add(p.srv.cfg.links.ResumeWindow)
+		p.link.RequestTick()
 	case x.cancelled || s.kept.charged == 0:
 		p.forgetLocked(s)
 	default:

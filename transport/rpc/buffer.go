@@ -16,13 +16,14 @@ import (
 // without a copy. It is registered at its first use, as a whole, and works with any Client.
 type Buffer struct {
 	block block
-	calls atomic.Int32 // that have offered it
+	calls atomic.Int32 // in progress, with memory in it
 }
 
 // buffers finds the Buffer that holds a slice.
 var buffers struct {
 	sync.RWMutex
-	open []*Buffer // by address
+	open []*Buffer   // by address
+	any  atomic.Bool // spares the lock to programs that have none
 }
 
 // NewBuffer returns a Buffer of size zero bytes. It is outside the Go heap, so Close it.
@@ -40,13 +41,15 @@ func NewBuffer(size int) (*Buffer, error) {
 	defer buffers.Unlock()
 	i, _ := searchBuffersLocked(buf)
 	buffers.open = slices.Insert(buffers.open, i, b)
+	buffers.any.Store(true)
 	return b, nil
 }
 
 // Bytes returns the memory. Touching it after Close crashes the program.
 func (b *Buffer) Bytes() []byte { return b.block.mem }
 
-// Close frees the memory. It fails while a call has offered the Buffer to a server.
+// Close frees the memory. It fails while a call is in progress whose Args, Data or Into is in the
+// Buffer.
 func (b *Buffer) Close() error {
 	buffers.Lock()
 	var err error
@@ -56,6 +59,7 @@ func (b *Buffer) Close() error {
 		err = errors.New("rpc: a call is using the buffer; close it after the call returns")
 	} else {
 		buffers.open = slices.Delete(buffers.open, i, i+1)
+		buffers.any.Store(len(buffers.open) > 0)
 	}
 	buffers.Unlock()
 	if err == nil {
@@ -72,8 +76,11 @@ func searchBuffersLocked(p []byte) (int, bool) {
 	})
 }
 
-// useBuffer returns the Buffer that holds p, counted as in use, or nil.
+// useBuffer returns the Buffer that holds p, counted as in use until done, or nil.
 func useBuffer(p []byte) *Buffer {
+	if len(p) == 0 || !buffers.any.Load() {
+		return nil
+	}
 	buffers.RLock()
 	defer buffers.RUnlock()
 	i, found := searchBuffersLocked(p)
@@ -85,4 +92,10 @@ func useBuffer(p []byte) *Buffer {
 	}
 	buffers.open[i].calls.Inc()
 	return buffers.open[i]
+}
+
+func (b *Buffer) done() {
+	if b != nil {
+		b.calls.Dec()
+	}
 }

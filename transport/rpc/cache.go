@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 	"sync"
+	"time"
 
 	"go.uber.org/atomic"
 )
@@ -60,14 +61,18 @@ func (s *Server) evictFor(n int64) bool {
 		rank uint64
 	}
 	var victims []victim
+	var gain int64
 	for _, p := range s.snapshot() {
 		p.mu.Lock()
 		for _, sl := range p.slots {
 			if sl.evictable() {
-				victims = append(victims, victim{p, sl, sl.kept.rank})
+				victims, gain = append(victims, victim{p, sl, sl.kept.rank}), gain+sl.kept.charged
 			}
 		}
 		p.mu.Unlock()
+	}
+	if c.used.Load()-gain+n > c.limit {
+		return false
 	}
 	slices.SortFunc(victims, func(a, b victim) int { return cmp.Compare(a.rank, b.rank) })
 	for _, v := range victims {
@@ -87,6 +92,21 @@ func (s *Server) evictFor(n int64) bool {
 // evictable reports whether the slot keeps a reply that no client is fetching now.
 func (s *slot) evictable() bool {
 	return s.kept != nil && s.kept.charged > 0 && s.waiter == nil && !s.fetching
+}
+
+// expireFetchesLocked stops sparing the replies that the client has not come back for.
+func (p *peer) expireFetchesLocked() {
+	for _, s := range p.slots {
+		switch {
+		case !s.fetching:
+		case s.waiter != nil || time.Now().Before(s.fetchBy):
+			p.link.RequestTick()
+		case s.kept.charged == 0:
+			p.forgetLocked(s)
+		default:
+			s.fetching = false
+		}
+	}
 }
 
 // forgetLocked drops the reply that s keeps, if any.

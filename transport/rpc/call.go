@@ -66,15 +66,16 @@ type pending struct {
 	signal link.Signal
 
 	// Set by the caller while the call is held.
-	proc       Proc
-	idempotent bool
-	deadline   time.Time
-	head       []byte // the RPC header
-	args, data []byte // the caller's; data is nil unless it travels inline
-	length     int    // the length word that follows args; negative for none
-	header     codec.RDMAHeader
-	room       [2]int // the Reply and Write chunks that the server asked for
-	setbacks   int
+	proc           Proc
+	idempotent     bool
+	deadline       time.Time
+	head           []byte // the RPC header
+	args, data     []byte // the caller's; data is nil unless it travels inline
+	length         int    // the length word that follows args; negative for none
+	header         codec.RDMAHeader
+	room           [2]int  // the Reply and Write chunks that the server asked for
+	dataIn, intoIn *Buffer // that hold Call.Data and Call.Into, or nil
+	setbacks       int
 
 	// Guarded by Client.mu.
 	state     callState
@@ -114,7 +115,12 @@ func (c *Client) Do(ctx context.Context, call *Call) error {
 	p := pendings.Get().(*pending)
 	err := p.init(ctx, call, c.cfg)
 	if err == nil {
+		argsIn := useBuffer(call.Args)
+		p.dataIn, p.intoIn = useBuffer(call.Data), useBuffer(call.Into)
 		err = c.do(ctx, p, call)
+		argsIn.done()
+		p.dataIn.done()
+		p.intoIn.done()
 	}
 	if !p.abandoned {
 		p.args, p.data = nil, nil
@@ -267,31 +273,43 @@ func (p *pending) setback(l *link.Link, err error) error {
 // giveUpLocked ends the caller's part in a call that has no final answer, and unlocks.
 func (c *Client) giveUpLocked(ctx context.Context, p *pending, o *offer, cause error) {
 	c.abandonLocked(p, errors.Is(cause, context.DeadlineExceeded))
-	switch {
-	case o == nil:
+	if o == nil {
 		c.unlock()
 		return
-	case p.state == stateSent && !o.direct:
-		c.unlock()
-		go func() { // the bounce blocks stay behind, for as long as the server may use them
-			c.mu.Lock()
-			for p.state == stateSent {
-				c.waitLocked(p, nil)
-			}
-			c.unlock()
-			o.free()
-		}()
-		return
-	case p.state == stateSent:
+	}
+	if o.direct && p.state == stateSent {
 		grace, cancel := context.WithTimeout(context.Background(), cancelGrace)
 		defer cancel()
 		for p.state == stateSent && grace.Err() == nil {
 			c.waitLocked(p, grace.Done())
 		}
 	}
+	// An unanswered call's keys may still be used, so they must not come to mean another call's
+	// memory. Its windows and bounce blocks stay behind. A registration's key is the device's to
+	// reuse, so the link goes with it.
+	unanswered := p.state == stateSent
+	lethal := unanswered && o.direct && !o.arena.dom.Attr.Windows
+	c.dropped = c.dropped || lethal
 	c.unlock()
-	o.fence(ctx)
-	o.free()
+	if lethal {
+		o.link.Fail(errFence)
+		<-o.link.Done()
+	}
+	if o.direct || !unanswered {
+		o.fence(ctx)
+	}
+	if !unanswered {
+		o.free()
+		return
+	}
+	go func() {
+		c.mu.Lock()
+		for p.state == stateSent {
+			c.waitLocked(p, nil)
+		}
+		c.unlock()
+		o.free()
+	}()
 }
 
 // makeRoom notes the chunks that the server has asked for.

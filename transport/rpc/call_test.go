@@ -173,7 +173,7 @@ func TestSlowHandlersHoldBackOnlyTheirCredits(t *testing.T) {
 }
 
 func TestCancellationReachesTheHandler(t *testing.T) {
-	memoryKinds(t, func(t *testing.T, r *rig, buf []byte, _ bool) {
+	memoryKinds(t, func(t *testing.T, r *rig, buf []byte, direct bool) {
 		g := r.gate(func(_ context.Context, _ *Request, reply *Reply) error { return reply.WriteData(pattern(len(buf))) })
 		c := r.start()
 		bystander := start(r.ctx(), c, &Call{Proc: procTest})
@@ -185,9 +185,7 @@ func TestCancellationReachesTheHandler(t *testing.T) {
 			handler := await(t, g.entered)
 			derived, stop := context.WithCancel(handler)
 			if outage {
-				r.faults.BlackHoleConnects()
-				c.Reconnect()
-				eventually(t, "the link is gone", func() bool { return c.Stats().DialAttempts > 1 })
+				cutOff(r, c)
 				require.NoError(t, handler.Err())
 			}
 			cancel()
@@ -203,7 +201,9 @@ func TestCancellationReachesTheHandler(t *testing.T) {
 		g.open()
 		require.NoError(t, await(t, bystander))
 		eventually(t, "the credits are back", func() bool { return c.Stats().InFlight == 0 })
-		require.EqualValues(t, 1, c.Stats().Reconnects, "cancelling cost no link")
+		if !direct || r.auditor.Stats().Made.Windows > 0 {
+			require.EqualValues(t, 1, c.Stats().Reconnects, "cancelling cost no link")
+		}
 		require.Equal(t, make([]byte, len(buf)), buf)
 		require.NoError(t, count(r.ctx(), c, 1, 0))
 	})
@@ -280,11 +280,15 @@ func TestBufferInUseStaysOpen(t *testing.T) {
 	g := r.gate(echo)
 	b, err := NewBuffer(9000)
 	require.NoError(t, err)
-	done := start(r.ctx(), r.start(), &Call{Proc: procTest, Into: b.Bytes()})
-	await(t, g.entered)
-	require.ErrorContains(t, b.Close(), "a call is using")
-	g.open()
-	require.NoError(t, await(t, done))
+	c := r.start()
+	for _, call := range []*Call{{Proc: procTest, Into: b.Bytes()}, {Proc: procTest, Data: b.Bytes()[1:9]}, {Proc: procTest, Args: b.Bytes()}} {
+		ctx, cancel := context.WithCancel(r.ctx())
+		done := start(ctx, c, call)
+		await(t, g.entered)
+		require.ErrorContains(t, b.Close(), "a call is using")
+		cancel()
+		require.ErrorIs(t, await(t, done), context.Canceled)
+	}
 	require.NoError(t, b.Close())
 	require.ErrorContains(t, b.Close(), "closed already")
 }

@@ -77,7 +77,7 @@ func (c *Client) prepare(ctx context.Context, l *link.Link, owner uint64, p *pen
 		return nil, errStopped
 	}
 	o := &offer{client: c, link: l, arena: a, owner: owner}
-	if pl.long || pl.read > 0 && !o.lend(call.Data, verbs.AccessRemoteRead) {
+	if pl.long || pl.read > 0 && !o.lend(p.dataIn, call.Data, verbs.AccessRemoteRead) {
 		buf, err := o.bounce(pl.read, verbs.AccessRemoteRead)
 		if err != nil {
 			return o, err
@@ -89,7 +89,7 @@ func (c *Client) prepare(ctx context.Context, l *link.Link, owner uint64, p *pen
 		}
 	}
 	var err error
-	if pl.into > 0 && pl.into <= len(call.Into) && o.lend(call.Into[:pl.into], verbs.AccessRemoteWrite) {
+	if pl.into > 0 && pl.into <= len(call.Into) && o.lend(p.intoIn, call.Into[:pl.into], verbs.AccessRemoteWrite) {
 		o.into = call.Into[:pl.into]
 	} else if pl.into > 0 {
 		o.into, err = o.bounce(pl.into, verbs.AccessRemoteWrite)

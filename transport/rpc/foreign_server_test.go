@@ -192,7 +192,19 @@ func TestLateReadGetsNoLaterBytes(t *testing.T) {
 		first, _ := w.recv()
 		cancel()
 		require.ErrorIs(t, await(t, done), context.Canceled)
+		if direct && r.auditor.Stats().Made.Windows == 0 {
+			w.awaitDown() // the device could give the key to a later registration
+			return
+		}
 
+		// More calls than a window has keys.
+		for range 260 {
+			done = start(r.ctx(), c, &Call{Proc: procEcho, Data: buf})
+			h, _ := w.recv()
+			require.NotEqual(t, first.Reads[0].Handle, h.Reads[0].Handle)
+			w.send(codec.RDMAHeader{XID: h.XID, Credits: 8}, replyBytes(h.XID))
+			require.NoError(t, await(t, done))
+		}
 		done = start(r.ctx(), c, &Call{Proc: procEcho, Data: append(buf[:0], bytes.Repeat([]byte{2}, len(buf))...)})
 		second, _ := w.recv()
 		got, _ := w.read(second.Reads[0].Segment)

@@ -37,7 +37,7 @@ type offer struct {
 
 	n       int
 	claims  [3]claim
-	buffers [3]*Buffer // nil for a bounce block
+	lent    [3]bool // a part of a Buffer
 	windows [3]*window
 	binds   [3]verbs.Bind
 	direct  bool // the server can reach the caller's own memory
@@ -55,11 +55,10 @@ type op struct {
 	done sendctx.Completer
 }
 
-// lend adds a chunk on the caller's own memory, if that is in a Buffer.
-func (o *offer) lend(p []byte, access verbs.Access) bool {
-	b := useBuffer(p)
+// lend adds a chunk on the caller's own memory, if there is a Buffer that holds it.
+func (o *offer) lend(b *Buffer, p []byte, access verbs.Access) bool {
 	if b != nil {
-		o.buffers[o.n], o.direct = b, true
+		o.lent[o.n], o.direct = true, true
 		o.add(&b.block, p, access)
 	}
 	return b != nil
@@ -193,7 +192,7 @@ func (o *offer) await(ctx context.Context) {
 	}
 }
 
-// close ends the windows and registrations. Unless the invalidates succeeded, the link has failed.
+// close makes the revocation final, and unpins. Unless the invalidates succeeded, the link has failed.
 func (o *offer) close() {
 	state := o.state.Load()
 	sound := state == offerPrivate || state == offerRevoked
@@ -201,11 +200,10 @@ func (o *offer) close() {
 		<-o.link.Done()
 	}
 	for i, w := range o.windows[:o.n] {
-		switch {
-		case w == nil:
-		case sound:
-			o.arena.putWindow(w)
-		case link.CloseHard(w) != nil: // its queue pair is gone, so nobody reaches it
+		if w == nil || sound {
+			continue
+		}
+		if o.windows[i] = nil; link.CloseHard(w) != nil { // its queue pair is gone, so nobody reaches it
 			o.claims[i].block.quarantine()
 		}
 	}
@@ -213,15 +211,11 @@ func (o *offer) close() {
 		o.link.Fail(errFence)
 		<-o.link.Done()
 	}
-	for _, b := range o.buffers[:o.n] {
-		if b != nil {
-			b.calls.Dec()
-		}
-	}
 	o.fenced = true
 }
 
-// free follows fence, once nothing more is to be read from the bounce blocks.
+// free gives up the windows and the bounce blocks, once the server has no more use for their keys
+// and nothing more is to be read from them.
 func (o *offer) free() {
 	if !o.fenced {
 		go func() {
@@ -233,8 +227,11 @@ func (o *offer) free() {
 		}()
 		return
 	}
-	for i, b := range o.buffers[:o.n] {
-		if b == nil {
+	for i, w := range o.windows[:o.n] {
+		if w != nil {
+			o.arena.putWindow(w)
+		}
+		if !o.lent[i] {
 			o.claims[i].block.release()
 		}
 	}

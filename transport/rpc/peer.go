@@ -65,6 +65,7 @@ type slot struct {
 	kept     *result      // and then its result, until the next call, a release or an eviction
 	waiter   *exchange    // the message on the current link that is owed an answer
 	fetching bool         // the client was told to offer more room for kept
+	fetchBy  time.Time    // after which kept is like any other reply
 }
 
 func (p *peer) AppendState(b []byte) []byte {
@@ -304,6 +305,7 @@ func (p *peer) Tick(l *link.Link, probe bool) {
 	defer p.mu.Unlock()
 	if p.link == l {
 		p.trimCrewLocked()
+		p.expireFetchesLocked()
 		p.controlDue = p.controlDue || probe
 		p.pumpLocked()
 	}

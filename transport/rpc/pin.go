@@ -15,9 +15,16 @@ const (
 	// pinPatience is how long a transfer waits for memory that no other transfer will return.
 	pinPatience = 2 * time.Second
 	pinRetry    = 20 * time.Millisecond
+	// The first in line keeps the others back for rightOfWay in each rightOfWayPeriod: so a large
+	// transfer is not starved, and one that waits for a slow call does not stop all the rest.
+	rightOfWay       = 100 * time.Millisecond
+	rightOfWayPeriod = time.Second
 )
 
-var errStopped = errors.New("stopped waiting for memory")
+var (
+	errStopped = errors.New("stopped waiting for memory")
+	errShare   = errors.New("other transfers have the side's share")
+)
 
 // A side is the clients or the servers of a process, as users of pinned memory.
 //
@@ -25,17 +32,42 @@ var errStopped = errors.New("stopped waiting for memory")
 // half, since what they offer comes back only when a server, maybe in this process, has had memory
 // too. A side with nothing in progress may go past both, so that one large call still fits.
 type side struct {
-	turn chan struct{} // held by the first in line
-
 	// Guarded by memory.mu.
-	busy    int64 // pinned for transfers in progress
-	waiting int
+	busy  int64 // pinned for transfers in progress
+	line  queue[*place]
+	since time.Time // when the first in line became that
 }
 
-var (
-	clientSide = &side{turn: make(chan struct{}, 1)}
-	serverSide = &side{turn: make(chan struct{}, 1)}
-)
+// A place stands for a transfer that waits.
+type place struct{ listed bool }
+
+var clientSide, serverSide = new(side), new(side)
+
+// yieldsLocked reports whether w, which is nil for a newcomer, must let another go first.
+func (s *side) yieldsLocked(w *place) bool {
+	return s.line.len() > 0 && s.line.peek() != w && time.Since(s.since)%rightOfWayPeriod < rightOfWay
+}
+
+func (s *side) leave(w *place) {
+	memory.mu.Lock()
+	defer memory.mu.Unlock()
+	if !w.listed {
+		return
+	}
+	if s.line.peek() == w {
+		s.since = time.Now()
+		announceLocked()
+	}
+	w.listed = false
+	unqueue(&s.line, w)
+}
+
+func announceLocked() {
+	if memory.unpinned != nil {
+		close(memory.unpinned)
+		memory.unpinned = nil
+	}
+}
 
 // A claim is part of a block that a transfer needs registered.
 type claim struct {
@@ -80,38 +112,24 @@ func (a *arena) budget() int64 {
 // pin registers all the claims or none, so that nobody holds some memory and waits for more. It
 // waits for room in the budget, and returns errStopped if one of the channels is closed first.
 func (a *arena) pin(claims []claim, stop, gone <-chan struct{}) error {
-	s, limit := a.side, a.budget()
+	limit := a.budget()
 	memory.mu.Lock()
-	if limit == mem.Unlimited || s.waiting == 0 {
-		if missing, ok := a.admitLocked(claims, limit); ok && !missing {
-			a.useLocked(claims)
-			memory.mu.Unlock()
-			return nil
-		}
+	missing, admitted := a.admitLocked(claims, limit)
+	ready := admitted && !missing && (limit == mem.Unlimited || !a.side.yieldsLocked(nil))
+	if ready {
+		a.useLocked(claims)
 	}
-	if limit == mem.Unlimited {
-		memory.mu.Unlock()
-		return a.register(claims, limit)
-	}
-	s.waiting++
 	memory.mu.Unlock()
-	defer func() {
-		memory.mu.Lock()
-		defer memory.mu.Unlock()
-		s.waiting--
-	}()
-	if need := a.need(claims); need > limit {
+	switch need := a.need(claims); {
+	case ready:
+		return nil
+	case limit == mem.Unlimited:
+		return a.register(claims, limit)
+	case need > limit:
 		return fmt.Errorf("%w: a transfer needs %d bytes, and the process may pin %d; raise `ulimit -l` to %d (KiB) or more",
 			mem.ErrLimit, need, limit, 2*need/1024)
 	}
-	select {
-	case s.turn <- struct{}{}:
-		defer func() { <-s.turn }()
-		return a.await(claims, limit, stop, gone)
-	case <-stop:
-	case <-gone:
-	}
-	return errStopped
+	return a.await(claims, limit, stop, gone)
 }
 
 // need returns what the claims pin when none of them is registered.
@@ -128,22 +146,40 @@ next:
 	return n
 }
 
+// await waits in line while other transfers have the memory. If it is missing even without them,
+// await leaves the line and tries for pinPatience more.
 func (a *arena) await(claims []claim, limit int64, stop, gone <-chan struct{}) error {
-	for hope := time.Now(); ; {
+	s, w := a.side, &place{listed: true}
+	memory.mu.Lock()
+	if s.line.push(w); s.line.len() == 1 {
+		s.since = time.Now()
+	}
+	memory.mu.Unlock()
+	defer s.leave(w)
+	var short error
+	var giveUp time.Time
+	for {
 		memory.mu.Lock()
 		_, admitted := a.admitLocked(claims, limit)
-		if serverSide.busy > 0 || a.side.busy > 0 {
-			hope = time.Now()
-		}
+		admitted = admitted && !s.yieldsLocked(w)
+		alone := s.busy == 0 && serverSide.busy == 0
 		if memory.unpinned == nil {
 			memory.unpinned = make(chan struct{})
 		}
 		unpinned := memory.unpinned
 		memory.mu.Unlock()
 		if admitted {
-			if err := a.register(claims, limit); !errors.Is(err, mem.ErrLimit) || time.Since(hope) > pinPatience {
+			switch err := a.register(claims, limit); {
+			case errors.Is(err, errShare):
+			case !errors.Is(err, mem.ErrLimit):
 				return err
+			case alone && short == nil:
+				short, giveUp = err, time.Now().Add(pinPatience)
+				s.leave(w)
 			}
+		}
+		if short != nil && time.Now().After(giveUp) {
+			return short
 		}
 		select {
 		case <-unpinned:
@@ -190,8 +226,14 @@ func (a *arena) register(claims []claim, limit int64) error {
 	memory.slow.Lock()
 	defer memory.slow.Unlock()
 	memory.mu.Lock()
-	a.useLocked(claims) // so that they are not evicted
+	_, admitted := a.admitLocked(claims, limit)
+	if admitted {
+		a.useLocked(claims) // so that they are not evicted
+	}
 	memory.mu.Unlock()
+	if !admitted {
+		return errShare
+	}
 	for i := range claims {
 		c := &claims[i]
 		if c.slab != nil {
@@ -271,9 +313,8 @@ func (a *arena) unpin(claims []claim, announce bool) (revoked bool) {
 		}
 		c.slab, c.region = nil, nil
 	}
-	if announce && memory.unpinned != nil {
-		close(memory.unpinned)
-		memory.unpinned = nil
+	if announce {
+		announceLocked()
 	}
 	return revoked
 }

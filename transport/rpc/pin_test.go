@@ -51,6 +51,18 @@ func TestSmallBudget(t *testing.T) {
 		memory.mu.Lock()
 		assert.Zero(t, serverSide.busy, "a slow handler pins nothing")
 		memory.mu.Unlock()
+
+		// A call that must wait for that one to end holds up no other.
+		large, cancel := context.WithCancel(ctx)
+		waiting := start(large, c, &Call{Proc: procEcho, Data: make([]byte, limit/2)})
+		eventually(t, "the large call waits", func() bool {
+			memory.mu.Lock()
+			defer memory.mu.Unlock()
+			return clientSide.line.len() == 1
+		})
+		require.NoError(t, count(ctx, c, 998, 100000))
+		cancel()
+		require.ErrorIs(t, await(t, waiting), context.Canceled)
 		g.open()
 		require.NoError(t, await(t, done))
 
