@@ -13,13 +13,13 @@ const (
 
 // Limits and sizes of RFC 5531.
 const (
-	MaxAuthBody    = 400
+	maxAuthBody    = 400
 	MaxMachineName = 255
 	MaxGroups      = 16
 
 	// MaxCallHeader and MaxReplyHeader are the most that precedes arguments and results.
-	MaxCallHeader  = 40 + 2*MaxAuthBody
-	MaxReplyHeader = ReplyHeaderSize + MaxAuthBody
+	MaxCallHeader  = 40 + 2*maxAuthBody
+	MaxReplyHeader = ReplyHeaderSize + maxAuthBody
 	// ReplyHeaderSize is the size of a successful reply's header with no verifier.
 	ReplyHeaderSize = 24
 )
@@ -112,9 +112,9 @@ func (h *CallHeader) Parse(msg []byte) (args []byte, err error) {
 	kind := r.word()
 	if h.RPCVersion = r.word(); h.RPCVersion == RPCVersion {
 		h.Program, h.Version, h.Procedure = r.word(), r.word(), r.word()
-		h.Flavor, h.Credential = r.word(), r.opaque(MaxAuthBody)
+		h.Flavor, h.Credential = r.word(), r.opaque(maxAuthBody)
 		r.word()
-		r.opaque(MaxAuthBody)
+		r.opaque(maxAuthBody)
 	}
 	if r.short || kind != msgCall {
 		return nil, malformed("%d bytes are not an RPC call", len(msg))
@@ -171,7 +171,7 @@ func (h *ReplyHeader) Parse(msg []byte) (results []byte, err error) {
 	switch r.word() {
 	case replyAccepted:
 		r.word()
-		r.opaque(MaxAuthBody)
+		r.opaque(maxAuthBody)
 		h.Status = ReplyStatus(r.word())
 		known = known && h.Status <= SystemError
 	case replyDenied:

@@ -99,7 +99,7 @@ func TestRDMAHeaderRefusesTheAbsurd(t *testing.T) {
 		_, err := h.Parse(rpcHex(text))
 		require.ErrorIs(t, err, codec.ErrMalformed, name)
 		require.Zero(t, cap(h.Reply), name)
-		require.LessOrEqual(t, len(h.Reads), codec.MaxSegments, name)
+		require.LessOrEqual(t, len(h.Reads), 256, name)
 	}
 }
 
@@ -168,7 +168,7 @@ func FuzzRDMAHeader(f *testing.F) {
 		for _, c := range h.Writes {
 			segments += len(c)
 		}
-		require.LessOrEqual(t, segments, min(codec.MaxSegments, len(msg)/16))
+		require.LessOrEqual(t, segments, min(256, len(msg)/16))
 		if err != nil {
 			require.ErrorIs(t, err, codec.ErrMalformed)
 			return

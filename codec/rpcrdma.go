@@ -9,9 +9,9 @@ const RDMAVersion = 1
 const (
 	// RDMAHeaderSize is the size of a header without chunks.
 	RDMAHeaderSize = 28
-	// MaxSegments limits the segments of one header, and MaxWriteChunks its Write list.
-	MaxSegments    = 256
-	MaxWriteChunks = 8
+	// maxSegments limits the segments of one header, and maxWriteChunks its Write list.
+	maxSegments    = 256
+	maxWriteChunks = 8
 
 	fixedSize   = 16
 	segmentSize = 16
@@ -24,6 +24,7 @@ type RDMAProc uint32
 const (
 	ProcMsg   RDMAProc = 0 // the RPC message follows
 	ProcNoMsg RDMAProc = 1 // it is in a chunk
+	procDone  RDMAProc = 3
 	ProcError RDMAProc = 4
 )
 
@@ -182,20 +183,24 @@ func (h *RDMAHeader) Parse(msg []byte) (body []byte, err error) {
 }
 
 // Answerable reports whether a responder may answer msg at all. The RFC has it drop one too short
-// to be a call, and an error.
+// to be a call, an error, and the retired RDMA_DONE.
 func Answerable(msg []byte) bool {
-	return len(msg) >= RDMAHeaderSize && RDMAProc(be.Uint32(msg[fixedSize-4:])) != ProcError
+	if len(msg) < RDMAHeaderSize {
+		return false
+	}
+	proc := RDMAProc(be.Uint32(msg[fixedSize-4:]))
+	return proc != ProcError && proc != procDone
 }
 
 func (h *RDMAHeader) parseLists(r *xdrReader) error {
-	left := MaxSegments
+	left := maxSegments
 	for r.word() != 0 {
 		s := ReadSegment{Position: r.word(), Segment: r.segment()}
 		switch left--; {
 		case r.short:
 			return nil
 		case left < 0:
-			return malformed("a Read list has more than %d segments", MaxSegments)
+			return malformed("a Read list has more than %d segments", maxSegments)
 		case s.Position%4 != 0:
 			return malformed("a Read chunk's position, %d, is not a multiple of 4", s.Position)
 		}
@@ -204,8 +209,8 @@ func (h *RDMAHeader) parseLists(r *xdrReader) error {
 	var err error
 	for r.word() != 0 {
 		n := len(h.Writes)
-		if n == MaxWriteChunks {
-			return malformed("a Write list has more than %d chunks", MaxWriteChunks)
+		if n == maxWriteChunks {
+			return malformed("a Write list has more than %d chunks", maxWriteChunks)
 		}
 		var c Chunk
 		if n < cap(h.Writes) {
@@ -229,7 +234,7 @@ func (r *xdrReader) segment() Segment {
 func (r *xdrReader) chunk(c Chunk, left *int) (Chunk, error) {
 	n := r.word()
 	if n > uint32(min(*left, len(r.b)/segmentSize)) {
-		return c, malformed("a chunk of %d segments is cut short, or the header has more than %d", n, MaxSegments)
+		return c, malformed("a chunk of %d segments is cut short, or the header has more than %d", n, maxSegments)
 	}
 	*left -= int(n)
 	for range n {

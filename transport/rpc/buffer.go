@@ -12,6 +12,8 @@ import (
 	"github.com/goxprt/xprt/internal/mem"
 )
 
+var errExposed = errors.New("the device would not let go of the Buffer, so the server may still reach it; use another")
+
 // A Buffer is memory that a device can reach. Any part of it that is a [Call]'s Data or Into moves
 // without a copy. It is registered at its first use, as a whole, and works with any Client.
 type Buffer struct {
@@ -98,4 +100,14 @@ func (b *Buffer) done() {
 	if b != nil {
 		b.calls.Dec()
 	}
+}
+
+// stuck reports whether a registration or a window of b, which may be nil, could not be closed.
+func (b *Buffer) stuck() bool {
+	if b == nil {
+		return false
+	}
+	memory.mu.Lock()
+	defer memory.mu.Unlock()
+	return b.block.stuck
 }

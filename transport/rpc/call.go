@@ -20,6 +20,8 @@ const (
 	cancelGrace = 100 * time.Millisecond
 	// maxSetbacks limits the repeats that a call gets for causes other than a lost link.
 	maxSetbacks = 3
+	// maxRooms limits how often a call may be told to offer more. Once for each run is the rule.
+	maxRooms = 8
 )
 
 // A Call is one call for [Client.Do]. It may be used again once Do has returned.
@@ -74,6 +76,7 @@ type pending struct {
 	length         int    // the length word that follows args; negative for none
 	header         codec.RDMAHeader
 	room           [2]int  // the Reply and Write chunks that the server asked for
+	rooms          int     // times that it did
 	dataIn, intoIn *Buffer // that hold Call.Data and Call.Into, or nil
 	setbacks       int
 
@@ -107,7 +110,7 @@ func (c *Client) Call(ctx context.Context, proc Proc, args []byte) ([]byte, erro
 
 // Do makes a call and waits for its reply, through link failures too. Any number of goroutines may
 // call it at once. When it returns, for whatever reason, neither the client nor the server can
-// touch the call's memory any more.
+// touch the call's memory any more, unless its error says that the device failed to revoke a Buffer.
 //
 // When ctx ends, Do returns an error that matches ctx.Err(), and the call may or may not have run.
 // An xprt server passes the deadline and the cancellation on to the handler.
@@ -117,7 +120,12 @@ func (c *Client) Do(ctx context.Context, call *Call) error {
 	if err == nil {
 		argsIn := useBuffer(call.Args)
 		p.dataIn, p.intoIn = useBuffer(call.Data), useBuffer(call.Into)
-		err = c.do(ctx, p, call)
+		if !p.dataIn.stuck() && !p.intoIn.stuck() {
+			err = c.do(ctx, p, call)
+		}
+		if p.dataIn.stuck() || p.intoIn.stuck() {
+			err = errors.Join(errExposed, err)
+		}
 		argsIn.done()
 		p.dataIn.done()
 		p.intoIn.done()
@@ -156,6 +164,7 @@ func (p *pending) init(ctx context.Context, call *Call, cfg *settings) error {
 	}
 	p.head = h.Append(p.head[:0])
 	p.proc, p.idempotent, p.room, p.fetching, p.setbacks = call.Proc, call.Idempotent, [2]int{}, false, 0
+	p.rooms = 0
 	p.deadline, _ = ctx.Deadline()
 	p.state, p.sent, p.stalled, p.err, p.suspicion = stateHeld, false, false, nil, suspicion{}
 	return nil
@@ -318,11 +327,9 @@ func (p *pending) makeRoom(limit int) error {
 	if size := max(0, reply-codec.ReplyHeaderSize) + data; size > int64(limit)+payloadSlack {
 		return tooLarge("results", size, limit)
 	}
-	if reply <= int64(p.room[0]) && data <= int64(p.room[1]) {
-		// A server that never has enough would keep the call going for ever.
-		if p.setbacks++; p.setbacks > maxSetbacks {
-			return nonsense("it asks again for room that it was given")
-		}
+	// A server that never has enough would keep the call going for ever.
+	if p.rooms++; p.rooms > maxRooms {
+		return nonsense("it keeps asking for more room")
 	}
 	p.room = [2]int{max(p.room[0], int(reply)), max(p.room[1], int(data))}
 	return nil

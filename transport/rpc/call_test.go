@@ -307,3 +307,17 @@ func TestBlocksDoNotCarryBytesBetweenClients(t *testing.T) {
 	require.NoError(t, second.Do(r.ctx(), &call))
 	requireSame(t, make([]byte, 50000), call.ResultData)
 }
+
+func TestBufferThatCannotBeFencedIsRefused(t *testing.T) {
+	r := newRig(t, memDevice)
+	c := r.start()
+	b, err := NewBuffer(9000)
+	require.NoError(t, err)
+	call := Call{Proc: procFill, Args: words(9000), Into: b.Bytes()}
+	require.NoError(t, c.Do(r.ctx(), &call))
+	b.block.quarantine()
+	require.ErrorIs(t, c.Do(r.ctx(), &call), errExposed)
+	require.EqualValues(t, 1, c.Stats().Calls)
+	b.block.stuck = false
+	require.NoError(t, b.Close())
+}

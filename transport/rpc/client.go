@@ -311,7 +311,7 @@ func (c *Client) Reconnect() {
 }
 
 // Close ends the client. Calls in progress fail with [net.ErrClosed], and an xprt server cancels
-// their handlers.
+// their handlers: at once if there is a link, and else when the resume window has passed.
 func (c *Client) Close() error {
 	c.mu.Lock()
 	if c.closed {

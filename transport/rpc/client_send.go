@@ -118,6 +118,7 @@ func appendBare(b []byte, xid uint32, credits int, proc codec.RDMAProc) []byte {
 
 func (c *Client) appendCallLocked(msg []byte, p *pending) []byte {
 	c.inFlight++
+	c.session.Strain()
 	p.state, p.slot.kept, p.slot.notice = stateSent, false, 0
 	if p.abandoned {
 		return appendBare(msg, p.xid, c.mostCredits, codec.ProcAbandon)

@@ -169,25 +169,34 @@ func (x *exchange) authenticate(call *codec.CallHeader) error {
 
 // invoke calls the handler, and survives its panic or its runtime.Goexit.
 func (x *exchange) invoke(native bool) {
-	p, returned := x.peer, false
+	p, exiting := x.peer, true
 	defer func() {
-		if returned {
-			return
-		}
-		cause := recover()
-		p.srv.panics.Inc()
-		if logger := p.srv.cfg.links.Logger; logger != nil {
-			logger.LogAttrs(context.Background(), slog.LevelError, "xprt: handler panicked", slog.String("proc", x.request.String()),
-				slog.Any("remote", x.remote), slog.Any("panic", cause), slog.String("stack", string(debug.Stack())))
-		}
-		if x.conclude(errPanic, native); cause == nil { // this goroutine is ending, so another goes on
+		if exiting { // so another goroutine goes on
 			p.workers.Go(func() {
 				p.finish(x, native)
 				p.workLocked()
 			})
 		}
 	}()
-	x.conclude(p.srv.handler(x.ctx, &x.request, &x.reply), native)
+	x.guard(native)
+	exiting = false
+}
+
+func (x *exchange) guard(native bool) {
+	srv, returned := x.peer.srv, false
+	defer func() {
+		if returned {
+			return
+		}
+		cause := recover()
+		srv.panics.Inc()
+		if logger := srv.cfg.links.Logger; logger != nil {
+			logger.LogAttrs(context.Background(), slog.LevelError, "xprt: handler panicked", slog.String("proc", x.request.String()),
+				slog.Any("remote", x.remote), slog.Any("panic", cause), slog.String("stack", string(debug.Stack())))
+		}
+		x.conclude(errPanic, native)
+	}()
+	x.conclude(srv.handler(x.ctx, &x.request, &x.reply), native)
 	returned = true
 }
 

@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"bytes"
+	"context"
 	"slices"
 	"testing"
 	"time"
@@ -111,9 +112,10 @@ func TestServerRefusesBadCalls(t *testing.T) {
 			require.Equal(t, c.reply, body, name)
 		}
 
-		// Neither a runt nor an error is answered, and the link works on.
+		// A runt, an error and RDMA_DONE are not answered, and the link works on.
 		w.sendBytes(words(5, 1))
 		w.sendBytes(words(5, 1, 1, 4, 1, 1, 1))
+		w.sendBytes(words(5, 1, 1, 3, 0, 0, 0))
 		w.sendBytes(header(codec.RDMAHeader{Credits: 1<<32 - 1}, null))
 		require.Equal(t, append(words(5, 1, 8, 0, 0, 0, 0), replyBytes(5)...), w.recvBytes())
 	})
@@ -219,4 +221,17 @@ func TestCacheEvictsNothingInVain(t *testing.T) {
 	w.send(codec.RDMAHeader{XID: 1}, callBytes(1, procFill), words(4))
 	_, body := w.recv()
 	require.Equal(t, append(replyBytes(1), opaque(pattern(4))...), body)
+}
+
+func TestStalledTransferLosesItsLink(t *testing.T) {
+	r := newRig(t, memDevice)
+	r.links.KeepAlive, r.links.PeerTimeout = 10*time.Millisecond, 50*time.Millisecond
+	g := r.gate(func(_ context.Context, _ *Request, reply *Reply) error { return reply.WriteData(pattern(9000)) })
+	s := r.listen(Config{})
+	w := r.rawClient(linuxData())
+	w.send(codec.RDMAHeader{XID: 1, Writes: []codec.Chunk{{w.segment(0, 9000)}}}, callBytes(1, procTest))
+	await(t, g.entered)
+	r.faults.BlackHoleLinks()
+	g.open()
+	eventually(t, "the client is dropped", func() bool { return s.Stats().Clients == 0 })
 }

@@ -203,7 +203,7 @@ func (o *offer) close() {
 		if w == nil || sound {
 			continue
 		}
-		if o.windows[i] = nil; link.CloseHard(w) != nil { // its queue pair is gone, so nobody reaches it
+		if o.windows[i] = nil; link.CloseHard(w) != nil {
 			o.claims[i].block.quarantine()
 		}
 	}

@@ -85,6 +85,7 @@ func (p *peer) Attach(l *link.Link, from resume.Peer) error {
 		return errClosing
 	}
 	p.attached, p.foreign, p.link, p.idleAt = true, from.Foreign, l, time.Time{}
+	p.movedAt = time.Now() // the last link's transfers may still be draining
 	p.peerFlow = peerFlow{credits: min(grant(l.Credits()), p.srv.cfg.Credits), canRead: from.Params.InitiatorDepth > 0}
 	p.sendLimit, _ = thresholds(l, from)
 	_, p.remote = l.Addrs()
@@ -306,6 +307,7 @@ func (p *peer) Tick(l *link.Link, probe bool) {
 	if p.link == l {
 		p.trimCrewLocked()
 		p.expireFetchesLocked()
+		p.watchTransfersLocked()
 		p.controlDue = p.controlDue || probe
 		p.pumpLocked()
 	}

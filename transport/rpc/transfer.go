@@ -3,6 +3,7 @@ package rpc
 import (
 	"errors"
 	"slices"
+	"time"
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
@@ -10,6 +11,11 @@ import (
 	"github.com/goxprt/xprt/sendctx"
 	"github.com/goxprt/xprt/verbs"
 )
+
+// slowestRate is the bytes a second below which a transfer may count as stalled.
+const slowestRate = 1 << 20
+
+var errStalled = errors.New("an RDMA transfer made no progress for Config.PeerTimeout")
 
 // A transfer is the RDMA Reads or Writes of an exchange. A worker registers the memory, waits while
 // they run and lets go of it, so memory is pinned only while it moves. It is guarded by the peer's mu.
@@ -52,18 +58,43 @@ func (x *exchange) Completed(err error) {
 func (p *peer) moveLocked(x *exchange) bool {
 	if p.link == x.link {
 		x.queued = true
-		p.transfers++
+		p.beginTransferLocked(x)
 		p.outbox.push(x)
 		for p.pumpLocked(); x.queued || x.outstanding > 0; p.mu.Lock() {
 			x.signal.Reset()
 			p.mu.Unlock()
 			x.signal.Wait(x.link, nil)
 		}
-		p.transfers--
+		p.transfers, p.movedAt = p.transfers-1, time.Now()
 	}
 	moved := x.posted == len(x.wrs) && !x.failed
 	x.clearTransfer()
 	return moved
+}
+
+func (p *peer) beginTransferLocked(x *exchange) {
+	if p.transfers++; p.transfers == 1 {
+		p.movedAt, p.largest = time.Now(), 0
+	}
+	size := 0
+	for i := range x.wrs {
+		size += len(x.wrs[i].Buf)
+	}
+	p.largest = max(p.largest, size)
+	x.link.RequestTick()
+}
+
+// watchTransfersLocked drops a link on which transfers hold pinned memory and none ends, as when the
+// client posts no receive. Keepalives do not show that, and foreign clients have none.
+func (p *peer) watchTransfersLocked() {
+	cfg := p.srv.cfg.links
+	switch {
+	case p.transfers == 0 || cfg.KeepAlive < 0:
+	case time.Since(p.movedAt)-time.Duration(p.largest/slowestRate)*time.Second > cfg.PeerTimeout:
+		p.link.Fail(errStalled)
+	default:
+		p.link.RequestTick()
+	}
 }
 
 func (x *exchange) clearTransfer() {

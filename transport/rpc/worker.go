@@ -36,6 +36,8 @@ type crew struct {
 	overlap   int              // calls to come before the client counts as a lone caller
 	wary      int              // calls to come before its handlers count as quick
 	transfers int              // workers that wait for RDMA Reads or Writes
+	movedAt   time.Time        // when one of them last ended, or the first began
+	largest   int              // of those transfers, in bytes
 }
 
 type worker struct {

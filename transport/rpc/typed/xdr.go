@@ -11,9 +11,9 @@ import (
 	xdr "github.com/stellar/go-xdr/xdr3"
 )
 
-// maxGrowth bounds the memory of a decoded value, as a multiple of its encoding: an empty slice is
-// larger in Go than on the wire, but not without limit.
-const maxGrowth = 64
+// decodeLimit bounds the memory of a value that is decoded from n bytes. An empty slice is six times
+// larger in Go than on the wire; a union with large arms could be any size.
+func decodeLimit(n int) int64 { return 8*int64(n) + 16<<20 }
 
 // A field makes a pointer mean the same at the top of a value as inside it.
 type field[T any] struct{ V T }
@@ -31,7 +31,7 @@ func encode[T any](w io.Writer, v T) error {
 func decode[T any](b []byte) (T, error) {
 	var f field[T]
 	r := bytes.NewReader(b)
-	_, err := xdr.UnmarshalWithOptions(r, &f, xdr.DecodeOptions{MaxMemoryBytes: maxGrowth*int64(len(b)) + 1<<20})
+	_, err := xdr.UnmarshalWithOptions(r, &f, xdr.DecodeOptions{MaxMemoryBytes: decodeLimit(len(b))})
 	if err == nil && r.Len() > 0 {
 		err = fmt.Errorf("%d bytes are left over", r.Len())
 	}
