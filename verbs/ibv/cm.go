@@ -17,7 +17,8 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// A channel carries the connection manager's events for all ids, and lives as long as any of them.
+// A channel carries the connection manager's events for all ids, and lives as long as any id or
+// protection domain.
 //
 // Its reader handles an event before acknowledging it. Destroying an id waits for that, so the id
 // of an event stays valid throughout, and its address cannot pass to another id.

@@ -18,10 +18,11 @@ import (
 )
 
 const (
-	addSpare = "rdma link add spare type rxe netdev spare0"
-	spareIP  = "203.0.113.1"
-	pairA    = "198.51.100.1"
-	pairB    = "198.51.100.2"
+	childMark = "XPRT_TEST_CHILD"
+	addSpare  = "rdma link add spare type rxe netdev spare0"
+	spareIP   = "203.0.113.1"
+	pairA     = "198.51.100.1"
+	pairB     = "198.51.100.2"
 )
 
 // spareInterface adds an interface that has no RDMA device yet.
@@ -34,14 +35,14 @@ func spareInterface(t *testing.T) {
 // device cannot be deleted while a process that has used it, and was not told, lives.
 func alone(t *testing.T, setUp, tearDown string, prefix ...string) bool {
 	needGuest(t)
-	if os.Getenv("XPRT_TEST_CHILD") != "" {
+	if os.Getenv(childMark) != "" {
 		return true
 	}
 	shell(t, setUp)
 	defer shell(t, tearDown)
 	args := append(prefix, os.Args[0], "-test.v", "-test.timeout=3m", "-test.run=^"+t.Name()+"$") //nolint:gocritic // prefix is not used again
 	cmd := exec.CommandContext(t.Context(), args[0], args[1:]...)
-	cmd.Env, cmd.Dir = append(os.Environ(), "XPRT_TEST_CHILD=1"), "/"
+	cmd.Env, cmd.Dir = append(os.Environ(), childMark+"=1"), "/"
 	out, err := cmd.CombinedOutput()
 	require.NoError(t, err, "%s", out)
 	require.Contains(t, string(out), "--- PASS: "+t.Name())
@@ -87,6 +88,23 @@ func TestCloseFreesOnlyBoundWindows(t *testing.T) {
 	require.NoError(t, s.qp.Close())
 	assert.True(t, windows[invalidated].(*window).c != nil, "an invalidated window may serve the next queue pair")
 	assert.True(t, windows[bound].(*window).c == nil)
+}
+
+func TestDomainKeepsTheChannel(t *testing.T) {
+	current := func() *channel {
+		channels.mu.Lock()
+		defer channels.mu.Unlock()
+		return channels.current
+	}
+	ep, err := Provider().Resolve(t.Context(), net.JoinHostPort(deviceIP(t), "1"), verbs.PathOptions{})
+	require.NoError(t, err)
+	first := current()
+	domain, err := ep.Device().AllocPD()
+	require.NoError(t, err)
+	require.NoError(t, ep.Close())
+	assert.True(t, current() == first, "a reconnect finds the channel open")
+	require.NoError(t, domain.Close())
+	assert.True(t, current() == nil, "the channel ends with its last user")
 }
 
 func TestWildcardTakesBothFamilies(t *testing.T) {
@@ -164,6 +182,25 @@ func TestRemovalAndReturn(t *testing.T) {
 		shell(t, addSpare)
 	}
 	connect(t, wildcard, spareIP, verbs.PathOptions{})
+}
+
+func TestFirstDevice(t *testing.T) {
+	needGuest(t)
+	const add = "rdma link add rxe0 type rxe netdev rdma0"
+	ip := deviceIP(t)
+	if os.Getenv(childMark) == "" {
+		mustListen(t, ip, verbs.ListenOptions{}) // so that this process is told to let go of the device
+	}
+	if !alone(t, "rdma link delete rxe0", "test -e "+sysDevices+"/rxe0 || "+add) {
+		return
+	}
+	_, err := Provider().Listen(":0", verbs.ListenOptions{})
+	require.ErrorIs(t, err, errNoDevices)
+	_, err = Provider().Resolve(t.Context(), net.JoinHostPort(ip, "1"), verbs.PathOptions{})
+	require.ErrorIs(t, err, errNoDevices)
+
+	shell(t, add)
+	connect(t, mustListen(t, "", verbs.ListenOptions{}), ip, verbs.PathOptions{})
 }
 
 func TestPathOptions(t *testing.T) {

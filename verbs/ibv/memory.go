@@ -18,6 +18,7 @@ type pd struct {
 	dev     *device
 	context *C.struct_ibv_context
 	c       *C.struct_ibv_pd
+	channel *channel // held so that it is not reopened for each reconnect
 	windows windowTable
 }
 
@@ -27,12 +28,18 @@ func (d *device) AllocPD() (verbs.PD, error) {
 	if err != nil {
 		return nil, err
 	}
+	ch, err := holdChannel()
+	if err != nil {
+		d.release()
+		return nil, err
+	}
 	c, errno := C.x_ibv_alloc_pd(context)
 	if c == nil {
+		ch.release()
 		d.release()
 		return nil, d.failure("allocate a protection domain", errno)
 	}
-	return &pd{dev: d, context: context, c: c}, nil
+	return &pd{dev: d, context: context, c: c, channel: ch}, nil
 }
 
 // hold is device.hold for an object of the domain.
@@ -53,6 +60,7 @@ func (p *pd) Close() error {
 		return err
 	}
 	p.c = nil
+	p.channel.release()
 	p.dev.release()
 	return nil
 }
