@@ -37,7 +37,7 @@ type Config struct {
 	// rule out among honest peers: 6 by default, 7 for ever, -1 for never.
 	RNRRetries int
 
-	// SendDepth is how many sends may be outstanding on a link: 4 to 4096, and 32 by default.
+	// SendDepth is how many sends may be outstanding on a link: 4 to 4096, and 30 by default.
 	SendDepth int
 	// RecvDepth is how many receive buffers a link has: 4 to 4096, and 16 by default.
 	RecvDepth int
@@ -121,7 +121,8 @@ func service(cfg *resume.Config) resume.Service {
 		depth := cmp.Or(cfg.RecvDepth, 16)
 		return link.Shape{
 			RecvDepth: depth, RecvSize: size, RecvBatch: depth / 4,
-			SendDepth: cmp.Or(cfg.SendDepth, 32), CellSize: 512, BulkSize: size,
+			SendDepth: cmp.Or(cfg.SendDepth, 30), // with the sentinel, within a ring of 32
+			CellSize:  512, BulkSize: size,
 		}
 	}
 	return resume.Service{ID: codec.ServiceConn, Shape: shape(64 << 10), Lean: shape(32 << 10)}

@@ -31,17 +31,21 @@ func (l *Link) teardown() {
 	}
 	began := time.Now()
 	slow := time.AfterFunc(downAfter, func() { l.handler.Down(l) })
-	reported := false
-	report := func(err error) {
-		if reported {
-			return
+	// Each happens once: early if the link is stuck, and otherwise at the end.
+	down, reported := false, false
+	goDown := func() {
+		if !down {
+			down = true
+			if l.dom.draining.Dec(); slow.Stop() {
+				go l.handler.Down(l)
+			}
 		}
-		reported = true
-		l.dom.draining.Dec()
-		l.handler.Drained(l, time.Since(began), err)
-		close(l.done)
-		if slow.Stop() {
-			go l.handler.Down(l)
+	}
+	report := func(err error) {
+		if goDown(); !reported {
+			reported = true
+			l.handler.Drained(l, time.Since(began), err)
+			close(l.done)
 		}
 	}
 
@@ -67,8 +71,10 @@ func (l *Link) teardown() {
 	l.poller.unlist(l)
 
 	l.kit.ring.Reclaim()
-	err = errors.Join(err, CloseHard(l.ep))
 	l.dom.recycle(l)
+	goDown() // the next link need not wait for the connection manager's farewell
+	err = errors.Join(err, CloseHard(l.ep))
+	l.dom.Release()
 	report(err)
 }
 

@@ -169,7 +169,7 @@ func (d *Domain) shelveLocked(k *kit) {
 	}
 }
 
-// recycle takes back what l has, and its hold. Its QP is destroyed and unlisted, or never was.
+// recycle takes back what l has. Its QP is destroyed and unlisted, or never was.
 func (d *Domain) recycle(l *Link) {
 	if l.member != nil {
 		if err := l.member.Leave(); err != nil {
@@ -184,7 +184,6 @@ func (d *Domain) recycle(l *Link) {
 		d.shelveLocked(l.kit)
 	}
 	d.mu.Unlock()
-	d.Release()
 }
 
 // trimKits frees the idle kits that no hold on the set accounts for.

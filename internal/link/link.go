@@ -44,8 +44,8 @@ type Handler interface {
 	// Tick follows RequestTick within a second. With probe set, the peer has been silent and
 	// should be asked to speak.
 	Tick(l *Link, probe bool)
-	// Down runs once, on a goroutine of its own, when the link has failed and is drained, or has
-	// been draining for a second.
+	// Down runs once, on a goroutine of its own, when the link has failed and its buffers are
+	// recycled, or it has been draining for a second.
 	Down(l *Link)
 	// Drained reports the end of the drain, just before Done is closed. It must not block.
 	Drained(l *Link, took time.Duration, err error)

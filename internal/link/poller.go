@@ -11,11 +11,7 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-const (
-	pollBatch = 32
-	// leaseTime is how long a CQ may go unarmed and unpolled between a user's polls.
-	leaseTime = time.Millisecond
-)
+const pollBatch = 32
 
 // A poller dispatches the completions of one CQ to the links that share it. Whoever holds the
 // token polls and runs the handlers: a user's goroutine, a drain, or the background goroutine.
@@ -130,14 +126,14 @@ func (p *poller) lend() {
 		p.used.Store(true)
 	}
 	if !p.leased.Load() && !p.leased.Swap(true) {
-		p.lease.Reset(leaseTime)
+		p.lease.Reset(p.dom.set.cfg.lease())
 	}
 }
 
 // renew runs when the lease is up, and takes the CQ back unless the lease was used meanwhile.
 func (p *poller) renew() {
 	if p.used.Swap(false) && p.waiting.Load() == 0 {
-		p.lease.Reset(leaseTime)
+		p.lease.Reset(p.dom.set.cfg.lease())
 		return
 	}
 	p.leased.Store(false)

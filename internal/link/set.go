@@ -152,6 +152,7 @@ func (s *Set) Open(ctx context.Context, ep verbs.Endpoint, role Role, h Handler)
 	}
 	if err != nil {
 		d.recycle(l)
+		d.Release()
 		return nil, err
 	}
 	return l, nil

@@ -23,6 +23,7 @@ const (
 const (
 	lapTime      = 1500 * time.Nanosecond
 	adaptiveLaps = 40
+	busyLaps     = 256 // PollBusy expects a core of its own, and yields only this often
 	busySpin     = 20 * time.Millisecond
 	// A lap that takes crowdedLap has lost the core to a thread with long work.
 	crowdedLap = time.Millisecond
@@ -89,10 +90,10 @@ func (p *poller) spinBusily(s *Signal) {
 		if end, set := p.lap(s); set || end > limit {
 			return
 		}
-		if laps%adaptiveLaps == 0 || p.dom.procs < 2 || woken.Load() > 0 {
+		if laps%busyLaps == 0 || p.dom.procs < 2 || woken.Load() > 0 {
 			runtime.Gosched()
+			yieldCore()
 		}
-		yieldCore()
 	}
 }
 

@@ -108,7 +108,7 @@ func Dial(ctx context.Context, addr string, cfg *Config, svc Service, start func
 	return err
 }
 
-// lostLocked starts the redialing.
+// lostLocked prepares the redialing.
 func (d *dialer) lostLocked(g *leg, cause error) {
 	d.lostAt, d.cause = time.Now(), cause
 	if d.s.progressed.Load() || d.lostAt.Sub(g.since) >= steadyAfter || errors.Is(cause, errDropped) {
@@ -124,15 +124,16 @@ func (d *dialer) lostLocked(g *leg, cause error) {
 	if d.stopProbe != nil {
 		d.stopProbe()
 	}
-	d.startLocked()
 }
 
-func (d *dialer) startLocked() {
-	if !d.working && !d.s.ended {
-		d.working = true
-		d.s.refs.Inc()
-		go d.work()
+// claimLocked reports whether the caller has become the dialing goroutine, and must call work.
+func (d *dialer) claimLocked() bool {
+	if d.working || d.s.ended {
+		return false
 	}
+	d.working = true
+	d.s.refs.Inc()
+	return true
 }
 
 func (d *dialer) stopLocked() {
@@ -185,8 +186,9 @@ func (d *dialer) rest() bool {
 		d.probe = time.AfterFunc(jitter(d.probeWait), func() {
 			s.mu.Lock()
 			defer s.mu.Unlock()
-			d.probe = nil
-			d.startLocked()
+			if d.probe = nil; d.claimLocked() {
+				go d.work()
+			}
 		})
 	}
 	return true

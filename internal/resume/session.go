@@ -249,25 +249,30 @@ func (s *Session) attachLocked(g *leg, state []byte) error {
 	return nil
 }
 
-// lose handles the end of a link that has been attached.
+// lose handles the end of a link, on a goroutine that a dialer then borrows to redial.
 func (s *Session) lose(g *leg) {
 	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.leg != g {
-		return
+	redial := s.leg == g && s.loseLocked(g)
+	s.mu.Unlock()
+	if redial {
+		s.dialer.work()
 	}
+}
+
+func (s *Session) loseLocked(g *leg) (redial bool) {
 	cause := g.link.Err()
 	s.detachLocked(cause)
-	switch {
-	case s.server != nil && (g.peer.Foreign || s.settled.Load()):
+	if s.server != nil && (g.peer.Foreign || s.settled.Load()) {
 		s.endLocked(fmt.Errorf("%w: %w", ErrLost, cause))
-	case s.server != nil:
-		s.announceLocked(LinkLost, cause)
-		s.server.awaitLocked(s, cause)
-	default:
-		s.announceLocked(LinkLost, cause)
-		s.dialer.lostLocked(g, cause)
+		return false
 	}
+	s.announceLocked(LinkLost, cause)
+	if s.server != nil {
+		s.server.awaitLocked(s, cause)
+		return false
+	}
+	s.dialer.lostLocked(g, cause)
+	return s.dialer.claimLocked()
 }
 
 // expired returns the error for a resume window that passed. The cause is there to be read, not
