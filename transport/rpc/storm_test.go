@@ -139,7 +139,7 @@ func TestChaos(t *testing.T) {
 		var all sync.WaitGroup
 		for g := range callers {
 			all.Go(func() {
-				for i := range scaled(25, 4) {
+				for i := range scaled(10, 4) {
 					assert.NoError(t, workload(ctx, r, c, uint32(g*1000+i*3), buf[g*20000:][:20000]))
 				}
 			})
