@@ -60,10 +60,13 @@ type Access uint8
 // Access rights. On a region, AccessRemoteWrite needs AccessLocalWrite, as does a window that
 // grants it.
 const (
-	AccessLocalWrite  Access = 1 << iota // target of receives and of RDMA Reads
+	AccessLocalWrite  Access = 1 << iota // the device may write it for local work
 	AccessRemoteWrite                    // the peer may write it
 	AccessRemoteRead                     // the peer may read it
 	AccessBind                           // windows may be bound to it
+	// AccessReadTarget, with AccessLocalWrite, marks memory that RDMA Reads fill. iWARP answers a
+	// Read by writing under the region's key, so there it also grants AccessRemoteWrite.
+	AccessReadTarget
 )
 
 // An MR is a registered memory region.

@@ -114,7 +114,7 @@ func (p *pair) open(e *end, shared bool) (err error) {
 		}
 	}
 	// The client reads into memory with the rights that xprt gives its own: more could hide a fault.
-	buf, access := make([]byte, regionSize), verbs.AccessLocalWrite
+	buf, access := make([]byte, regionSize), verbs.AccessLocalWrite|verbs.AccessReadTarget
 	if e == &p.server {
 		if access |= verbs.AccessRemoteRead | verbs.AccessRemoteWrite; p.attr.Windows {
 			access |= verbs.AccessBind

@@ -90,7 +90,9 @@ func holdArena(l *link.Link, s *side) *arena {
 			dom: d, side: s, access: verbs.AccessLocalWrite,
 			free: make(map[int][]*block), regions: make(map[*region]struct{}),
 		}
-		if s == clientSide && d.Attr.Windows {
+		if s == serverSide {
+			a.access |= verbs.AccessReadTarget
+		} else if d.Attr.Windows {
 			a.access |= verbs.AccessBind
 		}
 		memory.mu.Lock()

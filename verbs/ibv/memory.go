@@ -80,6 +80,9 @@ func (p *pd) Register(buf []byte, access verbs.Access) (verbs.MR, error) {
 	if err := p.hold(); err != nil {
 		return nil, err
 	}
+	if p.dev.iwarp && access&verbs.AccessReadTarget != 0 {
+		access |= verbs.AccessRemoteWrite
+	}
 	m := &mr{dev: p.dev, buf: buf}
 	var errno error
 	if m.c, errno = C.xprt_register(p.c, address(buf), C.size_t(len(buf)), C.int(accessFlags(access))); m.c == nil {
