@@ -53,7 +53,6 @@ type Config struct {
 	DrainTimeout time.Duration
 	KeepAlive    time.Duration // silence before a probe; not positive for no keepalives
 	PeerTimeout  time.Duration // silence before the link fails
-	Budget       *mem.Budget   // nil for mem.Process
 }
 
 func (c *Config) tick() time.Duration {
@@ -72,21 +71,14 @@ func (c *Config) lease() time.Duration {
 	return time.Millisecond
 }
 
-func (c *Config) budget() *mem.Budget {
-	if c.Budget == nil {
-		return mem.Process
-	}
-	return c.Budget
-}
-
-func (c *Config) lean(attr verbs.DeviceAttr) bool {
-	return attr.Pinned && c.budget().Limit() < leanLimit
+func lean(attr verbs.DeviceAttr) bool {
+	return attr.Pinned && mem.Process.Limit() < leanLimit
 }
 
 // shape fits the configured shape to a device.
 func (c *Config) shape(attr verbs.DeviceAttr) Shape {
 	s := c.Shape
-	if c.lean(attr) {
+	if lean(attr) {
 		s = c.Lean
 	}
 	most := MaxDepth(attr)
@@ -122,5 +114,5 @@ func (s Shape) bytes(shared bool) int {
 func (c *Config) Pinned() (common, each int64) {
 	attr := verbs.DeviceAttr{Pinned: true, MaxQPWR: 1 << 15, MaxCQE: 1 << 16}
 	s := c.shape(attr)
-	return int64(bulkLots(c.lean(attr))) * mem.Pages(bulkLot*s.BulkSize), mem.Pages(s.bytes(false))
+	return int64(bulkLots(lean(attr))) * mem.Pages(bulkLot*s.BulkSize), mem.Pages(s.bytes(false))
 }

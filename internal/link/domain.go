@@ -68,12 +68,12 @@ func newDomain(s *Set, dev verbs.Device) (*Domain, error) {
 	}
 	d := &Domain{
 		Source: mem.Source{PD: pd}, Attr: attr,
-		set: s, device: dev, shape: s.cfg.shape(attr), lean: s.cfg.lean(attr),
+		set: s, device: dev, shape: s.cfg.shape(attr), lean: lean(attr),
 		procs: int32(runtime.GOMAXPROCS(0)), banks: []*bank{{}},
 		wake: make(chan struct{}, 1), stop: make(chan struct{}), exit: make(chan struct{}),
 	}
 	if attr.Pinned {
-		d.Budget = s.cfg.budget()
+		d.Budget = mem.Process
 	}
 	d.holds.Store(1)
 	d.raisesLastWQE.Store(attr.LastWQE)

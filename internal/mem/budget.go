@@ -1,7 +1,6 @@
 package mem
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -18,9 +17,8 @@ var ErrLimit = errors.New("locked-memory limit reached")
 type Budget struct {
 	limit func() int64
 
-	mu    sync.Mutex
-	used  int64
-	freed chan struct{} // closed at the next Release; nil if nobody waits
+	mu   sync.Mutex
+	used int64
 }
 
 // Process is the budget of this process. Its limit follows RLIMIT_MEMLOCK.
@@ -41,52 +39,21 @@ func (b *Budget) Used() int64 {
 
 // Take charges size bytes, in whole pages as the kernel does, or fails at once.
 func (b *Budget) Take(size int) error {
-	_, err := b.take(size)
-	return err
-}
-
-// Wait charges size bytes once they are free. More than the whole limit fails at once.
-func (b *Budget) Wait(ctx context.Context, size int) error {
-	for {
-		freed, err := b.take(size)
-		if freed == nil {
-			return err
-		}
-		select {
-		case <-freed:
-		case <-ctx.Done():
-			return fmt.Errorf("%w: %w", ctx.Err(), err)
-		}
-	}
-}
-
-// take returns, with an error that waiting may cure, the channel to wait on.
-func (b *Budget) take(size int) (<-chan struct{}, error) {
 	n, limit := Pages(size), b.limit()
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.used+n <= limit {
-		b.used += n
-		return nil, nil
+	if b.used+n > limit {
+		return limitError(n, b.used, limit)
 	}
-	if n > limit {
-		return nil, limitError(n, b.used, limit)
-	}
-	if b.freed == nil {
-		b.freed = make(chan struct{})
-	}
-	return b.freed, limitError(n, b.used, limit)
+	b.used += n
+	return nil
 }
 
-// Release returns what Take or Wait charged.
+// Release returns what Take charged.
 func (b *Budget) Release(size int) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.used -= Pages(size)
-	if b.freed != nil {
-		close(b.freed)
-		b.freed = nil
-	}
 }
 
 // Pages rounds size up to whole pages.

@@ -1,14 +1,11 @@
 package mem
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"os"
 	"syscall"
 	"testing"
-	"testing/synctest"
-	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -31,32 +28,6 @@ func TestBudgetChargesWholePages(t *testing.T) {
 	b.Release(page + 1)
 	b.Release(1)
 	require.Zero(t, b.Used())
-}
-
-func TestBudgetWait(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		b := NewBudget(int64(2 * page))
-		require.ErrorIs(t, b.Wait(t.Context(), 2*page+1), ErrLimit, "more than the limit can never fit")
-		require.NoError(t, errors.Join(b.Take(page), b.Take(page)))
-
-		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
-		defer cancel()
-		err := b.Wait(ctx, 1)
-		require.ErrorIs(t, err, context.DeadlineExceeded)
-		require.ErrorIs(t, err, ErrLimit)
-
-		served := make(chan error, 2)
-		for range 2 {
-			go func() { served <- b.Wait(t.Context(), page) }()
-		}
-		for want := range 2 {
-			synctest.Wait()
-			require.Len(t, served, want)
-			b.Release(page)
-		}
-		require.NoError(t, errors.Join(<-served, <-served))
-		require.EqualValues(t, 2*page, b.Used())
-	})
 }
 
 // device is a protection domain, and its one region, that fail on demand.
@@ -85,7 +56,7 @@ func TestSlabLife(t *testing.T) {
 		t.Helper()
 		require.Equal(t, [2]int64{int64(registered), int64(used)}, [2]int64{Registered() - base, src.Budget.Used()})
 	}
-	slab, err := src.Wait(t.Context(), page+1, 0)
+	slab, err := src.New(page+1, 0)
 	require.NoError(t, err)
 	require.Equal(t, make([]byte, page+1), slab.Bytes())
 	books(page+1, 2*page)

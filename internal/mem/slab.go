@@ -3,7 +3,6 @@
 package mem
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -39,17 +38,19 @@ func (s Source) New(size int, access verbs.Access) (*Slab, error) {
 	if err := s.take(size); err != nil {
 		return nil, err
 	}
-	return s.mapAndRegister(size, access)
-}
-
-// Wait is New, but waits for room in the budget.
-func (s Source) Wait(ctx context.Context, size int, access verbs.Access) (*Slab, error) {
-	if s.Budget != nil {
-		if err := s.Budget.Wait(ctx, size); err != nil {
-			return nil, err
+	buf, err := Map(size)
+	if err != nil {
+		if s.Budget != nil {
+			s.Budget.Release(size)
 		}
+		return nil, err
 	}
-	return s.mapAndRegister(size, access)
+	slab, err := s.register(buf, size, access)
+	if err != nil {
+		return nil, errors.Join(err, Unmap(buf))
+	}
+	slab.mapped = true
+	return slab, nil
 }
 
 // Register is New for the caller's memory, which must stay in place until the slab is closed.
@@ -67,23 +68,6 @@ func (s Source) take(charge int) error {
 		return nil
 	}
 	return s.Budget.Take(charge)
-}
-
-// mapAndRegister owns the charge for size, and returns it on failure.
-func (s Source) mapAndRegister(size int, access verbs.Access) (*Slab, error) {
-	buf, err := Map(size)
-	if err != nil {
-		if s.Budget != nil {
-			s.Budget.Release(size)
-		}
-		return nil, err
-	}
-	slab, err := s.register(buf, size, access)
-	if err != nil {
-		return nil, errors.Join(err, Unmap(buf))
-	}
-	slab.mapped = true
-	return slab, nil
 }
 
 // register owns the charge, and returns it on failure.
