@@ -39,7 +39,7 @@ func demo(addr string, out io.Writer) error {
 	if err != nil {
 		return err
 	}
-	steady, err := measure(conn, pings, 64, func() {})
+	steady, err := measure(conn, pings, 64, nil)
 	if err != nil {
 		return err
 	}
@@ -54,18 +54,16 @@ func demo(addr string, out io.Writer) error {
 	return nil
 }
 
-// measure echoes n blocks of random bytes, calls meanwhile while each is on its way, and returns
-// the median round trip.
-func measure(conn io.ReadWriter, n, size int, meanwhile func()) (time.Duration, error) {
+// measure echoes n blocks of random bytes, and returns the median round trip.
+func measure(conn io.ReadWriter, n, size int, midway func()) (time.Duration, error) {
 	random := rand.NewChaCha8([32]byte{})
 	sent, got, times := make([]byte, size), make([]byte, size), make([]time.Duration, n)
 	for i := range times {
 		_, _ = random.Read(sent)
 		began := time.Now()
-		if _, err := conn.Write(sent); err != nil {
+		if err := send(conn, sent, midway); err != nil {
 			return 0, err
 		}
-		meanwhile()
 		if _, err := io.ReadFull(conn, got); err != nil {
 			return 0, err
 		}
@@ -76,4 +74,17 @@ func measure(conn io.ReadWriter, n, size int, meanwhile func()) (time.Duration, 
 	}
 	slices.Sort(times)
 	return times[n/2].Round(100 * time.Nanosecond), nil
+}
+
+// send writes block, and calls midway, if there is one, when half of it is on its way.
+func send(w io.Writer, block []byte, midway func()) error {
+	if midway != nil {
+		if _, err := w.Write(block[:len(block)/2]); err != nil {
+			return err
+		}
+		midway()
+		block = block[len(block)/2:]
+	}
+	_, err := w.Write(block)
+	return err
 }

@@ -75,12 +75,12 @@ func rpcDemo(addr string, out io.Writer) error {
 	defer c.Close()
 
 	victim.Store(c)
-	broken, err := measure(&echoer{client: c}, rounds, roundSize, func() {})
+	broken, err := measure(&echoer{client: c}, rounds, roundSize, nil)
 	if err != nil {
 		return err
 	}
 	victim.Store(nil)
-	steady, err := measure(&echoer{client: c}, pings, 64, func() {})
+	steady, err := measure(&echoer{client: c}, pings, 64, nil)
 	if err != nil {
 		return err
 	}
@@ -100,7 +100,7 @@ func rpcDemo(addr string, out io.Writer) error {
 
 // rpcServer echoes until ctx ends, and then finishes the calls in progress.
 func rpcServer(ctx context.Context, addr string, out io.Writer) error {
-	srv, err := listenRPC(addr, func() {})
+	srv, err := listenRPC(addr, nil)
 	if err != nil {
 		return err
 	}
