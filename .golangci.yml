@@ -111,6 +111,14 @@ linters:
             - github.com/goxprt/xprt/internal/link
             - github.com/goxprt/xprt/internal/resume
             - github.com/goxprt/xprt/transport$
+        typed:
+          list-mode: strict
+          files: ["**/transport/rpc/typed/*.go", "!$test"]
+          allow:
+            - $gostd
+            - github.com/stellar/go-xdr
+            - github.com/goxprt/xprt/codec
+            - github.com/goxprt/xprt/transport/rpc$
         programs:
           list-mode: lax
           files: ["**/bench/**", "**/cmd/**", "**/examples/**"]

@@ -55,8 +55,8 @@ type Config struct {
 	// Sharing says when a listener's links share receive buffers. The default is ShareAuto.
 	Sharing Sharing
 
-	// KeepAlive is how long the peer may be silent before it is asked to answer: 10 s by default.
-	// A negative value turns keepalives off.
+	// KeepAlive is how long the peer may be silent before it is asked to answer: 10 s by default,
+	// or half of a shorter PeerTimeout. A negative value turns keepalives off.
 	KeepAlive time.Duration
 	// PeerTimeout is how long it may be silent before the link is dropped: 20 s by default, or
 	// three times a KeepAlive that you set.

@@ -100,7 +100,7 @@ func rpcDemo(addr string, out io.Writer) error {
 
 // rpcServer echoes until ctx ends, and then finishes the calls in progress.
 func rpcServer(ctx context.Context, addr string, out io.Writer) error {
-	srv, err := listenRPC(addr, nil)
+	srv, err := listenRPC(addr, func() {})
 	if err != nil {
 		return err
 	}

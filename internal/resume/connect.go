@@ -35,7 +35,11 @@ func (d *dialer) connect(ctx context.Context, upgrade bool) (*leg, error) {
 	d.order(targets)
 
 	var failed []outcome
+	listed := slices.ContainsFunc(targets, func(t target) bool { return t.addr == d.last.addr })
 	won := d.race(ctx, targets, func(o outcome) {
+		if listed && final(o.err) && o.target.addr != d.last.addr {
+			o.err = errors.New(o.err.Error()) // a stranger's answer; ours may only be out of reach
+		}
 		// Of several failures on RDMA, one that got as far as a device says the most.
 		if !o.target.fallback && (len(failed) == 0 || !errors.Is(o.err, verbs.ErrNoDevice)) {
 			d.fallback, d.hopeless = o.err.Error(), errors.Is(o.err, verbs.ErrUnsupported)
@@ -43,7 +47,6 @@ func (d *dialer) connect(ctx context.Context, upgrade bool) (*leg, error) {
 		failed = append(failed, o)
 	})
 	if won != nil {
-		d.lookupLimit = firstLookup
 		if !won.target.fallback || d.fallback == "" {
 			d.fallback = fmt.Sprintf("RDMA did not connect within %v", headStart)
 		}

@@ -51,7 +51,7 @@ type dialer struct {
 	fallback    string // why RDMA last failed
 	hopeless    bool   // this process cannot do RDMA at all
 	hadRDMA     bool
-	lookupLimit time.Duration // 0 in the first round
+	lookupLimit time.Duration // 0 in the first dial
 
 	// Guarded by s.mu.
 	working   bool
@@ -199,10 +199,12 @@ func (d *dialer) redial() {
 	s := d.s
 	s.mu.Lock()
 	failures, cause := d.failures, d.cause
+	d.lookupLimit = firstLookup
 	if d.fruitless >= fruitlessLimit {
 		d.fruitless, d.shunLast = 0, true
 		if !d.last.fallback {
 			d.fallback = fmt.Sprintf("%v connects but carries no data: %v", d.last, cause)
+			d.hadRDMA, d.probeWait = false, probeAgain // a probe would connect, so do not hurry back
 		}
 	}
 	ctx, cancel := context.WithDeadline(d.ctx, d.lostAt.Add(s.cfg.ResumeWindow))

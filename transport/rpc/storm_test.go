@@ -106,7 +106,9 @@ func TestEachVerbsCallFails(t *testing.T) {
 	for _, d := range devices() {
 		t.Run(d.name, func(t *testing.T) {
 			hit := make(map[string]bool)
-			for n, failed := 1, "none"; failed != "" && !t.Failed(); n += scaled(1, 9) {
+			// The number of calls varies a little with timing, so one run that ends before its
+			// fault does not mean that the last call has been reached.
+			for n, spared := 1, 0; spared < scaled(30, 1) && !t.Failed(); n += scaled(1, 9) {
 				t.Run(fmt.Sprint(n), func(t *testing.T) {
 					r := newRig(t, d)
 					buf := r.buffer(20000)
@@ -118,13 +120,37 @@ func TestEachVerbsCallFails(t *testing.T) {
 					require.NoError(t, count(ctx, c, 1, 0), r.faults.Failed())
 					require.NoError(t, c.Close())
 					require.NoError(t, r.server.Close())
-					failed = r.faults.Failed()
-					hit[failed] = true
+					failed := r.faults.Failed()
+					if hit[failed] = true; failed == "" {
+						spared++
+					}
 				})
 			}
 			if !onRDMA() {
-				require.True(t, hit["PD.Register"] && hit["QP.PostSend"] && hit["MR.Close"], "%v", hit)
+				require.True(t, hit["PD.Register"] && hit["QP.PostSend"] && hit["QP.Close"], "%v", hit)
 			}
+		})
+	}
+}
+
+// The sweep reaches the last calls of a teardown only by luck, so each of those fails here by name.
+func TestEachClosingCallFails(t *testing.T) {
+	for _, name := range []string{"MR.Close", "CQ.Close", "PD.Close"} {
+		t.Run(name, func(t *testing.T) {
+			each(t, devices()[:1], func(t *testing.T, r *rig) {
+				var failed atomic.Bool
+				r.faults.SetHook(func(call verbstest.Call) error {
+					if call.Name == name && !failed.Swap(true) {
+						return verbstest.ErrInjected
+					}
+					return nil
+				})
+				c := r.start()
+				require.NoError(t, workload(r.ctx(), r, c, 10, r.buffer(20000)))
+				require.NoError(t, c.Close())
+				require.NoError(t, r.server.Close())
+				require.Eventually(t, failed.Load, time.Minute, time.Millisecond)
+			})
 		})
 	}
 }

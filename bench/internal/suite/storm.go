@@ -32,8 +32,8 @@ type Storm struct {
 	P99       time.Duration `json:"p99_ns"`
 	Max       time.Duration `json:"max_ns"`
 	Histogram []meter.Bar   `json:"histogram"`
-	// AllBack is the time from the last kill, or the path's return, until every client worked: the
-	// median of the rounds.
+	// AllBack is the time from the kill (the last, if they are spread out) or the path's return
+	// until every client worked: the median of the rounds.
 	AllBack             time.Duration `json:"all_back_ns"`
 	ReconnectsPerSecond float64       `json:"reconnects_per_second"`
 

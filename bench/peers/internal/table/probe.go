@@ -112,7 +112,7 @@ func storm(name, args string) *probe {
 		s, n := r.Storms[0], float64(r.Conns)
 		return figures{
 			allBack: micros(s.AllBack) / 1e3, backEach: micros(s.AllBack) / n,
-			memoryEach: float64(s.Recovered.Heap+s.Recovered.Registered-s.Before.Heap) / 1024 / n,
+			memoryEach: float64(s.Recovered.Heap-s.Before.Heap) / 1024 / n,
 		}
 	})
 }

@@ -85,6 +85,8 @@ func (g group) judge(r row, outcomes map[*probe]outcome) Result {
 	}
 	if len(r.peers) > 0 && result.Peers[0].Median > 0 {
 		result.Ratio = result.Ours.Median / result.Peers[0].Median
+	} else if len(r.peers) > 0 && r.metric != idleCPU { // a ratio of 0 would meet every upper bar
+		result.Errors = append(result.Errors, "the peer gave no figure")
 	}
 	result.Met = r.bar.met != nil && result.Errors == nil && r.bar.met(result.Ours.Median, result.Ratio)
 	return result

@@ -113,8 +113,8 @@ func hostGroups() []group {
 		{"mem/storm", onMem, []row{
 			versus("storm recovery, 1,000 Conns", backEach, storms[1], linear(2), storms[0]),
 			versus("storm recovery, 10,000 Conns", backEach, storms[2], linear(2), storms[1]),
-			versus("memory after a storm, 1,000 Conns", memoryEach, storms[1], linear(1.25), storms[0]),
-			versus("memory after a storm, 10,000 Conns", memoryEach, storms[2], linear(1.25), storms[1]),
+			versus("heap after a storm, 1,000 Conns", memoryEach, storms[1], linear(1.25), storms[0]),
+			versus("heap after a storm, 10,000 Conns", memoryEach, storms[2], linear(1.25), storms[1]),
 		}},
 		{"mem/spin", onMem, []row{
 			spin("round trips with GOMAXPROCS=1", ping+mem, "env", "GOMAXPROCS=1"),
@@ -154,12 +154,12 @@ func (d *device) groups(where string) []group {
 	return []group{
 		{"rdma/latency", where, []row{
 			versus("half the 64 B round trip, PollBusy", halfMedian, polling, atMost(1.25), sendLat),
-			versus("the same, as a mean", halfMean, polling, aim(ahead(halfMean)), d.rstream(64, 1, 1000, "")),
+			versus("the same, as a mean", halfMean, polling, aim(ahead(halfMean)), d.rstream(64, 1, 1000)),
 			versus("the same, default polling", halfMedian, sweep("xprt", ping+at), bar{}, sendLat),
 		}},
 		{"rdma/bulk", where, []row{
 			versus("bulk, 64 KiB writes", bandwidth, bulk, atLeast(0.9), sendBW),
-			versus("the same", bandwidth, bulk, ahead(bandwidth), d.rstream(64<<10, 200, 1, "")),
+			versus("the same", bandwidth, bulk, ahead(bandwidth), d.rstream(64<<10, 200, 1)),
 			versus("the same, memlock 8 MiB", bandwidth, sweep("xprt, memlock 8 MiB", write+"64k"+at, lowMemlock()...), bar{}, sendBW),
 			versus("cgo per 64 KiB write, both ends", cgoCalls, bulk, bar{}),
 		}},

@@ -89,9 +89,9 @@ func readPerftest(out string, size int) figures {
 }
 
 // rstream sends count transfers one way and then count back, iterations times.
-func (d *device) rstream(size, count, iterations int, options string) *probe {
-	words := strings.Fields(fmt.Sprintf("rstream -S %d -C %d -I %d %s", size, count, iterations*d.scale, options))
-	return d.pair(strings.TrimSpace("rstream "+options), words, []string{"-b", d.ip}, []string{"-s", d.ip},
+func (d *device) rstream(size, count, iterations int) *probe {
+	words := strings.Fields(fmt.Sprintf("rstream -S %d -C %d -I %d", size, count, iterations*d.scale))
+	return d.pair("rstream", words, []string{"-b", d.ip}, []string{"-s", d.ip},
 		func(out string) figures { return readRstream(out, size) })
 }
 
