@@ -2,6 +2,8 @@ package transport_test
 
 import (
 	"errors"
+	"math"
+	"net"
 	"slices"
 	"testing"
 	"time"
@@ -242,4 +244,31 @@ func TestAnotherListenerOnRDMACostsNoLink(t *testing.T) {
 	works(t, client, server)
 	assert.Zero(t, client.Stats().Reconnects)
 	assert.Zero(t, other.Stats().Conns)
+}
+
+func TestAStrangerDoesNotEndAnOutage(t *testing.T) {
+	r := newRig(t, onTCP)
+	r.listen()
+	stranger, err := transport.Listen(r.addr, &r.newHost().cfg)
+	require.NoError(t, err)
+	defer stranger.Close()
+	var down atomic.Bool
+	through := relay(r.ln.Addr(), func() plan { return plan{quota: [2]int64{math.MaxInt64, math.MaxInt64}} }, nil)
+	path := servePlain(t, func(c net.Conn) {
+		if down.Load() {
+			c.Close()
+			return
+		}
+		through(c)
+	})
+	r.url, r.client.cfg.Alternates = path.url(), []string{stranger.URL()}
+	client, server := r.pair()
+
+	down.Store(true)
+	before := client.Stats().DialAttempts
+	client.Reconnect()
+	eventually(t, "the dialer is in its second round", func() bool { return client.Stats().DialAttempts > before+2 })
+	down.Store(false)
+	works(t, client, server)
+	assert.Zero(t, stranger.Stats().Conns)
 }
