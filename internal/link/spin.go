@@ -23,7 +23,7 @@ const (
 const (
 	lapTime      = 1500 * time.Nanosecond
 	adaptiveLaps = 40
-	busyLaps     = 256 // PollBusy expects a core of its own, and yields only this often
+	busyYield    = 500 * time.Microsecond // PollBusy expects a core of its own, and yields only this often
 	busySpin     = 20 * time.Millisecond
 	// A lap that takes crowdedLap has lost the core to a thread with long work.
 	crowdedLap = time.Millisecond
@@ -86,11 +86,14 @@ func (p *poller) spinBriefly(s *Signal) (paid, crowded bool) {
 }
 
 func (p *poller) spinBusily(s *Signal) {
-	for laps, limit := 1, now()+busySpin; ; laps++ {
-		if end, set := p.lap(s); set || end > limit {
+	began := now()
+	for yielded := began; ; {
+		end, set := p.lap(s)
+		if set || end-began > busySpin {
 			return
 		}
-		if laps%busyLaps == 0 || p.dom.procs < 2 || woken.Load() > 0 {
+		if end-yielded > busyYield || p.dom.procs < 2 || woken.Load() > 0 {
+			yielded = end
 			runtime.Gosched()
 			yieldCore()
 		}
