@@ -29,6 +29,8 @@ const (
 	crowdedLap = time.Millisecond
 	// maxPenalty is the most waits between two spins, where spinning keeps failing.
 	maxPenalty = 1023
+	// crowdPenalty is how many waits in a row must find no other waiter ready before the next spin.
+	crowdPenalty = 64
 )
 
 // woken counts the waiters of the process that have been notified and do not run yet. While there
@@ -53,9 +55,7 @@ func (p *poller) glance(s *Signal) bool {
 // spin polls until s is set, for a short time. The caller must then leave or attend.
 func (p *poller) spin(s *Signal) bool {
 	mode := p.dom.set.cfg.Polling
-	if mode == PollEvents ||
-		mode == PollAdaptive && (p.dom.procs < 2 || woken.Load() > 0 || p.skip.Load() > 0 && p.skip.Dec() >= 0) ||
-		p.spinning.Load() || p.spinning.Swap(true) {
+	if mode == PollEvents || mode == PollAdaptive && !p.worthSpinning() || p.spinning.Load() || p.spinning.Swap(true) {
 		return false
 	}
 	if mode == PollBusy {
@@ -70,6 +70,23 @@ func (p *poller) spin(s *Signal) bool {
 	}
 	p.spinning.Store(false)
 	return s.set()
+}
+
+// worthSpinning keeps a crowd from spinning in the short gaps when none of it is ready to run.
+func (p *poller) worthSpinning() bool {
+	skip := p.skip.Load()
+	switch {
+	case p.dom.procs < 2:
+	case woken.Load() > 0:
+		if skip < crowdPenalty {
+			p.skip.Store(crowdPenalty)
+		}
+	case skip > 0:
+		p.skip.Dec()
+	default:
+		return true
+	}
+	return false
 }
 
 func (p *poller) spinBriefly(s *Signal) (paid, crowded bool) {
