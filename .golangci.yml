@@ -117,6 +117,7 @@ linters:
           allow:
             - $gostd
             - github.com/stellar/go-xdr
+            - github.com/valyala/bytebufferpool
             - github.com/goxprt/xprt/codec
             - github.com/goxprt/xprt/transport/rpc$
         programs:
