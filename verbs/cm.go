@@ -47,13 +47,16 @@ type ListenOptions struct {
 	Backlog int
 	// Timeout limits how long a peer may take to state its request.
 	Timeout time.Duration
+	// BesideTCP says that the caller serves TCP on the same address and port. If that would clash,
+	// Listen takes nothing, and fails with an error that matches ErrNeedsOwnPort.
+	BesideTCP bool
 }
 
 // A Listener takes connection requests.
 type Listener interface {
 	// Next waits for a request. The caller owns the endpoint, and accepts or rejects it. An error
 	// is final: it matches ErrClosed, or ErrDeviceGone if the caller should close the listener and
-	// listen again.
+	// listen again, because the device is gone or the address has left it.
 	Next() (Endpoint, ConnParams, error)
 	// Addr returns the bound address: a *net.TCPAddr, unless addresses are names.
 	Addr() net.Addr

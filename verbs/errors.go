@@ -11,6 +11,9 @@ var (
 	ErrNoDevice = errors.New("no RDMA device")
 	// ErrDeviceGone means that the device was removed or has failed.
 	ErrDeviceGone = errors.New("the RDMA device is gone")
+	// ErrNeedsOwnPort means that the device takes its ports from TCP's, as iWARP does, and so
+	// cannot listen beside a TCP listener.
+	ErrNeedsOwnPort = errors.New("iWARP cannot share a port with TCP")
 	// ErrOverrun means that a completion queue overflowed.
 	ErrOverrun = errors.New("completion queue overrun")
 	// ErrQueueFull means that a work request found no room in its queue.

@@ -40,6 +40,11 @@ type DeviceAttr struct {
 	Windows bool
 	// LastWQE says that the device is known to raise EventLastWQE. Others may raise it too.
 	LastWQE bool
+	// NoLateFlush says that work posted in the error state may never complete, and that no
+	// [Drainer] helps. Closing the queue pair is then the only way to get that work back.
+	NoLateFlush bool
+	// PinnedQueues says that the rings of queue pairs, SRQs and CQs count against RLIMIT_MEMLOCK.
+	PinnedQueues bool
 }
 
 // A PD is a protection domain: the keys of its regions are valid on its queue pairs alone.
@@ -134,7 +139,8 @@ type QP interface {
 	PostRecv(wrs []RecvWR) (int, error)
 	// SetError moves the QP to the error state, where it may be already. Queued work requests,
 	// unsignalled ones too, then complete with StatusFlushed. What is posted afterwards may be
-	// flushed, refused, or stranded until a [Drainer] runs. The peer is not told.
+	// flushed, refused, or stranded: until a [Drainer] runs, or for good where
+	// [DeviceAttr].NoLateFlush is set. The peer need not be told.
 	SetError() error
 	// Close destroys the QP: once it returns nil, the device touches none of its buffers and
 	// OnEvent is not called again. Its unpolled completions either stay in the CQ or vanish, and
