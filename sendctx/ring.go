@@ -34,6 +34,9 @@ type Completer interface {
 // One consumer at a time calls Complete. A queue completes in order, so a completion retires every
 // context up to its own, and most sends need none. The device owns the contexts from tail up to
 // posted; those from there to head are being built, or were refused.
+//
+// A Read, and a request with a Completer, is retired only by its own completion, and holds up the
+// contexts behind it. Some devices report a Send while an earlier Read is still being filled.
 type Ring struct {
 	gate  epoch.Gate
 	cells []byte // a small buffer for each context, so that a link can always speak
@@ -54,6 +57,8 @@ type Ring struct {
 	lent    bool // the batch holds a borrowed buffer
 	refused bool // a post failed; what follows it must not be sent
 
+	reached uint64 // the consumer's: just past the latest context that has completed
+
 	posted   atomic.Uint64
 	awaited  atomic.Uint64 // just past the last signalled context posted
 	tail     atomic.Uint64
@@ -62,9 +67,20 @@ type Ring struct {
 }
 
 type slot struct {
-	buf  *buffer
-	done Completer
+	buf     *buffer
+	done    Completer
+	outcome outcome
 }
+
+// An outcome is what is known of a context's work request.
+type outcome uint8
+
+const (
+	implied outcome = iota // a later completion speaks for it
+	awaited                // its own completion has not come
+	succeeded
+	failed
+)
 
 // New makes a ring of depth contexts that divide mem, registered under lkey, between them. The
 // caller frees mem after the ring's last QP. Larger sends borrow from bulk, which may be nil.
@@ -75,7 +91,7 @@ func New(mem []byte, lkey uint32, depth int, bulk *Buffers) *Ring {
 // Open starts an epoch on qp.
 func (r *Ring) Open(qp verbs.QP, epoch uint32) {
 	r.qp, r.epoch, r.inline = qp, epoch, qp.MaxInline()
-	r.head, r.quiet, r.refused = 0, 0, false
+	r.head, r.quiet, r.refused, r.reached = 0, 0, false, 0
 	r.posted.Store(0)
 	r.awaited.Store(0)
 	r.tail.Store(0)
@@ -138,16 +154,21 @@ func (r *Ring) Send(n int, done Completer) {
 }
 
 // Add adds a work request on the caller's own memory; there must be Room. With a Completer it is
-// signalled. Without one, its memory is free once a later request's Completer has run.
+// signalled, as is any Read. Without one, its memory is free once a later request's Completer has run.
 func (r *Ring) Add(wr verbs.SendWR, done Completer) {
 	if r.Room() == 0 {
 		panic("sendctx: Add to a full ring")
 	}
 	wr.ID = epoch.ID(epoch.Send, r.epoch, r.head)
-	r.slots[r.head%uint64(len(r.slots))].done = done
+	own := done != nil || wr.Op == verbs.OpRead
+	if own {
+		s := &r.slots[r.head%uint64(len(r.slots))]
+		s.done, s.outcome = done, awaited
+	}
 	r.head++
+	r.quiet++
 	// A queue full of unsignalled requests would never free a slot.
-	if r.quiet++; done != nil || r.quiet >= len(r.slots)/2 {
+	if own || r.quiet >= len(r.slots)/2 {
 		wr.Flags |= verbs.SendSignaled
 		r.quiet = 0
 	}
@@ -186,40 +207,55 @@ func (r *Ring) End() error {
 
 // Complete handles a completion of the current epoch. The caller deals with a failed status.
 func (r *Ring) Complete(wc *verbs.WC) error {
-	var result error
-	if wc.Status != verbs.StatusOK {
-		result = ErrFlushed
-	}
 	kind, _, n := epoch.Split(wc.ID)
 	if kind == epoch.SendSentinel {
-		r.retire(r.posted.Load(), ErrFlushed)
+		r.retire(r.posted.Load(), true)
 		r.sentinel.Store(false)
 		return nil
 	}
 	tail := r.tail.Load()
-	end := tail + (n-tail)&epoch.SlotMask + 1
-	if end > r.posted.Load() {
+	n = tail + (n-tail)&epoch.SlotMask
+	if n >= r.posted.Load() {
 		return errLedger
 	}
-	r.retire(end, result)
+	s := &r.slots[n%uint64(len(r.slots))]
+	s.outcome = succeeded
+	if wc.Status != verbs.StatusOK {
+		s.outcome = failed
+	}
+	r.reached = max(r.reached, n+1)
+	r.retire(r.reached, false)
 	return nil
 }
 
-func (r *Ring) retire(end uint64, result error) {
-	for n := r.tail.Load(); n < end; n++ {
+// retire frees the contexts before end. Unless the queue is over, so that no completion can follow,
+// it stops at one that awaits its own.
+func (r *Ring) retire(end uint64, over bool) {
+	n := r.tail.Load()
+	for ; n < end; n++ {
 		s := &r.slots[n%uint64(len(r.slots))]
+		if s.outcome == awaited && !over {
+			break
+		}
 		if s.buf != nil {
 			r.bulk.put(s.buf)
 			r.held.Dec()
-			s.buf = nil
 		}
-		if done := s.done; done != nil {
-			s.done = nil
+		done, outcome := s.done, s.outcome
+		*s = slot{}
+		if done != nil {
 			r.tail.Store(n + 1) // the Completer may want the room
-			done.Completed(result)
+			done.Completed(outcome.err())
 		}
 	}
-	r.tail.Store(end)
+	r.tail.Store(n)
+}
+
+func (o outcome) err() error {
+	if o == succeeded {
+		return nil
+	}
+	return ErrFlushed
 }
 
 // Stop refuses new batches and waits for one in progress. It fails only if ctx ends first; then it
@@ -251,7 +287,7 @@ func (r *Ring) Pending() (contexts int, sentinel bool) {
 
 // Reclaim retires every context that is left. The QP must be destroyed.
 func (r *Ring) Reclaim() {
-	r.retire(r.head, ErrFlushed)
+	r.retire(r.head, true)
 	clear(r.wrs[:cap(r.wrs)]) // they point into callers' memory
 	r.qp = nil
 }

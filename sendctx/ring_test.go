@@ -260,3 +260,33 @@ func TestSendDoesNotAllocate(t *testing.T) {
 		_ = r.Complete(&wc)
 	}))
 }
+
+func TestOnlyItsOwnCompletionEndsARead(t *testing.T) {
+	for _, status := range []verbs.Status{verbs.StatusOK, verbs.StatusFlushed} {
+		r, q := openRing(16, nil)
+		var read, send results
+		require.True(t, r.Begin(1))
+		r.Add(verbs.SendWR{Op: verbs.OpRead}, nil)
+		r.Add(verbs.SendWR{Op: verbs.OpRead}, &read)
+		r.Send(len(r.Stage(1)), &send)
+		require.NoError(t, r.End())
+		require.True(t, signaled(q.wrs[0]))
+
+		for _, overtaker := range []int{2, 1} {
+			require.Empty(t, read, "data was announced before it had arrived")
+			wc := verbs.WC{ID: q.wrs[overtaker].ID}
+			if overtaker == 1 {
+				wc.Status = status
+			}
+			require.NoError(t, r.Complete(&wc))
+		}
+		require.Empty(t, read, "data was announced before it had arrived")
+		requirePending(t, r, 3, false)
+
+		require.NoError(t, r.Complete(&verbs.WC{ID: q.wrs[0].ID}))
+		require.Len(t, read, 1)
+		require.Equal(t, status == verbs.StatusOK, read[0] == nil)
+		require.Equal(t, results{nil}, send)
+		requirePending(t, r, 0, false)
+	}
+}
