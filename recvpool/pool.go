@@ -131,11 +131,14 @@ func (p *Pool) Posted() int {
 	return max(0, int(int64(posted-p.completed.Load())))
 }
 
-// Drain stops refills, waits for one in progress, and then posts the sentinel, which is therefore
-// the last work request on the queue. Call it before moving the QP to the error state, and not
-// from deliver. It fails only if ctx ends first; then it may be called again.
+// Stop ends refills and waits for one in progress. Do not call it from deliver. It fails only if ctx
+// ends first; then it may be called again.
+func (p *Pool) Stop(ctx context.Context) error { return p.gate.Close(ctx) }
+
+// Drain does Stop and then posts the sentinel, which is therefore the last work request on the
+// queue. Call it before moving the QP to the error state.
 func (p *Pool) Drain(ctx context.Context) error {
-	if err := p.gate.Close(ctx); err != nil {
+	if err := p.Stop(ctx); err != nil {
 		return err
 	}
 	p.sentinel.Store(true)

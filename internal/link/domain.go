@@ -29,7 +29,7 @@ type Domain struct {
 	holds         atomic.Int32
 	epochs        atomic.Uint32 // unique across kits, since QP numbers are reused across them
 	draining      atomic.Int32
-	raisesLastWQE atomic.Bool
+	raisedLastWQE atomic.Bool
 	err           atomic.Error // why the domain takes no more links
 	dead          atomic.Bool  // and why nothing more will complete
 
@@ -76,7 +76,6 @@ func newDomain(s *Set, dev verbs.Device) (*Domain, error) {
 		d.Budget = mem.Process
 	}
 	d.holds.Store(1)
-	d.raisesLastWQE.Store(attr.LastWQE)
 	d.bulk.init(d)
 	go d.keep()
 	return d, nil

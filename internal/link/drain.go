@@ -16,7 +16,10 @@ const (
 	// sentinelGrace is the wait for a sentinel when the ledgers are empty. Some devices accept a
 	// late post and never flush it.
 	sentinelGrace = 100 * time.Millisecond
-	// lastWQEGrace is the wait for Last WQE Reached on a device that has never raised it.
+	// ledgerGrace is the wait for outstanding work on a device that may never flush it.
+	ledgerGrace = 2 * time.Millisecond
+	// lastWQEGrace is the wait for Last WQE Reached on a device that has never raised it. One that
+	// has, but does not promise to, gets sentinelGrace.
 	lastWQEGrace = 2 * time.Millisecond
 	// quarantineRetry is the pause between attempts to destroy a QP that would not go.
 	quarantineRetry = time.Second
@@ -85,8 +88,11 @@ func (l *Link) seal(ctx context.Context) error {
 		return err
 	}
 	l.Want(false)
-	if l.member != nil {
+	switch {
+	case l.member != nil:
 		return nil // an SRQ's receives are not flushed, so a sentinel would never complete
+	case l.dom.Attr.NoLateFlush: // nor would one on a QP that has failed already
+		return l.kit.pool.Stop(ctx)
 	}
 	return l.kit.pool.Drain(ctx)
 }
@@ -96,7 +102,9 @@ func (l *Link) flush(ctx context.Context) error {
 	// Either call may fail on a QP that has failed by itself; the ledgers tell if it mattered.
 	stopped := l.qp.SetError() == nil
 	_ = l.ep.Disconnect()
-	_ = l.kit.ring.Drain(ctx) // its gate is closed, so it does not wait
+	if !l.dom.Attr.NoLateFlush {
+		_ = l.kit.ring.Drain(ctx) // its gate is closed, so it does not wait
+	}
 	l.runHook()
 
 	var emptied time.Time
@@ -153,12 +161,22 @@ func (l *Link) pending() (work bool, grace time.Duration) {
 	if l.member == nil {
 		receives, recvSentinel = l.kit.pool.Pending()
 	} else if !l.lastWQE.Load() {
-		work, grace = l.dom.raisesLastWQE.Load(), lastWQEGrace
+		work, grace = l.dom.Attr.LastWQE, lastWQEGrace
+		if l.dom.raisedLastWQE.Load() {
+			grace = sentinelGrace
+		}
+	}
+	switch {
+	case sends == 0 && receives == 0:
+	case l.dom.Attr.NoLateFlush: // a post that raced the failure comes back only with the QP's end
+		grace = max(grace, ledgerGrace)
+	default:
+		work = true
 	}
 	if sendSentinel || recvSentinel {
 		grace = sentinelGrace
 	}
-	return work || sends > 0 || receives > 0, grace
+	return work, grace
 }
 
 // CloseHard closes a verbs object, giving a device that is briefly busy two more chances.

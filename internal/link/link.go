@@ -164,19 +164,19 @@ func (l *Link) connected(err error) error {
 func (l *Link) Fail(cause error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.cause != nil {
-		if l.cause == errQPFailed { //nolint:errorlint // identity: the one cause that says nothing
-			l.cause = cause
-		}
-		return
+	first := l.cause == nil
+	if first || errors.Is(l.cause, errQPFailed) { // that cause says nothing, so any other replaces it
+		l.cause = cause
 	}
-	l.cause = cause
-	l.failed.Store(true)
-	if l.abort != nil {
+	// On iWARP a rejection fails the QP first. Connect goes on, to learn the reason.
+	if l.abort != nil && !errors.Is(cause, errQPFailed) {
 		l.abort()
 	}
-	l.dom.draining.Inc()
-	go l.teardown()
+	if first {
+		l.failed.Store(true)
+		l.dom.draining.Inc()
+		go l.teardown()
+	}
 }
 
 // Err returns why the link failed, or nil.
@@ -192,7 +192,7 @@ func (l *Link) Done() <-chan struct{} { return l.done }
 func (l *Link) event(e verbs.Event) {
 	switch e {
 	case verbs.EventLastWQE:
-		l.dom.raisesLastWQE.Store(true)
+		l.dom.raisedLastWQE.Store(true)
 		l.lastWQE.Store(true)
 		l.hint()
 		l.Fail(errQPFailed)
