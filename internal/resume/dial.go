@@ -148,13 +148,15 @@ func (d *dialer) work() {
 	defer d.s.unref()
 	for {
 		d.s.mu.Lock()
-		g := d.s.leg
+		g, ended := d.s.leg, d.s.ended
 		ctx, cancel := context.WithCancel(d.ctx)
 		d.stopProbe = cancel
 		d.s.mu.Unlock()
-		if g == nil {
+		switch {
+		case ended: // since this goroutine was started; the link was not lost
+		case g == nil:
 			d.redial()
-		} else if g.target.fallback {
+		case g.target.fallback:
 			d.upgrade(ctx)
 		}
 		cancel()

@@ -20,9 +20,10 @@ import (
 const (
 	// portTries is how many ports are picked in search of one that is free on both providers.
 	portTries = 32
-	// A provider that cannot listen is tried again at doubling intervals between these.
-	rebindFirst = 100 * time.Millisecond
-	rebindLast  = 4 * time.Second
+	// A provider that cannot listen is tried again at doubling intervals between these, so an
+	// address that moves to another device is served there within a second.
+	rebindFirst = 25 * time.Millisecond
+	rebindLast  = 500 * time.Millisecond
 )
 
 // A Server listens on one address, on each provider that serves it, and keeps the sessions that it
@@ -93,10 +94,11 @@ type binding struct {
 	optional bool // RDMA behind a plain address
 }
 
-func (srv *Server) listen(t target) (verbs.Listener, error) {
+func (srv *Server) listen(b binding) (verbs.Listener, error) {
 	// The provider's backlog is a second line: admit refuses first, and can say why.
-	return t.provider.Listen(t.addr, verbs.ListenOptions{
+	return b.target.provider.Listen(b.target.addr, verbs.ListenOptions{
 		Path: srv.cfg.path(), Backlog: max(srv.cfg.MaxHandshakes, 128), Timeout: srv.cfg.HandshakeTimeout,
+		BesideTCP: b.optional,
 	})
 }
 
@@ -114,7 +116,7 @@ func (srv *Server) bind(a address) ([]binding, error) {
 		main.addr = net.JoinHostPort(host, strconv.Itoa(int(port)))
 	}
 	for try := 1; ; try++ {
-		ln, err := srv.listen(main)
+		ln, err := srv.listen(binding{target: main})
 		if err != nil {
 			return nil, err
 		}
@@ -127,7 +129,7 @@ func (srv *Server) bind(a address) ([]binding, error) {
 			return []binding{first}, nil
 		}
 		second := binding{target: target{provider: a.providers[0], addr: first.target.addr}, optional: true}
-		second.listener, err = srv.listen(second.target)
+		second.listener, err = srv.listen(second)
 		if errors.Is(err, syscall.EADDRINUSE) {
 			if err = errors.Join(err, ln.Close()); port == 0 && try < portTries {
 				continue
@@ -152,7 +154,7 @@ func (srv *Server) serve(b binding) {
 				return
 			}
 			pause = min(2*pause, rebindLast)
-			if ln, err := srv.listen(b.target); err == nil {
+			if ln, err := srv.listen(b); err == nil {
 				b.listener, pause = ln, rebindFirst
 				srv.noteBinding(b, nil)
 			}
