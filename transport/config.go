@@ -130,7 +130,7 @@ func service(cfg *resume.Config) resume.Service {
 
 // Capacity returns how many Conns this process could dial over RDMA with cfg under its limit on
 // locked memory, or -1 if it has none, and the bytes that each pins. Accepted Conns need no more.
-// A device's own queues may count against the limit too.
+// The rings of the device's queues are counted, at the size that mlx5 gives them.
 func Capacity(cfg *Config) (conns int, pinned int64, err error) {
 	r, err := cfg.resolved()
 	if err != nil {

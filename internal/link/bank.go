@@ -11,7 +11,7 @@ import (
 
 const (
 	firstPollers  = 4    // CQs that a bank starts with, processors permitting
-	firstRoom     = 1024 // entries for links in each of them
+	firstRoom     = 1023 // entries for links in each of them; a ring has one more, rounded up to a power of two
 	sharedPollers = 16   // the most CQs on one SRQ
 	sharedLot     = 96   // buffers added to an SRQ at a time
 )
@@ -24,6 +24,7 @@ type bank struct {
 	pollers []*poller // appended to under both alloc and mu
 
 	srq      verbs.SRQ
+	charge   ringCharge
 	pool     *recvpool.Shared
 	capacity int         // of the SRQ
 	slabs    []*mem.Slab // guarded by alloc
@@ -112,16 +113,21 @@ func (d *Domain) joinShared(role Role) (*bank, *recvpool.Member, error) {
 }
 
 func (d *Domain) addBank() error {
-	capacity := 8192
+	capacity := 8191
 	if d.lean {
-		capacity = 1024
+		capacity = 1023
 	}
 	capacity = min(max(capacity, 4*d.banks[len(d.banks)-1].capacity), d.sharedCapacity())
+	charge, err := d.chargeRing(srqRing(capacity))
+	if err != nil {
+		return err
+	}
 	srq, err := d.PD.CreateSRQ(capacity)
 	if err != nil {
+		charge.release()
 		return fmt.Errorf("create a shared receive queue on %s: %w", d.Attr.Name, err)
 	}
-	b := &bank{srq: srq, capacity: capacity}
+	b := &bank{srq: srq, charge: charge, capacity: capacity}
 	b.pool = recvpool.NewShared(srq, capacity, min(d.shape.RecvSize, sharedSize), b.maxPollers())
 	d.mu.Lock()
 	d.banks = append(d.banks, b)
@@ -172,5 +178,6 @@ func (b *bank) close() {
 	}
 	if b.srq == nil || CloseHard(b.srq) == nil {
 		closeSlabs(b.slabs)
+		b.charge.release()
 	}
 }

@@ -1,6 +1,7 @@
 package link
 
 import (
+	"runtime"
 	"time"
 
 	"github.com/goxprt/xprt/internal/mem"
@@ -13,7 +14,7 @@ import (
 const MinCredits = 3
 
 const (
-	// maxInline is what most devices take inline without making every work request larger.
+	// maxInline is the most that is sent inline. It makes every slot of a send queue larger.
 	maxInline = 220
 	// leanLimit is the pinned-memory budget below which links use Config.Lean.
 	leanLimit = 256 << 20
@@ -101,6 +102,8 @@ func (s Shape) entries(shared bool) int {
 	return s.SendDepth + 1 + s.RecvDepth + 1
 }
 
+func (s Shape) inline() int { return min(s.CellSize, maxInline) }
+
 // bytes returns the size of the link's own registration.
 func (s Shape) bytes(shared bool) int {
 	if shared {
@@ -109,10 +112,12 @@ func (s Shape) bytes(shared bool) int {
 	return s.SendDepth*s.CellSize + recvpool.Size(s.RecvDepth, s.RecvSize)
 }
 
-// Pinned returns the memory that dialed links pin on a device that pins any: the most that they
-// share, and what each adds.
+// Pinned returns the memory that dialed links pin on a device that pins its rings too: the most that
+// the first few dozen share, and what each adds.
 func (c *Config) Pinned() (common, each int64) {
 	attr := verbs.DeviceAttr{Pinned: true, MaxQPWR: 1 << 15, MaxCQE: 1 << 16}
 	s := c.shape(attr)
-	return int64(bulkLots(lean(attr))) * mem.Pages(bulkLot*s.BulkSize), mem.Pages(s.bytes(false))
+	bulk := int64(bulkLots(lean(attr))) * mem.Pages(bulkLot*s.BulkSize)
+	cqs := int64(min(runtime.GOMAXPROCS(0), firstPollers)) * mem.Pages(cqRing(max(firstRoom, s.entries(false))))
+	return bulk + cqs, mem.Pages(s.bytes(false)) + mem.Pages(s.qpRings(false))
 }

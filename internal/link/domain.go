@@ -203,7 +203,7 @@ func (d *Domain) close() {
 	}
 	for _, stock := range d.kits {
 		for _, k := range stock.free {
-			_ = CloseHard(k.slab)
+			k.close()
 		}
 	}
 	closeSlabs(d.bulk.slabs)

@@ -20,6 +20,13 @@ type kit struct {
 	shape Shape
 	ring  *sendctx.Ring
 	pool  *recvpool.Pool // nil in a kit for links on an SRQ
+	// charge covers the rings of whichever QP uses the kit, so that a reconnect needs no budget.
+	charge ringCharge
+}
+
+func (k *kit) close() {
+	_ = CloseHard(k.slab)
+	k.charge.release()
 }
 
 type kitStock struct {
@@ -145,12 +152,18 @@ func (d *Domain) newKit(shared bool) (*kit, error) {
 	if err := d.bulk.prime(); err != nil {
 		return nil, err
 	}
-	slab, err := d.New(s.bytes(shared), verbs.AccessLocalWrite)
+	charge, err := d.chargeRing(s.qpRings(shared))
 	if err != nil {
 		return nil, err
 	}
+	slab, err := d.New(s.bytes(shared), verbs.AccessLocalWrite)
+	if err != nil {
+		charge.release()
+		return nil, err
+	}
 	cells := s.SendDepth * s.CellSize
-	k := &kit{slab: slab, shape: s, ring: sendctx.New(slab.Bytes()[:cells], slab.LKey(), s.SendDepth, d.bulk.buffers)}
+	k := &kit{slab: slab, shape: s, charge: charge}
+	k.ring = sendctx.New(slab.Bytes()[:cells], slab.LKey(), s.SendDepth, d.bulk.buffers)
 	if !shared {
 		k.pool = recvpool.New(slab.Bytes()[cells:], slab.LKey(), s.RecvDepth, s.RecvSize, s.RecvBatch)
 	}
@@ -200,6 +213,6 @@ func (d *Domain) trimKits() {
 	}
 	d.mu.Unlock()
 	for _, k := range surplus {
-		_ = CloseHard(k.slab)
+		k.close()
 	}
 }

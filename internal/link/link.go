@@ -97,7 +97,7 @@ func (l *Link) start() error {
 		CQ: l.poller.cq, OnEvent: l.event,
 		SendDepth: shape.SendDepth + 1, // room for the sentinels, even when the queues are full
 		RecvDepth: shape.RecvDepth + 1,
-		MaxInline: min(shape.CellSize, maxInline),
+		MaxInline: shape.inline(),
 	}
 	if l.member != nil {
 		cfg.SRQ, cfg.RecvDepth = l.poller.bank.srq, 0

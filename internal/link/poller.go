@@ -20,12 +20,13 @@ const pollBatch = 32
 // completion depends on a user's call. The lease spares a goroutine that will soon poll again the
 // cost of notifications, and is used only while nobody else waits.
 type poller struct {
-	dom  *Domain
-	bank *bank
-	cq   verbs.CQ
-	size int
-	room int           // entries not promised to a link; guarded by dom.mu
-	exit chan struct{} // closed when the background goroutine ends
+	dom    *Domain
+	bank   *bank
+	cq     verbs.CQ
+	charge ringCharge
+	size   int
+	room   int           // entries not promised to a link; guarded by dom.mu
+	exit   chan struct{} // closed when the background goroutine ends
 
 	token   sync.Mutex
 	closed  bool
@@ -47,12 +48,17 @@ type poller struct {
 }
 
 func newPoller(d *Domain, b *bank, size int) (*poller, error) {
+	charge, err := d.chargeRing(cqRing(size))
+	if err != nil {
+		return nil, err
+	}
 	cq, err := d.device.CreateCQ(size)
 	if err != nil {
+		charge.release()
 		return nil, fmt.Errorf("create a completion queue on %s: %w", d.Attr.Name, err)
 	}
 	p := &poller{
-		dom: d, bank: b, cq: cq, size: size, room: size - b.capacity,
+		dom: d, bank: b, cq: cq, charge: charge, size: size, room: size - b.capacity,
 		exit: make(chan struct{}), links: make(map[uint32]*Link),
 	}
 	p.lease = time.AfterFunc(time.Hour, p.renew)
@@ -149,6 +155,7 @@ func (p *poller) close() error {
 	if err := CloseHard(p.cq); err != nil {
 		return err
 	}
+	p.charge.release()
 	<-p.exit
 	return nil
 }
