@@ -38,6 +38,8 @@ func newDevice(fabric string, p Personality, polled bool) *device {
 		Pinned:       p.Pinned,
 		Windows:      !p.NoWindows,
 		LastWQE:      !p.NoLastWQE && !p.NoSRQ,
+		NoLateFlush:  p.LatePosts == LateLost,
+		PinnedQueues: p.PinnedQueues,
 	}
 	if p.Name != "" {
 		d.attr.Name += "-" + p.Name
@@ -51,6 +53,14 @@ func newDevice(fabric string, p Personality, polled bool) *device {
 func (d *device) Attr() verbs.DeviceAttr { return d.attr }
 
 func (d *device) AllocPD() (verbs.PD, error) { return &pd{dev: d}, nil }
+
+// checkListen refuses the options that the device cannot honour.
+func (d *device) checkListen(addr string, opt verbs.ListenOptions) error {
+	if opt.BesideTCP && d.traits.OwnPort {
+		return fmt.Errorf("soft: listen on %q: %w", addr, verbs.ErrNeedsOwnPort)
+	}
+	return nil
+}
 
 func (d *device) allocQPNum() (uint32, error) {
 	d.mu.Lock()

@@ -2,9 +2,11 @@ package soft
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"net"
 	"sync"
+	"time"
 
 	"github.com/goxprt/xprt/verbs"
 )
@@ -12,6 +14,7 @@ import (
 const (
 	endpointName   = "endpoint"
 	defaultBacklog = 16384
+	rejectLag      = 5 * time.Millisecond // from the flush to the rejection, with FlushBeforeReject
 )
 
 var errAbandoned = fmt.Errorf("soft: the endpoint was disconnected: %w", verbs.ErrClosed)
@@ -181,12 +184,21 @@ func (d *device) privateData(data []byte, maxData int) []byte {
 	return own
 }
 
-// rejection is a dialer's error for a rejection. Only stated data is padded.
-func (d *device) rejection(data []byte) error {
+// rejection is how a Connect ends when it is rejected. Only stated data is padded.
+func (e *endpoint) rejection(ctx context.Context, data []byte) error {
+	if e.dev.traits.FlushBeforeReject {
+		e.qp.fail()
+		e.qp.settle()
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-time.After(rejectLag):
+		}
+	}
 	if len(data) == 0 {
 		return &verbs.RejectError{}
 	}
-	return &verbs.RejectError{Data: d.privateData(data, verbs.MaxRejectData)}
+	return &verbs.RejectError{Data: e.dev.privateData(data, verbs.MaxRejectData)}
 }
 
 type request struct {

@@ -35,6 +35,9 @@ func (p *memProvider) unique(prefix string) string {
 
 // Listen picks a free name if addr is empty or ends in ":0".
 func (p *memProvider) Listen(addr string, opt verbs.ListenOptions) (verbs.Listener, error) {
+	if err := p.dev.checkListen(addr, opt); err != nil {
+		return nil, err
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if prefix, pick := strings.CutSuffix(addr, ":0"); pick || addr == "" {
@@ -136,7 +139,7 @@ func (e *memEndpoint) request(ctx context.Context, p verbs.ConnParams, abandoned
 	case l == nil:
 		return syscall.ECONNREFUSED
 	case !l.reserve():
-		return e.dev.rejection(nil)
+		return e.rejection(ctx, nil)
 	}
 	c := e.conn
 	c.mu.Lock()
@@ -155,7 +158,7 @@ func (e *memEndpoint) request(ctx context.Context, p verbs.ConnParams, abandoned
 	case <-c.answered:
 	}
 	if !c.accepted {
-		return e.dev.rejection(c.answer.Data)
+		return e.rejection(ctx, c.answer.Data)
 	}
 	return nil
 }

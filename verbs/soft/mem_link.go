@@ -91,7 +91,7 @@ func (l *memLink) respondLocked(e *sendWQE) (status verbs.Status, done bool) {
 		q.fail()
 		return verbs.StatusRemoteAccess, true
 	case e.op == verbs.OpRead:
-		copy(e.buf, mem)
+		copy(e.landing, mem)
 	default:
 		copy(mem, e.buf)
 	}

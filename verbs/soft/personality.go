@@ -1,7 +1,7 @@
 package soft
 
-// A Personality gives a device the quirks of real ones, all within what package verbs allows. The
-// zero value is the default device.
+// A Personality gives a device the quirks of real ones, all but NeverFlush and OvertakenReads
+// within what package verbs allows. The zero value is the default device.
 type Personality struct {
 	Name string // appended to the device's name
 
@@ -13,6 +13,14 @@ type Personality struct {
 	// NeverFlush makes a queue pair in the error state flush nothing and raise no EventLastWQE, so
 	// that a drain never ends, as on a dead device.
 	NeverFlush bool
+	// OvertakenReads lets later requests complete while a Read has neither completed nor filled
+	// its buffer, as siw does without a fence. The Read follows once they have been polled.
+	OvertakenReads bool
+	// FlushBeforeReject makes a rejected Connect fail the queue pair and flush its receives a
+	// moment before it returns, as iWARP does.
+	FlushBeforeReject bool
+	// OwnPort makes Listen with BesideTCP fail with verbs.ErrNeedsOwnPort, as iWARP does.
+	OwnPort bool
 	// Garbage fills the fields of a completion that its status and queue leave undefined.
 	Garbage bool
 	// LateSuccess lets work succeed after a disconnect, until the queue pair is in the error state.
@@ -32,11 +40,13 @@ type Personality struct {
 	PadPrivateData bool
 	// Pinned sets DeviceAttr.Pinned. Nothing is really locked in memory.
 	Pinned bool
+	// PinnedQueues sets DeviceAttr.PinnedQueues.
+	PinnedQueues bool
 
 	// Limits, as in verbs.DeviceAttr. Zero means the default.
 	MaxQPWR, MaxCQE, MaxSRQWR, MaxReadDepth int
-	// Features to take away.
-	NoSRQ, NoInline, NoWindows bool
+	// Features to take away. With NoRNR a Send that finds no receive fails at once, as on iWARP.
+	NoSRQ, NoInline, NoWindows, NoRNR bool
 }
 
 // LatePosts says what a device does with work posted to a queue pair in the error state.
@@ -47,6 +57,7 @@ const (
 	LateFlushed  LatePosts = iota // flush it
 	LateStranded                  // keep it until Drain; only then is the QP a verbs.Drainer
 	LateRefused                   // return an error from the post
+	LateLost                      // take it and never complete it; sets DeviceAttr.NoLateFlush
 )
 
 // A FlushOrder holds back one queue's flushed completions until the other's have been polled.
@@ -60,7 +71,7 @@ const (
 )
 
 // Personalities returns named presets, the default device first. A correct user of package verbs
-// works on all of them, and between them they have every trait but NeverFlush.
+// works on all of them, and between them they have every trait that package verbs allows.
 func Personalities() []Personality {
 	return []Personality{
 		{Name: "default"},

@@ -64,7 +64,7 @@ type workQueue struct {
 	posted   uint32
 	flushed  uint32 // position of the last flush, if flushing
 	flushing bool
-	stranded int // the newest requests, which only Drain flushes
+	stranded int // the newest requests, which only Drain flushes, if anything does
 }
 
 // flushesWaiting reports whether any of the queue's flushed completions is still unpolled.
@@ -133,6 +133,9 @@ type terms struct {
 func (q *qp) establish(t terms) {
 	if t.dialer {
 		q.heard.Store(true)
+	}
+	if q.dev.traits.NoRNR {
+		t.rnrRetries = 0
 	}
 	q.rq.mu.Lock()
 	q.rq.rnrRetries, q.rq.maxReads = t.rnrRetries, int(t.responder)
@@ -236,7 +239,7 @@ func (q *qp) admitLate() (strand bool, err error) {
 	case q.dev.traits.LatePosts == LateRefused:
 		return false, errLatePost
 	}
-	return q.dev.traits.LatePosts == LateStranded, nil
+	return q.dev.traits.LatePosts != LateFlushed, nil
 }
 
 func (q *qp) Close() error {
@@ -254,6 +257,7 @@ func (q *qp) Close() error {
 	q.rq.mu.Unlock()
 	q.sq.mu.Lock()
 	q.sq.wqes, q.sq.stranded, q.sq.sent = ring[sendWQE]{}, 0, 0
+	q.sq.held.drop()
 	q.sq.mu.Unlock()
 
 	q.link.release()

@@ -16,6 +16,7 @@ var (
 type sendWQE struct {
 	id         uint64
 	buf        []byte
+	landing    []byte // where a Read's answer goes: buf, unless the device has OvertakenReads
 	addr       uint64
 	lkey, rkey uint32
 	op         verbs.Opcode
@@ -33,6 +34,7 @@ type sendQueue struct {
 	sent     int // the oldest wqes, which have run but wait for a Read at the front
 	maxReads int
 	ready    bool
+	held     heldReads
 }
 
 func (q *qp) PostSend(wrs []verbs.SendWR) (int, error) {
@@ -81,8 +83,13 @@ func (q *qp) queueSendsLocked(wrs []verbs.SendWR) (n int, err error) {
 		e := sq.wqes.push()
 		e.id, e.buf, e.addr, e.lkey, e.rkey = wr.ID, wr.Buf, wr.RemoteAddr, wr.LKey, wr.RKey
 		e.op, e.flags, e.status = wr.Op, wr.Flags, verbs.StatusOK
-		if wr.Op == verbs.OpBind {
+		switch {
+		case wr.Op == verbs.OpBind:
 			e.window, e.region, e.access = wr.Bind.Window.(*window), wr.Bind.Region.(*region), wr.Bind.Access
+		case wr.Op == verbs.OpRead && q.dev.traits.OvertakenReads:
+			e.landing = make([]byte, len(wr.Buf))
+		case wr.Op == verbs.OpRead:
+			e.landing = wr.Buf
 		}
 		sq.posted++
 		if strand {
@@ -146,12 +153,16 @@ func (q *qp) pinBuf(e *sendWQE) (g *grant, ok bool) {
 func (q *qp) completeSendLocked(status verbs.Status) {
 	sq := &q.sq
 	e := sq.wqes.at(0)
-	e.buf = nil
 	sq.wqes.pop()
 	sq.sent = max(sq.sent-1, 0)
-	if status != verbs.StatusOK || e.flags&verbs.SendSignaled != 0 {
-		q.cq.add(q, e.id, status, 0, sq.posted-sq.wqes.n, false)
+	switch position := sq.posted - sq.wqes.n; {
+	case e.op == verbs.OpRead && status == verbs.StatusOK && q.dev.traits.OvertakenReads:
+		q.holdReadLocked(e, position)
+	case status != verbs.StatusOK || e.flags&verbs.SendSignaled != 0:
+		sq.held.reported = position
+		q.cq.add(q, e.id, status, 0, position, false)
 	}
+	e.buf, e.landing = nil, nil
 }
 
 // failSendLocked fails the queue pair, and blames the oldest request if there is one.
@@ -167,6 +178,9 @@ func (q *qp) flushSends() bool {
 	sq := &q.sq
 	sq.mu.Lock()
 	defer sq.mu.Unlock()
+	for len(sq.held.reads) > 0 {
+		q.completeHeldLocked(verbs.StatusFlushed)
+	}
 	for sq.wqes.len() > sq.stranded {
 		q.completeSendLocked(verbs.StatusFlushed)
 		sq.flushing, sq.flushed = true, sq.posted-sq.wqes.n

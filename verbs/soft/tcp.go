@@ -138,7 +138,7 @@ func (e *tcpEndpoint) dial(ctx context.Context, p verbs.ConnParams) (*net.TCPCon
 	case g.word == wordAccept:
 		return conn, g.params, nil
 	case g.word == wordReject:
-		err = e.dev.rejection(g.params.Data)
+		err = e.rejection(ctx, g.params.Data)
 	default:
 		err = fmt.Errorf("%w: it echoed the request", verbs.ErrForeignPeer)
 	}

@@ -39,6 +39,9 @@ type tcpListener struct {
 }
 
 func (p *tcpProvider) Listen(addr string, opt verbs.ListenOptions) (verbs.Listener, error) {
+	if err := p.dev.checkListen(addr, opt); err != nil {
+		return nil, err
+	}
 	literal := addr
 	if strings.HasPrefix(addr, ":") {
 		literal = "[::]" + addr

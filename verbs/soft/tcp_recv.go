@@ -16,7 +16,8 @@ type receiver struct {
 	open    bool   // frame's payload is arriving
 	placed  int    // bytes of it so far
 	into    []byte // a frameResponse's destination
-	lkey    uint32 // and its key
+	lkey    uint32 // its key
+	landing []byte // and where its bytes go first
 	bulk    bool   // the last payload was large
 	partial [paddedHeader]byte
 	have    int    // bytes in partial
@@ -200,7 +201,7 @@ func (l *tcpLink) matchReadLocked() verbs.Status {
 		return verbs.StatusOther
 	}
 	e := q.sq.wqes.at(0)
-	rx.into, rx.lkey = e.buf, e.lkey
+	rx.into, rx.lkey, rx.landing = e.buf, e.lkey, e.landing
 	return verbs.StatusOK
 }
 
@@ -216,7 +217,7 @@ func (l *tcpLink) pinPayloadLocked() (g *grant, mem []byte) {
 		status = verbs.StatusRemoteAccess
 		g, mem = q.pinRemote(h.rkey, h.addr, int(h.length), verbs.AccessRemoteWrite)
 	default:
-		if g, mem = q.pd.pinLocal(rx.lkey, rx.into, verbs.AccessLocalWrite), rx.into; g == nil {
+		if g, mem = q.pd.pinLocal(rx.lkey, rx.into, verbs.AccessLocalWrite), rx.landing; g == nil {
 			q.sq.mu.Lock()
 			q.failSendLocked(verbs.StatusLocalProtection)
 			q.sq.mu.Unlock()
@@ -240,7 +241,7 @@ func (l *tcpLink) placedLocked(n int) {
 	case frameSend:
 		q.completeRecvLocked(verbs.StatusOK, rx.placed)
 	case frameResponse:
-		rx.into = nil
+		rx.into, rx.landing = nil, nil
 		q.sq.mu.Lock()
 		l.tx.reads--
 		q.completeSendLocked(verbs.StatusOK)

@@ -2,6 +2,7 @@ package soft_test
 
 import (
 	"reflect"
+	"slices"
 	"syscall"
 	"testing"
 
@@ -27,12 +28,13 @@ func TestPersonalitiesCoverEveryTrait(t *testing.T) {
 	require.Len(t, names, len(soft.Personalities()))
 	require.Len(t, late, 3)
 	require.Len(t, order, 3)
+	inNoPreset := []string{"NeverFlush", "OvertakenReads", "FlushBeforeReject", "OwnPort", "PinnedQueues", "NoRNR"}
 	for field := range reflect.TypeFor[soft.Personality]().Fields() {
 		used := false
 		for _, p := range soft.Personalities() {
 			used = used || !reflect.ValueOf(p).FieldByIndex(field.Index).IsZero()
 		}
-		require.Equal(t, field.Name != "NeverFlush", used, field.Name)
+		require.Equal(t, !slices.Contains(inNoPreset, field.Name), used, field.Name)
 	}
 }
 
