@@ -15,6 +15,7 @@ struct ibv_pd;
 struct ibv_srq;
 
 enum ibv_transport_type {
+	IBV_TRANSPORT_IB = 0,
 	IBV_TRANSPORT_IWARP = 1,
 };
 

@@ -58,11 +58,7 @@ func openChannel() (*channel, error) {
 		if outOfResources(errno) {
 			return nil, fmt.Errorf("open the RDMA connection manager: %w", errno)
 		}
-		if err := checkUsable(); err != nil {
-			return nil, err
-		}
-		return nil, fmt.Errorf("%w is usable (%w); install its user-space driver (apt-get install ibverbs-providers)",
-			verbs.ErrNoDevice, cause(errno))
+		return nil, whyUnusable(errno)
 	}
 	ch := &channel{c: c, done: make(chan struct{}), ids: map[*C.struct_rdma_cm_id]*cmID{}}
 	event := new(*C.struct_rdma_cm_event)

@@ -11,7 +11,6 @@ import (
 	"math"
 	"sync"
 	"syscall"
-	"unsafe"
 
 	"go.uber.org/atomic"
 	"golang.org/x/sys/unix"
@@ -120,22 +119,6 @@ func (d *device) Attr() verbs.DeviceAttr {
 	attr := d.attr
 	attr.Windows = d.windows()
 	return attr
-}
-
-// withAdapters calls f with the adapters that are present, which are valid during the call.
-func withAdapters(f func(map[deviceKey]*C.struct_ibv_device)) error {
-	var n C.int
-	list, errno := C.x_ibv_get_device_list(&n)
-	if list == nil {
-		return cause(errno)
-	}
-	defer C.x_ibv_free_device_list(list)
-	present := map[deviceKey]*C.struct_ibv_device{}
-	for _, c := range unsafe.Slice(list, n) {
-		present[keyOf(c)] = c
-	}
-	f(present)
-	return nil
 }
 
 // forgetRemoved finds removals that raised no event. Software devices announce theirs only to

@@ -25,9 +25,8 @@ const (
 var errNoDevices = fmt.Errorf("%w on this host; load the adapter's driver, or add a software device with "+
 	"`rdma link add rxe0 type rxe netdev INTERFACE`", verbs.ErrNoDevice)
 
-// checkPresent fails if the host has no device, or none of the given name. It asks sysfs, which is
-// far cheaper than asking the libraries.
-func checkPresent(name string) error {
+// checkKernelHas fails if sysfs shows no device, or none of the given name.
+func checkKernelHas(name string) error {
 	entries, err := os.ReadDir(sysDevices)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return fmt.Errorf("list RDMA devices: %w", err)
@@ -40,14 +39,30 @@ func checkPresent(name string) error {
 		names = append(names, e.Name())
 	}
 	if name != "" && !slices.Contains(names, name) {
-		return fmt.Errorf("%w is named %q; this host has %s", verbs.ErrNoDevice, name, strings.Join(names, ", "))
+		return noSuchName(name, names)
 	}
 	return nil
 }
 
-// checkUsable explains why no device at all can be used, or returns nil.
-func checkUsable() error {
-	if err := checkPresent(""); err != nil {
+func noSuchName(name string, names []string) error {
+	return fmt.Errorf("%w is named %q; this host has %s", verbs.ErrNoDevice, name, strings.Join(names, ", "))
+}
+
+// whyUnusable explains why the libraries could use no device. errno is all that they said.
+func whyUnusable(errno error) error {
+	if outOfResources(errno) {
+		return fmt.Errorf("open an RDMA device: %w", errno)
+	}
+	if err := checkFiles(); err != nil {
+		return err
+	}
+	return fmt.Errorf("%w is usable (%w); install its user-space driver (apt-get install ibverbs-providers)",
+		verbs.ErrNoDevice, cause(errno))
+}
+
+// checkFiles fails if /sys or /dev lacks something that every device needs.
+func checkFiles() error {
+	if err := checkKernelHas(""); err != nil {
 		return err
 	}
 	if err := checkFile(filepath.Join(deviceFiles, "rdma_cm"), "rdma_ucm"); err != nil {
@@ -88,7 +103,8 @@ func noDevice(what string, err error) error {
 	if outOfResources(err) {
 		return fmt.Errorf("find the device that %s: %w", what, err)
 	}
-	if unusable := checkUsable(); unusable != nil {
+	// The host is to blame only if it has files to be wrong, or the library lists nothing either.
+	if unusable := checkFiles(); unusable != nil && (!errors.Is(unusable, errNoDevices) || !libraryListsAny()) {
 		return unusable
 	}
 	return fmt.Errorf("%w %s (%w); use an RDMA interface that is up and has an address (xprt-doctor lists them)",

@@ -40,15 +40,18 @@ func (provider) Listen(addr string, opt verbs.ListenOptions) (verbs.Listener, er
 	if err := load(); err != nil {
 		return nil, err
 	}
-	if err := checkPresent(opt.Path.Device); err != nil {
+	adapters, err := findAdapters(opt.Path.Device)
+	if err != nil {
 		return nil, err
 	}
 	if ap.Addr().IsLoopback() {
 		return nil, loopbackError(ap.Addr())
 	}
 	// A wildcard opens no device, and would listen in vain if none could be opened.
-	if err := checkUsable(); err != nil {
-		return nil, err
+	if ap.Addr().IsUnspecified() {
+		if err := checkOpens(adapters); err != nil {
+			return nil, err
+		}
 	}
 	l, err := listen(ap, opt)
 	if ap.Addr() == netip.IPv6Unspecified() && errors.Is(err, syscall.EAFNOSUPPORT) {

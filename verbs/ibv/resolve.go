@@ -145,7 +145,7 @@ type route struct {
 // findSource picks the local address to connect from. Binding to it fails at once if no device has
 // it, whereas the kernel, left to choose, would first wait for the neighbour to answer.
 func (r route) findSource() (netip.Addr, error) {
-	if err := checkPresent(r.device); err != nil {
+	if _, err := findAdapters(r.device); err != nil {
 		return netip.Addr{}, err
 	}
 	switch {
