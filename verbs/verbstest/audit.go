@@ -57,6 +57,9 @@ type Stats struct {
 	// Reclaimed counts the work requests that ended only because their queue pair was closed. It
 	// stays 0 if every drain completes, on a device that takes sentinels in the error state.
 	Reclaimed int64
+	// Abandoned counts them instead for a failed queue pair on a device with NoLateFlush, where
+	// closing it is how a drain ends.
+	Abandoned int64
 	// Recovered counts the SRQ receives that were lost with a closed queue pair and then reused.
 	Recovered  int64
 	Violations int64

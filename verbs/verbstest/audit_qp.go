@@ -72,6 +72,8 @@ type auditQP struct {
 	srq *auditSRQ
 	num uint32
 
+	noLateFlush bool // of its device
+
 	failed     atomic.Bool // in the error state, or the user tried to put it there
 	send, recv ledger
 	closedAt   uint64 // the CQ's count of closed QPs with this one; 0 while it is open
@@ -87,7 +89,7 @@ func (e *auditEndpoint) CreateQP(domain verbs.PD, cfg verbs.QPConfig) (verbs.QP,
 	if !ok || cq == nil || srq == nil && cfg.SRQ != nil {
 		return nil, errForeign
 	}
-	qp := &auditQP{pd: pd.audited(), cq: cq, srq: srq}
+	qp := &auditQP{pd: pd.audited(), cq: cq, srq: srq, noLateFlush: e.Endpoint.Device().Attr().NoLateFlush}
 	parents := []*object{&e.object, &qp.pd.object, &cq.object}
 	if cfg.CQ = cq.CQ; srq != nil {
 		cfg.SRQ, parents = srq.inner, append(parents, &srq.object)
@@ -237,10 +239,15 @@ func (qp *auditQP) destroy() error {
 		cq.qps[qp.num] = qp
 		return err
 	}
-	if left > 0 && !qp.failed.Load() && !cq.failed.Load() {
+	failed := qp.failed.Load() || cq.failed.Load()
+	if left > 0 && !failed {
 		a.violateLocked("QP %d was closed with %d work requests outstanding, and never moved to the error state", qp.num, left)
 	}
-	a.stats.Reclaimed += int64(left)
+	if failed && qp.noLateFlush {
+		a.stats.Abandoned += int64(left)
+	} else {
+		a.stats.Reclaimed += int64(left)
+	}
 	for _, l := range [...]*ledger{&qp.send, &qp.recv} {
 		for i := l.head; i < len(l.reqs); i++ {
 			r := &l.reqs[i]

@@ -269,6 +269,53 @@ func TestAuditAllows(t *testing.T) {
 	})
 }
 
+func TestAuditExcusesLostWorkOnlyWithNoLateFlush(t *testing.T) {
+	for name, c := range map[string]struct {
+		late soft.LatePosts
+		fail bool
+		want Stats
+	}{
+		"lost":         {soft.LateLost, true, Stats{Abandoned: 1}},
+		"stranded":     {soft.LateStranded, true, Stats{Reclaimed: 1}},
+		"never failed": {soft.LateLost, false, Stats{Reclaimed: 1, Violations: 1}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			a := Audit(soft.NewMem(soft.Personality{LatePosts: c.late}))
+			r := testRig(t, a)
+			e := r.newEnd(r.resolve(), shape{})
+			if c.fail {
+				e.fail()
+			}
+			e.postRecv(e.recvWR(0))
+			r.release(e.qp)
+			next := r.newEnd(r.resolve(), shape{beside: e})
+			next.postRecv(next.recvWR(0)) // the same buffer
+			got := a.Stats()
+			require.Equal(t, c.want, Stats{Abandoned: got.Abandoned, Reclaimed: got.Reclaimed, Violations: got.Violations})
+		})
+	}
+}
+
+func TestAuditCatchesReuseOfALostBufferBeforeTheClose(t *testing.T) {
+	a := Audit(soft.NewMem(soft.Personality{LatePosts: soft.LateLost}))
+	r := testRig(t, a)
+	e := r.newEnd(r.resolve(), shape{})
+	e.fail()
+	e.postRecv(e.recvWR(0))
+	next := r.newEnd(r.resolve(), shape{beside: e})
+	next.postRecv(next.recvWR(0))
+	require.ErrorContains(t, a.Err(), "was posted while the device owns its buffer")
+}
+
+func TestWrappersPassOnAttributesAndOptions(t *testing.T) {
+	p := Audited(t, Inject(soft.NewMem(soft.Personality{LatePosts: soft.LateLost, PinnedQueues: true, OwnPort: true})))
+	attr := testRig(t, p).resolve().Device().Attr()
+	require.True(t, attr.NoLateFlush)
+	require.True(t, attr.PinnedQueues)
+	_, err := p.Listen("other", verbs.ListenOptions{BesideTCP: true})
+	require.ErrorIs(t, err, verbs.ErrNeedsOwnPort)
+}
+
 func TestWrappersKeepOptionalInterfaces(t *testing.T) {
 	traits := func(p verbs.Provider) [2]bool {
 		r := testRig(t, p)

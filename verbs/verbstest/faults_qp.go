@@ -219,22 +219,39 @@ func (qp *faultQP) restoreLocked() {
 	if !qp.dark.Load() {
 		return
 	}
-	if held := qp.held; len(held) > 0 {
-		qp.held = nil
-		n, err := qp.QP.PostSend(held)
-		if err != nil {
-			// They were accepted, so they must complete.
-			qp.failed.Store(true)
-			_ = qp.QP.SetError()
-			qp.cq.flush(qp.num, held[n:])
-		}
-		if d, ok := qp.QP.(verbs.Drainer); ok && qp.failed.Load() {
-			_ = d.Drain() // the owner's drain runs it too, and sees its error
-		}
+	if len(qp.held) > 0 {
+		qp.postHeldLocked()
 	}
 	for _, ev := range qp.setDarkLocked(false) {
 		qp.event(ev)
 	}
+}
+
+// postHeldLocked passes on what was posted in the dark. It was accepted, so it must complete even
+// if the QP has failed since, and would now refuse or lose it.
+func (qp *faultQP) postHeldLocked() {
+	held := qp.held
+	qp.held = nil
+	n := 0
+	if !qp.losesPosts() {
+		n, _ = qp.QP.PostSend(held) // n says as much as the error
+	}
+	if n < len(held) {
+		qp.failed.Store(true)
+		_ = qp.QP.SetError()
+		qp.cq.flush(qp.num, held[n:])
+	}
+	if d, ok := qp.QP.(verbs.Drainer); ok && qp.failed.Load() {
+		_ = d.Drain() // the owner's drain runs it too, and sees its error
+	}
+}
+
+// losesPosts reports whether a dark QP has failed, on a device with NoLateFlush.
+func (qp *faultQP) losesPosts() bool {
+	qp.events.Lock()
+	failed := qp.failed.Load() || slices.Contains(qp.events.held, verbs.EventQPError)
+	qp.events.Unlock()
+	return failed && qp.ep.Endpoint.Device().Attr().NoLateFlush
 }
 
 func (qp *faultQP) Close() error {

@@ -175,6 +175,30 @@ func TestBlackHoleLinks(t *testing.T) {
 	}
 }
 
+func TestSendsHeldInTheDarkFlushWhereLatePostsAreLost(t *testing.T) {
+	for name, fail := range map[string]func(c, s *end){
+		"by its owner": func(_, s *end) { s.fail() },
+		"by itself": func(c, s *end) {
+			outside := c.rdmaWR(verbs.OpWrite, c.slot(0), s.slab, -1)
+			outside.Flags = 0
+			_, err := c.qp.(*faultQP).QP.PostSend([]verbs.SendWR{outside})
+			c.r.must(err, "post beneath the black hole")
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				f := Inject(soft.NewMem(soft.Personality{LatePosts: soft.LateLost}))
+				c, s := testRig(t, f).pair(shape{}, shape{})
+				f.BlackHoleLinks()
+				s.post(s.sendWR(1))
+				fail(c, s)
+				f.Restore()
+				s.expect(1, verbs.StatusFlushed)
+			})
+		})
+	}
+}
+
 func TestBlackHoleConnects(t *testing.T) {
 	faulty(t, soft.Personality{}, func(r *rig, f *Faults) {
 		f.BlackHoleConnects()
