@@ -52,7 +52,7 @@ func TestSmallCallAllocations(t *testing.T) {
 					failed = err
 				}
 			}
-			// The handler's context, and with Call the results.
+			// The handler's invocation, and with Call the results.
 			require.LessOrEqual(t, testing.AllocsPerRun(500, func() { note(c.Do(ctx, &call)) }), 1.0)
 			require.LessOrEqual(t, testing.AllocsPerRun(500, func() { _, err := c.Call(ctx, procEcho, call.Args); note(err) }), 2.0)
 			require.NoError(t, failed)

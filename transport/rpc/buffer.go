@@ -17,8 +17,9 @@ var errExposed = errors.New("the device would not let go of the Buffer, so the s
 // A Buffer is memory that a device can reach. Any part of it that is a [Call]'s Data or Into moves
 // without a copy. It is registered at its first use, as a whole, and works with any Client.
 type Buffer struct {
-	block block
-	calls atomic.Int32 // in progress, with memory in it
+	block  block
+	closed atomic.Bool
+	calls  atomic.Int32 // in progress, with memory in it
 }
 
 // buffers finds the Buffer that holds a slice.
@@ -47,11 +48,20 @@ func NewBuffer(size int) (*Buffer, error) {
 	return b, nil
 }
 
-// Bytes returns the memory. Touching it after Close crashes the program.
-func (b *Buffer) Bytes() []byte { return b.block.mem }
+// Bytes returns the memory, or nil after Close.
+//
+// Close unmaps the memory, and with it every slice of it, a [Call]'s ResultData included. Using such
+// a slice afterwards crashes the program, or reads or corrupts whatever has been mapped there since,
+// which may be another call's data.
+func (b *Buffer) Bytes() []byte {
+	if b.closed.Load() {
+		return nil
+	}
+	return b.block.mem
+}
 
-// Close frees the memory. It fails while a call is in progress whose Args, Data or Into is in the
-// Buffer.
+// Close frees the memory. It fails while a call is in progress whose Args, Data, Into or Results is
+// in the Buffer, and if the Buffer is closed already.
 func (b *Buffer) Close() error {
 	buffers.Lock()
 	var err error
@@ -60,6 +70,7 @@ func (b *Buffer) Close() error {
 	} else if b.calls.Load() > 0 {
 		err = errors.New("rpc: a call is using the buffer; close it after the call returns")
 	} else {
+		b.closed.Store(true)
 		buffers.open = slices.Delete(buffers.open, i, i+1)
 		buffers.any.Store(len(buffers.open) > 0)
 	}

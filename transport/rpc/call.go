@@ -118,7 +118,7 @@ func (c *Client) Do(ctx context.Context, call *Call) error {
 	p := pendings.Get().(*pending)
 	err := p.init(ctx, call, c.cfg)
 	if err == nil {
-		argsIn := useBuffer(call.Args)
+		argsIn, resultsIn := useBuffer(call.Args), useBuffer(call.Results[:cap(call.Results)])
 		p.dataIn, p.intoIn = useBuffer(call.Data), useBuffer(call.Into)
 		if !p.dataIn.stuck() && !p.intoIn.stuck() {
 			err = c.do(ctx, p, call)
@@ -127,6 +127,7 @@ func (c *Client) Do(ctx context.Context, call *Call) error {
 			err = errors.Join(errExposed, err)
 		}
 		argsIn.done()
+		resultsIn.done()
 		p.dataIn.done()
 		p.intoIn.done()
 	}

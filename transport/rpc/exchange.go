@@ -33,14 +33,13 @@ type exchange struct {
 	remote net.Addr
 	slot   *slot
 	header codec.RDMAHeader // the call's, and then the answer's
-	inline []byte           // a copy of what followed it
+	inline []byte           // a copy of what followed it, in one of the peer's argBuffers
 
 	// The running worker's.
-	ctx     *callContext
-	request Request
-	reply   Reply
+	call    *invocation
+	draft   draft
 	cred    codec.SysCredential
-	auth    AuthSys
+	machine string // of the last credential
 
 	// Guarded by the peer's mu.
 	step      step
@@ -54,8 +53,8 @@ var exchanges = sync.Pool{New: func() any { return new(exchange) }}
 
 // recycle ends an exchange that nobody else has, and that holds no result.
 func (x *exchange) recycle() {
-	x.peer, x.link, x.remote, x.slot, x.ctx = nil, nil, nil, nil, nil
-	x.request.Args, x.request.Remote, x.body, x.cancelled = nil, nil, nil, false
+	x.peer, x.link, x.remote, x.slot, x.call = nil, nil, nil, nil, nil
+	x.body, x.cancelled = nil, false
 	exchanges.Put(x)
 }
 
@@ -66,16 +65,18 @@ func (p *peer) serveLocked(x *exchange) {
 		return
 	}
 	res, msg := newResult(), x.inline
-	x.reply.result, x.reply.peer, x.reply.link = res, p, x.link
+	x.draft.result, x.draft.peer, x.draft.link = res, p, x.link
 	if x.step == stepLoad {
 		msg = p.loadLocked(x, res)
 		if x.slot.waiter != x || x.link.Err() != nil && msg == nil { // the client will send it again
-			x.reply.end()
+			x.draft.end()
+			p.keepArgBufferLocked(x)
 			res.unrefLocked()
 			return
 		}
-		if p.beginLocked(x); x.cancelled {
-			x.ctx.cancel()
+		p.beginLocked(x)
+		if x.cancelled {
+			x.call.ctx.cancel()
 		}
 	}
 	native, timed := !p.foreign, p.overlap > 0
@@ -95,13 +96,14 @@ func (p *peer) serveLocked(x *exchange) {
 
 // finish follows the handler, and returns with mu locked.
 func (p *peer) finish(x *exchange, keep bool) {
-	res := x.reply.result
-	x.reply.end()
-	x.ctx.cancel()
+	res := x.draft.result
+	x.draft.end()
+	x.call.ctx.cancel()
 	if keep {
 		p.srv.admit(res)
 	}
 	p.mu.Lock()
+	p.keepArgBufferLocked(x)
 	s := x.slot
 	s.running, s.kept = nil, res // takes over the reference
 	p.running--
@@ -117,10 +119,29 @@ func (p *peer) finish(x *exchange, keep bool) {
 	}
 }
 
+// takeArgBufferLocked returns an empty buffer that no other client's call has used or will use,
+// because a handler may keep a slice of it.
+func (p *peer) takeArgBufferLocked() []byte {
+	n := len(p.argBuffers)
+	if n == 0 {
+		return nil
+	}
+	buf := p.argBuffers[n-1]
+	p.argBuffers = p.argBuffers[:n-1]
+	return buf
+}
+
+func (p *peer) keepArgBufferLocked(x *exchange) {
+	if p.link != nil {
+		p.argBuffers = append(p.argBuffers, x.inline[:0])
+	}
+	x.inline = nil
+}
+
 // run turns the RPC message into a result.
 func (x *exchange) run(msg []byte, native bool) {
 	var call codec.CallHeader
-	res, cfg := x.reply.result, x.peer.srv.cfg
+	res, cfg := x.draft.result, x.peer.srv.cfg
 	args, err := call.Parse(msg)
 	switch {
 	case err != nil || call.XID != x.header.XID || x.header.Proc == codec.ProcNoMsg && len(x.header.Reads) == 0:
@@ -132,9 +153,9 @@ func (x *exchange) run(msg []byte, native bool) {
 	case call.RPCVersion != codec.RPCVersion:
 		err = &VersionError{Layer: LayerRPC, Low: codec.RPCVersion, High: codec.RPCVersion}
 	default:
-		x.request = Request{Proc: Proc{call.Program, call.Version, call.Procedure}, Args: args, XID: call.XID, Remote: x.remote}
+		x.call.request = Request{Proc: Proc{call.Program, call.Version, call.Procedure}, Args: args, XID: call.XID, Remote: x.remote}
 		if err = x.authenticate(&call); err == nil {
-			err = x.ctx.Err()
+			err = x.call.ctx.Err()
 		}
 	}
 	if err != nil {
@@ -143,7 +164,7 @@ func (x *exchange) run(msg []byte, native bool) {
 	}
 	header := codec.ReplyHeader{XID: call.XID}
 	res.stream = header.Append(res.stream)
-	x.reply.chunked = len(x.header.Writes) > 0 && len(x.header.Writes[0]) > 0
+	x.draft.chunked = len(x.header.Writes) > 0 && len(x.header.Writes[0]) > 0
 	x.invoke(native)
 }
 
@@ -160,10 +181,12 @@ func (x *exchange) authenticate(call *codec.CallHeader) error {
 	case x.cred.Parse(call.Credential) != nil:
 		return AuthBadCredential
 	}
-	if x.auth.Machine != string(x.cred.Machine) { // mostly the same, and comparing does not allocate
-		x.auth.Machine = string(x.cred.Machine)
+	if x.machine != string(x.cred.Machine) { // mostly the same, and comparing does not allocate
+		x.machine = string(x.cred.Machine)
 	}
-	x.auth.UID, x.auth.GID, x.auth.Groups, x.request.Auth = x.cred.UID, x.cred.GID, x.cred.Groups, &x.auth
+	v := x.call
+	v.auth = AuthSys{Machine: x.machine, UID: x.cred.UID, GID: x.cred.GID, Groups: append(v.groups[:0], x.cred.Groups...)}
+	v.request.Auth = &v.auth
 	return nil
 }
 
@@ -183,39 +206,43 @@ func (x *exchange) invoke(native bool) {
 }
 
 func (x *exchange) guard(native bool) {
-	srv, returned := x.peer.srv, false
+	srv, v, returned := x.peer.srv, x.call, false
 	defer func() {
 		if returned {
 			return
 		}
 		cause := recover()
+		v.seal()
 		srv.panics.Inc()
 		if logger := srv.cfg.links.Logger; logger != nil {
-			logger.LogAttrs(context.Background(), slog.LevelError, "xprt: handler panicked", slog.String("proc", x.request.String()),
+			logger.LogAttrs(context.Background(), slog.LevelError, "xprt: handler panicked", slog.String("proc", v.request.String()),
 				slog.Any("remote", x.remote), slog.Any("panic", cause), slog.String("stack", string(debug.Stack())))
 		}
 		x.conclude(errPanic, native)
 	}()
-	x.conclude(srv.handler(x.ctx, &x.request, &x.reply), native)
+	v.open(&x.draft)
+	err := srv.handler(&v.ctx, &v.request, &v.reply)
+	v.seal()
+	x.conclude(err, native)
 	returned = true
 }
 
 // conclude replaces what the handler wrote with its error, if it has one.
 func (x *exchange) conclude(err error, native bool) {
-	res := x.reply.result
-	if x.reply.err != nil {
-		err = x.reply.err
+	res := x.draft.result
+	if x.draft.err != nil {
+		err = x.draft.err
 	} else if n := len(res.stream) - codec.ReplyHeaderSize; err == nil && n%4 != 0 {
 		err = fmt.Errorf("results of %d bytes are not XDR, whose length is a multiple of 4; write raw bytes with Reply.WriteData", n)
 	}
 	if err == nil {
 		return
 	}
-	res.dataBlock = nil // the Reply still owns it
+	res.dataBlock = nil // the draft still owns it
 	switch {
-	case native && errors.Is(x.reply.err, ErrTooLarge):
+	case native && errors.Is(x.draft.err, ErrTooLarge):
 		res.fail(codec.FaultTooLarge, overLimit("results", x.peer.srv.cfg.MaxPayload))
-	case native && errors.Is(err, context.DeadlineExceeded) && errors.Is(x.ctx.Err(), context.DeadlineExceeded):
+	case native && errors.Is(err, context.DeadlineExceeded) && errors.Is(x.call.ctx.Err(), context.DeadlineExceeded):
 		res.fail(codec.FaultDeadline, "")
 	default:
 		header, text := statusOf(err)

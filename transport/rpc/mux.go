@@ -14,13 +14,21 @@ import (
 //
 // Handlers run concurrently. ctx has the deadline of an xprt caller. It ends when that caller gives
 // up, when the client is gone for good, when the server is closed, and when the handler returns;
-// not when a link to an xprt client fails. req, reply and their memory are valid until the return.
+// not when a link to an xprt client fails.
+//
+// After the return ctx stays ended, reply's methods fail, and req has empty Args. None of them ever
+// comes to stand for another call. A slice of [Request].Args or from [Reply.Alloc] must not be kept.
 type Handler func(ctx context.Context, req *Request, reply *Reply) error
 
 // A Request is a call as its handler sees it.
 type Request struct {
 	Proc
 	// Args is all the arguments in XDR, however they travelled. [Opaque] finds bulk data in it.
+	//
+	// It is emptied when the handler returns, so copy what must last longer. A kept slice of
+	// arguments that came inline is overwritten by the same client's later calls. Larger ones lie
+	// in memory that goes on to serve any client and is later unmapped: using a kept slice of those
+	// reads or corrupts other clients' data, or crashes the program.
 	Args []byte
 	// Auth is the caller's credential, or nil for AUTH_NONE.
 	Auth *AuthSys

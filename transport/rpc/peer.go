@@ -34,6 +34,7 @@ type peer struct {
 	idleAt   time.Time // since when dismiss has found nothing in progress
 	count    peerCounters
 	crew
+	argBuffers [][]byte // free ones, for the inline part of calls; dropped when the client is idle
 
 	// These start anew with each link.
 	link    *link.Link // nil between links
@@ -237,9 +238,9 @@ func (p *peer) foreignCallLocked(x *exchange, msg, body []byte, bad error) error
 
 // scheduleLocked hands a new call to the workers.
 func (p *peer) scheduleLocked(x *exchange, body []byte) {
-	x.inline, x.ctx = append(x.inline[:0], body...), new(callContext)
+	x.inline, x.call = append(p.takeArgBufferLocked(), body...), new(invocation)
 	if t := x.header.Timeout; t != 0 {
-		x.ctx.deadline = time.Now().Add(time.Duration(min(t, 1<<62)))
+		x.call.ctx.deadline = time.Now().Add(time.Duration(min(t, 1<<62)))
 	}
 	if x.step = stepLoad; len(x.header.Reads) == 0 {
 		p.beginLocked(x)
@@ -250,7 +251,7 @@ func (p *peer) scheduleLocked(x *exchange, body []byte) {
 
 // beginLocked is the moment from which a call counts as having run: all of it has arrived.
 func (p *peer) beginLocked(x *exchange) {
-	x.step, x.slot.xid, x.slot.running = stepRun, x.header.XID, x.ctx
+	x.step, x.slot.xid, x.slot.running = stepRun, x.header.XID, &x.call.ctx
 	p.running++
 	p.count.calls++
 }

@@ -155,7 +155,7 @@ func (p *peer) readLocked(x *exchange, res *result, base []byte, reads []codec.R
 	b, err := a.get(skip+int(size), p.session.Serial())
 	claims := x.claims[:1]
 	if err == nil {
-		x.reply.blocks, claims[0] = append(x.reply.blocks, b), claim{block: b}
+		x.draft.blocks, claims[0] = append(x.draft.blocks, b), claim{block: b}
 		err = x.pin(a, claims)
 	}
 	if err != nil {

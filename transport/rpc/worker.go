@@ -123,7 +123,7 @@ func (p *peer) dismissIdleLocked() {
 func (p *peer) trimCrewLocked() {
 	spare := p.leastIdle
 	if !p.worked {
-		p.overlap, p.wary = 0, 0
+		p.overlap, p.wary, p.argBuffers = 0, 0, nil
 		if spare = len(p.idle); p.poller != nil {
 			p.poller.dismiss()
 			p.poller = nil

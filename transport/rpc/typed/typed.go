@@ -34,7 +34,8 @@ func (p Proc[A, R]) Proc() rpc.Proc {
 type requestKey struct{}
 
 // Handle registers f as the procedure's handler. Arguments that are not exactly an A are refused
-// with [rpc.ErrGarbageArgs]. f's errors are treated as an [rpc.Handler]'s.
+// with [rpc.ErrGarbageArgs]. f's errors are treated as an [rpc.Handler]'s. args is a copy, which f
+// may keep.
 func (p Proc[A, R]) Handle(mux *rpc.Mux, f func(ctx context.Context, args A) (R, error)) {
 	mux.Handle(p.Proc(), func(ctx context.Context, req *rpc.Request, reply *rpc.Reply) error {
 		args, err := decode[A](req.Args)
@@ -53,7 +54,7 @@ func (p Proc[A, R]) Handle(mux *rpc.Mux, f func(ctx context.Context, args A) (R,
 }
 
 // Request returns the call that ctx belongs to, with its credential and the client's address, or nil
-// if ctx is not a typed handler's. It is valid until the handler returns.
+// if ctx is not a typed handler's. Once the handler has returned, its Args are empty.
 func Request(ctx context.Context) *rpc.Request {
 	req, _ := ctx.Value(requestKey{}).(*rpc.Request)
 	return req

@@ -99,3 +99,33 @@ func TestErrors(t *testing.T) {
 		require.ErrorContains(t, err, "use int64", "an int is never cut short")
 	}
 }
+
+func TestWhatAHandlerKeepsStaysItsOwn(t *testing.T) {
+	type remains struct {
+		ctx  context.Context
+		args []byte
+	}
+	var mux rpc.Mux
+	const calls = 20
+	kept := make(chan remains, calls)
+	keep := proc[[]byte, struct{}](1)
+	keep.Handle(&mux, func(ctx context.Context, args []byte) (struct{}, error) {
+		kept <- remains{ctx, args}
+		return struct{}{}, nil
+	})
+	c := connect(t, &mux)
+	args := func(i int) []byte { return bytes.Repeat([]byte{byte(i)}, 8+i%2*20000) }
+	for i := range calls {
+		_, err := keep.Call(t.Context(), c, args(i))
+		require.NoError(t, err)
+	}
+	xids := make(map[uint32]bool)
+	for i := range calls {
+		k := <-kept
+		require.True(t, bytes.Equal(args(i), k.args))
+		req := typed.Request(k.ctx)
+		require.Empty(t, req.Args)
+		xids[req.XID] = true
+	}
+	require.Len(t, xids, calls)
+}

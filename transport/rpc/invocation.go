@@ -1,0 +1,36 @@
+package rpc
+
+import (
+	"sync"
+
+	"github.com/goxprt/xprt/codec"
+)
+
+// An invocation is all that a handler is given pointers to, in one allocation. It is never reused,
+// so a pointer that outlives the handler still leads to that handler's own call.
+type invocation struct {
+	ctx     callContext
+	request Request
+	reply   Reply
+	auth    AuthSys
+	groups  [codec.MaxGroups]uint32
+
+	// mu is held throughout each method of the Reply. It comes before all other locks.
+	mu    sync.Mutex
+	draft *draft // nil outside the handler
+}
+
+// open lets the Reply write to d. The handler has not started.
+func (v *invocation) open(d *draft) {
+	v.draft, v.reply.call = d, v
+}
+
+// seal cuts the Reply and the Request off from memory that later calls will use. It waits for a
+// method of the Reply that another goroutine is in.
+func (v *invocation) seal() {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	v.draft = nil
+	// Not nil: a reader that races with this could pair a nil pointer with the old length.
+	v.request.Args = v.request.Args[:0:0]
+}
