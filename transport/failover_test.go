@@ -6,6 +6,7 @@ import (
 	"net"
 	"slices"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -271,4 +272,46 @@ func TestAStrangerDoesNotEndAnOutage(t *testing.T) {
 	down.Store(false)
 	works(t, client, server)
 	assert.Zero(t, stranger.Stats().Conns)
+}
+
+// iWARP listens on a TCP port, so it cannot have the one that TCP has.
+func TestPlainAddressBesideIWARP(t *testing.T) {
+	iwarp := dual
+	iwarp.provider = func() verbs.Provider {
+		return verbstest.Inject(soft.NewMem(soft.Personality{OwnPort: true})).Rename("rdma")
+	}
+	r := newRig(t, iwarp)
+	client, server := r.pair()
+	works(t, client, server)
+	assert.Equal(t, "tcp", client.Stats().Provider)
+	assert.NotEmpty(t, client.Stats().Fallback)
+	assert.Contains(t, r.ln.Stats().Fallback, verbs.ErrNeedsOwnPort.Error())
+
+	r.addr, r.url = "rdma://127.0.0.1:0", ""
+	r.listen()
+	client, server = r.pair()
+	works(t, client, server)
+	assert.Equal(t, "rdma", client.Stats().Provider)
+}
+
+// However long the device was away, the listener is back within a second of its return.
+func TestListenerFollowsItsDevice(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		device := verbstest.Inject(soft.NewMem(soft.Personality{}))
+		cfg := &transport.Config{Provider: device}
+		ln, err := transport.Listen("mem://moving", cfg)
+		require.NoError(t, err)
+		defer ln.Close()
+		for away := time.Millisecond; away < time.Minute; away *= 3 {
+			device.RemoveDevice()
+			time.Sleep(away)
+			device.RestoreDevice()
+			time.Sleep(time.Second)
+			c, err := transport.Dial(t.Context(), ln.URL(), cfg)
+			require.NoError(t, err, "after %v", away)
+			accepted, err := ln.Accept()
+			require.NoError(t, err)
+			require.NoError(t, errors.Join(c.Close(), accepted.Close()))
+		}
+	})
 }

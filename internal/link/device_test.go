@@ -79,7 +79,7 @@ func drainFromEveryState(t *testing.T, makeBed func(*testing.T, Config) *bed, ro
 func TestDrainFromEveryState(t *testing.T) {
 	for _, p := range soft.Personalities() {
 		check := func(b *bed, unclean int) {
-			if p.LatePosts != soft.LateRefused { // where an unsignalled tail has no sentinel behind it
+			if p.LatePosts != soft.LateRefused && p.LatePosts != soft.LateLost { // where an unsignalled tail has no sentinel behind it
 				require.Zero(b, unclean)
 			}
 		}
@@ -93,6 +93,9 @@ func TestDrainFromEveryState(t *testing.T) {
 	t.Run("rdma", func(t *testing.T) {
 		const rounds = 20
 		drainFromEveryState(t, realBed, rounds, func(b *bed, unclean int) {
+			if b.peers[0].dom.Attr.NoLateFlush {
+				return // it gets no sentinels; that every drain ended without an error is checked
+			}
 			// The kernel flushes in its own time, so a stalled machine can outlast the sentinels'
 			// grace. A drain that is wrong for the device leaves them behind every time.
 			b.Logf("%d of %d drains ended without their sentinels", unclean, rounds)

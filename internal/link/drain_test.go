@@ -1,6 +1,7 @@
 package link
 
 import (
+	"errors"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -9,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/atomic"
 
+	"github.com/goxprt/xprt/internal/mem"
 	"github.com/goxprt/xprt/sendctx"
 	"github.com/goxprt/xprt/verbs"
 	"github.com/goxprt/xprt/verbs/soft"
@@ -189,4 +191,39 @@ func TestKeepAlive(t *testing.T) {
 		require.InDelta(b, cfg.PeerTimeout+cfg.tick()/2, time.Since(began), float64(cfg.tick()))
 		require.EqualValues(b, 1, near.probes.Load())
 	})
+}
+
+// On iWARP the flush of the receives comes ahead of the rejection.
+func TestRejectionKeepsItsReason(t *testing.T) {
+	bubble(t, soft.Personality{FlushBeforeReject: true}, testConfig(ShareNever), func(b *bed) {
+		go func() {
+			ep, _, err := b.ln.Next()
+			if assert.NoError(b, err) {
+				assert.NoError(b, errors.Join(ep.Reject([]byte("why")), ep.Close()))
+			}
+		}()
+		_, err := b.dial().Connect(b.Context(), params)
+		var reject *verbs.RejectError
+		require.ErrorAs(b, err, &reject, "the reason was lost")
+		require.Equal(b, "why", string(reject.Data))
+	})
+}
+
+func TestPinnedRingsAreCharged(t *testing.T) {
+	pinned := func(p soft.Personality, sharing Sharing) (used int64) {
+		before := mem.Process.Used()
+		bubble(t, p, testConfig(sharing), func(b *bed) {
+			b.connect()
+			used = mem.Process.Used() - before
+		})
+		require.Equal(t, before, mem.Process.Used(), "a charge outlived its queue")
+		return used
+	}
+	for _, sharing := range sharings {
+		without := pinned(soft.Personality{Pinned: true}, sharing)
+		with := pinned(soft.Personality{Pinned: true, PinnedQueues: true}, sharing)
+		require.Greater(t, with-without, int64(2*cqRing(firstRoom)))
+	}
+	conn := Shape{SendDepth: 30, RecvDepth: 16, CellSize: 512}
+	require.Equal(t, 16<<10, conn.qpRings(true), "mlx5 gives 31 slots of 448 bytes a ring of 16 KiB")
 }

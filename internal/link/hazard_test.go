@@ -131,6 +131,26 @@ func TestHazardC_SentinelsNeverFlush(t *testing.T) {
 	})
 }
 
+// The device never flushes a late post, and says so. A repost races the failure.
+func TestHazardC_LatePostsAreLost(t *testing.T) {
+	bubble(t, soft.Personality{LatePosts: soft.LateLost}, testConfig(ShareNever), func(b *bed) {
+		near, far := b.connect()
+		b.before(near.refill, func() { assert.NoError(b, near.qp.SetError()) })
+		far.send(make([]string, batch)...)
+		b.await(near.Done(), "the drain")
+		require.NoError(b, near.result)
+		require.Less(b, near.took, 3*ledgerGrace, "the drain waited for what could not come")
+
+		took, err := far.end()
+		require.NoError(b, err)
+		require.Zero(b, took, "the drain waited for what could not come")
+		next, far := b.connect()
+		for range 2 * depth {
+			far.tell(next, "on recycled buffers")
+		}
+	})
+}
+
 // The QP has taken a receive from the SRQ. Its completion and Last WQE Reached come late, and just
 // after a poll. Destroying the QP purges what is unpolled.
 func TestHazardD_LateLastWQE(t *testing.T) {
@@ -154,6 +174,19 @@ func TestHazardD_DeviceWithoutLastWQE(t *testing.T) {
 	bubble(t, soft.Personality{NoLastWQE: true}, testConfig(ShareAlways), func(b *bed) {
 		near, _ := b.connect()
 		require.Less(b, near.drained(), 3*lastWQEGrace)
+	})
+}
+
+// Some devices raise the event for one kind of failure and not for another.
+func TestHazardD_LastWQEOnlySometimes(t *testing.T) {
+	bubble(t, soft.Personality{NoLastWQE: true}, testConfig(ShareAlways), func(b *bed) {
+		first, _ := b.connect()
+		second, _ := b.connect()
+		first.event(verbs.EventLastWQE)
+		first.drained()
+		took := second.drained()
+		require.GreaterOrEqual(b, took, sentinelGrace)
+		require.Less(b, took, 2*sentinelGrace)
 	})
 }
 

@@ -56,3 +56,13 @@ func TestTombstonesAreBounded(t *testing.T) {
 	ts.add(id(0), tombstone{}, time.Hour)
 	assert.Len(t, ts.byID, maxTombstones-9, "those that have expired go too")
 }
+
+// A probe's goroutine may first run when its session has ended, and so has no link.
+func TestLateProbeDoesNotRedial(t *testing.T) {
+	s := &Session{cfg: new(Config), ended: true}
+	s.refs.Store(2)
+	d := &dialer{s: s, ctx: t.Context(), working: true}
+	require.NotPanics(t, d.work)
+	assert.False(t, d.working)
+	assert.Zero(t, s.stats.DialAttempts)
+}
