@@ -55,6 +55,10 @@ func memWith(p soft.Personality) device {
 	return device{"mem-" + p.Name, func() verbs.Provider { return soft.NewMem(p) }, memDevice.addr}
 }
 
+func tcpWith(p soft.Personality) device {
+	return device{"tcp-" + p.Name, func() verbs.Provider { return soft.NewTCP(p) }, tcpDevice.addr}
+}
+
 // devices returns the real device if there is one to test, and else the software ones.
 func devices() []device {
 	if ip := os.Getenv("XPRT_TEST_RDMA"); ip != "" {
@@ -70,7 +74,7 @@ func allDevices() []device {
 		return all
 	}
 	for _, p := range soft.Personalities()[1:] {
-		all = append(all, memWith(p), device{"tcp-" + p.Name, func() verbs.Provider { return soft.NewTCP(p) }, tcpDevice.addr})
+		all = append(all, memWith(p), tcpWith(p))
 	}
 	return all
 }
@@ -108,9 +112,13 @@ type rig struct {
 }
 
 func newRig(t testing.TB, d device) *rig {
+	return newRigWith(t, d, func(p verbs.Provider) *verbstest.Auditor { return verbstest.Audited(t, p) })
+}
+
+func newRigWith(t testing.TB, d device, audit func(verbs.Provider) *verbstest.Auditor) *rig {
 	t.Cleanup(func() { requireNoLeak(t) })
 	r := &rig{t: t, addr: d.addr, faults: verbstest.Inject(d.make()), runs: make(map[uint32]int)}
-	r.auditor = verbstest.Audited(t, r.faults)
+	r.auditor = audit(r.faults)
 	r.links.Provider = r.auditor
 	r.mux.Handle(procEcho, echo)
 	r.mux.Handle(procBulk, func(_ context.Context, req *Request, reply *Reply) error {

@@ -29,17 +29,17 @@ type transfer struct {
 	failed      bool
 }
 
-// addTo adds the work requests that fit. The last has a completion, so that the device is known to
-// be done with the memory whatever becomes of the rest.
+// addTo adds the work requests that fit, each with a completion of its own. A later one does not show
+// that a Read's data has arrived, nor on siw that an unsignalled Write's source is free: TCP goes on
+// sending from those very pages.
 func (x *exchange) addTo(ring *sendctx.Ring) {
 	wrs := x.wrs[x.posted:]
 	wrs = wrs[:min(len(wrs), ring.Room())]
-	for _, wr := range wrs[:len(wrs)-1] {
-		ring.Add(wr, nil)
+	for _, wr := range wrs {
+		ring.Add(wr, x)
 	}
-	ring.Add(wrs[len(wrs)-1], x)
 	x.posted += len(wrs)
-	x.outstanding++
+	x.outstanding += len(wrs)
 }
 
 // Completed implements [sendctx.Completer].
