@@ -59,6 +59,24 @@ func TestServerGathersAndScatters(t *testing.T) {
 	})
 }
 
+func TestServerTakesReadChunksInAnyOrder(t *testing.T) {
+	each(t, devices(), func(t *testing.T, r *rig) {
+		r.listen(Config{})
+		w := r.rawClient(linuxData())
+		base := append(callBytes(1, procEcho), words(8, 4)...)
+		copy(w.mem, base)
+		copy(w.mem[100:], "2222....11113333")
+		w.send(codec.RDMAHeader{XID: 1, Proc: codec.ProcNoMsg, Reads: []codec.ReadSegment{
+			{Position: 56, Segment: w.segment(112, 4)},
+			{Position: 44, Segment: w.segment(108, 4)},
+			{Segment: w.segment(0, len(base))},
+			{Position: 44, Segment: w.segment(100, 4)},
+		}})
+		_, body := w.recv()
+		require.Equal(t, slices.Concat(replyBytes(1), opaque([]byte("11112222")), opaque([]byte("3333"))), body)
+	})
+}
+
 func TestServerRefusesBadCalls(t *testing.T) {
 	each(t, devices(), func(t *testing.T, r *rig) {
 		r.listen(Config{Credits: 8})

@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"cmp"
 	"errors"
 	"slices"
 	"time"
@@ -116,6 +117,8 @@ func (x *exchange) pin(a *arena, claims []claim) error {
 // has the fault, or the link has failed. It releases mu meanwhile.
 func (p *peer) loadLocked(x *exchange, res *result) []byte {
 	reads, base := x.header.Reads, x.inline
+	// Chunks may come in any order, but the segments of one are joined in the order of the list.
+	slices.SortStableFunc(reads, func(a, b codec.ReadSegment) int { return cmp.Compare(a.Position, b.Position) })
 	long := slices.IndexFunc(reads, func(s codec.ReadSegment) bool { return s.Position != 0 })
 	if long < 0 {
 		long = len(reads)
