@@ -107,7 +107,7 @@ func (p *peer) pumpLocked() {
 }
 
 func (p *peer) dueLocked() bool {
-	return p.outbox.len() > 0 || p.ackDue || p.controlDue && !p.controlBusy || p.wanting != (p.wary > 0)
+	return p.outbox.len() > 0 || p.ackDue || p.controlDue && !p.controlBusy || p.probe.state == probeDue || p.wanting != (p.wary > 0)
 }
 
 // addLocked adds to the batch, which has room, and reports whether it did.
@@ -122,6 +122,9 @@ func (p *peer) addLocked(ring *sendctx.Ring) bool {
 		if msg = appendBare(ring.Stage(0)[:0], 0, p.credits, codec.ProcControl); p.srv.closing.Load() {
 			msg, p.told = codec.Notice{Kind: codec.NoticeClosing}.Append(msg), true
 		}
+	case p.probe.state == probeDue:
+		p.addProbeLocked(ring)
+		return true
 	case p.outbox.len() == 0:
 		return false
 	default:

@@ -8,8 +8,11 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/verbs"
+	"github.com/goxprt/xprt/verbs/verbstest"
 )
 
 // These tests put a client that is not xprt in front of the server.
@@ -252,4 +255,55 @@ func TestStalledTransferLosesItsLink(t *testing.T) {
 	r.faults.BlackHoleLinks()
 	g.open()
 	eventually(t, "the client is dropped", func() bool { return s.Stats().Clients == 0 })
+}
+
+// countProbes counts the empty Writes that are posted, but for a drain's sentinels.
+func countProbes(r *rig) *atomic.Int32 {
+	probes := new(atomic.Int32)
+	r.faults.SetHook(func(call verbstest.Call) error {
+		for _, wr := range call.Sends {
+			if wr.Op == verbs.OpWrite && len(wr.Buf) == 0 && wr.Flags&verbs.SendSentinel == 0 {
+				probes.Inc()
+			}
+		}
+		return nil
+	})
+	return probes
+}
+
+func TestIdleForeignClientKeepsItsLink(t *testing.T) {
+	each(t, allDevices(), func(t *testing.T, r *rig) {
+		r.links.KeepAlive, r.links.PeerTimeout = 2*time.Millisecond, patience
+		probes := countProbes(r)
+		r.listen(Config{})
+		w := r.rawClient(linuxData())
+		for xid := range uint32(2) {
+			w.send(codec.RDMAHeader{XID: xid}, callBytes(xid, procEcho))
+			_, body := w.recv()
+			require.Equal(t, replyBytes(xid), body)
+			before := probes.Load()
+			eventually(t, "more probes than the client has receives", func() bool { return probes.Load() > before+rawDepth })
+		}
+		w.requireSilence()
+	})
+}
+
+func TestVanishedForeignClientLosesItsLink(t *testing.T) {
+	for name, calls := range map[string]uint32{"before any call": 0, "after a call": 1} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t, memDevice)
+			r.links.KeepAlive, r.links.PeerTimeout = 10*time.Millisecond, 300*time.Millisecond
+			s := r.listen(Config{})
+			w := r.rawClient(linuxData())
+			for xid := range calls {
+				w.send(codec.RDMAHeader{XID: xid}, callBytes(xid, procEcho))
+				w.recv()
+			}
+			require.Equal(t, 1, s.Stats().Clients)
+			eventually(t, "the client is dropped", func() bool {
+				r.faults.BlackHoleLinks() // the server's end counts only once Accept has returned
+				return s.Stats().Clients == 0
+			})
+		})
+	}
 }

@@ -49,6 +49,7 @@ type peerFlow struct {
 	sendLimit int // the inline threshold
 	credits   int
 	canRead   bool // the client serves RDMA Reads
+	probe     probe
 
 	controlBusy bool // this side's control message is unanswered
 	controlDue  bool
@@ -90,6 +91,10 @@ func (p *peer) Attach(l *link.Link, from resume.Peer) error {
 	p.peerFlow = peerFlow{credits: min(grant(l.Credits()), p.srv.cfg.Credits), canRead: from.Params.InitiatorDepth > 0}
 	p.sendLimit, _ = thresholds(l, from)
 	_, p.remote = l.Addrs()
+	if p.foreign {
+		p.probe.since = time.Now()
+		l.RequestTick()
+	}
 	return nil
 }
 
@@ -309,6 +314,9 @@ func (p *peer) Tick(l *link.Link, probe bool) {
 		p.trimCrewLocked()
 		p.expireFetchesLocked()
 		p.watchTransfersLocked()
+		if p.foreign {
+			p.watchForeignLocked()
+		}
 		p.controlDue = p.controlDue || probe
 		p.pumpLocked()
 	}

@@ -86,7 +86,7 @@ func (p *peer) beginTransferLocked(x *exchange) {
 }
 
 // watchTransfersLocked drops a link on which transfers hold pinned memory and none ends, as when the
-// client posts no receive. Keepalives do not show that, and foreign clients have none.
+// client posts no receive. Keepalives do not show that.
 func (p *peer) watchTransfersLocked() {
 	cfg := p.srv.cfg.links
 	switch {
