@@ -1,6 +1,8 @@
 package rpc
 
 import (
+	"errors"
+	"fmt"
 	"math/bits"
 	"slices"
 	"sync"
@@ -31,6 +33,13 @@ var memory struct {
 	pinned   int64         // registered on devices that pin, in use or not
 	unpinned chan struct{} // closed when a transfer ends; nil if nobody waits
 }
+
+// errNoMapping means that the system would not map a block. Unlike other failures to set up a transfer,
+// it has nothing to do with the device or with the limit on locked memory.
+var errNoMapping = errors.New("out of memory")
+
+// mapBlock is a variable so that tests can make it fail.
+var mapBlock = mem.Map
 
 // mapped counts the bytes of all blocks, registered or not.
 var mapped atomic.Int64
@@ -122,9 +131,9 @@ func (a *arena) get(n int, owner uint64) (*block, error) {
 		}
 		return b, nil
 	}
-	buf, err := mem.Map(size)
+	buf, err := mapBlock(size)
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("%w: %w", errNoMapping, err)
 	}
 	mapped.Add(int64(size))
 	return &block{mem: buf, home: a, owner: owner}, nil

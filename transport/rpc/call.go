@@ -266,11 +266,11 @@ func (c *Client) submitLocked(ctx context.Context, p *pending, call *Call) (*off
 
 // setback judges a failure to prepare the chunks. It returns nil if the call should try again.
 func (p *pending) setback(l *link.Link, err error) error {
-	limit, linkGone := errors.Is(err, mem.ErrLimit), l.Err() != nil
+	shortage := errors.Is(err, mem.ErrLimit) || errors.Is(err, errNoMapping) // a new link would not help
 	switch {
-	case errors.Is(err, errStopped), !limit && linkGone:
+	case errors.Is(err, errStopped), !shortage && l.Err() != nil:
 		return nil //nolint:nilerr // the caller looks at its context and its link again
-	case !limit && p.setbacks < maxSetbacks:
+	case !shortage && p.setbacks < maxSetbacks:
 		p.setbacks++
 		l.Fail(err) // the device may be going
 		return nil

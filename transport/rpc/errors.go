@@ -19,7 +19,8 @@ var (
 	ErrProcedureUnavailable = errors.New("the program does not have the procedure")
 	// ErrGarbageArgs is GARBAGE_ARGS.
 	ErrGarbageArgs = errors.New("the arguments could not be decoded")
-	// ErrSystem is SYSTEM_ERR. From an xprt server it comes with the text of the handler's error.
+	// ErrSystem is SYSTEM_ERR. From an xprt server it comes with the text of the handler's error,
+	// or says that the server is out of memory.
 	ErrSystem = errors.New("the call failed on the server")
 )
 

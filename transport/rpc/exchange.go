@@ -64,11 +64,12 @@ func (p *peer) serveLocked(x *exchange) {
 		p.writeLocked(x)
 		return
 	}
-	res, msg := newResult(), x.inline
+	res, msg, loaded := newResult(), x.inline, true
 	x.draft.result, x.draft.peer, x.draft.link = res, p, x.link
 	if x.step == stepLoad {
 		msg = p.loadLocked(x, res)
-		if x.slot.waiter != x || x.link.Err() != nil && msg == nil { // the client will send it again
+		loaded = msg != nil
+		if x.slot.waiter != x || x.link.Err() != nil && !loaded { // the client will send it again
 			x.draft.end()
 			p.keepArgBufferLocked(x)
 			res.unrefLocked()
@@ -85,7 +86,7 @@ func (p *peer) serveLocked(x *exchange) {
 	if timed {
 		began = time.Since(p.srv.started) // reads one clock, where time.Now reads two
 	}
-	if res.fault == 0 {
+	if loaded {
 		x.run(msg, native)
 	}
 	slow := timed && time.Since(p.srv.started)-began >= slowHandler

@@ -26,6 +26,17 @@ var (
 	errShare   = errors.New("other transfers have the side's share")
 )
 
+// An oversizeError is the one shortage of memory that cannot pass: a transfer needs more than the
+// whole limit.
+type oversizeError struct{ need, limit int64 }
+
+func (e *oversizeError) Error() string {
+	return fmt.Sprintf("%v: a transfer needs %d bytes, and the process may pin %d; raise `ulimit -l` to %d (KiB) or more",
+		mem.ErrLimit, e.need, e.limit, 2*e.need/1024)
+}
+
+func (*oversizeError) Unwrap() error { return mem.ErrLimit }
+
 // A side is the clients or the servers of a process, as users of pinned memory.
 //
 // Transfers leave a quarter of the budget to links, which cannot wait for it. Clients take at most
@@ -126,8 +137,7 @@ func (a *arena) pin(claims []claim, stop, gone <-chan struct{}) error {
 	case limit == mem.Unlimited:
 		return a.register(claims, limit)
 	case need > limit:
-		return fmt.Errorf("%w: a transfer needs %d bytes, and the process may pin %d; raise `ulimit -l` to %d (KiB) or more",
-			mem.ErrLimit, need, limit, 2*need/1024)
+		return &oversizeError{need: need, limit: limit}
 	}
 	return a.await(claims, limit, stop, gone)
 }

@@ -113,8 +113,25 @@ func (x *exchange) pin(a *arena, claims []claim) error {
 	return err
 }
 
+// lackMemory makes res the answer to a call whose transfer got no memory. A foreign client would take
+// that as final, so if the shortage may pass it loses its link instead, and sends the call again.
+func (x *exchange) lackMemory(res *result, foreign bool, outcome string, err error) {
+	_, lasting := errors.AsType[*oversizeError](err)
+	text := outcome + ": " + err.Error()
+	switch {
+	case foreign && !lasting:
+		x.link.Fail(err)
+		res.fail(codec.FaultMemory, text)
+	case errors.Is(err, errNoMapping):
+		header := codec.ReplyHeader{XID: x.header.XID, Status: codec.SystemError}
+		res.stream = appendText(header.Append(res.stream), text)
+	default:
+		res.fail(codec.FaultMemory, text)
+	}
+}
+
 // loadLocked returns the whole RPC message of a call that has Read chunks. If it returns nil, res
-// has the fault, or the link has failed. It releases mu meanwhile.
+// has the answer, or the link has failed. It releases mu meanwhile.
 func (p *peer) loadLocked(x *exchange, res *result) []byte {
 	reads, base := x.header.Reads, x.inline
 	// Chunks may come in any order, but the segments of one are joined in the order of the list.
@@ -146,6 +163,7 @@ func (p *peer) readLocked(x *exchange, res *result, base []byte, reads []codec.R
 		res.fail(codec.FaultTooLarge, overLimit("arguments", limit))
 		return nil
 	}
+	foreign := p.foreign
 	p.mu.Unlock()
 	defer p.mu.Lock()
 	a := holdArena(x.link, serverSide)
@@ -162,7 +180,7 @@ func (p *peer) readLocked(x *exchange, res *result, base []byte, reads []codec.R
 		err = x.pin(a, claims)
 	}
 	if err != nil {
-		res.fail(codec.FaultMemory, "the call did not run: "+err.Error())
+		x.lackMemory(res, foreign, "the call did not run", err)
 		return nil
 	}
 	defer a.unpin(claims, true)
@@ -262,12 +280,13 @@ func (p *peer) writeLocked(x *exchange) {
 		}
 		return
 	}
-	if p.faultLocked(x, codec.FaultCancelled); !x.cancelled {
-		if p.faultLocked(x, codec.FaultMemory); !p.foreign {
-			x.body = appendText(nil, "the call ran, and its reply cannot be sent: "+err.Error())
-		}
+	excuse := newResult()
+	if !x.cancelled {
+		x.lackMemory(excuse, p.foreign, "the call ran, and its reply cannot be sent", err)
 	}
-	p.postLocked(x)
+	x.dropResultLocked()
+	p.answerLocked(x, excuse)
+	excuse.unrefLocked()
 }
 
 // write returns an error if it has left x to be answered with a fault.

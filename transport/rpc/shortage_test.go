@@ -1,0 +1,116 @@
+package rpc
+
+import (
+	"context"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/mem"
+	"github.com/goxprt/xprt/transport"
+	"github.com/goxprt/xprt/verbs/soft"
+)
+
+// failMappings makes the mapping of new blocks fail, but for as many as the counter that it returns
+// allows. Call it before newRig, so that it is undone after the rig has ended.
+func failMappings(t *testing.T) *atomic.Int32 {
+	allowed := new(atomic.Int32)
+	mapBlock = func(size int) ([]byte, error) {
+		if allowed.Dec() < 0 {
+			return nil, syscall.ENOMEM
+		}
+		return mem.Map(size)
+	}
+	t.Cleanup(func() { mapBlock = mem.Map })
+	return allowed
+}
+
+// limitPinning gives the process a budget of limit bytes. Call it before newRig.
+func limitPinning(t *testing.T, limit int64) {
+	before := mem.Process
+	mem.Process = mem.NewBudget(limit)
+	t.Cleanup(func() { mem.Process = before })
+}
+
+func TestFailedMappingIsNotTheLimitAndCostsNoLink(t *testing.T) {
+	allowed := failMappings(t)
+	r := newRig(t, memDevice)
+	r.mux.Handle(procTest, func(_ context.Context, _ *Request, reply *Reply) error { return reply.WriteData(pattern(2000)) })
+	r.listen(Config{})
+	c, ctx := r.dial(Config{Inline: 1024}), r.ctx()
+	check := func(err, want error, text string) {
+		t.Helper()
+		require.ErrorIs(t, err, want)
+		require.ErrorContains(t, err, text)
+		require.NotErrorIs(t, err, transport.ErrMemoryLimit)
+		require.Zero(t, c.Stats().Reconnects)
+	}
+
+	check(count(ctx, c, 1, 9000), syscall.ENOMEM, "out of memory")
+
+	err := c.Do(ctx, &Call{Proc: procCount, Args: words(1), Data: r.buffer(9000)})
+	check(err, ErrSystem, "did not run: out of memory")
+	require.Zero(t, r.ran(1))
+
+	// The client gets a block for its Reply chunk. The reply is too long only for that client's
+	// threshold, so the server first needs a block when it comes to send.
+	allowed.Store(1)
+	err = c.Do(ctx, &Call{Proc: procTest, MaxResults: 3000})
+	check(err, ErrSystem, "the call ran, and its reply cannot be sent: out of memory")
+
+	allowed.Store(100)
+	require.NoError(t, count(ctx, c, 1, 9000))
+}
+
+// foreignTransfers has a call that the server must read size bytes for, and one that it must write
+// as many for.
+var foreignTransfers = map[string]func(w *raw, size int){
+	"Read": func(w *raw, size int) {
+		reads := []codec.ReadSegment{{Position: 48, Segment: w.segment(0, size)}}
+		w.send(codec.RDMAHeader{XID: 1, Reads: reads}, callBytes(1, procBulk), words(7, uint32(size)))
+	},
+	"Write": func(w *raw, size int) {
+		w.send(codec.RDMAHeader{XID: 1, Writes: []codec.Chunk{{w.segment(0, size)}}}, callBytes(1, procFill), words(uint32(size)))
+	},
+}
+
+func TestForeignClientResendsAfterAShortage(t *testing.T) {
+	const limit = 1 << 20
+	for name, call := range foreignTransfers {
+		t.Run(name, func(t *testing.T) {
+			limitPinning(t, limit)
+			r := newRig(t, memWith(soft.Personality{Name: "pinned", Pinned: true}))
+			r.listen(Config{})
+			w := r.rawClient(linuxData())
+
+			call(w, 2*limit)
+			h, _ := w.recv()
+			require.Equal(t, codec.FaultChunk, h.Fault, "no resend could succeed")
+
+			rest := int(limit - mem.Process.Used())
+			require.NoError(t, mem.Process.Take(rest))
+			call(w, 1000)
+			eventually(t, "an answer, or the link's end", func() bool { w.poll(); return len(w.down)+len(w.inbox) > 0 })
+			require.Empty(t, w.inbox)
+
+			mem.Process.Release(rest)
+			w = r.rawClient(linuxData())
+			call(w, 1000)
+			h, _ = w.recv()
+			require.Equal(t, codec.ProcMsg, h.Proc)
+		})
+	}
+}
+
+func TestForeignClientResendsAfterAFailedMapping(t *testing.T) {
+	failMappings(t)
+	r := newRig(t, memDevice)
+	r.listen(Config{})
+	w := r.rawClient(linuxData())
+	foreignTransfers["Read"](w, 1000)
+	eventually(t, "an answer, or the link's end", func() bool { w.poll(); return len(w.down)+len(w.inbox) > 0 })
+	require.Empty(t, w.inbox)
+}
