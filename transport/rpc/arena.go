@@ -24,8 +24,8 @@ const (
 // memory has the locks of all blocks, regions and arenas. They are one family because they compete
 // for one budget, and because a block outlives domains.
 var memory struct {
-	// slow comes first. It serialises registering, deregistering and unmapping, so handlers never
-	// take it.
+	// slow comes first. It serialises the registering and deregistering of regions, and unmapping,
+	// so handlers never take it.
 	slow sync.Mutex
 
 	mu       sync.Mutex

@@ -232,7 +232,11 @@ func (a *arena) useLocked(claims []claim) {
 	}
 }
 
+// register registers what is missing. Either all the claims are remote or none is.
 func (a *arena) register(claims []claim, limit int64) error {
+	if claims[0].remote != 0 {
+		return a.registerSpans(claims, limit)
+	}
 	memory.slow.Lock()
 	defer memory.slow.Unlock()
 	memory.mu.Lock()
@@ -252,26 +256,73 @@ func (a *arena) register(claims []claim, limit int64) error {
 		cost := a.cost(c.memory())
 		for cost > 0 && evict(limit/4*3-cost) {
 		}
-		slab, err := a.dom.Register(c.memory(), a.access|c.remote)
-		for errors.Is(err, mem.ErrLimit) && evict(0) {
-			slab, err = a.dom.Register(c.memory(), a.access|c.remote)
-		}
+		slab, err := a.registerEvicting(c)
 		if err != nil {
 			a.unpin(claims, false)
 			return err
 		}
 		memory.mu.Lock()
-		if c.remote != 0 {
-			c.slab = slab
-			a.side.busy += cost
-			memory.pinned += cost
-		} else {
-			(&region{Slab: slab, block: c.block, arena: a}).listLocked()
-			a.useLocked(claims)
-		}
+		(&region{Slab: slab, block: c.block, arena: a}).listLocked()
+		a.useLocked(claims)
 		memory.mu.Unlock()
 	}
 	return nil
+}
+
+// registerSpans gives each claim a registration of its own. That happens for every call on a device
+// without windows, and nobody else sees the result, so memory.slow is taken only to make room.
+func (a *arena) registerSpans(claims []claim, limit int64) error {
+	need := a.need(claims)
+	memory.mu.Lock()
+	_, admitted := a.admitLocked(claims, limit)
+	if admitted {
+		a.chargeLocked(need) // ahead of the registration, so that others are admitted with it counted
+	}
+	crowded := need > 0 && memory.pinned > limit/4*3
+	memory.mu.Unlock()
+	if !admitted {
+		return errShare
+	}
+	if crowded {
+		memory.slow.Lock()
+		for evict(limit / 4 * 3) {
+		}
+		memory.slow.Unlock()
+	}
+	for i := range claims {
+		c := &claims[i]
+		slab, err := a.dom.Register(c.span, a.access|c.remote)
+		if errors.Is(err, mem.ErrLimit) {
+			memory.slow.Lock()
+			slab, err = a.registerEvicting(c)
+			memory.slow.Unlock()
+		}
+		if err != nil {
+			memory.mu.Lock()
+			a.chargeLocked(-a.need(claims[i:]))
+			memory.mu.Unlock()
+			a.unpin(claims, false)
+			return err
+		}
+		c.slab = slab
+	}
+	return nil
+}
+
+// chargeLocked counts n more bytes as pinned by remote claims.
+func (a *arena) chargeLocked(n int64) {
+	a.side.busy += n
+	memory.pinned += n
+}
+
+// registerEvicting gives up idle regions until the claim fits the limit. It runs under memory.slow.
+func (a *arena) registerEvicting(c *claim) (*mem.Slab, error) {
+	for {
+		slab, err := a.dom.Register(c.memory(), a.access|c.remote)
+		if !errors.Is(err, mem.ErrLimit) || !evict(0) {
+			return slab, err
+		}
+	}
 }
 
 // evict deregisters one idle region if more than most bytes are pinned, and reports whether it did.
@@ -318,8 +369,7 @@ func (a *arena) unpin(claims []claim, announce bool) (revoked bool) {
 				a.side.busy -= cost
 			}
 		} else if c.slab != nil {
-			a.side.busy -= cost
-			memory.pinned -= cost
+			a.chargeLocked(-cost)
 		}
 		c.slab, c.region = nil, nil
 	}

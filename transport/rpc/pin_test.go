@@ -7,12 +7,14 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"go.uber.org/atomic"
 	"pgregory.net/rapid"
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/mem"
 	"github.com/goxprt/xprt/transport"
 	"github.com/goxprt/xprt/verbs/soft"
+	"github.com/goxprt/xprt/verbs/verbstest"
 )
 
 func TestSmallBudget(t *testing.T) {
@@ -77,6 +79,27 @@ func TestSmallBudget(t *testing.T) {
 		require.NoError(t, count(ctx, c, 999, 1<<20))
 	})
 	require.Zero(t, mem.Process.Used())
+}
+
+func TestCallsWithoutWindowsRegisterSideBySide(t *testing.T) {
+	r := newRig(t, memWith(soft.Personality{Name: "windowless", Pinned: true, NoWindows: true}))
+	c, ctx := r.start(), r.ctx()
+	var held atomic.Bool
+	registering, release := make(chan struct{}), make(chan struct{})
+	finish := sync.OnceFunc(func() { close(release) })
+	defer finish()
+	r.faults.SetHook(func(call verbstest.Call) error {
+		if call.Name == "PD.Register" && !held.Swap(true) {
+			close(registering)
+			<-release
+		}
+		return nil
+	})
+	slow := async(func() error { return count(ctx, c, 1, 9000) })
+	await(t, registering)
+	require.NoError(t, await(t, async(func() error { return count(ctx, c, 2, 9000) })))
+	finish()
+	require.NoError(t, await(t, slow))
 }
 
 func TestBlockSizes(t *testing.T) {
