@@ -54,14 +54,6 @@ func (d *device) Attr() verbs.DeviceAttr { return d.attr }
 
 func (d *device) AllocPD() (verbs.PD, error) { return &pd{dev: d}, nil }
 
-// checkListen refuses the options that the device cannot honour.
-func (d *device) checkListen(addr string, opt verbs.ListenOptions) error {
-	if opt.BesideTCP && d.traits.OwnPort {
-		return fmt.Errorf("soft: listen on %q: %w", addr, verbs.ErrNeedsOwnPort)
-	}
-	return nil
-}
-
 func (d *device) allocQPNum() (uint32, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()

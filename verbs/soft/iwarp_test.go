@@ -117,7 +117,7 @@ func TestOwnPort(t *testing.T) {
 	withAndWithout(t, soft.Personality{OwnPort: true}, func(t *testing.T, p verbs.Provider, on bool) {
 		listen(t, p, verbs.ListenOptions{})
 		l, err := p.Listen(loopback, verbs.ListenOptions{BesideTCP: true})
-		if on {
+		if on || p.Name() == "tcp" {
 			require.ErrorIs(t, err, verbs.ErrNeedsOwnPort)
 			return
 		}

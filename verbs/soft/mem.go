@@ -35,8 +35,8 @@ func (p *memProvider) unique(prefix string) string {
 
 // Listen picks a free name if addr is empty or ends in ":0".
 func (p *memProvider) Listen(addr string, opt verbs.ListenOptions) (verbs.Listener, error) {
-	if err := p.dev.checkListen(addr, opt); err != nil {
-		return nil, err
+	if opt.BesideTCP && p.dev.traits.OwnPort {
+		return nil, needsOwnPort(addr)
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -49,5 +49,9 @@ func busy(what, users string) error {
 
 func closed(what string) error { return fmt.Errorf("soft: %s: %w", what, verbs.ErrClosed) }
 
+func needsOwnPort(addr string) error {
+	return fmt.Errorf("soft: listen on %q: %w", addr, verbs.ErrNeedsOwnPort)
+}
+
 // pad keeps apart the fields that different cores write.
 type pad [64]byte

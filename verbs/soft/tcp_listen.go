@@ -39,8 +39,8 @@ type tcpListener struct {
 }
 
 func (p *tcpProvider) Listen(addr string, opt verbs.ListenOptions) (verbs.Listener, error) {
-	if err := p.dev.checkListen(addr, opt); err != nil {
-		return nil, err
+	if opt.BesideTCP {
+		return nil, needsOwnPort(addr)
 	}
 	literal := addr
 	if strings.HasPrefix(addr, ":") {

@@ -194,6 +194,27 @@ func checkReject(r *rig) {
 	r.pair(shape{}, shape{})
 }
 
+// On iWARP a rejection flushes the receives first, and its data must still come.
+func checkRejectWithReceives(r *rig) {
+	for i := range 8 {
+		c := r.newEnd(r.resolve(), shape{})
+		c.postRecv(c.allRecvs()[:r.depth]...)
+		r.must(c.cq.Arm(), "arm")
+		connected := c.dial(r.ctx, r.params(shape{}))
+		ep, _ := r.next()
+		data := private(16, byte(1+i))
+		r.must(ep.Reject(data), "reject")
+		r.release(ep)
+		_, err := connected()
+		r.rejected(err, data)
+		c.fail()
+		for j := range r.depth {
+			c.expect(recvBit|uint64(j), verbs.StatusFlushed)
+		}
+		r.close()
+	}
+}
+
 func checkCloseRejects(r *rig) {
 	connected := r.newEnd(r.resolve(), shape{}).dial(r.ctx, r.params(shape{}))
 	ep, _ := r.next()

@@ -148,6 +148,36 @@ func checkWriteThenSend(r *rig) {
 	c.expect(1, verbs.StatusOK)
 }
 
+// A request behind a Read completes after it, and so also says that the Read's data is in place.
+func checkReadThenSend(r *rig) {
+	c, s := r.pair(shape{}, shape{})
+	src, dst := r.register(s.pd, bulk, allAccess), r.register(c.pd, bulk, verbs.AccessLocalWrite|verbs.AccessReadTarget)
+	for i := range 8 {
+		fill(src.Bytes(), i)
+		read := c.rdmaWR(verbs.OpRead, dst.Bytes(), src, 0)
+		read.ID, read.LKey = fenceID, dst.LKey()
+		signaled, send := i&1 == 0, i&2 == 0
+		if !signaled {
+			read.Flags = 0
+		}
+		behind := verbs.SendWR{ID: uint64(i), Op: verbs.OpWrite, Flags: verbs.SendSignaled}
+		if send {
+			behind = c.sendWR(i)
+			s.postRecv(s.recvWR(i))
+		}
+		c.post(read, behind)
+		if signaled {
+			c.expect(read.ID, verbs.StatusOK)
+		}
+		c.expect(behind.ID, verbs.StatusOK)
+		r.same(dst.Bytes(), src.Bytes(), "the Read, when the request behind it completed")
+		if send {
+			s.received(i, i)
+		}
+	}
+	r.quiet()
+}
+
 func checkNoAllocation(r *rig) {
 	c, s := r.pair(shape{}, shape{})
 	sends, recvs, wcs := []verbs.SendWR{c.sendWR(0)}, []verbs.RecvWR{s.recvWR(0)}, make([]verbs.WC, 4)
@@ -218,6 +248,9 @@ func checkPartialSendPost(r *rig) {
 }
 
 func checkRNRWaits(r *rig) {
+	if r.iwarp() {
+		r.lacks("RNR retries")
+	}
 	c, s := r.pair(shape{}, shape{})
 	c.post(c.sendWR(0), c.sendWR(1))
 	r.linger()

@@ -11,17 +11,28 @@ import (
 func checkFlush(r *rig) {
 	c, s := r.pair(shape{cqSize: 2 * r.depth}, shape{})
 	c.postRecv(c.allRecvs()[:r.depth]...)
-	// The peer has no receive, so the Send stalls, and the Reads behind it cannot complete.
-	c.post(c.sendWR(0))
+	// The peer has no receive, so the Reads behind the Send cannot succeed. On iWARP the Send ends
+	// the connection, so all go in one post, and one of them may take the blame.
+	wrs := []verbs.SendWR{c.sendWR(0)}
 	for i := 1; i < r.depth; i++ {
 		wr := c.rdmaWR(verbs.OpRead, c.slot(i), s.slab, 0)
 		wr.ID, wr.Flags = uint64(i), verbs.SendFlags(i%2)*verbs.SendSignaled
-		c.post(wr)
+		wrs = append(wrs, wr)
 	}
+	c.post(wrs...)
 	r.must(c.qp.SetError(), "SetError")
-	c.expect(0, verbs.StatusFlushed, verbs.StatusOK) // it may have left already
-	for i := 1; i < r.depth; i++ {
-		c.expect(uint64(i), verbs.StatusFlushed)
+	failure := []verbs.Status{verbs.StatusFlushed}
+	if r.iwarp() {
+		failure = append(failure, verbs.StatusRNRExceeded, verbs.StatusRetryExceeded)
+	}
+	for i := range r.depth {
+		want := failure
+		if i == 0 {
+			want = append(want, verbs.StatusOK) // it may have left already
+		}
+		if c.expect(uint64(i), want...).Status != verbs.StatusOK {
+			failure = []verbs.Status{verbs.StatusFlushed}
+		}
 	}
 	for i := range r.depth {
 		c.expect(recvBit|uint64(i), verbs.StatusFlushed)
@@ -46,8 +57,12 @@ func checkPostAfterError(r *rig) {
 }
 
 // postLate posts in the error state. What the QP takes must flush, with its Drainer if it has one.
+// With NoLateFlush it need not, but cannot succeed, and closing the QP gives it back.
 func (e *end) postLate() {
 	e.r.Helper()
+	if _, ok := e.qp.(verbs.Drainer); ok && e.r.attr.NoLateFlush {
+		e.r.Error("the device claims NoLateFlush, but its QP is a Drainer")
+	}
 	for i := range 2 {
 		recv := e.recvWR(i)
 		send := verbs.SendWR{ID: uint64(i), Op: verbs.OpWrite, Flags: verbs.SendSignaled}
@@ -60,12 +75,26 @@ func (e *end) postLate() {
 			e.r.must(d.Drain(), "Drain")
 			e.r.must(d.Drain(), "Drain again")
 		}
+		if e.r.attr.NoLateFlush {
+			continue
+		}
 		if sends == 1 {
 			e.expect(send.ID, verbs.StatusFlushed)
 		}
 		if recvs == 1 {
 			e.expect(recv.ID, verbs.StatusFlushed)
 		}
+	}
+	if e.r.attr.NoLateFlush {
+		e.r.linger()
+		e.r.release(e.qp)
+		e.r.poll()
+		for _, kind := range []uint64{0, recvBit} {
+			for i := uint64(0); i < 2 && e.find(kind) >= 0; i++ {
+				e.expect(kind|i, verbs.StatusFlushed)
+			}
+		}
+		e.r.release(e.slab)
 	}
 	e.r.quiet()
 }

@@ -12,10 +12,18 @@ import (
 
 // The wrappers are providers too, and the suite is a correct user but for one deliberate mistake.
 func TestWrappersConform(t *testing.T) {
-	for name, delay := range map[string]time.Duration{"Plain": 0, "Delayed": 50 * time.Microsecond} {
+	stranding := soft.Personality{LatePosts: soft.LateStranded, ReuseQPNums: true}
+	for name, c := range map[string]struct {
+		device soft.Personality
+		delay  time.Duration
+	}{
+		"Plain":       {stranding, 0},
+		"Delayed":     {stranding, 50 * time.Microsecond},
+		"NoLateFlush": {soft.Personality{LatePosts: soft.LateLost, FlushBeforeReject: true, NoRNR: true}, 0},
+	} {
 		t.Run(name, func(t *testing.T) {
-			faults := verbstest.Inject(soft.NewMem(soft.Personality{LatePosts: soft.LateStranded, ReuseQPNums: true}))
-			faults.DelayCompletions(delay)
+			faults := verbstest.Inject(soft.NewMem(c.device))
+			faults.DelayCompletions(c.delay)
 			audit := verbstest.Audit(faults)
 			verbstest.Conformance(t, audit, "suite")
 			stats := audit.Stats()

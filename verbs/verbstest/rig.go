@@ -2,6 +2,7 @@ package verbstest
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -40,6 +41,7 @@ type rig struct {
 	testing.TB
 	p      verbs.Provider
 	listen string
+	target string // to dial, if not the listener's own address
 	attr   verbs.DeviceAttr
 	depth  int // of the queues, by default
 	ctx    context.Context
@@ -70,6 +72,16 @@ func newRig(t testing.TB, p verbs.Provider, listen string, attr verbs.DeviceAttr
 func (r *rig) sub(name string, check func(*rig)) {
 	r.TB.(*testing.T).Run(name, func(t *testing.T) { check(newRig(t, r.p, r.listen, r.attr)) })
 }
+
+// lacks leaves a check out. The guest's test runner accepts a skip only in these words.
+func (r *rig) lacks(feature string) {
+	r.Helper()
+	r.Skip("the device lacks " + feature)
+}
+
+// iwarp reports whether the device may act as iWARP does: with no RNR retries, and ending the
+// connection on a refused request without saying which it was. NoLateFlush is its only mark.
+func (r *rig) iwarp() bool { return r.attr.NoLateFlush }
 
 func (r *rig) must(err error, what string) {
 	r.Helper()
@@ -177,7 +189,7 @@ func (r *rig) listener() verbs.Listener {
 
 func (r *rig) resolve() verbs.Endpoint {
 	r.Helper()
-	ep, err := r.p.Resolve(r.ctx, r.listener().Addr().String(), verbs.PathOptions{})
+	ep, err := r.p.Resolve(r.ctx, cmp.Or(r.target, r.listener().Addr().String()), verbs.PathOptions{})
 	r.must(err, "resolve")
 	r.own(rankEndpoint, ep)
 	return ep

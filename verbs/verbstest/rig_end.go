@@ -242,8 +242,11 @@ func (e *end) breaks(peer *end, wr verbs.SendWR, cause ...verbs.Status) {
 	if n == 0 {
 		e.r.Fatalf("PostSend: %v", err)
 	}
-	if wr.Op != verbs.OpRead {
+	switch {
+	case wr.Op != verbs.OpRead:
 		cause = append(cause, verbs.StatusOK, verbs.StatusFlushed)
+	case e.r.iwarp():
+		cause = append(cause, verbs.StatusFlushed)
 	}
 	failed := e.expect(wr.ID, cause...).Status != verbs.StatusOK
 	if n == 1 {
