@@ -19,7 +19,8 @@ type Personality struct {
 	// FlushBeforeReject makes a rejected Connect fail the queue pair and flush its receives a
 	// moment before it returns, as iWARP does.
 	FlushBeforeReject bool
-	// OwnPort makes Listen with BesideTCP fail with verbs.ErrNeedsOwnPort, as iWARP does.
+	// OwnPort makes Listen with BesideTCP fail with verbs.ErrNeedsOwnPort, as iWARP does. Over TCP
+	// it always fails so.
 	OwnPort bool
 	// Garbage fills the fields of a completion that its status and queue leave undefined.
 	Garbage bool
@@ -94,6 +95,10 @@ func Personalities() []Personality {
 		{
 			Name: "tiny", FlushOrder: FlushSendsFirst, MaxQPWR: 8, MaxCQE: 256, MaxReadDepth: 1,
 			NoSRQ: true, NoInline: true, NoWindows: true,
+		},
+		{
+			Name: "iwarp", LatePosts: LateLost, FlushBeforeReject: true, NoRNR: true,
+			NoLastWQE: true, NoWindows: true, Pinned: true, PinnedQueues: true, OwnPort: true,
 		},
 	}
 }

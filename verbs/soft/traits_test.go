@@ -26,9 +26,9 @@ func TestPersonalitiesCoverEveryTrait(t *testing.T) {
 		names[p.Name], late[p.LatePosts], order[p.FlushOrder] = true, true, true
 	}
 	require.Len(t, names, len(soft.Personalities()))
-	require.Len(t, late, 3)
+	require.Len(t, late, 4)
 	require.Len(t, order, 3)
-	inNoPreset := []string{"NeverFlush", "OvertakenReads", "FlushBeforeReject", "OwnPort", "PinnedQueues", "NoRNR"}
+	inNoPreset := []string{"NeverFlush", "OvertakenReads"}
 	for field := range reflect.TypeFor[soft.Personality]().Fields() {
 		used := false
 		for _, p := range soft.Personalities() {
