@@ -40,7 +40,8 @@ func (r *report) tryDial(ctx context.Context, rdma verbs.Provider, addr string) 
 	if stats.Fallback != "" {
 		d.Reason = stats.Fallback
 		p := problem{Code: "fallback", Cause: "the dial fell back to TCP: " + stats.Fallback, Fix: "xprt-doctor"}
-		if p.Note = "run this on the server too, and check that it listens on a plain or rdma:// address"; first != "rdma" {
+		p.Note = "run this on the server too, and check that it listens on a plain or rdma:// address; iWARP needs rdma://"
+		if first != "rdma" {
 			p.Note = "this host has no RDMA path there: fix the problems above, or dial the address of the server's RDMA interface"
 		}
 		r.add(exitDial, p)

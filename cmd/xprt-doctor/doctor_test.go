@@ -71,7 +71,7 @@ func (f *fakeHost) run(args ...string) (status int, stdout, stderr string) {
 		open:       func(path string) error { return f.openErr[path] },
 		memlock:    func(fs.FS) memlock { return f.memlock },
 		test: func(_ verbs.Provider, _ string, ip netip.Addr, _ time.Duration) *testRun {
-			return &testRun{Address: ip.String(), Checks: f.checks}
+			return &testRun{Address: ip.String(), Checks: f.checks, Limits: &limits{1, 2, 3, 4}}
 		},
 	}, &out, &errs)
 	return status, out.String(), errs.String()

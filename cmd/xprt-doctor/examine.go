@@ -24,7 +24,7 @@ var loopback = netip.AddrFrom4([4]byte{127, 0, 0, 1})
 
 // examine reports on everything but a dial.
 func examine(h host, limit time.Duration) *report {
-	r := &report{Devices: h.devices(), Memlock: h.memlock(h.root), Files: []deviceFile{}, Problems: []problem{}}
+	r := &report{System: h.system(), Devices: h.devices(), Memlock: h.memlock(h.root), Files: []deviceFile{}, Problems: []problem{}}
 	r.checkLibraries(h)
 	if len(r.Devices) == 0 {
 		r.add(exitSetUp, h.noDevice())
@@ -79,7 +79,8 @@ func (r *report) checkLibraries(h host) {
 	// The provider refuses a loopback address, but only after it has loaded the libraries.
 	_, err := probeRDMA(context.Background(), h.rdma, loopback, verbs.PathOptions{})
 	if !errors.Is(err, verbs.ErrUnsupported) {
-		r.Libraries = libraries{Loaded: true, Paths: h.libraryPaths()}
+		paths := h.libraryPaths()
+		r.Libraries = libraries{Loaded: true, Paths: paths, Version: coreVersion(paths)}
 		return
 	}
 	cause, advice, _ := strings.Cut(err.Error(), "; ")
@@ -260,7 +261,7 @@ func (r *report) noteFailures(d *device) {
 		p := problem{
 			Code: "self-test", Cause: fmt.Sprintf("%s failed the check %q: %s", d.Name, c.Name, c.Result),
 			Fix:  fmt.Sprintf("rping -s -C 1 -a %[1]s & sleep 1; rping -c -v -C 1 -a %[1]s", d.SelfTest.Address),
-			Note: "if that fails too, the fault is in the driver or firmware; if not, report it to xprt with the output of `xprt-doctor -json`",
+			Note: "if that fails too, the fault is in the driver or firmware; if not, send xprt the bug report below",
 		}
 		if d.Type == softRoCE && c.Name == transferCheck {
 			p.Fix, p.Note = d.renew(), renewNote

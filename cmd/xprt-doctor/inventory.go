@@ -135,6 +135,7 @@ func (h host) devices() []device {
 		} else if d.parent = read(h.root, dir, "parent"); d.parent != "" {
 			d.Type = softRoCE
 		}
+		d.Driver, d.IDs = h.driver(dir, d.Type), h.modelIDs(dir)
 		devices = append(devices, d)
 	}
 	return devices

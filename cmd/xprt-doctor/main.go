@@ -4,7 +4,7 @@
 //
 // It lists the libraries, devices and limits, and tests each usable device against itself. Given the
 // address of an xprt listener, it also dials that once and says which provider was used. It connects
-// to nothing else, and changes nothing.
+// to nothing else, and changes nothing. It ends with a report to paste into a bug.
 package main
 
 import (
@@ -79,6 +79,9 @@ func run(args []string, h host, stdout, stderr io.Writer) int {
 			fmt.Fprintf(stderr, "xprt-doctor: %v\n", err)
 			return exitUsage
 		}
+	}
+	if len(r.Devices) > 0 {
+		r.BugReport = r.bugReport(read(h.root, "proc/sys/kernel/hostname"))
 	}
 	if *asJSON {
 		enc := json.NewEncoder(stdout)

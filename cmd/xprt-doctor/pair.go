@@ -16,7 +16,8 @@ import (
 
 const (
 	queueDepth = 8
-	regionSize = 4096
+	regionSize = 128 << 10 // a Read of it takes many packets
+	wantInline = 220       // as a link asks
 )
 
 // A target is where the self-test runs.
@@ -25,6 +26,8 @@ type target struct {
 	device   string
 	ip       netip.Addr
 }
+
+func (t target) path() verbs.PathOptions { return verbs.PathOptions{Source: t.ip, Device: t.device} }
 
 // An end is a queue pair with a CQ and a region of its own.
 type end struct {
@@ -62,7 +65,7 @@ func (t target) withPair(ctx context.Context, shared bool, f func(*pair) (string
 }
 
 func (p *pair) connect(ctx context.Context, t target, shared bool) error {
-	path := verbs.PathOptions{Source: t.ip, Device: t.device}
+	path := t.path()
 	ln, err := t.provider.Listen(netip.AddrPortFrom(t.ip, 0).String(), verbs.ListenOptions{Path: path})
 	if err != nil {
 		return err
@@ -127,7 +130,7 @@ func (p *pair) open(e *end, shared bool) (err error) {
 	e.lastWQE = make(chan struct{})
 	raised := sync.OnceFunc(func() { close(e.lastWQE) })
 	e.qp, err = e.ep.CreateQP(e.pd, verbs.QPConfig{
-		CQ: e.cq, SRQ: e.srq, SendDepth: queueDepth, RecvDepth: queueDepth,
+		CQ: e.cq, SRQ: e.srq, SendDepth: queueDepth, RecvDepth: queueDepth, MaxInline: wantInline,
 		OnEvent: func(ev verbs.Event) {
 			if ev == verbs.EventLastWQE {
 				raised()
@@ -173,6 +176,7 @@ func (p *pair) close() error {
 const (
 	idGreeting = iota + 1
 	idSend
+	idRead
 	idReceive
 )
 
@@ -208,9 +212,14 @@ func (p *pair) run(ctx context.Context, e *end, wr verbs.SendWR) error {
 	return err
 }
 
-// await polls until e has the completion of id. It does not sleep on the CQ, because some devices
-// flush without a notification.
+// await polls until e has the completion of id.
 func (p *pair) await(ctx context.Context, e *end, id uint64) (verbs.WC, error) {
+	return p.awaitFunc(ctx, e, func(wc verbs.WC) bool { return wc.ID == id })
+}
+
+// awaitFunc returns the oldest completion of e that matches. It does not sleep on the CQ, because
+// some devices flush without a notification.
+func (p *pair) awaitFunc(ctx context.Context, e *end, match func(verbs.WC) bool) (verbs.WC, error) {
 	var wcs [2 * queueDepth]verbs.WC
 	for {
 		late := ctx.Err() // taken first, so that the last poll comes after the deadline
@@ -221,7 +230,7 @@ func (p *pair) await(ctx context.Context, e *end, id uint64) (verbs.WC, error) {
 			}
 			each.done = append(each.done, wcs[:n]...)
 		}
-		if i := slices.IndexFunc(e.done, func(wc verbs.WC) bool { return wc.ID == id }); i >= 0 {
+		if i := slices.IndexFunc(e.done, match); i >= 0 {
 			wc := e.done[i]
 			e.done = slices.Delete(e.done, i, i+1)
 			return wc, nil

@@ -4,17 +4,27 @@ package main
 // are not renamed.
 type report struct {
 	Status    int          `json:"status"` // the exit status
+	System    system       `json:"system"`
 	Libraries libraries    `json:"libraries"`
 	Files     []deviceFile `json:"device_files"`
 	Memlock   memlock      `json:"memlock"`
 	Devices   []device     `json:"devices"`
 	Dial      *dialResult  `json:"dial,omitempty"`
 	Problems  []problem    `json:"problems"`
+	BugReport string       `json:"bug_report,omitempty"` // absent if there is no device
+}
+
+type system struct {
+	Xprt   string `json:"xprt"`
+	Go     string `json:"go"`
+	Arch   string `json:"arch"`
+	Kernel string `json:"kernel,omitempty"`
 }
 
 type libraries struct {
-	Loaded bool     `json:"loaded"`
-	Paths  []string `json:"paths,omitempty"`
+	Loaded  bool     `json:"loaded"`
+	Paths   []string `json:"paths,omitempty"`
+	Version string   `json:"version,omitempty"` // of rdma-core
 }
 
 type deviceFile struct {
@@ -33,6 +43,8 @@ const softRoCE = "Soft-RoCE"
 type device struct {
 	Name     string   `json:"name"`
 	Type     string   `json:"type"`
+	Driver   string   `json:"driver,omitempty"`
+	IDs      string   `json:"ids,omitempty"` // of the product
 	Firmware string   `json:"firmware,omitempty"`
 	File     string   `json:"file,omitempty"`
 	Ports    []port   `json:"ports"`
@@ -70,6 +82,14 @@ type gid struct {
 type testRun struct {
 	Address string  `json:"address"`
 	Checks  []check `json:"checks"`
+	Limits  *limits `json:"limits,omitempty"`
+}
+
+type limits struct {
+	Queue int `json:"max_qp_wr"`
+	CQ    int `json:"max_cqe"`
+	SRQ   int `json:"max_srq_wr"`
+	Reads int `json:"max_read_depth"`
 }
 
 type check struct {

@@ -22,14 +22,17 @@ const grace = 300 * time.Millisecond
 // the device does, and its result says what that is.
 func selfTest(provider verbs.Provider, device string, ip netip.Addr, limit time.Duration) *testRun {
 	t, run := target{provider, device, ip}, &testRun{Address: ip.String()}
+	run.Limits, _ = within(limit, t.limits) // what stops this fails the first check too
 	for i, c := range []struct {
 		name string
 		run  func(context.Context) (string, error)
 	}{
 		{transferCheck, t.checkTransfer},
+		{"completion order", t.checkOrder},
 		{"flush after error", t.checkFlush},
 		{"Last WQE Reached", t.checkLastWQE},
 		{"memory windows", t.checkWindows},
+		{"plain address", t.checkPlainAddress},
 		{"reconnect", t.checkReconnect},
 	} {
 		outcome := runCheck(c.run, limit)
@@ -42,24 +45,51 @@ func selfTest(provider verbs.Provider, device string, ip netip.Addr, limit time.
 	return run
 }
 
-// runCheck abandons a check that is stuck in the driver, so that the report still comes.
 func runCheck(f func(context.Context) (string, error), limit time.Duration) check {
+	result, err := within(limit, f)
+	if err != nil {
+		return check{Result: err.Error()}
+	}
+	return check{Passed: true, Result: result}
+}
+
+// within abandons f if it is stuck in the driver, so that the report still comes.
+func within[T any](limit time.Duration, f func(context.Context) (T, error)) (T, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), limit)
 	defer cancel()
-	done := make(chan check, 1)
+	var result, none T
+	done := make(chan error, 1)
 	go func() {
-		result, err := f(ctx)
-		if err != nil {
-			result = err.Error()
-		}
-		done <- check{Passed: err == nil, Result: result}
+		var err error
+		result, err = f(ctx)
+		done <- err
 	}()
 	select {
-	case c := <-done:
-		return c
+	case err := <-done:
+		return result, err
 	case <-time.After(limit + max(limit, 10*time.Second)):
-		return check{Result: "a call into the driver did not return"}
+		return none, errors.New("a call into the driver did not return")
 	}
+}
+
+func (t target) limits(ctx context.Context) (*limits, error) {
+	ep, err := t.provider.Resolve(ctx, netip.AddrPortFrom(t.ip, 1).String(), t.path()) // sends no request
+	if err != nil {
+		return nil, err
+	}
+	a := ep.Device().Attr()
+	return &limits{Queue: a.MaxQPWR, CQ: a.MaxCQE, SRQ: a.MaxSRQWR, Reads: a.MaxReadDepth}, ep.Close()
+}
+
+func (t target) checkPlainAddress(context.Context) (string, error) {
+	ln, err := t.provider.Listen(netip.AddrPortFrom(t.ip, 0).String(), verbs.ListenOptions{Path: t.path(), BesideTCP: true})
+	switch {
+	case errors.Is(err, verbs.ErrNeedsOwnPort):
+		return "serves TCP alone, as the device cannot share a port with TCP; listen on and dial rdma://", nil
+	case err != nil:
+		return "", err
+	}
+	return "serves RDMA and TCP on one port", ln.Close()
 }
 
 func (t target) checkTransfer(ctx context.Context) (string, error) {
@@ -76,7 +106,7 @@ func (t target) checkTransfer(ctx context.Context) (string, error) {
 		if !bytes.Equal(out, back) {
 			return "", errors.New("an RDMA Read did not return what a Write had put there")
 		}
-		return "Send, RDMA Write and RDMA Read carry data intact", nil
+		return fmt.Sprintf("Send, RDMA Write and RDMA Read carry data intact; %d bytes may go inline", p.client.qp.MaxInline()), nil
 	})
 }
 
@@ -138,6 +168,9 @@ func (p *pair) fate(ctx context.Context, e *end, id uint64, postErr error) (stri
 		if ok, err := flushes(); ok || err != nil {
 			return "flushes only after the drain hook", err
 		}
+	}
+	if p.attr.NoLateFlush {
+		return "never flushes, as xprt expects", nil
 	}
 	return "never flushes, which slows each drain", nil
 }

@@ -18,10 +18,37 @@ import (
 
 func TestSelfTestOnTheSoftwareDevice(t *testing.T) {
 	run := selfTest(soft.TCP(), "", loopback, time.Minute)
-	require.Len(t, run.Checks, 5)
+	require.Len(t, run.Checks, 7)
 	for _, c := range run.Checks {
 		assert.True(t, c.Passed, "%s: %s", c.Name, c.Result)
 	}
+}
+
+func results(run *testRun) map[string]string {
+	all := map[string]string{}
+	for _, c := range run.Checks {
+		all[c.Name] = c.outcome()
+	}
+	return all
+}
+
+func TestSelfTestOnIWARP(t *testing.T) {
+	traits := soft.Personality{LatePosts: soft.LateLost, NoRNR: true, NoWindows: true, NoLastWQE: true, MaxQPWR: 100}
+	run := selfTest(soft.NewTCP(traits), "", loopback, time.Minute)
+	for _, c := range run.Checks {
+		assert.True(t, c.Passed, "%s: %s", c.Name, c.Result)
+	}
+	got := results(run)
+	assert.Contains(t, got["flush after error"], "a late send never flushes, as xprt expects")
+	assert.Contains(t, got["memory windows"], "not available")
+	assert.Contains(t, got["plain address"], "TCP alone")
+	assert.Equal(t, 100, run.Limits.Queue)
+}
+
+func TestSelfTestFindsOvertakenReads(t *testing.T) {
+	got := results(selfTest(soft.NewTCP(soft.Personality{OvertakenReads: true}), "", loopback, time.Minute))
+	assert.Contains(t, got["transfer"], "ok: ")
+	assert.Equal(t, "FAILED: a Send completed ahead of the RDMA Read that was posted before it", got["completion order"])
 }
 
 func TestSelfTestFindsFaults(t *testing.T) {
@@ -52,6 +79,7 @@ func TestSelfTestFindsFaults(t *testing.T) {
 		"read":        {failOp(verbs.OpRead), func() (string, error) { return tg.checkTransfer(t.Context()) }},
 		"error state": {failCall("QP.SetError"), func() (string, error) { return tg.checkFlush(t.Context()) }},
 		"invalidate":  {failOp(verbs.OpInvalidate), func() (string, error) { return tg.checkWindows(t.Context()) }},
+		"listen":      {failCall("Provider.Listen"), func() (string, error) { return tg.checkPlainAddress(t.Context()) }},
 		"no Conn":     {failCall("PD.Register"), func() (string, error) { return tg.checkReconnect(t.Context()) }},
 	} {
 		faults.SetHook(c.hook)
@@ -82,4 +110,8 @@ func TestOnDevice(t *testing.T) {
 	for _, want := range []string{"libibverbs.so", "librdmacm.so", "Device " + name, "ACTIVE", "GID 0", ip, "through 10 link failures"} {
 		assert.Contains(t, out.String(), want)
 	}
+	_, pasted, _ := strings.Cut(out.String(), "```")
+	assert.Regexp(t, `(?s)kernel +\d.*rdma-core +\d.*limits +queue \d.*completion order +ok`, pasted)
+	assert.NotContains(t, pasted, "driver unknown")
+	assert.NotContains(t, pasted, ip)
 }

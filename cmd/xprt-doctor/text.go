@@ -88,6 +88,9 @@ func (r *report) text() string {
 		}
 	}
 	p.WriteString("\n" + verdicts[r.Status] + "\n")
+	if r.BugReport != "" {
+		p.WriteString("\nFor a bug report, paste this. It has no host names or addresses.\n\n```\n" + r.BugReport + "```\n")
+	}
 	return p.String()
 }
 
@@ -126,10 +129,13 @@ func (p *page) device(d device) {
 	}
 	p.line("  self-test", "on "+d.SelfTest.Address)
 	for _, c := range d.SelfTest.Checks {
-		outcome := "FAILED: "
-		if c.Passed {
-			outcome = "ok: "
-		}
-		p.line("    "+c.Name, outcome+c.Result)
+		p.line("    "+c.Name, c.outcome())
 	}
+}
+
+func (c check) outcome() string {
+	if c.Passed {
+		return "ok: " + c.Result
+	}
+	return "FAILED: " + c.Result
 }
