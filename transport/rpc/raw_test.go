@@ -136,13 +136,21 @@ func (w *raw) poll() {
 	}
 }
 
-// do posts one work request and waits for its completion.
+// do posts one work request and waits for its completion. iWARP fails a queue pair as soon as its peer
+// hangs up, and never completes what is posted after that, so there the link's end stands for a flush.
 func (w *raw) do(wr verbs.SendWR) verbs.Status {
 	w.t.Helper()
 	wr.ID, wr.LKey, wr.Flags, w.sends = rawSendID, w.slab.LKey(), verbs.SendSignaled, nil
 	_, err := w.qp.PostSend([]verbs.SendWR{wr})
 	require.NoError(w.t, err)
-	eventually(w.t, "a completion", func() bool { w.poll(); return len(w.sends) > 0 })
+	eventually(w.t, "a completion", func() bool {
+		lost := len(w.down) > 0 && w.ep.Device().Attr().NoLateFlush
+		w.poll()
+		return len(w.sends) > 0 || lost
+	})
+	if len(w.sends) == 0 {
+		return verbs.StatusFlushed
+	}
 	return w.sends[0]
 }
 

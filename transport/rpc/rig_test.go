@@ -197,6 +197,13 @@ func (r *rig) buffer(size int) []byte {
 	return b.Bytes()
 }
 
+// hasWindows reports whether the device of a connected client has memory windows.
+func hasWindows(c *Client) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.link.Domain().Attr.Windows
+}
+
 func (r *rig) ran(id uint32) int {
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -96,7 +96,7 @@ func TestRepliesNeedNoSizeHint(t *testing.T) {
 }
 
 func TestBuffersAreNotCopied(t *testing.T) {
-	each(t, devices()[:1], func(t *testing.T, r *rig) {
+	each(t, devices(), func(t *testing.T, r *rig) {
 		var mu sync.Mutex
 		spans := make(map[verbs.Opcode][]uintptr)
 		var seen uintptr
@@ -116,10 +116,15 @@ func TestBuffersAreNotCopied(t *testing.T) {
 			return reply.WriteData(data)
 		})
 		call := Call{Proc: procTest, Data: r.buffer(100000), Into: r.buffer(100000)}
-		require.NoError(t, r.start().Do(r.ctx(), &call))
+		c := r.start()
+		windows := hasWindows(c)
+		require.NoError(t, c.Do(r.ctx(), &call))
+		require.Less(t, c.Stats().BulkBytes, int64(4*100000), "the Buffers and the server's block, but no bounce block")
 		mu.Lock()
 		defer mu.Unlock()
-		require.Equal(t, []uintptr{address(call.Data), address(call.Into)}, spans[verbs.OpBind])
+		if windows {
+			require.Equal(t, []uintptr{address(call.Data), address(call.Into)}, spans[verbs.OpBind])
+		}
 		require.Equal(t, []uintptr{seen}, spans[verbs.OpRead])
 		require.Equal(t, []uintptr{seen}, spans[verbs.OpWrite])
 	})
@@ -128,6 +133,9 @@ func TestBuffersAreNotCopied(t *testing.T) {
 func TestSteadyStateRegistersNothing(t *testing.T) {
 	each(t, devices()[:1], func(t *testing.T, r *rig) {
 		c, ctx := r.start(), r.ctx()
+		if !hasWindows(c) {
+			t.Skip("the device lacks memory windows, so each chunk is a registration")
+		}
 		call := Call{Proc: procBulk, Args: words(0), Data: pattern(64 << 10), Into: make([]byte, 64<<10)}
 		const calls = 300 // more than a window has keys
 		for i := range calls {
