@@ -20,6 +20,10 @@ var ErrFlushed = errors.New("the link failed before the work request completed")
 
 var errLedger = errors.New("the device completed a send that does not match what was posted")
 
+// lentSize is the size from which a Send or Write is always signalled. siw lends the pages of such a
+// request to TCP if it is not, and they may still be unsent when a later request completes.
+const lentSize = 4 << 10
+
 // A Completer is told, once, that the device no longer owns a work request's memory. It runs in
 // the completion handler or in Reclaim, and must not block.
 type Completer interface {
@@ -168,7 +172,7 @@ func (r *Ring) Add(wr verbs.SendWR, done Completer) {
 	r.head++
 	r.quiet++
 	// A queue full of unsignalled requests would never free a slot.
-	if own || r.quiet >= len(r.slots)/2 {
+	if own || r.quiet >= len(r.slots)/2 || len(wr.Buf) >= lentSize && wr.Op != verbs.OpBind {
 		wr.Flags |= verbs.SendSignaled
 		r.quiet = 0
 	}

@@ -290,3 +290,16 @@ func TestOnlyItsOwnCompletionEndsARead(t *testing.T) {
 		requirePending(t, r, 0, false)
 	}
 }
+
+func TestLargeRequestsAreSignalled(t *testing.T) {
+	r, q := openRing(32, nil)
+	require.True(t, r.Begin(1))
+	for _, op := range []verbs.Opcode{verbs.OpSend, verbs.OpWrite} {
+		r.Add(verbs.SendWR{Op: op, Buf: make([]byte, 4095)}, nil)
+		r.Add(verbs.SendWR{Op: op, Buf: make([]byte, 4096)}, nil)
+	}
+	require.NoError(t, r.End())
+	for _, wr := range q.wrs {
+		require.Equal(t, len(wr.Buf) == 4096, signaled(wr), "a page may be reused while it is on its way")
+	}
+}

@@ -70,7 +70,12 @@ func TestPlainAddressSaysWhichProvider(t *testing.T) {
 			continue
 		}
 		t.Run(ip, func(t *testing.T) {
-			client, server := builtIn(t, net.JoinHostPort(ip, "0")).pair()
+			r := builtIn(t, net.JoinHostPort(ip, "0"))
+			client, server := r.pair()
+			if provider == "rdma" && onIWARP {
+				provider = "tcp"
+				assert.Contains(t, r.ln.Stats().Fallback, "iWARP")
+			}
 			movesTo(t, provider, client, server)
 			assert.Equal(t, provider == "tcp", client.Stats().Fallback != "", "the fallback is %q", client.Stats().Fallback)
 			works(t, client, server)

@@ -24,6 +24,7 @@ import (
 var (
 	rdmaIP   = os.Getenv("XPRT_TEST_RDMA")
 	rdmaIP6  = os.Getenv("XPRT_TEST_RDMA6")
+	onIWARP  = os.Getenv("XPRT_TEST_DRIVER") == "siw"
 	emulated = os.Getenv("XPRT_TEST_GUEST") != ""
 )
 

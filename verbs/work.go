@@ -30,7 +30,8 @@ const (
 )
 
 // A SendWR is a work request for a send queue. The device owns Buf until the request's
-// completion, or a later one of the same queue, has been polled.
+// completion, or a later one of the same queue, has been polled. Signal every Send and Write of
+// 4 KiB or more: siw may read the Buf of an unsignalled one even after that.
 type SendWR struct {
 	ID         uint64 // returned in the completion
 	Buf        []byte // within one region; may be empty for OpSend and OpWrite, which then need no keys

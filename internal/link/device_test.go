@@ -174,20 +174,18 @@ func TestSRQLosesNoBuffer(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			b := newBed(t, soft.NewTCP(p), "127.0.0.1:0", cfg)
 			set := b.outsiders()
-			b.requireWholePool(func() *peer {
-				outside, inside := b.outsider(set, b.cutter(sharedSize/2))
-				outside.sendLarge(sharedSize)
-				b.await(inside.Done(), "the cut to be noticed")
-				return inside
-			})
+			b.requireWholePool(func() *peer { return b.cutOnTCP(set) })
 			require.Equal(t, p.LoseSRQRecv, b.audit.Stats().Recovered > 0)
 		})
 	}
-	// Soft-RoCE checks the sender's key packet by packet, so the first packets leave.
 	t.Run("rdma", func(t *testing.T) {
 		b := realBed(t, cfg)
 		set := b.outsiders()
 		b.requireWholePool(func() *peer {
+			if os.Getenv("XPRT_TEST_DRIVER") == "siw" { // it runs on TCP
+				return b.cutOnTCP(set)
+			}
+			// Soft-RoCE checks the sender's key packet by packet, so the first packets leave.
 			outside, inside := b.outsider(set, b.ln.Addr().String())
 			outside.sendLarge(sharedSize / 2)
 			return inside
@@ -195,9 +193,17 @@ func TestSRQLosesNoBuffer(t *testing.T) {
 	})
 }
 
+// cutOnTCP returns the listener's end of a link whose TCP connection has ended in mid-message.
+func (b *bed) cutOnTCP(set *Set) *peer {
+	outside, inside := b.outsider(set, b.cutter(sharedSize/2))
+	outside.sendLarge(sharedSize)
+	b.await(inside.Done(), "the cut to be noticed")
+	return inside
+}
+
 // cutter forwards one connection to the bed's listener, and ends it after limit bytes that way.
 func (b *bed) cutter(limit int64) (addr string) {
-	ln, err := net.Listen("tcp", "127.0.0.1:0")
+	ln, err := net.ListenTCP("tcp", &net.TCPAddr{IP: b.ln.Addr().(*net.TCPAddr).IP})
 	require.NoError(b, err)
 	var running sync.WaitGroup
 	var closing atomic.Bool
