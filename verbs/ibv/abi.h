@@ -26,6 +26,7 @@ enum ibv_event_type {
 	IBV_EVENT_QP_ACCESS_ERR = 3,
 	IBV_EVENT_COMM_EST = 4,
 	IBV_EVENT_DEVICE_FATAL = 8,
+	IBV_EVENT_SRQ_ERR = 14,
 	IBV_EVENT_QP_LAST_WQE_REACHED = 16,
 };
 
@@ -52,6 +53,7 @@ enum ibv_wr_opcode {
 };
 
 enum ibv_send_flags {
+	IBV_SEND_FENCE = 1,
 	IBV_SEND_SIGNALED = 2,
 	IBV_SEND_INLINE = 8,
 };
@@ -123,6 +125,20 @@ struct ibv_device_attr {
 	int max_srq;
 	int max_srq_wr;
 	int pad7_[2];
+};
+
+struct ibv_port_attr {
+	uint32_t pad1_[5];
+	uint32_t max_msg_sz;
+	uint16_t pad2_[5];
+	uint16_t lid;
+	char more_;
+};
+
+struct ibv_ece {
+	uint32_t vendor_id;
+	uint32_t options;
+	uint32_t pad1_;
 };
 
 union ibv_gid {
@@ -276,6 +292,7 @@ struct ibv_context {
 	void *pad6_[5];
 	int cmd_fd;
 	int async_fd;
+	int num_comp_vectors;
 	char more_;
 };
 

@@ -162,7 +162,7 @@ type cmID struct {
 	// it takes that id over; otherwise the request is rejected.
 	handle func(ev *cmEvent)
 
-	mu     sync.Mutex // also guards the state of the listener or endpoint
+	mu     sync.Mutex // also guards the state of an endpoint
 	closed bool
 }
 

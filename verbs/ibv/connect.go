@@ -6,6 +6,7 @@ package ibv
 import "C"
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -29,14 +30,14 @@ func (e *endpoint) Connect(ctx context.Context, p verbs.ConnParams) (verbs.ConnP
 		return verbs.ConnParams{}, err
 	}
 	p = e.dev.limitDepths(p)
-	q, err := e.offer(p, false)
+	q, err := e.sendRequest(ctx, p)
 	if err != nil {
 		return verbs.ConnParams{}, fmt.Errorf("connect to %s: %w", e.remote, err)
 	}
 	var ev cmEvent
 	select {
 	case ev = <-e.steps:
-		ev.params = limitDepths(ev.params, p.InitiatorDepth, p.ResponderDepth)
+		ev.params = e.dev.depths.answer(ev.params, p)
 		switch ev.kind {
 		case C.RDMA_CM_EVENT_CONNECT_RESPONSE:
 			err = e.confirm(q, limitDepths(p, ev.params.InitiatorDepth, ev.params.ResponderDepth))
@@ -55,6 +56,34 @@ func (e *endpoint) Connect(ctx context.Context, p verbs.ConnParams) (verbs.ConnP
 	return ev.params, nil
 }
 
+// sendRequest returns when ctx ends, even if the driver does not.
+func (e *endpoint) sendRequest(ctx context.Context, p verbs.ConnParams) (*qp, error) {
+	if !e.dev.iwarp {
+		defer control.enter().leave()
+		return e.offer(p, false)
+	}
+	p.Data = bytes.Clone(p.Data)
+	var q *qp
+	sent := make(chan error, 1)
+	e.connecting.Go(func() {
+		select {
+		case dialing <- struct{}{}:
+			defer dialing.leave()
+		case <-ctx.Done():
+			return
+		}
+		var err error
+		q, err = e.offer(p, false)
+		sent <- err
+	})
+	select {
+	case err := <-sent:
+		return q, err
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
 func connectError(ev cmEvent) error {
 	rejected := ev.kind == C.RDMA_CM_EVENT_REJECTED
 	switch {
@@ -63,7 +92,7 @@ func connectError(ev cmEvent) error {
 	case rejected && (ev.status == rejectByConsumer || (ev.status < 0 && len(ev.params.Data) > 0)):
 		return &verbs.RejectError{Data: ev.params.Data}
 	case rejected && (ev.status == rejectNoListener || ev.status == -int(syscall.ECONNREFUSED)):
-		return fmt.Errorf("%w: nothing listens for RDMA there", syscall.ECONNREFUSED)
+		return errNoListener
 	case ev.status == -int(syscall.ETIMEDOUT):
 		return fmt.Errorf("%w: the peer does not answer over RDMA", syscall.ETIMEDOUT)
 	case ev.status < 0:
@@ -75,13 +104,14 @@ func connectError(ev cmEvent) error {
 }
 
 func (e *endpoint) Accept(p verbs.ConnParams) error {
+	defer control.enter().leave()
 	if _, err := e.offer(limitDepths(p, e.request.InitiatorDepth, e.request.ResponderDepth), true); err != nil {
 		return fmt.Errorf("accept from %s: %w", e.remote, err)
 	}
 	return nil
 }
 
-// offer sends this side's half of the handshake.
+// offer sends this side's half of the handshake. The caller has entered a turnstile.
 func (e *endpoint) offer(p verbs.ConnParams, accept bool) (*qp, error) {
 	limit, reply := verbs.MaxConnectData, C.int(0)
 	if accept {
@@ -93,7 +123,6 @@ func (e *endpoint) offer(p verbs.ConnParams, accept bool) (*qp, error) {
 	case p.Retries > retryForEver || p.RNRRetries > retryForEver:
 		return nil, fmt.Errorf("%d retries and %d RNR retries: the most is %d", p.Retries, p.RNRRetries, retryForEver)
 	}
-	defer control.enter().leave()
 	q, err := e.beginOffer(accept)
 	if err != nil {
 		return nil, err
@@ -102,6 +131,7 @@ func (e *endpoint) offer(p verbs.ConnParams, accept bool) (*qp, error) {
 		err = e.activate(q, p)
 	}
 	if err == nil {
+		e.stateECE(q)
 		param := C.struct_rdma_conn_param{
 			private_data_len:    C.uint8_t(len(p.Data)),
 			responder_resources: C.uint8_t(p.ResponderDepth),
@@ -152,6 +182,9 @@ func (e *endpoint) beginOffer(accept bool) (*qp, error) {
 // confirm finishes the connecting side's handshake on InfiniBand and RoCE.
 func (e *endpoint) confirm(q *qp, p verbs.ConnParams) error {
 	defer control.enter().leave()
+	if err := e.adoptECE(q); err != nil {
+		return err
+	}
 	if err := e.activate(q, p); err != nil {
 		return err
 	}
@@ -195,7 +228,7 @@ func (e *endpoint) advance(q *qp, state uint32, p verbs.ConnParams) error {
 		}
 	case C.IBV_QPS_RTS:
 		attr.max_rd_atomic = C.uint8_t(p.InitiatorDepth)
-		if e.dev.soft {
+		if e.dev.softRoCE {
 			// Soft-RoCE takes 7 to mean for ever here too, and would never report a silent peer.
 			attr.retry_cnt = min(attr.retry_cnt, retryForEver-1)
 		}
@@ -216,7 +249,10 @@ func ackExponent(d time.Duration) uint8 {
 	return n
 }
 
-var errWithdrawn = fmt.Errorf("%w: the peer gave up during the handshake", syscall.ECONNRESET)
+var (
+	errNoListener = fmt.Errorf("%w: nothing listens for RDMA there", syscall.ECONNREFUSED)
+	errWithdrawn  = fmt.Errorf("%w: the peer gave up during the handshake", syscall.ECONNRESET)
+)
 
 // isStateError reports whether the kernel refused a step because the id has moved on, which in a
 // handshake made in the right order is the peer's doing.
@@ -226,6 +262,8 @@ func (e *endpoint) handshakeError(op string, err error) error {
 	switch {
 	case err == nil:
 		return nil
+	case errors.Is(err, syscall.ECONNREFUSED): // siw connects within the call
+		return errNoListener
 	case isStateError(err) && !e.dev.isGone():
 		return fmt.Errorf("%s: %w", op, errWithdrawn)
 	}

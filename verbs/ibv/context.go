@@ -99,6 +99,8 @@ func (d *device) dispatch(event *C.struct_ibv_async_event) {
 		d.fail()
 	case C.IBV_EVENT_CQ_ERR:
 		d.overrun((*C.struct_ibv_cq)(unsafe.Pointer(event.element__qp)))
+	case C.IBV_EVENT_SRQ_ERR:
+		d.failSRQ((*C.struct_ibv_srq)(unsafe.Pointer(event.element__qp)))
 	case C.IBV_EVENT_QP_FATAL, C.IBV_EVENT_QP_REQ_ERR, C.IBV_EVENT_QP_ACCESS_ERR:
 		d.findQP(event.element__qp).notify(verbs.EventQPError)
 	case C.IBV_EVENT_QP_LAST_WQE_REACHED:

@@ -69,7 +69,10 @@ func (c *cq) open(context *C.struct_ibv_context, size int) (err error) {
 	if err != nil {
 		return err
 	}
-	if c.c, err = C.x_ibv_create_cq(context, C.int(size), nil, c.channel, 0); c.c == nil {
+	// Each vector is an interrupt of its own, which the kernel steers to its own processor.
+	vector := c.dev.vector.Inc() % uint32(max(context.num_comp_vectors, 1))
+	c.c, err = C.x_ibv_create_cq(context, C.int(size), nil, c.channel, C.int(vector))
+	if c.c == nil {
 		c.events.close()
 		return c.dev.queueFailure("create a completion queue", err)
 	}

@@ -9,8 +9,10 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"math/rand/v2"
 	"sync"
 	"syscall"
+	"time"
 
 	"go.uber.org/atomic"
 	"golang.org/x/sys/unix"
@@ -18,14 +20,20 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// A deviceKey names one life of an adapter: the kernel gives it a new index when it returns.
+// A deviceKey names one life of an adapter: the kernel gives it a new index when it returns. Before
+// rdma-core 30 there is no index, and the name stands in for it.
 type deviceKey struct {
 	index int
+	name  string
 	guid  uint64
 }
 
 func keyOf(c *C.struct_ibv_device) deviceKey {
-	return deviceKey{int(C.x_ibv_get_device_index(c)), uint64(C.x_ibv_get_device_guid(c))}
+	key := deviceKey{index: int(C.xprt_device_index(c)), guid: uint64(C.x_ibv_get_device_guid(c))}
+	if key.index < 0 {
+		key.name = C.GoString(&c.name[0])
+	}
+	return key
 }
 
 // devices holds the adapters that connections have led to and that are not known to be gone.
@@ -41,10 +49,13 @@ type device struct {
 	key   deviceKey
 	attr  verbs.DeviceAttr // without Windows
 	iwarp bool
-	soft  bool // Soft-RoCE
+	habits
 
-	windows   func() bool  // probes once
-	maxInline atomic.Int64 // the most that is worth asking for
+	port       localPort // the first that a connection used
+	maxMessage int
+	windows    probeResult
+	maxInline  atomic.Int64  // the most that is worth asking for
+	vector     atomic.Uint32 // counts CQs, to spread them over the completion vectors
 
 	gone    chan struct{} // closed when the adapter is removed or fails
 	goneErr error
@@ -53,13 +64,11 @@ type device struct {
 	users   int
 	context *deviceContext
 
-	mu  sync.Mutex
-	qps map[*C.struct_ibv_qp]*qp
-	cqs map[*C.struct_ibv_cq]*cq
+	mu   sync.Mutex
+	qps  map[*C.struct_ibv_qp]*qp
+	cqs  map[*C.struct_ibv_cq]*cq
+	srqs map[*C.struct_ibv_srq]*srq
 }
-
-// Soft-RoCE's vendor id, which was 0 in old kernels.
-const softVendor = 0xffffff
 
 // deviceOf returns the device that an id is bound to.
 func deviceOf(id *C.struct_rdma_cm_id) (*device, error) {
@@ -91,33 +100,45 @@ func newDevice(key deviceKey, id *C.struct_rdma_cm_id) (*device, error) {
 		goneErr: fmt.Errorf("%w: %s was removed or has failed", verbs.ErrDeviceGone, name),
 		qps:     map[*C.struct_ibv_qp]*qp{},
 		cqs:     map[*C.struct_ibv_cq]*cq{},
+		srqs:    map[*C.struct_ibv_srq]*srq{},
 	}
 	var a C.struct_ibv_device_attr
 	if err := verbsErr(C.x_ibv_query_device(id.verbs, &a)); err != nil {
 		return nil, fmt.Errorf("%w: query: %w", d.goneErr, err)
 	}
-	d.soft = !d.iwarp && (a.vendor_id == softVendor || a.vendor_id == 0)
+	d.habits = habitsOf(uint32(a.vendor_id), d.iwarp)
 	d.attr = verbs.DeviceAttr{
 		Name:    name,
 		MaxQPWR: int(a.max_qp_wr),
 		MaxCQE:  int(a.max_cqe),
 		Pinned:  true,
-		LastWQE: !d.soft && !d.iwarp,
+		LastWQE: d.lastWQE,
+		// siw and erdma flush a late post only for the kernel's own QPs, and irdma not reliably.
+		NoLateFlush:  d.iwarp,
+		PinnedQueues: !d.pagedQueues,
 		// To librdmacm a depth of 255 means "choose for me".
 		MaxReadDepth: int(min(a.max_qp_rd_atom, a.max_qp_init_rd_atom, math.MaxUint8-1)),
 	}
 	if a.max_srq > 0 {
 		d.attr.MaxSRQWR = int(a.max_srq_wr)
+		if d.srqBelowLimit {
+			d.attr.MaxSRQWR--
+		}
 	}
 	d.maxInline.Store(inlineCeiling)
-	port := localPort{uint8(id.port_num), id.route__addr__addr__ibaddr__sgid}
-	d.windows = sync.OnceValue(func() bool { return d.probeWindows(port) == nil })
+	d.vector.Store(rand.Uint32()) //nolint:gosec // only so that processes do not all start on the same one
+	d.port = localPort{uint8(id.port_num), id.route__addr__addr__ibaddr__sgid}
+	d.maxMessage = math.MaxInt32
+	// Soft-RoCE in Linux 6.1 states a limit of 8 MiB, and carries more.
+	if most := C.xprt_query_port(id.verbs, id.port_num).max_message; most > 0 && !d.softRoCE {
+		d.maxMessage = int(min(most, math.MaxInt32))
+	}
 	return d, nil
 }
 
 func (d *device) Attr() verbs.DeviceAttr {
 	attr := d.attr
-	attr.Windows = d.windows()
+	attr.Windows = d.windows.get(time.Now(), d.probeWindows)
 	return attr
 }
 
@@ -188,9 +209,15 @@ func (d *device) isGone() bool {
 	}
 }
 
-// failure describes a failed call. EIO is how the kernel says that it has taken the adapter away.
+// meansRemoval reports whether errno is how the kernel says that it has taken the adapter away.
+// Where a driver uses EIO loosely, only the event that comes with a removal tells.
+func (d *device) meansRemoval(errno error) bool {
+	return d.isGone() || (errors.Is(errno, syscall.EIO) && !d.looseEIO)
+}
+
+// failure describes a failed call.
 func (d *device) failure(op string, errno error) error {
-	if d.isGone() || errors.Is(errno, syscall.EIO) {
+	if d.meansRemoval(errno) {
 		return fmt.Errorf("%s: %w", op, d.goneErr)
 	}
 	return fmt.Errorf("%s on %s: %w", op, d.attr.Name, cause(errno))

@@ -52,8 +52,8 @@ func TestBacklogRejectsTheExcess(t *testing.T) {
 	_, first := dial(t, at(ip, ln), verbs.PathOptions{})
 	l := ln.(*listener)
 	until(t, "the first request", func() bool {
-		l.id.mu.Lock()
-		defer l.id.mu.Unlock()
+		l.mu.Lock()
+		defer l.mu.Unlock()
 		return len(l.waiting) == 1
 	})
 	_, second := dial(t, at(ip, ln), verbs.PathOptions{})
@@ -191,9 +191,77 @@ func TestStormTakesFewThreadsAndLeavesNothing(t *testing.T) {
 	}
 	wg.Wait()
 	grown := entries(t, "/proc/self/task") - threads
-	require.LessOrEqual(t, grown, cap(control)+2*runtime.GOMAXPROCS(0)+8, "new threads")
+	require.LessOrEqual(t, grown, cap(control)+cap(dialing)+2*runtime.GOMAXPROCS(0)+8, "new threads")
 	base.close()
 	peer.close()
 	require.NoError(t, ln.Close())
 	check()
+}
+
+func TestSendCompletesAfterAnEarlierRead(t *testing.T) {
+	ip := deviceIP(t)
+	client, server := connect(t, mustListen(t, ip, verbs.ListenOptions{}), ip, verbs.PathOptions{})
+	const size = 1 << 20
+	source := server.register(t, size, verbs.AccessRemoteRead)
+	target := client.register(t, size, verbs.AccessLocalWrite|verbs.AccessReadTarget)
+	source.Bytes()[size-1] = 1
+	_, err := server.qp.PostRecv([]verbs.RecvWR{{Buf: server.mr.Bytes(), LKey: server.mr.LKey()}})
+	require.NoError(t, err)
+	client.post(t,
+		verbs.SendWR{ID: 1, Op: verbs.OpRead, Flags: verbs.SendSignaled, Buf: target.Bytes(), LKey: target.LKey(), RemoteAddr: source.Addr(), RKey: source.RKey()},
+		verbs.SendWR{ID: 2, Flags: verbs.SendSignaled})
+	for id := range uint64(2) {
+		wc := client.next(t)
+		require.Equal(t, verbs.StatusOK, wc.Status)
+		require.Equal(t, id+1, wc.ID)
+		require.EqualValues(t, 1, target.Bytes()[size-1])
+	}
+}
+
+func TestMessageOverThePortsLimit(t *testing.T) {
+	ip := deviceIP(t)
+	client, _ := connect(t, mustListen(t, ip, verbs.ListenOptions{}), ip, verbs.PathOptions{})
+	dev := client.ep.Device().(*device)
+	most := dev.maxMessage
+	require.GreaterOrEqual(t, most, 1<<30, "the least limit in any driver's source")
+	defer func() { dev.maxMessage = most }()
+	dev.maxMessage = 100
+	_, err := client.qp.PostSend([]verbs.SendWR{{Buf: client.mr.Bytes()[:101], LKey: client.mr.LKey()}})
+	require.ErrorIs(t, err, errTooLong)
+}
+
+func TestFailedSRQTurnsItsUsersAway(t *testing.T) {
+	ip := deviceIP(t)
+	ln := mustListen(t, ip, verbs.ListenOptions{})
+	bystander, _ := connect(t, ln, ip, verbs.PathOptions{})
+	dev := bystander.ep.Device().(*device)
+	if dev.attr.MaxSRQWR == 0 {
+		t.Skip("the device lacks shared receive queues")
+	}
+	shared, err := bystander.pd.CreateSRQ(4)
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, shared.Close()) })
+	var events []verbs.Event
+	join := func() error {
+		ep, err := Provider().Resolve(t.Context(), at(ip, ln), verbs.PathOptions{})
+		require.NoError(t, err)
+		t.Cleanup(func() { require.NoError(t, ep.Close()) })
+		q, err := ep.CreateQP(bystander.pd, verbs.QPConfig{
+			CQ: bystander.cq, SRQ: shared, SendDepth: 1, OnEvent: func(ev verbs.Event) { events = append(events, ev) },
+		})
+		if err == nil {
+			t.Cleanup(func() { require.NoError(t, q.Close()) })
+		}
+		return err
+	}
+	require.NoError(t, join())
+
+	dev.failSRQ(shared.(*srq).recv.srq) // no software device raises the event
+	require.Equal(t, []verbs.Event{verbs.EventQPError, verbs.EventDeviceGone}, events)
+	require.Empty(t, bystander.events)
+	_, err = shared.PostRecv([]verbs.RecvWR{{Buf: bystander.mr.Bytes(), LKey: bystander.mr.LKey()}})
+	require.ErrorIs(t, err, errSRQFailed)
+	events = nil
+	require.ErrorIs(t, join(), errSRQFailed)
+	require.Equal(t, []verbs.Event{verbs.EventDeviceGone}, events)
 }

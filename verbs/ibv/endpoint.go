@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"sync"
 
 	"github.com/goxprt/xprt/verbs"
 )
@@ -24,6 +25,7 @@ type endpoint struct {
 	passive       bool
 	request       verbs.ConnParams // what the peer asked of a passive endpoint
 	steps         chan cmEvent     // the events that Resolve and Connect wait for; nil if passive
+	connecting    sync.WaitGroup   // a call into the kernel that a cancelled Connect may have left behind
 
 	// Guarded by id.mu.
 	qp    *qp
@@ -106,14 +108,20 @@ func (e *endpoint) CreateQP(domain verbs.PD, cfg verbs.QPConfig) (verbs.QP, erro
 	if err != nil {
 		return nil, err
 	}
-	if err := e.advance(q, C.IBV_QPS_INIT, verbs.ConnParams{}); err != nil {
+	if e.passive {
+		err = e.adoptECE(q)
+	}
+	if err == nil {
+		err = e.advance(q, C.IBV_QPS_INIT, verbs.ConnParams{})
+	}
+	if err != nil {
 		_ = q.destroy()
 		return nil, err
 	}
 	e.id.mu.Lock()
 	e.qp = q
 	e.id.mu.Unlock()
-	if e.dev.soft || e.dev.iwarp {
+	if e.dev.softRoCE {
 		return drainedQP{q}, nil
 	}
 	return q, nil
@@ -166,8 +174,10 @@ func (e *endpoint) mustDisconnectLocked() bool {
 	return true
 }
 
-// closingTurnstile returns the turnstile for destroying the endpoint or its queue pair.
-func (e *endpoint) closingTurnstile() turnstile {
+// beginClose waits until the endpoint or its queue pair may be destroyed, and returns the turnstile
+// for that.
+func (e *endpoint) beginClose() turnstile {
+	e.connecting.Wait()
 	e.id.mu.Lock()
 	defer e.id.mu.Unlock()
 	if e.phase == offered && e.dev.iwarp {
@@ -177,7 +187,7 @@ func (e *endpoint) closingTurnstile() turnstile {
 }
 
 func (e *endpoint) Close() error {
-	defer e.closingTurnstile().enter().leave()
+	defer e.beginClose().enter().leave()
 	if e.refuse() {
 		_ = reject(e.id.c, nil)
 	}

@@ -3,6 +3,7 @@
 package ibv
 
 import (
+	"context"
 	"net"
 	"net/netip"
 	"os"
@@ -19,7 +20,7 @@ import (
 
 const (
 	childMark = "XPRT_TEST_CHILD"
-	addSpare  = "rdma link add spare type rxe netdev spare0"
+	addSpare  = "rdma link add spare type $XPRT_TEST_DRIVER netdev spare0"
 	spareIP   = "203.0.113.1"
 	pairA     = "198.51.100.1"
 	pairB     = "198.51.100.2"
@@ -49,25 +50,34 @@ func alone(t *testing.T, setUp, tearDown string, prefix ...string) bool {
 	return false
 }
 
-func TestSoftRoCEAttributes(t *testing.T) {
+func TestSoftwareDeviceAttributes(t *testing.T) {
 	needGuest(t)
 	ip := deviceIP(t)
 	client, server := connect(t, mustListen(t, ip, verbs.ListenOptions{}), ip, verbs.PathOptions{})
 	require.Same(t, client.ep.Device(), server.ep.Device())
-	attr := client.ep.Device().Attr()
-	assert.Equal(t, "rxe0", attr.Name)
+	attr, rxe := client.ep.Device().Attr(), guestDriver() == "rxe"
+	assert.Equal(t, guestDriver()+"0", attr.Name)
 	assert.True(t, attr.Pinned)
-	assert.True(t, attr.Windows)
+	assert.False(t, attr.PinnedQueues)
 	assert.False(t, attr.LastWQE)
-	assert.Positive(t, attr.MaxSRQWR)
-	assert.Equal(t, 512, client.qp.MaxInline(), "a wish for more is cut to what the device grants")
-	assert.Implements(t, (*verbs.Drainer)(nil), client.qp)
+	assert.Equal(t, rxe, attr.Windows)
+	assert.Equal(t, !rxe, attr.NoLateFlush)
+	_, drains := client.qp.(verbs.Drainer)
+	assert.Equal(t, rxe, drains)
+	inline := map[string]int{"rxe": 512, "siw": 80}[guestDriver()]
+	assert.Equal(t, inline, client.qp.MaxInline(), "a wish for more is cut to what the device grants")
+	largest, err := client.pd.CreateSRQ(attr.MaxSRQWR)
+	require.NoError(t, err)
+	require.NoError(t, largest.Close())
 }
 
 func TestCloseFreesOnlyBoundWindows(t *testing.T) {
 	needGuest(t)
 	ip := deviceIP(t)
 	s, _ := connect(t, mustListen(t, ip, verbs.ListenOptions{}), ip, verbs.PathOptions{})
+	if !s.ep.Device().Attr().Windows {
+		t.Skip("the device lacks memory windows")
+	}
 	var windows [3]verbs.Window
 	key := func(i int) uint32 { return windows[i].RKey() ^ 1 }
 	for i := range windows {
@@ -186,12 +196,12 @@ func TestRemovalAndReturn(t *testing.T) {
 
 func TestFirstDevice(t *testing.T) {
 	needGuest(t)
-	const add = "rdma link add rxe0 type rxe netdev rdma0"
+	const add = "rdma link add ${XPRT_TEST_DRIVER}0 type $XPRT_TEST_DRIVER netdev rdma0"
 	ip := deviceIP(t)
 	if os.Getenv(childMark) == "" {
 		mustListen(t, ip, verbs.ListenOptions{}) // so that this process is told to let go of the device
 	}
-	if !alone(t, "rdma link delete rxe0", "test -e "+sysDevices+"/rxe0 || "+add) {
+	if !alone(t, "rdma link delete ${XPRT_TEST_DRIVER}0", "test -e "+sysDevices+"/${XPRT_TEST_DRIVER}0 || "+add) {
 		return
 	}
 	_, err := Provider().Listen(":0", verbs.ListenOptions{})
@@ -215,7 +225,7 @@ func TestPathOptions(t *testing.T) {
 		assert.Equal(t, "rxb", server.ep.Device().Attr().Name)
 		assert.Equal(t, from, server.ep.RemoteAddr().(*net.TCPAddr).AddrPort().Addr())
 	}
-	_, err := Provider().Resolve(t.Context(), at(pairB, ln), verbs.PathOptions{Source: from, Device: "rxe0"})
+	_, err := Provider().Resolve(t.Context(), at(pairB, ln), verbs.PathOptions{Source: from, Device: guestDriver() + "0"})
 	require.ErrorIs(t, err, verbs.ErrNoDevice)
 	_, err = Provider().Listen(pairA+":0", verbs.ListenOptions{Path: verbs.PathOptions{Device: "rxb"}})
 	require.ErrorIs(t, err, verbs.ErrNoDevice)
@@ -255,4 +265,22 @@ func TestDeviceFilesNotReadable(t *testing.T) {
 		require.ErrorIs(t, err, verbs.ErrNoDevice)
 		require.ErrorContains(t, err, "chmod a+rw /dev/infiniband/uverbs")
 	}
+}
+
+// siw makes its TCP connection inside rdma_connect.
+func TestConnectToASilentHostEndsWithItsContext(t *testing.T) {
+	needGuest(t)
+	// The guest's interface is a dummy, which drops what is sent to a neighbour. Closing waits for TCP
+	// to give up, and that now takes 3 s.
+	shell(t, "sysctl -w net.ipv4.tcp_syn_retries=1")
+	defer shell(t, "sysctl -w net.ipv4.tcp_syn_retries=6")
+	ep, err := Provider().Resolve(t.Context(), "192.0.2.77:7000", verbs.PathOptions{})
+	require.NoError(t, err)
+	s := newSide(t, ep)
+	ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
+	defer cancel()
+	_, err = ep.Connect(ctx, params)
+	require.ErrorIs(t, err, context.DeadlineExceeded)
+	require.NotErrorIs(t, err, syscall.ETIMEDOUT)
+	s.close()
 }

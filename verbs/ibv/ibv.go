@@ -1,5 +1,6 @@
 // Package ibv is the [verbs.Provider] for real RDMA devices (InfiniBand, RoCE and iWARP), on
-// libibverbs and librdmacm. It has run only on Soft-RoCE; xprt-doctor tests it on other devices.
+// libibverbs and librdmacm. It needs rdma-core 28 or later. It has run only on the kernel's software
+// devices, Soft-RoCE and siw; xprt-doctor tests it on others.
 //
 // The libraries are loaded at first use, so a program builds without their headers and starts
 // without them. Where they are missing, and in a build without cgo or for a system other than

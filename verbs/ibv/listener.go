@@ -6,12 +6,10 @@ package ibv
 import "C"
 
 import (
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
 	"sync"
-	"syscall"
 
 	"github.com/goxprt/xprt/verbs"
 )
@@ -21,124 +19,62 @@ import (
 const maxBacklog = 1024
 
 type listener struct {
-	id      cmID
-	addr    netip.AddrPort
-	path    verbs.PathOptions
-	backlog int
+	opt   verbs.ListenOptions
+	addr  netip.AddrPort
+	ids   []*cmID       // one for each IP version served
+	watch *addressWatch // nil for a wildcard
 
-	// Guarded by id.mu.
+	mu      sync.Mutex // taken after an id's
 	changed sync.Cond
 	waiting []*endpoint
 	err     error // final
 }
 
-func (provider) Listen(addr string, opt verbs.ListenOptions) (verbs.Listener, error) {
-	ap, err := parseAddr(addr)
-	if err != nil {
-		return nil, err
+func newListener(opt verbs.ListenOptions) *listener {
+	if opt.Backlog <= 0 {
+		opt.Backlog = maxBacklog
 	}
-	if err := load(); err != nil {
-		return nil, err
-	}
-	adapters, err := findAdapters(opt.Path.Device)
-	if err != nil {
-		return nil, err
-	}
-	if ap.Addr().IsLoopback() {
-		return nil, loopbackError(ap.Addr())
-	}
-	// A wildcard opens no device, and would listen in vain if none could be opened.
-	if ap.Addr().IsUnspecified() {
-		if err := checkOpens(adapters); err != nil {
-			return nil, err
-		}
-	}
-	l, err := listen(ap, opt)
-	if ap.Addr() == netip.IPv6Unspecified() && errors.Is(err, syscall.EAFNOSUPPORT) {
-		l, err = listen(netip.AddrPortFrom(netip.IPv4Unspecified(), ap.Port()), opt)
-	}
-	if err != nil {
-		return nil, err
-	}
-	return l, nil
+	l := &listener{opt: opt}
+	l.changed.L = &l.mu
+	return l
 }
 
-func listen(ap netip.AddrPort, opt verbs.ListenOptions) (*listener, error) {
-	defer control.enter().leave()
-	l := &listener{path: opt.Path, backlog: opt.Backlog}
-	l.changed.L = &l.id.mu
-	if l.backlog <= 0 {
-		l.backlog = maxBacklog
-	}
-	if err := l.id.create(l.handle); err != nil {
-		return nil, err
-	}
-	if err := l.start(ap); err != nil {
-		l.id.destroy()
-		return nil, err
-	}
-	return l, nil
-}
-
-func (l *listener) start(ap netip.AddrPort) error {
-	if ap.Addr() == netip.IPv6Unspecified() {
-		if err := setOption(l.id.c, C.RDMA_OPTION_ID_AFONLY, int32(0)); err != nil {
-			return fmt.Errorf("listen on both IP versions: %w", err)
-		}
-	}
-	if err := l.id.setTOS(l.path.TOS); err != nil {
-		return err
-	}
-	switch err := l.id.bind(ap); {
-	case errors.Is(err, syscall.EADDRINUSE):
-		return fmt.Errorf("bind RDMA port %d: %w; `rdma resource show cm_id` shows by whom", ap.Port(), err)
-	case errors.Is(err, syscall.EACCES) && ap.Port() != 0 && ap.Port() < 1024:
-		return fmt.Errorf("bind RDMA port %d: %w; use a port from 1024 up", ap.Port(), err)
-	case err != nil:
-		return noDevice("has the address "+ap.Addr().String(), err)
-	}
-	if got := l.id.deviceName(); got != "" && l.path.Device != "" && got != l.path.Device {
-		return fmt.Errorf("%w named %q has the address %s: it belongs to %s", verbs.ErrNoDevice, l.path.Device, ap.Addr(), got)
-	}
-	l.addr = netip.AddrPortFrom(ap.Addr(), storedAddr(&l.id.c.route__addr__src_storage).Port())
-	if rc, errno := C.x_rdma_listen(l.id.c, maxBacklog); rc != 0 {
-		return fmt.Errorf("listen on RDMA address %s: %w", l.addr, cause(errno))
-	}
-	return nil
-}
-
-func (l *listener) handle(ev *cmEvent) {
+func (l *listener) handle(ch *channel, ev *cmEvent) {
 	switch ev.kind {
 	case C.RDMA_CM_EVENT_CONNECT_REQUEST:
-		l.admitLocked(ev)
+		l.admit(ch, ev)
 	case C.RDMA_CM_EVENT_DEVICE_REMOVAL:
-		l.failLocked(verbs.ErrDeviceGone)
+		l.fail(verbs.ErrDeviceGone)
 	case C.RDMA_CM_EVENT_ADDR_CHANGE:
 		// After a failover of a bond, the address may belong to another device.
-		l.failLocked(fmt.Errorf("%w: the interface changed beneath the listener", verbs.ErrDeviceGone))
+		l.fail(fmt.Errorf("%w: the interface changed beneath the listener", verbs.ErrDeviceGone))
 	}
 }
 
-func (l *listener) admitLocked(ev *cmEvent) {
-	if l.err != nil || len(l.waiting) >= l.backlog {
+func (l *listener) admit(ch *channel, ev *cmEvent) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.err != nil || len(l.waiting) >= l.opt.Backlog {
 		return
 	}
-	c := ev.request
+	c, path := ev.request, l.opt.Path
 	dev, err := deviceOf(c)
-	if err != nil || (l.path.Device != "" && l.path.Device != dev.attr.Name) {
+	if err != nil || (path.Device != "" && path.Device != dev.attr.Name) {
 		return
 	}
 	e := &endpoint{
-		dev: dev, path: l.path, passive: true, request: dev.limitDepths(ev.params),
+		dev: dev, path: path, passive: true, request: dev.limitDepths(dev.depths.request(ev.params)),
 		local: storedAddr(&c.route__addr__src_storage), remote: storedAddr(&c.route__addr__dst_storage),
 	}
-	e.id.adopt(l.id.ch, c, e.handle)
+	e.id.adopt(ch, c, e.handle)
 	ev.request = nil
 	l.waiting = append(l.waiting, e)
 	l.changed.Signal()
 }
 
-func (l *listener) failLocked(err error) {
+func (l *listener) fail(err error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
 	if l.err == nil {
 		l.err = err
 	}
@@ -146,8 +82,8 @@ func (l *listener) failLocked(err error) {
 }
 
 func (l *listener) Next() (verbs.Endpoint, verbs.ConnParams, error) {
-	l.id.mu.Lock()
-	defer l.id.mu.Unlock()
+	l.mu.Lock()
+	defer l.mu.Unlock()
 	for l.err == nil && len(l.waiting) == 0 {
 		l.changed.Wait()
 	}
@@ -162,16 +98,19 @@ func (l *listener) Next() (verbs.Endpoint, verbs.ConnParams, error) {
 func (l *listener) Addr() net.Addr { return net.TCPAddrFromAddrPort(l.addr) }
 
 func (l *listener) Close() error {
-	l.id.mu.Lock()
+	l.mu.Lock()
 	l.err = verbs.ErrClosed
 	l.changed.Broadcast()
 	waiting := l.waiting
 	l.waiting = nil
-	l.id.mu.Unlock()
+	l.mu.Unlock()
+	l.watch.close()
 	for _, e := range waiting {
 		_ = e.Close()
 	}
 	defer control.enter().leave()
-	l.id.destroy()
+	for _, id := range l.ids {
+		id.destroy()
+	}
 	return nil
 }

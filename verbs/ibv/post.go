@@ -29,7 +29,7 @@ const maxChain = 128
 // Posting must not allocate, so its errors are made beforehand.
 var (
 	errOpcode    = errors.New("post a send: unknown opcode")
-	errTooLong   = errors.New("post a work request: its buffer is over 2 GiB")
+	errTooLong   = errors.New("post a work request: its buffer is over the largest message of the device (max_msg_sz in `ibv_devinfo -v`)")
 	errInline    = errors.New("post a send: only a Send or Write of at most MaxInline bytes may be inline")
 	errBind      = errors.New("post a bind: it needs an open window and an open region of this provider")
 	errEmptyRecv = errors.New("post a receive: its buffer is empty")
@@ -64,6 +64,9 @@ type sendQueue struct {
 	mu    sync.Mutex
 	qp    *C.struct_ibv_qp
 	slots []C.struct_xprt_send_slot // nil once closed
+	// fenced is set by the first Read on iWARP. siw completes a Send or a Write as soon as it has left,
+	// ahead of earlier Reads, so from then on those that complete must wait for the Reads.
+	fenced bool
 }
 
 func (s *sendQueue) open(p *pd, qp *C.struct_ibv_qp, depth, maxInline int) {
@@ -135,6 +138,9 @@ func (s *sendQueue) translate(slot *C.struct_xprt_send_slot, from *verbs.SendWR)
 	slot.sge = C.struct_ibv_sge{}
 	if from.Flags&verbs.SendSignaled != 0 {
 		wr.send_flags = C.IBV_SEND_SIGNALED
+		if s.fenced && from.Op != verbs.OpRead { // Reads keep their order, and siw refuses to fence one
+			wr.send_flags |= C.IBV_SEND_FENCE
+		}
 	}
 	if from.Flags&verbs.SendInline != 0 {
 		if len(from.Buf) > s.maxInline || (from.Op != verbs.OpSend && from.Op != verbs.OpWrite) {
@@ -149,6 +155,7 @@ func (s *sendQueue) translate(slot *C.struct_xprt_send_slot, from *verbs.SendWR)
 		wr.opcode = C.IBV_WR_RDMA_WRITE
 	case verbs.OpRead:
 		wr.opcode = C.IBV_WR_RDMA_READ
+		s.fenced = s.pd.dev.iwarp
 	case verbs.OpInvalidate:
 		wr.opcode, wr.invalidate_rkey = C.IBV_WR_LOCAL_INV, C.uint32_t(from.RKey)
 		return nil
@@ -157,7 +164,7 @@ func (s *sendQueue) translate(slot *C.struct_xprt_send_slot, from *verbs.SendWR)
 	default:
 		return errOpcode
 	}
-	if len(from.Buf) > math.MaxInt32 {
+	if len(from.Buf) > s.pd.dev.maxMessage {
 		return errTooLong
 	}
 	wr.wr__rdma__remote_addr, wr.wr__rdma__rkey = C.uint64_t(from.RemoteAddr), C.uint32_t(from.RKey)

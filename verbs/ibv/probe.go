@@ -7,10 +7,8 @@ import "C"
 
 import (
 	"errors"
-	"fmt"
 	"os"
-	"strconv"
-	"strings"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -21,6 +19,30 @@ import (
 // probeTime is generous because only a device that swallows a request uses it up.
 const probeTime = 5 * time.Second
 
+// probeRetry is the least time between probes that fail for want of memory or descriptors.
+const probeRetry = time.Second
+
+// A probeResult remembers what a probe found out about a device. A shortage in the process says
+// nothing about the device, and is not remembered for long.
+type probeResult struct {
+	mu      sync.Mutex
+	settled bool
+	works   bool
+	retryAt time.Time
+}
+
+func (r *probeResult) get(now time.Time, probe func() error) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !r.settled && !now.Before(r.retryAt) {
+		err := probe()
+		r.works = err == nil
+		r.settled = !outOfResources(err)
+		r.retryAt = now.Add(probeRetry)
+	}
+	return r.works
+}
+
 // A localPort is a port of a device, with one of its own GIDs.
 type localPort struct {
 	num uint8
@@ -30,7 +52,7 @@ type localPort struct {
 // probeWindows binds and revokes a window, twice, on a queue pair that is connected to itself. The
 // device's capability flags will not do: some libraries cannot post what their hardware supports.
 // Nothing goes on the wire.
-func (d *device) probeWindows(port localPort) error {
+func (d *device) probeWindows() error {
 	if d.iwarp {
 		return errors.New("an iWARP queue pair runs nothing without a peer")
 	}
@@ -63,7 +85,7 @@ func (d *device) probeWindows(port localPort) error {
 			verbs.SendWR{Op: verbs.OpBind, Buf: buf, Bind: bind, RKey: key, Flags: verbs.SendSignaled},
 			verbs.SendWR{Op: verbs.OpInvalidate, RKey: key, Flags: verbs.SendSignaled})
 	}
-	return d.runAlone(domain, port, wrs)
+	return d.runAlone(domain, d.port, wrs)
 }
 
 // runAlone runs signalled work requests on a new queue pair that is its own peer.
@@ -110,9 +132,10 @@ func (q *qp) connectToSelf(port localPort) error {
 	if err != nil {
 		return err
 	}
+	lid := C.xprt_query_port(q.c.context, C.uint8_t(port.num)).lid // 0 on Ethernet
 	attr := C.struct_ibv_qp_attr{
 		port_num: C.uint8_t(port.num), path_mtu: C.IBV_MTU_256, dest_qp_num: C.uint32_t(q.num),
-		ah_attr__port_num: C.uint8_t(port.num), ah_attr__dlid: C.uint16_t(port.lid(q.dev.attr.Name)), ah_attr__is_global: 1,
+		ah_attr__port_num: C.uint8_t(port.num), ah_attr__dlid: lid, ah_attr__is_global: 1,
 		ah_attr__grh__dgid: port.gid, ah_attr__grh__sgid_index: C.uint8_t(index), ah_attr__grh__hop_limit: 1,
 	}
 	for _, step := range []struct {
@@ -140,11 +163,4 @@ func (p localPort) gidIndex(context *C.struct_ibv_context) (int, error) {
 		}
 	}
 	return 0, errors.New("the port has lost its GID")
-}
-
-// lid returns the port's InfiniBand address, which is 0 on Ethernet.
-func (p localPort) lid(device string) uint16 {
-	text, _ := os.ReadFile(fmt.Sprintf("%s/%s/ports/%d/lid", sysDevices, device, p.num))
-	lid, _ := strconv.ParseUint(strings.TrimSpace(string(text)), 0, 16)
-	return uint16(lid)
 }

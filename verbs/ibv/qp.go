@@ -17,6 +17,19 @@ import (
 // inlineCeiling is more than any device sends inline.
 const inlineCeiling = 1024
 
+// inlineSteps are the sizes to fall back on. They lie at or just under known limits: 512 on rxe,
+// 101 on the E810, 96 on bnxt_re and erdma, 80 on siw and 48 on the X722.
+var inlineSteps = [...]int64{512, 220, 128, 96, 80, 64, 48}
+
+func lessInline(refused int64) int64 {
+	for _, step := range inlineSteps {
+		if step < refused {
+			return step
+		}
+	}
+	return 0
+}
+
 type qp struct {
 	dev      *device
 	endpoint *endpoint // nil for a probe
@@ -49,6 +62,10 @@ func (d *device) createQP(domain verbs.PD, cfg verbs.QPConfig, e *endpoint) (*qp
 	case q.srq != nil && q.srq.recv.srq == nil:
 		return nil, fmt.Errorf("create a queue pair: its SRQ: %w", verbs.ErrClosed)
 	}
+	if q.srqFailed() {
+		q.notify(verbs.EventDeviceGone) // the SRQ may have had no queue pair to tell when it failed
+		return nil, fmt.Errorf("create a queue pair: %w", errSRQFailed)
+	}
 	if err := p.hold(); err != nil {
 		return nil, err
 	}
@@ -66,17 +83,19 @@ func (d *device) createQP(domain verbs.PD, cfg verbs.QPConfig, e *endpoint) (*qp
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.qps[q.c] = q
-	if d.isGone() {
+	if d.isGone() || q.srqFailed() {
 		q.notify(verbs.EventDeviceGone)
 	}
 	return q, nil
 }
 
+func (q *qp) srqFailed() bool { return q.srq != nil && q.srq.failed.Load() }
+
 // create returns the inline size granted. Devices do not state their limit, so it asks for less until
 // one agrees, and remembers.
 func (q *qp) create(cfg verbs.QPConfig) (int, error) {
 	wish := min(int64(max(cfg.MaxInline, 0)), q.dev.maxInline.Load())
-	for inline := wish; ; inline /= 2 {
+	for inline := wish; ; inline = lessInline(inline) {
 		attr := C.struct_ibv_qp_init_attr{
 			send_cq: q.cq.c, recv_cq: q.cq.c, qp_type: C.IBV_QPT_RC,
 			cap__max_send_wr: C.uint32_t(cfg.SendDepth), cap__max_send_sge: 1, cap__max_inline_data: C.uint32_t(inline),
@@ -93,7 +112,8 @@ func (q *qp) create(cfg verbs.QPConfig) (int, error) {
 			}
 			return int(attr.cap__max_inline_data), nil
 		}
-		if inline == 0 || !errors.Is(errno, syscall.EINVAL) {
+		// Any other error may be about the size: bnxt_re refuses it without setting errno.
+		if inline == 0 || errors.Is(errno, syscall.ENOMEM) || q.dev.meansRemoval(errno) {
 			return 0, q.dev.queueFailure("create a queue pair", errno)
 		}
 	}
@@ -152,7 +172,7 @@ func (q *qp) SetError() error {
 func (q *qp) Close() error {
 	gate := control
 	if q.endpoint != nil {
-		gate = q.endpoint.closingTurnstile()
+		gate = q.endpoint.beginClose()
 	}
 	defer gate.enter().leave()
 	return q.destroy()
@@ -194,47 +214,8 @@ func (q *qp) destroyWithWindows() C.int {
 	return rc
 }
 
-// A drainedQP is on a device whose receives ring no doorbell: Soft-RoCE, and Soft-iWARP among the
-// iWARP devices. Its driver looks at the queue again only when told to change state.
+// A drainedQP is on Soft-RoCE, whose receives ring no doorbell. Its driver looks at the queue again
+// only when told to change state.
 type drainedQP struct{ *qp }
 
 func (q drainedQP) Drain() error { return q.SetError() }
-
-type srq struct {
-	dev  *device
-	recv recvQueue // its srq is nil once closed
-}
-
-func (p *pd) CreateSRQ(depth int) (verbs.SRQ, error) {
-	d := p.dev
-	if depth < 1 || depth > d.attr.MaxSRQWR {
-		return nil, fmt.Errorf("a shared receive queue of %d entries: %s allows 1 to %d", depth, d.attr.Name, d.attr.MaxSRQWR)
-	}
-	defer control.enter().leave()
-	if err := p.hold(); err != nil {
-		return nil, err
-	}
-	c, errno := C.x_ibv_create_srq(p.c, &C.struct_ibv_srq_init_attr{attr__max_wr: C.uint32_t(depth), attr__max_sge: 1}) //nolint:gocritic // it objects to the pointer check that cgo generates
-	if c == nil {
-		d.release()
-		return nil, d.queueFailure("create a shared receive queue", errno)
-	}
-	s := &srq{dev: d}
-	s.recv.open(d, p.context, nil, c, depth)
-	return s, nil
-}
-
-func (s *srq) PostRecv(wrs []verbs.RecvWR) (int, error) { return s.recv.post(wrs) }
-
-func (s *srq) Close() error {
-	defer control.enter().leave()
-	if s.recv.srq == nil {
-		return nil
-	}
-	if err := s.dev.destroyed("a shared receive queue", C.x_ibv_destroy_srq(s.recv.srq)); err != nil {
-		return err
-	}
-	s.recv.close()
-	s.dev.release()
-	return nil
-}

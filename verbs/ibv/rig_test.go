@@ -34,9 +34,12 @@ func deviceIP(t *testing.T) string {
 // needGuest guards the tests that rely on the guest's set-up or change its network.
 func needGuest(t *testing.T) {
 	if os.Getenv("XPRT_TEST_GUEST") == "" {
-		t.Skip("needs the Soft-RoCE guest: run scripts/softroce")
+		t.Skip("needs the guest: run scripts/softroce")
 	}
 }
+
+// guestDriver returns "rxe" or "siw", or nothing outside the guest.
+func guestDriver() string { return os.Getenv("XPRT_TEST_DRIVER") }
 
 func shell(t *testing.T, script string) {
 	t.Helper()
@@ -132,6 +135,20 @@ func connect(t *testing.T, ln verbs.Listener, ip string, opt verbs.PathOptions) 
 	require.Equal(t, verbs.StatusOK, client.next(t).Status)
 	require.Equal(t, "hello", string(server.mr.Bytes()[:server.next(t).Len]))
 	return client, server
+}
+
+// register returns a region that is closed before the side is.
+func (s *side) register(t *testing.T, size int, access verbs.Access) verbs.MR {
+	t.Helper()
+	buf, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	require.NoError(t, err)
+	region, err := s.pd.Register(buf, access)
+	require.NoError(t, err)
+	t.Cleanup(func() {
+		require.NoError(t, region.Close())
+		require.NoError(t, unix.Munmap(buf))
+	})
+	return region
 }
 
 func (s *side) post(t *testing.T, wrs ...verbs.SendWR) {

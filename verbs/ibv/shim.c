@@ -6,6 +6,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <stdio.h>
+#include <string.h>
 
 #define CALL(version, result, name, parameters, arguments) \
 	static result(*p_##name) parameters;               \
@@ -23,6 +24,18 @@ static void *find(void *library, const char *name, const char *version)
 #endif
 }
 
+// The provider does without these. rdma-core 28, the oldest that it runs on, has only the first.
+static int is_optional(const char *name)
+{
+	static const char *const names[] = {"ibv_query_port", "ibv_get_device_index", "ibv_query_ece",
+					    "ibv_set_ece",    "rdma_set_local_ece",   "rdma_get_remote_ece"};
+
+	for (size_t i = 0; i < sizeof names / sizeof *names; i++)
+		if (!strcmp(name, names[i]))
+			return 1;
+	return 0;
+}
+
 int xprt_load(const char *verbs, const char *cm, char *why, size_t size)
 {
 	void *verbs_library, *cm_library;
@@ -32,7 +45,8 @@ int xprt_load(const char *verbs, const char *cm, char *why, size_t size)
 		return -1;
 	}
 #define CALL(version, result, name, parameters, arguments)                                     \
-	if (!(p_##name = find(#name[0] == 'i' ? verbs_library : cm_library, #name, version))) { \
+	p_##name = find(#name[0] == 'i' ? verbs_library : cm_library, #name, version);          \
+	if (!p_##name && !is_optional(#name)) {                                                 \
 		snprintf(why, size, "%s is too old: it lacks %s@%s",                            \
 			 #name[0] == 'i' ? verbs : cm, #name, version);                         \
 		return -1;                                                                      \
@@ -40,6 +54,29 @@ int xprt_load(const char *verbs, const char *cm, char *why, size_t size)
 #include "calls.h"
 #undef CALL
 	return 0;
+}
+
+int xprt_device_index(struct ibv_device *device)
+{
+	return p_ibv_get_device_index ? p_ibv_get_device_index(device) : -1;
+}
+
+int xprt_has_ece(void)
+{
+	return p_ibv_query_ece && p_ibv_set_ece && p_rdma_set_local_ece && p_rdma_get_remote_ece;
+}
+
+struct xprt_port xprt_query_port(struct ibv_context *context, uint8_t port)
+{
+	// The real struct is longer than the declared one, and has grown over time.
+	union {
+		char room[256];
+		struct ibv_port_attr attr;
+	} out = {{0}};
+
+	if (!p_ibv_query_port || p_ibv_query_port(context, port, (struct _compat_ibv_port_attr *)&out))
+		return (struct xprt_port){0, 0};
+	return (struct xprt_port){out.attr.max_msg_sz, out.attr.lid};
 }
 
 int xprt_poll(struct ibv_cq *cq, struct xprt_wc *out, int room)
@@ -82,11 +119,15 @@ int xprt_take_notification(struct ibv_comp_channel *channel)
 
 // Drivers disagree on the sign of an error, and some fail without naming the request at fault.
 // Then all count as posted: it is safe to wait for a buffer that the device does not have, and
-// unsafe to reuse one that it has.
+// unsafe to reuse one that it has. siw names the request that found the queue full, but then
+// returns the success of ringing the doorbell for those before it.
 static struct xprt_posted posted(int error, void *slots, void *bad, size_t slot_size, int n)
 {
-	if (error && bad)
+	if (bad) {
 		n = ((char *)bad - (char *)slots) / slot_size;
+		if (!error)
+			error = ENOMEM;
+	}
 	return (struct xprt_posted){n, error < 0 ? -error : error};
 }
 

@@ -2,6 +2,9 @@
 #pragma once
 #include "abi.h"
 
+// What ibv_query_port fills in: a struct ibv_port_attr, less the members that were added later.
+struct _compat_ibv_port_attr;
+
 // x_NAME calls the library's NAME, once xprt_load has succeeded.
 #define CALL(version, result, name, parameters, arguments) result x_##name parameters;
 #include "calls.h"
@@ -9,6 +12,19 @@
 
 // xprt_load opens both libraries for good. On failure it returns -1 with the reason in why.
 int xprt_load(const char *verbs, const char *cm, char *why, size_t size);
+
+// xprt_device_index returns -1 if the library or the kernel does not number devices.
+int xprt_device_index(struct ibv_device *device);
+// xprt_has_ece reports whether the four functions of enhanced connection establishment may be called.
+int xprt_has_ece(void);
+
+struct xprt_port {
+	uint32_t max_message;
+	uint16_t lid;
+};
+
+// xprt_query_port returns zeros for a port that cannot be asked.
+struct xprt_port xprt_query_port(struct ibv_context *context, uint8_t port);
 
 // xprt_wc has the layout of verbs.WC, with the library's number in status.
 struct xprt_wc {
