@@ -18,10 +18,14 @@ import (
 // stays valid throughout.
 type deviceContext struct {
 	c       *C.struct_ibv_context
+	spacer  *C.struct_ibv_cq // nil on most devices
 	events  *eventFile
 	closing atomic.Bool
 	done    chan struct{} // closed when the reader has ended
 }
+
+// spacerEntries makes a ring of 1 MiB on siw. As a context's first, it covers the bad offset of 576 KiB.
+const spacerEntries = 1 << 15
 
 // hold returns the device's context for a new object, which calls release once it is destroyed.
 func (d *device) hold() (*C.struct_ibv_context, error) {
@@ -66,6 +70,9 @@ func (d *device) openLocked() error {
 		C.x_ibv_close_device(c)
 		return err
 	}
+	if d.badOffset {
+		ctx.spacer = C.x_ibv_create_cq(c, spacerEntries, nil, nil, 0) // without it, dozens of queues still work
+	}
 	d.context = ctx
 	go func() {
 		defer close(ctx.done)
@@ -89,6 +96,9 @@ func (d *device) release() {
 	d.context.closing.Store(true)
 	d.context.events.close()
 	<-d.context.done
+	if d.context.spacer != nil {
+		C.x_ibv_destroy_cq(d.context.spacer)
+	}
 	C.x_ibv_close_device(d.context.c)
 	d.context = nil
 }

@@ -218,6 +218,18 @@ func TestSendCompletesAfterAnEarlierRead(t *testing.T) {
 	}
 }
 
+// The rings of these queues pass the offset that siw's library mistakes for a failure.
+func TestManySmallQueues(t *testing.T) {
+	ep, err := Provider().Resolve(t.Context(), net.JoinHostPort(deviceIP(t), "1"), verbs.PathOptions{})
+	require.NoError(t, err)
+	defer ep.Close()
+	for i := range 200 {
+		queue, err := ep.Device().CreateCQ(1)
+		require.NoError(t, err, "queue %d", i)
+		t.Cleanup(func() { require.NoError(t, queue.Close()) })
+	}
+}
+
 func TestMessageOverThePortsLimit(t *testing.T) {
 	ip := deviceIP(t)
 	client, _ := connect(t, mustListen(t, ip, verbs.ListenOptions{}), ip, verbs.PathOptions{})

@@ -32,7 +32,11 @@ type habits struct {
 	// looseEIO: EIO does not mean removal. erdma_create_cq gives it for any failure, and
 	// erdma_post_send for a QP in the error state.
 	looseEIO bool
-	depths   depthReport
+	// badOffset: the kernel hands out the lowest free offset for mapping a ring, and the library takes
+	// one valid offset, SIW_INVAL_UOBJ_KEY, for a failure. A context whose rings end just there can
+	// create no more queues.
+	badOffset bool
+	depths    depthReport
 }
 
 // A depthReport is how a driver fills in the Read depths of the connection manager's events.
@@ -55,7 +59,7 @@ func habitsOf(vendor uint32, iwarp bool) habits {
 	case vendorSoftRoCE, vendorOldSoftRoCE:
 		h = habits{softRoCE: !iwarp, pagedQueues: true}
 	case vendorSoftIWARP:
-		h = habits{pagedQueues: true, depths: depthsCrossed}
+		h = habits{pagedQueues: true, badOffset: true, depths: depthsCrossed}
 	case vendorMellanox, vendorMellanoxPCI, vendorHiSilicon:
 		h = habits{lastWQE: true}
 	case vendorOmniPath:
