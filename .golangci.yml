@@ -120,6 +120,12 @@ linters:
             - github.com/valyala/bytebufferpool
             - github.com/goxprt/xprt/codec
             - github.com/goxprt/xprt/transport/rpc$
+        stand-in:
+          list-mode: strict
+          files: ["**/internal/standin/**", "!$test"]
+          allow:
+            - $gostd
+            - github.com/goxprt/xprt/internal/standin
         programs:
           list-mode: lax
           files: ["**/bench/**", "**/cmd/**", "**/examples/**"]

@@ -1,0 +1,217 @@
+// Protection domains, regions, windows and their keys.
+#include "standin.h"
+
+enum {
+	MAX_KEYS = 1 << 18,
+	TAG_BITS = 8, // the part of a key that a bind may change
+	SMALLEST_PAGE = 4096,
+};
+
+// A grant is a region or a window, with what its key allows.
+struct grant {
+	union {
+		struct ibv_mr mr;
+		struct ibv_mw mw;
+	} abi;
+	enum kind kind;
+	struct ibv_pd *pd;
+	uint32_t key;
+	uint64_t start, length;
+	unsigned access;
+	int windows;          // bound to this region
+	struct grant *region; // that this window is bound to, or null
+	uint32_t qp_num;      // that bound it
+};
+
+static pthread_rwlock_t keys_lock = PTHREAD_RWLOCK_INITIALIZER;
+static struct grant *grants[MAX_KEYS];
+
+struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
+{
+	struct ibv_pd *pd = new_object(PD, sizeof *pd);
+
+	pd->context = (struct context *)context;
+	return pd;
+}
+
+int ibv_dealloc_pd(struct ibv_pd *pd)
+{
+	if (pd->users)
+		return EBUSY;
+	free_object(PD, pd);
+	return 0;
+}
+
+// new_grant takes the table's places in turn, so that a stale key stays invalid for long.
+static struct grant *new_grant(struct grant wanted)
+{
+	static uint32_t last;
+	struct grant *grant = NULL;
+
+	pthread_rwlock_wrlock(&keys_lock);
+	for (int tries = 0; tries < MAX_KEYS && !grant; tries++) {
+		last = last % (MAX_KEYS - 1) + 1;
+		if (grants[last])
+			continue;
+		grant = new_object(wanted.kind, sizeof *grant);
+		*grant = wanted;
+		grant->key = last << TAG_BITS;
+		grant->pd->users++;
+		grants[last] = grant;
+	}
+	pthread_rwlock_unlock(&keys_lock);
+	return grant ?: refuse(ENOMEM);
+}
+
+static void unbind(struct grant *window)
+{
+	if (window->region)
+		window->region->windows--;
+	window->region = NULL;
+	window->access = 0;
+}
+
+static int free_grant(struct grant *grant)
+{
+	pthread_rwlock_wrlock(&keys_lock);
+	bool busy = grant->windows > 0;
+
+	if (!busy) {
+		unbind(grant);
+		grants[grant->key >> TAG_BITS] = NULL;
+		grant->pd->users--;
+		free_object(grant->kind, grant);
+	}
+	pthread_rwlock_unlock(&keys_lock);
+	return busy ? EBUSY : 0;
+}
+
+static struct grant *find_grant(const struct qp *qp, uint32_t key)
+{
+	struct grant *grant = key >> TAG_BITS < MAX_KEYS ? grants[key >> TAG_BITS] : NULL;
+
+	return grant && grant->key == key && grant->pd == qp->pd ? grant : NULL;
+}
+
+static bool covers(const struct grant *grant, uint64_t start, uint64_t length)
+{
+	return start >= grant->start && length <= grant->length && start - grant->start <= grant->length - length;
+}
+
+// commit gives a range its pages, as pinning does. Otherwise, where transfers copy nothing, every
+// read would hit the one page of zeros.
+static void commit(char *start, size_t length)
+{
+	for (size_t i = 0; i < length; i += SMALLEST_PAGE)
+		__atomic_fetch_or((volatile char *)start + i, 0, __ATOMIC_RELAXED);
+}
+
+struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *start, size_t length, int access)
+{
+	if (access & IBV_ACCESS_REMOTE_WRITE && !(access & IBV_ACCESS_LOCAL_WRITE))
+		return refuse(EINVAL);
+	struct grant *region = new_grant((struct grant){
+		.kind = REGION, .pd = pd, .start = (uintptr_t)start, .length = length, .access = access});
+
+	if (!region)
+		return NULL;
+	if (access & IBV_ACCESS_LOCAL_WRITE)
+		commit(start, length);
+	region->abi.mr.lkey = region->key;
+	region->abi.mr.rkey = region->key;
+	return &region->abi.mr;
+}
+
+int ibv_dereg_mr(struct ibv_mr *mr)
+{
+	return free_grant((struct grant *)mr);
+}
+
+struct ibv_mw *alloc_window(struct ibv_pd *pd, enum ibv_mw_type type)
+{
+	if (profile.windows == WINDOWS_REFUSED)
+		return refuse(ENOTSUP);
+	struct grant *window = new_grant((struct grant){.kind = WINDOW, .pd = pd});
+
+	if (!window)
+		return NULL;
+	window->abi.mw.rkey = window->key;
+	return &window->abi.mw;
+}
+
+int free_window(struct ibv_mw *mw)
+{
+	return free_grant((struct grant *)mw);
+}
+
+static bool may_bind(const struct qp *qp, const struct grant *window, const struct grant *region, const struct ibv_send_wr *wr)
+{
+	unsigned needs = IBV_ACCESS_MW_BIND;
+
+	if (wr->bind_mw__bind_info__mw_access_flags & IBV_ACCESS_REMOTE_WRITE)
+		needs |= IBV_ACCESS_LOCAL_WRITE;
+	return !window->region && window->pd == qp->pd && region->pd == qp->pd && (region->access & needs) == needs &&
+	       wr->bind_mw__rkey >> TAG_BITS == window->key >> TAG_BITS &&
+	       covers(region, wr->bind_mw__bind_info__addr, wr->bind_mw__bind_info__length);
+}
+
+enum ibv_wc_status bind_window(struct qp *qp, const struct ibv_send_wr *wr)
+{
+	struct grant *window = (struct grant *)wr->bind_mw__mw, *region = (struct grant *)wr->bind_mw__bind_info__mr;
+
+	if (profile.skips_key_checks)
+		return IBV_WC_SUCCESS;
+	pthread_rwlock_wrlock(&keys_lock);
+	bool allowed = may_bind(qp, window, region, wr);
+
+	if (allowed) {
+		window->key = wr->bind_mw__rkey;
+		window->start = wr->bind_mw__bind_info__addr;
+		window->length = wr->bind_mw__bind_info__length;
+		window->access = wr->bind_mw__bind_info__mw_access_flags;
+		window->qp_num = qp->num;
+		window->region = region;
+		region->windows++;
+	}
+	pthread_rwlock_unlock(&keys_lock);
+	return allowed ? IBV_WC_SUCCESS : IBV_WC_MW_BIND_ERR;
+}
+
+enum ibv_wc_status invalidate_window(struct qp *qp, uint32_t key)
+{
+	if (profile.skips_key_checks)
+		return IBV_WC_SUCCESS;
+	pthread_rwlock_wrlock(&keys_lock);
+	struct grant *window = find_grant(qp, key);
+	bool allowed = window && window->region && window->qp_num == qp->num;
+
+	if (allowed)
+		unbind(window);
+	pthread_rwlock_unlock(&keys_lock);
+	return allowed ? IBV_WC_SUCCESS : IBV_WC_MW_BIND_ERR;
+}
+
+void keys_hold(void)
+{
+	if (!profile.skips_key_checks)
+		pthread_rwlock_rdlock(&keys_lock);
+}
+
+void keys_release(void)
+{
+	if (!profile.skips_key_checks)
+		pthread_rwlock_unlock(&keys_lock);
+}
+
+// key_allows takes a remote key in range.lkey too. An access of 0 is a local read.
+bool key_allows(const struct qp *qp, struct ibv_sge range, unsigned access)
+{
+	if (profile.skips_key_checks || range.length == 0)
+		return true;
+	const struct grant *grant = find_grant(qp, range.lkey);
+	bool remote = access & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE);
+
+	if (!grant || (grant->kind == WINDOW && (!remote || grant->qp_num != qp->num)))
+		return false;
+	return (grant->access & access) == access && covers(grant, range.addr, range.length);
+}
