@@ -38,9 +38,7 @@ func TestBnxtRe(t *testing.T) {
 }
 
 func TestIrdmaRoCE(t *testing.T) {
-	// The provider does not claim NoLateFlush here, so a drain may wait for a stranded post.
-	const skip = "/(Streams|Calls)$"
-	device{profile: standin.IrdmaRoCE, inline: 96, strands: true, skip: skip}.test(t)
+	device{profile: standin.IrdmaRoCE, inline: 96, strands: true}.test(t)
 }
 
 func TestIrdmaIWARP(t *testing.T) {
@@ -132,6 +130,7 @@ func (d device) latePost(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, qp.SetError())
 	assert.Equal(t, d.strands, len(poll()) == 0, "the receive is stranded")
+	assert.Equal(t, d.strands, ep.Device().Attr().NoLateFlush, "the provider knows whether late posts flush")
 }
 
 // newQP closes the endpoint with the test.

@@ -114,7 +114,7 @@ func newDevice(key deviceKey, id *C.struct_rdma_cm_id) (*device, error) {
 		Pinned:  true,
 		LastWQE: d.lastWQE,
 		// siw and erdma flush a late post only for the kernel's own QPs, and irdma not reliably.
-		NoLateFlush:  d.iwarp,
+		NoLateFlush:  d.iwarp || d.strandsLatePosts,
 		PinnedQueues: !d.pagedQueues,
 		// To librdmacm a depth of 255 means "choose for me".
 		MaxReadDepth: int(min(a.max_qp_rd_atom, a.max_qp_init_rd_atom, math.MaxUint8-1)),

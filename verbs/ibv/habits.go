@@ -27,6 +27,9 @@ type habits struct {
 	// lastWQE: the driver passes on Last WQE Reached for every QP on an SRQ. qedr never does, and
 	// bnxt_re_handle_qp_async_event only for some firmware notifications.
 	lastWQE bool
+	// strandsLatePosts: on RoCE too, irdma_upost_send and irdma_upost_recv leave work unflushed
+	// that is posted after a QP has failed by itself.
+	strandsLatePosts bool
 	// srqBelowLimit: bnxt_re_create_srq refuses a depth of exactly max_srq_wr.
 	srqBelowLimit bool
 	// looseEIO: EIO does not mean removal. erdma_create_cq gives it for any failure, and
@@ -67,7 +70,7 @@ func habitsOf(vendor uint32, iwarp bool) habits {
 	case vendorBroadcom:
 		h = habits{srqBelowLimit: true}
 	case vendorIntel:
-		h = habits{depths: depthsOwn}
+		h = habits{strandsLatePosts: true, depths: depthsOwn}
 	case vendorAlibaba:
 		h = habits{looseEIO: true, depths: depthsAbsent}
 	}
