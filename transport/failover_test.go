@@ -5,6 +5,7 @@ import (
 	"math"
 	"net"
 	"slices"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -314,4 +315,20 @@ func TestListenerFollowsItsDevice(t *testing.T) {
 			require.NoError(t, errors.Join(c.Close(), accepted.Close()))
 		}
 	})
+}
+
+// iWARP's connection manager may pick a source port that TCP still holds.
+func TestDialTriesAnotherSourcePort(t *testing.T) {
+	for _, taken := range []error{syscall.EADDRNOTAVAIL, syscall.EADDRINUSE} {
+		r := newRig(t, onMem)
+		var connects atomic.Int32
+		r.client.SetHook(func(c verbstest.Call) error {
+			if c.Name == "Endpoint.Connect" && connects.Inc() <= 2 {
+				return taken
+			}
+			return nil
+		})
+		client, server := r.pair()
+		works(t, client, server)
+	}
 }

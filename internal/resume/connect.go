@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"syscall"
 	"time"
 
 	"github.com/goxprt/xprt/codec"
@@ -18,6 +19,9 @@ const headStart = 500 * time.Millisecond
 
 // firstLookup is how long a redial waits for a name at first. It doubles with each failed round.
 const firstLookup = 500 * time.Millisecond
+
+// sourcePortTries is how many links are tried in search of a free source port.
+const sourcePortTries = 4
 
 type outcome struct {
 	target target
@@ -131,6 +135,17 @@ func (d *dialer) discard(results <-chan outcome, n int) {
 
 // attempt connects one link. It calls ready just before it asks the peer. The session is referenced.
 func (d *dialer) attempt(ctx context.Context, t target, ready func()) outcome {
+	for try := 1; ; try++ {
+		o := d.attemptOnce(ctx, t, ready)
+		// On iWARP the connection manager picks a source port without asking TCP, which may have it.
+		taken := errors.Is(o.err, syscall.EADDRNOTAVAIL) || errors.Is(o.err, syscall.EADDRINUSE)
+		if !taken || try == sourcePortTries {
+			return o
+		}
+	}
+}
+
+func (d *dialer) attemptOnce(ctx context.Context, t target, ready func()) outcome {
 	s := d.s
 	s.mu.Lock()
 	s.stats.DialAttempts++
