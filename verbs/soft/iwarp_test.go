@@ -74,6 +74,16 @@ func TestOvertakenReadWaitsForASlowPoller(t *testing.T) {
 	}
 }
 
+func TestRepeatedFlush(t *testing.T) {
+	for on, want := range map[bool][]uint64{true: {1, 2, 2, 3}, false: {1, 2, 3}} {
+		a, _ := pair(t, soft.NewMem(soft.Personality{RepeatedFlush: on}), shape{rnr: 7})
+		a.send(1, nil) // waits for a receive, and holds up the Reads
+		a.post(verbs.SendWR{ID: 2, Op: verbs.OpRead, Buf: a.mem}, verbs.SendWR{ID: 3, Op: verbs.OpRead, Buf: a.mem})
+		require.NoError(t, a.qp.SetError())
+		require.Equal(t, want, ids(a.polled()))
+	}
+}
+
 func TestFlushBeforeReject(t *testing.T) {
 	withAndWithout(t, soft.Personality{FlushBeforeReject: true}, func(t *testing.T, p verbs.Provider, on bool) {
 		l := listen(t, p, verbs.ListenOptions{})

@@ -16,6 +16,9 @@ type Personality struct {
 	// OvertakenReads lets later requests complete while a Read has neither completed nor filled
 	// its buffer, as siw does without a fence. The Read follows once they have been polled.
 	OvertakenReads bool
+	// RepeatedFlush makes the first Read that a queue pair flushes complete twice, as siw may. Only
+	// a device with LateLost is allowed that.
+	RepeatedFlush bool
 	// FlushBeforeReject makes a rejected Connect fail the queue pair and flush its receives a
 	// moment before it returns, as iWARP does.
 	FlushBeforeReject bool
@@ -97,7 +100,7 @@ func Personalities() []Personality {
 			NoSRQ: true, NoInline: true, NoWindows: true,
 		},
 		{
-			Name: "iwarp", LatePosts: LateLost, FlushBeforeReject: true, NoRNR: true,
+			Name: "iwarp", LatePosts: LateLost, RepeatedFlush: true, FlushBeforeReject: true, NoRNR: true,
 			NoLastWQE: true, NoWindows: true, Pinned: true, PinnedQueues: true, OwnPort: true,
 		},
 	}

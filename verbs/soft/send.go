@@ -34,6 +34,7 @@ type sendQueue struct {
 	sent     int // the oldest wqes, which have run but wait for a Read at the front
 	maxReads int
 	ready    bool
+	repeated bool // a flush, with RepeatedFlush
 	held     heldReads
 }
 
@@ -182,8 +183,13 @@ func (q *qp) flushSends() bool {
 		q.completeHeldLocked(verbs.StatusFlushed)
 	}
 	for sq.wqes.len() > sq.stranded {
+		id, op := sq.wqes.at(0).id, sq.wqes.at(0).op
 		q.completeSendLocked(verbs.StatusFlushed)
 		sq.flushing, sq.flushed = true, sq.posted-sq.wqes.n
+		if op == verbs.OpRead && q.dev.traits.RepeatedFlush && !sq.repeated {
+			sq.repeated = true
+			q.cq.add(q, id, verbs.StatusFlushed, 0, sq.flushed, false)
+		}
 	}
 	return sq.flushesWaiting(&q.polled.sends)
 }

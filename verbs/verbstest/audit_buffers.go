@@ -106,6 +106,7 @@ type request struct {
 	buf      []byte
 	sum      uint64 // of buf, if the device only reads it
 	signaled bool
+	read     bool // outlasts span.use, which the close of the QP clears
 }
 
 // ownerLocked is spans.find, after writing off the SRQ receives in e that may have been lost.

@@ -79,11 +79,12 @@ func (qp *auditQP) completeLocked(wc *verbs.WC) bool {
 	if recvs := qp.recv.outstanding(); len(recvs) > 0 && recvs[0].id == wc.ID {
 		qp.retireLocked(&qp.recv, 1)
 	} else if i, inOrder := qp.send.index(wc); inOrder {
+		qp.repeat.follow(wc, qp.noLateFlush && qp.send.outstanding()[i].read)
 		qp.retireLocked(&qp.send, i+1)
 	} else if s := qp.srq; s != nil && s.posted[wc.ID].seq != 0 {
 		s.lastDone = max(s.lastDone, s.posted[wc.ID].seq)
 		s.retireLocked(wc.ID)
-	} else {
+	} else if !qp.repeat.take(wc) {
 		return false
 	}
 	if wc.Status != verbs.StatusOK {

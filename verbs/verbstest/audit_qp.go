@@ -73,6 +73,7 @@ type auditQP struct {
 	num uint32
 
 	noLateFlush bool // of its device
+	repeat      repeat
 
 	failed     atomic.Bool // in the error state, or the user tried to put it there
 	send, recv ledger
@@ -146,7 +147,7 @@ func (qp *auditQP) PostSend(wrs []verbs.SendWR) (int, error) {
 			sentinel = min(sentinel, i)
 		}
 		r := a.lendLocked(qp.pd, span{id: wr.ID, use: useOf(wr)}, wr.Buf, wr.LKey)
-		r.signaled = wr.Flags&verbs.SendSignaled != 0
+		r.signaled, r.read = wr.Flags&verbs.SendSignaled != 0, wr.Op == verbs.OpRead
 		l.push(r)
 	}
 	a.mu.Unlock()
@@ -232,7 +233,7 @@ func (qp *auditQP) destroy() error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	left := len(qp.send.outstanding()) + len(qp.recv.outstanding())
-	if err != nil || left == 0 && qp.srq == nil {
+	if err != nil || left == 0 && qp.srq == nil && qp.repeat.state != repeatAllowed {
 		cq.ghosts = slices.DeleteFunc(cq.ghosts, func(g *auditQP) bool { return g == qp })
 	}
 	if err != nil {
@@ -252,7 +253,7 @@ func (qp *auditQP) destroy() error {
 		for i := l.head; i < len(l.reqs); i++ {
 			r := &l.reqs[i]
 			a.retireLocked(r)
-			*r = request{span: span{id: r.id}, signaled: r.signaled} // to know a lingering completion by
+			*r = request{span: span{id: r.id}, signaled: r.signaled, read: r.read} // to know a lingering completion by
 		}
 	}
 	if qp.srq != nil {

@@ -296,6 +296,41 @@ func TestAuditExcusesLostWorkOnlyWithNoLateFlush(t *testing.T) {
 	}
 }
 
+func TestAuditExcusesOneRepeatedFlush(t *testing.T) {
+	const send, first, second = 0, 1, 2
+	for name, c := range map[string]struct {
+		late       soft.LatePosts
+		flushed    []uint64
+		violations int64
+	}{
+		"of a Read":          {soft.LateLost, []uint64{send, first, first, second}, 0},
+		"on another device":  {soft.LateFlushed, []uint64{send, first, first, second}, 1},
+		"of a Send":          {soft.LateLost, []uint64{send, send, first, second}, 1},
+		"after a later Read": {soft.LateLost, []uint64{send, first, second, first}, 1},
+		"of two Reads":       {soft.LateLost, []uint64{send, first, first, second, second}, 1},
+	} {
+		t.Run(name, func(t *testing.T) {
+			a := Audit(soft.NewMem(soft.Personality{LatePosts: c.late}))
+			r := testRig(t, a)
+			e, s := r.pair(shape{}, shape{})
+			e.post(e.sendWR(send)) // finds no receive, and holds up the Reads
+			for _, id := range []int{first, second} {
+				wr := e.rdmaWR(verbs.OpRead, e.slot(id), s.slab, 0)
+				wr.ID = uint64(id)
+				e.post(wr)
+			}
+			cq := e.cq.CQ.(*auditCQ)
+			f := &forged{CQ: cq.CQ}
+			for _, id := range c.flushed {
+				f.wcs = append(f.wcs, verbs.WC{ID: id, QP: e.num, Status: verbs.StatusFlushed})
+			}
+			cq.CQ = f
+			r.poll()
+			require.Equal(t, c.violations, a.Stats().Violations, a.Err())
+		})
+	}
+}
+
 func TestAuditCatchesReuseOfALostBufferBeforeTheClose(t *testing.T) {
 	a := Audit(soft.NewMem(soft.Personality{LatePosts: soft.LateLost}))
 	r := testRig(t, a)

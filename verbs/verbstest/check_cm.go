@@ -124,17 +124,37 @@ func checkPrivateDataTooLong(r *rig) {
 
 func checkReadDepths(r *rig) {
 	most := uint8(min(3, r.attr.MaxReadDepth))
-	connected := r.newEnd(r.resolve(), shape{}).dial(r.ctx, verbs.ConnParams{InitiatorDepth: most, ResponderDepth: 1, Retries: 7})
+	c := r.newEnd(r.resolve(), shape{})
+	connected := c.dial(r.ctx, verbs.ConnParams{InitiatorDepth: most, ResponderDepth: 1, Retries: 7})
 	ep, asked := r.next()
 	if asked.InitiatorDepth != 1 || asked.ResponderDepth != most {
 		r.Errorf("the request's depths are not in the listener's view: %+v", asked)
 	}
-	r.newEnd(ep, shape{})
+	s := r.newEnd(ep, shape{})
 	r.must(ep.Accept(verbs.ConnParams{InitiatorDepth: 1, ResponderDepth: min(2, most)}), "accept")
 	got, err := connected()
 	r.must(err, "connect")
-	if got.InitiatorDepth != min(2, most) || got.ResponderDepth != 1 {
+	// An iWARP listener may serve all the Reads that were asked for, though it accepted with fewer.
+	raised := r.iwarp() && got.InitiatorDepth == most
+	if got.InitiatorDepth != min(2, most) && !raised || got.ResponderDepth != 1 {
 		r.Errorf("the answer's depths are not in the dialer's view: %+v", got)
+	}
+	c.tell(s, 0)
+	c.readAtOnce(s, int(got.InitiatorDepth))
+	s.readAtOnce(c, int(asked.InitiatorDepth))
+}
+
+// readAtOnce posts n Reads of the peer together, which must succeed.
+func (e *end) readAtOnce(peer *end, n int) {
+	e.r.Helper()
+	wrs := make([]verbs.SendWR, min(n, e.r.depth))
+	for i := range wrs {
+		wrs[i] = e.rdmaWR(verbs.OpRead, e.slot(i), peer.slab, 0)
+		wrs[i].ID = uint64(i)
+	}
+	e.post(wrs...)
+	for i := range wrs {
+		e.expect(uint64(i), verbs.StatusOK)
 	}
 }
 

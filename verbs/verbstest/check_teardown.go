@@ -7,9 +7,14 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// Both queues are full, and the CQ has room for exactly their sum.
+// Both queues are full, and the CQ has room for exactly their sum. On iWARP it has one more place,
+// since siw may flush one Read twice.
 func checkFlush(r *rig) {
-	c, s := r.pair(shape{cqSize: 2 * r.depth}, shape{})
+	repeats := 0
+	if r.iwarp() {
+		repeats = 1
+	}
+	c, s := r.pair(shape{cqSize: 2*r.depth + repeats}, shape{})
 	c.postRecv(c.allRecvs()[:r.depth]...)
 	// The peer has no receive, so the Reads behind the Send cannot succeed. On iWARP the Send ends
 	// the connection, so all go in one post, and one of them may take the blame.
@@ -21,6 +26,7 @@ func checkFlush(r *rig) {
 	}
 	c.post(wrs...)
 	r.must(c.qp.SetError(), "SetError")
+	r.linger() // so that a repeat is there with the flush that it repeats
 	failure := []verbs.Status{verbs.StatusFlushed}
 	if r.iwarp() {
 		failure = append(failure, verbs.StatusRNRExceeded, verbs.StatusRetryExceeded)
@@ -32,6 +38,10 @@ func checkFlush(r *rig) {
 		}
 		if c.expect(uint64(i), want...).Status != verbs.StatusOK {
 			failure = []verbs.Status{verbs.StatusFlushed}
+		}
+		if next := c.find(0); i > 0 && repeats > 0 && next >= 0 && c.cq.got[next].ID == uint64(i) {
+			c.expect(uint64(i), verbs.StatusFlushed)
+			repeats--
 		}
 	}
 	for i := range r.depth {

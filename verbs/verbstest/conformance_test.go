@@ -19,7 +19,7 @@ func TestWrappersConform(t *testing.T) {
 	}{
 		"Plain":       {stranding, 0},
 		"Delayed":     {stranding, 50 * time.Microsecond},
-		"NoLateFlush": {soft.Personality{LatePosts: soft.LateLost, FlushBeforeReject: true, NoRNR: true}, 0},
+		"NoLateFlush": {soft.Personality{LatePosts: soft.LateLost, RepeatedFlush: true, FlushBeforeReject: true, NoRNR: true}, 0},
 	} {
 		t.Run(name, func(t *testing.T) {
 			faults := verbstest.Inject(soft.NewMem(c.device))
