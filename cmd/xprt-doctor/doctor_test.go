@@ -101,6 +101,19 @@ func TestInventory(t *testing.T) {
 	assert.Equal(t, "port 2 of mlx5_0 is DOWN (Disabled): its interface eth1 has no carrier", r.Problems[0].Cause)
 }
 
+func TestInterfaceOfIWARPIsFoundByItsMAC(t *testing.T) {
+	const siw = sysDevices + "/siw0/"
+	f := newFakeHost()
+	f.files = fstest.MapFS{}
+	f.set(sysVerbs+"/uverbs0/ibdev", "siw0", siw+"node_type", "4: RNIC", siw+"node_desc", "Software iWARP stack")
+	f.set(siw+"ports/1/state", "4: ACTIVE", siw+"ports/1/link_layer", "Ethernet")
+	f.set(siw+"ports/1/gids/0", "02f9:33ad:3318:0000:0000:0000:0000:0000", "sys/class/net/eth0/address", "02:f9:33:ad:33:18")
+	r := f.report(t)
+	require.Empty(t, r.Problems)
+	d := r.Devices[0]
+	assert.Equal(t, []string{"iWARP", "siw", "192.0.2.1"}, []string{d.Type, d.Driver, d.SelfTest.Address})
+}
+
 func TestProblems(t *testing.T) {
 	infiniBand := func(f *fakeHost) {
 		f.set(mlx+"ports/1/link_layer", "InfiniBand")

@@ -166,8 +166,11 @@ func (h host) port(deviceDir, number string, iwarp bool, interfaces []netInterfa
 		}
 		g := gid{GID: ip.StringExpanded(), Type: read(h.root, dir, "gid_attrs/types", index), Interface: read(h.root, dir, "gid_attrs/ndevs", index)}
 		g.Index, _ = strconv.Atoi(index)
-		if roce {
+		switch raw := ip.As16(); {
+		case roce:
 			g.Address = ip.Unmap().String()
+		case iwarp && g.Interface == "": // as on Linux 6.1; the GID starts with the MAC address
+			g.Interface = h.interfaceWith(raw[:6], interfaces)
 		}
 		p.GIDs, own = append(p.GIDs, g), append(own, g.Interface)
 	}
@@ -180,6 +183,16 @@ func (h host) port(deviceDir, number string, iwarp bool, interfaces []netInterfa
 		}
 	}
 	return p
+}
+
+// interfaceWith names the first interface that has the MAC address, if any does.
+func (h host) interfaceWith(mac net.HardwareAddr, interfaces []netInterface) string {
+	for _, n := range interfaces {
+		if read(h.root, "sys/class/net", n.Name, "address") == mac.String() {
+			return n.Name
+		}
+	}
+	return ""
 }
 
 // roceMTU returns the largest of RoCE's payload sizes that fits a frame together with its headers.

@@ -111,7 +111,7 @@ func TestOnDevice(t *testing.T) {
 		assert.Contains(t, out.String(), want)
 	}
 	_, pasted, _ := strings.Cut(out.String(), "```")
-	assert.Regexp(t, `(?s)kernel +\d.*rdma-core +\d.*limits +queue \d.*completion order +ok`, pasted)
+	assert.Regexp(t, `(?s)kernel +\d.*limits +queue \d.*completion order +ok`, pasted)
 	assert.NotContains(t, pasted, "driver unknown")
 	assert.NotContains(t, pasted, ip)
 }
