@@ -14,10 +14,16 @@ import (
 	"sync"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
+	"go.uber.org/atomic"
 
+	"github.com/goxprt/xprt/transport"
 	"github.com/goxprt/xprt/transport/rpc"
+	"github.com/goxprt/xprt/verbs"
+	"github.com/goxprt/xprt/verbs/ibv"
+	"github.com/goxprt/xprt/verbs/verbstest"
 )
 
 // A saboteur is middleware that drops the link under READs and WRITEs, before they are answered.
@@ -81,6 +87,11 @@ func mountStats(t *testing.T) (stats []int) {
 	return stats
 }
 
+func mount(t *testing.T, port, mountPort int) {
+	const options = "vers=3,proto=rdma,mountproto=tcp,nolock,soft,timeo=300,retrans=2"
+	shell(t, fmt.Sprintf("mount -t nfs -o %s,port=%d,mountport=%d,addr=$IP $IP:/ /mnt", options, port, mountPort))
+}
+
 func TestKernelClientAgainstServer(t *testing.T) {
 	requireGuest(t)
 	files, breaker := new(service), &saboteur{dropped: make(map[net.Addr]bool)}
@@ -98,7 +109,7 @@ func TestKernelClientAgainstServer(t *testing.T) {
 	// mounted runs a subtest on a mount of its own, so that nothing comes from the kernel's cache.
 	mounted := func(name string, test func(t *testing.T)) {
 		t.Run(name, func(t *testing.T) {
-			shell(t, `mount -t nfs -o vers=3,proto=rdma,port=20149,mountproto=tcp,mountport=20148,nolock,soft,timeo=300,retrans=2,addr=$IP $IP:/ /mnt`)
+			mount(t, 20149, 20148)
 			defer shell(t, "umount /mnt")
 			test(t)
 			mountStats(t)
@@ -175,4 +186,33 @@ func TestKernelClientAgainstServer(t *testing.T) {
 	stats := server.Stats()
 	require.Zero(t, stats.Panics)
 	t.Logf("%d calls, %d links dropped", stats.Calls, len(breaker.dropped))
+}
+
+func TestIdleKernelClientIgnoresProbes(t *testing.T) {
+	requireGuest(t)
+	var probes atomic.Int32
+	device := verbstest.Inject(ibv.Provider())
+	device.SetHook(func(call verbstest.Call) error {
+		for _, wr := range call.Sends {
+			if wr.Op == verbs.OpWrite && len(wr.Buf) == 0 {
+				probes.Inc()
+			}
+		}
+		return nil
+	})
+	cfg := &rpc.Config{Transport: &transport.Config{Provider: device, KeepAlive: 5 * time.Millisecond, PeerTimeout: time.Minute}}
+	server, err := rpc.Listen("rdma://"+net.JoinHostPort(*guestIP, "20151"), new(service).mux(), cfg)
+	require.NoError(t, err)
+	defer server.Close()
+	mounts, err := net.Listen("tcp", net.JoinHostPort(*guestIP, "20150"))
+	require.NoError(t, err)
+	defer mounts.Close()
+	go serveMount(mounts)
+	mount(t, 20151, 20150)
+	defer shell(t, "umount /mnt")
+
+	connects, before := mountStats(t)[statConnects], probes.Load()
+	require.Eventually(t, func() bool { return probes.Load() > before+20 }, time.Minute, time.Millisecond)
+	require.NoError(t, os.WriteFile("/mnt/file", random(1, 9000), 0o600))
+	require.Equal(t, connects, mountStats(t)[statConnects])
 }
