@@ -288,11 +288,28 @@ func TestIdleForeignClientKeepsItsLink(t *testing.T) {
 	})
 }
 
+func TestNoProbeGoesAheadOfTheAccept(t *testing.T) {
+	r := newRig(t, memDevice)
+	r.links.KeepAlive, r.links.PeerTimeout = 2*time.Millisecond, patience
+	r.faults.SetHook(func(call verbstest.Call) error {
+		if call.Name == "Endpoint.Accept" {
+			time.Sleep(20 * r.links.KeepAlive)
+		}
+		return nil
+	})
+	r.listen(Config{})
+	w := r.rawClient(linuxData())
+	w.send(codec.RDMAHeader{XID: 1}, callBytes(1, procEcho))
+	_, body := w.recv()
+	require.Equal(t, replyBytes(1), body)
+}
+
 func TestVanishedForeignClientLosesItsLink(t *testing.T) {
 	for name, calls := range map[string]uint32{"before any call": 0, "after a call": 1} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t, memDevice)
 			r.links.KeepAlive, r.links.PeerTimeout = 10*time.Millisecond, 300*time.Millisecond
+			r.links.HandshakeTimeout = time.Second
 			s := r.listen(Config{})
 			w := r.rawClient(linuxData())
 			for xid := range calls {

@@ -37,6 +37,8 @@ func (p *peer) watchForeignLocked() {
 	switch waited := now.Sub(b.since); {
 	case b.heard != p.count.bytesReceived || p.transfers > 0: // transfers have a watch of their own
 		b.since, b.heard, b.overdue = now, p.count.bytesReceived, false
+	case b.heard == 0 && b.state == probeIdle && waited < cfg.HandshakeTimeout:
+		// Until the client speaks, the link may not have been accepted, and a post would fail it.
 	case b.state == probeIdle:
 		if waited >= cfg.KeepAlive {
 			b.state, b.since = probeDue, now
