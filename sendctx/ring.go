@@ -220,6 +220,9 @@ func (r *Ring) Complete(wc *verbs.WC) error {
 	tail := r.tail.Load()
 	n = tail + (n-tail)&epoch.SlotMask
 	if n >= r.posted.Load() {
+		if wc.Status == verbs.StatusFlushed {
+			return nil // siw can flush a Read twice
+		}
 		return errLedger
 	}
 	s := &r.slots[n%uint64(len(r.slots))]

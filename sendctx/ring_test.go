@@ -112,6 +112,9 @@ func TestSelectiveSignalling(t *testing.T) {
 	require.NoError(t, r.Complete(&wc))
 	require.Equal(t, 4, r.Room())
 	require.ErrorIs(t, r.Complete(&wc), errLedger, "a second completion of one request")
+	wc.Status = verbs.StatusFlushed
+	require.NoError(t, r.Complete(&wc), "a second flush must not hide why the link failed")
+	require.Equal(t, 4, r.Room())
 	require.NoError(t, r.End())
 }
 

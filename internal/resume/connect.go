@@ -139,7 +139,7 @@ func (d *dialer) attempt(ctx context.Context, t target, ready func()) outcome {
 		o := d.attemptOnce(ctx, t, ready)
 		// On iWARP the connection manager picks a source port without asking TCP, which may have it.
 		taken := errors.Is(o.err, syscall.EADDRNOTAVAIL) || errors.Is(o.err, syscall.EADDRINUSE)
-		if !taken || try == sourcePortTries {
+		if !taken || errors.Is(o.err, verbs.ErrNoDevice) || try == sourcePortTries {
 			return o
 		}
 	}
