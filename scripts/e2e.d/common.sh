@@ -10,6 +10,10 @@ fail() {
   exit 1
 }
 
+# pause SECONDS sleeps without starting a process, which is slow in the guest.
+mkfifo "$work/silence"
+pause() { read -rt "$1" <>"$work/silence" || true; }
+
 # await WHAT COMMAND... waits for COMMAND to succeed.
 await() {
   local limit=$((SECONDS + 60))
@@ -61,8 +65,8 @@ transfer() {
   got=$(
     for ((i = 0; i < failures; i++)); do
       dd bs=4096 count=$piece 2>/dev/null
-      sleep "$interval"
-      sleep "$interval"
+      pause "$interval"
+      pause "$interval"
     done <"$file" | xprt-echo client "${mode[@]}" -addr "$url" -break-every "${interval}s" 2>"$work/report" | sha256sum
   ) || fail "the client failed: $(cat "$work/report")"
   report=$(<"$work/report")
