@@ -128,10 +128,9 @@ func (l *listener) listenOn(ap netip.AddrPort) (bound netip.AddrPort, err error)
 }
 
 func (l *listener) bind(id *cmID, ap netip.AddrPort) error {
-	if ap.Addr().IsUnspecified() {
-		if err := setOption(id.c, C.RDMA_OPTION_ID_AFONLY, int32(1)); err != nil {
-			return fmt.Errorf("listen on one IP version: %w", err)
-		}
+	// Without this even a specific IPv6 address takes its port from the IPv4 wildcard.
+	if err := setOption(id.c, C.RDMA_OPTION_ID_AFONLY, int32(1)); err != nil {
+		return fmt.Errorf("listen on one IP version: %w", err)
 	}
 	if err := id.setTOS(l.opt.Path.TOS); err != nil {
 		return err
