@@ -63,8 +63,8 @@ func TestOvertakenReadWaitsForASlowPoller(t *testing.T) {
 			readThenWrite(a, b)
 			time.Sleep(time.Second)
 			synctest.Wait()
+			require.Equal(t, make([]byte, 4), a.mem[:4]) // before the poll, which lets the Read go on
 			require.Equal(t, []uint64{2}, ids(a.polled()))
-			require.Equal(t, make([]byte, 4), a.mem[:4])
 			if want == verbs.StatusFlushed {
 				require.NoError(t, a.qp.SetError())
 			}
