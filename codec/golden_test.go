@@ -110,9 +110,17 @@ func TestGoldenNumbers(t *testing.T) {
 func TestHelloLeavesRoomToGrow(t *testing.T) {
 	want, err := codec.ParseHello(goldenHello)
 	require.NoError(t, err)
-	longer, err := codec.ParseHello(wire("78707274 01 14 01 ff 00010040 0010 5152 01020304 0000"))
+	longer, err := codec.ParseHello(wire("78707274 01 18 01 ff 00010040 0010 5152 00000000 01020304 0000"))
 	require.NoError(t, err)
 	assert.Equal(t, want, longer)
+
+	want.Features = codec.FeatureProbe
+	featured := wire("78707274 01 14 01 01 00010040 0010 5152 00000001")
+	assert.Equal(t, featured, want.Append(nil))
+	parsed, err := codec.ParseHello(featured)
+	require.NoError(t, err)
+	assert.Equal(t, want, parsed)
+	assert.Equal(t, wire("78707274 50"), codec.AppendProbe(nil))
 
 	later, err := codec.ParseHello(wire("78707274 02"))
 	require.NoError(t, err)

@@ -9,11 +9,12 @@ import (
 const Version = 1
 
 const (
-	magic       = "xprt"
-	helloSize   = 16
-	refusalHead = 7
-	commitHead  = 32
-	confirmHead = 8
+	magic        = "xprt"
+	helloSize    = 16
+	featuresSize = 4
+	refusalHead  = 7
+	commitHead   = 32
+	confirmHead  = 8
 
 	// MaxReason is the longest text in a Refusal. Longer text is cut.
 	MaxReason = 140
@@ -39,13 +40,29 @@ type Hello struct {
 	RecvSize uint32 // the largest message that the sender can receive
 	Credits  uint16 // messages that the peer may send before it is granted more
 	Instance uint16 // a listener's, random: another value means another listener
+	Features Features
 }
+
+// Features are additions to version 1. One is used only if both hellos have it.
+type Features uint32
+
+// Features. Unknown ones are ignored.
+const (
+	// FeatureProbe lets the dialer send a probe ahead of its commit; see [AppendProbe].
+	FeatureProbe Features = 1 << iota
+)
 
 // Append appends the encoded hello to b.
 func (h Hello) Append(b []byte) []byte {
+	start := len(b)
 	b = append(append(b, magic...), h.Version, helloSize, byte(h.Service), flag(h.Resume))
 	b = be.AppendUint32(b, h.RecvSize)
-	return be.AppendUint16(be.AppendUint16(b, h.Credits), h.Instance)
+	b = be.AppendUint16(be.AppendUint16(b, h.Credits), h.Instance)
+	if h.Features != 0 {
+		b = be.AppendUint32(b, uint32(h.Features))
+	}
+	b[start+5] = byte(len(b) - start)
+	return b
 }
 
 // ParseHello decodes a hello, which may be followed by padding or by fields of a later release.
@@ -60,10 +77,14 @@ func ParseHello(b []byte) (Hello, error) {
 	if len(b) < helloSize || b[5] < helloSize || int(b[5]) > len(b) {
 		return Hello{}, malformed("a hello of %d bytes is cut short", len(b))
 	}
-	return Hello{
+	h := Hello{
 		Version: Version, Service: Service(b[6]), Resume: b[7]&1 != 0,
 		RecvSize: be.Uint32(b[8:]), Credits: be.Uint16(b[12:]), Instance: be.Uint16(b[14:]),
-	}, nil
+	}
+	if more := b[helloSize:b[5]]; len(more) >= featuresSize {
+		h.Features = Features(be.Uint32(more))
+	}
+	return h, nil
 }
 
 // A Verdict is a listener's answer to a connection request or to a commit.
@@ -110,7 +131,14 @@ func ParseRefusal(b []byte) (Refusal, error) {
 	return Refusal{Version: b[4], Verdict: Verdict(b[5]), Reason: string(b[refusalHead:][:b[6]])}, nil
 }
 
-// A Commit is the dialer's first message on a link. It binds the link to a Conn or an RPC client.
+// AppendProbe appends the start of a probe, which its sender pads with zeros to full size. A dialer
+// may send one ahead of its commit, and the listener answers with another.
+func AppendProbe(b []byte) []byte { return append(append(b, magic...), 'P') }
+
+// IsProbe reports whether a message of the handshake is a probe.
+func IsProbe(b []byte) bool { return hasMagic(b) && len(b) > len(magic) && b[len(magic)] == 'P' }
+
+// A Commit is the dialer's first message on a link, a probe apart. It binds the link to a Conn or an RPC client.
 type Commit struct {
 	ID         [16]byte // random, and the only proof of ownership
 	Generation uint64   // rises with each commit for the ID

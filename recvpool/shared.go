@@ -231,7 +231,8 @@ func (s *Shared) recoverLocked() error {
 	oldest := s.buffers[s.overtaken[0]].serial
 	past := uint64(math.MaxUint64)
 	for m := range s.members {
-		if past = min(past, m.past); past < oldest {
+		past = min(past, m.past)
+		if past < oldest {
 			return nil
 		}
 	}

@@ -111,7 +111,9 @@ const (
 	ShareNever = link.ShareNever
 )
 
-func (c *Config) resolved() (*resume.Config, error) { return (*resume.Config)(c).Resolved() }
+func (c *Config) resolved() (*resume.Config, error) {
+	return resume.Resolve((*resume.Options[Change])(c))
+}
 
 // service derives the sizes of a Conn's links.
 func service(cfg *resume.Config) resume.Service {

@@ -27,73 +27,38 @@ type Conn struct {
 	// mu comes after the session's lock: no method of the session that locks is called under it.
 	// Handlers take it, so nothing waits, polls or posts under it.
 	mu      sync.Mutex
-	link    *link.Link // nil between links
-	flow    flow       // starts anew with each link
-	posting *link.Link // someone is posting on it, and will look for more to send afterwards
+	channel *channel // nil between links
 	out     outbound
 	in      inbound
-	reader  side
-	writer  side
+	readers turns
+	writers turns
 	changed chan struct{} // closed at the next change that Flush or a queued caller may wait for
 
 	window     uint64 // agreed with the peer; 0 before the first link
 	maxMessage int
-	closed     bool // by the user
-	closedSeen bool // and the peer knows
-	reset      bool // closed with its Listener, before any user had it
-	ended      bool // the session is over
-	err        error
+	user       userState
+	ended      bool  // the session is over
+	err        error // why, unless its end was clean
 	linger     *time.Timer
-	active     bool // data has moved since the last tick
+	moved      bool // data has moved since the last tick
 	count      counters
 }
 
-// A mode says what a direction carries.
-type mode uint8
+// A userState says whether the Conn's user is done with it.
+type userState uint8
 
 const (
-	modeUnset mode = iota
-	modeBytes
-	modeMessages
+	userOpen     userState = iota
+	userClosed             // by Close
+	userNeverHad           // it was closed with its Listener, before Accept returned it
 )
 
-// outbound is the sending direction. Sequence numbers count bytes, and then one for the FIN:
-//
-//	consumed <= acked <= sent <= high <= end(), and written <= consumed + window
-//
-// Write takes only what the peer has room for, so nothing written waits for the peer's user.
-type outbound struct {
-	queue      ring   // from acked up to written: a send's completion does not prove delivery
-	written    uint64 // taken from the user
-	sent       uint64 // posted on this link
-	high       uint64 // posted on any link
-	acked      uint64
-	consumed   uint64 // read by the peer's user
-	mode       mode
-	fin        bool // no more will be written
-	midMessage bool
-	peerClosed bool // the peer takes no more, so the queue is dropped
-	flushers   int
-}
-
-func (o *outbound) end() uint64 {
-	if o.fin {
-		return o.written + 1
+// linkLocked returns the link for a waiter to poll, or nil.
+func (c *Conn) linkLocked() *link.Link {
+	if c.channel == nil {
+		return nil
 	}
-	return o.written
-}
-
-// inbound is the receiving direction.
-type inbound struct {
-	queue    ring // received and unread
-	received uint64
-	consumed uint64
-	mode     mode
-	fin      bool
-
-	direct  []byte // of a Read that waits; the handler fills it rather than the queue
-	directN int
-	message assembly
+	return c.channel.link
 }
 
 // Dial connects to a [Listener]. Like [net.Dial] it fails if nobody listens; only a Conn that is
@@ -132,17 +97,17 @@ func (c *Conn) Reconnect() { c.session.Reconnect() }
 func (c *Conn) CloseWrite() error {
 	c.mu.Lock()
 	err := c.err
-	if c.closed {
+	if c.user != userOpen {
 		err = net.ErrClosed
 	}
 	if err == nil {
-		c.finishLocked()
+		c.endStreamLocked()
 	}
 	c.mu.Unlock()
 	return c.opError("close", err)
 }
 
-func (c *Conn) finishLocked() {
+func (c *Conn) endStreamLocked() {
 	if c.out.midMessage {
 		c.abortMessageLocked()
 	}
@@ -158,7 +123,7 @@ func (c *Conn) finishLocked() {
 // that, and then goes on in the background for at most [Config].ResumeWindow. Call [Conn.Flush]
 // first to be sure, or if the program is about to exit.
 func (c *Conn) Close() error {
-	l, first := c.shut()
+	l, first := c.shut(userClosed)
 	if !first {
 		return c.opError("close", net.ErrClosed)
 	}
@@ -174,31 +139,26 @@ func (c *Conn) Close() error {
 }
 
 // shut is Close without the wait.
-func (c *Conn) shut() (l *link.Link, first bool) {
+func (c *Conn) shut(how userState) (l *link.Link, first bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.closed {
+	if c.user != userOpen {
 		return nil, false
 	}
-	c.closed = true
+	c.user = how
 	c.in.queue.release()
 	c.in.message.release()
-	c.reader.stop()
-	c.writer.stop()
+	c.readers.stop()
+	c.writers.stop()
 	if !c.ended {
 		c.linger = time.AfterFunc(c.cfg.ResumeWindow, func() { c.session.End(ErrResumeExpired) })
 	}
-	c.finishLocked()
-	return c.link, true
+	c.endStreamLocked()
+	return c.linkLocked(), true
 }
 
 // abandon closes a Conn that was never accepted, in a way that the peer cannot take for an answer.
-func (c *Conn) abandon() {
-	c.mu.Lock()
-	c.reset = true
-	c.mu.Unlock()
-	c.shut()
-}
+func (c *Conn) abandon() { c.shut(userNeverHad) }
 
 // opError wraps what a method returns. The caller does not hold mu.
 func (c *Conn) opError(op string, err error) error {

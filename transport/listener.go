@@ -49,7 +49,7 @@ func (ln *Listener) offer(c *Conn) {
 		return
 	}
 	ln.waiting = append(ln.waiting, c)
-	c.session.Keep(true)
+	c.session.AwaitAccept(true)
 	ln.arrived.Signal()
 }
 
@@ -75,7 +75,7 @@ func (ln *Listener) Accept() (net.Conn, error) {
 	}
 	c := ln.waiting[0]
 	ln.waiting[0], ln.waiting = nil, ln.waiting[1:]
-	c.session.Keep(false)
+	c.session.AwaitAccept(false)
 	return c, nil
 }
 

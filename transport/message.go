@@ -29,10 +29,10 @@ func (c *Conn) sendMessageLocked(ctx context.Context, p []byte) error {
 		return fmt.Errorf("%w: %d bytes, and the limit is %d; split it, or raise Config.MaxMessage on both sides",
 			ErrMessageTooLarge, len(p), c.maxMessage)
 	}
-	if err := c.enterLocked(ctx, &c.writer); err != nil {
+	if err := c.enterLocked(ctx, &c.writers); err != nil {
 		return err
 	}
-	defer c.leaveLocked(&c.writer)
+	defer c.leaveLocked(&c.writers)
 	// Each fragment leaves room for one that withdraws the message.
 	const overhead = 2 * codec.FragmentHeaderSize
 	for rest := p; ; {
@@ -54,7 +54,8 @@ func (c *Conn) sendMessageLocked(ctx context.Context, p []byte) error {
 		c.queueLocked(modeMessages, header[:])
 		c.queueLocked(modeMessages, rest[:n])
 		rest, c.out.midMessage = rest[n:], kind == codec.FragmentMore
-		if c.pumpLocked(); kind == codec.FragmentLast {
+		c.pumpLocked()
+		if kind == codec.FragmentLast {
 			return nil
 		}
 		c.breatheLocked()
@@ -62,7 +63,8 @@ func (c *Conn) sendMessageLocked(ctx context.Context, p []byte) error {
 }
 
 func (c *Conn) abortMessageLocked() {
-	if c.out.midMessage = false; !c.out.peerClosed && !c.ended {
+	c.out.midMessage = false
+	if !c.out.peerClosed && !c.ended {
 		header := codec.FragmentHeader(codec.FragmentAbort, 0)
 		c.queueLocked(modeMessages, header[:])
 	}
@@ -75,6 +77,14 @@ type assembly struct {
 	left  int                        // bytes to come in the current fragment
 	last  bool                       // that fragment ends it
 	err   error                      // the peer broke the format
+}
+
+// size returns the memory that the assembly holds.
+func (a *assembly) size() int {
+	if a.saved == nil {
+		return 0
+	}
+	return cap(a.saved.B)
 }
 
 func (a *assembly) release() {
@@ -98,10 +108,10 @@ func (c *Conn) ReceiveMessage(ctx context.Context, buf []byte) ([]byte, error) {
 }
 
 func (c *Conn) receiveMessageLocked(ctx context.Context, msg []byte) ([]byte, error) {
-	if err := c.enterLocked(ctx, &c.reader); err != nil {
+	if err := c.enterLocked(ctx, &c.readers); err != nil {
 		return nil, err
 	}
-	defer c.leaveLocked(&c.reader)
+	defer c.leaveLocked(&c.readers)
 	a := &c.in.message
 	if saved := a.saved; saved != nil {
 		a.saved = nil
@@ -121,7 +131,8 @@ func (c *Conn) receiveMessageLocked(ctx context.Context, msg []byte) ([]byte, er
 	if len(msg) > 0 {
 		saved := bytebufferpool.Get()
 		c.unlocked(func() { saved.Set(msg) })
-		if a.saved = saved; c.closed {
+		a.saved = saved
+		if c.user != userOpen {
 			a.release()
 		}
 	}
@@ -154,7 +165,8 @@ func (c *Conn) assembleLocked(ctx context.Context, msg []byte) ([]byte, error) {
 			}
 			n := queue.pop(msg[len(msg):min(cap(msg), len(msg)+min(a.left, piece))])
 			msg, a.left = msg[:len(msg)+n], a.left-n
-			if c.consumeLocked(n); n == piece {
+			c.consumeLocked(n)
+			if n == piece {
 				c.breatheLocked()
 			}
 		}

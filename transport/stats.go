@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"net"
 	"time"
 
 	"github.com/goxprt/xprt/internal/mem"
@@ -78,15 +79,15 @@ type ListenerStats struct {
 	Total Stats
 }
 
-// A Change reports a change in the state of a Conn or of an RPC peer. Its fields are:
-//
-//	Kind          ChangeKind
-//	ID            uint64   // as in Stats
-//	Provider      string   // of the new link, or else of the last
-//	Fallback      string   // why a plain address is on TCP; empty if it is not
-//	Local, Remote net.Addr
-//	Cause         error    // with LinkLost and DrainFailed, and with Closed unless the end was clean
-type Change = resume.Change
+// A Change reports a change in the state of a Conn or of an RPC peer.
+type Change struct {
+	Kind          ChangeKind
+	ID            uint64 // as in Stats
+	Provider      string // of the new link, or else of the last
+	Fallback      string // why a plain address is on TCP; empty if it is not
+	Local, Remote net.Addr
+	Cause         error // with LinkLost and DrainFailed, and with Closed unless the end was clean
+}
 
 // A ChangeKind says what a [Change] is about. It is a string, fit to print.
 type ChangeKind = resume.ChangeKind

@@ -20,10 +20,10 @@ func (c *Conn) Read(p []byte) (int, error) {
 }
 
 func (c *Conn) readLocked(p []byte) (int, error) {
-	if err := c.enterLocked(context.Background(), &c.reader); err != nil {
+	if err := c.enterLocked(context.Background(), &c.readers); err != nil {
 		return 0, err
 	}
-	defer c.leaveLocked(&c.reader)
+	defer c.leaveLocked(&c.readers)
 	if len(p) == 0 {
 		return 0, nil
 	}
@@ -45,7 +45,7 @@ func (c *Conn) readLocked(p []byte) (int, error) {
 func (c *Conn) awaitInputLocked(ctx context.Context, want mode, need int) error {
 	in := &c.in
 	for in.directN == 0 {
-		switch err := c.interruptedLocked(ctx, &c.reader); {
+		switch err := c.interruptedLocked(ctx, &c.readers); {
 		case err != nil:
 			return err
 		case in.mode == modeMessages && want == modeBytes:
@@ -58,12 +58,12 @@ func (c *Conn) awaitInputLocked(ctx context.Context, want mode, need int) error 
 			return io.EOF
 		case c.ended:
 			return c.err
-		case c.flow.burst > 0:
+		case c.channel != nil && c.channel.burst > 0:
 			// The answer may depend on what is held back. Pumping unlocks, so look again.
-			c.flow.burst = 0
+			c.channel.burst = 0
 			c.pumpLocked()
 		default:
-			c.waitLocked(ctx, &c.reader)
+			c.waitLocked(ctx, &c.readers)
 		}
 	}
 	return nil
@@ -71,11 +71,11 @@ func (c *Conn) awaitInputLocked(ctx context.Context, want mode, need int) error 
 
 // consumeLocked makes room for n more bytes from the peer.
 func (c *Conn) consumeLocked(n int) {
-	if c.in.consumed += uint64(n); c.windowDueLocked() {
+	c.in.consumed += uint64(n)
+	if c.channel == nil {
+		c.tidyAbsentLocked()
+	} else if c.channel.windowDueLocked() {
 		c.pumpLocked()
-	}
-	if c.link == nil { // no tick will come
-		c.trimLocked()
 	}
 }
 
@@ -89,10 +89,10 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 }
 
 func (c *Conn) writeLocked(p []byte) (n int, err error) {
-	if err := c.enterLocked(context.Background(), &c.writer); err != nil {
+	if err := c.enterLocked(context.Background(), &c.writers); err != nil {
 		return 0, err
 	}
-	defer c.leaveLocked(&c.writer)
+	defer c.leaveLocked(&c.writers)
 	for {
 		room, err := c.awaitRoomLocked(context.Background(), modeBytes, min(1, len(p)))
 		if err != nil || len(p) == 0 {
@@ -102,7 +102,8 @@ func (c *Conn) writeLocked(p []byte) (n int, err error) {
 		c.queueLocked(modeBytes, p[n:n+take])
 		c.count.bytesSent += uint64(take)
 		c.pumpLocked()
-		if n += take; n == len(p) {
+		n += take
+		if n == len(p) {
 			return n, nil
 		}
 		c.breatheLocked()
@@ -116,7 +117,7 @@ func (c *Conn) breatheLocked() { c.unlocked(func() {}) }
 func (c *Conn) awaitRoomLocked(ctx context.Context, want mode, need int) (room int, err error) {
 	out := &c.out
 	for {
-		switch err := c.interruptedLocked(ctx, &c.writer); {
+		switch err := c.interruptedLocked(ctx, &c.writers); {
 		case err != nil:
 			return 0, err
 		case c.err != nil:
@@ -130,10 +131,11 @@ func (c *Conn) awaitRoomLocked(ctx context.Context, want mode, need int) (room i
 		case out.mode == modeBytes && want == modeMessages:
 			return 0, errWroteBytes
 		}
-		if room = int(out.consumed + c.window - out.written); room >= need {
+		room = int(out.consumed + c.window - out.written)
+		if room >= need {
 			return room, nil
 		}
-		c.waitLocked(ctx, &c.writer)
+		c.waitLocked(ctx, &c.writers)
 	}
 }
 
@@ -141,12 +143,12 @@ func (c *Conn) queueLocked(m mode, p []byte) {
 	c.out.mode = m
 	c.out.queue.push(p)
 	c.out.written += uint64(len(p))
-	c.touchLocked()
+	c.noteMovedLocked()
 }
 
 // endWrite unlocks after a write of n bytes, and sees to the completions that it needs.
 func (c *Conn) endWrite(n int) {
-	l, left := c.link, c.out.sent < c.out.written
+	l, left := c.linkLocked(), c.out.sent < c.out.written
 	c.mu.Unlock()
 	switch {
 	case l == nil:
@@ -171,9 +173,10 @@ func (c *Conn) flushLocked(ctx context.Context) error {
 	bytes, all := out.written, out.end()
 	out.flushers++
 	defer func() { out.flushers-- }()
-	for c.pumpLocked(); ; c.awaitChangeLocked(ctx, c.link) {
+	c.pumpLocked()
+	for {
 		switch {
-		case c.closed:
+		case c.user != userOpen:
 			return net.ErrClosed
 		case out.acked >= all, out.acked >= bytes && out.peerClosed:
 			return nil
@@ -184,6 +187,7 @@ func (c *Conn) flushLocked(ctx context.Context) error {
 		case ctx.Err() != nil:
 			return ctx.Err()
 		}
+		c.awaitChangeLocked(ctx, c.linkLocked())
 	}
 }
 
@@ -195,7 +199,8 @@ func (c *Conn) ReadFrom(r io.Reader) (total int64, err error) {
 		var n int
 		if n, err = r.Read(buf.B); n > 0 {
 			written, werr := c.Write(buf.B[:n])
-			if total += int64(written); werr != nil {
+			total += int64(written)
+			if werr != nil {
 				return total, werr
 			}
 		}
@@ -219,10 +224,10 @@ func (c *Conn) WriteTo(w io.Writer) (int64, error) {
 func (c *Conn) writeTo(w io.Writer) (total int64, werr, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock() // w may panic, and a lock left held would stop every Conn on the CQ
-	if err := c.enterLocked(context.Background(), &c.reader); err != nil {
+	if err := c.enterLocked(context.Background(), &c.readers); err != nil {
 		return 0, nil, err
 	}
-	defer c.leaveLocked(&c.reader)
+	defer c.leaveLocked(&c.readers)
 	for werr == nil {
 		if err := c.awaitInputLocked(context.Background(), modeBytes, 1); err != nil {
 			return total, nil, err
@@ -238,11 +243,11 @@ func (c *Conn) writeTo(w io.Writer) (total int64, werr, err error) {
 // and what was taken counts against the window until it is written.
 func (c *Conn) handOverLocked(w io.Writer) (total int, err error) {
 	taken := c.in.queue
-	c.in.queue = ring{}
+	c.in.queue = byteQueue{}
 	c.mu.Unlock()
 	defer func() {
 		c.mu.Lock()
-		if taken.len > 0 && !c.closed {
+		if taken.len > 0 && c.user == userOpen {
 			first, second := c.in.queue.spans(0, c.in.queue.len)
 			taken.push(first)
 			taken.push(second)

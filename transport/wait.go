@@ -9,9 +9,9 @@ import (
 	"github.com/goxprt/xprt/internal/link"
 )
 
-// A side is the readers or the writers of a Conn: their deadline, and whose turn it is. All but the
-// signal is guarded by Conn.mu.
-type side struct {
+// turns is the state of the readers or the writers of a Conn: their deadline, and whose turn it is.
+// All but the signal is guarded by Conn.mu.
+type turns struct {
 	signal   link.Signal // wakes the caller whose turn it is
 	busy     bool
 	expired  bool
@@ -19,16 +19,16 @@ type side struct {
 	timer    *time.Timer
 }
 
-func (s *side) stop() {
+func (s *turns) stop() {
 	if s.timer != nil {
 		s.timer.Stop()
 	}
 }
 
 // interruptedLocked says why a call on s must return now, if it must.
-func (c *Conn) interruptedLocked(ctx context.Context, s *side) error {
+func (c *Conn) interruptedLocked(ctx context.Context, s *turns) error {
 	switch {
-	case c.closed:
+	case c.user != userOpen:
 		return net.ErrClosed
 	case s.expired:
 		return os.ErrDeadlineExceeded
@@ -37,7 +37,7 @@ func (c *Conn) interruptedLocked(ctx context.Context, s *side) error {
 }
 
 // enterLocked waits for the caller's turn on s. Calls take turns so that their bytes do not mix.
-func (c *Conn) enterLocked(ctx context.Context, s *side) error {
+func (c *Conn) enterLocked(ctx context.Context, s *turns) error {
 	for {
 		if err := c.interruptedLocked(ctx, s); err != nil {
 			return err
@@ -50,15 +50,15 @@ func (c *Conn) enterLocked(ctx context.Context, s *side) error {
 	}
 }
 
-func (c *Conn) leaveLocked(s *side) {
+func (c *Conn) leaveLocked(s *turns) {
 	s.busy = false
 	c.changeLocked()
 }
 
 // waitLocked is the wait of the caller whose turn it is, who meanwhile polls. It releases mu.
-func (c *Conn) waitLocked(ctx context.Context, s *side) {
+func (c *Conn) waitLocked(ctx context.Context, s *turns) {
 	s.signal.Reset()
-	l := c.link
+	l := c.linkLocked()
 	c.mu.Unlock()
 	s.signal.Wait(l, ctx.Done())
 	c.mu.Lock()
@@ -88,27 +88,27 @@ func (c *Conn) changeLocked() {
 }
 
 func (c *Conn) wakeAllLocked() {
-	c.reader.signal.Notify()
-	c.writer.signal.Notify()
+	c.readers.signal.Notify()
+	c.writers.signal.Notify()
 	c.changeLocked()
 }
 
 // SetDeadline sets the read and the write deadline.
-func (c *Conn) SetDeadline(t time.Time) error { return c.setDeadline(t, &c.reader, &c.writer) }
+func (c *Conn) SetDeadline(t time.Time) error { return c.setDeadline(t, &c.readers, &c.writers) }
 
 // SetReadDeadline sets when Read, WriteTo and ReceiveMessage give up with [os.ErrDeadlineExceeded].
 // The Conn is usable afterwards.
-func (c *Conn) SetReadDeadline(t time.Time) error { return c.setDeadline(t, &c.reader) }
+func (c *Conn) SetReadDeadline(t time.Time) error { return c.setDeadline(t, &c.readers) }
 
 // SetWriteDeadline sets when Write, ReadFrom and SendMessage give up with [os.ErrDeadlineExceeded].
 // The Conn is usable afterwards.
-func (c *Conn) SetWriteDeadline(t time.Time) error { return c.setDeadline(t, &c.writer) }
+func (c *Conn) SetWriteDeadline(t time.Time) error { return c.setDeadline(t, &c.writers) }
 
-func (c *Conn) setDeadline(t time.Time, sides ...*side) error {
+func (c *Conn) setDeadline(t time.Time, which ...*turns) error {
 	c.mu.Lock()
-	closed := c.closed
+	closed := c.user != userOpen
 	if !closed {
-		for _, s := range sides {
+		for _, s := range which {
 			c.setDeadlineLocked(s, t)
 		}
 	}
@@ -119,7 +119,7 @@ func (c *Conn) setDeadline(t time.Time, sides ...*side) error {
 	return nil
 }
 
-func (c *Conn) setDeadlineLocked(s *side, t time.Time) {
+func (c *Conn) setDeadlineLocked(s *turns, t time.Time) {
 	s.stop()
 	s.expired, s.deadline = false, time.Time{}
 	if t.IsZero() {
@@ -127,7 +127,8 @@ func (c *Conn) setDeadlineLocked(s *side, t time.Time) {
 	}
 	now := time.Now()
 	left := t.Sub(now)
-	switch s.deadline = now.Add(left); {
+	s.deadline = now.Add(left)
+	switch {
 	case left <= 0:
 		c.expireLocked(s)
 	case s.timer != nil:
@@ -144,7 +145,7 @@ func (c *Conn) setDeadlineLocked(s *side, t time.Time) {
 	}
 }
 
-func (c *Conn) expireLocked(s *side) {
+func (c *Conn) expireLocked(s *turns) {
 	s.expired = true
 	s.signal.Notify()
 	c.changeLocked()

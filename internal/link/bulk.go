@@ -25,11 +25,12 @@ type bulkStock struct {
 	buffers *sendctx.Buffers // nil if the protocol uses none
 	slabs   []*mem.Slab      // guarded by dom.alloc
 	starved atomic.Bool
-	grown   bool // since the last trim; the keeper's
+	grown   bool // since the last trim; guarded by dom.alloc
 }
 
 func (b *bulkStock) init(d *Domain) {
-	if b.dom = d; d.shape.BulkSize > 0 {
+	b.dom = d
+	if d.shape.BulkSize > 0 {
 		b.buffers = sendctx.NewBuffers(d.shape.BulkSize, func() {
 			if !b.starved.Swap(true) {
 				d.nudge()
@@ -59,11 +60,10 @@ func (b *bulkStock) grow() error {
 // relieve adds a lot if a link went without. If it cannot, starved stays set until the next trim,
 // so that links do not keep asking.
 func (b *bulkStock) relieve() {
-	b.dom.alloc.Lock()
-	defer b.dom.alloc.Unlock()
-	if !b.starved.Load() {
+	if !b.starved.Load() || !b.dom.alloc.TryLock() {
 		return
 	}
+	defer b.dom.alloc.Unlock()
 	b.grown = true
 	if len(b.slabs) < bulkLots(b.dom.lean) && b.grow() == nil {
 		b.starved.Store(false)
@@ -72,7 +72,9 @@ func (b *bulkStock) relieve() {
 
 // trim frees the idle lots beyond the first, once a second has passed without a shortage.
 func (b *bulkStock) trim() {
-	b.dom.alloc.Lock()
+	if !b.dom.alloc.TryLock() {
+		return
+	}
 	defer b.dom.alloc.Unlock()
 	for n := len(b.slabs); !b.grown && n > 1 && b.buffers.Remove(); n-- {
 		closeSlabs(b.slabs[n-1:])

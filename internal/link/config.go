@@ -44,7 +44,7 @@ type Shape struct {
 	BulkSize  int // the send buffers that links borrow; 0 for none
 }
 
-// Config is what the links of a [Set] have in common.
+// Config is what the links of one [Resources] have in common.
 type Config struct {
 	Shape Shape
 	Lean  Shape // replaces Shape where memory is pinned and the budget is small
@@ -52,7 +52,7 @@ type Config struct {
 	Sharing      Sharing
 	Polling      Polling
 	DrainTimeout time.Duration
-	KeepAlive    time.Duration // silence before a probe; not positive for no keepalives
+	KeepAlive    time.Duration // silence before a ping; not positive for no keepalives
 	PeerTimeout  time.Duration // silence before the link fails
 }
 

@@ -18,28 +18,28 @@ import (
 	"github.com/goxprt/xprt/verbs/soft"
 )
 
-// realBed is a bed on the RDMA device, in real time.
-func realBed(t *testing.T, cfg Config) *bed {
+// realFixture is a fixture on the RDMA device, in real time.
+func realFixture(t *testing.T, cfg Config) *fixture {
 	ip := os.Getenv("XPRT_TEST_RDMA")
 	if ip == "" {
 		t.Skip("needs an RDMA device: set XPRT_TEST_RDMA to its address, or use scripts/softroce")
 	}
-	return newBed(t, ibv.Provider(), net.JoinHostPort(ip, "0"), cfg)
+	return newFixture(t, ibv.Provider(), net.JoinHostPort(ip, "0"), cfg)
 }
 
 // states bring a new link to each state that a drain can start from.
-var states = map[string]func(b *bed) []*peer{
-	"INIT": func(b *bed) []*peer {
+var states = map[string]func(b *fixture) []*peer{
+	"INIT": func(b *fixture) []*peer {
 		p := b.dial()
 		_ = p.connected(errTest)
 		return []*peer{p}
 	},
-	"RTS": func(b *bed) []*peer {
+	"RTS": func(b *fixture) []*peer {
 		near, far := b.connect()
 		far.tell(near, "traffic")
 		return []*peer{near, far}
 	},
-	"ERR": func(b *bed) []*peer {
+	"ERR": func(b *fixture) []*peer {
 		near, far := b.connect()
 		hold := b.park(near.call("QP.Close"))
 		defer hold.release()
@@ -50,16 +50,16 @@ var states = map[string]func(b *bed) []*peer{
 
 // drainFromEveryState runs rounds in which each link ends, and counts those where a QP was
 // destroyed with work requests outstanding.
-func drainFromEveryState(t *testing.T, makeBed func(*testing.T, Config) *bed, rounds int, check func(b *bed, unclean int)) {
+func drainFromEveryState(t *testing.T, makeFixture func(*testing.T, Config) *fixture, rounds int, check func(b *fixture, unclean int)) {
 	for state, reach := range states {
 		for name, sharing := range sharings {
 			t.Run(state+"/"+name, func(t *testing.T) {
-				b := makeBed(t, testConfig(sharing))
+				b := makeFixture(t, testConfig(sharing))
 				unclean := 0
 				for range rounds {
 					before := b.audit.Stats().Reclaimed
 					for _, p := range reach(b) {
-						_, err := p.end()
+						_, err := p.finish()
 						require.NoError(t, err)
 					}
 					if b.audit.Stats().Reclaimed > before {
@@ -78,21 +78,21 @@ func drainFromEveryState(t *testing.T, makeBed func(*testing.T, Config) *bed, ro
 
 func TestDrainFromEveryState(t *testing.T) {
 	for _, p := range soft.Personalities() {
-		check := func(b *bed, unclean int) {
+		check := func(b *fixture, unclean int) {
 			if p.LatePosts != soft.LateRefused && p.LatePosts != soft.LateLost { // where an unsignalled tail has no sentinel behind it
 				require.Zero(b, unclean)
 			}
 		}
 		t.Run("mem/"+p.Name, func(t *testing.T) {
-			drainFromEveryState(t, func(t *testing.T, cfg Config) *bed { return newBed(t, soft.NewMem(p), "bed", cfg) }, 2, check)
+			drainFromEveryState(t, func(t *testing.T, cfg Config) *fixture { return newFixture(t, soft.NewMem(p), "bed", cfg) }, 2, check)
 		})
 		t.Run("tcp/"+p.Name, func(t *testing.T) {
-			drainFromEveryState(t, func(t *testing.T, cfg Config) *bed { return newBed(t, soft.NewTCP(p), "127.0.0.1:0", cfg) }, 2, check)
+			drainFromEveryState(t, func(t *testing.T, cfg Config) *fixture { return newFixture(t, soft.NewTCP(p), "127.0.0.1:0", cfg) }, 2, check)
 		})
 	}
 	t.Run("rdma", func(t *testing.T) {
 		const rounds = 20
-		drainFromEveryState(t, realBed, rounds, func(b *bed, unclean int) {
+		drainFromEveryState(t, realFixture, rounds, func(b *fixture, unclean int) {
 			if b.peers[0].dom.Attr.NoLateFlush {
 				return // it gets no sentinels; that every drain ended without an error is checked
 			}
@@ -106,38 +106,38 @@ func TestDrainFromEveryState(t *testing.T) {
 
 // requireWholePool kills links on an SRQ in mid-message, and checks that every buffer then carries
 // a message again. victim returns the listener's end of a link that it has cut.
-func (b *bed) requireWholePool(victim func() *peer) {
+func (b *fixture) requireWholePool(victim func() *peer) {
 	const kills = 25
 	near, far := b.connect()
-	pool := near.poller.bank.pool
+	pool := near.poller.group.pool
 	for range kills {
 		p := victim()
-		require.Same(b, pool, p.poller.bank.pool)
-		_, err := p.end()
+		require.Same(b, pool, p.poller.group.pool)
+		_, err := p.finish()
 		require.NoError(b, err)
 		require.Equal(b, []string{"hello"}, p.received())
 		far.tell(near, "survivor")
 	}
 	require.NoError(b, pool.Recover())
 	buffers, _, _ := pool.Census()
-	clear(near.buffers)
+	clear(near.filled)
 	for range 2 * buffers {
 		far.tell(near, "survivor")
 	}
-	require.Zero(b, buffers-len(near.buffers), "the SRQ lost buffers")
+	require.Zero(b, buffers-len(near.filled), "the SRQ lost buffers")
 	kept, flushed := int(b.audit.Stats().Recovered), b.valve.failedShared()
 	b.Logf("in %d kills the device kept %d buffers and flushed %d", kills, kept, flushed)
 	require.Positive(b, kept+flushed, "no link died in mid-message")
 }
 
 // outsider connects an unaudited link to a new link on the SRQ.
-func (b *bed) outsider(set *Set, addr string) (outside, inside *peer) {
+func (b *fixture) outsider(set *Resources, addr string) (outside, inside *peer) {
 	outside = b.open(set, b.resolve(b.device, addr))
 	return outside, b.accept(outside, b.near)
 }
 
-func (b *bed) outsiders() *Set {
-	set := NewSet(testConfig(ShareNever))
+func (b *fixture) outsiders() *Resources {
+	set := NewResources(testConfig(ShareNever))
 	b.Cleanup(set.Release)
 	return set
 }
@@ -149,8 +149,8 @@ func (p *peer) sendLarge(valid int) {
 	p.dom.Hold()
 	mr, err := p.dom.PD.Register(buf[:valid], 0)
 	require.NoError(p.b, err)
-	p.Begin().Add(verbs.SendWR{Buf: buf, LKey: mr.LKey()}, nil)
-	p.End()
+	p.begin().Add(verbs.SendWR{Buf: buf, LKey: mr.LKey()}, nil)
+	p.end()
 	p.b.await(p.Done(), "the message to be cut")
 	require.NoError(p.b, errors.Join(mr.Close(), mem.Unmap(buf)))
 	p.dom.Release()
@@ -160,7 +160,7 @@ func TestSRQLosesNoBuffer(t *testing.T) {
 	cfg := testConfig(ShareAlways)
 	lossy := soft.Personality{LoseSRQRecv: true, NoLastWQE: true}
 	t.Run("mem", func(t *testing.T) {
-		bubble(t, lossy, cfg, func(b *bed) {
+		bubble(t, lossy, cfg, func(b *fixture) {
 			set := b.outsiders()
 			b.requireWholePool(func() *peer {
 				outside, inside := b.outsider(set, b.addr)
@@ -172,14 +172,14 @@ func TestSRQLosesNoBuffer(t *testing.T) {
 	})
 	for name, p := range map[string]soft.Personality{"tcp/lost": lossy, "tcp/flushed": {}} {
 		t.Run(name, func(t *testing.T) {
-			b := newBed(t, soft.NewTCP(p), "127.0.0.1:0", cfg)
+			b := newFixture(t, soft.NewTCP(p), "127.0.0.1:0", cfg)
 			set := b.outsiders()
 			b.requireWholePool(func() *peer { return b.cutOnTCP(set) })
 			require.Equal(t, p.LoseSRQRecv, b.audit.Stats().Recovered > 0)
 		})
 	}
 	t.Run("rdma", func(t *testing.T) {
-		b := realBed(t, cfg)
+		b := realFixture(t, cfg)
 		set := b.outsiders()
 		b.requireWholePool(func() *peer {
 			if os.Getenv("XPRT_TEST_DRIVER") == "siw" { // it runs on TCP
@@ -194,15 +194,15 @@ func TestSRQLosesNoBuffer(t *testing.T) {
 }
 
 // cutOnTCP returns the listener's end of a link whose TCP connection has ended in mid-message.
-func (b *bed) cutOnTCP(set *Set) *peer {
+func (b *fixture) cutOnTCP(set *Resources) *peer {
 	outside, inside := b.outsider(set, b.cutter(sharedSize/2))
 	outside.sendLarge(sharedSize)
 	b.await(inside.Done(), "the cut to be noticed")
 	return inside
 }
 
-// cutter forwards one connection to the bed's listener, and ends it after limit bytes that way.
-func (b *bed) cutter(limit int64) (addr string) {
+// cutter forwards one connection to the fixture's listener, and ends it after limit bytes that way.
+func (b *fixture) cutter(limit int64) (addr string) {
 	ln, err := net.ListenTCP("tcp", &net.TCPAddr{IP: b.ln.Addr().(*net.TCPAddr).IP})
 	require.NoError(b, err)
 	var running sync.WaitGroup

@@ -31,7 +31,8 @@ func (p *poller) pollLocked(s *Signal) (n int, more bool) {
 		return 0, false
 	}
 	wcs := p.backlog
-	if more = len(wcs) > 0; !more {
+	more = len(wcs) > 0
+	if !more {
 		polled, err := p.cq.Poll(p.wcs[:])
 		if err != nil {
 			p.dom.fail(fmt.Errorf("poll a completion queue: %w", err))
@@ -45,7 +46,8 @@ func (p *poller) pollLocked(s *Signal) (n int, more bool) {
 		wc := &wcs[n]
 		p.dispatchLocked(wc)
 		// No notification will come for a backlog, so an armed CQ must not have one.
-		if n++; s != nil && wc.Len >= largeMessage && s.set() && !p.armed.Load() && p.waiting.Load() == 0 {
+		n++
+		if s != nil && wc.Len >= largeMessage && s.set() && !p.armed.Load() && p.waiting.Load() == 0 {
 			break
 		}
 	}
@@ -55,7 +57,7 @@ func (p *poller) pollLocked(s *Signal) (n int, more bool) {
 		if l.failed.Load() {
 			l.hint()
 		} else {
-			l.handler.Polled(l)
+			l.handler.Polled()
 		}
 	}
 	p.touched = p.touched[:0]
@@ -77,7 +79,7 @@ func (p *poller) dispatchLocked(wc *verbs.WC) {
 		if l != nil {
 			member, deliver = l.member, l.deliver
 		}
-		if err := p.bank.pool.Complete(wc, member, deliver); err != nil {
+		if err := p.group.pool.Complete(wc, member, deliver); err != nil {
 			p.dom.retire(err)
 		}
 		if l == nil {
@@ -111,7 +113,7 @@ func (p *poller) list(l *Link) error {
 	if l.member != nil {
 		return nil
 	}
-	return l.kit.pool.Open(l.qp, l.epoch)
+	return l.buffers.pool.Open(l.qp, l.epoch)
 }
 
 // unlist ends all dispatch to l: no handler of it is running afterwards.

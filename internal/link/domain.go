@@ -14,36 +14,37 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// A Domain is a set's resources on one device. It lives while it is held: by its set, by each of
-// its links, and by whoever keeps memory registered in it.
+// A Domain is the part of some [Resources] that is on one device. It lives while it is held: by them,
+// by each of its links, and by whoever keeps memory registered in it.
 type Domain struct {
 	mem.Source // registers memory for the domain's links
 	Attr       verbs.DeviceAttr
 
-	set    *Set
-	device verbs.Device
-	shape  Shape
-	lean   bool
-	procs  int32
+	resources *Resources
+	device    verbs.Device
+	shape     Shape
+	lean      bool
+	procs     int32
 
 	holds         atomic.Int32
-	epochs        atomic.Uint32 // unique across kits, since QP numbers are reused across them
+	epochs        atomic.Uint32 // unique within the domain, since QP numbers are reused
 	draining      atomic.Int32
 	raisedLastWQE atomic.Bool
 	err           atomic.Error // why the domain takes no more links
 	dead          atomic.Bool  // and why nothing more will complete
 
-	// alloc serialises calls that create or free resources. Handlers never take it.
+	// alloc serialises calls that create or free resources. Handlers never take it, and ticks never
+	// wait for it.
 	alloc sync.Mutex
 	bulk  bulkStock
 
 	mu        sync.Mutex
-	banks     []*bank // the first is for links with their own receives
-	kits      [2]kitStock
-	recycled  chan struct{} // closed when a kit comes back; nil if nobody waits
+	groups    []*cqGroup // the first is for links with their own receives
+	stocks    [2]bufferStock
+	recycled  chan struct{} // closed when a link's buffers come back; nil if nobody waits
 	extension Extension
 
-	wake chan struct{} // the keeper has work before its next tick
+	wake chan struct{} // maintain has work before its next tick
 	stop chan struct{}
 	exit chan struct{}
 }
@@ -56,7 +57,7 @@ type Extension interface {
 	io.Closer
 }
 
-func newDomain(s *Set, dev verbs.Device) (*Domain, error) {
+func newDomain(r *Resources, dev verbs.Device) (*Domain, error) {
 	attr := dev.Attr()
 	if MaxDepth(attr) <= MinCredits {
 		return nil, fmt.Errorf("device %s has queues of %d work requests; at least %d are needed",
@@ -68,8 +69,8 @@ func newDomain(s *Set, dev verbs.Device) (*Domain, error) {
 	}
 	d := &Domain{
 		Source: mem.Source{PD: pd}, Attr: attr,
-		set: s, device: dev, shape: s.cfg.shape(attr), lean: lean(attr),
-		procs: int32(runtime.GOMAXPROCS(0)), banks: []*bank{{}},
+		resources: r, device: dev, shape: r.cfg.shape(attr), lean: lean(attr),
+		procs: int32(runtime.GOMAXPROCS(0)), groups: []*cqGroup{{}},
 		wake: make(chan struct{}, 1), stop: make(chan struct{}), exit: make(chan struct{}),
 	}
 	if attr.Pinned {
@@ -77,7 +78,7 @@ func newDomain(s *Set, dev verbs.Device) (*Domain, error) {
 	}
 	d.holds.Store(1)
 	d.bulk.init(d)
-	go d.keep()
+	go d.maintain()
 	return d, nil
 }
 
@@ -118,7 +119,7 @@ func (d *Domain) fail(err error) {
 	d.retire(err)
 }
 
-// retire has the keeper fail every link; they reconnect on a new domain. It does not block.
+// retire has maintain fail every link; they reconnect on a new domain. It does not block.
 func (d *Domain) retire(err error) {
 	if d.err.CompareAndSwap(nil, err) {
 		d.nudge()
@@ -132,10 +133,10 @@ func (d *Domain) nudge() {
 	}
 }
 
-// keep is the domain's one timer for all its links, and does what handlers may not.
-func (d *Domain) keep() {
+// maintain is the domain's one timer for all its links, and does what handlers may not.
+func (d *Domain) maintain() {
 	defer close(d.exit)
-	ticker := time.NewTicker(d.set.cfg.tick())
+	ticker := time.NewTicker(d.resources.cfg.tick())
 	defer ticker.Stop()
 	dropped, trimmed := false, time.Now()
 	for {
@@ -146,6 +147,7 @@ func (d *Domain) keep() {
 			d.bulk.relieve()
 		case now := <-ticker.C:
 			d.eachLink((*Link).tick)
+			d.bulk.relieve() // if alloc was taken at the nudge
 			if now.Sub(trimmed) > 900*time.Millisecond {
 				trimmed = now
 				d.trim()
@@ -157,7 +159,7 @@ func (d *Domain) keep() {
 				l.Fail(err)
 				l.hint()
 			})
-			go d.set.drop(d) // may be the last hold, whose release waits for this goroutine
+			go d.resources.drop(d) // may be the last hold, whose release waits for this goroutine
 		}
 	}
 }
@@ -165,8 +167,8 @@ func (d *Domain) keep() {
 func (d *Domain) eachLink(f func(*Link)) {
 	var pollers []*poller
 	d.mu.Lock()
-	for _, b := range d.banks {
-		pollers = append(pollers, b.pollers...)
+	for _, g := range d.groups {
+		pollers = append(pollers, g.pollers...)
 	}
 	d.mu.Unlock()
 	for _, p := range pollers {
@@ -176,14 +178,14 @@ func (d *Domain) eachLink(f func(*Link)) {
 
 func (d *Domain) trim() {
 	d.mu.Lock()
-	banks, extension := slices.Clone(d.banks[1:]), d.extension
+	groups, extension := slices.Clone(d.groups[1:]), d.extension
 	d.mu.Unlock()
-	for _, b := range banks {
-		if err := b.pool.Recover(); err != nil {
+	for _, g := range groups {
+		if err := g.pool.Recover(); err != nil {
 			d.retire(err)
 		}
 	}
-	d.trimKits()
+	d.trimBuffers()
 	d.bulk.trim()
 	if extension != nil {
 		extension.Trim()
@@ -195,15 +197,15 @@ func (d *Domain) trim() {
 func (d *Domain) close() {
 	close(d.stop)
 	<-d.exit
-	for _, b := range d.banks {
-		b.close()
+	for _, g := range d.groups {
+		g.close()
 	}
 	if d.extension != nil {
 		_ = d.extension.Close()
 	}
-	for _, stock := range d.kits {
-		for _, k := range stock.free {
-			k.close()
+	for _, stock := range d.stocks {
+		for _, bufs := range stock.free {
+			bufs.close()
 		}
 	}
 	closeSlabs(d.bulk.slabs)

@@ -21,6 +21,9 @@ const (
 	// lastWQEGrace is the wait for Last WQE Reached on a device that has never raised it. One that
 	// has, but does not promise to, gets sentinelGrace.
 	lastWQEGrace = 2 * time.Millisecond
+	// A verbs object that is busy is closed closeTries times, closeRetry apart.
+	closeTries = 3
+	closeRetry = time.Millisecond
 	// quarantineRetry is the pause between attempts to destroy a QP that would not go.
 	quarantineRetry = time.Second
 )
@@ -28,31 +31,34 @@ const (
 // teardown is the one way that a link ends, on a goroutine of its own. Nothing that the device
 // might still touch is recycled before the QP is destroyed, however the drain went.
 func (l *Link) teardown() {
-	if <-l.ready; l.qp == nil {
+	<-l.ready
+	if l.qp == nil {
 		l.dom.draining.Dec()
 		return
 	}
 	began := time.Now()
-	slow := time.AfterFunc(downAfter, func() { l.handler.Down(l) })
+	slow := time.AfterFunc(downAfter, func() { l.handler.Down() })
 	// Each happens once: early if the link is stuck, and otherwise at the end.
 	down, reported := false, false
 	goDown := func() {
 		if !down {
 			down = true
-			if l.dom.draining.Dec(); slow.Stop() {
-				go l.handler.Down(l)
+			l.dom.draining.Dec()
+			if slow.Stop() {
+				go l.handler.Down()
 			}
 		}
 	}
 	report := func(err error) {
-		if goDown(); !reported {
+		goDown()
+		if !reported {
 			reported = true
-			l.handler.Drained(l, time.Since(began), err)
+			l.handler.Drained(time.Since(began), err)
 			close(l.done)
 		}
 	}
 
-	ctx, cancel := context.WithTimeout(context.Background(), l.dom.set.cfg.DrainTimeout)
+	ctx, cancel := context.WithTimeout(context.Background(), l.dom.resources.cfg.DrainTimeout)
 	defer cancel()
 	if l.seal(ctx) != nil {
 		report(fmt.Errorf("%w: a post did not return; %w", ErrDrainTimeout, ErrQuarantined))
@@ -73,7 +79,7 @@ func (l *Link) teardown() {
 	l.poller.empty()
 	l.poller.unlist(l)
 
-	l.kit.ring.Reclaim()
+	l.buffers.ring.Reclaim()
 	l.dom.recycle(l)
 	goDown() // the next link need not wait for the connection manager's farewell
 	err = errors.Join(err, CloseHard(l.ep))
@@ -84,7 +90,7 @@ func (l *Link) teardown() {
 // seal closes both gates and posts the receive sentinel, while the QP may still be working: some
 // devices flush only what was posted before the error.
 func (l *Link) seal(ctx context.Context) error {
-	if err := l.kit.ring.Stop(ctx); err != nil {
+	if err := l.buffers.ring.Stop(ctx); err != nil {
 		return err
 	}
 	l.Want(false)
@@ -92,9 +98,9 @@ func (l *Link) seal(ctx context.Context) error {
 	case l.member != nil:
 		return nil // an SRQ's receives are not flushed, so a sentinel would never complete
 	case l.dom.Attr.NoLateFlush: // nor would one on a QP that has failed already
-		return l.kit.pool.Stop(ctx)
+		return l.buffers.pool.Stop(ctx)
 	}
-	return l.kit.pool.Drain(ctx)
+	return l.buffers.pool.Drain(ctx)
 }
 
 // flush makes the device give back every work request, and waits until it has.
@@ -103,7 +109,7 @@ func (l *Link) flush(ctx context.Context) error {
 	stopped := l.qp.SetError() == nil
 	_ = l.ep.Disconnect()
 	if !l.dom.Attr.NoLateFlush {
-		_ = l.kit.ring.Drain(ctx) // its gate is closed, so it does not wait
+		_ = l.buffers.ring.Drain(ctx) // its gate is closed, so it does not wait
 	}
 	l.runHook()
 
@@ -129,7 +135,7 @@ func (l *Link) flush(ctx context.Context) error {
 		} else {
 			timer.Reset(pause)
 		}
-		l.poller.attend(1)
+		l.poller.addWaiter()
 		select {
 		case <-l.progress:
 		case <-timer.C:
@@ -137,13 +143,13 @@ func (l *Link) flush(ctx context.Context) error {
 			stopped = stopped || l.qp.SetError() == nil
 			l.runHook()
 		case <-ctx.Done():
-			l.poller.attend(-1)
+			l.poller.removeWaiter()
 			if !work {
 				return nil
 			}
-			return fmt.Errorf("%w of %v on %s", ErrDrainTimeout, l.dom.set.cfg.DrainTimeout, l.dom.Attr.Name)
+			return fmt.Errorf("%w of %v on %s", ErrDrainTimeout, l.dom.resources.cfg.DrainTimeout, l.dom.Attr.Name)
 		}
-		l.poller.attend(-1)
+		l.poller.removeWaiter()
 	}
 }
 
@@ -156,10 +162,10 @@ func (l *Link) runHook() {
 // pending says whether the device still owes work that the drain must wait for, and if not, how
 // long to wait for proof that it may never give. The queues flush in no order, so both count.
 func (l *Link) pending() (work bool, grace time.Duration) {
-	sends, sendSentinel := l.kit.ring.Pending()
+	sends, sendSentinel := l.buffers.ring.Pending()
 	receives, recvSentinel := 0, false
 	if l.member == nil {
-		receives, recvSentinel = l.kit.pool.Pending()
+		receives, recvSentinel = l.buffers.pool.Pending()
 	} else if !l.lastWQE.Load() {
 		work, grace = l.dom.Attr.LastWQE, lastWQEGrace
 		if l.dom.raisedLastWQE.Load() {
@@ -179,12 +185,12 @@ func (l *Link) pending() (work bool, grace time.Duration) {
 	return work, grace
 }
 
-// CloseHard closes a verbs object, giving a device that is briefly busy two more chances.
+// CloseHard closes a verbs object, giving a device that is briefly busy more chances.
 func CloseHard(c io.Closer) (err error) {
-	for range 3 {
-		if err = c.Close(); err == nil {
-			return nil
+	for try := 1; ; try++ {
+		if err = c.Close(); err == nil || try == closeTries {
+			return err
 		}
+		time.Sleep(closeRetry)
 	}
-	return err
 }

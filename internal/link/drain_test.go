@@ -26,25 +26,25 @@ func (c completer) Completed(err error) { c(err) }
 // The device flushes nothing. Memory comes back only once the QP is destroyed.
 func TestDrainTimeLimit(t *testing.T) {
 	cfg := testConfig(ShareNever)
-	bubble(t, soft.Personality{NeverFlush: true}, cfg, func(b *bed) {
+	bubble(t, soft.Personality{NeverFlush: true}, cfg, func(b *fixture) {
 		near, _ := b.connect()
 		b.valve.shut(near.sends)
 		var destroyed atomic.Bool
 		var results []error
 		near.afterClose = func() { destroyed.Store(true) }
 		b.before(near.call("QP.Close"), b.valve.purge)
-		ring := near.Begin()
+		ring := near.begin()
 		ring.Send(len(ring.Stage(1)), completer(func(err error) {
 			assert.True(b, destroyed.Load(), "memory was handed back while the device owned it")
 			results = append(results, err)
 		}))
-		near.End()
+		near.end()
 
 		began := time.Now()
 		near.Fail(errTest)
 		b.await(near.down, "Down")
 		require.Equal(b, downAfter, time.Since(began), "a slow drain holds up the reconnect")
-		took, err := near.end()
+		took, err := near.finish()
 		require.ErrorIs(b, err, ErrDrainTimeout)
 		require.NotErrorIs(b, err, ErrQuarantined)
 		require.Equal(b, cfg.DrainTimeout, took)
@@ -57,16 +57,16 @@ func TestDrainTimeLimit(t *testing.T) {
 
 // The device flushes nothing and will not destroy the QP, so it may still write to the buffers.
 func TestQuarantine(t *testing.T) {
-	bubble(t, soft.Personality{NeverFlush: true}, testConfig(ShareNever), func(b *bed) {
-		b.near.Hold() // for the next link, so that idle kits are kept
+	bubble(t, soft.Personality{NeverFlush: true}, testConfig(ShareNever), func(b *fixture) {
+		b.near.Hold() // for the next link, so that idle buffers are kept
 		defer b.near.Release()
 		old, _ := b.connect()
 		stuck := b.on(old.call("QP.Close"), func(*trap) error { return verbstest.ErrInjected })
-		_, err := old.end()
+		_, err := old.finish()
 
 		for range 2 { // the first takes the spare
 			next, _ := b.connect()
-			require.NotSame(b, old.kit, next.kit, "quarantined buffers were handed out")
+			require.NotSame(b, old.buffers, next.buffers, "quarantined buffers were handed out")
 		}
 		require.ErrorIs(b, err, ErrQuarantined)
 		require.ErrorIs(b, err, ErrDrainTimeout)
@@ -76,12 +76,12 @@ func TestQuarantine(t *testing.T) {
 }
 
 func TestPostThatNeverReturns(t *testing.T) {
-	bubble(t, soft.Personality{}, testConfig(ShareNever), func(b *bed) {
+	bubble(t, soft.Personality{}, testConfig(ShareNever), func(b *fixture) {
 		near, _ := b.connect()
 		post := b.park(near.call("QP.PostSend"))
 		go near.trySend("stuck")
 		b.await(post.reached, "the post")
-		_, err := near.end()
+		_, err := near.finish()
 		require.ErrorIs(b, err, ErrDrainTimeout)
 		require.ErrorIs(b, err, ErrQuarantined)
 		require.False(b, isClosed(near.unlisted), "the QP was destroyed under a post")
@@ -93,10 +93,10 @@ func TestPostThatNeverReturns(t *testing.T) {
 func TestDrainOnRemovedDevice(t *testing.T) {
 	for name, sharing := range sharings {
 		t.Run(name, func(t *testing.T) {
-			bubble(t, soft.Personality{NeverFlush: true}, testConfig(sharing), func(b *bed) {
+			bubble(t, soft.Personality{NeverFlush: true}, testConfig(sharing), func(b *fixture) {
 				near, _ := b.stalled()
 				b.faults.RemoveDevice()
-				took, err := near.end()
+				took, err := near.finish()
 				require.NoError(b, err)
 				require.Zero(b, took)
 				require.ErrorIs(b, near.Err(), verbs.ErrDeviceGone)
@@ -107,7 +107,7 @@ func TestDrainOnRemovedDevice(t *testing.T) {
 
 // A connection manager fails the QP as soon as the dialer gives up, which can be this early.
 func TestQPFailsWhileOpening(t *testing.T) {
-	bubble(t, soft.Personality{ReuseQPNums: true}, testConfig(ShareNever), func(b *bed) {
+	bubble(t, soft.Personality{ReuseQPNums: true}, testConfig(ShareNever), func(b *fixture) {
 		other, far := b.connect()
 		ep := b.resolve(b.faults, b.addr)
 		p := b.open(b.near, failsAtOnce{ep, func() {
@@ -150,7 +150,7 @@ func (q failingQP) PostRecv(wrs []verbs.RecvWR) (int, error) {
 func TestDrainDoesNotPauseOthers(t *testing.T) {
 	for name, sharing := range sharings {
 		t.Run(name, func(t *testing.T) {
-			bubble(t, soft.Personality{}, testConfig(sharing), func(b *bed) {
+			bubble(t, soft.Personality{}, testConfig(sharing), func(b *fixture) {
 				slow, _ := b.stalled()
 				near, far := b.connect()
 				require.Same(b, slow.poller, near.poller)
@@ -177,7 +177,7 @@ func TestDrainDoesNotPauseOthers(t *testing.T) {
 func TestKeepAlive(t *testing.T) {
 	cfg := testConfig(ShareNever)
 	cfg.KeepAlive, cfg.PeerTimeout = 2*time.Second, 5*time.Second
-	bubble(t, soft.Personality{}, cfg, func(b *bed) {
+	bubble(t, soft.Personality{}, cfg, func(b *fixture) {
 		near, far := b.connect()
 		near.Watch()
 		for range 10 {
@@ -195,7 +195,7 @@ func TestKeepAlive(t *testing.T) {
 
 // On iWARP the flush of the receives comes ahead of the rejection.
 func TestRejectionKeepsItsReason(t *testing.T) {
-	bubble(t, soft.Personality{FlushBeforeReject: true}, testConfig(ShareNever), func(b *bed) {
+	bubble(t, soft.Personality{FlushBeforeReject: true}, testConfig(ShareNever), func(b *fixture) {
 		go func() {
 			ep, _, err := b.ln.Next()
 			if assert.NoError(b, err) {
@@ -212,7 +212,7 @@ func TestRejectionKeepsItsReason(t *testing.T) {
 func TestPinnedRingsAreCharged(t *testing.T) {
 	pinned := func(p soft.Personality, sharing Sharing) (used int64) {
 		before := mem.Process.Used()
-		bubble(t, p, testConfig(sharing), func(b *bed) {
+		bubble(t, p, testConfig(sharing), func(b *fixture) {
 			b.connect()
 			used = mem.Process.Used() - before
 		})

@@ -24,7 +24,7 @@ func (p *peer) receives(wc verbs.WC) bool { return wc.QP == p.num && !isSend(wc)
 
 // The handler has decided to repost, and has not posted yet, when the drain starts.
 func TestHazardA_DrainBetweenCheckAndRepost(t *testing.T) {
-	bubble(t, soft.Personality{}, testConfig(ShareNever), func(b *bed) {
+	bubble(t, soft.Personality{}, testConfig(ShareNever), func(b *fixture) {
 		near, far := b.connect()
 		handler := b.park(near.refill)
 		far.send(make([]string, batch)...)
@@ -44,7 +44,7 @@ func TestHazardA_DrainBetweenCheckAndRepost(t *testing.T) {
 
 // Receives that succeeded are handled after the sentinel is posted, while the QP still works.
 func TestHazardA_SuccessAfterSentinel(t *testing.T) {
-	bubble(t, soft.Personality{}, testConfig(ShareNever), func(b *bed) {
+	bubble(t, soft.Personality{}, testConfig(ShareNever), func(b *fixture) {
 		near, far := b.connect()
 		b.valve.shut(near.receives)
 		far.send("one", "two", "three")
@@ -61,18 +61,18 @@ func TestHazardA_SuccessAfterSentinel(t *testing.T) {
 
 // The same race on the send queue: a batch is being built when the drain starts.
 func TestHazardA_DrainDuringSendBatch(t *testing.T) {
-	bubble(t, soft.Personality{}, testConfig(ShareNever), func(b *bed) {
+	bubble(t, soft.Personality{}, testConfig(ShareNever), func(b *fixture) {
 		near, _ := b.connect()
 		destroy := b.park(near.call("QP.Close"))
-		ring := near.Begin()
+		ring := near.begin()
 		near.Fail(errTest)
 		synctest.Wait()
 		ring.Send(len(ring.Stage(1)), nil)
-		near.End()
+		near.end()
 		destroy.release()
 		near.drained()
 		near.requireSentinels()
-		require.Nil(b, near.Begin())
+		require.Nil(b, near.begin())
 	})
 }
 
@@ -80,7 +80,7 @@ func TestHazardA_DrainDuringSendBatch(t *testing.T) {
 func TestHazardB_QueuesFlushApart(t *testing.T) {
 	for name, slow := range map[string]func(*peer, verbs.WC) bool{"SendsLast": (*peer).sends, "ReceivesLast": (*peer).receives} {
 		t.Run(name, func(t *testing.T) {
-			bubble(t, soft.Personality{}, testConfig(ShareNever), func(b *bed) {
+			bubble(t, soft.Personality{}, testConfig(ShareNever), func(b *fixture) {
 				near, _ := b.stalled()
 				b.valve.shut(func(wc verbs.WC) bool { return slow(near, wc) })
 				defer time.AfterFunc(lag, b.valve.open).Stop()
@@ -93,7 +93,7 @@ func TestHazardB_QueuesFlushApart(t *testing.T) {
 
 // An unsignalled send that succeeded never completes. Only the send sentinel accounts for it.
 func TestHazardB_UnsignalledTail(t *testing.T) {
-	bubble(t, soft.Personality{}, testConfig(ShareNever), func(b *bed) {
+	bubble(t, soft.Personality{}, testConfig(ShareNever), func(b *fixture) {
 		near, _ := b.connect()
 		require.Empty(b, b.valve.shownOf(near.num), "the greeting was signalled")
 		require.Zero(b, near.drained())
@@ -104,7 +104,7 @@ func TestHazardB_UnsignalledTail(t *testing.T) {
 func TestHazardC_PostsInErrorState(t *testing.T) {
 	for name, late := range map[string]soft.LatePosts{"Flushed": soft.LateFlushed, "Stranded": soft.LateStranded, "Refused": soft.LateRefused} {
 		t.Run(name, func(t *testing.T) {
-			bubble(t, soft.Personality{LatePosts: late}, testConfig(ShareNever), func(b *bed) {
+			bubble(t, soft.Personality{LatePosts: late}, testConfig(ShareNever), func(b *fixture) {
 				near, far := b.connect()
 				b.before(near.refill, func() { assert.NoError(b, near.qp.SetError()) })
 				far.send(make([]string, batch)...)
@@ -121,11 +121,11 @@ func TestHazardC_PostsInErrorState(t *testing.T) {
 
 // The device takes the sentinels and never flushes them, and has no hook.
 func TestHazardC_SentinelsNeverFlush(t *testing.T) {
-	bubble(t, soft.Personality{LatePosts: soft.LateStranded}, testConfig(ShareNever), func(b *bed) {
+	bubble(t, soft.Personality{LatePosts: soft.LateStranded}, testConfig(ShareNever), func(b *fixture) {
 		near, _ := b.connect()
 		near.qp = struct{ verbs.QP }{near.qp}
 		require.NoError(b, near.qp.SetError())
-		took, err := near.end()
+		took, err := near.finish()
 		require.NoError(b, err)
 		require.Less(b, took, 2*sentinelGrace)
 	})
@@ -133,7 +133,7 @@ func TestHazardC_SentinelsNeverFlush(t *testing.T) {
 
 // The device never flushes a late post, and says so. A repost races the failure.
 func TestHazardC_LatePostsAreLost(t *testing.T) {
-	bubble(t, soft.Personality{LatePosts: soft.LateLost}, testConfig(ShareNever), func(b *bed) {
+	bubble(t, soft.Personality{LatePosts: soft.LateLost}, testConfig(ShareNever), func(b *fixture) {
 		near, far := b.connect()
 		b.before(near.refill, func() { assert.NoError(b, near.qp.SetError()) })
 		far.send(make([]string, batch)...)
@@ -141,7 +141,7 @@ func TestHazardC_LatePostsAreLost(t *testing.T) {
 		require.NoError(b, near.result)
 		require.Less(b, near.took, 3*ledgerGrace, "the drain waited for what could not come")
 
-		took, err := far.end()
+		took, err := far.finish()
 		require.NoError(b, err)
 		require.Zero(b, took, "the drain waited for what could not come")
 		next, far := b.connect()
@@ -154,7 +154,7 @@ func TestHazardC_LatePostsAreLost(t *testing.T) {
 // The QP has taken a receive from the SRQ. Its completion and Last WQE Reached come late, and just
 // after a poll. Destroying the QP purges what is unpolled.
 func TestHazardD_LateLastWQE(t *testing.T) {
-	bubble(t, soft.Personality{}, testConfig(ShareAlways), func(b *bed) {
+	bubble(t, soft.Personality{}, testConfig(ShareAlways), func(b *fixture) {
 		near, far := b.connect()
 		b.valve.shut(near.receives)
 		far.send("last words")
@@ -171,7 +171,7 @@ func TestHazardD_LateLastWQE(t *testing.T) {
 }
 
 func TestHazardD_DeviceWithoutLastWQE(t *testing.T) {
-	bubble(t, soft.Personality{NoLastWQE: true}, testConfig(ShareAlways), func(b *bed) {
+	bubble(t, soft.Personality{NoLastWQE: true}, testConfig(ShareAlways), func(b *fixture) {
 		near, _ := b.connect()
 		require.Less(b, near.drained(), 3*lastWQEGrace)
 	})
@@ -179,7 +179,7 @@ func TestHazardD_DeviceWithoutLastWQE(t *testing.T) {
 
 // Some devices raise the event for one kind of failure and not for another.
 func TestHazardD_LastWQEOnlySometimes(t *testing.T) {
-	bubble(t, soft.Personality{NoLastWQE: true}, testConfig(ShareAlways), func(b *bed) {
+	bubble(t, soft.Personality{NoLastWQE: true}, testConfig(ShareAlways), func(b *fixture) {
 		first, _ := b.connect()
 		second, _ := b.connect()
 		first.event(verbs.EventLastWQE)
@@ -192,10 +192,10 @@ func TestHazardD_LastWQEOnlySometimes(t *testing.T) {
 
 func TestHazardD_LastWQEOverdue(t *testing.T) {
 	cfg := testConfig(ShareAlways)
-	bubble(t, soft.Personality{}, cfg, func(b *bed) {
+	bubble(t, soft.Personality{}, cfg, func(b *fixture) {
 		near, _ := b.connect()
 		b.valve.shut(near.receives)
-		took, err := near.end()
+		took, err := near.finish()
 		require.ErrorIs(b, err, ErrDrainTimeout)
 		require.Equal(b, cfg.DrainTimeout, took)
 	})
@@ -203,8 +203,8 @@ func TestHazardD_LastWQEOverdue(t *testing.T) {
 
 // lingering returns a link on an SRQ with a completion that reaches the CQ as its QP is destroyed.
 // The next QP to be created gets that QP's number.
-func lingering(t *testing.T, test func(b *bed, old *peer)) {
-	bubble(t, soft.Personality{ReuseQPNums: true, NoLastWQE: true}, testConfig(ShareAlways), func(b *bed) {
+func lingering(t *testing.T, test func(b *fixture, old *peer)) {
+	bubble(t, soft.Personality{ReuseQPNums: true, NoLastWQE: true}, testConfig(ShareAlways), func(b *fixture) {
 		old, far := b.connect()
 		b.park(far.call("QP.Close"))
 		b.valve.shut(old.receives)
@@ -214,7 +214,7 @@ func lingering(t *testing.T, test func(b *bed, old *peer)) {
 	})
 }
 
-func (b *bed) requireOwnMail(old, next *peer) {
+func (b *fixture) requireOwnMail(old, next *peer) {
 	b.Helper()
 	require.Equal(b, old.num, next.num)
 	require.Same(b, old.poller, next.poller)
@@ -225,7 +225,7 @@ func (b *bed) requireOwnMail(old, next *peer) {
 }
 
 func TestHazardE_CompletionOutlivesQP(t *testing.T) {
-	lingering(t, func(b *bed, old *peer) {
+	lingering(t, func(b *fixture, old *peer) {
 		old.drained()
 		b.requireOwnMail(old, b.dial())
 	})
@@ -233,7 +233,7 @@ func TestHazardE_CompletionOutlivesQP(t *testing.T) {
 
 // The number is reused between the destroy and the poll that follows it.
 func TestHazardE_NumberReusedBeforeUnlisting(t *testing.T) {
-	lingering(t, func(b *bed, old *peer) {
+	lingering(t, func(b *fixture, old *peer) {
 		destroyed, resume := make(chan struct{}), make(chan struct{})
 		old.afterClose = func() { close(destroyed); <-resume }
 		old.Fail(errTest)
@@ -250,7 +250,7 @@ func TestHazardE_NumberReusedBeforeUnlisting(t *testing.T) {
 
 // Every completion of a link is presented again to its successor, which has its number and buffers.
 func TestHazardE_OldEpoch(t *testing.T) {
-	bubble(t, soft.Personality{ReuseQPNums: true}, testConfig(ShareNever), func(b *bed) {
+	bubble(t, soft.Personality{ReuseQPNums: true}, testConfig(ShareNever), func(b *fixture) {
 		old, far := b.connect()
 		b.park(far.call("QP.Close"))
 		far.tell(old, "for the old link")

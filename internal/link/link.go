@@ -1,12 +1,12 @@
 // Package link runs one connected queue pair from connect to the end of its drain, on resources
 // that outlive it.
 //
-// A [Set] has a [Domain] for each device in use. A domain owns the protection domain, the shared
-// completion queues with their pollers, and the registered buffers. A [Link] borrows a kit of
-// buffers and a place on a completion queue, and returns them only after its drain.
+// [Resources] have a [Domain] for each device in use. A domain owns the protection domain, the shared
+// completion queues with their pollers, and the registered buffers. A [Link] borrows buffers and a
+// place on a completion queue, and returns them only after its drain.
 //
-// Lock order: Domain.alloc, a poller's token, the locks of a [Handler], Set.mu, Domain.mu. Nobody
-// polls or waits between Begin and End, or while holding a handler's lock.
+// docs/architecture.md has the lock order. Nobody polls or waits while holding a lock that a
+// [Handler] takes.
 package link
 
 import (
@@ -15,13 +15,13 @@ import (
 	"fmt"
 	"net"
 	"sync"
+	stdatomic "sync/atomic"
 	"time"
 
 	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/internal/epoch"
 	"github.com/goxprt/xprt/recvpool"
-	"github.com/goxprt/xprt/sendctx"
 	"github.com/goxprt/xprt/verbs"
 )
 
@@ -32,30 +32,31 @@ var (
 	ErrQuarantined  = errors.New("the queue pair could not be destroyed, so its buffers are quarantined")
 
 	errQPFailed = errors.New(verbs.EventQPError.String())
+	errNoBuffer = errors.New("no large send buffer was free for the handshake")
 )
 
 // A Handler is the protocol on a link. Receive, Polled and Tick run under the poller's token, one
 // at a time; they must not block, poll, register memory or run user code.
 type Handler interface {
 	// Receive gets each message in order, during the drain too. It must not keep msg.
-	Receive(l *Link, msg []byte)
-	// Polled follows each batch that held completions of l: the moment to send.
-	Polled(l *Link)
-	// Tick follows RequestTick within a second. With probe set, the peer has been silent and
+	Receive(msg []byte)
+	// Polled follows each batch that held completions of the link: the moment to send.
+	Polled()
+	// Tick follows RequestTick within a second. With ping set, the peer has been silent and
 	// should be asked to speak.
-	Tick(l *Link, probe bool)
+	Tick(ping bool)
 	// Down runs once, on a goroutine of its own, when the link has failed and its buffers are
 	// recycled, or it has been draining for a second.
-	Down(l *Link)
+	Down()
 	// Drained reports the end of the drain, just before Done is closed. It must not block.
-	Drained(l *Link, took time.Duration, err error)
+	Drained(took time.Duration, err error)
 }
 
 // A Link is one life of a queue pair. Its methods stay safe to call after that life.
 type Link struct {
 	dom      *Domain
 	poller   *poller
-	kit      *kit
+	buffers  *linkBuffers
 	member   *recvpool.Member // nil unless receives come from an SRQ
 	handler  Handler
 	ep       verbs.Endpoint
@@ -72,12 +73,13 @@ type Link struct {
 	heard   bool // since the last tick
 	quiet   int  // ticks of silence
 
-	share   atomic.Int32 // of the SRQ
-	wanting atomic.Bool
-	ticking atomic.Bool
-	watched atomic.Bool
-	lastWQE atomic.Bool
-	failed  atomic.Bool
+	activity stdatomic.Uint32
+	share    atomic.Int32 // of the SRQ
+	wanting  atomic.Bool
+	ticking  atomic.Bool
+	watched  atomic.Bool
+	lastWQE  atomic.Bool
+	failed   atomic.Bool
 
 	mu    sync.Mutex
 	cause error
@@ -92,7 +94,7 @@ type Link struct {
 // start creates the QP and posts its receives. A failure after the QP exists fails the link, so
 // that there is one way to take a QP down.
 func (l *Link) start() error {
-	shape := l.kit.shape
+	shape := l.buffers.shape
 	cfg := verbs.QPConfig{
 		CQ: l.poller.cq, OnEvent: l.event,
 		SendDepth: shape.SendDepth + 1, // room for the sentinels, even when the queues are full
@@ -100,7 +102,7 @@ func (l *Link) start() error {
 		MaxInline: shape.inline(),
 	}
 	if l.member != nil {
-		cfg.SRQ, cfg.RecvDepth = l.poller.bank.srq, 0
+		cfg.SRQ, cfg.RecvDepth = l.poller.group.srq, 0
 	}
 	qp, err := l.ep.CreateQP(l.dom.PD, cfg)
 	if err != nil {
@@ -110,16 +112,16 @@ func (l *Link) start() error {
 	l.qp, l.num = qp, qp.Num()
 	l.deliver = func(msg []byte) {
 		l.heard = true
-		l.handler.Receive(l, msg)
+		l.handler.Receive(msg)
 	}
-	l.kit.ring.Open(qp, l.epoch)
+	l.buffers.ring.Open(qp, l.epoch)
 	if err = errors.Join(l.poller.list(l), l.dom.err.Load()); err != nil {
 		l.Fail(err)
 	}
 	return nil
 }
 
-// Connect connects a link from [Set.Open]. On an error the link has failed.
+// Connect connects a link from [Resources.Open]. On an error the link has failed.
 func (l *Link) Connect(ctx context.Context, p verbs.ConnParams) (peer verbs.ConnParams, err error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -138,7 +140,7 @@ func (l *Link) Connect(ctx context.Context, p verbs.ConnParams) (peer verbs.Conn
 	return peer, l.connected(err)
 }
 
-// Accept accepts the request of a link from [Set.Open]. On an error the link has failed. The
+// Accept accepts the request of a link from [Resources.Open]. On an error the link has failed. The
 // handler may run before Accept returns.
 func (l *Link) Accept(p verbs.ConnParams) error {
 	err := l.Err()
@@ -217,9 +219,9 @@ func (l *Link) hint() {
 func (l *Link) complete(wc *verbs.WC, kind epoch.Kind) {
 	var err error
 	if kind == epoch.Send || kind == epoch.SendSentinel {
-		err = l.kit.ring.Complete(wc)
+		err = l.buffers.ring.Complete(wc)
 	} else {
-		err = l.kit.pool.Complete(wc, l.deliver)
+		err = l.buffers.pool.Complete(wc, l.deliver)
 	}
 	if err != nil {
 		l.Fail(err)
@@ -233,98 +235,15 @@ func (l *Link) check(wc *verbs.WC) {
 	case verbs.StatusOK:
 	case verbs.StatusFlushed:
 		l.Fail(errQPFailed)
+	case verbs.StatusRetryExceeded:
+		l.Fail(fmt.Errorf("work request failed: %v (vendor code %#x): the path is down, or its MTUs differ", wc.Status, wc.Vendor))
 	default:
 		l.Fail(fmt.Errorf("work request failed: %v (vendor code %#x)", wc.Status, wc.Vendor))
 	}
 }
 
-// Begin starts a batch of sends, or returns nil if the link is over. The protocol lets one
-// goroutine at a time build a batch, and always follows with End.
-func (l *Link) Begin() *sendctx.Ring {
-	if l.failed.Load() || !l.kit.ring.Begin(l.epoch) {
-		return nil
-	}
-	return l.kit.ring
-}
-
-// End posts the batch.
-func (l *Link) End() {
-	if err := l.kit.ring.End(); err != nil {
-		l.Fail(err)
-	}
-}
-
-// Backed returns how many messages the peer could send now without finding the queue empty: the
-// most credits that it may hold. Call it in a handler or inside a batch.
-func (l *Link) Backed() int {
-	if l.member != nil {
-		return int(l.share.Load())
-	}
-	return l.kit.pool.Posted()
-}
-
-// Credits returns how many receives back the link when it is connected.
-func (l *Link) Credits() int {
-	if l.member != nil {
-		return MinCredits
-	}
-	return l.kit.shape.RecvDepth
-}
-
-// Borrow tries to double the link's share of an SRQ. Call it in a handler.
-func (l *Link) Borrow() {
-	if share := int(l.share.Load()); l.member != nil && share < sharedMax {
-		l.share.Add(int32(l.member.Borrow(min(share, sharedMax-share))))
-	}
-}
-
-// Borrowed returns how far the link's share of an SRQ is above its reserve.
-func (l *Link) Borrowed() int { return max(0, int(l.share.Load())-MinCredits) }
-
-// Repay gives back n borrowed receives, for which the peer holds no credit. Call it in a handler.
-func (l *Link) Repay(n int) {
-	if n > 0 {
-		l.share.Sub(int32(n))
-		l.member.Repay(n)
-	}
-}
-
-// RequestTick asks for one call of the handler's Tick.
-func (l *Link) RequestTick() {
-	if !l.ticking.Load() {
-		l.ticking.Store(true)
-	}
-}
-
-// Watch turns keepalives on, for a peer that answers probes.
-func (l *Link) Watch() { l.watched.Store(true) }
-
-// tick counts ticks, not time, so that a pause of this process condemns no peer.
-func (l *Link) tick() {
-	cfg, probe := &l.dom.set.cfg, false
-	if l.heard || !l.watched.Load() || cfg.KeepAlive <= 0 {
-		l.heard, l.quiet = false, 0
-	} else {
-		l.quiet++
-		period := cfg.tick()
-		silence := time.Duration(l.quiet) * period
-		due := cfg.KeepAlive
-		if l.accepted && due+4*period <= cfg.PeerTimeout {
-			due += 2 * period // one probe serves both sides, so let the dialer go first
-		}
-		if silence >= cfg.PeerTimeout && silence >= due+period {
-			l.Fail(ErrSilent)
-		}
-		probe = silence >= due && silence-period < due
-	}
-	if (probe || l.ticking.Load()) && !l.failed.Load() {
-		l.ticking.Store(false)
-		l.handler.Tick(l, probe)
-	}
-}
-
 // Shape returns the link's sizes, within the device's limits.
-func (l *Link) Shape() Shape { return l.kit.shape }
+func (l *Link) Shape() Shape { return l.buffers.shape }
 
 // Shared reports whether the link's receives come from an SRQ.
 func (l *Link) Shared() bool { return l.member != nil }

@@ -21,7 +21,7 @@ const pollBatch = 32
 // cost of notifications, and is used only while nobody else waits.
 type poller struct {
 	dom    *Domain
-	bank   *bank
+	group  *cqGroup
 	cq     verbs.CQ
 	charge ringCharge
 	size   int
@@ -44,10 +44,10 @@ type poller struct {
 	lease    *time.Timer
 
 	skip    atomic.Int32 // waits to pass before the next spin
-	penalty int32        // the spinner's
+	penalty int32        // what skip is set to after a spin in vain; only the spinning goroutine uses it
 }
 
-func newPoller(d *Domain, b *bank, size int) (*poller, error) {
+func newPoller(d *Domain, b *cqGroup, size int) (*poller, error) {
 	charge, err := d.chargeRing(cqRing(size))
 	if err != nil {
 		return nil, err
@@ -58,7 +58,7 @@ func newPoller(d *Domain, b *bank, size int) (*poller, error) {
 		return nil, fmt.Errorf("create a completion queue on %s: %w", d.Attr.Name, err)
 	}
 	p := &poller{
-		dom: d, bank: b, cq: cq, charge: charge, size: size, room: size - b.capacity,
+		dom: d, group: b, cq: cq, charge: charge, size: size, room: size - b.capacity,
 		exit: make(chan struct{}), links: make(map[uint32]*Link),
 	}
 	p.lease = time.AfterFunc(time.Hour, p.renew)
@@ -86,7 +86,8 @@ func (p *poller) settle() {
 	if p.spinning.Load() {
 		return
 	}
-	if p.empty(); !p.leased.Load() || p.waiting.Load() > 0 {
+	p.empty()
+	if !p.leased.Load() || p.waiting.Load() > 0 {
 		p.arm()
 	}
 }
@@ -110,36 +111,37 @@ func (p *poller) arm() {
 	}
 }
 
-// attend counts someone in or out who waits for a completion without polling.
-func (p *poller) attend(delta int32) {
-	if p.waiting.Add(delta); delta > 0 {
-		p.arm()
-	}
+// addWaiter counts someone who waits for a completion without polling, until removeWaiter.
+func (p *poller) addWaiter() {
+	p.waiting.Inc()
+	p.arm()
 }
+
+func (p *poller) removeWaiter() { p.waiting.Dec() }
 
 // leave follows a user's turn at polling.
 func (p *poller) leave() {
 	if p.waiting.Load() > 0 {
 		p.arm()
 	} else {
-		p.lend()
+		p.extendLease()
 	}
 }
 
-// lend starts or extends the lease, for a goroutine that is likely to poll again soon.
-func (p *poller) lend() {
+// extendLease starts or extends the lease, for a goroutine that is likely to poll again soon.
+func (p *poller) extendLease() {
 	if !p.used.Load() {
 		p.used.Store(true)
 	}
 	if !p.leased.Load() && !p.leased.Swap(true) {
-		p.lease.Reset(p.dom.set.cfg.lease())
+		p.lease.Reset(p.dom.resources.cfg.lease())
 	}
 }
 
 // renew runs when the lease is up, and takes the CQ back unless the lease was used meanwhile.
 func (p *poller) renew() {
 	if p.used.Swap(false) && p.waiting.Load() == 0 {
-		p.lease.Reset(p.dom.set.cfg.lease())
+		p.lease.Reset(p.dom.resources.cfg.lease())
 		return
 	}
 	p.leased.Store(false)

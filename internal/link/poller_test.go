@@ -15,10 +15,10 @@ import (
 const burst = 3*pollBatch + 1
 
 // quietly runs a test with queues that hold a burst, once all goroutines are parked.
-func quietly(t *testing.T, test func(b *bed, near, far *peer)) {
+func quietly(t *testing.T, test func(b *fixture, near, far *peer)) {
 	cfg := testConfig(ShareNever)
 	cfg.Shape.RecvDepth, cfg.Shape.SendDepth = 2*burst, 4*burst // no send is signalled
-	bubble(t, soft.Personality{}, cfg, func(b *bed) {
+	bubble(t, soft.Personality{}, cfg, func(b *fixture) {
 		near, far := b.connect()
 		synctest.Wait()
 		test(b, near, far)
@@ -33,7 +33,7 @@ func (p *peer) requireCount(want int) {
 
 func TestCompletionBetweenPollAndArm(t *testing.T) {
 	for _, n := range []int{1, burst} {
-		quietly(t, func(b *bed, near, far *peer) {
+		quietly(t, func(b *fixture, near, far *peer) {
 			b.before(anyCall("CQ.Arm"), func() { far.send(make([]string, n)...) })
 			far.send("wakes the poller")
 			near.requireCount(1 + n)
@@ -44,7 +44,7 @@ func TestCompletionBetweenPollAndArm(t *testing.T) {
 // A waiter starts to spin at that same moment, and leaves before it has had the token.
 func TestCompletionBetweenPollAndArmWithSpinner(t *testing.T) {
 	for _, n := range []int{1, burst} {
-		quietly(t, func(b *bed, near, far *peer) {
+		quietly(t, func(b *fixture, near, far *peer) {
 			b.before(anyCall("CQ.Arm"), func() {
 				far.send(make([]string, n)...)
 				near.poller.spinning.Store(true)
@@ -59,7 +59,7 @@ func TestCompletionBetweenPollAndArmWithSpinner(t *testing.T) {
 }
 
 func TestBurstBehindOneEvent(t *testing.T) {
-	quietly(t, func(b *bed, near, far *peer) {
+	quietly(t, func(b *fixture, near, far *peer) {
 		poll := b.park(anyCall("CQ.Poll"))
 		far.send(make([]string, burst)...)
 		synctest.Wait()
@@ -70,7 +70,7 @@ func TestBurstBehindOneEvent(t *testing.T) {
 
 // A spinner leaves the CQ unarmed and does not come back.
 func TestLeaseEnds(t *testing.T) {
-	quietly(t, func(b *bed, near, far *peer) {
+	quietly(t, func(b *fixture, near, far *peer) {
 		near.poller.spinning.Store(true)
 		far.send("uses up the notification")
 		synctest.Wait()
@@ -87,7 +87,7 @@ func TestRally(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			cfg := testConfig(ShareNever)
 			cfg.Polling = polling
-			b := newBed(t, soft.NewMem(soft.Personality{}), "bed", cfg)
+			b := newFixture(t, soft.NewMem(soft.Personality{}), "bed", cfg)
 			near, far := b.connect()
 			near.dom.procs, far.dom.procs = 2, 2
 			for range 500 {
@@ -104,15 +104,15 @@ func TestFlushOfEverythingFitsTheCQs(t *testing.T) {
 	const links = 40
 	for name, sharing := range sharings {
 		t.Run(name, func(t *testing.T) {
-			b := newBed(t, soft.NewMem(soft.Personality{MaxCQE: 256}), "bed", testConfig(sharing))
+			b := newFixture(t, soft.NewMem(soft.Personality{MaxCQE: 256}), "bed", testConfig(sharing))
 			var peers []*peer
-			floods := map[*bank]verbs.QP{}
+			floods := map[*cqGroup]verbs.QP{}
 			pollers := map[*poller]bool{}
 			for range links {
 				p, far := b.stalled()
 				peers, pollers[p.poller] = append(peers, p), true
-				if floods[p.poller.bank] == nil {
-					floods[p.poller.bank] = far
+				if floods[p.poller.group] == nil {
+					floods[p.poller.group] = far
 				}
 			}
 			require.Less(t, len(pollers), links/4, "the links do not share CQs")
@@ -134,7 +134,7 @@ func TestFlushOfEverythingFitsTheCQs(t *testing.T) {
 				p.token.Unlock()
 			}
 			for _, p := range peers {
-				_, err := p.end()
+				_, err := p.finish()
 				require.NoError(t, err)
 			}
 			require.NoError(t, peers[0].dom.err.Load())
@@ -151,7 +151,7 @@ type hooked struct {
 func (q hooked) Drain() error { q.hook(); return nil }
 
 func TestOverrunRetiresTheDomain(t *testing.T) {
-	bubble(t, soft.Personality{}, testConfig(ShareNever), func(b *bed) {
+	bubble(t, soft.Personality{}, testConfig(ShareNever), func(b *fixture) {
 		near, far := b.connect()
 		synctest.Wait()
 		b.on(anyCall("CQ.Poll"), func(tr *trap) error { tr.release(); return verbstest.ErrInjected })

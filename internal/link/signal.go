@@ -19,7 +19,7 @@ type Signal struct {
 	state atomic.Uint32
 	// Set by the waiter before it parks.
 	wake     chan struct{}
-	attended *poller
+	waitedOn *poller
 }
 
 // Reset forgets earlier notifications.
@@ -39,8 +39,8 @@ func (s *Signal) Notify() {
 // unpark counts the waiter out. If it was the only one, it is the likeliest to poll next, so the
 // CQ need not be armed again on its way there.
 func (s *Signal) unpark() {
-	if p := s.attended; p != nil && p.waiting.Dec() == 0 {
-		p.lend()
+	if p := s.waitedOn; p != nil && p.waiting.Dec() == 0 {
+		p.extendLease()
 	}
 }
 
@@ -49,13 +49,15 @@ func (s *Signal) unpark() {
 func (s *Signal) Wait(l *Link, cancel <-chan struct{}) bool {
 	var p *poller
 	if l != nil {
-		if p = l.poller; p.spin(s) || p.glance(s) {
+		p = l.poller
+		if p.spin(s) || p.pollOnce(s) {
 			p.leave()
 			return true
 		}
-		p.attend(1)
+		p.addWaiter()
 	}
-	if s.attended = p; s.wake == nil {
+	s.waitedOn = p
+	if s.wake == nil {
 		s.wake = make(chan struct{}, 1)
 	}
 	if !s.state.CompareAndSwap(signalClear, signalParked) {
@@ -101,7 +103,7 @@ func (l *Link) Attend() {
 // Poll handles what has completed, for a sender that will be back soon: it spares each of its
 // sends a notification. The caller holds no lock of the handlers.
 func (l *Link) Poll() {
-	l.poller.glance(nil)
+	l.poller.pollOnce(nil)
 	l.poller.leave()
 }
 
@@ -109,8 +111,8 @@ func (l *Link) Poll() {
 // [Signal]. A nil link just waits.
 func (l *Link) Await(wait func()) {
 	if l != nil {
-		l.poller.attend(1)
-		defer l.poller.attend(-1)
+		l.poller.addWaiter()
+		defer l.poller.removeWaiter()
 	}
 	wait()
 }

@@ -42,9 +42,9 @@ var started = time.Now()
 // now reads the monotonic clock alone, at half the cost of time.Now.
 func now() time.Duration { return time.Since(started) }
 
-// glance polls once, unless someone else is seeing to the CQ, and reports whether s is set. s may
-// be nil. The caller must then leave or attend.
-func (p *poller) glance(s *Signal) bool {
+// pollOnce polls once, unless someone else is seeing to the CQ, and reports whether s is set. s may
+// be nil. The caller must then call leave or addWaiter.
+func (p *poller) pollOnce(s *Signal) bool {
 	if !p.armed.Load() && !p.spinning.Load() && p.token.TryLock() {
 		p.pollLocked(s)
 		p.token.Unlock()
@@ -52,9 +52,9 @@ func (p *poller) glance(s *Signal) bool {
 	return s != nil && s.set()
 }
 
-// spin polls until s is set, for a short time. The caller must then leave or attend.
+// spin polls until s is set, for a short time. The caller must then call leave or addWaiter.
 func (p *poller) spin(s *Signal) bool {
-	mode := p.dom.set.cfg.Polling
+	mode := p.dom.resources.cfg.Polling
 	if mode == PollEvents || mode == PollAdaptive && !p.worthSpinning() || p.spinning.Load() || p.spinning.Swap(true) {
 		return false
 	}
@@ -63,7 +63,8 @@ func (p *poller) spin(s *Signal) bool {
 	} else if paid, crowded := p.spinBriefly(s); paid {
 		p.penalty /= 2
 	} else {
-		if p.penalty = min(2*p.penalty+1, maxPenalty); crowded {
+		p.penalty = min(2*p.penalty+1, maxPenalty)
+		if crowded {
 			p.penalty = maxPenalty
 		}
 		p.skip.Store(p.penalty)
@@ -95,7 +96,8 @@ func (p *poller) spinBriefly(s *Signal) (paid, crowded bool) {
 		if set || woken.Load() > 0 {
 			return set, false
 		}
-		if yieldCore(); now()-end > crowdedLap {
+		yieldCore()
+		if now()-end > crowdedLap {
 			return false, true
 		}
 	}
@@ -127,7 +129,8 @@ func (p *poller) lap(s *Signal) (end time.Duration, set bool) {
 		if s.set() {
 			return 0, true
 		}
-		if end = now(); began == 0 {
+		end = now()
+		if began == 0 {
 			began = end
 		} else if end-began >= lapTime {
 			return end, false

@@ -99,8 +99,9 @@ func (s *Slab) Close() error {
 	if s.budget != nil {
 		s.budget.Release(s.charge)
 	}
-	if !s.mapped {
-		return nil
+	if s.mapped {
+		// An error would invite a second Close, of a region that is gone. At worst the pages leak.
+		_ = Unmap(buf)
 	}
-	return Unmap(buf)
+	return nil
 }

@@ -1,6 +1,7 @@
 package resume
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,6 +9,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/goxprt/xprt/verbs"
 	"github.com/goxprt/xprt/verbs/ibv"
@@ -26,17 +28,17 @@ type address struct {
 	providers  []verbs.Provider // in order of preference
 	host, port string           // the host is the whole name on mem://
 	afterRDMA  bool             // this address or a better one offers RDMA
-	known      []target         // what a dialer last resolved it to
+	known      []path           // what a dialer last resolved it to
 }
 
-// A target is one place to connect to or listen at.
-type target struct {
+// A path is a provider and an address on it, to connect to or listen at.
+type path struct {
 	provider verbs.Provider
 	addr     string
 	fallback bool // TCP, where RDMA is preferred
 }
 
-func (t target) String() string { return t.provider.Name() + "://" + t.addr }
+func (p path) String() string { return p.provider.Name() + "://" + p.addr }
 
 // parseAddresses parses the addresses of one listener, best first. A provider from the Config stands
 // in for the built-in one of its name.
@@ -79,7 +81,8 @@ func parseAddress(text string, custom verbs.Provider) (address, error) {
 		a.providers = append(a.providers, p)
 	}
 	if a.scheme == schemeMem {
-		if a.host = rest; rest == "" {
+		a.host = rest
+		if rest == "" {
 			return bad("missing name")
 		}
 		return a, nil
@@ -109,6 +112,40 @@ func providerNamed(name string, custom verbs.Provider) verbs.Provider {
 	return nil
 }
 
+// needsLookup reports whether a dialer must ask what a stands for now.
+func (a address) needsLookup() bool {
+	ip, err := netip.ParseAddr(a.host)
+	return a.known == nil || a.scheme != schemeMem && (err != nil || ip.IsUnspecified())
+}
+
+// resolve updates what addrs are known to stand for, each within limit unless that is 0. A silent
+// resolver, likely in an outage, must not use up the round when there is something else to try:
+// another address, or what this one resolved to before.
+func resolve(ctx context.Context, addrs []address, cfg *Config, limit time.Duration) (errs []error) {
+	for i, a := range addrs {
+		share := cfg.HandshakeTimeout
+		if len(addrs) > 1 || a.known != nil {
+			share /= time.Duration(2 * len(addrs))
+		}
+		lookup, cancel := context.WithTimeout(ctx, min(share, cmp.Or(limit, share)))
+		paths, err := a.paths(lookup, cfg.Source)
+		cancel()
+		if err != nil {
+			errs = append(errs, err)
+		} else {
+			addrs[i].known = paths
+		}
+	}
+	return errs
+}
+
+func knownPaths(addrs []address) (paths []path) {
+	for _, a := range addrs {
+		paths = append(paths, a.known...)
+	}
+	return paths
+}
+
 // lookup resolves the host and the port. An empty host has no addresses.
 func (a address) lookup(ctx context.Context) ([]netip.Addr, uint16, error) {
 	port, err := net.DefaultResolver.LookupPort(ctx, "tcp", a.port)
@@ -125,10 +162,10 @@ func (a address) lookup(ctx context.Context) ([]netip.Addr, uint16, error) {
 	return ips, uint16(port), err
 }
 
-// targets resolves a for a dial from source, which may be unset.
-func (a address) targets(ctx context.Context, source netip.Addr) ([]target, error) {
+// paths resolves a for a dial from source, which may be unset.
+func (a address) paths(ctx context.Context, source netip.Addr) ([]path, error) {
 	if a.scheme == schemeMem {
-		return []target{{provider: a.providers[0], addr: a.host}}, nil
+		return []path{{provider: a.providers[0], addr: a.host}}, nil
 	}
 	ips, port, err := a.lookup(ctx)
 	if err != nil {
@@ -137,7 +174,7 @@ func (a address) targets(ctx context.Context, source netip.Addr) ([]target, erro
 	if port == 0 {
 		return nil, &net.AddrError{Addr: net.JoinHostPort(a.host, a.port), Err: "cannot dial port 0; use the listener's URL"}
 	}
-	var ts []target
+	var paths []path
 	for _, p := range a.providers {
 		fallback := a.afterRDMA && p.Name() == schemeTCP
 		hosts := ips
@@ -146,14 +183,14 @@ func (a address) targets(ctx context.Context, source netip.Addr) ([]target, erro
 		}
 		for _, ip := range hosts {
 			if !source.IsValid() || source.Is4() == ip.Is4() {
-				ts = append(ts, target{provider: p, addr: netip.AddrPortFrom(ip, port).String(), fallback: fallback})
+				paths = append(paths, path{provider: p, addr: netip.AddrPortFrom(ip, port).String(), fallback: fallback})
 			}
 		}
 	}
-	if len(ts) == 0 {
+	if len(paths) == 0 {
 		return nil, fmt.Errorf("invalid Config.Source %v: %q has no address of that family", source, a.host)
 	}
-	return ts, nil
+	return paths, nil
 }
 
 // thisHost returns what an empty or unspecified host means to a dialer. RDMA devices do not serve

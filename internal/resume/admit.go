@@ -5,9 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"maps"
 	"net"
-	"slices"
 	"time"
 
 	"github.com/goxprt/xprt/codec"
@@ -20,11 +18,20 @@ var errHandshakeTimeout = errors.New("the dialer did not finish its handshake in
 // A handshake is an accepted link's place among the pending ones, from the request until its
 // commit succeeds or its drain ends.
 type handshake struct {
-	srv *Server
-	// Guarded by srv.mu.
-	link  *link.Link
-	timer *time.Timer
+	srv       *Server
+	candidate *candidate
+	phase     handshakePhase // guarded by the poller's token
+	timer     *time.Timer    // guarded by srv.mu
 }
+
+// A handshakePhase says what a listener expects from the dialer.
+type handshakePhase uint8
+
+const (
+	expectProbeOrCommit handshakePhase = iota
+	expectCommit
+	expectHangUp // the commit has been answered, and not with "accepted"
+)
 
 func (h *handshake) finish() {
 	h.srv.mu.Lock()
@@ -38,22 +45,19 @@ func (h *handshake) finish() {
 
 // request judges a connection request. What may take time goes to a goroutine, so that one
 // handshake holds up no other.
-func (srv *Server) request(t target, ep verbs.Endpoint, params verbs.ConnParams) {
+func (srv *Server) request(p path, ep verbs.Endpoint, params verbs.ConnParams) {
 	peer, verdict, err := readPeer(params, srv.svc)
 	if err != nil {
 		srv.reject(ep, verdict, err)
 		return
 	}
-	h := &handshake{srv: srv}
-	if err := srv.enter(h); err != nil {
+	c := &candidate{path: p, peer: peer}
+	c.pending = &handshake{srv: srv, candidate: c}
+	if err := srv.enter(c.pending); err != nil {
 		srv.reject(ep, codec.Busy, err)
 		return
 	}
-	g := &leg{target: t, peer: peer, pending: h}
-	if t.fallback {
-		g.fallback = "the dialer chose TCP"
-	}
-	srv.busy.Go(func() { srv.accept(g, ep) })
+	srv.busy.Go(func() { srv.accept(c, ep) })
 }
 
 func (srv *Server) enter(h *handshake) error {
@@ -62,44 +66,52 @@ func (srv *Server) enter(h *handshake) error {
 	if len(srv.handshakes) >= srv.cfg.MaxHandshakes {
 		return fmt.Errorf("%d handshakes are pending; try again, or raise Config.MaxHandshakes", len(srv.handshakes))
 	}
+	if !h.candidate.peer.Hello.Resume { // refusing now spares a queue pair; the commit is checked again
+		if err := srv.roomLocked(); err != nil {
+			return err
+		}
+	}
 	srv.handshakes[h] = struct{}{}
 	return nil
 }
 
-func (srv *Server) fullLocked() error {
-	if n := max(len(srv.sessions), int(srv.kept.Load())); n >= srv.cfg.MaxConns {
+// roomLocked checks the limits on new sessions. A dialer that resumes adds none, and frees what was
+// held for it.
+func (srv *Server) roomLocked() error {
+	if n := max(len(srv.sessions), int(srv.unaccepted.Load())); n >= srv.cfg.MaxConns {
 		return fmt.Errorf("%d connections are open; try later, or raise Config.MaxConns", n)
+	}
+	if held := srv.held.Load(); held > srv.cfg.MaxAbsentBytes {
+		return fmt.Errorf("%d bytes are held for absent peers; try later, or raise Config.MaxAbsentBytes", held)
 	}
 	return nil
 }
 
-// Keep counts an accepted session into or out of those that wait for the user. They may end while
-// they wait, and their number is limited all the same.
-func (s *Session) Keep(waiting bool) {
+// AwaitAccept counts a listener's session into or out of those that wait for the user. They may end
+// while they wait, and their number is limited all the same. It takes no lock.
+func (s *Session) AwaitAccept(waiting bool) {
 	if waiting {
-		s.server.kept.Inc()
+		s.server.unaccepted.Inc()
 	} else {
-		s.server.kept.Dec()
+		s.server.unaccepted.Dec()
 	}
 }
 
-// roomForNew checks the limits that do not apply to a resuming dialer, whose return adds no
-// session and frees what was held for it.
-func (srv *Server) roomForNew() error {
-	srv.mu.Lock()
-	err, absent := srv.fullLocked(), srv.absentLocked()
-	srv.mu.Unlock()
-	var held int64
-	for _, s := range absent {
-		held += s.proto.Held()
+// SetHeld states how many bytes the protocol keeps for a peer that has no link, for the listener's
+// limit on those. The protocol sets 0 when it has a link again or ends. It takes no lock.
+func (s *Session) SetHeld(bytes int64) {
+	if s.server != nil {
+		s.server.held.Add(bytes - s.held.Swap(bytes))
 	}
-	if err == nil && held > srv.cfg.MaxAbsentBytes {
-		err = fmt.Errorf("%d bytes are held for absent peers; try later, or raise Config.MaxAbsentBytes", held)
-	}
-	return err
 }
 
-func (srv *Server) absentLocked() []*Session { return slices.Collect(maps.Keys(srv.absent)) }
+func (srv *Server) noteState(before, after sessionState) {
+	if after == absent {
+		srv.absent.Inc()
+	} else if before == absent {
+		srv.absent.Dec()
+	}
+}
 
 func (srv *Server) reject(ep verbs.Endpoint, verdict codec.Verdict, why error) {
 	srv.mu.Lock()
@@ -112,90 +124,85 @@ func (srv *Server) reject(ep verbs.Endpoint, verdict codec.Verdict, why error) {
 	srv.log(slog.LevelWarn, "xprt: refused", slog.Any("remote", remote), slog.String("cause", why.Error()))
 }
 
-func (srv *Server) accept(g *leg, ep verbs.Endpoint) {
-	role, attr := link.Resumed, ep.Device().Attr()
-	err := srv.cfg.fits(attr)
-	if err == nil && !g.peer.Hello.Resume {
-		role, err = link.Accepted, srv.roomForNew()
+func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
+	role := link.Accepted
+	if c.peer.Hello.Resume {
+		role = link.Resumed
 	}
+	attr := ep.Device().Attr()
+	err := srv.cfg.fits(attr)
 	if err == nil {
-		g.link, err = srv.set.Open(srv.ctx, ep, role, g)
+		c.link, err = srv.resources.Open(srv.ctx, ep, role, c)
 	}
 	if err != nil {
-		g.pending.finish()
+		c.pending.finish()
 		srv.reject(ep, codec.Busy, err)
 		return
 	}
 	srv.mu.Lock()
-	g.pending.link = g.link
-	g.pending.timer = time.AfterFunc(srv.cfg.HandshakeTimeout, func() { g.link.Fail(errHandshakeTimeout) })
+	c.pending.timer = time.AfterFunc(srv.cfg.HandshakeTimeout, func() { c.link.Fail(errHandshakeTimeout) })
 	srv.mu.Unlock()
 
-	p := g.params(srv.cfg, srv.svc, codec.Hello{Instance: srv.instance})
-	p.InitiatorDepth = uint8(min(int(srv.svc.ReadDepth), int(g.peer.Params.InitiatorDepth), attr.MaxReadDepth))
-	g.peer.Params.InitiatorDepth = p.InitiatorDepth
-	if g.peer.Foreign {
-		var c codec.Commit
-		_, _ = rand.Read(c.ID[:]) // never fails
-		if verdict, why := srv.commit(g, c); verdict != codec.Accepted {
-			g.link.Fail(errors.New(string(why)))
+	params := c.params(srv.cfg, srv.svc, codec.Hello{Instance: srv.instance})
+	params.InitiatorDepth = uint8(min(int(srv.svc.ReadDepth), int(c.peer.Params.InitiatorDepth), attr.MaxReadDepth))
+	c.peer.Params.InitiatorDepth = params.InitiatorDepth
+	if c.peer.Foreign { // it will send no commit, so make one up
+		var commit codec.Commit
+		_, _ = rand.Read(commit.ID[:]) // never fails
+		if verdict, why := srv.commit(c, commit); verdict != codec.Accepted {
+			c.link.Fail(errors.New(string(why)))
 		}
-	} else {
-		first := func(msg []byte) { srv.firstMessage(g, msg) }
-		g.first.Store(&first)
 	}
-	_ = g.link.Accept(p) // a failure takes the link down, like any later one
-	g.link.Attend()
+	_ = c.link.Accept(params) // a failure takes the link down, like any later one
+	c.link.Attend()
 }
 
-// firstMessage runs in the handler. After a refusal the link stays up until the dialer has read
-// it and hangs up, or the handshake's time is over.
-func (srv *Server) firstMessage(g *leg, msg []byte) {
-	c, err := codec.ParseCommit(msg)
-	if err != nil {
-		g.link.Fail(err)
-	}
-	if g.link.Err() != nil { // a dead link must not displace a live one
-		return
-	}
-	if verdict, body := srv.commit(g, c); verdict != codec.Accepted {
-		g.send(codec.Confirm{Verdict: verdict, Body: body}.Append(nil))
+// receive takes a message that a listener gets during the handshake. After a refusal the link stays
+// up until the dialer has read it and hangs up, or the handshake's time is over.
+func (h *handshake) receive(msg []byte) {
+	c := h.candidate
+	commit, err := codec.ParseCommit(msg)
+	switch {
+	case c.link.Err() != nil: // a dead link must not displace a live one
+	case h.phase == expectHangUp:
+		c.link.Fail(errOutOfTurn)
+	case h.phase == expectProbeOrCommit && codec.IsProbe(msg):
+		h.phase = expectCommit
+		c.sendProbe()
+	case err != nil:
+		c.link.Fail(err)
+	default:
+		h.phase = expectHangUp
+		if verdict, body := h.srv.commit(c, commit); verdict != codec.Accepted {
+			c.answerCommit(verdict, body)
+		}
 	}
 }
 
-// commit attaches g to the session that c names, and confirms that. Otherwise it returns the answer.
-func (srv *Server) commit(g *leg, c codec.Commit) (codec.Verdict, []byte) {
+// commit hands c to the session that commit names, which answers. If there is none, it returns the answer.
+func (srv *Server) commit(c *candidate, commit codec.Commit) (codec.Verdict, []byte) {
 	for {
-		s, verdict, body := srv.find(c)
+		s, verdict, body := srv.find(commit)
 		if s == nil {
 			return verdict, body
 		}
-		if s.ended { // in between; its tombstone answers
+		if s.machine.state != ended { // else it ended in between, and its tombstone answers
+			s.admitLocked(c, commit)
 			s.mu.Unlock()
-			continue
+			return codec.Accepted, nil
 		}
-		defer s.mu.Unlock()
-		if s.proto == nil {
-			s.proto = srv.start(s)
-		} else if c.Generation <= s.generation {
-			return codec.Stale, []byte("a later commit has been seen")
-		}
-		s.generation = c.Generation
-		// Cut the old link off first, so that the state sent cannot go stale.
-		s.displaceLocked(g)
-		g.join(s)
-		g.pending.finish()
-		srv.mu.Lock()
-		delete(srv.absent, s)
-		srv.mu.Unlock()
-		if !g.peer.Foreign {
-			g.send(codec.Confirm{Verdict: codec.Accepted, Body: s.proto.AppendState(nil)}.Append(nil))
-		}
-		if s.attachLocked(g, c.State) == nil && g.down.Load() {
-			go s.lose(g) // a slow drain has reported Down already
-		}
-		return codec.Accepted, nil
+		s.mu.Unlock()
 	}
+}
+
+func (s *Session) admitLocked(c *candidate, commit codec.Commit) {
+	if s.proto == nil {
+		s.proto = s.server.start(s)
+	}
+	c.id, c.peer.State = s.machine.newAttempt(), commit.State
+	c.session.Store(s)
+	s.candidates = append(s.candidates, c)
+	s.stepLocked(event{kind: evCommitted, attempt: c.id, path: c.path, peer: c.peer.traits(), generation: commit.Generation})
 }
 
 // find returns the session for a commit, locked, making it if it is new; or else the answer.
@@ -211,7 +218,7 @@ func (srv *Server) find(c codec.Commit) (*Session, codec.Verdict, []byte) {
 	if t, ok := srv.remembered.find(c.ID); ok {
 		return nil, t.verdict, t.state
 	}
-	err := srv.fullLocked()
+	err := srv.roomLocked()
 	switch {
 	case srv.closed:
 		err = net.ErrClosed
@@ -222,48 +229,27 @@ func (srv *Server) find(c codec.Commit) (*Session, codec.Verdict, []byte) {
 		srv.refused++
 		return nil, codec.Busy, []byte(err.Error())
 	}
-	srv.set.Hold()
-	s = newSession(srv.cfg, srv.set)
+	srv.resources.Hold()
+	s = newSession(srv.cfg, srv.resources)
 	s.id, s.server = c.ID, srv
 	s.mu.Lock() // out of order, but nobody else can have it yet
 	srv.sessions[s.id] = s
 	return s, codec.Accepted, nil
 }
 
-// awaitLocked starts the resume window of a session that has lost its link.
-func (srv *Server) awaitLocked(s *Session, cause error) {
-	srv.mu.Lock()
-	closed := srv.closed
-	srv.absent[s] = struct{}{}
-	srv.mu.Unlock()
-	if closed {
-		s.endLocked(errListenerClosed)
-		return
-	}
-	generation := s.generation
-	s.absence = time.AfterFunc(srv.cfg.ResumeWindow, func() {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		if s.generation == generation {
-			s.endLocked(s.expired(cause))
-		}
-	})
-}
-
-// forget runs under the session's lock when it ends, and leaves what a late dialer must be told.
-func (srv *Server) forget(s *Session) {
+// forget runs under the session's lock when it ends with err, and leaves what a late dialer must be told.
+func (srv *Server) forget(s *Session, err error) {
 	t := tombstone{verdict: codec.Unknown}
 	switch {
-	case s.settled.Load():
+	case s.finished.Load():
 		t.verdict, t.state = codec.Finished, s.proto.AppendState(nil)
-	case errors.Is(s.err, ErrExpired):
+	case errors.Is(err, ErrExpired):
 		t.verdict = codec.Expired
 	}
 	srv.mu.Lock()
 	defer srv.mu.Unlock()
 	delete(srv.sessions, s.id)
-	delete(srv.absent, s)
-	if !srv.closed && s.generation > 0 {
+	if !srv.closed && s.machine.generation > 0 {
 		srv.remembered.add(s.id, t, srv.cfg.ResumeWindow)
 	}
 }

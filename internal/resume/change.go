@@ -21,7 +21,9 @@ const (
 )
 
 // A Change reports a change of state. Package transport documents the fields.
-type Change struct {
+type Change changeFields
+
+type changeFields = struct {
 	Kind          ChangeKind
 	ID            uint64
 	Provider      string
@@ -47,7 +49,8 @@ func (r *reporter) add(report func()) {
 	if len(r.waiting) == maxReports {
 		r.waiting = r.waiting[1:]
 	}
-	if r.waiting = append(r.waiting, report); !r.running {
+	r.waiting = append(r.waiting, report)
+	if !r.running {
 		r.running = true
 		go r.run()
 	}
@@ -80,7 +83,7 @@ func (s *Session) announceLocked(kind ChangeKind, cause error) {
 		return
 	}
 	c := Change{
-		Kind: kind, ID: s.serial, Provider: s.stats.Provider, Fallback: s.stats.Fallback,
+		Kind: kind, ID: s.serial, Provider: s.machine.stats.Provider, Fallback: s.machine.stats.Fallback,
 		Local: s.local, Remote: s.remote, Cause: cause,
 	}
 	s.reporter.add(func() {

@@ -8,13 +8,13 @@ import (
 	"slices"
 	"time"
 
-	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/verbs"
 )
 
-// Config has the fields of transport.Config, which documents them and converts to it.
-type Config struct {
+// Options has the fields of transport.Config, which documents them and converts to it. C is that
+// package's Change.
+type Options[C ~changeFields] struct {
 	Provider   verbs.Provider
 	Alternates []string
 	Source     netip.Addr
@@ -43,8 +43,12 @@ type Config struct {
 	MaxAbsentBytes int64
 
 	Logger   *slog.Logger
-	OnChange func(Change)
+	OnChange func(C)
 }
+
+// A Config is Options that have been checked, with the defaults filled in. Queue depths and the
+// buffer size stay zero if unset: their defaults are the service's.
+type Config Options[Change]
 
 // Limits that both a Config and a peer are held to.
 const (
@@ -57,60 +61,80 @@ const (
 	maxMessage    = 1 << 30
 )
 
-// Resolved checks c, which may be nil, and returns a copy with the defaults filled in. Queue depths
-// and the buffer size stay zero if unset: their defaults are the service's.
-func (c *Config) Resolved() (*Config, error) {
-	var r Config
-	if c != nil {
-		r = *c
+// Resolve checks o, which may be nil, and fills in the defaults.
+func Resolve[C ~changeFields](o *Options[C]) (*Config, error) {
+	if o == nil {
+		o = new(Options[C])
 	}
+	if err := o.check(); err != nil {
+		return nil, err
+	}
+	c := &Config{
+		Provider:   o.Provider,
+		Alternates: slices.Clone(o.Alternates),
+		Source:     o.Source.Unmap(),
+		Device:     o.Device,
+		TOS:        o.TOS,
+		AckTimeout: o.AckTimeout,
+		Retries:    cmp.Or(o.Retries, 7),
+		RNRRetries: cmp.Or(o.RNRRetries, 6),
+
+		SendDepth:  o.SendDepth,
+		RecvDepth:  o.RecvDepth,
+		BufferSize: o.BufferSize,
+		Window:     cmp.Or(o.Window, 1<<20),
+		MaxMessage: cmp.Or(o.MaxMessage, 64<<20),
+		Polling:    o.Polling,
+		Sharing:    o.Sharing,
+
+		KeepAlive:        o.KeepAlive,
+		PeerTimeout:      cmp.Or(o.PeerTimeout, 3*max(o.KeepAlive, time.Millisecond)),
+		ResumeWindow:     cmp.Or(o.ResumeWindow, 30*time.Second),
+		HandshakeTimeout: cmp.Or(o.HandshakeTimeout, 10*time.Second),
+		DrainTimeout:     cmp.Or(o.DrainTimeout, 10*time.Second),
+
+		MaxConns:       cmp.Or(o.MaxConns, 65536),
+		MaxHandshakes:  cmp.Or(o.MaxHandshakes, 4096),
+		MaxAbsentBytes: cmp.Or(o.MaxAbsentBytes, 1<<30),
+
+		Logger: o.Logger,
+	}
+	if tell := o.OnChange; tell != nil {
+		c.OnChange = func(change Change) { tell(C(change)) }
+	}
+	if c.KeepAlive == 0 {
+		c.PeerTimeout = cmp.Or(o.PeerTimeout, 20*time.Second)
+		c.KeepAlive = min(10*time.Second, max(time.Millisecond, c.PeerTimeout/2))
+	}
+	if c.PeerTimeout <= c.KeepAlive {
+		return nil, fmt.Errorf("invalid Config.PeerTimeout %v: make it longer than KeepAlive, %v", c.PeerTimeout, c.KeepAlive)
+	}
+	return c, nil
+}
+
+func (o *Options[C]) check() error {
 	const forever = time.Duration(1<<63 - 1)
-	for _, err := range []error{
-		within("TOS", r.TOS, 0, 255),
-		within("AckTimeout", r.AckTimeout, time.Microsecond, time.Hour),
-		within("Retries", r.Retries, -1, 7),
-		within("RNRRetries", r.RNRRetries, -1, 7),
-		within("SendDepth", r.SendDepth, 4, MaxDepth),
-		within("RecvDepth", r.RecvDepth, 4, MaxDepth),
-		within("BufferSize", r.BufferSize, MinBufferSize, maxBufferSize),
-		within("Window", r.Window, MinWindow, maxWindow),
-		within("MaxMessage", r.MaxMessage, 1, maxMessage),
-		within("Polling", r.Polling, 0, link.PollEvents),
-		within("Sharing", r.Sharing, 0, link.ShareNever),
-		within("KeepAlive", max(r.KeepAlive, 0), time.Millisecond, forever/4),
-		within("PeerTimeout", r.PeerTimeout, time.Millisecond, forever),
-		within("ResumeWindow", r.ResumeWindow, time.Millisecond, forever),
-		within("HandshakeTimeout", r.HandshakeTimeout, time.Millisecond, forever),
-		within("DrainTimeout", r.DrainTimeout, time.Millisecond, forever),
-		within("MaxConns", r.MaxConns, 1, 1<<30),
-		within("MaxHandshakes", r.MaxHandshakes, 1, 1<<30),
-		within("MaxAbsentBytes", r.MaxAbsentBytes, 1, 1<<62),
-	} {
-		if err != nil {
-			return nil, err
-		}
-	}
-	r.Alternates = slices.Clone(r.Alternates)
-	r.Source = r.Source.Unmap()
-	r.Retries = cmp.Or(r.Retries, 7)
-	r.RNRRetries = cmp.Or(r.RNRRetries, 6)
-	r.Window = cmp.Or(r.Window, 1<<20)
-	r.MaxMessage = cmp.Or(r.MaxMessage, 64<<20)
-	if r.KeepAlive == 0 {
-		r.PeerTimeout = cmp.Or(r.PeerTimeout, 20*time.Second)
-		r.KeepAlive = min(10*time.Second, max(time.Millisecond, r.PeerTimeout/2))
-	}
-	r.PeerTimeout = cmp.Or(r.PeerTimeout, 3*max(r.KeepAlive, time.Millisecond))
-	r.ResumeWindow = cmp.Or(r.ResumeWindow, 30*time.Second)
-	r.HandshakeTimeout = cmp.Or(r.HandshakeTimeout, 10*time.Second)
-	r.DrainTimeout = cmp.Or(r.DrainTimeout, 10*time.Second)
-	r.MaxConns = cmp.Or(r.MaxConns, 65536)
-	r.MaxHandshakes = cmp.Or(r.MaxHandshakes, 4096)
-	r.MaxAbsentBytes = cmp.Or(r.MaxAbsentBytes, 1<<30)
-	if r.PeerTimeout <= r.KeepAlive {
-		return nil, fmt.Errorf("invalid Config.PeerTimeout %v: make it longer than KeepAlive, %v", r.PeerTimeout, r.KeepAlive)
-	}
-	return &r, nil
+	return cmp.Or(
+		within("TOS", o.TOS, 0, 255),
+		within("AckTimeout", o.AckTimeout, time.Microsecond, time.Hour),
+		within("Retries", o.Retries, -1, 7),
+		within("RNRRetries", o.RNRRetries, -1, 7),
+		within("SendDepth", o.SendDepth, 4, MaxDepth),
+		within("RecvDepth", o.RecvDepth, 4, MaxDepth),
+		within("BufferSize", o.BufferSize, MinBufferSize, maxBufferSize),
+		within("Window", o.Window, MinWindow, maxWindow),
+		within("MaxMessage", o.MaxMessage, 1, maxMessage),
+		within("Polling", o.Polling, 0, link.PollEvents),
+		within("Sharing", o.Sharing, 0, link.ShareNever),
+		within("KeepAlive", max(o.KeepAlive, 0), time.Millisecond, forever/4),
+		within("PeerTimeout", o.PeerTimeout, time.Millisecond, forever),
+		within("ResumeWindow", o.ResumeWindow, time.Millisecond, forever),
+		within("HandshakeTimeout", o.HandshakeTimeout, time.Millisecond, forever),
+		within("DrainTimeout", o.DrainTimeout, time.Millisecond, forever),
+		within("MaxConns", o.MaxConns, 1, 1<<30),
+		within("MaxHandshakes", o.MaxHandshakes, 1, 1<<30),
+		within("MaxAbsentBytes", o.MaxAbsentBytes, 1, 1<<62),
+	)
 }
 
 func within[T cmp.Ordered](field string, v, lo, hi T) error {
@@ -137,23 +161,9 @@ func (c *Config) fits(attr verbs.DeviceAttr) error {
 	return nil
 }
 
-func (c *Config) path() verbs.PathOptions {
+func (c *Config) pathOptions() verbs.PathOptions {
 	return verbs.PathOptions{Source: c.Source, Device: c.Device, TOS: uint8(c.TOS), AckTimeout: c.AckTimeout}
 }
-
-// A Service describes the protocol that sessions run.
-type Service struct {
-	ID          codec.Service
-	Shape, Lean link.Shape
-
-	// Preamble, if not nil, returns the 8 bytes of private data that precede the hello. Such a
-	// service also talks to foreign peers, which send no hello and cannot resume.
-	Preamble func(link.Shape) [preambleSize]byte
-	// ReadDepth is how many RDMA Reads the listener may have in progress on a link.
-	ReadDepth uint8
-}
-
-const preambleSize = 8
 
 // Links returns the configuration of the service's links.
 func (c *Config) Links(svc Service) link.Config {

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
+	"syscall"
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/verbs"
@@ -22,6 +24,9 @@ var (
 	errDisplaced      = errors.New("another link took over")
 	errOver           = errors.New("the connection has ended")
 	errFinished       = errors.New("the listener has finished with the connection")
+	errUnconfirmed    = errors.New("the link failed during the handshake")
+	errNoAnswer       = errors.New("no answer came")
+	errOutOfTurn      = fmt.Errorf("%w: the peer spoke out of turn", codec.ErrMalformed)
 	errListenerClosed = fmt.Errorf("%w: the link failed, and the listener is closed", ErrLost)
 )
 
@@ -81,4 +86,50 @@ func rejectError(err error) error {
 // final reports whether a redial that met err can never succeed.
 func final(err error) bool {
 	return errors.Is(err, ErrLost) || errors.Is(err, ErrExpired) || errors.Is(err, verbs.ErrVersion)
+}
+
+// sourcePortTaken reports whether another source port might work. On iWARP the connection manager
+// picks one without asking TCP, which may have it.
+func sourcePortTaken(err error) bool {
+	return (errors.Is(err, syscall.EADDRNOTAVAIL) || errors.Is(err, syscall.EADDRINUSE)) && !errors.Is(err, verbs.ErrNoDevice)
+}
+
+// probeError explains a probe that came to nothing. The cause is there to be read, not matched.
+func probeError(cause error) error {
+	return fmt.Errorf("the path connects, but a full-size message does not cross it (%s); check that both ends and all between have one MTU",
+		cause.Error())
+}
+
+// A failure is why one path of a round came to nothing.
+type failure struct {
+	path path
+	err  error
+}
+
+func (f failure) lacksRDMA() bool {
+	return errors.Is(f.err, verbs.ErrUnsupported) || errors.Is(f.err, verbs.ErrNoDevice)
+}
+
+// summarize makes one error of a round's look-ups and failures. That RDMA is absent is left out when
+// something else was tried, since it is not why the round failed.
+func summarize(errs []error, failures []failure) error {
+	if tried := slices.DeleteFunc(slices.Clone(failures), failure.lacksRDMA); len(tried) > 0 {
+		failures = tried
+	} else if len(failures) > 0 {
+		failures = failures[:1]
+	}
+	if len(errs) == 0 && len(failures) == 1 {
+		return failures[0].err
+	}
+	for _, f := range failures {
+		errs = append(errs, fmt.Errorf("%v: %w", f.path, f.err))
+	}
+	if len(errs) == 0 {
+		return verbs.ErrNoDevice
+	}
+	err := errs[0]
+	for _, more := range errs[1:] {
+		err = fmt.Errorf("%w; %w", err, more)
+	}
+	return err
 }

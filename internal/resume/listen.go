@@ -4,8 +4,10 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"maps"
 	"math/rand/v2"
 	"net"
+	"slices"
 	"strconv"
 	"sync"
 	"syscall"
@@ -29,25 +31,27 @@ const (
 // A Server listens on one address, on each provider that serves it, and keeps the sessions that it
 // has admitted.
 type Server struct {
-	cfg      *Config
-	svc      Service
-	set      *link.Set
-	start    func(*Session) Protocol
-	scheme   string
-	addr     net.Addr
-	instance uint16
-	reporter reporter
+	cfg       *Config
+	svc       Service
+	resources *link.Resources
+	start     func(*Session) Protocol
+	scheme    string
+	addr      net.Addr
+	instance  uint16
+	reporter  reporter
 
 	ctx    context.Context // ends at Close
 	cancel context.CancelFunc
 	busy   sync.WaitGroup // a goroutine for each provider, and one for each link being accepted
-	kept   atomic.Int32   // see Session.Keep
+
+	unaccepted atomic.Int32 // see Session.AwaitAccept
+	absent     atomic.Int32 // sessions without a link
+	held       atomic.Int64 // see Session.SetHeld
 
 	mu         sync.Mutex
 	closed     bool
 	fallback   string
 	sessions   map[[16]byte]*Session
-	absent     map[*Session]struct{}
 	handshakes map[*handshake]struct{}
 	remembered tombstones
 	refused    uint64
@@ -63,7 +67,7 @@ type ServerStats struct {
 }
 
 // Listen starts a server. It makes each new session's protocol with start, which runs in a handler
-// and so must not block. cfg is resolved.
+// and so must not block.
 func Listen(addr string, cfg *Config, svc Service, start func(*Session) Protocol) (*Server, error) {
 	addrs, err := parseAddresses(cfg.Provider, addr)
 	if err != nil {
@@ -72,14 +76,13 @@ func Listen(addr string, cfg *Config, svc Service, start func(*Session) Protocol
 	a := addrs[0]
 	srv := &Server{
 		cfg: cfg, svc: svc, start: start, scheme: a.scheme, instance: uint16(rand.Uint32()),
-		sessions: make(map[[16]byte]*Session), absent: make(map[*Session]struct{}),
-		handshakes: make(map[*handshake]struct{}),
+		sessions: make(map[[16]byte]*Session), handshakes: make(map[*handshake]struct{}),
 	}
 	bound, err := srv.bind(a)
 	if err != nil {
 		return nil, err
 	}
-	srv.set = link.NewSet(cfg.Links(svc))
+	srv.resources = link.NewResources(cfg.Links(svc))
 	srv.ctx, srv.cancel = context.WithCancel(context.Background())
 	for _, b := range bound {
 		srv.busy.Go(func() { srv.serve(b) })
@@ -89,15 +92,15 @@ func Listen(addr string, cfg *Config, svc Service, start func(*Session) Protocol
 
 // A binding is a provider's part of a server. Its listener is nil while it cannot listen.
 type binding struct {
-	target   target
+	path     path
 	listener verbs.Listener
 	optional bool // RDMA behind a plain address
 }
 
 func (srv *Server) listen(b binding) (verbs.Listener, error) {
 	// The provider's backlog is a second line: admit refuses first, and can say why.
-	return b.target.provider.Listen(b.target.addr, verbs.ListenOptions{
-		Path: srv.cfg.path(), Backlog: max(srv.cfg.MaxHandshakes, 128), Timeout: srv.cfg.HandshakeTimeout,
+	return b.path.provider.Listen(b.path.addr, verbs.ListenOptions{
+		Path: srv.cfg.pathOptions(), Backlog: max(srv.cfg.MaxHandshakes, 128), Timeout: srv.cfg.HandshakeTimeout,
 		BesideTCP: b.optional,
 	})
 }
@@ -105,7 +108,7 @@ func (srv *Server) listen(b binding) (verbs.Listener, error) {
 // bind listens on the address's last provider, which must work, and then on RDMA at the same port
 // if the address is plain.
 func (srv *Server) bind(a address) ([]binding, error) {
-	main := target{provider: a.providers[len(a.providers)-1], addr: a.host, fallback: len(a.providers) > 1}
+	main := path{provider: a.providers[len(a.providers)-1], addr: a.host, fallback: len(a.providers) > 1}
 	var host string
 	var port uint16
 	if a.scheme != schemeMem {
@@ -116,19 +119,19 @@ func (srv *Server) bind(a address) ([]binding, error) {
 		main.addr = net.JoinHostPort(host, strconv.Itoa(int(port)))
 	}
 	for try := 1; ; try++ {
-		ln, err := srv.listen(binding{target: main})
+		ln, err := srv.listen(binding{path: main})
 		if err != nil {
 			return nil, err
 		}
 		srv.addr = ln.Addr()
-		first := binding{target: main, listener: ln}
+		first := binding{path: main, listener: ln}
 		if tcp, ok := srv.addr.(*net.TCPAddr); ok && a.scheme != schemeMem {
-			first.target.addr = net.JoinHostPort(host, strconv.Itoa(tcp.Port))
+			first.path.addr = net.JoinHostPort(host, strconv.Itoa(tcp.Port))
 		}
 		if !main.fallback {
 			return []binding{first}, nil
 		}
-		second := binding{target: target{provider: a.providers[0], addr: first.target.addr}, optional: true}
+		second := binding{path: path{provider: a.providers[0], addr: first.path.addr}, optional: true}
 		second.listener, err = srv.listen(second)
 		if errors.Is(err, syscall.EADDRINUSE) {
 			if err = errors.Join(err, ln.Close()); port == 0 && try < portTries {
@@ -150,7 +153,9 @@ func (srv *Server) bind(a address) ([]binding, error) {
 func (srv *Server) serve(b binding) {
 	for pause := rebindFirst; ; {
 		if b.listener == nil {
-			if !sleep(srv.ctx, pause) {
+			select {
+			case <-time.After(pause):
+			case <-srv.ctx.Done():
 				return
 			}
 			pause = min(2*pause, rebindLast)
@@ -177,7 +182,7 @@ func (srv *Server) take(b binding) error {
 		if err != nil {
 			return err
 		}
-		srv.request(b.target, ep, params)
+		srv.request(b.path, ep, params)
 	}
 }
 
@@ -191,7 +196,7 @@ func (srv *Server) noteBinding(b binding, err error) {
 		srv.fallback = why
 		srv.mu.Unlock()
 	}
-	srv.log(level, msg, slog.String("url", b.target.String()), slog.String("cause", why))
+	srv.log(level, msg, slog.String("url", b.path.String()), slog.String("cause", why))
 }
 
 // Addr returns the address that the server listens on.
@@ -210,7 +215,7 @@ func (srv *Server) Stats() ServerStats {
 	srv.mu.Lock()
 	defer srv.mu.Unlock()
 	return ServerStats{
-		Fallback: srv.fallback, Sessions: len(srv.sessions), Absent: len(srv.absent),
+		Fallback: srv.fallback, Sessions: len(srv.sessions), Absent: int(srv.absent.Load()),
 		Handshakes: len(srv.handshakes), Refused: srv.refused,
 	}
 }
@@ -231,18 +236,14 @@ func (srv *Server) Close() error {
 	srv.mu.Lock()
 	var links []*link.Link
 	for h := range srv.handshakes {
-		h.link.Fail(net.ErrClosed)
-		links = append(links, h.link)
+		h.candidate.link.Fail(net.ErrClosed)
+		links = append(links, h.candidate.link)
 	}
-	absent := srv.absentLocked()
+	sessions := slices.Collect(maps.Values(srv.sessions))
 	srv.remembered = tombstones{}
 	srv.mu.Unlock()
-	for _, s := range absent {
-		s.mu.Lock()
-		if s.leg == nil {
-			s.endLocked(errListenerClosed)
-		}
-		s.mu.Unlock()
+	for _, s := range sessions {
+		s.step(event{kind: evListenerClosed})
 	}
 	wait, cancel := context.WithTimeout(context.Background(), time.Second)
 	defer cancel()
@@ -252,6 +253,6 @@ func (srv *Server) Close() error {
 		case <-wait.Done():
 		}
 	}
-	srv.set.Release()
+	srv.resources.Release()
 	return nil
 }

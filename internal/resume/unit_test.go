@@ -12,7 +12,7 @@ import (
 
 // These are the defaults that the documentation states.
 func TestDefaults(t *testing.T) {
-	cfg, err := (*Config)(nil).Resolved()
+	cfg, err := Resolve[Change](nil)
 	require.NoError(t, err)
 	assert.Equal(t, &Config{
 		Retries: 7, RNRRetries: 6, Window: 1 << 20, MaxMessage: 64 << 20,
@@ -21,16 +21,15 @@ func TestDefaults(t *testing.T) {
 		MaxConns: 65536, MaxHandshakes: 4096, MaxAbsentBytes: 1 << 30,
 	}, cfg)
 
-	cfg, err = (&Config{PeerTimeout: 3 * time.Second}).Resolved()
+	cfg, err = Resolve(&Options[Change]{PeerTimeout: 3 * time.Second})
 	require.NoError(t, err)
 	assert.Equal(t, 1500*time.Millisecond, cfg.KeepAlive)
 }
 
 func TestBackoffIsJitteredAndBounded(t *testing.T) {
-	assert.Zero(t, backoff(0))
 	distinct := make(map[time.Duration]bool)
 	for failures := 1; failures < 200; failures++ {
-		most, got := min(minBackoff<<min(failures-1, 20), maxBackoff), backoff(failures)
+		most, got := min(minBackoff<<min(failures-1, 20), maxBackoff), jitter(backoff(failures))
 		assert.GreaterOrEqual(t, got, most/2)
 		assert.LessOrEqual(t, got, most)
 		distinct[got] = true
@@ -55,14 +54,4 @@ func TestTombstonesAreBounded(t *testing.T) {
 	}
 	ts.add(id(0), tombstone{}, time.Hour)
 	assert.Len(t, ts.byID, maxTombstones-9, "those that have expired go too")
-}
-
-// A probe's goroutine may first run when its session has ended, and so has no link.
-func TestLateProbeDoesNotRedial(t *testing.T) {
-	s := &Session{cfg: new(Config), ended: true}
-	s.refs.Store(2)
-	d := &dialer{s: s, ctx: t.Context(), working: true}
-	require.NotPanics(t, d.work)
-	assert.False(t, d.working)
-	assert.Zero(t, s.stats.DialAttempts)
 }

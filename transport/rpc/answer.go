@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/sendctx"
 )
 
@@ -81,29 +82,20 @@ func (p *peer) postLocked(x *exchange) {
 // pumpLocked posts what is due. It releases mu while it posts; what others queue meanwhile goes out
 // in its next batch.
 func (p *peer) pumpLocked() {
-	for l := p.link; l != nil && p.posting != l && p.dueLocked(); l = p.link {
-		ring := l.Begin()
-		if ring == nil {
-			return
-		}
-		p.wanting = p.wary > 0
-		l.Want(p.wanting)
-		added := false
-		for ring.Room() > 0 && p.addLocked(ring) {
-			added = true
-		}
-		if !added {
-			l.End()
-			return
-		}
-		p.posting = l
-		p.mu.Unlock()
-		l.End()
-		p.mu.Lock()
-		if p.posting == l {
-			p.posting = nil
-		}
+	if p.link != nil {
+		p.channel.sender.PumpLocked()
 	}
+}
+
+func (p *peer) due(l *link.Link) bool { return p.link == l && p.dueLocked() }
+
+func (p *peer) fill(batch *sendctx.Ring) (added bool) {
+	p.wanting = p.wary > 0
+	p.link.Want(p.wanting)
+	for batch.Room() > 0 && p.addLocked(batch) {
+		added = true
+	}
+	return added
 }
 
 func (p *peer) dueLocked() bool {

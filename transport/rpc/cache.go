@@ -115,5 +115,6 @@ func (p *peer) forgetLocked(s *slot) {
 		p.srv.cache.used.Sub(r.charged)
 		s.kept, s.fetching, r.charged = nil, false, 0
 		r.unrefLocked()
+		p.noteHeldLocked()
 	}
 }

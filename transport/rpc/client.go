@@ -63,7 +63,7 @@ type Client struct {
 
 	// These start anew with each link.
 	link    *link.Link // nil between links
-	posting *link.Link // someone is posting on it, and will look for more to send afterwards
+	channel *channel
 	clientFlow
 	ops       queue[op] // posted ahead of calls
 	ready     queue[*pending]

@@ -21,29 +21,24 @@ type clientProtocol Client
 
 func (*clientProtocol) AppendState(b []byte) []byte { return b }
 
-func (*clientProtocol) Held() int64 { return 0 }
-
-func (cp *clientProtocol) Attach(l *link.Link, peer resume.Peer) error {
+func (cp *clientProtocol) Attach(l *link.Link, peer resume.Peer) (resume.Channel, error) {
 	c := (*Client)(cp)
-	if l == nil {
-		return resume.ErrLost
-	}
 	state := codec.RPCState{Slots: codec.MaxSlots, MaxPayload: maxPayload}
 	if !peer.Foreign {
 		var err error
 		if state, err = codec.ParseRPCState(peer.State); err != nil {
-			return err
+			return nil, err
 		}
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch {
 	case c.closed:
-		return net.ErrClosed
+		return nil, net.ErrClosed
 	case c.session != nil && c.foreign != peer.Foreign:
-		return errReplaced
+		return nil, errReplaced
 	case c.session == nil && state.Closing:
-		return errClosing
+		return nil, errClosing
 	case c.session == nil:
 		c.beginLocked(peer.Foreign, state)
 	}
@@ -64,7 +59,9 @@ func (cp *clientProtocol) Attach(l *link.Link, peer resume.Peer) error {
 	l.RequestTick()
 	c.admitLocked()
 	c.wakeAllLocked()
-	return nil
+	c.channel = &channel{end: cp, link: l}
+	c.channel.sender = l.Sender(c.channel, &c.mu)
+	return c.channel, nil
 }
 
 // beginLocked sets up a session at its first link.
@@ -214,7 +211,7 @@ func (c *Client) foreignReplyLocked(h *codec.RDMAHeader, body []byte) {
 // answerLocked hands p its answer. h is c.scratch.
 func (c *Client) answerLocked(p *pending, h *codec.RDMAHeader, body []byte) {
 	c.inFlight--
-	c.session.Progress()
+	c.link.Note(link.Delivered)
 	if p.losses > 0 {
 		c.probation.remove(p)
 	}

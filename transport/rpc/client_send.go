@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/sendctx"
 )
 
@@ -35,27 +36,21 @@ type clientFlow struct {
 // A batch of replies wakes many callers, who tend to call again at once. While some of them have yet
 // to run, posting is left to the last, so that their calls share one post.
 func (c *Client) pumpLocked() {
-	for l := c.link; l != nil && c.posting != l && (c.woken == 0 || c.ready.len() >= maxCorked) && c.dueLocked(); l = c.link {
-		ring := l.Begin()
-		if ring == nil {
-			return
-		}
-		added := false
-		for ring.Room() > 0 && c.addLocked(ring) {
-			added = true
-		}
-		if !added {
-			l.End()
-			return
-		}
-		c.posting = l
-		c.mu.Unlock()
-		l.End()
-		c.mu.Lock()
-		if c.posting == l {
-			c.posting = nil
-		}
+	if c.link != nil {
+		c.channel.sender.PumpLocked()
 	}
+}
+
+func (cp *clientProtocol) due(l *link.Link) bool {
+	c := (*Client)(cp)
+	return c.link == l && (c.woken == 0 || c.ready.len() >= maxCorked) && c.dueLocked()
+}
+
+func (cp *clientProtocol) fill(batch *sendctx.Ring) (added bool) {
+	for batch.Room() > 0 && (*Client)(cp).addLocked(batch) {
+		added = true
+	}
+	return added
 }
 
 func (c *Client) dueLocked() bool {
@@ -118,7 +113,7 @@ func appendBare(b []byte, xid uint32, credits int, proc codec.RDMAProc) []byte {
 
 func (c *Client) appendCallLocked(msg []byte, p *pending) []byte {
 	c.inFlight++
-	c.session.Strain()
+	c.link.Note(link.Sent)
 	p.state, p.slot.kept, p.slot.notice = stateSent, false, 0
 	if p.abandoned {
 		return appendBare(msg, p.xid, c.mostCredits, codec.ProcAbandon)
@@ -163,7 +158,7 @@ func (c *Client) appendControlLocked(msg []byte) []byte {
 	c.controlBusy, c.noticesDue = true, false
 	if c.byeDueLocked() {
 		c.byeSent = true
-		c.session.Settle()
+		c.session.MarkFinished()
 		return codec.Notice{Kind: codec.NoticeBye}.Append(msg)
 	}
 	for i := range c.slots {

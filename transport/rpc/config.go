@@ -83,7 +83,7 @@ func (c *Config) resolve() (*settings, error) {
 		}
 		s.Auth = s.Auth.clone()
 	}
-	if s.links, err = (*resume.Config)(s.Transport).Resolved(); err != nil {
+	if s.links, err = resume.Resolve((*resume.Options[transport.Change])(s.Transport)); err != nil {
 		return nil, err
 	}
 	// A grant to a foreign peer cannot be taken back, so RPC links keep receives of their own.

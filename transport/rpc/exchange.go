@@ -115,6 +115,7 @@ func (p *peer) finish(x *exchange, keep bool) {
 	if !keep || p.ended || waiter == nil && res.charged == 0 {
 		p.forgetLocked(s)
 	}
+	p.noteHeldLocked()
 	if waiter != x {
 		x.recycle()
 	}

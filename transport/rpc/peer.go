@@ -38,7 +38,7 @@ type peer struct {
 
 	// These start anew with each link.
 	link    *link.Link // nil between links
-	posting *link.Link // someone is posting on it, and will look for more to send afterwards
+	channel *channel
 	peerFlow
 	outbox queue[*exchange]
 }
@@ -75,16 +75,16 @@ func (p *peer) AppendState(b []byte) []byte {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if closing && !p.attached {
-		p.session.Settle() // a new client reads that, and hangs up
+		p.session.MarkFinished() // a new client reads that, and hangs up
 	}
 	return codec.RPCState{Slots: uint32(cfg.Credits), MaxPayload: uint32(cfg.MaxPayload), Closing: closing}.Append(b)
 }
 
-func (p *peer) Attach(l *link.Link, from resume.Peer) error {
+func (p *peer) Attach(l *link.Link, from resume.Peer) (resume.Channel, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if from.Foreign && p.srv.closing.Load() {
-		return errClosing
+		return nil, errClosing
 	}
 	p.attached, p.foreign, p.link, p.idleAt = true, from.Foreign, l, time.Time{}
 	p.movedAt = time.Now() // the last link's transfers may still be draining
@@ -95,7 +95,10 @@ func (p *peer) Attach(l *link.Link, from resume.Peer) error {
 		p.probe.since = time.Now()
 		l.RequestTick()
 	}
-	return nil
+	p.session.SetHeld(0)
+	p.channel = &channel{end: p, link: l}
+	p.channel.sender = l.Sender(p.channel, &p.mu)
+	return p.channel, nil
 }
 
 func (p *peer) Detach() {
@@ -110,6 +113,7 @@ func (p *peer) Detach() {
 			p.forgetLocked(s)
 		}
 	}
+	p.noteHeldLocked()
 	p.dismissIdleLocked()
 	p.rouseLocked() // for the calls that came during the drain
 }
@@ -126,15 +130,18 @@ func (p *peer) End(error) {
 	go p.srv.retire(p)
 }
 
-func (p *peer) Held() (n int64) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
+// noteHeldLocked counts the replies that are kept for an absent client against the listener's limit.
+func (p *peer) noteHeldLocked() {
+	if p.link != nil {
+		return
+	}
+	var n int64
 	for _, s := range p.slots {
 		if s.kept != nil {
 			n += s.kept.charged
 		}
 	}
-	return n
+	p.session.SetHeld(n)
 }
 
 func (p *peer) Receive(l *link.Link, msg []byte) {
@@ -271,7 +278,7 @@ func (p *peer) controlLocked(body []byte) error {
 			return fmt.Errorf("control message: %w", err)
 		}
 		if body = rest; n.Kind == codec.NoticeBye {
-			p.session.Settle()
+			p.session.MarkFinished()
 		} else if i := codec.XIDSlot(n.XID); i < len(p.slots) {
 			p.noticeLocked(p.slots[i], n)
 		}

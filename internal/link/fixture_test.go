@@ -36,17 +36,17 @@ func testConfig(sharing Sharing) Config {
 	return Config{Shape: shape, Lean: shape, Sharing: sharing, Polling: PollEvents, DrainTimeout: 10 * time.Second}
 }
 
-// A bed runs real links on Inject(Audit(valve(device))). The injector's hook stops a call before
+// A fixture runs real links on Inject(Audit(valve(device))). The injector's hook stops a call before
 // the auditor sees it, and the valve delays a completion before the auditor does.
-type bed struct {
+type fixture struct {
 	*testing.T
 	device verbs.Provider
 	addr   string
 	valve  *valve
 	audit  *verbstest.Auditor
 	faults *verbstest.Faults
-	near   *Set // of the links under test, which dial
-	far    *Set // of their peers
+	near   *Resources // of the links under test, which dial
+	far    *Resources // of their peers
 	ln     verbs.Listener
 
 	mu    sync.Mutex
@@ -56,14 +56,14 @@ type bed struct {
 
 // bubble runs a test in virtual time. There synctest.Wait returns once every goroutine has gone
 // as far as it can, which is what makes an interleaving certain.
-func bubble(t *testing.T, p soft.Personality, cfg Config, test func(*bed)) {
-	synctest.Test(t, func(t *testing.T) { test(newBed(t, soft.NewMem(p), "bed", cfg)) })
+func bubble(t *testing.T, p soft.Personality, cfg Config, test func(*fixture)) {
+	synctest.Test(t, func(t *testing.T) { test(newFixture(t, soft.NewMem(p), "bed", cfg)) })
 }
 
-func newBed(t *testing.T, device verbs.Provider, addr string, cfg Config) *bed {
-	b := &bed{T: t, device: device, addr: addr, valve: &valve{Provider: device}, near: NewSet(cfg)}
+func newFixture(t *testing.T, device verbs.Provider, addr string, cfg Config) *fixture {
+	b := &fixture{T: t, device: device, addr: addr, valve: &valve{Provider: device}, near: NewResources(cfg)}
 	cfg.Sharing = ShareNever
-	b.far = NewSet(cfg)
+	b.far = NewResources(cfg)
 	b.audit = verbstest.Audited(t, b.valve)
 	b.faults = verbstest.Inject(b.audit)
 	b.faults.SetHook(b.hook)
@@ -92,7 +92,7 @@ func newBed(t *testing.T, device verbs.Provider, addr string, cfg Config) *bed {
 	return b
 }
 
-func (b *bed) await(ch <-chan struct{}, what string) {
+func (b *fixture) await(ch <-chan struct{}, what string) {
 	b.Helper()
 	select {
 	case <-ch:
@@ -102,7 +102,7 @@ func (b *bed) await(ch <-chan struct{}, what string) {
 }
 
 // until is for conditions that nothing announces.
-func (b *bed) until(what string, done func() bool) {
+func (b *fixture) until(what string, done func() bool) {
 	b.Helper()
 	for deadline := time.Now().Add(patience); !done(); time.Sleep(100 * time.Microsecond) {
 		if time.Now().After(deadline) {
@@ -121,7 +121,7 @@ type trap struct {
 	release  func()
 }
 
-func (b *bed) on(match func(verbstest.Call) bool, act func(*trap) error) *trap {
+func (b *fixture) on(match func(verbstest.Call) bool, act func(*trap) error) *trap {
 	tr := &trap{match: match, reached: make(chan struct{}), released: make(chan struct{})}
 	tr.act = func() error { return act(tr) }
 	tr.reach = sync.OnceFunc(func() { close(tr.reached) })
@@ -133,16 +133,16 @@ func (b *bed) on(match func(verbstest.Call) bool, act func(*trap) error) *trap {
 }
 
 // park stops matching calls just before they reach the device.
-func (b *bed) park(match func(verbstest.Call) bool) *trap {
+func (b *fixture) park(match func(verbstest.Call) bool) *trap {
 	return b.on(match, func(tr *trap) error { <-tr.released; return nil })
 }
 
 // before runs f just before the next matching call.
-func (b *bed) before(match func(verbstest.Call) bool, f func()) {
+func (b *fixture) before(match func(verbstest.Call) bool, f func()) {
 	b.on(match, func(tr *trap) error { tr.release(); f(); return nil })
 }
 
-func (b *bed) hook(c verbstest.Call) error {
+func (b *fixture) hook(c verbstest.Call) error {
 	b.mu.Lock()
 	b.traps = slices.DeleteFunc(b.traps, func(tr *trap) bool { return isClosed(tr.released) })
 	i := slices.IndexFunc(b.traps, func(tr *trap) bool { return tr.match(c) })
@@ -172,7 +172,7 @@ func anyCall(name string) func(verbstest.Call) bool {
 // A peer is a link with a handler that records what happens.
 type peer struct {
 	*Link
-	b      *bed
+	b      *fixture
 	signal Signal
 	down   chan struct{}
 	probes atomic.Int32
@@ -183,28 +183,28 @@ type peer struct {
 	sending sync.Mutex
 	mu      sync.Mutex
 	msgs    []string
-	buffers map[*byte]bool // that held a message
+	filled  map[*byte]bool // that held a message
 	took    time.Duration
 	result  error
 }
 
-func (p *peer) Receive(_ *Link, msg []byte) {
+func (p *peer) Receive(msg []byte) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.msgs, p.buffers[&msg[:1][0]] = append(p.msgs, string(msg)), true
+	p.msgs, p.filled[&msg[:1][0]] = append(p.msgs, string(msg)), true
 	p.signal.Notify()
 }
 
-func (p *peer) Polled(*Link) {}
-func (p *peer) Down(*Link)   { close(p.down) }
+func (p *peer) Polled() {}
+func (p *peer) Down()   { close(p.down) }
 
-func (p *peer) Tick(_ *Link, probe bool) {
+func (p *peer) Tick(probe bool) {
 	if probe {
 		p.probes.Inc()
 	}
 }
 
-func (p *peer) Drained(_ *Link, took time.Duration, err error) { p.took, p.result = took, err }
+func (p *peer) Drained(took time.Duration, err error) { p.took, p.result = took, err }
 
 func (p *peer) received() []string {
 	p.mu.Lock()
@@ -229,11 +229,11 @@ func (p *peer) refill(c verbstest.Call) bool { return p.call("QP.PostRecv")(c) &
 func (p *peer) trySend(msgs ...string) (n int) {
 	p.sending.Lock()
 	defer p.sending.Unlock()
-	ring := p.Begin()
+	ring := p.begin()
 	if ring == nil {
 		return 0
 	}
-	defer p.End()
+	defer p.end()
 	for ; n < len(msgs) && ring.Room() > 0; n++ {
 		ring.Send(copy(ring.Stage(len(msgs[n])), msgs[n]), nil)
 	}
@@ -259,8 +259,8 @@ func (p *peer) tell(to *peer, msg string) {
 	}
 }
 
-// end fails the link and returns the outcome of its drain.
-func (p *peer) end() (time.Duration, error) {
+// finish fails the link and returns the outcome of its drain.
+func (p *peer) finish() (time.Duration, error) {
 	p.b.Helper()
 	p.Fail(errTest)
 	p.b.await(p.Done(), "the drain")
@@ -270,7 +270,7 @@ func (p *peer) end() (time.Duration, error) {
 // drained ends the link, whose drain must succeed with every work request completed.
 func (p *peer) drained() time.Duration {
 	p.b.Helper()
-	took, err := p.end()
+	took, err := p.finish()
 	require.NoError(p.b, err)
 	require.NoError(p.b, p.b.audit.Err())
 	require.Zero(p.b, p.b.audit.Stats().Reclaimed, "the QP was destroyed with work requests outstanding")
@@ -301,7 +301,7 @@ func isSend(wc verbs.WC) bool {
 
 // open makes a link that is not connected yet. A set's links start on one CQ, whatever the number
 // of processors, and all have the role that may share an SRQ.
-func (b *bed) open(set *Set, ep verbs.Endpoint) *peer {
+func (b *fixture) open(set *Resources, ep verbs.Endpoint) *peer {
 	b.Helper()
 	d, err := set.domain(ep.Device())
 	require.NoError(b, err)
@@ -309,7 +309,7 @@ func (b *bed) open(set *Set, ep verbs.Endpoint) *peer {
 	if d.epochs.Load() == 0 {
 		d.procs = 1
 	}
-	p := &peer{b: b, down: make(chan struct{}), buffers: map[*byte]bool{}}
+	p := &peer{b: b, down: make(chan struct{}), filled: map[*byte]bool{}}
 	p.Link, err = set.Open(b.Context(), watchedEndpoint{ep, p}, Accepted, p)
 	require.NoError(b, err)
 	b.mu.Lock()
@@ -318,14 +318,14 @@ func (b *bed) open(set *Set, ep verbs.Endpoint) *peer {
 	return p
 }
 
-func (b *bed) resolve(p verbs.Provider, addr string) verbs.Endpoint {
+func (b *fixture) resolve(p verbs.Provider, addr string) verbs.Endpoint {
 	b.Helper()
 	ep, err := p.Resolve(b.Context(), addr, verbs.PathOptions{})
 	require.NoError(b, err)
 	return ep
 }
 
-func (b *bed) dial() *peer { return b.open(b.near, b.resolve(b.faults, b.ln.Addr().String())) }
+func (b *fixture) dial() *peer { return b.open(b.near, b.resolve(b.faults, b.ln.Addr().String())) }
 
 // start connects p in the background, and returns a function that waits for that.
 func (p *peer) start() (wait func()) {
@@ -338,7 +338,7 @@ func (p *peer) start() (wait func()) {
 }
 
 // accept completes p's connection to a new link of set, and lets that link speak.
-func (b *bed) accept(p *peer, set *Set) *peer {
+func (b *fixture) accept(p *peer, set *Resources) *peer {
 	b.Helper()
 	connected := p.start()
 	ep, _, err := b.ln.Next()
@@ -350,14 +350,14 @@ func (b *bed) accept(p *peer, set *Set) *peer {
 	return far
 }
 
-func (b *bed) connect() (near, far *peer) {
+func (b *fixture) connect() (near, far *peer) {
 	b.Helper()
 	near = b.dial()
 	return near, b.accept(near, b.far)
 }
 
 // stalled returns a link with both queues full, and the bare QP of its peer, which has no receives.
-func (b *bed) stalled() (*peer, verbs.QP) {
+func (b *fixture) stalled() (*peer, verbs.QP) {
 	b.Helper()
 	ln, err := b.device.Listen(b.addr+"-deaf", verbs.ListenOptions{})
 	require.NoError(b, err)

@@ -1,0 +1,219 @@
+package link
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/goxprt/xprt/internal/mem"
+	"github.com/goxprt/xprt/recvpool"
+	"github.com/goxprt/xprt/sendctx"
+	"github.com/goxprt/xprt/verbs"
+)
+
+// recycleWait is how long a resumed link waits for a draining link's buffers before it gets new ones.
+const recycleWait = 250 * time.Millisecond
+
+// linkBuffers are one registration, with the send ring and the receive pool that live in it. They pass
+// from link to link.
+type linkBuffers struct {
+	slab  *mem.Slab
+	shape Shape
+	ring  *sendctx.Ring
+	pool  *recvpool.Pool // nil for links on an SRQ
+	// charge covers the rings of whichever QP uses the buffers, so that a reconnect needs no budget.
+	charge ringCharge
+}
+
+func (b *linkBuffers) close() {
+	_ = CloseHard(b.slab)
+	b.charge.release()
+}
+
+type bufferStock struct {
+	free  []*linkBuffers
+	total int
+}
+
+func (d *Domain) stock(shared bool) *bufferStock {
+	if shared {
+		return &d.stocks[1]
+	}
+	return &d.stocks[0]
+}
+
+// equip gives l buffers and a place on a CQ. After an error, recycle takes back what l got.
+func (d *Domain) equip(ctx context.Context, l *Link, role Role) (err error) {
+	if role == Resumed {
+		d.awaitBuffers(ctx)
+	}
+	d.alloc.Lock()
+	defer d.alloc.Unlock()
+	sharing := d.resources.cfg.Sharing
+	if role == Dialed || !d.canShare() {
+		sharing = ShareNever
+	}
+	shared := sharing == ShareAlways || sharing == ShareAuto && !d.ownReceivesDue()
+	l.buffers, err = d.takeBuffers(shared)
+	if !shared && sharing == ShareAuto && errors.Is(err, mem.ErrLimit) {
+		shared = true
+		l.buffers, err = d.takeBuffers(shared)
+	}
+	if err != nil {
+		return err
+	}
+	b := d.groups[0]
+	if shared {
+		if b, l.member, err = d.joinShared(role); err != nil {
+			return err
+		}
+		l.share.Store(MinCredits)
+	}
+	if l.poller, err = b.place(d, l.buffers.shape.entries(shared)); err != nil {
+		return err
+	}
+	if role == Accepted {
+		d.addSpare(shared, sharing)
+	}
+	return nil
+}
+
+// ownReceivesDue reports whether a link on a listener that shares when busy gets its own receives.
+func (d *Domain) ownReceivesDue() bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	most := 16
+	if d.lean {
+		most = 4
+	}
+	return len(d.stock(false).free) > 0 || d.stock(false).total < most
+}
+
+// awaitBuffers waits briefly while no buffers are free and a drain is about to return some.
+func (d *Domain) awaitBuffers(ctx context.Context) {
+	var limit <-chan time.Time
+	for {
+		d.mu.Lock()
+		if len(d.stocks[0].free)+len(d.stocks[1].free) > 0 || d.draining.Load() == 0 || d.stocks[1].total > 2 {
+			d.mu.Unlock()
+			return // where many links share, another small registration costs less than the wait
+		}
+		if d.recycled == nil {
+			d.recycled = make(chan struct{})
+		}
+		recycled := d.recycled
+		d.mu.Unlock()
+		if limit == nil {
+			limit = time.After(recycleWait)
+		}
+		select {
+		case <-recycled:
+		case <-limit:
+			return
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+func (d *Domain) takeBuffers(shared bool) (*linkBuffers, error) {
+	d.mu.Lock()
+	stock := d.stock(shared)
+	if n := len(stock.free); n > 0 {
+		bufs := stock.free[n-1]
+		stock.free = stock.free[:n-1]
+		d.mu.Unlock()
+		return bufs, nil
+	}
+	d.mu.Unlock()
+	return d.newBuffers(shared)
+}
+
+// addSpare registers, if it can, the buffers that a peer's next link will need while its last drains.
+func (d *Domain) addSpare(shared bool, sharing Sharing) {
+	d.mu.Lock()
+	have := len(d.stocks[0].free)+len(d.stocks[1].free) > 0
+	d.mu.Unlock()
+	if have {
+		return
+	}
+	if bufs, err := d.newBuffers(shared || sharing == ShareAuto && !d.ownReceivesDue()); err == nil {
+		d.mu.Lock()
+		d.shelveLocked(bufs)
+		d.mu.Unlock()
+	}
+}
+
+// newBuffers runs under alloc.
+func (d *Domain) newBuffers(shared bool) (*linkBuffers, error) {
+	s := d.shape
+	if shared {
+		s.RecvSize, s.CellSize = min(s.RecvSize, sharedSize), min(s.CellSize, sharedCell)
+	}
+	if err := d.bulk.prime(); err != nil {
+		return nil, err
+	}
+	charge, err := d.chargeRing(s.qpRings(shared))
+	if err != nil {
+		return nil, err
+	}
+	slab, err := d.New(s.bytes(shared), verbs.AccessLocalWrite)
+	if err != nil {
+		charge.release()
+		return nil, err
+	}
+	cells := s.SendDepth * s.CellSize
+	bufs := &linkBuffers{slab: slab, shape: s, charge: charge}
+	bufs.ring = sendctx.New(slab.Bytes()[:cells], slab.LKey(), s.SendDepth, d.bulk.buffers)
+	if !shared {
+		bufs.pool = recvpool.New(slab.Bytes()[cells:], slab.LKey(), s.RecvDepth, s.RecvSize, s.RecvBatch)
+	}
+	d.mu.Lock()
+	d.stock(shared).total++
+	d.mu.Unlock()
+	return bufs, nil
+}
+
+func (d *Domain) shelveLocked(bufs *linkBuffers) {
+	stock := d.stock(bufs.pool == nil)
+	stock.free = append(stock.free, bufs)
+	if d.recycled != nil {
+		close(d.recycled)
+		d.recycled = nil
+	}
+}
+
+// recycle takes back what l has. Its QP is destroyed and unlisted, or never was.
+func (d *Domain) recycle(l *Link) {
+	if l.member != nil {
+		if err := l.member.Leave(); err != nil {
+			d.retire(err)
+		}
+	}
+	d.mu.Lock()
+	if l.poller != nil {
+		l.poller.room += l.buffers.shape.entries(l.member != nil)
+	}
+	if l.buffers != nil {
+		d.shelveLocked(l.buffers)
+	}
+	d.mu.Unlock()
+}
+
+// trimBuffers frees the idle buffers that no hold on the Resources accounts for.
+func (d *Domain) trimBuffers() {
+	var surplus []*linkBuffers
+	d.mu.Lock()
+	for _, shared := range []bool{true, false} {
+		stock := d.stock(shared)
+		for n := len(stock.free); n > 0 && d.stocks[0].total+d.stocks[1].total > int(d.resources.holds.Load()); n-- {
+			surplus = append(surplus, stock.free[n-1])
+			stock.free[n-1], stock.free = nil, stock.free[:n-1]
+			stock.total--
+		}
+	}
+	d.mu.Unlock()
+	for _, bufs := range surplus {
+		bufs.close()
+	}
+}

@@ -1,0 +1,36 @@
+package link
+
+// Backed returns how many messages the peer could send now without finding the queue empty: the
+// most credits that it may hold. Call it in a handler or inside a batch.
+func (l *Link) Backed() int {
+	if l.member != nil {
+		return int(l.share.Load())
+	}
+	return l.buffers.pool.Posted()
+}
+
+// Credits returns how many receives back the link when it is connected.
+func (l *Link) Credits() int {
+	if l.member != nil {
+		return MinCredits
+	}
+	return l.buffers.shape.RecvDepth
+}
+
+// Borrow tries to double the link's share of an SRQ. Call it in a handler.
+func (l *Link) Borrow() {
+	if share := int(l.share.Load()); l.member != nil && share < sharedMax {
+		l.share.Add(int32(l.member.Borrow(min(share, sharedMax-share))))
+	}
+}
+
+// Borrowed returns how far the link's share of an SRQ is above its reserve.
+func (l *Link) Borrowed() int { return max(0, int(l.share.Load())-MinCredits) }
+
+// Repay gives back n borrowed receives, for which the peer holds no credit. Call it in a handler.
+func (l *Link) Repay(n int) {
+	if n > 0 {
+		l.share.Sub(int32(n))
+		l.member.Repay(n)
+	}
+}

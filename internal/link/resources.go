@@ -1,0 +1,159 @@
+package link
+
+import (
+	"context"
+	"sync"
+
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/verbs"
+)
+
+// Resources are what a group of links share, on whichever devices they come to use: all the links of
+// a listener, or all dialed links with one Config.
+//
+// Whatever may need a link holds them, also between links, and a domain keeps one link's buffers for
+// each hold. So a reconnect finds its buffers registered, and a listener's own hold is a spare.
+type Resources struct {
+	cfg   Config
+	key   dialKey // zero unless listed in dialers
+	holds atomic.Int32
+
+	mu      sync.Mutex
+	domains map[verbs.Device]*Domain
+}
+
+type dialKey struct {
+	cfg      Config
+	provider verbs.Provider
+}
+
+var dialers struct {
+	sync.Mutex
+	byKey map[dialKey]*Resources
+}
+
+// NewResources returns resources of the caller's own, held once.
+func NewResources(cfg Config) *Resources {
+	r := &Resources{cfg: cfg, domains: make(map[verbs.Device]*Domain)}
+	r.holds.Store(1)
+	return r
+}
+
+// DialResources returns those of the process's dialers that have cfg and prefer p, and holds them.
+// Dialers on other providers do not share them, or they would keep p's idle resources alive.
+func DialResources(cfg Config, p verbs.Provider) *Resources {
+	dialers.Lock()
+	defer dialers.Unlock()
+	key := dialKey{cfg, p}
+	if r := dialers.byKey[key]; r != nil {
+		r.Hold()
+		return r
+	}
+	if dialers.byKey == nil {
+		dialers.byKey = make(map[dialKey]*Resources)
+	}
+	r := NewResources(cfg)
+	r.key, dialers.byKey[key] = key, r
+	return r
+}
+
+// Hold adds a hold to resources that are held. It does not block.
+func (r *Resources) Hold() { r.holds.Inc() }
+
+// Release ends a hold and frees what was kept for it. After the last, each domain goes with its
+// last link. It may block on the device, so it is not for handlers.
+func (r *Resources) Release() {
+	dialers.Lock()
+	last := r.holds.Dec() == 0
+	if last {
+		delete(dialers.byKey, r.key)
+	}
+	dialers.Unlock()
+
+	r.mu.Lock()
+	domains := make([]*Domain, 0, len(r.domains))
+	for _, d := range r.domains {
+		d.Hold()
+		domains = append(domains, d)
+	}
+	r.mu.Unlock()
+	for _, d := range domains {
+		if last {
+			r.drop(d)
+		} else {
+			d.trimBuffers()
+		}
+		d.Release()
+	}
+}
+
+// drop gives up the resources' own hold on d, so that no new link uses it.
+func (r *Resources) drop(d *Domain) {
+	r.mu.Lock()
+	listed := r.domains[d.device] == d
+	if listed {
+		delete(r.domains, d.device)
+	}
+	r.mu.Unlock()
+	if listed {
+		d.Release()
+	}
+}
+
+// domain returns the working domain for dev, held.
+func (r *Resources) domain(dev verbs.Device) (*Domain, error) {
+	for {
+		r.mu.Lock()
+		d := r.domains[dev]
+		if d == nil {
+			var err error
+			if d, err = newDomain(r, dev); err != nil {
+				r.mu.Unlock()
+				return nil, err
+			}
+			r.domains[dev] = d
+		} else if d.err.Load() != nil {
+			r.mu.Unlock()
+			r.drop(d)
+			continue
+		}
+		d.Hold()
+		r.mu.Unlock()
+		return d, nil
+	}
+}
+
+// A Role says what a link is for, which decides where its buffers come from.
+type Role uint8
+
+// Roles of a link.
+const (
+	Dialed   Role = iota
+	Accepted      // for a new peer
+	Resumed       // accepted, for a peer whose last link may still be draining
+)
+
+// Open prepares a link on ep, with its receives posted. The caller holds r. On success the
+// link owns ep, and the caller must go on to Connect or Accept; on an error ep is untouched.
+func (r *Resources) Open(ctx context.Context, ep verbs.Endpoint, role Role, h Handler) (*Link, error) {
+	d, err := r.domain(ep.Device())
+	if err != nil {
+		return nil, err
+	}
+	l := &Link{
+		dom: d, handler: h, ep: ep, epoch: d.epochs.Inc(), accepted: role != Dialed,
+		local: ep.LocalAddr(), remote: ep.RemoteAddr(),
+		ready: make(chan struct{}), progress: make(chan struct{}, 1),
+		unlisted: make(chan struct{}), done: make(chan struct{}),
+	}
+	if err = d.equip(ctx, l, role); err == nil {
+		err = l.start()
+	}
+	if err != nil {
+		d.recycle(l)
+		d.Release()
+		return nil, err
+	}
+	return l, nil
+}

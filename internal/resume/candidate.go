@@ -1,0 +1,111 @@
+package resume
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/internal/link"
+)
+
+// A candidate is a link on its way to carrying a session, and that link's [link.Handler]. It takes
+// the messages of the handshake, and from then on passes everything to the protocol's channel.
+type candidate struct {
+	path    path
+	session atomic.Pointer[Session] // on a listener, nil until a commit names one
+	channel atomic.Pointer[Channel] // nil until the link is attached
+
+	// Once the candidate has a session, that session's lock guards these.
+	id   attempt
+	link *link.Link // on a dialer, nil until its queue pair is made
+	peer Peer
+
+	stopDial context.CancelFunc // on a dialer
+	decided  link.Signal        // on a dialer: the link is attached or dropped
+	pending  *handshake         // on a listener
+}
+
+func (c *candidate) Receive(msg []byte) {
+	switch channel := c.channel.Load(); {
+	case channel != nil:
+		(*channel).Receive(msg)
+	case c.pending != nil:
+		c.pending.receive(msg)
+	case !c.receiveAnswer(msg):
+		(*c.channel.Load()).Receive(msg)
+	}
+}
+
+func (c *candidate) Polled() {
+	if channel := c.channel.Load(); channel != nil {
+		(*channel).Polled()
+	}
+}
+
+func (c *candidate) Tick(ping bool) {
+	if channel := c.channel.Load(); channel != nil {
+		(*channel).Tick(ping)
+	}
+}
+
+func (c *candidate) Down() {
+	if s := c.session.Load(); s != nil {
+		s.step(c.failure())
+	}
+}
+
+func (c *candidate) failure() event {
+	return event{kind: evFailed, attempt: c.id, err: rejectError(c.link.Err()), activity: c.link.Activity()}
+}
+
+func (c *candidate) Drained(took time.Duration, err error) {
+	if c.pending != nil {
+		c.pending.finish()
+	}
+	s := c.session.Load()
+	if s == nil {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.machine.stats.DrainTime += took
+	if errors.Is(err, link.ErrDrainTimeout) {
+		s.machine.stats.DrainTimeouts++
+	}
+	if err != nil {
+		s.announceLocked(DrainFailed, err)
+	}
+	s.retireLocked(c, c.failure()) // Down has a goroutine of its own, and may not have run yet
+}
+
+// retireLocked tells the machine that a link has failed, unless it knows, and that nothing is left of it.
+func (s *Session) retireLocked(c *candidate, failure event) {
+	s.stepLocked(failure)
+	s.stepLocked(event{kind: evDrained, attempt: c.id})
+	s.candidates = slices.DeleteFunc(s.candidates, func(other *candidate) bool { return other == c })
+}
+
+func (c *candidate) attachLocked(channel Channel) {
+	c.channel.Store(&channel)
+	c.peer.State = nil
+	if !c.peer.Foreign {
+		c.link.Watch()
+	}
+	if c.pending != nil {
+		c.pending.finish()
+	}
+	c.decided.Notify()
+}
+
+func (c *candidate) dropLocked(cause error) {
+	if c.link != nil {
+		c.link.Fail(cause)
+	}
+	if c.stopDial != nil {
+		c.stopDial()
+	}
+	c.decided.Notify()
+}

@@ -1,0 +1,107 @@
+package resume
+
+import (
+	"time"
+
+	"github.com/goxprt/xprt/internal/link"
+)
+
+// An attempt names one link, look-up or timer of a session. Whatever comes of it is reported under
+// that name, so a result that nobody waits for any more is recognised. Zero names nothing.
+type attempt uint64
+
+// An event is something that a [machine] is told.
+type event struct {
+	kind     eventKind
+	attempt  attempt
+	now      time.Time
+	finished bool // the protocol needs nothing more from the peer
+
+	err        error
+	paths      []path  // resolved
+	lookupErrs []error // resolved
+	path       path    // committed
+	peer       peerTraits
+	generation uint64        // committed
+	activity   link.Activity // failed
+}
+
+// peerTraits are what the other side's hello says of it.
+type peerTraits struct {
+	foreign  bool // it sent none, so it knows no commit and cannot resume
+	probes   bool // it answers a probe
+	instance uint16
+}
+
+type eventKind uint8
+
+const (
+	// From the user, the protocol or the listener. These name no attempt.
+	evStart          eventKind = iota + 1 // the user dials
+	evGiveUp                              // the context of that dial has ended
+	evReconnect                           // the user asks for a new link
+	evEnd                                 // the user or the protocol ends the session
+	evListenerClosed                      // no link can come any more
+
+	// A commit for the session has arrived on a new link, which the listener has named with newAttempt.
+	evCommitted
+
+	// Results of an attempt.
+	evTimer
+	evResolved  // the addresses have been looked up
+	evRequested // the link is set up on this side, and its request is leaving
+	evConnected // the listener's hello has arrived
+	evProven    // the probe has been answered
+	evConfirmed // the listener has accepted the commit
+	evFinished  // the listener has answered it with its last state
+	evRefused   // the listener has answered it with anything else
+	evAttached  // the protocol has taken the link
+	evFailed    // the link has failed, or could not be made
+	evDrained   // nothing is left of the link
+)
+
+// An action is something that a [machine] wants done. Actions are done in order.
+type action struct {
+	kind    actionKind
+	attempt attempt
+
+	err        error
+	path       path          // dial
+	resume     bool          // dial, commit: the listener has confirmed the session before
+	generation uint64        // commit
+	timer      timerKind     // setTimer, stopTimer
+	after      time.Duration // setTimer; lookUp: its limit, or 0 for none
+	change     ChangeKind    // announce
+}
+
+type actionKind uint8
+
+const (
+	// The result of these may be known at once, so each is the last of its step.
+	doLookUp actionKind = iota + 1 // gives evResolved
+	doAttach                       // gives evAttached or evEnd
+	doFinish                       // hands the protocol the listener's last state; gives evEnd
+
+	doDial // gives evDrained in the end, whatever else it gives
+	doProbe
+	doCommit
+	doConfirm     // answers a commit with "accepted"
+	doRefuseStale // answers it with "stale"
+	doDetach      // closes the protocol's channel on the link
+	doDrop        // fails the link, or stops connecting it
+	doSetTimer
+	doStopTimer
+	doAnnounce
+	doEnd     // tells the protocol
+	doRelease // frees the session's resources; the very last action
+)
+
+// A session has at most one timer of each kind.
+type timerKind uint8
+
+const (
+	timerPause     timerKind = iota // before the next round of dials; shortened at random
+	timerHeadStart                  // before the next dial of a round
+	timerWindow                     // the resume window
+	timerKinds
+)

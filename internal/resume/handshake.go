@@ -1,0 +1,94 @@
+package resume
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/verbs"
+)
+
+// maxProbe is more than a packet holds on any fabric, jumbo frames included.
+const maxProbe = 16 << 10
+
+// params returns what this side states when it connects or accepts, completing hello.
+func (c *candidate) params(cfg *Config, svc Service, hello codec.Hello) verbs.ConnParams {
+	p := verbs.ConnParams{Retries: uint8(max(cfg.Retries, 0)), RNRRetries: uint8(max(cfg.RNRRetries, 0))}
+	shape := c.link.Shape()
+	if svc.Preamble != nil {
+		preamble := svc.Preamble(shape)
+		p.Data = preamble[:]
+	}
+	if !c.peer.Foreign {
+		hello.Version, hello.Service, hello.Features = codec.Version, svc.ID, codec.FeatureProbe
+		hello.RecvSize, hello.Credits = uint32(shape.RecvSize), uint16(c.link.Credits())
+		p.Data = hello.Append(p.Data)
+	}
+	return p
+}
+
+// readPeer decodes the other side's private data. With an error it returns the verdict on it.
+func readPeer(p verbs.ConnParams, svc Service) (Peer, codec.Verdict, error) {
+	hello, err := codec.ParseHello(p.Data)
+	if errors.Is(err, codec.ErrNoMagic) && len(p.Data) > preambleSize {
+		hello, err = codec.ParseHello(p.Data[preambleSize:])
+	}
+	switch {
+	case errors.Is(err, codec.ErrNoMagic) && svc.Preamble != nil:
+		return Peer{Foreign: true, Params: p}, codec.Accepted, nil
+	case err != nil:
+		return Peer{}, codec.WrongService, err
+	case hello.Version != codec.Version:
+		return Peer{}, codec.WrongVersion, fmt.Errorf("version %d was offered, and only %d is spoken", hello.Version, codec.Version)
+	case hello.Service != svc.ID:
+		return Peer{}, codec.WrongService, errors.New("one side is a Conn and the other is RPC; use the same package on both")
+	case hello.Credits < link.MinCredits || hello.Credits > MaxDepth || hello.RecvSize < MinBufferSize:
+		return Peer{}, codec.WrongService, fmt.Errorf("a hello with %d credits of %d bytes is out of range", hello.Credits, hello.RecvSize)
+	}
+	return Peer{Hello: hello, Params: p}, codec.Accepted, nil
+}
+
+// send sends a commit or its answer. If it cannot, the link has failed.
+func (c *candidate) send(msg []byte) {
+	c.peer.Spent++
+	c.link.SendFirst(msg, 0)
+}
+
+func (c *candidate) answerCommit(verdict codec.Verdict, body []byte) {
+	c.send(codec.Confirm{Verdict: verdict, Body: body}.Append(nil))
+}
+
+// sendProbe sends a probe or its answer, as large as the link's messages can be, up to maxProbe.
+func (c *candidate) sendProbe() {
+	shape := c.link.Shape()
+	c.peer.Spent++
+	c.link.SendFirst(codec.AppendProbe(nil), min(maxProbe, int(c.peer.Hello.RecvSize), max(shape.CellSize, shape.BulkSize)))
+}
+
+// receiveAnswer takes a message that a dialer gets during the handshake. It returns false if the link
+// was being attached meanwhile, so that the message is the channel's: a foreign peer answers that fast.
+func (c *candidate) receiveAnswer(msg []byte) bool {
+	s := c.session.Load()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if c.channel.Load() != nil {
+		return false
+	}
+	ev := event{kind: evRefused, attempt: c.id}
+	confirm, err := codec.ParseConfirm(msg)
+	switch {
+	case codec.IsProbe(msg):
+		ev.kind = evProven
+	case err != nil:
+		ev.err = fmt.Errorf("%w: %w", verbs.ErrForeignPeer, err)
+	case confirm.Verdict == codec.Accepted:
+		ev.kind, c.peer.State = evConfirmed, confirm.Body
+	case confirm.Verdict == codec.Finished:
+		ev.kind, c.peer.State = evFinished, confirm.Body
+	default:
+		ev.err = verdictError(confirm.Verdict, string(confirm.Body[:min(len(confirm.Body), codec.MaxReason)]))
+	}
+	s.stepLocked(ev)
+	return true
+}

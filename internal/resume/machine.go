@@ -1,0 +1,298 @@
+package resume
+
+import (
+	"fmt"
+	"slices"
+	"time"
+)
+
+// A sessionState says whether a session has a link.
+type sessionState uint8
+
+const (
+	connecting sessionState = iota // it has never had one
+	up                             // it has an active link
+	absent                         // it has lost that, and the resume window runs
+	ended
+)
+
+// A linkState says how far one of a session's links has come.
+type linkState uint8
+
+const (
+	linkConnecting linkState = iota
+	linkProbing              // a full-size message is crossing it, there and back
+	linkCommitting           // it is to be the active link; any earlier one is detached
+	linkActive               // the protocol runs on it
+	linkDraining             // it has failed or was dropped, and still holds resources
+)
+
+// A linkRecord is a link as the machine knows it.
+type linkRecord struct {
+	id    attempt
+	state linkState
+	path  path
+	peer  peerTraits
+	since time.Time // when it became active
+}
+
+// A machine makes every decision in the life of a session. It does no I/O, reads no clock and draws
+// no random number, so a test can play any order of events against it. This file has what both ends
+// share, and machine_dial.go has the dialer's part.
+type machine struct {
+	window time.Duration
+	dialer *dialing // nil on the listening side
+
+	state      sessionState
+	links      []*linkRecord
+	timers     [timerKinds]attempt // 0 unless it runs
+	issued     attempt
+	generation uint64 // of the latest commit
+	cause      error  // why there is no link, or why the session has ended
+	orphaned   bool   // its listener is closed
+	stats      Stats
+
+	// These are of the current step.
+	event   event
+	actions []action
+}
+
+// step takes an event and returns what to do.
+func (m *machine) step(ev event) []action {
+	m.event, m.actions = ev, nil
+	l := m.link(ev.attempt)
+	switch {
+	case l != nil && ev.kind == evDrained:
+		m.forget(l)
+	case m.state == ended:
+	case ev.kind == evCommitted:
+		m.onCommitted()
+	case ev.attempt == 0:
+		m.onRequest()
+	case l != nil && l.state != linkDraining:
+		m.onLinkEvent(l)
+	case slices.Contains(m.timers[:], ev.attempt):
+		m.onTimer(timerKind(slices.Index(m.timers[:], ev.attempt)))
+	case m.dialer != nil && ev.attempt == m.dialer.round.lookup:
+		m.onResolved()
+	default: // the attempt was given up before its result came
+	}
+	actions := m.actions
+	m.event, m.actions = event{}, nil
+	return actions
+}
+
+func (m *machine) onRequest() {
+	switch m.event.kind {
+	case evStart:
+		m.beginRound()
+	case evGiveUp:
+		if m.state == connecting {
+			m.end(m.interruption(m.event.err))
+		}
+	case evReconnect:
+		// The link stays active until it is reported down, so that the next finds its buffers free.
+		if l := m.active(); l != nil {
+			m.do(action{kind: doDrop, attempt: l.id, err: errDropped})
+		}
+	case evEnd:
+		m.end(m.event.err)
+	case evListenerClosed:
+		m.orphaned = true
+		if m.state == absent {
+			m.end(errListenerClosed)
+		}
+	}
+}
+
+func (m *machine) onLinkEvent(l *linkRecord) {
+	switch kind := m.event.kind; {
+	case kind == evAttached:
+		m.activate(l)
+	case kind == evFailed && l.state == linkActive:
+		m.lose(l)
+	case m.dialer != nil:
+		m.onHandshakeEvent(l)
+	}
+}
+
+func (m *machine) onTimer(kind timerKind) {
+	m.timers[kind] = 0
+	switch kind {
+	case timerPause:
+		m.beginRound()
+	case timerHeadStart:
+		m.dialNext()
+	default:
+		m.expire()
+	}
+}
+
+// onCommitted lets the listener take a link. The dialer has decided, so there is nothing to prove.
+func (m *machine) onCommitted() {
+	l := m.addLink(m.event.attempt, m.event.path)
+	l.peer = m.event.peer
+	if m.state != connecting && m.event.generation <= m.generation {
+		l.state = linkDraining // when the dialer hangs up
+		m.do(action{kind: doRefuseStale, attempt: l.id})
+		return
+	}
+	m.generation = m.event.generation
+	m.makeWayFor(l)
+	if !l.peer.foreign {
+		m.do(action{kind: doConfirm, attempt: l.id})
+	}
+	m.do(action{kind: doAttach, attempt: l.id})
+}
+
+// makeWayFor cuts the active link off, so that the state which is sent on next cannot go stale.
+func (m *machine) makeWayFor(next *linkRecord) {
+	next.state = linkCommitting
+	old := m.active()
+	if old == nil {
+		return
+	}
+	m.drop(old, errDisplaced)
+	m.becomeAbsent(errDisplaced)
+	if old.path.provider == next.path.provider { // to a listener this is often the first news of a loss
+		m.do(action{kind: doAnnounce, attempt: old.id, change: LinkLost, err: errDisplaced})
+	}
+}
+
+func (m *machine) activate(l *linkRecord) {
+	provider := l.path.provider.Name()
+	change := Connected
+	if m.state != connecting {
+		m.stats.Reconnects++
+		change = Resumed
+		if provider != m.stats.Provider {
+			change = Moved
+		}
+	}
+	m.state, m.cause = up, nil
+	l.state, l.since = linkActive, m.event.now
+	m.stopTimer(timerWindow)
+	m.stats.Provider, m.stats.Fallback = provider, ""
+	if m.dialer != nil {
+		m.onDialerUp(l)
+	} else if l.path.fallback {
+		m.stats.Fallback = "the dialer chose TCP"
+	}
+	m.do(action{kind: doAnnounce, change: change})
+}
+
+// lose handles the failure of the active link.
+func (m *machine) lose(l *linkRecord) {
+	cause := m.event.err
+	m.drop(l, cause)
+	if m.dialer == nil && (l.peer.foreign || m.event.finished) {
+		m.end(fmt.Errorf("%w: %w", ErrLost, cause))
+		return
+	}
+	m.do(action{kind: doAnnounce, change: LinkLost, err: cause})
+	if m.orphaned {
+		m.end(errListenerClosed)
+		return
+	}
+	m.becomeAbsent(cause)
+	if m.dialer != nil {
+		m.redial(l)
+	}
+}
+
+func (m *machine) becomeAbsent(cause error) {
+	m.state, m.cause = absent, cause
+	m.setTimer(timerWindow, m.window)
+}
+
+// expire ends the session when its resume window has passed. The cause is there to be read, not
+// matched: it may be io.EOF or a time-out, and this is neither.
+func (m *machine) expire() {
+	if m.dialer != nil {
+		m.noteUnfinishedRound()
+	}
+	m.end(fmt.Errorf("%w of %v (%s); dial again, or raise Config.ResumeWindow", ErrExpired, m.window, m.cause.Error()))
+}
+
+// end ends the session. A nil err means a clean end.
+func (m *machine) end(err error) {
+	if m.event.finished {
+		err = nil
+	}
+	for kind := range timerKinds {
+		m.stopTimer(kind)
+	}
+	for _, l := range m.links {
+		if l.state != linkDraining {
+			m.drop(l, errOver)
+		}
+	}
+	m.do(action{kind: doEnd, err: err})
+	if m.state != connecting {
+		m.do(action{kind: doAnnounce, change: Closed, err: err})
+	}
+	m.state, m.cause = ended, err
+	m.releaseIfDone()
+}
+
+func (m *machine) addLink(id attempt, p path) *linkRecord {
+	l := &linkRecord{id: id, path: p}
+	m.links = append(m.links, l)
+	return l
+}
+
+func (m *machine) drop(l *linkRecord, cause error) {
+	if l.state == linkActive {
+		m.do(action{kind: doDetach, attempt: l.id})
+	}
+	l.state = linkDraining
+	m.do(action{kind: doDrop, attempt: l.id, err: cause})
+}
+
+// forget follows a link's drain, which is reported after its failure.
+func (m *machine) forget(l *linkRecord) {
+	m.links = slices.DeleteFunc(m.links, func(other *linkRecord) bool { return other == l })
+	if m.state == ended {
+		m.releaseIfDone()
+	}
+}
+
+func (m *machine) releaseIfDone() {
+	if len(m.links) == 0 {
+		m.do(action{kind: doRelease})
+	}
+}
+
+func (m *machine) link(id attempt) *linkRecord {
+	return m.findLink(func(l *linkRecord) bool { return l.id == id })
+}
+
+func (m *machine) active() *linkRecord {
+	return m.findLink(func(l *linkRecord) bool { return l.state == linkActive })
+}
+
+func (m *machine) findLink(match func(*linkRecord) bool) *linkRecord {
+	if i := slices.IndexFunc(m.links, match); i >= 0 {
+		return m.links[i]
+	}
+	return nil
+}
+
+func (m *machine) setTimer(kind timerKind, after time.Duration) {
+	m.timers[kind] = m.newAttempt()
+	m.do(action{kind: doSetTimer, attempt: m.timers[kind], timer: kind, after: after})
+}
+
+func (m *machine) stopTimer(kind timerKind) {
+	if m.timers[kind] != 0 {
+		m.timers[kind] = 0
+		m.do(action{kind: doStopTimer, timer: kind})
+	}
+}
+
+func (m *machine) newAttempt() attempt {
+	m.issued++
+	return m.issued
+}
+
+func (m *machine) do(a action) { m.actions = append(m.actions, a) }

@@ -1,0 +1,370 @@
+package resume
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/verbs"
+)
+
+const (
+	// headStart is how long a dial runs alone before the next path is tried beside it. An RDMA
+	// connect that nobody answers would otherwise take over a minute to fail.
+	headStart = 500 * time.Millisecond
+	// firstLookup is how long a redial waits for a name at first. It doubles with each failed round.
+	firstLookup = 500 * time.Millisecond
+	// firstCommits is how often the first dial commits when links connect and then fail.
+	firstCommits = 5
+	// sourcePortRetries is how many more links a round tries in search of a free source port.
+	sourcePortRetries = 3
+
+	// The back-off doubles from minBackoff up to maxBackoff while dials fail, and for flapLimit
+	// steps while links connect and come to nothing.
+	minBackoff = time.Millisecond
+	maxBackoff = time.Second
+	flapLimit  = 8
+	// steadyAfter is how long an idle link must last for the back-off to start afresh.
+	steadyAfter = 100 * time.Millisecond
+	// After fruitlessLimit links in a row have failed with nothing delivered, the next is probed.
+	fruitlessLimit = 2
+
+	// On TCP behind a plain address, RDMA is tried again at doubling intervals: up to upgradeAgain
+	// if it has worked before, else up to upgradeUntried.
+	upgradeFirst   = 500 * time.Millisecond
+	upgradeAgain   = 4 * time.Second
+	upgradeUntried = time.Minute
+)
+
+// dialing is what only a dialer's machine knows.
+type dialing struct {
+	round    round
+	instance uint16 // of the listener that has the session
+	last     path   // of the latest commit
+	shunLast bool   // that path failed to commit or to carry data, so it is tried last
+
+	backoffSteps int
+	failedRounds int // since the link was lost
+	fruitless    int // links in a row that delivered nothing
+
+	rdma        rdmaHistory
+	rdmaFailure string // why RDMA last failed, unless it has worked since
+	upgradeWait time.Duration
+}
+
+// An rdmaHistory says how likely RDMA is to work for a session that is on TCP.
+type rdmaHistory uint8
+
+const (
+	rdmaUntried    rdmaHistory = iota
+	rdmaWorked                 // on an earlier link
+	rdmaImpossible             // in this process
+)
+
+// A round looks the addresses up and tries each path once. A dial starts when the one before it has
+// failed or had its head start. The first link that is ready for a commit ends the others.
+type round struct {
+	lookup      attempt // 0 once its result is in
+	queue       []path  // still to be dialed
+	listsLast   bool    // the address of the latest commit is among the paths
+	portRetries int
+	lookupErrs  []error
+	failures    []failure
+}
+
+func (m *machine) beginRound() {
+	d := m.dialer
+	d.round = round{lookup: m.newAttempt()}
+	var limit time.Duration
+	if m.state == absent {
+		limit = firstLookup << min(d.failedRounds, 16)
+	}
+	m.do(action{kind: doLookUp, attempt: d.round.lookup, after: limit})
+}
+
+func (m *machine) onResolved() {
+	d := m.dialer
+	paths := slices.Clone(m.event.paths)
+	if m.state == up { // it is on a fallback already
+		paths = slices.DeleteFunc(paths, func(p path) bool { return p.fallback })
+	}
+	slices.SortStableFunc(paths, func(a, b path) int { return d.rank(a) - d.rank(b) })
+	d.round = round{
+		queue: paths, lookupErrs: m.event.lookupErrs,
+		listsLast: slices.ContainsFunc(paths, func(p path) bool { return p.addr == d.last.addr }),
+	}
+	m.dialNext()
+}
+
+// rank puts RDMA before TCP. What worked last goes first, or last if it is shunned.
+func (d *dialing) rank(p path) int {
+	switch {
+	case p == d.last && d.shunLast:
+		return 3
+	case p == d.last:
+		return 0
+	case p.fallback:
+		return 2
+	}
+	return 1
+}
+
+// dialNext dials the round's next path, or else ends the round if nothing of it is under way.
+func (m *machine) dialNext() {
+	r := &m.dialer.round
+	if len(r.queue) == 0 {
+		if m.findLink((*linkRecord).inHandshake) == nil {
+			m.onRoundFailed()
+		}
+		return
+	}
+	l := m.addLink(m.newAttempt(), r.queue[0])
+	r.queue = r.queue[1:]
+	m.stats.DialAttempts++
+	m.do(action{kind: doDial, attempt: l.id, path: l.path, resume: m.state != connecting})
+	m.giveHeadStart()
+}
+
+func (l *linkRecord) inHandshake() bool { return l.state < linkActive }
+
+func (m *machine) giveHeadStart() {
+	if len(m.dialer.round.queue) > 0 {
+		m.setTimer(timerHeadStart, headStart)
+	} else {
+		m.stopTimer(timerHeadStart)
+	}
+}
+
+// abandonRound ends all that is under way but for the link keep, which may be nil.
+func (m *machine) abandonRound(keep *linkRecord) {
+	m.dialer.round = round{}
+	m.stopTimer(timerHeadStart)
+	m.stopTimer(timerPause)
+	for _, l := range m.links {
+		if l == keep || !l.inHandshake() {
+			continue
+		}
+		if l.state == linkProbing && !l.path.fallback {
+			m.dialer.rdmaFailure = probeError(errNoAnswer).Error()
+		}
+		m.drop(l, errDisplaced)
+	}
+}
+
+func (m *machine) onHandshakeEvent(l *linkRecord) {
+	switch kind := m.event.kind; {
+	case kind == evFailed:
+		m.onHandshakeFailed(l)
+	case kind == evRequested: // setting up this side's first link on a device is not the path's fault
+		m.giveHeadStart()
+	case kind == evConnected:
+		m.onConnected(l)
+	case kind == evProven && l.state == linkProbing:
+		m.dialer.fruitless = 0
+		m.commit(l)
+	case kind == evConfirmed && l.state == linkCommitting:
+		m.do(action{kind: doAttach, attempt: l.id})
+	case kind == evFinished && l.state == linkCommitting:
+		m.do(action{kind: doFinish, attempt: l.id})
+	case kind == evRefused && l.state == linkCommitting:
+		m.failDial(l, m.event.err)
+	default:
+		m.failDial(l, errOutOfTurn)
+	}
+}
+
+// onConnected makes before it breaks. With no working link there is nothing to lose, unless links
+// keep failing: then the probe tells a path that drops large packets from one that works.
+func (m *machine) onConnected(l *linkRecord) {
+	l.peer = m.event.peer
+	switch {
+	case m.state != connecting && l.peer.instance != m.dialer.instance:
+		// Found out before the commit, this costs neither a working link nor the other paths.
+		m.failDial(l, verdictError(codec.Unknown, ""))
+	case l.peer.probes && (m.state == up || m.dialer.fruitless >= fruitlessLimit):
+		l.state = linkProbing
+		m.do(action{kind: doProbe, attempt: l.id})
+	default:
+		m.commit(l)
+	}
+}
+
+func (m *machine) commit(l *linkRecord) {
+	d := m.dialer
+	resume := m.state != connecting
+	m.abandonRound(l)
+	d.last, d.shunLast, d.round.listsLast = l.path, false, true
+	m.makeWayFor(l)
+	if l.peer.foreign {
+		m.do(action{kind: doAttach, attempt: l.id})
+		return
+	}
+	m.generation++
+	m.do(action{kind: doCommit, attempt: l.id, generation: m.generation, resume: resume})
+}
+
+func (m *machine) onHandshakeFailed(l *linkRecord) {
+	d, err := m.dialer, m.event.err
+	switch {
+	case l.state == linkProbing:
+		d.backoffSteps = min(d.backoffSteps, flapLimit-1)
+		m.failDial(l, probeError(err))
+	case l.state == linkCommitting:
+		d.shunLast = true
+		m.failDial(l, fmt.Errorf("%v: %w: %w", l.path, errUnconfirmed, err))
+	case sourcePortTaken(err) && d.round.portRetries < sourcePortRetries:
+		d.round.portRetries++
+		d.round.queue = slices.Insert(d.round.queue, 0, l.path)
+		m.drop(l, err)
+		m.dialNext()
+	default:
+		m.failDial(l, err)
+	}
+}
+
+// failDial notes why a link of the round came to nothing, and goes on with the round.
+func (m *machine) failDial(l *linkRecord, err error) {
+	d := m.dialer
+	m.drop(l, err)
+	// Of several failures on RDMA, one that got as far as a device says the most.
+	if !l.path.fallback && (len(d.round.failures) == 0 || !errors.Is(err, verbs.ErrNoDevice)) {
+		d.rdmaFailure = err.Error()
+		if errors.Is(err, verbs.ErrUnsupported) {
+			d.rdma = rdmaImpossible
+		}
+	}
+	if final(err) && d.round.listsLast {
+		if l.path.addr == d.last.addr && m.state != up { // no other path could say better
+			m.end(err)
+			return
+		}
+		// Another listener has answered. The session's own may only be out of reach.
+		err = errors.New(err.Error())
+	}
+	d.round.failures = append(d.round.failures, failure{l.path, err})
+	m.dialNext()
+}
+
+func (m *machine) onRoundFailed() {
+	d := m.dialer
+	err := summarize(d.round.lookupErrs, d.round.failures)
+	d.round = round{}
+	switch {
+	case m.state == up:
+		m.stats.Fallback = cmp.Or(d.rdmaFailure, m.stats.Fallback)
+		m.planUpgrade()
+	case m.state == connecting && errors.Is(err, errUnconfirmed) && m.generation < firstCommits:
+		m.beginRound() // the listener may have made its end already
+	case m.state == connecting, final(err), m.event.finished && errors.Is(err, syscall.ECONNREFUSED):
+		m.end(err)
+	default:
+		m.cause = err
+		d.failedRounds++
+		d.backoffSteps++
+		m.setTimer(timerPause, backoff(d.backoffSteps))
+	}
+}
+
+// noteUnfinishedRound makes what the round has shown so far the cause of the absence.
+func (m *machine) noteUnfinishedRound() {
+	failures := m.dialer.round.failures
+	for _, l := range m.links {
+		if l.state == linkProbing {
+			failures = append(failures, failure{l.path, probeError(errNoAnswer)})
+		}
+	}
+	if len(failures) > 0 {
+		m.cause = summarize(nil, failures)
+	}
+}
+
+// interruption returns the error of a first dial whose context has ended with err.
+func (m *machine) interruption(err error) error {
+	r := &m.dialer.round
+	failures := r.failures
+	for _, l := range m.links {
+		switch l.state {
+		case linkConnecting:
+			failures = append(failures, failure{l.path, fmt.Errorf("no answer to the request, so it may not be an xprt peer: %w", err)})
+		case linkCommitting:
+			failures = append(failures, failure{l.path, fmt.Errorf("no answer to the commit: %w", err)})
+		}
+	}
+	if len(failures) == len(r.failures) {
+		return err
+	}
+	return summarize(r.lookupErrs, failures)
+}
+
+func (m *machine) onDialerUp(l *linkRecord) {
+	d := m.dialer
+	d.instance = l.peer.instance
+	d.failedRounds = 0
+	if !l.path.fallback {
+		d.rdma, d.rdmaFailure, d.upgradeWait = rdmaWorked, "", 0
+		return
+	}
+	m.stats.Fallback = cmp.Or(d.rdmaFailure, fmt.Sprintf("RDMA did not connect within %v", headStart))
+	m.planUpgrade()
+}
+
+// planUpgrade sets the time to try RDMA again, beside the working link on TCP.
+func (m *machine) planUpgrade() {
+	d := m.dialer
+	limit := upgradeUntried
+	switch d.rdma {
+	case rdmaImpossible:
+		return
+	case rdmaWorked:
+		limit = upgradeAgain
+	}
+	d.upgradeWait = min(max(2*d.upgradeWait, upgradeFirst), limit)
+	m.setTimer(timerPause, d.upgradeWait)
+}
+
+// redial starts to replace the active link, which has just been lost.
+func (m *machine) redial(lost *linkRecord) {
+	d := m.dialer
+	m.abandonRound(nil)
+	d.judge(lost, m.event)
+	if d.backoffSteps == 0 {
+		m.beginRound()
+	} else {
+		m.setTimer(timerPause, backoff(d.backoffSteps))
+	}
+}
+
+// judge learns from the failure of the active link.
+func (d *dialing) judge(l *linkRecord, failed event) {
+	requested := errors.Is(failed.err, errDropped)
+	sent := failed.activity&link.Sent != 0
+	delivered := failed.activity&link.Delivered != 0
+	moved := delivered || failed.activity&link.Advanced != 0
+
+	if moved || requested || failed.now.Sub(l.since) >= steadyAfter {
+		d.backoffSteps = 0
+	} else {
+		d.backoffSteps = min(d.backoffSteps+1, flapLimit)
+	}
+	switch {
+	case delivered, moved && !sent:
+		d.fruitless = 0
+	case !requested:
+		d.fruitless++
+	}
+	// A listener that answers no probe leaves only the evidence of the data itself.
+	if !l.peer.probes && d.fruitless > fruitlessLimit && sent && !moved && !requested {
+		d.fruitless, d.shunLast = 0, true
+		if !l.path.fallback {
+			d.rdmaFailure = fmt.Sprintf("%v connects but carries no data: %v", l.path, failed.err)
+			d.rdma, d.upgradeWait = rdmaUntried, upgradeAgain // it would connect, so do not hurry back
+		}
+	}
+}
+
+func backoff(steps int) time.Duration { return min(minBackoff<<min(steps-1, 16), maxBackoff) }

@@ -1,0 +1,64 @@
+package resume
+
+import (
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/verbs"
+)
+
+// A Protocol is what a session carries: the state that outlives links. Its methods run under the
+// session's lock. They must not block or run user code, and may call only those methods of the
+// session that take no lock.
+type Protocol interface {
+	// AppendState appends what the peer needs to resume: at most 64 bytes. No channel is open.
+	AppendState(b []byte) []byte
+	// Attach opens a channel on l, whose only sender the protocol is from now on. It does not send:
+	// Polled follows. An error ends the session.
+	Attach(l *link.Link, peer Peer) (Channel, error)
+	// End is the last call. No channel is open. The error is nil after a clean end.
+	End(err error)
+}
+
+// A Finisher is a dialer's [Protocol] that can end well without a link. Any other ends with [ErrLost]
+// when the listener has finished with the session.
+type Finisher interface {
+	// Finish takes the listener's last state, and returns the error for End.
+	Finish(peer Peer) error
+}
+
+// A Channel is a protocol's state on one link. Receive, Polled and Tick are as in [link.Handler].
+// They may still come after Close, and then do nothing.
+type Channel interface {
+	Receive(msg []byte)
+	Polled()
+	Tick(ping bool)
+	// Close follows the link's failure or displacement. It runs under the session's lock.
+	Close()
+}
+
+// Peer is what the other side said when a link was set up.
+type Peer struct {
+	Foreign bool // it sent no hello, so there is no commit and no State
+	Hello   codec.Hello
+	Spent   int              // credits that the handshake has used, in each direction
+	Params  verbs.ConnParams // with the read depths that this side may use
+	State   []byte           // from its AppendState; valid during the call
+}
+
+func (p Peer) traits() peerTraits {
+	return peerTraits{foreign: p.Foreign, probes: p.Hello.Features&codec.FeatureProbe != 0, instance: p.Hello.Instance}
+}
+
+// A Service describes the protocol that sessions run.
+type Service struct {
+	ID          codec.Service
+	Shape, Lean link.Shape
+
+	// Preamble, if not nil, returns the 8 bytes of private data that precede the hello. Such a
+	// service also talks to foreign peers, which send no hello and cannot resume.
+	Preamble func(link.Shape) [preambleSize]byte
+	// ReadDepth is how many RDMA Reads the listener may have in progress on a link.
+	ReadDepth uint8
+}
+
+const preambleSize = 8

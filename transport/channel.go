@@ -1,0 +1,185 @@
+package transport
+
+import (
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/resume"
+)
+
+// A channel is the state of a Conn on one link, guarded by Conn.mu. It is the link's
+// [resume.Channel] and its [link.Source].
+//
+// Credits count posted receives. They return without waiting for the user, so a reader that stops
+// holds up data, through the window, but never control frames. The last credit is spent only on
+// returning credits, so the two sides cannot both run dry; and credits alone are returned only when
+// two or more are owed, so such frames do not answer each other for ever.
+type channel struct {
+	conn   *Conn
+	link   *link.Link
+	sender link.Sender
+	open   bool
+
+	credits  int // messages that this side may send
+	granted  int // messages that the peer may send
+	owed     int // receives posted that the peer has not been granted
+	maxFrame int // the peer's receive size
+
+	toldFlags    codec.FrameFlags // the lasting flags that have been sent
+	askFlags     codec.FrameFlags // flags to send once
+	answerDue    bool             // the peer wants a frame
+	recalled     bool             // the peer wants its spare credits back
+	ackSent      uint64
+	consumedSent uint64
+	flushAsked   uint64 // Flush has asked for an acknowledgement up to here
+
+	burst   int // small frames since the user last waited for input
+	cork    cork
+	stalled bool // data waits for a credit, and that has been counted
+}
+
+func newChannel(c *Conn, l *link.Link, peer resume.Peer) *channel {
+	ch := &channel{
+		conn: c, link: l, open: true,
+		credits: int(peer.Hello.Credits) - peer.Spent, granted: l.Credits() - peer.Spent,
+		maxFrame: int(min(peer.Hello.RecvSize, codec.MaxFragment)),
+	}
+	ch.sender = l.Sender(ch, &c.mu)
+	return ch
+}
+
+func (ch *channel) Close() {
+	ch.conn.mu.Lock()
+	defer ch.conn.mu.Unlock()
+	ch.closeLocked()
+}
+
+func (ch *channel) closeLocked() {
+	ch.open = false
+	ch.conn.channel = nil
+	ch.conn.tidyAbsentLocked()
+}
+
+func (ch *channel) Receive(msg []byte) {
+	var frame codec.Frame
+	payload, err := frame.Parse(msg)
+	c := ch.conn
+	c.mu.Lock()
+	if !ch.open {
+		c.mu.Unlock()
+		return
+	}
+	if err == nil {
+		err = ch.receiveLocked(&frame, payload)
+	}
+	if err != nil {
+		ch.closeLocked() // nothing is believed after a violation
+	}
+	finished := c.finishedLocked()
+	c.mu.Unlock()
+	switch {
+	case err != nil:
+		ch.link.Fail(err)
+	case c.listener != nil: // the flags below are a listener's
+	case frame.Flags&codec.FrameReset != 0:
+		c.session.End(errNotAccepted)
+	case frame.Flags&codec.FrameBye != 0 && finished:
+		c.session.End(nil)
+	}
+}
+
+func (ch *channel) receiveLocked(frame *codec.Frame, payload []byte) error {
+	c := ch.conn
+	spent := 1 + int(frame.Return)
+	if spent > ch.granted {
+		return protocolError("it used %d credits and had %d", uint64(spent), uint64(ch.granted))
+	}
+	ch.granted -= spent
+	ch.credits += int(frame.Grant)
+	if ch.credits > resume.MaxDepth {
+		return protocolError("%d credits are more than %d", uint64(ch.credits), resume.MaxDepth)
+	}
+	if frame.Ack > c.out.acked {
+		ch.link.Note(link.Delivered)
+	}
+	if err := c.acknowledgeLocked(frame.Ack, frame.Consumed, c.out.sent); err != nil {
+		return err
+	}
+	// A closed Conn acknowledges nothing more, so that the peer's Flush tells the truth.
+	if fin := frame.Flags&codec.FrameFIN != 0; (len(payload) > 0 || fin) && c.user == userOpen {
+		if err := c.acceptLocked(frame, payload); err != nil {
+			return err
+		}
+		ch.link.Note(link.Advanced)
+		ch.answerDue = ch.answerDue || fin
+	}
+	switch {
+	case len(payload) > 0 && 2*ch.granted <= ch.link.Backed():
+		ch.link.Borrow()
+	case frame.Return > 0:
+		ch.repayLocked()
+	}
+	if frame.Flags&^codec.FrameMessages != 0 {
+		ch.heedLocked(frame.Flags)
+	}
+	c.noteFinishedLocked()
+	return nil
+}
+
+func (ch *channel) heedLocked(flags codec.FrameFlags) {
+	c := ch.conn
+	if flags&codec.FrameClosed != 0 {
+		c.peerClosedLocked()
+	}
+	if flags&codec.FrameClosedSeen != 0 && c.user != userOpen {
+		c.in.refusalSeen = true
+	}
+	if flags&codec.FrameRecall != 0 {
+		ch.recalled = true
+	}
+	if flags&(codec.FramePing|codec.FrameRecall) != 0 {
+		ch.answerDue = true
+	}
+}
+
+func (ch *channel) Polled() {
+	ch.conn.mu.Lock()
+	defer ch.conn.mu.Unlock()
+	if ch.open {
+		ch.owed = max(0, ch.link.Backed()-ch.granted)
+		ch.sender.PumpLocked()
+	}
+}
+
+// Tick sends the acknowledgement that nothing else has carried, and makes an idle Conn cheap.
+func (ch *channel) Tick(ping bool) {
+	c := ch.conn
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !ch.open {
+		return
+	}
+	ch.answerDue = ch.answerDue || ch.ackSent != c.in.received
+	if ping {
+		ch.askFlags |= codec.FramePing
+	}
+	if !c.moved {
+		c.trimLocked()
+		ch.repayLocked()
+		if ch.link.Borrowed() > 0 {
+			ch.askFlags |= codec.FrameRecall
+		}
+	}
+	if c.moved || c.in.queue.len+c.out.queue.len > 0 {
+		ch.link.RequestTick()
+	}
+	c.moved = false
+	ch.sender.PumpLocked()
+}
+
+// repayLocked gives back what the link has borrowed from the SRQ and the peer has no credit for.
+func (ch *channel) repayLocked() {
+	if l := ch.link; l.Borrowed() > 0 {
+		l.Repay(min(l.Borrowed(), l.Backed()-ch.granted))
+		ch.owed = l.Backed() - ch.granted
+	}
+}

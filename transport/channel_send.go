@@ -1,0 +1,160 @@
+package transport
+
+import (
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/sendctx"
+)
+
+const (
+	// After burstLimit small frames with no wait for input, the user is streaming. Data of less than
+	// smallFrame bytes then waits for the last small frame's completion, and so coalesces.
+	burstLimit = 4
+	smallFrame = 16 << 10
+)
+
+// A cork is set while a small frame that others should wait for is in flight.
+type cork struct{ set atomic.Bool }
+
+// Completed implements [sendctx.Completer]. Polled follows, and sends what has gathered.
+func (k *cork) Completed(error) { k.set.Store(false) }
+
+// pumpLocked sends what is due, if there is a link. It releases mu while it posts.
+func (c *Conn) pumpLocked() {
+	if c.channel != nil {
+		c.channel.sender.PumpLocked()
+	}
+}
+
+// Due implements [link.Source].
+func (ch *channel) Due() bool {
+	return ch.open && (ch.conn.out.unsent() > 0 || ch.controlDueLocked())
+}
+
+// Fill implements [link.Source].
+func (ch *channel) Fill(batch *sendctx.Ring) (added bool) {
+	for ch.addFrameLocked(batch) {
+		added = true
+	}
+	ch.link.Want(ch.conn.out.unsent() > 0)
+	return added
+}
+
+// controlDueLocked reports whether a frame is due even if it carries no data.
+func (ch *channel) controlDueLocked() bool {
+	return ch.owed >= 2 && ch.owed >= ch.granted || ch.answerDue || ch.askFlags != 0 ||
+		ch.windowDueLocked() || ch.conn.finDueLocked() || ch.flushDueLocked() || ch.conn.lastingFlagsLocked() != ch.toldFlags
+}
+
+func (ch *channel) windowDueLocked() bool {
+	return ch.conn.in.consumed-ch.consumedSent >= ch.conn.window/4
+}
+
+func (ch *channel) flushDueLocked() bool {
+	out := &ch.conn.out
+	return out.flushers > 0 && out.sent > max(ch.flushAsked, out.acked)
+}
+
+func (c *Conn) finDueLocked() bool {
+	return c.out.fin && c.out.sent == c.out.written && !c.out.peerClosed && c.user != userNeverHad
+}
+
+// lastingFlagsLocked returns the flags that every frame repeats once they hold.
+func (c *Conn) lastingFlagsLocked() (flags codec.FrameFlags) {
+	switch c.user {
+	case userClosed:
+		flags = codec.FrameClosed
+	case userNeverHad:
+		flags = codec.FrameClosed | codec.FrameReset
+	}
+	if c.out.peerClosed {
+		flags |= codec.FrameClosedSeen
+	}
+	if c.listener != nil && c.finishedLocked() {
+		flags |= codec.FrameBye
+	}
+	return flags
+}
+
+// addFrameLocked adds one frame to the batch, and reports whether it did.
+func (ch *channel) addFrameLocked(batch *sendctx.Ring) bool {
+	c, out := ch.conn, &ch.conn.out
+	unsent := out.unsent()
+	n := min(unsent, ch.maxFrame-codec.FrameHeaderSize)
+	small := n == unsent && n < smallFrame
+	coalesce := small && ch.burst >= burstLimit && !out.fin && out.flushers == 0
+	if (n == 0 || coalesce && ch.cork.set.Load()) && !ch.controlDueLocked() {
+		return false
+	}
+	if ch.credits == 0 || ch.credits == 1 && ch.owed == 0 {
+		if n > 0 && !ch.stalled {
+			ch.stalled = true
+			c.count.stalls++
+		}
+		return false
+	}
+	buf := batch.Stage(codec.FrameHeaderSize + n)
+	if buf == nil && ch.controlDueLocked() { // control must not wait for a large buffer
+		buf, n = batch.Stage(0), 0
+	}
+	if buf == nil {
+		return false
+	}
+
+	frame := codec.Frame{Seq: out.sent}
+	n = min(n, len(buf)-codec.FrameHeaderSize)
+	var done sendctx.Completer
+	if n > 0 {
+		out.queue.peek(buf[codec.FrameHeaderSize:][:n], int(out.sent-out.acked))
+		c.count.replayed += min(uint64(n), out.high-out.sent)
+		out.sent += uint64(n)
+		ch.link.Note(link.Sent)
+		ch.stalled = false
+		if out.mode == modeMessages {
+			frame.Flags |= codec.FrameMessages
+		}
+		if small {
+			ch.burst = min(ch.burst+1, burstLimit)
+		}
+		if coalesce && !ch.cork.set.Swap(true) {
+			done = &ch.cork
+		}
+	}
+	ch.fillHeaderLocked(&frame)
+	frame.Put(buf)
+	batch.Send(codec.FrameHeaderSize+n, done)
+	return true
+}
+
+// fillHeaderLocked puts into frame all that the peer should know, and spends its credit.
+func (ch *channel) fillHeaderLocked(frame *codec.Frame) {
+	c, out := ch.conn, &ch.conn.out
+	if c.finDueLocked() {
+		frame.Flags |= codec.FrameFIN
+		out.sent++
+	}
+	out.high = max(out.high, out.sent)
+	if ch.flushDueLocked() {
+		frame.Flags |= codec.FramePing
+		ch.flushAsked = out.sent
+	}
+	ch.toldFlags = c.lastingFlagsLocked()
+	frame.Flags |= ch.toldFlags | ch.askFlags
+	ch.askFlags, ch.answerDue = 0, false
+
+	frame.Ack, frame.Consumed = c.in.received, c.in.consumed
+	ch.ackSent, ch.consumedSent = frame.Ack, frame.Consumed
+
+	frame.Grant = uint16(ch.owed)
+	ch.granted += ch.owed
+	ch.owed = 0
+	ch.credits--
+	if ch.recalled {
+		spare := max(0, ch.credits-2)
+		frame.Return = uint16(spare)
+		ch.credits -= spare
+		ch.recalled = false
+	}
+}

@@ -1,0 +1,173 @@
+package transport
+
+import (
+	"fmt"
+
+	"github.com/goxprt/xprt/codec"
+)
+
+// A mode says what a direction carries.
+type mode uint8
+
+const (
+	modeUnset mode = iota
+	modeBytes
+	modeMessages
+)
+
+// outbound is the sending direction. Sequence numbers count bytes, and then one for the FIN:
+//
+//	consumed <= acked <= sent <= high <= end(), and written <= consumed + window
+//
+// Write takes only what the peer has room for, so nothing written waits for the peer's user.
+type outbound struct {
+	queue      byteQueue // from acked up to written: a send's completion does not prove delivery
+	written    uint64    // taken from the user
+	sent       uint64    // posted on this link
+	high       uint64    // posted on any link
+	acked      uint64
+	consumed   uint64 // read by the peer's user
+	mode       mode
+	fin        bool // no more will be written
+	midMessage bool
+	peerClosed bool // the peer takes no more, so the queue is dropped
+	flushers   int
+}
+
+func (o *outbound) end() uint64 {
+	if o.fin {
+		return o.written + 1
+	}
+	return o.written
+}
+
+func (o *outbound) unsent() int {
+	if o.peerClosed || o.sent >= o.written {
+		return 0
+	}
+	return int(o.written - o.sent)
+}
+
+// inbound is the receiving direction.
+type inbound struct {
+	queue       byteQueue // received and unread
+	received    uint64
+	consumed    uint64
+	mode        mode
+	fin         bool
+	refusalSeen bool // the user has closed the Conn, and the peer knows that it takes no more
+
+	direct  []byte // of a Read that waits; the handler fills it rather than the queue
+	directN int
+	message assembly
+}
+
+// protocolError describes a violation by the peer.
+func protocolError(format string, a, b uint64) error {
+	return fmt.Errorf("%w from the peer: %s", codec.ErrMalformed, fmt.Sprintf(format, a, b))
+}
+
+// acknowledgeLocked applies the peer's two counts. sent is the most that it can have.
+func (c *Conn) acknowledgeLocked(ack, consumed, sent uint64) error {
+	out := &c.out
+	switch {
+	case ack > sent:
+		return protocolError("it acknowledged %d, and only %d was sent", ack, sent)
+	case ack < out.acked:
+		return protocolError("it acknowledged %d after %d", ack, out.acked)
+	case consumed > min(ack, out.written) || consumed < out.consumed:
+		return protocolError("it has read %d of the %d that it has", consumed, ack)
+	}
+	if ack > out.acked {
+		if !out.peerClosed {
+			out.queue.drop(int(min(ack, out.written) - out.acked))
+		}
+		out.acked = ack
+		c.changeLocked()
+	}
+	if consumed > out.consumed {
+		out.consumed = consumed
+		c.writers.signal.Notify()
+	}
+	return nil
+}
+
+// acceptLocked takes a frame's payload and FIN.
+func (c *Conn) acceptLocked(frame *codec.Frame, payload []byte) error {
+	in := &c.in
+	m := modeBytes
+	if frame.Flags&codec.FrameMessages != 0 {
+		m = modeMessages
+	}
+	end := frame.Seq + uint64(len(payload))
+	switch {
+	case frame.Seq != in.received || in.fin:
+		return protocolError("data at %d does not follow what came up to %d", frame.Seq, in.received)
+	case end > in.consumed+c.window:
+		return protocolError("data up to %d overruns the window, which ends at %d", end, in.consumed+c.window)
+	case len(payload) > 0 && in.mode != modeUnset && in.mode != m:
+		return protocolError("data from %d to %d switches between bytes and messages", frame.Seq, end)
+	}
+	in.received = end
+	if len(payload) > 0 {
+		in.mode = m
+		if m == modeBytes && in.queue.len == 0 {
+			n := copy(in.direct[in.directN:], payload)
+			in.directN, payload = in.directN+n, payload[n:]
+		}
+		in.queue.push(payload)
+	}
+	if frame.Flags&codec.FrameFIN != 0 {
+		in.received++
+		in.fin = true
+	}
+	c.noteMovedLocked()
+	c.readers.signal.Notify()
+	return nil
+}
+
+func (c *Conn) peerClosedLocked() {
+	c.out.peerClosed = true
+	c.out.queue.release()
+	c.wakeAllLocked()
+}
+
+// finishedLocked reports whether both directions are finished, as far as this side is concerned.
+func (c *Conn) finishedLocked() bool {
+	return (c.in.fin || c.in.refusalSeen) && (c.out.peerClosed || c.out.acked > c.out.written)
+}
+
+func (c *Conn) noteFinishedLocked() {
+	if c.finishedLocked() {
+		c.session.MarkFinished()
+	}
+}
+
+// noteMovedLocked notes that data has moved, so that the queues are tidied up when it stops.
+func (c *Conn) noteMovedLocked() {
+	c.moved = true
+	if c.channel != nil {
+		c.channel.link.RequestTick()
+	} else {
+		c.tidyAbsentLocked()
+	}
+}
+
+// trimLocked gives back the buffers of empty queues.
+func (c *Conn) trimLocked() {
+	for _, queue := range []*byteQueue{&c.in.queue, &c.out.queue} {
+		if queue.len == 0 {
+			queue.release()
+		}
+	}
+}
+
+// tidyAbsentLocked follows each change to the queues of a Conn without a link, which gets no ticks.
+func (c *Conn) tidyAbsentLocked() {
+	c.trimLocked()
+	held := 0
+	if !c.ended {
+		held = c.out.queue.size() + c.in.queue.size() + c.in.message.size()
+	}
+	c.session.SetHeld(int64(held))
+}
