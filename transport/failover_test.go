@@ -218,19 +218,6 @@ func TestTCPAlternateIsAFallback(t *testing.T) {
 	works(t, client, server)
 }
 
-// With a wrong MTU, say, the handshake's small packets pass and the data's do not.
-func TestPathThatCarriesNoDataGoesLast(t *testing.T) {
-	r := newRig(t, onTCP)
-	r.listen()
-	narrow := servePlain(t, relay(r.ln.Addr(), func() plan { return plan{quota: [2]int64{1500, 1500}} }, new([proxyFaults]atomic.Int32)))
-	r.url, r.client.cfg.Alternates = narrow.url(), []string{r.ln.URL()}
-	client, server := r.pair()
-	data := noiseBytes(1, 100<<10)
-	write(t, client, data)
-	expect(t, server, data)
-	assert.Equal(t, r.ln.Addr().String(), client.RemoteAddr().String())
-}
-
 func TestAnotherListenerOnRDMACostsNoLink(t *testing.T) {
 	r := newRig(t, dual)
 	stranger := r.newHost()

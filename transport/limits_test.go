@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/transport"
 )
 
@@ -141,6 +142,9 @@ func TestMaxAbsentBytes(t *testing.T) {
 	r.pair()
 	write(t, server, data[1024:])
 	r.refused("Config.MaxAbsentBytes")
+	liar, err := r.connect(changedHello(func(h *codec.Hello) { h.Resume = true }))
+	require.NoError(t, err)
+	assert.Equal(t, codec.Busy, liar.commit(firstCommit(1)).Verdict, "a hello that claims to resume is no way in")
 	absent.Restore()
 	expect(t, client, data)
 	r.admitsAgain()

@@ -1,6 +1,9 @@
 package resume
 
 import (
+	"log/slog"
+	"net/netip"
+	"reflect"
 	"testing"
 	"time"
 
@@ -8,6 +11,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/verbs/soft"
 )
 
 // These are the defaults that the documentation states.
@@ -54,4 +59,29 @@ func TestTombstonesAreBounded(t *testing.T) {
 	}
 	ts.add(id(0), tombstone{}, time.Hour)
 	assert.Len(t, ts.byID, maxTombstones-9, "those that have expired go too")
+}
+
+func TestResolveKeepsEveryField(t *testing.T) {
+	o := Options[Change]{
+		Provider: soft.Mem(), Alternates: []string{"a"}, Source: netip.IPv6Loopback(), Device: "d",
+		Logger: slog.Default(), OnChange: func(Change) {},
+		BufferSize: 2000, Window: 5000, Polling: link.PollBusy, Sharing: link.ShareNever, KeepAlive: time.Second,
+	}
+	given := reflect.ValueOf(&o).Elem()
+	for field, value := range given.Fields() {
+		switch {
+		case !value.IsZero():
+		case field.Type == reflect.TypeFor[time.Duration]():
+			value.SetInt(int64(5 * time.Second))
+		case value.CanInt():
+			value.SetInt(5)
+		default:
+			value.SetBool(true)
+		}
+	}
+	cfg, err := Resolve(&o)
+	require.NoError(t, err)
+	require.NotNil(t, cfg.OnChange)
+	cfg.OnChange, o.OnChange = nil, nil
+	assert.Equal(t, Config(o), *cfg)
 }

@@ -1,0 +1,154 @@
+package resume
+
+import (
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/verbs/verbstest"
+)
+
+func TestEveryOrderOfEvents(t *testing.T) {
+	orders := uint64(100_000)
+	if testing.Short() {
+		orders = 5000
+	}
+	seed, seen := verbstest.Seed(t), make(map[string]int)
+	broken := func(w *world) (rule any) {
+		defer func() { rule = recover() }()
+		w.play()
+		return nil
+	}
+	for n := range orders {
+		if broken(newWorld(seed, n, seen)) != nil {
+			w := newWorld(seed, n, seen)
+			w.trace = []string{}
+			rule := broken(w)
+			t.Fatalf("order %d: %v, after:\n%s", n, rule, strings.Join(w.trace, "\n"))
+		}
+	}
+	t.Log(seen)
+	for _, what := range []string{
+		"a probe", "a working link is displaced", "a stale commit", "the listener has finished", "the window passes",
+		string(LinkLost), string(Resumed), string(Moved), string(Closed),
+	} {
+		assert.Positive(t, seen[what], "never reached: %s", what)
+	}
+}
+
+// A script drives a dialer's machine by hand.
+type script struct {
+	*testing.T
+	machine machine
+	paths   []path
+	peer    peerTraits
+	now     time.Time
+	actions []action // not yet taken
+}
+
+// newScript returns a session that is up on the first of the paths.
+func newScript(t *testing.T, peer peerTraits, paths ...path) *script {
+	s := &script{T: t, machine: machine{window: time.Minute, dialer: new(dialing)}, paths: paths, peer: peer}
+	s.tell(event{kind: evStart})
+	s.establish(s.connect())
+	return s
+}
+
+func (s *script) tell(ev event) {
+	ev.now = s.now
+	s.actions = s.machine.step(ev)
+}
+
+func (s *script) wants(kind actionKind) bool {
+	return slices.ContainsFunc(s.actions, func(a action) bool { return a.kind == kind })
+}
+
+func (s *script) take(kind actionKind) action {
+	s.Helper()
+	require.True(s, s.wants(kind), "no action of kind %d in %+v", kind, s.actions)
+	return s.actions[slices.IndexFunc(s.actions, func(a action) bool { return a.kind == kind })]
+}
+
+func (s *script) fire(kind timerKind) {
+	s.Helper()
+	require.NotZero(s, s.machine.timers[kind], "the timer is not set")
+	s.tell(event{kind: evTimer, attempt: s.machine.timers[kind]})
+}
+
+// dial goes on to the next dial.
+func (s *script) dial() action {
+	s.Helper()
+	if !s.wants(doDial) && !s.wants(doLookUp) {
+		s.fire(timerPause)
+	}
+	if s.wants(doLookUp) {
+		s.tell(event{kind: evResolved, attempt: s.take(doLookUp).attempt, paths: s.paths})
+	}
+	return s.take(doDial)
+}
+
+func (s *script) connect() action {
+	s.Helper()
+	dial := s.dial()
+	s.tell(event{kind: evConnected, attempt: dial.attempt, peer: s.peer})
+	return dial
+}
+
+func (s *script) establish(dial action) {
+	s.Helper()
+	s.take(doCommit)
+	s.tell(event{kind: evConfirmed, attempt: dial.attempt})
+	s.tell(event{kind: evAttached, attempt: dial.attempt})
+	require.Equal(s, up, s.machine.state)
+}
+
+func (s *script) lose(activity link.Activity) {
+	s.now = s.now.Add(time.Second)
+	s.tell(event{kind: evFailed, attempt: s.machine.active().id, err: errBroken, activity: activity})
+}
+
+func TestWhichFailuresBringAProbe(t *testing.T) {
+	for activity, probed := range map[link.Activity]bool{
+		0:                          true, // the listener's data may be what is stuck
+		link.Sent:                  true,
+		link.Sent | link.Advanced:  true, // small messages pass the other way
+		link.Advanced:              false,
+		link.Sent | link.Delivered: false,
+	} {
+		s := newScript(t, peerTraits{probes: true}, rdmaPath)
+		s.lose(activity)
+		s.establish(s.connect()) // one failure shows nothing
+		s.lose(activity)
+		s.connect()
+		assert.Equal(t, probed, s.wants(doProbe), "activity %03b", activity)
+	}
+}
+
+func TestAnUnansweredProbeNamesTheMTU(t *testing.T) {
+	s := newScript(t, peerTraits{probes: true}, rdmaPath)
+	s.lose(0)
+	s.establish(s.connect())
+	s.lose(0)
+	s.connect()
+	s.fire(timerWindow)
+	err := s.take(doEnd).err
+	assert.ErrorIs(t, err, ErrExpired)
+	assert.ErrorContains(t, err, "MTU")
+}
+
+// A listener of the first release knows no probe.
+func TestWithoutProbesAPathThatCarriesNothingGoesLast(t *testing.T) {
+	s := newScript(t, peerTraits{}, rdmaPath, tcpPath)
+	for _, want := range []path{rdmaPath, rdmaPath, tcpPath} {
+		s.lose(link.Sent)
+		dial := s.connect()
+		require.Equal(t, want, dial.path)
+		s.establish(dial)
+	}
+	assert.Contains(t, s.machine.stats.Fallback, "carries no data")
+}

@@ -1,0 +1,377 @@
+package resume
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/verbs"
+)
+
+// A world plays the part of two sessions and the network around their machines. Whatever could happen
+// next waits in a bag, from which it is drawn at random, and time passes only when a timer is drawn.
+// A broken rule panics.
+type world struct {
+	random   *rand.Rand
+	now      time.Time
+	bag      []func()
+	paths    []path
+	probes   bool // the listener answers them
+	dialer   *side
+	listener *side // nil until the first commit
+	wires    []*wire
+	closed   bool // the listener
+	seen     map[string]int
+	trace    []string // nil unless wanted
+}
+
+// A side is one end's session.
+type side struct {
+	name     string
+	machine  machine
+	finished bool
+
+	links    map[attempt]*wire // until they are drained
+	timers   [timerKinds]attempt
+	lookups  int
+	attached *wire
+	changes  []ChangeKind
+	ended    bool
+	released bool
+}
+
+// A wire is a link, with a name on each side that knows it.
+type wire struct {
+	path      path
+	ids       map[*side]attempt
+	failed    map[*side]error
+	activity  link.Activity
+	proven    bool
+	committed bool
+}
+
+// namedProvider is all that a machine needs of a provider.
+type namedProvider struct {
+	verbs.Provider
+	name string
+}
+
+func (p namedProvider) Name() string { return p.name }
+
+var (
+	rdmaPath  = path{provider: namedProvider{name: "rdma"}, addr: "192.0.2.1:7"}
+	otherPath = path{provider: namedProvider{name: "rdma"}, addr: "192.0.2.2:7"}
+	tcpPath   = path{provider: namedProvider{name: "tcp"}, addr: "192.0.2.1:7", fallback: true}
+
+	errBroken   = errors.New("broken")
+	dialErrors  = []error{syscall.ECONNREFUSED, verbs.ErrNoDevice, verbs.ErrUnsupported, syscall.EADDRNOTAVAIL, errBroken, ErrRefused, verbs.ErrVersion}
+	pathChoices = [][]path{{rdmaPath}, {rdmaPath, tcpPath}, {rdmaPath, tcpPath}, {rdmaPath, otherPath, tcpPath}}
+)
+
+func newWorld(seed, n uint64, seen map[string]int) *world {
+	w := &world{random: rand.New(rand.NewPCG(seed, n)), now: time.Unix(1e9, 0), seen: seen, dialer: newSide("dialer")}
+	w.paths, w.probes = pick(w, pathChoices), !w.oneIn(5)
+	w.dialer.machine.dialer = new(dialing)
+	return w
+}
+
+func newSide(name string) *side {
+	return &side{name: name, machine: machine{window: 30 * time.Second}, links: make(map[attempt]*wire)}
+}
+
+func pick[T any](w *world, from []T) T { return from[w.random.IntN(len(from))] }
+
+func (w *world) oneIn(n int) bool { return w.random.IntN(n) == 0 }
+
+func (w *world) later(f func()) { w.bag = append(w.bag, f) }
+
+func must(ok bool, rule string) {
+	if !ok {
+		panic(rule)
+	}
+}
+
+// play runs a session through some luck and mishaps, ends it, and checks that nothing is left.
+func (w *world) play() {
+	w.tell(w.dialer, event{kind: evStart})
+	for range 20 + w.random.IntN(100) {
+		if len(w.bag) == 0 || w.oneIn(8) {
+			w.mishap()
+		} else {
+			w.draw()
+		}
+	}
+	w.closed = true
+	for _, s := range w.sides() {
+		w.tell(s, event{kind: evEnd})
+	}
+	for len(w.bag) > 0 {
+		w.draw()
+	}
+	for _, s := range w.sides() {
+		must(s.released, "a session was never released")
+	}
+}
+
+func (w *world) sides() []*side {
+	if w.listener == nil {
+		return []*side{w.dialer}
+	}
+	return []*side{w.dialer, w.listener}
+}
+
+func (w *world) draw() {
+	i := w.random.IntN(len(w.bag))
+	f := w.bag[i]
+	w.bag = slices.Delete(w.bag, i, i+1)
+	f()
+}
+
+func (w *world) mishap() {
+	s := pick(w, w.sides())
+	switch n := w.random.IntN(60); {
+	case n == 0:
+		w.tell(s, event{kind: evEnd, err: pick(w, []error{nil, errBroken})})
+	case n == 1:
+		w.tell(w.dialer, event{kind: evGiveUp, err: context.Canceled})
+	case n == 2 && w.listener != nil:
+		w.closed = true
+		w.tell(w.listener, event{kind: evListenerClosed})
+	case n == 3:
+		s.finished = s.attached != nil
+	case n < 12:
+		w.tell(s, event{kind: evReconnect})
+	case n < 24 && s.attached != nil:
+		s.attached.activity |= link.Activity(w.random.IntN(8))
+	case n < 45 && s.attached != nil:
+		w.fail(s, s.attached, errBroken)
+	case len(w.wires) > 0:
+		w.fail(s, w.wires[len(w.wires)-1], errBroken)
+	}
+}
+
+// fail breaks a wire at one side. That side learns of it a little later, and the other may.
+func (w *world) fail(s *side, wr *wire, cause error) {
+	id, known := wr.ids[s]
+	if wr.failed[s] != nil || !known {
+		return
+	}
+	wr.failed[s] = cause
+	failure := event{kind: evFailed, attempt: id, err: cause, activity: wr.activity}
+	w.later(func() { w.tell(s, failure) })
+	w.later(func() {
+		w.tell(s, failure)
+		delete(s.links, id)
+		w.tell(s, event{kind: evDrained, attempt: id})
+	})
+	for _, other := range w.sides() {
+		if other != s && !w.oneIn(4) {
+			w.later(func() { w.fail(other, wr, errBroken) })
+		}
+	}
+}
+
+// tell gives a side's machine an event, does what it says, and checks it.
+func (w *world) tell(s *side, ev event) {
+	ev.now, ev.finished = w.now, s.finished
+	wasEnded := s.ended
+	actions := s.machine.step(ev)
+	if w.trace != nil {
+		w.trace = append(w.trace, fmt.Sprintf("%s: event %d of attempt %d (%v)", s.name, ev.kind, ev.attempt, ev.err))
+	}
+	for i, a := range actions {
+		must(!s.released && (!wasEnded || a.kind == doRelease), "an action came after the end")
+		must(a.kind > doFinish || i == len(actions)-1, "an action that may answer at once was not the last")
+		if a.kind == doDetach {
+			w.checkDetach(s, ev, actions[i:])
+		}
+		w.do(s, a)
+	}
+	w.checkState(s)
+}
+
+func (w *world) checkDetach(s *side, ev event, rest []action) {
+	ending := slices.ContainsFunc(rest, func(a action) bool { return a.kind == doEnd })
+	if ending || ev.kind == evFailed || s != w.dialer {
+		return
+	}
+	must(!w.probes || s.links[ev.attempt].proven, "a working link was displaced by an unproven one")
+	w.seen["a working link is displaced"]++
+}
+
+func (w *world) checkState(s *side) {
+	m, active := &s.machine, 0
+	for _, l := range m.links {
+		if l.state == linkActive {
+			active++
+		}
+	}
+	must(active <= 1, "two links are active")
+	must((active == 1) == (m.state == up), "a session is up with no link, or the reverse")
+	must((m.state == absent) == (s.timers[timerWindow] != 0), "the resume window does not match the absence")
+	if m.dialer != nil && (m.state == connecting || m.state == absent) {
+		busy := s.lookups > 0 || s.timers[timerPause] != 0 || m.findLink((*linkRecord).inHandshake) != nil
+		must(busy, "a dialer without a link does nothing")
+	}
+}
+
+func (w *world) do(s *side, a action) {
+	wr := s.links[a.attempt]
+	switch a.kind {
+	case doLookUp:
+		w.lookUp(a)
+	case doDial:
+		w.dial(a)
+	case doProbe:
+		must(w.probes, "a probe went to a listener that knows none")
+		w.seen["a probe"]++
+		w.cross(wr, func() {
+			wr.proven = true
+			w.tell(s, event{kind: evProven, attempt: a.attempt})
+		})
+	case doCommit:
+		must(s.attached == nil, "the state was sent while a link could change it")
+		must(!wr.committed, "a link got two commits")
+		wr.committed = true
+		w.cross(wr, func() { w.receiveCommit(wr, a) })
+	case doConfirm:
+		must(s.attached == nil, "the state was sent while a link could change it")
+		w.answer(wr, event{kind: evConfirmed})
+	case doRefuseStale:
+		w.seen["a stale commit"]++
+		w.answer(wr, event{kind: evRefused, err: verdictError(codec.Stale, "")})
+		w.later(func() { w.fail(s, wr, errHandshakeTimeout) })
+	case doAttach:
+		must(s.attached == nil, "two links are attached")
+		if w.oneIn(50) {
+			w.tell(s, event{kind: evEnd, err: codec.ErrMalformed})
+			return
+		}
+		s.attached = wr
+		w.tell(s, event{kind: evAttached, attempt: a.attempt})
+	case doFinish:
+		w.seen["the listener has finished"]++
+		w.tell(s, event{kind: evEnd})
+	case doDetach:
+		must(s.attached == wr, "a link that was not attached was detached")
+		s.attached = nil
+	case doDrop:
+		w.fail(s, wr, a.err)
+	case doSetTimer:
+		w.setTimer(s, a)
+	case doStopTimer:
+		s.timers[a.timer] = 0
+	case doAnnounce:
+		must((a.change == Connected) == (len(s.changes) == 0), "the first change, and no other, is Connected")
+		must(!slices.Contains(s.changes, Closed), "a change came after Closed")
+		s.changes = append(s.changes, a.change)
+		w.seen[string(a.change)]++
+	case doEnd:
+		must(s.attached == nil, "the protocol was ended with a channel open")
+		s.ended = true
+		if errors.Is(a.err, ErrExpired) {
+			w.seen["the window passes"]++
+		}
+	case doRelease:
+		must(s.ended && len(s.links) == 0, "resources were released from under a link")
+		must(s.timers == [timerKinds]attempt{}, "a timer outlived its session")
+		s.released = true
+	}
+}
+
+func (w *world) lookUp(a action) {
+	w.dialer.lookups++
+	w.later(func() {
+		w.dialer.lookups--
+		result := event{kind: evResolved, attempt: a.attempt, paths: w.paths}
+		if w.oneIn(30) {
+			result.paths, result.lookupErrs = nil, []error{errBroken}
+		}
+		w.tell(w.dialer, result)
+	})
+}
+
+func (w *world) dial(a action) {
+	s := w.dialer
+	wr := &wire{path: a.path, ids: map[*side]attempt{s: a.attempt}, failed: make(map[*side]error)}
+	s.links[a.attempt] = wr
+	w.wires = append(w.wires, wr)
+	w.later(func() {
+		w.tell(s, event{kind: evRequested, attempt: a.attempt})
+		w.later(func() {
+			if w.oneIn(12) || !a.path.fallback && len(w.paths) > 1 && w.oneIn(2) {
+				w.fail(s, wr, pick(w, dialErrors))
+				return
+			}
+			peer := peerTraits{probes: w.probes, instance: 1}
+			if a.resume && w.oneIn(30) {
+				peer.instance++
+			}
+			w.tell(s, event{kind: evConnected, attempt: a.attempt, peer: peer})
+		})
+	})
+}
+
+// cross delivers a message of the handshake, even late, or else loses it until the dialer gives up.
+func (w *world) cross(wr *wire, deliver func()) {
+	if w.oneIn(10) {
+		deliver = func() { w.fail(w.dialer, wr, errNoAnswer) }
+	}
+	w.later(deliver)
+}
+
+func (w *world) answer(wr *wire, ev event) {
+	ev.attempt = wr.ids[w.dialer]
+	w.cross(wr, func() { w.tell(w.dialer, ev) })
+}
+
+// receiveCommit is the listener's table of sessions.
+func (w *world) receiveCommit(wr *wire, a action) {
+	s := w.listener
+	switch {
+	case w.closed:
+		w.answer(wr, event{kind: evRefused, err: verdictError(codec.Busy, "closed")})
+	case s != nil && s.ended && s.finished:
+		w.answer(wr, event{kind: evFinished})
+	case s != nil && s.ended:
+		w.answer(wr, event{kind: evRefused, err: verdictError(codec.Unknown, "")})
+	default:
+		if s == nil {
+			must(!a.resume, "a session was resumed before it was confirmed")
+			s = newSide("listener")
+			w.listener = s
+		}
+		id := s.machine.newAttempt()
+		wr.ids[s], s.links[id] = id, wr
+		w.tell(s, event{kind: evCommitted, attempt: id, path: wr.path, generation: a.generation})
+	}
+}
+
+// setTimer lets the timer fire even if it has been stopped, as a real one may. Long ones wait more draws.
+func (w *world) setTimer(s *side, a action) {
+	must(a.after > 0, "a timer has no duration")
+	s.timers[a.timer] = a.attempt
+	due := w.now.Add(a.after)
+	var fire func()
+	fire = func() {
+		live := s.timers[a.timer] == a.attempt
+		if live && a.timer == timerWindow && !w.oneIn(60) {
+			w.later(fire)
+			return
+		}
+		if live {
+			s.timers[a.timer] = 0
+			if due.After(w.now) {
+				w.now = due
+			}
+		}
+		w.tell(s, event{kind: evTimer, attempt: a.attempt})
+	}
+	w.later(fire)
+}
