@@ -78,6 +78,8 @@ func (cq *auditCQ) completeLocked(wc *verbs.WC) {
 func (qp *auditQP) completeLocked(wc *verbs.WC) bool {
 	if recvs := qp.recv.outstanding(); len(recvs) > 0 && recvs[0].id == wc.ID {
 		qp.retireLocked(&qp.recv, 1)
+	} else if qp.noLateFlush && qp.send.overtakeReads(wc) {
+		qp.retireLocked(&qp.send, 1)
 	} else if i, inOrder := qp.send.index(wc); inOrder {
 		qp.repeat.follow(wc, qp.noLateFlush && qp.send.outstanding()[i].read)
 		qp.retireLocked(&qp.send, i+1)

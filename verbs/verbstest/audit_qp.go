@@ -64,6 +64,29 @@ func (l *ledger) index(wc *verbs.WC) (i int, inOrder bool) {
 	return -1, false
 }
 
+// overtakeReads reports whether wc is a failure that has passed outstanding Reads, and if so makes
+// its request the oldest. siw completes a request that it cannot transmit at once, and flushes the
+// Reads before it afterwards.
+func (l *ledger) overtakeReads(wc *verbs.WC) bool {
+	if wc.Status == verbs.StatusOK {
+		return false
+	}
+	i, inOrder := l.index(wc)
+	if i < 0 || inOrder && wc.Status == verbs.StatusFlushed { // a flush in order ends all before it
+		return false
+	}
+	reqs := l.outstanding()
+	passesRead := slices.ContainsFunc(reqs[:i], func(r request) bool { return r.read })
+	passesOther := slices.ContainsFunc(reqs[:i], func(r request) bool { return r.signaled && !r.read })
+	if !passesRead || passesOther {
+		return false
+	}
+	failed := reqs[i]
+	copy(reqs[1:], reqs[:i])
+	reqs[0] = failed
+	return true
+}
+
 type auditQP struct {
 	verbs.QP
 	object

@@ -331,6 +331,46 @@ func TestAuditExcusesOneRepeatedFlush(t *testing.T) {
 	}
 }
 
+func TestAuditLetsAFailureOvertakeReads(t *testing.T) {
+	const blocker, read, send = 0, 1, 2
+	var (
+		blockerDone = verbs.WC{ID: blocker}
+		readFlushed = verbs.WC{ID: read, Status: verbs.StatusFlushed}
+		sendFailed  = verbs.WC{ID: send, Status: verbs.StatusOther}
+	)
+	for name, c := range map[string]struct {
+		late                    soft.LatePosts
+		readFlags               verbs.SendFlags
+		wcs                     []verbs.WC
+		violations, outstanding int64
+	}{
+		"the Read is flushed later": {soft.LateLost, verbs.SendSignaled, []verbs.WC{blockerDone, sendFailed, readFlushed}, 0, 0},
+		"so is an unsignalled one":  {soft.LateLost, 0, []verbs.WC{blockerDone, sendFailed, readFlushed}, 0, 0},
+		"the Read keeps its buffer": {soft.LateLost, verbs.SendSignaled, []verbs.WC{blockerDone, sendFailed}, 0, 1},
+		"not twice":                 {soft.LateLost, verbs.SendSignaled, []verbs.WC{blockerDone, sendFailed, sendFailed}, 1, 1},
+		"not a success":             {soft.LateLost, verbs.SendSignaled, []verbs.WC{blockerDone, {ID: send}}, 1, 0},
+		"not past a Send":           {soft.LateLost, verbs.SendSignaled, []verbs.WC{sendFailed}, 1, 0},
+		"not on another device":     {soft.LateFlushed, verbs.SendSignaled, []verbs.WC{blockerDone, sendFailed}, 1, 0},
+	} {
+		t.Run(name, func(t *testing.T) {
+			a := Audit(soft.NewMem(soft.Personality{LatePosts: c.late}))
+			r := testRig(t, a)
+			e, s := r.pair(shape{}, shape{})
+			wr := e.rdmaWR(verbs.OpRead, e.slot(read), s.slab, 0)
+			wr.ID, wr.Flags = read, c.readFlags
+			e.post(e.sendWR(blocker), wr, e.sendWR(send)) // the first finds no receive, and holds up the rest
+			cq := e.cq.CQ.(*auditCQ)
+			for i := range c.wcs {
+				c.wcs[i].QP = e.num
+			}
+			cq.CQ = &forged{CQ: cq.CQ, wcs: c.wcs}
+			r.poll()
+			require.Equal(t, c.violations, a.Stats().Violations, a.Err())
+			require.Equal(t, c.outstanding, a.Stats().Outstanding)
+		})
+	}
+}
+
 func TestAuditCatchesReuseOfALostBufferBeforeTheClose(t *testing.T) {
 	a := Audit(soft.NewMem(soft.Personality{LatePosts: soft.LateLost}))
 	r := testRig(t, a)
