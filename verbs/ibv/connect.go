@@ -66,15 +66,11 @@ func (e *endpoint) sendRequest(ctx context.Context, p verbs.ConnParams) (*qp, er
 	var q *qp
 	sent := make(chan error, 1)
 	e.connecting.Go(func() {
-		select {
-		case dialing <- struct{}{}:
-			defer dialing.leave()
-		case <-ctx.Done():
-			return
-		}
-		var err error
-		q, err = e.offer(p, false)
-		sent <- err
+		dialing.do(ctx, e.remote.Addr(), func() {
+			var err error
+			q, err = e.offer(p, false)
+			sent <- err
+		})
 	})
 	select {
 	case err := <-sent:

@@ -191,7 +191,7 @@ func TestStormTakesFewThreadsAndLeavesNothing(t *testing.T) {
 	}
 	wg.Wait()
 	grown := entries(t, "/proc/self/task") - threads
-	require.LessOrEqual(t, grown, cap(control)+cap(dialing)+2*runtime.GOMAXPROCS(0)+8, "new threads")
+	require.LessOrEqual(t, grown, cap(control)+maxDialsPerHost+2*runtime.GOMAXPROCS(0)+8, "new threads")
 	base.close()
 	peer.close()
 	require.NoError(t, ln.Close())

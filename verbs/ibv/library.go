@@ -46,8 +46,6 @@ type turnstile chan struct{}
 
 var (
 	control = make(turnstile, 8)
-	// dialing is for an iWARP connect, which on siw lasts until TCP has connected or given up.
-	dialing = make(turnstile, 4)
 	// stalled is for closing an iWARP connection whose connect is unanswered. That waits for TCP to
 	// give up, and must not hold up other connections.
 	stalled = make(turnstile, 32)
