@@ -7,16 +7,30 @@ package standin
 #include <dlfcn.h>
 #include <stddef.h>
 
-static const char *census(int kind, long *count)
+static void *find(const char *name)
 {
 	void *library = dlopen("libibverbs.so.1", RTLD_NOW | RTLD_NOLOAD);
 
 	if (!library)
 		return NULL;
-	const char *(*ask)(int, long *) = dlsym(library, "standin_census");
+	void *symbol = dlsym(library, name);
 
 	dlclose(library);
+	return symbol;
+}
+
+static const char *census(int kind, long *count)
+{
+	const char *(*ask)(int, long *) = find("standin_census");
+
 	return ask ? ask(kind, count) : NULL;
+}
+
+static int cqs_on(int vector)
+{
+	int (*ask)(int) = find("standin_cqs_on");
+
+	return ask ? ask(vector) : -1;
 }
 */
 import "C"
@@ -37,5 +51,17 @@ func Live() map[string]int {
 		if count != 0 {
 			live[C.GoString(name)] = int(count)
 		}
+	}
+}
+
+// CQsByVector counts the open CQs on each completion vector.
+func CQsByVector() []int {
+	var counts []int
+	for {
+		n := C.cqs_on(C.int(len(counts)))
+		if n < 0 {
+			return counts
+		}
+		counts = append(counts, int(n))
 	}
 }

@@ -43,8 +43,8 @@ func TestIrdmaRoCE(t *testing.T) {
 
 func TestIrdmaIWARP(t *testing.T) {
 	// The driver does not pass on the depths that a dialer asks for, and reports a closed port as a
-	// reset. ReadWrite reads into memory that lacks AccessReadTarget.
-	const skip = "//^(ReadDepths|Refused|ReadWrite)$"
+	// reset.
+	const skip = "//^(ReadDepths|Refused)$"
 	device{profile: standin.IrdmaIWARP, inline: 96, strands: true, iwarp: true, skip: skip}.test(t)
 }
 
@@ -147,6 +147,20 @@ func newQP(t *testing.T, ep verbs.Endpoint) (verbs.QP, verbs.CQ) {
 	qp, err := ep.CreateQP(pd, verbs.QPConfig{CQ: cq, SendDepth: 4, RecvDepth: 4, MaxInline: 220})
 	closeLater(qp, err)
 	return qp, cq
+}
+
+func TestCQsSpreadOverVectors(t *testing.T) {
+	onStandin(t, standin.Mlx5, standin.Copy, "", func() {
+		ep, err := provider.Resolve(patient(t), host+":7000", verbs.PathOptions{})
+		require.NoError(t, err)
+		defer ep.Close()
+		for range 8 {
+			cq, err := ep.Device().CreateCQ(1)
+			require.NoError(t, err)
+			t.Cleanup(func() { assert.NoError(t, cq.Close()) })
+		}
+		require.Equal(t, []int{2, 2, 2, 2}, standin.CQsByVector())
+	})
 }
 
 // Benchmarks count on the ideal profile to deliver a message's headers and leave the rest alone.

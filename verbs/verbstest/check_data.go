@@ -110,7 +110,7 @@ func checkReadWrite(r *rig) {
 	c, s := r.pair(shape{}, shape{})
 	for _, way := range [][2]*end{{c, s}, {s, c}} {
 		from, to := way[0], way[1]
-		src, back := r.register(from.pd, bulk, 0), r.register(from.pd, bulk, verbs.AccessLocalWrite)
+		src, back := r.register(from.pd, bulk, 0), r.register(from.pd, bulk, verbs.AccessLocalWrite|verbs.AccessReadTarget)
 		remote := r.register(to.pd, bulk, allAccess)
 		from.do(verbs.SendWR{Op: verbs.OpWrite, Flags: verbs.SendSignaled}) // empty: needs no keys
 		for i, n := range sizes[1:] {
@@ -123,14 +123,16 @@ func checkReadWrite(r *rig) {
 			r.same(read.Buf, guarded(write.Buf), "what was written, read back")
 		}
 		// More Reads than may be in progress wait their turn.
+		targets := r.register(from.pd, r.depth*slotSize, verbs.AccessLocalWrite|verbs.AccessReadTarget)
+		slot := func(i int) []byte { return targets.Bytes()[i*slotSize:][:slotSize] }
 		for i := range r.depth {
-			read := from.rdmaWR(verbs.OpRead, from.slot(i), remote, i*slotSize)
-			read.ID = uint64(i)
+			read := from.rdmaWR(verbs.OpRead, slot(i), remote, i*slotSize)
+			read.ID, read.LKey = uint64(i), targets.LKey()
 			from.post(read)
 		}
 		for i := range r.depth {
 			from.expect(uint64(i), verbs.StatusOK)
-			r.same(from.slot(i), remote.Bytes()[i*slotSize:][:slotSize], "Read")
+			r.same(slot(i), remote.Bytes()[i*slotSize:][:slotSize], "Read")
 		}
 	}
 	r.quiet() // the target of a Read or Write gets no completion

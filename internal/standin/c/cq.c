@@ -23,6 +23,7 @@ struct cq {
 	struct entry *ring;
 	uint64_t mask;
 	uint64_t size; // exactly what was asked for, which is all that a caller may count on
+	int vector;
 	atomic_int users;
 	atomic_bool overrun;
 
@@ -34,6 +35,14 @@ struct cq {
 	OWN_LINE spinlock poll_lock;
 	_Atomic uint64_t polled;
 };
+
+static atomic_int cqs_on[COMPLETION_VECTORS];
+
+// standin_cqs_on returns the number of CQs on a completion vector, or -1 past the last vector.
+int standin_cqs_on(int vector)
+{
+	return vector < COMPLETION_VECTORS ? cqs_on[vector] : -1;
+}
 
 struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
 {
@@ -65,6 +74,8 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int size, void *user, 
 	cq->head.abi.cq.context = context;
 	cq->head.context = (struct context *)context;
 	cq->size = size;
+	cq->vector = vector;
+	cqs_on[vector]++;
 	cq->mask = power_of_two(size) - 1;
 	cq->ring = zeroed((cq->mask + 1) * sizeof *cq->ring);
 	cq->channel = (struct comp_channel *)channel;
@@ -80,6 +91,7 @@ int ibv_destroy_cq(struct ibv_cq *abi)
 		return EBUSY;
 	async_end(&cq->head);
 	cq->channel->cq = NULL;
+	cqs_on[cq->vector]--;
 	free(cq->ring);
 	free_object(CQ, cq);
 	return 0;
