@@ -221,7 +221,8 @@ func epollNow(set int, events []unix.EpollEvent) int {
 	return int(n)
 }
 
-// adopt takes conn's descriptor away from the netpoller. It closes conn in any case.
+// adopt takes conn's descriptor away from the netpoller. That needs a second descriptor for a
+// moment; without one the connection gets the slower, portable socket. It owns conn in any case.
 func (p *poller) adopt(conn *net.TCPConn, l *tcpLink) (socket, error) {
 	s := &rawSocket{poller: p, link: l, waitRead: true}
 	raw, err := conn.SyscallConn()
@@ -229,6 +230,9 @@ func (p *poller) adopt(conn *net.TCPConn, l *tcpLink) (socket, error) {
 		var dupErr error
 		err = raw.Control(func(fd uintptr) { s.fd, dupErr = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0) })
 		err = errors.Join(err, os.NewSyscallError("fcntl", dupErr))
+	}
+	if errors.Is(err, unix.EMFILE) {
+		return newPumpedSocket(conn, l), nil
 	}
 	_ = conn.Close()
 	if err != nil {

@@ -1,6 +1,7 @@
 package soft_test
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"net"
@@ -8,6 +9,7 @@ import (
 	"os"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
@@ -81,4 +83,46 @@ func TestHangUpBehindAStalledMessage(t *testing.T) {
 	require.NoError(t, peer.conn.CloseWrite())
 	require.NoError(t, ep.Accept(s.params()))
 	e.await(verbs.EventDisconnected)
+}
+
+// denyDescriptors lets the process open nothing more until the test ends.
+func denyDescriptors(t *testing.T) {
+	var limit unix.Rlimit
+	require.NoError(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &limit))
+	require.NoError(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 1, Max: limit.Max}))
+	t.Cleanup(func() { require.NoError(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &limit)) })
+}
+
+func TestLinkNeedsNoSecondDescriptor(t *testing.T) {
+	l := listen(t, soft.TCP(), verbs.ListenOptions{})
+	a := resolve(t, soft.TCP(), l.Addr(), shape{})
+	done := a.connect(verbs.ConnParams{})
+	ep, _, err := l.Next()
+	require.NoError(t, err)
+	b := newEnd(t, ep, shape{})
+	denyDescriptors(t)
+	require.NoError(t, ep.Accept(verbs.ConnParams{}))
+	require.NoError(t, <-done)
+	for _, way := range [][2]*end{{a, b}, {b, a}} {
+		from, to := way[0], way[1]
+		to.recv(firstRecv, to.mem)
+		from.send(1, from.mem)
+		to.expect(firstRecv, verbs.StatusOK)
+		from.expect(1, verbs.StatusOK)
+	}
+}
+
+func TestErrorsPointAtTheDescriptorLimit(t *testing.T) {
+	l := must(net.Listen("tcp", loopback)) // accepts nothing, like a server without a free descriptor
+	defer l.Close()
+	unanswered, starved := resolve(t, soft.TCP(), l.Addr(), shape{}), resolve(t, soft.TCP(), l.Addr(), shape{})
+	ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+	defer cancel()
+	_, err := unanswered.ep.Connect(ctx, verbs.ConnParams{})
+	require.ErrorContains(t, err, "raise its `ulimit -n`")
+
+	denyDescriptors(t)
+	err = <-starved.connect(verbs.ConnParams{})
+	require.ErrorIs(t, err, unix.EMFILE)
+	require.ErrorContains(t, err, "raise `ulimit -n`")
 }

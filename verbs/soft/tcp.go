@@ -131,7 +131,8 @@ func (e *tcpEndpoint) dial(ctx context.Context, p verbs.ConnParams) (*net.TCPCon
 	case interrupted && err == nil:
 		err = ctx.Err()
 	case interrupted:
-		err = fmt.Errorf("no answer to the handshake, so it may not be an xprt peer: %w", ctx.Err())
+		err = fmt.Errorf("no answer to the handshake, so it may not be an xprt peer, or may be out of "+
+			"file descriptors (raise its `ulimit -n`): %w", ctx.Err())
 	case err != nil:
 		// Not wrapped: io.EOF would read as a clean end.
 		err = fmt.Errorf("it hung up during the handshake (%s), so it may not be an xprt peer: %w", err.Error(), syscall.ECONNRESET)
@@ -172,6 +173,9 @@ func abort(conn *net.TCPConn) {
 func socketError(err error) error {
 	if op, ok := errors.AsType[*net.OpError](err); ok {
 		err = op.Err
+	}
+	if errors.Is(err, syscall.EMFILE) {
+		return fmt.Errorf("%w; raise `ulimit -n`", err)
 	}
 	return portableErrno(err)
 }
