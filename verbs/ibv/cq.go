@@ -108,7 +108,7 @@ func (c *cq) Poll(wcs []verbs.WC) (int, error) {
 	if err := c.failed(); err != nil || len(wcs) == 0 {
 		return 0, err
 	}
-	n := int(C.xprt_poll(c.c, (*C.struct_xprt_wc)(unsafe.Pointer(&wcs[0])), C.int(min(len(wcs), math.MaxInt32))))
+	n := int(C.xprt_poll(ref(c.c), (*C.struct_xprt_wc)(unsafe.Pointer(&wcs[0])), C.int(min(len(wcs), math.MaxInt32))))
 	if n < 0 {
 		c.dev.overrun(c.c)
 		return 0, c.failed()
@@ -165,7 +165,7 @@ func (c *cq) Arm() error {
 	if err := c.failed(); err != nil {
 		return err
 	}
-	if err := verbsErr(C.xprt_arm(c.c)); err != nil {
+	if err := verbsErr(C.xprt_arm(ref(c.c))); err != nil {
 		return c.dev.failure("arm a completion queue", err)
 	}
 	return nil

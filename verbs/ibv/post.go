@@ -35,6 +35,14 @@ var (
 	errEmptyRecv = errors.New("post a receive: its buffer is empty")
 )
 
+// cOwned lists the types that only C allocates, so that the collector neither moves nor frees them.
+type cOwned interface {
+	C.struct_ibv_context | C.struct_ibv_cq | C.struct_ibv_qp | C.struct_xprt_send_slot | C.struct_xprt_recv_slot
+}
+
+// ref hides p from cgo's pointer check, which is a tenth of the cost of a small round trip.
+func ref[T cOwned](p *T) C.xprt_ref { return C.xprt_ref(uintptr(unsafe.Pointer(p))) }
+
 // newSlots allocates in C, because chained work requests point to each other.
 func newSlots[T C.struct_xprt_send_slot | C.struct_xprt_recv_slot](depth int) []T {
 	// Drivers round a depth up to as much as twice itself, and a batch that overfills the queue must
@@ -92,7 +100,7 @@ func (s *sendQueue) post(wrs []verbs.SendWR) (int, error) {
 		if n == 0 {
 			return done, invalid
 		}
-		result := C.xprt_post_send(s.qp, &s.slots[0], C.int(n))
+		result := C.xprt_post_send(ref(s.qp), ref(&s.slots[0]), C.int(n))
 		runtime.KeepAlive(wrs) // the driver has copied the inline buffers, which it knew only by address
 		if windows {
 			s.pd.windows.posted(s.qp, s.slots[:result.count])
@@ -226,7 +234,8 @@ func (r *recvQueue) post(wrs []verbs.RecvWR) (int, error) {
 		if n == 0 {
 			return done, invalid
 		}
-		result := C.xprt_post_recv(r.context, r.qp, r.srq, &r.slots[0], C.int(n))
+		srq := C.xprt_ref(uintptr(unsafe.Pointer(r.srq))) // an incomplete type cannot be ref's argument
+		result := C.xprt_post_recv(ref(r.context), ref(r.qp), srq, ref(&r.slots[0]), C.int(n))
 		done += int(result.count)
 		if result.error != 0 {
 			return done, r.dev.postError(result.error)

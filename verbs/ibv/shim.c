@@ -79,9 +79,10 @@ struct xprt_port xprt_query_port(struct ibv_context *context, uint8_t port)
 	return (struct xprt_port){out.attr.max_msg_sz, out.attr.lid};
 }
 
-int xprt_poll(struct ibv_cq *cq, struct xprt_wc *out, int room)
+int xprt_poll(xprt_ref cq_ref, struct xprt_wc *out, int room)
 {
 	enum { batch = 64 };
+	struct ibv_cq *cq = (void *)cq_ref;
 	struct ibv_wc wcs[batch];
 	int total = 0;
 
@@ -100,8 +101,10 @@ int xprt_poll(struct ibv_cq *cq, struct xprt_wc *out, int room)
 	return total;
 }
 
-int xprt_arm(struct ibv_cq *cq)
+int xprt_arm(xprt_ref cq_ref)
 {
+	struct ibv_cq *cq = (void *)cq_ref;
+
 	return cq->context->ops__req_notify_cq(cq, 0);
 }
 
@@ -138,8 +141,10 @@ static struct xprt_posted posted(int error, void *slots, void *bad, size_t slot_
 		slots[i].wr.next = i + 1 < n ? &slots[i + 1].wr : NULL; \
 	}
 
-struct xprt_posted xprt_post_send(struct ibv_qp *qp, struct xprt_send_slot *slots, int n)
+struct xprt_posted xprt_post_send(xprt_ref qp_ref, xprt_ref slots_ref, int n)
 {
+	struct ibv_qp *qp = (void *)qp_ref;
+	struct xprt_send_slot *slots = (void *)slots_ref;
 	struct ibv_send_wr *bad = NULL;
 
 	CHAIN(slots, n);
@@ -147,9 +152,12 @@ struct xprt_posted xprt_post_send(struct ibv_qp *qp, struct xprt_send_slot *slot
 	return posted(error, slots, bad, sizeof *slots, n);
 }
 
-struct xprt_posted xprt_post_recv(struct ibv_context *context, struct ibv_qp *qp, struct ibv_srq *srq,
-				  struct xprt_recv_slot *slots, int n)
+struct xprt_posted xprt_post_recv(xprt_ref context_ref, xprt_ref qp_ref, xprt_ref srq_ref, xprt_ref slots_ref, int n)
 {
+	struct ibv_context *context = (void *)context_ref;
+	struct ibv_qp *qp = (void *)qp_ref;
+	struct ibv_srq *srq = (void *)srq_ref;
+	struct xprt_recv_slot *slots = (void *)slots_ref;
 	struct ibv_recv_wr *bad = NULL;
 
 	CHAIN(slots, n);

@@ -33,9 +33,15 @@ struct xprt_wc {
 	uint8_t status;
 };
 
-// xprt_poll returns the number of completions, or -1 if the queue is broken.
-int xprt_poll(struct ibv_cq *cq, struct xprt_wc *out, int room);
-int xprt_arm(struct ibv_cq *cq);
+// An xprt_ref is the address of memory that C allocated. The data path passes these as integers,
+// since cgo would check a pointer on every call. Go memory must never be passed so: a stack may move
+// before the call begins, and only pointers move with it.
+typedef uintptr_t xprt_ref;
+
+// xprt_poll returns the number of completions, or -1 if the queue is broken. out is Go memory, which
+// cgo does not check because it holds no pointers.
+int xprt_poll(xprt_ref cq_ref, struct xprt_wc *out, int room);
+int xprt_arm(xprt_ref cq_ref);
 // xprt_take_notification reads and acknowledges one notification. It returns an errno.
 int xprt_take_notification(struct ibv_comp_channel *channel);
 
@@ -54,10 +60,9 @@ struct xprt_posted {
 	int count, error;
 };
 
-struct xprt_posted xprt_post_send(struct ibv_qp *qp, struct xprt_send_slot *slots, int n);
-// xprt_post_recv posts to srq if it is not null, and else to qp.
-struct xprt_posted xprt_post_recv(struct ibv_context *context, struct ibv_qp *qp, struct ibv_srq *srq,
-				  struct xprt_recv_slot *slots, int n);
+struct xprt_posted xprt_post_send(xprt_ref qp_ref, xprt_ref slots_ref, int n);
+// xprt_post_recv posts to the SRQ if there is one, and else to the QP.
+struct xprt_posted xprt_post_recv(xprt_ref context_ref, xprt_ref qp_ref, xprt_ref srq_ref, xprt_ref slots_ref, int n);
 
 // xprt_register takes an integer because the caller, not cgo, answers for the memory staying put.
 struct ibv_mr *xprt_register(struct ibv_pd *pd, uint64_t address, size_t size, int access);
