@@ -94,6 +94,9 @@ type Endpoint interface {
 // ConnParams are what one side states when it connects or accepts. In the parameters that a
 // provider returns, the two depths are already swapped to the local view, and are the most that
 // this side may use.
+//
+// iWARP ignores RNRRetries: a Send that finds no receive ends the connection. Its listener may also
+// serve more Reads at a time than the ResponderDepth that it accepted with.
 type ConnParams struct {
 	Data           []byte // private data; the receiver owns its copy
 	InitiatorDepth uint8  // RDMA Reads that this side may have in progress

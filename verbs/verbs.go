@@ -42,6 +42,8 @@ type DeviceAttr struct {
 	LastWQE bool
 	// NoLateFlush says that work posted in the error state may never complete, and that no
 	// [Drainer] helps. Closing the queue pair is then the only way to get that work back.
+	// On such a device a failed request may complete ahead of earlier Reads, one Read of a queue
+	// pair may be flushed twice, and a Read that the peer refuses may complete as flushed.
 	NoLateFlush bool
 	// PinnedQueues says that the rings of queue pairs, SRQs and CQs count against RLIMIT_MEMLOCK.
 	PinnedQueues bool

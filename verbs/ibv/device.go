@@ -129,7 +129,7 @@ func newDevice(key deviceKey, id *C.struct_rdma_cm_id) (*device, error) {
 	d.vector.Store(rand.Uint32()) //nolint:gosec // only so that processes do not all start on the same one
 	d.port = localPort{uint8(id.port_num), id.route__addr__addr__ibaddr__sgid}
 	d.maxMessage = math.MaxInt32
-	// Soft-RoCE in Linux 6.1 states a limit of 8 MiB, and carries more.
+	// Older versions of Soft-RoCE state a limit of 8 MiB, which later ones correct to 2 GiB.
 	if most := C.xprt_query_port(id.verbs, id.port_num).max_message; most > 0 && !d.softRoCE {
 		d.maxMessage = int(min(most, math.MaxInt32))
 	}

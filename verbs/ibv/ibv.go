@@ -12,6 +12,9 @@
 //
 // librdmacm keeps two descriptors for each device that it has used. Everything else that the
 // provider opens or starts ends with the last object that needs it.
+//
+// When a device is removed, the provider replaces those two descriptors with /dev/null, so that the
+// device can be added again. That affects every user of librdmacm in the process.
 package ibv
 
 import "github.com/goxprt/xprt/verbs"
