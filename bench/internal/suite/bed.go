@@ -130,7 +130,11 @@ func Machine() string {
 		s += ", Linux " + strings.TrimSpace(string(release))
 	}
 	if os.Getenv("XPRT_TEST_GUEST") != "" {
-		s += ", Soft-RoCE on an emulated CPU (not hardware)"
+		device := "Soft-RoCE"
+		if os.Getenv("XPRT_TEST_DRIVER") == "siw" {
+			device = "software iWARP"
+		}
+		s += ", " + device + " on an emulated CPU (not hardware)"
 	}
 	return s
 }
