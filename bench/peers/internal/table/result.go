@@ -9,7 +9,8 @@ import (
 	"github.com/goxprt/xprt/bench/internal/meter"
 )
 
-// A bar is what a row must reach. The zero bar is for a row that is only reported.
+// A bar is a threshold for a row. It shows only in the JSON of -save, whose fields are part of the
+// compatibility promise. The zero bar is for a row without one.
 type bar struct {
 	text string
 	met  func(figure, ratio float64) bool
@@ -94,22 +95,17 @@ func (g group) judge(r row, outcomes map[*probe]outcome) Result {
 
 func writeMarkdown(w io.Writer, results []Result) {
 	line := func(cells ...string) { fmt.Fprintf(w, "| %s |\n", strings.Join(cells, " | ")) }
-	line("where", "what", "xprt", "best peer", "ratio", "bar", "")
-	line(slices.Repeat([]string{"---"}, 7)...)
+	line("where", "what", "xprt", "best peer", "ratio")
+	line(slices.Repeat([]string{"---"}, 5)...)
 	for _, r := range results {
 		if r.Errors != nil {
-			line(r.Where, r.What, "", "", "", r.Bar, "**failed to run**")
+			line(r.Where, r.What, "**failed to run**", "", "")
 			continue
 		}
-		var peer, ratio, verdict string
+		var peer, ratio string
 		if len(r.Peers) > 0 {
 			peer, ratio = meter.Number(r.Peers[0].Median)+" ("+r.Peers[0].Name+")", meter.Number(r.Ratio)+"x"
 		}
-		if r.Met {
-			verdict = "met"
-		} else if r.Bar != "" {
-			verdict = "**not met**"
-		}
-		line(r.Where, r.What, meter.Number(r.Ours.Median)+" "+r.Unit, peer, ratio, r.Bar, verdict)
+		line(r.Where, r.What, meter.Number(r.Ours.Median)+" "+r.Unit, peer, ratio)
 	}
 }

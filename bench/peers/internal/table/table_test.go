@@ -1,6 +1,7 @@
 package table
 
 import (
+	"encoding/json"
 	"errors"
 	"io"
 	"strings"
@@ -26,20 +27,27 @@ func TestRowsTakeTurnsAndMeetTheBestPeer(t *testing.T) {
 	ours, low, high := scripted("x", 90, 30, 1), scripted("low", 10, 10, 99), scripted("high", 20, 20, 20)
 	r := runner{Program: &suite.Program{Err: io.Discard}, rounds: 3}
 	var out strings.Builder
-	writeMarkdown(&out, r.measure([]group{{"id", "here", []row{
+	results := r.measure([]group{{"id", "here", []row{
 		versus("rate", perSecond, ours, atLeast(1.5), low, high),
 		versus("time", roundTrip, ours, ahead(roundTrip), high, low),
 		versus("alone", roundTrip, ours, bar{}),
 		versus("peerless", roundTrip, ours, atMost(9), scripted("broken")),
-	}}}))
+	}}})
+	writeMarkdown(&out, results)
 	require.Equal(t, strings.Fields(strings.Repeat("x low high ", 3)), order)
-	require.Equal(t, `| where | what | xprt | best peer | ratio | bar |  |
-| --- | --- | --- | --- | --- | --- | --- |
-| here | rate | 30.0 a second | 20.0 (high) | 1.50x | at least 1.5x | met |
-| here | time | 30.0 µs | 10.0 (low) | 3.00x | ahead | **not met** |
-| here | alone | 30.0 µs |  |  |  |  |
-| here | peerless |  |  |  | at most 9x | **failed to run** |
+	require.Equal(t, `| where | what | xprt | best peer | ratio |
+| --- | --- | --- | --- | --- |
+| here | rate | 30.0 a second | 20.0 (high) | 1.50x |
+| here | time | 30.0 µs | 10.0 (low) | 3.00x |
+| here | alone | 30.0 µs |  |  |
+| here | peerless | **failed to run** |  |  |
 `, out.String())
+
+	for i, want := range []string{`"bar":"at least 1.5x","met":true`, `"bar":"ahead","met":false`} {
+		saved, err := json.Marshal(results[i])
+		require.NoError(t, err)
+		require.Contains(t, string(saved), want)
+	}
 }
 
 func TestToolsOutput(t *testing.T) {
