@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What the host's and the guest's parts of scripts/e2e share. xprt-echo is on PATH.
+# What the parts of scripts/e2e and scripts/check-compat share. Each provides the command xprt-echo.
 set -euo pipefail
 work=$(mktemp -d) server='' url='' before=''
 mode=() # flags for both programs: none for a stream, or -rpc
