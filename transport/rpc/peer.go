@@ -92,6 +92,7 @@ func (p *peer) Attach(l *link.Link, from resume.Peer) (resume.Channel, error) {
 	p.sendLimit, _ = thresholds(l, from)
 	_, p.remote = l.Addrs()
 	if p.foreign {
+		p.srv.floor.measure(l)
 		p.probe.since = time.Now()
 		l.RequestTick()
 	}

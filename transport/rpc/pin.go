@@ -7,6 +7,7 @@ import (
 	"time"
 	"unsafe"
 
+	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/mem"
 	"github.com/goxprt/xprt/verbs"
 )
@@ -26,16 +27,44 @@ var (
 	errShare   = errors.New("other transfers have the side's share")
 )
 
-// An oversizeError is the one shortage of memory that cannot pass: a transfer needs more than the
-// whole limit.
-type oversizeError struct{ need, limit int64 }
-
-func (e *oversizeError) Error() string {
-	return fmt.Sprintf("%v: a transfer needs %d bytes, and the process may pin %d; raise `ulimit -l` to %d (KiB) or more",
-		mem.ErrLimit, e.need, e.limit, 2*e.need/1024)
+// A shortageError means that a transfer got no pinned memory.
+type shortageError struct {
+	error
+	need, limit int64
 }
 
-func (*oversizeError) Unwrap() error { return mem.ErrLimit }
+func (e *shortageError) Unwrap() error { return e.error }
+
+func overWholeLimit(need, limit int64) error {
+	return fmt.Errorf("%w: a transfer needs %d bytes, and the process may pin %d; raise `ulimit -l` to %d (KiB) or more",
+		mem.ErrLimit, need, limit, 2*need/1024)
+}
+
+// A floor is the least memory that has been pinned for other things than transfers while a server
+// had a link. No transfer of that server can expect to get it.
+type floor struct{ least int64 } // guarded by memory.mu; 0 until it is measured
+
+// measure follows the setting up of l.
+func (f *floor) measure(l *link.Link) {
+	budget := l.Domain().Budget
+	if budget == nil {
+		return
+	}
+	memory.mu.Lock()
+	defer memory.mu.Unlock()
+	held := budget.Used() - memory.pinned
+	if held > 0 && (f.least == 0 || held < f.least) {
+		f.least = held
+	}
+}
+
+// rulesOut reports whether err is a shortage that will not pass.
+func (f *floor) rulesOut(err error) bool {
+	short, ok := errors.AsType[*shortageError](err)
+	memory.mu.Lock()
+	defer memory.mu.Unlock()
+	return ok && short.need > short.limit-f.least
+}
 
 // A side is the clients or the servers of a process, as users of pinned memory.
 //
@@ -137,7 +166,7 @@ func (a *arena) pin(claims []claim, stop, gone <-chan struct{}) error {
 	case limit == mem.Unlimited:
 		return a.register(claims, limit)
 	case need > limit:
-		return &oversizeError{need: need, limit: limit}
+		return &shortageError{overWholeLimit(need, limit), need, limit}
 	}
 	return a.await(claims, limit, stop, gone)
 }
@@ -189,7 +218,7 @@ func (a *arena) await(claims []claim, limit int64, stop, gone <-chan struct{}) e
 			}
 		}
 		if short != nil && time.Now().After(giveUp) {
-			return short
+			return &shortageError{short, a.need(claims), limit}
 		}
 		select {
 		case <-unpinned:

@@ -24,6 +24,7 @@ type Server struct {
 	handler  Handler
 	listener *resume.Server
 	cache    cache
+	floor    floor
 	started  time.Time
 	closing  atomic.Bool
 	panics   atomic.Uint64

@@ -114,3 +114,20 @@ func TestForeignClientResendsAfterAFailedMapping(t *testing.T) {
 	eventually(t, "an answer, or the link's end", func() bool { w.poll(); return len(w.down)+len(w.inbox) > 0 })
 	require.Empty(t, w.inbox)
 }
+
+func TestForeignTransferThatLinksLeaveNoRoomForIsRefused(t *testing.T) {
+	const limit = 1 << 20
+	for name, call := range foreignTransfers {
+		t.Run(name, func(t *testing.T) {
+			limitPinning(t, limit)
+			r := newRig(t, memWith(soft.Personality{Name: "pinned", Pinned: true}))
+			r.listen(Config{})
+			w := r.rawClient(linuxData())
+			call(w, int(limit-mem.Process.Used())+1000)
+			eventually(t, "an answer, or the link's end", func() bool { w.poll(); return len(w.down)+len(w.inbox) > 0 })
+			require.Empty(t, w.down)
+			h, _ := w.recv()
+			require.Equal(t, codec.FaultChunk, h.Fault)
+		})
+	}
+}

@@ -116,7 +116,7 @@ func (x *exchange) pin(a *arena, claims []claim) error {
 // lackMemory makes res the answer to a call whose transfer got no memory. A foreign client would take
 // that as final, so if the shortage may pass it loses its link instead, and sends the call again.
 func (x *exchange) lackMemory(res *result, foreign bool, outcome string, err error) {
-	_, lasting := errors.AsType[*oversizeError](err)
+	lasting := x.peer.srv.floor.rulesOut(err)
 	text := outcome + ": " + err.Error()
 	switch {
 	case foreign && !lasting:
