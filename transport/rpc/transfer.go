@@ -16,6 +16,9 @@ import (
 // slowestRate is the bytes a second below which a transfer may count as stalled.
 const slowestRate = 1 << 20
 
+// maxRequest is the largest Read or Write that every device takes: bnxt_re takes no more.
+const maxRequest = 1 << 30
+
 var errStalled = errors.New("an RDMA transfer made no progress for Config.PeerTimeout")
 
 // A transfer is the RDMA Reads or Writes of an exchange. A worker registers the memory, waits while
@@ -234,7 +237,16 @@ func (x *exchange) lay(msg, base []byte, reads []codec.ReadSegment) (size int64,
 }
 
 func (x *exchange) addRequest(op verbs.Opcode, buf []byte, c *claim, s codec.Segment) {
-	x.wrs = append(x.wrs, verbs.SendWR{Op: op, Buf: buf, LKey: c.slab.LKey(), RKey: s.Handle, RemoteAddr: s.Offset})
+	x.wrs = appendRequests(x.wrs, op, buf, c.slab.LKey(), s)
+}
+
+// appendRequests appends the Reads or Writes that move buf from or to a segment.
+func appendRequests(wrs []verbs.SendWR, op verbs.Opcode, buf []byte, lkey uint32, s codec.Segment) []verbs.SendWR {
+	for piece := range slices.Chunk(buf, maxRequest) {
+		wrs = append(wrs, verbs.SendWR{Op: op, Buf: piece, LKey: lkey, RKey: s.Handle, RemoteAddr: s.Offset})
+		s.Offset += uint64(len(piece))
+	}
+	return wrs
 }
 
 // fill lists the Writes that put data in the first Write chunk and stream in the Reply chunk, and
