@@ -102,54 +102,52 @@ func workload(ctx context.Context, r *rig, c *Client, id uint32, buf []byte) err
 	return nil
 }
 
+// survive runs the workload, a reconnect and the closing, with a fault that arm sets on a new link.
+func survive(t *testing.T, r *rig, arm func()) {
+	buf := r.buffer(20000)
+	r.listen(Config{Credits: 2})
+	c, ctx := r.dial(Config{Credits: 2}), r.ctx()
+	arm()
+	require.NoError(t, workload(ctx, r, c, 10, buf), r.faults.Failed())
+	c.Reconnect()
+	require.NoError(t, count(ctx, c, 1, 0), r.faults.Failed())
+	require.NoError(t, c.Close())
+	require.NoError(t, r.server.Close())
+}
+
 func TestEachVerbsCallFails(t *testing.T) {
 	for _, d := range devices() {
 		t.Run(d.name, func(t *testing.T) {
-			hit := make(map[string]bool)
 			// The number of calls varies a little with timing, so one run that ends before its
 			// fault does not mean that the last call has been reached.
 			for n, spared := 1, 0; spared < scaled(30, 1) && !t.Failed(); n += scaled(1, 9) {
 				t.Run(fmt.Sprint(n), func(t *testing.T) {
 					r := newRig(t, d)
-					buf := r.buffer(20000)
-					r.listen(Config{Credits: 2})
-					c, ctx := r.dial(Config{Credits: 2}), r.ctx()
-					r.faults.FailCall(n)
-					require.NoError(t, workload(ctx, r, c, 10, buf), r.faults.Failed())
-					c.Reconnect()
-					require.NoError(t, count(ctx, c, 1, 0), r.faults.Failed())
-					require.NoError(t, c.Close())
-					require.NoError(t, r.server.Close())
-					failed := r.faults.Failed()
-					if hit[failed] = true; failed == "" {
+					survive(t, r, func() { r.faults.FailCall(n) })
+					if r.faults.Failed() == "" {
 						spared++
 					}
 				})
-			}
-			if !onRDMA() {
-				require.True(t, hit["PD.Register"] && hit["QP.PostSend"] && hit["QP.Close"], "%v", hit)
 			}
 		})
 	}
 }
 
-// The sweep reaches the last calls of a teardown only by luck, so each of those fails here by name.
-func TestEachClosingCallFails(t *testing.T) {
-	for _, name := range []string{"MR.Close", "CQ.Close", "PD.Close"} {
+// The scheduler decides which call is the n-th, so the sweep may pass over any. These fail by name.
+func TestEachNamedCallFails(t *testing.T) {
+	for _, name := range []string{"PD.Register", "QP.PostSend", "QP.Close", "MR.Close", "CQ.Close", "PD.Close"} {
 		t.Run(name, func(t *testing.T) {
-			each(t, devices()[:1], func(t *testing.T, r *rig) {
+			each(t, devices(), func(t *testing.T, r *rig) {
 				var failed atomic.Bool
-				r.faults.SetHook(func(call verbstest.Call) error {
-					if call.Name == name && !failed.Swap(true) {
-						return verbstest.ErrInjected
-					}
-					return nil
+				survive(t, r, func() {
+					r.faults.SetHook(func(call verbstest.Call) error {
+						if call.Name == name && !failed.Swap(true) {
+							return verbstest.ErrInjected
+						}
+						return nil
+					})
 				})
-				c := r.start()
-				require.NoError(t, workload(r.ctx(), r, c, 10, r.buffer(20000)))
-				require.NoError(t, c.Close())
-				require.NoError(t, r.server.Close())
-				require.Eventually(t, failed.Load, time.Minute, time.Millisecond)
+				eventually(t, "the call is made", failed.Load)
 			})
 		})
 	}
