@@ -47,6 +47,12 @@ func TestSmallBudget(t *testing.T) {
 			})
 		}
 		callers.Wait()
+		// A caller can have its reply before the server has seen the Write complete.
+		eventually(t, "the last replies are unpinned", func() bool {
+			memory.mu.Lock()
+			defer memory.mu.Unlock()
+			return serverSide.busy == 0
+		})
 
 		done := start(ctx, c, &Call{Proc: procTest, Data: pattern(1 << 20)})
 		await(t, g.entered)
