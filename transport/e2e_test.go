@@ -91,6 +91,20 @@ func TestBetweenTwoDevices(t *testing.T) {
 		tr.flows(t)
 		tr.finish(t)
 	})
+	t.Run("mtu", func(t *testing.T) {
+		run(t, "ip link set vb mtu 1500")
+		n := rdmaNetwork("pair", "198.51.100.2")
+		n.addr = bare(n.addr)
+		r := newRig(t, n)
+		r.configure(func(c *transport.Config) { c.AckTimeout = 20 * time.Millisecond })
+		r.client.cfg.Source = netip.MustParseAddr("198.51.100.1")
+		client, server := r.pair()
+		data := noiseBytes(1, 64<<10)
+		write(t, server, data)
+		expect(t, client, data)
+		eventually(t, "the reason is known", func() bool { return strings.Contains(client.Stats().Fallback, "MTU") })
+		assert.Equal(t, "tcp", client.Stats().Provider)
+	})
 	for device, netdev := range map[string]string{"rxa": "va", "rxb": "vb"} {
 		t.Run("delete-"+device, func(t *testing.T) {
 			client, server, tr := begin(t, "")
