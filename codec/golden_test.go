@@ -120,7 +120,6 @@ func TestHelloLeavesRoomToGrow(t *testing.T) {
 	parsed, err := codec.ParseHello(featured)
 	require.NoError(t, err)
 	assert.Equal(t, want, parsed)
-	assert.Equal(t, wire("78707274 50"), codec.AppendProbe(nil))
 
 	later, err := codec.ParseHello(wire("78707274 02"))
 	require.NoError(t, err)

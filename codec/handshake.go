@@ -48,7 +48,7 @@ type Features uint32
 
 // Features. Unknown ones are ignored.
 const (
-	// FeatureProbe lets the dialer send a probe ahead of its commit; see [AppendProbe].
+	// FeatureProbe lets the dialer send a probe ahead of its commit; see [IsProbe].
 	FeatureProbe Features = 1 << iota
 )
 
@@ -131,12 +131,9 @@ func ParseRefusal(b []byte) (Refusal, error) {
 	return Refusal{Version: b[4], Verdict: Verdict(b[5]), Reason: string(b[refusalHead:][:b[6]])}, nil
 }
 
-// AppendProbe appends the start of a probe, which its sender pads with zeros to full size. A dialer
-// may send one ahead of its commit, and the listener answers with another.
-func AppendProbe(b []byte) []byte { return append(append(b, magic...), 'P') }
-
-// IsProbe reports whether a message of the handshake is a probe.
-func IsProbe(b []byte) bool { return hasMagic(b) && len(b) > len(magic) && b[len(magic)] == 'P' }
+// IsProbe reports whether a message of the handshake is a probe: 1 KiB or more of zeros. A dialer may
+// send one ahead of its commit, and the listener answers with another.
+func IsProbe(b []byte) bool { return len(b) >= 1<<10 && be.Uint64(b) == 0 }
 
 // A Commit is the dialer's first message on a link, a probe apart. It binds the link to a Conn or an RPC client.
 type Commit struct {

@@ -148,6 +148,7 @@ func (c *Conn) shut(how userState) (l *link.Link, first bool) {
 	c.user = how
 	c.in.queue.release()
 	c.in.message.release()
+	c.tidyAbsentLocked()
 	c.readers.stop()
 	c.writers.stop()
 	if !c.ended {

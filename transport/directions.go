@@ -162,8 +162,12 @@ func (c *Conn) trimLocked() {
 	}
 }
 
-// tidyAbsentLocked follows each change to the queues of a Conn without a link, which gets no ticks.
+// tidyAbsentLocked follows each change to what a Conn holds. It matters without a link, when no tick
+// comes and the listener's limit applies.
 func (c *Conn) tidyAbsentLocked() {
+	if c.channel != nil {
+		return
+	}
 	c.trimLocked()
 	held := 0
 	if !c.ended {

@@ -149,3 +149,21 @@ func TestMaxAbsentBytes(t *testing.T) {
 	expect(t, client, data)
 	r.admitsAgain()
 }
+
+func TestClosingAnAbsentConnFreesItsShare(t *testing.T) {
+	r := newRig(t, onMem)
+	r.server.cfg.MaxAbsentBytes = 1024
+	absent := r.client
+	client, server := r.pair()
+	write(t, client, make([]byte, 4096))
+	require.NoError(t, client.Flush(limited(t)))
+	r.cut(client, server)
+	eventually(t, "the peer is absent", func() bool { return r.ln.Stats().Absent == 1 })
+	r.client = r.newHost()
+	r.refused("Config.MaxAbsentBytes")
+	closing := start(server.Close)
+	eventually(t, "it is closed", func() bool { return server.SetDeadline(time.Time{}) != nil })
+	r.pair()
+	absent.Restore()
+	require.NoError(t, closing.wait(t))
+}

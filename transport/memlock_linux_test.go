@@ -19,9 +19,9 @@ import (
 // exceed it. It reports whether this is that process.
 func limitLockedMemory(t *testing.T) bool {
 	const marker = "XPRT_TEST_MEMLOCK"
+	var limit unix.Rlimit
+	require.NoError(t, unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit))
 	if os.Getenv(marker) != "" {
-		var limit unix.Rlimit
-		require.NoError(t, unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit))
 		if limit.Cur = 8 << 20; limit.Max < limit.Cur {
 			t.Skipf("the hard limit on locked memory is %d bytes", limit.Max)
 		}
@@ -32,7 +32,10 @@ func limitLockedMemory(t *testing.T) bool {
 	cmd := exec.CommandContext(limited(t), "/proc/self/exe", "-test.v", "-test.run=^"+t.Name()+"$")
 	cmd.Env, cmd.Dir = append(os.Environ(), marker+"=1", "GOCOVERDIR="), "/"
 	if os.Getuid() == 0 {
-		_ = unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: 8 << 20, Max: 8 << 20}) // else the child skips
+		// The limit is never lowered here: siw in Linux 6.1 holds root to it, and so the later tests.
+		if limit.Max < 8<<20 {
+			_ = unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: 8 << 20, Max: 8 << 20}) // else the child skips
+		}
 		cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 1000, Gid: 1000}}
 	}
 	out, err := cmd.CombinedOutput()

@@ -135,6 +135,7 @@ func (c *Conn) receiveMessageLocked(ctx context.Context, msg []byte) ([]byte, er
 		if c.user != userOpen {
 			a.release()
 		}
+		c.tidyAbsentLocked()
 	}
 	return nil, err
 }

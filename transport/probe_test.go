@@ -92,17 +92,16 @@ func TestProbeIsAnsweredOnce(t *testing.T) {
 
 		p := r.connected()
 		require.NotZero(t, p.hello.Features&codec.FeatureProbe)
-		p.send(codec.AppendProbe(nil))
+		p.send(make([]byte, 1<<10))
 		want := make([]byte, peerSize)
-		copy(want, codec.AppendProbe(nil))
 		require.Equal(t, want, p.receive(), "the answer is of full size, and holds no data")
 		require.Equal(t, codec.Accepted, p.commit(firstCommit(1)).Verdict)
 		p.close()
 
 		p = r.connected()
-		p.send(codec.AppendProbe(nil))
+		p.send(make([]byte, 1<<10))
 		p.receive()
-		p.send(codec.AppendProbe(nil))
+		p.send(make([]byte, 1<<10))
 		p.awaitHangUp()
 	})
 }

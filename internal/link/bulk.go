@@ -5,6 +5,7 @@ import (
 
 	"github.com/goxprt/xprt/internal/mem"
 	"github.com/goxprt/xprt/sendctx"
+	"github.com/goxprt/xprt/verbs"
 )
 
 // bulkLot is how many bulk send buffers are registered at a time: enough for one link at full speed.
@@ -24,6 +25,7 @@ type bulkStock struct {
 	dom     *Domain
 	buffers *sendctx.Buffers // nil if the protocol uses none
 	slabs   []*mem.Slab      // guarded by dom.alloc
+	zeros   verbs.SendWR     // a Send of MaxZeros bytes that nobody writes; set with the first lot
 	starved atomic.Bool
 	grown   bool // since the last trim; guarded by dom.alloc
 }
@@ -44,16 +46,23 @@ func (b *bulkStock) prime() error {
 	if b.buffers == nil || len(b.slabs) > 0 {
 		return nil
 	}
-	return b.grow()
+	if err := b.grow(MaxZeros); err != nil {
+		return err
+	}
+	first := b.slabs[0]
+	b.zeros = verbs.SendWR{Op: verbs.OpSend, Buf: first.Bytes()[len(first.Bytes())-MaxZeros:], LKey: first.LKey()}
+	return nil
 }
 
-func (b *bulkStock) grow() error {
-	slab, err := b.dom.New(bulkLot*b.dom.shape.BulkSize, 0)
+// grow registers a lot, with extra bytes behind it.
+func (b *bulkStock) grow(extra int) error {
+	size := bulkLot * b.dom.shape.BulkSize
+	slab, err := b.dom.New(size+extra, 0)
 	if err != nil {
 		return err
 	}
 	b.slabs = append(b.slabs, slab)
-	b.buffers.Add(slab.Bytes(), slab.LKey())
+	b.buffers.Add(slab.Bytes()[:size], slab.LKey())
 	return nil
 }
 
@@ -65,7 +74,7 @@ func (b *bulkStock) relieve() {
 	}
 	defer b.dom.alloc.Unlock()
 	b.grown = true
-	if len(b.slabs) < bulkLots(b.dom.lean) && b.grow() == nil {
+	if len(b.slabs) < bulkLots(b.dom.lean) && b.grow(0) == nil {
 		b.starved.Store(false)
 	}
 }

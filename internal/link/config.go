@@ -119,5 +119,5 @@ func (c *Config) Pinned() (common, each int64) {
 	s := c.shape(attr)
 	bulk := int64(bulkLots(lean(attr))) * mem.Pages(bulkLot*s.BulkSize)
 	cqs := int64(min(runtime.GOMAXPROCS(0), firstPollers)) * mem.Pages(cqRing(max(firstRoom, s.entries(false))))
-	return bulk + cqs, mem.Pages(s.bytes(false)) + mem.Pages(s.qpRings(false))
+	return bulk + mem.Pages(MaxZeros) + cqs, mem.Pages(s.bytes(false)) + mem.Pages(s.qpRings(false))
 }

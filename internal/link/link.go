@@ -32,7 +32,6 @@ var (
 	ErrQuarantined  = errors.New("the queue pair could not be destroyed, so its buffers are quarantined")
 
 	errQPFailed = errors.New(verbs.EventQPError.String())
-	errNoBuffer = errors.New("no large send buffer was free for the handshake")
 )
 
 // A Handler is the protocol on a link. Receive, Polled and Tick run under the poller's token, one

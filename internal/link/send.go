@@ -49,22 +49,35 @@ func (s *Sender) PumpLocked() {
 	}
 }
 
-// SendFirst posts a message of the handshake, padded with zeros to size bytes. It must return before
-// the link's Sender is first used. If it cannot send, the link has failed.
-func (l *Link) SendFirst(msg []byte, size int) {
+// MaxZeros is the most that SendZeros sends: more than a packet holds on any fabric.
+const MaxZeros = 16 << 10
+
+// SendHandshake posts msg, which fits a small send buffer. It and SendZeros are for the time before
+// the link's Sender is first used. If they cannot send, the link has failed.
+func (l *Link) SendHandshake(msg []byte) {
+	if batch := l.begin(); batch != nil {
+		batch.Send(copy(batch.Stage(0), msg), nil)
+		l.end()
+	}
+}
+
+// SendZeros posts a message of zeros, as large as the link's messages can be, up to most bytes. It
+// does not depend on the large buffers, which other links may all be using.
+func (l *Link) SendZeros(most int) {
 	batch := l.begin()
 	if batch == nil {
 		return
 	}
 	defer l.end()
-	size = max(size, len(msg))
-	buf := batch.Stage(size)
-	if len(buf) < size {
-		l.Fail(errNoBuffer)
+	most = min(most, MaxZeros)
+	if zeros := l.dom.bulk.zeros; zeros.Buf != nil {
+		zeros.Buf = zeros.Buf[:min(most, l.dom.shape.BulkSize)]
+		batch.Add(zeros, nil)
 		return
 	}
-	clear(buf[copy(buf, msg):size]) // a large buffer has held other links' data
-	batch.Send(size, nil)
+	buf := batch.Stage(0)
+	clear(buf)
+	batch.Send(min(most, len(buf)), nil)
 }
 
 // begin starts a batch, or returns nil if the link is over. One goroutine at a time builds a batch,

@@ -33,7 +33,8 @@ const (
 	expectHangUp // the commit has been answered, and not with "accepted"
 )
 
-func (h *handshake) finish() {
+// leave gives the place up.
+func (h *handshake) leave() {
 	h.srv.mu.Lock()
 	defer h.srv.mu.Unlock()
 	delete(h.srv.handshakes, h)
@@ -135,7 +136,7 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 		c.link, err = srv.resources.Open(srv.ctx, ep, role, c)
 	}
 	if err != nil {
-		c.pending.finish()
+		c.pending.leave()
 		srv.reject(ep, codec.Busy, err)
 		return
 	}

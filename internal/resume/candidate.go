@@ -11,8 +11,8 @@ import (
 	"github.com/goxprt/xprt/internal/link"
 )
 
-// A candidate is a link on its way to carrying a session, and that link's [link.Handler]. It takes
-// the messages of the handshake, and from then on passes everything to the protocol's channel.
+// A candidate is a link that may come to carry a session, and that link's [link.Handler] for all its
+// life. It takes the messages of the handshake. If it wins, it passes all else to the protocol's channel.
 type candidate struct {
 	path    path
 	session atomic.Pointer[Session] // on a listener, nil until a commit names one
@@ -24,7 +24,7 @@ type candidate struct {
 	peer Peer
 
 	stopDial context.CancelFunc // on a dialer
-	decided  link.Signal        // on a dialer: the link is attached or dropped
+	settled  link.Signal        // on a dialer: the link is attached or dropped
 	pending  *handshake         // on a listener
 }
 
@@ -63,7 +63,7 @@ func (c *candidate) failure() event {
 
 func (c *candidate) Drained(took time.Duration, err error) {
 	if c.pending != nil {
-		c.pending.finish()
+		c.pending.leave()
 	}
 	s := c.session.Load()
 	if s == nil {
@@ -95,9 +95,9 @@ func (c *candidate) attachLocked(channel Channel) {
 		c.link.Watch()
 	}
 	if c.pending != nil {
-		c.pending.finish()
+		c.pending.leave()
 	}
-	c.decided.Notify()
+	c.settled.Notify()
 }
 
 func (c *candidate) dropLocked(cause error) {
@@ -107,5 +107,5 @@ func (c *candidate) dropLocked(cause error) {
 	if c.stopDial != nil {
 		c.stopDial()
 	}
-	c.decided.Notify()
+	c.settled.Notify()
 }

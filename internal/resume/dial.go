@@ -35,7 +35,7 @@ func Dial(ctx context.Context, addr string, cfg *Config, svc Service, start func
 	d := &dialer{svc: svc, addrs: addrs, decided: make(chan struct{})}
 	d.ctx, d.cancel = context.WithCancel(context.Background())
 	s := newSession(cfg, link.DialResources(cfg.Links(svc), cmp.Or(cfg.Provider, addrs[0].providers[0])))
-	s.dialer, s.machine.dialer = d, new(dialing)
+	s.dialer, s.machine.dialing = d, new(dialing)
 	_, _ = rand.Read(s.id[:]) // never fails
 	s.proto = start(s)
 
@@ -148,7 +148,7 @@ func (s *Session) open(ctx context.Context, c *candidate) (*link.Link, error) {
 func (s *Session) awaitAnswers(c *candidate) {
 	limit, cancel := context.WithTimeout(context.Background(), s.cfg.HandshakeTimeout)
 	defer cancel()
-	if c.decided.Wait(c.link, limit.Done()) {
+	if c.settled.Wait(c.link, limit.Done()) {
 		return
 	}
 	s.mu.Lock()

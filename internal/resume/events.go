@@ -48,16 +48,16 @@ const (
 
 	// Results of an attempt.
 	evTimer
-	evResolved  // the addresses have been looked up
-	evRequested // the link is set up on this side, and its request is leaving
-	evConnected // the listener's hello has arrived
-	evProven    // the probe has been answered
-	evConfirmed // the listener has accepted the commit
-	evFinished  // the listener has answered it with its last state
-	evRefused   // the listener has answered it with anything else
-	evAttached  // the protocol has taken the link
-	evFailed    // the link has failed, or could not be made
-	evDrained   // nothing is left of the link
+	evResolved     // the addresses have been looked up
+	evRequested    // the link is set up on this side, and its request is leaving
+	evConnected    // the listener's hello has arrived
+	evProven       // the probe has been answered
+	evConfirmed    // the listener has accepted the commit
+	evPeerFinished // the listener has answered it with its last state
+	evRefused      // the listener has answered it with anything else
+	evAttached     // the protocol has taken the link
+	evFailed       // the link has failed, or could not be made
+	evDrained      // nothing is left of the link
 )
 
 // An action is something that a [machine] wants done. Actions are done in order.

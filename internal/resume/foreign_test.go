@@ -54,7 +54,7 @@ func TestForeignPeerAnswersDuringAttach(t *testing.T) {
 		ep, _, err := ln.Next()
 		if assert.NoError(t, err) {
 			far, err = resources.Open(t.Context(), ep, link.Accepted, &stub{receive: func([]byte) {
-				far.SendFirst([]byte("reply"), 0)
+				far.SendHandshake([]byte("reply"))
 				close(answered)
 			}})
 			assert.NoError(t, err)
@@ -67,7 +67,7 @@ func TestForeignPeerAnswersDuringAttach(t *testing.T) {
 	require.NoError(t, Dial(t.Context(), "mem://foreign", cfg, svc, func(s *Session) Protocol {
 		session = s
 		return &stub{receive: func(msg []byte) { got <- string(msg) }, attach: func(l *link.Link) {
-			l.SendFirst([]byte("call"), 0)
+			l.SendHandshake([]byte("call"))
 			<-answered
 			time.Sleep(20 * time.Millisecond) // a chance for the handler to get it wrong
 		}}

@@ -9,9 +9,6 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// maxProbe is more than a packet holds on any fabric, jumbo frames included.
-const maxProbe = 16 << 10
-
 // params returns what this side states when it connects or accepts, completing hello.
 func (c *candidate) params(cfg *Config, svc Service, hello codec.Hello) verbs.ConnParams {
 	p := verbs.ConnParams{Retries: uint8(max(cfg.Retries, 0)), RNRRetries: uint8(max(cfg.RNRRetries, 0))}
@@ -52,18 +49,17 @@ func readPeer(p verbs.ConnParams, svc Service) (Peer, codec.Verdict, error) {
 // send sends a commit or its answer. If it cannot, the link has failed.
 func (c *candidate) send(msg []byte) {
 	c.peer.Spent++
-	c.link.SendFirst(msg, 0)
+	c.link.SendHandshake(msg)
 }
 
 func (c *candidate) answerCommit(verdict codec.Verdict, body []byte) {
 	c.send(codec.Confirm{Verdict: verdict, Body: body}.Append(nil))
 }
 
-// sendProbe sends a probe or its answer, as large as the link's messages can be, up to maxProbe.
+// sendProbe sends a probe or its answer.
 func (c *candidate) sendProbe() {
-	shape := c.link.Shape()
 	c.peer.Spent++
-	c.link.SendFirst(codec.AppendProbe(nil), min(maxProbe, int(c.peer.Hello.RecvSize), max(shape.CellSize, shape.BulkSize)))
+	c.link.SendZeros(int(min(c.peer.Hello.RecvSize, link.MaxZeros)))
 }
 
 // receiveAnswer takes a message that a dialer gets during the handshake. It returns false if the link
@@ -85,7 +81,7 @@ func (c *candidate) receiveAnswer(msg []byte) bool {
 	case confirm.Verdict == codec.Accepted:
 		ev.kind, c.peer.State = evConfirmed, confirm.Body
 	case confirm.Verdict == codec.Finished:
-		ev.kind, c.peer.State = evFinished, confirm.Body
+		ev.kind, c.peer.State = evPeerFinished, confirm.Body
 	default:
 		ev.err = verdictError(confirm.Verdict, string(confirm.Body[:min(len(confirm.Body), codec.MaxReason)]))
 	}

@@ -40,8 +40,8 @@ type linkRecord struct {
 // no random number, so a test can play any order of events against it. This file has what both ends
 // share, and machine_dial.go has the dialer's part.
 type machine struct {
-	window time.Duration
-	dialer *dialing // nil on the listening side
+	window  time.Duration
+	dialing *dialing // nil on the listening side
 
 	state      sessionState
 	links      []*linkRecord
@@ -73,7 +73,7 @@ func (m *machine) step(ev event) []action {
 		m.onLinkEvent(l)
 	case slices.Contains(m.timers[:], ev.attempt):
 		m.onTimer(timerKind(slices.Index(m.timers[:], ev.attempt)))
-	case m.dialer != nil && ev.attempt == m.dialer.round.lookup:
+	case m.dialing != nil && ev.attempt == m.dialing.round.lookup:
 		m.onResolved()
 	default: // the attempt was given up before its result came
 	}
@@ -111,7 +111,7 @@ func (m *machine) onLinkEvent(l *linkRecord) {
 		m.activate(l)
 	case kind == evFailed && l.state == linkActive:
 		m.lose(l)
-	case m.dialer != nil:
+	case m.dialing != nil:
 		m.onHandshakeEvent(l)
 	}
 }
@@ -133,7 +133,7 @@ func (m *machine) onCommitted() {
 	l := m.addLink(m.event.attempt, m.event.path)
 	l.peer = m.event.peer
 	if m.state != connecting && m.event.generation <= m.generation {
-		l.state = linkDraining // when the dialer hangs up
+		l.state = linkDraining // when the dialer hangs up, or the session ends
 		m.do(action{kind: doRefuseStale, attempt: l.id})
 		return
 	}
@@ -173,7 +173,7 @@ func (m *machine) activate(l *linkRecord) {
 	l.state, l.since = linkActive, m.event.now
 	m.stopTimer(timerWindow)
 	m.stats.Provider, m.stats.Fallback = provider, ""
-	if m.dialer != nil {
+	if m.dialing != nil {
 		m.onDialerUp(l)
 	} else if l.path.fallback {
 		m.stats.Fallback = "the dialer chose TCP"
@@ -185,7 +185,7 @@ func (m *machine) activate(l *linkRecord) {
 func (m *machine) lose(l *linkRecord) {
 	cause := m.event.err
 	m.drop(l, cause)
-	if m.dialer == nil && (l.peer.foreign || m.event.finished) {
+	if m.dialing == nil && (l.peer.foreign || m.event.finished) {
 		m.end(fmt.Errorf("%w: %w", ErrLost, cause))
 		return
 	}
@@ -195,7 +195,7 @@ func (m *machine) lose(l *linkRecord) {
 		return
 	}
 	m.becomeAbsent(cause)
-	if m.dialer != nil {
+	if m.dialing != nil {
 		m.redial(l)
 	}
 }
@@ -208,7 +208,7 @@ func (m *machine) becomeAbsent(cause error) {
 // expire ends the session when its resume window has passed. The cause is there to be read, not
 // matched: it may be io.EOF or a time-out, and this is neither.
 func (m *machine) expire() {
-	if m.dialer != nil {
+	if m.dialing != nil {
 		m.noteUnfinishedRound()
 	}
 	m.end(fmt.Errorf("%w of %v (%s); dial again, or raise Config.ResumeWindow", ErrExpired, m.window, m.cause.Error()))
@@ -223,9 +223,7 @@ func (m *machine) end(err error) {
 		m.stopTimer(kind)
 	}
 	for _, l := range m.links {
-		if l.state != linkDraining {
-			m.drop(l, errOver)
-		}
+		m.drop(l, errOver)
 	}
 	m.do(action{kind: doEnd, err: err})
 	if m.state != connecting {

@@ -78,7 +78,7 @@ type round struct {
 }
 
 func (m *machine) beginRound() {
-	d := m.dialer
+	d := m.dialing
 	d.round = round{lookup: m.newAttempt()}
 	var limit time.Duration
 	if m.state == absent {
@@ -88,7 +88,7 @@ func (m *machine) beginRound() {
 }
 
 func (m *machine) onResolved() {
-	d := m.dialer
+	d := m.dialing
 	paths := slices.Clone(m.event.paths)
 	if m.state == up { // it is on a fallback already
 		paths = slices.DeleteFunc(paths, func(p path) bool { return p.fallback })
@@ -116,7 +116,7 @@ func (d *dialing) rank(p path) int {
 
 // dialNext dials the round's next path, or else ends the round if nothing of it is under way.
 func (m *machine) dialNext() {
-	r := &m.dialer.round
+	r := &m.dialing.round
 	if len(r.queue) == 0 {
 		if m.findLink((*linkRecord).inHandshake) == nil {
 			m.onRoundFailed()
@@ -133,7 +133,7 @@ func (m *machine) dialNext() {
 func (l *linkRecord) inHandshake() bool { return l.state < linkActive }
 
 func (m *machine) giveHeadStart() {
-	if len(m.dialer.round.queue) > 0 {
+	if len(m.dialing.round.queue) > 0 {
 		m.setTimer(timerHeadStart, headStart)
 	} else {
 		m.stopTimer(timerHeadStart)
@@ -142,15 +142,15 @@ func (m *machine) giveHeadStart() {
 
 // abandonRound ends all that is under way but for the link keep, which may be nil.
 func (m *machine) abandonRound(keep *linkRecord) {
-	m.dialer.round = round{}
+	m.dialing.round = round{}
 	m.stopTimer(timerHeadStart)
 	m.stopTimer(timerPause)
 	for _, l := range m.links {
 		if l == keep || !l.inHandshake() {
 			continue
 		}
-		if l.state == linkProbing && !l.path.fallback {
-			m.dialer.rdmaFailure = probeError(errNoAnswer).Error()
+		if l.state == linkProbing && !l.path.fallback && keep != nil { // a later path has overtaken it
+			m.dialing.rdmaFailure = probeError(errNoAnswer).Error()
 		}
 		m.drop(l, errDisplaced)
 	}
@@ -165,11 +165,11 @@ func (m *machine) onHandshakeEvent(l *linkRecord) {
 	case kind == evConnected:
 		m.onConnected(l)
 	case kind == evProven && l.state == linkProbing:
-		m.dialer.fruitless = 0
+		m.dialing.fruitless = 0
 		m.commit(l)
 	case kind == evConfirmed && l.state == linkCommitting:
 		m.do(action{kind: doAttach, attempt: l.id})
-	case kind == evFinished && l.state == linkCommitting:
+	case kind == evPeerFinished && l.state == linkCommitting:
 		m.do(action{kind: doFinish, attempt: l.id})
 	case kind == evRefused && l.state == linkCommitting:
 		m.failDial(l, m.event.err)
@@ -183,10 +183,10 @@ func (m *machine) onHandshakeEvent(l *linkRecord) {
 func (m *machine) onConnected(l *linkRecord) {
 	l.peer = m.event.peer
 	switch {
-	case m.state != connecting && l.peer.instance != m.dialer.instance:
+	case m.state != connecting && l.peer.instance != m.dialing.instance:
 		// Found out before the commit, this costs neither a working link nor the other paths.
 		m.failDial(l, verdictError(codec.Unknown, ""))
-	case l.peer.probes && (m.state == up || m.dialer.fruitless >= fruitlessLimit):
+	case l.peer.probes && (m.state == up || m.dialing.fruitless >= fruitlessLimit):
 		l.state = linkProbing
 		m.do(action{kind: doProbe, attempt: l.id})
 	default:
@@ -195,7 +195,7 @@ func (m *machine) onConnected(l *linkRecord) {
 }
 
 func (m *machine) commit(l *linkRecord) {
-	d := m.dialer
+	d := m.dialing
 	resume := m.state != connecting
 	m.abandonRound(l)
 	d.last, d.shunLast, d.round.listsLast = l.path, false, true
@@ -209,10 +209,10 @@ func (m *machine) commit(l *linkRecord) {
 }
 
 func (m *machine) onHandshakeFailed(l *linkRecord) {
-	d, err := m.dialer, m.event.err
+	d, err := m.dialing, m.event.err
 	switch {
 	case l.state == linkProbing:
-		d.backoffSteps = min(d.backoffSteps, flapLimit-1)
+		d.backoffSteps = min(d.backoffSteps, flapLimit-1) // the listener is there, so do not wait long
 		m.failDial(l, probeError(err))
 	case l.state == linkCommitting:
 		d.shunLast = true
@@ -229,7 +229,7 @@ func (m *machine) onHandshakeFailed(l *linkRecord) {
 
 // failDial notes why a link of the round came to nothing, and goes on with the round.
 func (m *machine) failDial(l *linkRecord, err error) {
-	d := m.dialer
+	d := m.dialing
 	m.drop(l, err)
 	// Of several failures on RDMA, one that got as far as a device says the most.
 	if !l.path.fallback && (len(d.round.failures) == 0 || !errors.Is(err, verbs.ErrNoDevice)) {
@@ -251,7 +251,7 @@ func (m *machine) failDial(l *linkRecord, err error) {
 }
 
 func (m *machine) onRoundFailed() {
-	d := m.dialer
+	d := m.dialing
 	err := summarize(d.round.lookupErrs, d.round.failures)
 	d.round = round{}
 	switch {
@@ -272,7 +272,7 @@ func (m *machine) onRoundFailed() {
 
 // noteUnfinishedRound makes what the round has shown so far the cause of the absence.
 func (m *machine) noteUnfinishedRound() {
-	failures := m.dialer.round.failures
+	failures := slices.DeleteFunc(m.dialing.round.failures, failure.lacksRDMA)
 	for _, l := range m.links {
 		if l.state == linkProbing {
 			failures = append(failures, failure{l.path, probeError(errNoAnswer)})
@@ -285,7 +285,7 @@ func (m *machine) noteUnfinishedRound() {
 
 // interruption returns the error of a first dial whose context has ended with err.
 func (m *machine) interruption(err error) error {
-	r := &m.dialer.round
+	r := &m.dialing.round
 	failures := r.failures
 	for _, l := range m.links {
 		switch l.state {
@@ -302,7 +302,7 @@ func (m *machine) interruption(err error) error {
 }
 
 func (m *machine) onDialerUp(l *linkRecord) {
-	d := m.dialer
+	d := m.dialing
 	d.instance = l.peer.instance
 	d.failedRounds = 0
 	if !l.path.fallback {
@@ -315,7 +315,7 @@ func (m *machine) onDialerUp(l *linkRecord) {
 
 // planUpgrade sets the time to try RDMA again, beside the working link on TCP.
 func (m *machine) planUpgrade() {
-	d := m.dialer
+	d := m.dialing
 	limit := upgradeUntried
 	switch d.rdma {
 	case rdmaImpossible:
@@ -329,7 +329,7 @@ func (m *machine) planUpgrade() {
 
 // redial starts to replace the active link, which has just been lost.
 func (m *machine) redial(lost *linkRecord) {
-	d := m.dialer
+	d := m.dialing
 	m.abandonRound(nil)
 	d.judge(lost, m.event)
 	if d.backoffSteps == 0 {
@@ -352,13 +352,13 @@ func (d *dialing) judge(l *linkRecord, failed event) {
 		d.backoffSteps = min(d.backoffSteps+1, flapLimit)
 	}
 	switch {
-	case delivered, moved && !sent:
+	case delivered, moved && (!sent || !l.peer.probes):
 		d.fruitless = 0
-	case !requested:
+	case !requested && (sent || l.peer.probes): // a probe costs little, so even an idle link counts
 		d.fruitless++
 	}
-	// A listener that answers no probe leaves only the evidence of the data itself.
-	if !l.peer.probes && d.fruitless > fruitlessLimit && sent && !moved && !requested {
+	// A listener that answers no probe leaves only the evidence of the dialer's own data.
+	if !l.peer.probes && d.fruitless > fruitlessLimit {
 		d.fruitless, d.shunLast = 0, true
 		if !l.path.fallback {
 			d.rdmaFailure = fmt.Sprintf("%v connects but carries no data: %v", l.path, failed.err)

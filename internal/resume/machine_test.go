@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/verbs"
 	"github.com/goxprt/xprt/verbs/verbstest"
 )
 
@@ -53,7 +54,7 @@ type script struct {
 
 // newScript returns a session that is up on the first of the paths.
 func newScript(t *testing.T, peer peerTraits, paths ...path) *script {
-	s := &script{T: t, machine: machine{window: time.Minute, dialer: new(dialing)}, paths: paths, peer: peer}
+	s := &script{T: t, machine: machine{window: time.Minute, dialing: new(dialing)}, paths: paths, peer: peer}
 	s.tell(event{kind: evStart})
 	s.establish(s.connect())
 	return s
@@ -144,6 +145,10 @@ func TestAnUnansweredProbeNamesTheMTU(t *testing.T) {
 // A listener of the first release knows no probe.
 func TestWithoutProbesAPathThatCarriesNothingGoesLast(t *testing.T) {
 	s := newScript(t, peerTraits{}, rdmaPath, tcpPath)
+	for range 3 { // the failure of an idle link says nothing of the path
+		s.lose(0)
+		s.establish(s.connect())
+	}
 	for _, want := range []path{rdmaPath, rdmaPath, tcpPath} {
 		s.lose(link.Sent)
 		dial := s.connect()
@@ -151,4 +156,12 @@ func TestWithoutProbesAPathThatCarriesNothingGoesLast(t *testing.T) {
 		s.establish(dial)
 	}
 	assert.Contains(t, s.machine.stats.Fallback, "carries no data")
+}
+
+func TestAnOutageIsNotBlamedOnAbsentRDMA(t *testing.T) {
+	s := newScript(t, peerTraits{probes: true}, rdmaPath, tcpPath)
+	s.lose(link.Delivered)
+	s.tell(event{kind: evFailed, attempt: s.dial().attempt, err: verbs.ErrNoDevice})
+	s.fire(timerWindow) // while TCP is still connecting
+	assert.ErrorContains(t, s.take(doEnd).err, errBroken.Error())
 }

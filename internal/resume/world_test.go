@@ -77,7 +77,7 @@ var (
 func newWorld(seed, n uint64, seen map[string]int) *world {
 	w := &world{random: rand.New(rand.NewPCG(seed, n)), now: time.Unix(1e9, 0), seen: seen, dialer: newSide("dialer")}
 	w.paths, w.probes = pick(w, pathChoices), !w.oneIn(5)
-	w.dialer.machine.dialer = new(dialing)
+	w.dialer.machine.dialing = new(dialing)
 	return w
 }
 
@@ -215,7 +215,7 @@ func (w *world) checkState(s *side) {
 	must(active <= 1, "two links are active")
 	must((active == 1) == (m.state == up), "a session is up with no link, or the reverse")
 	must((m.state == absent) == (s.timers[timerWindow] != 0), "the resume window does not match the absence")
-	if m.dialer != nil && (m.state == connecting || m.state == absent) {
+	if m.dialing != nil && (m.state == connecting || m.state == absent) {
 		busy := s.lookups > 0 || s.timers[timerPause] != 0 || m.findLink((*linkRecord).inHandshake) != nil
 		must(busy, "a dialer without a link does nothing")
 	}
@@ -338,7 +338,7 @@ func (w *world) receiveCommit(wr *wire, a action) {
 	case w.closed:
 		w.answer(wr, event{kind: evRefused, err: verdictError(codec.Busy, "closed")})
 	case s != nil && s.ended && s.finished:
-		w.answer(wr, event{kind: evFinished})
+		w.answer(wr, event{kind: evPeerFinished})
 	case s != nil && s.ended:
 		w.answer(wr, event{kind: evRefused, err: verdictError(codec.Unknown, "")})
 	default:
