@@ -97,19 +97,48 @@ linters:
             - github.com/goxprt/xprt/internal/mem
             - github.com/goxprt/xprt/internal/link
             - github.com/goxprt/xprt/internal/resume
+        fifo:
+          list-mode: strict
+          files: ["**/internal/fifo/*.go", "!$test"]
+          allow:
+            - $gostd
+        region:
+          list-mode: strict
+          files: ["**/internal/region/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/atomic
+            - github.com/goxprt/xprt/verbs$
+            - github.com/goxprt/xprt/internal/fifo
+            - github.com/goxprt/xprt/internal/mem
+            - github.com/goxprt/xprt/internal/link
+        rpcrdma:
+          list-mode: strict
+          files: ["**/internal/rpcrdma/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/atomic
+            - github.com/goxprt/xprt/verbs$
+            - github.com/goxprt/xprt/codec
+            - github.com/goxprt/xprt/sendctx
+            - github.com/goxprt/xprt/internal/fifo
+            - github.com/goxprt/xprt/internal/mem
+            - github.com/goxprt/xprt/internal/link
+            - github.com/goxprt/xprt/internal/region
+            - github.com/goxprt/xprt/internal/resume
         rpc:
           list-mode: strict
           files: ["**/transport/rpc/*.go", "!$test"]
           allow:
             - $gostd
             - go.uber.org/atomic
-            - github.com/valyala/bytebufferpool
-            - github.com/goxprt/xprt/verbs$
             - github.com/goxprt/xprt/codec
-            - github.com/goxprt/xprt/sendctx
+            - github.com/goxprt/xprt/internal/fifo
             - github.com/goxprt/xprt/internal/mem
             - github.com/goxprt/xprt/internal/link
+            - github.com/goxprt/xprt/internal/region
             - github.com/goxprt/xprt/internal/resume
+            - github.com/goxprt/xprt/internal/rpcrdma
             - github.com/goxprt/xprt/transport$
         typed:
           list-mode: strict

@@ -315,9 +315,9 @@ func TestBufferThatCannotBeFencedIsRefused(t *testing.T) {
 	require.NoError(t, err)
 	call := Call{Proc: procFill, Args: words(9000), Into: b.Bytes()}
 	require.NoError(t, c.Do(r.ctx(), &call))
-	b.block.quarantine()
+	b.mem.Quarantine()
 	require.ErrorIs(t, c.Do(r.ctx(), &call), errExposed)
 	require.EqualValues(t, 1, c.Stats().Calls)
-	b.block.stuck = false
+	b.mem.Pardon()
 	require.NoError(t, b.Close())
 }

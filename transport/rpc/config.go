@@ -8,6 +8,7 @@ import (
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/internal/rpcrdma"
 	"github.com/goxprt/xprt/transport"
 )
 
@@ -44,14 +45,6 @@ const (
 	leanCredits    = 16
 	maxCredits     = 2048
 	maxPayload     = 1 << 30
-
-	// payloadSlack is what bulk data adds to a payload: its length word and padding.
-	payloadSlack = 7
-	// readDepth is how many RDMA Reads a server has in progress on a link.
-	readDepth = 16
-	// controlReceives are kept on each side for the peer's control message and for the answer to
-	// this side's.
-	controlReceives = 2
 )
 
 // settings is a checked Config with its defaults filled in.
@@ -89,13 +82,7 @@ func (c *Config) resolve() (*settings, error) {
 	// A grant to a foreign peer cannot be taken back, so RPC links keep receives of their own.
 	s.links.Sharing, s.links.RecvDepth = link.ShareNever, 0
 	s.Inline = cmp.Or(s.Inline, 4<<10)
-	s.service = resume.Service{
-		ID: codec.ServiceRPC, ReadDepth: readDepth,
-		Shape: s.shape(cmp.Or(s.Credits, defaultCredits)), Lean: s.shape(cmp.Or(s.Credits, leanCredits)),
-		Preamble: func(shape link.Shape) [8]byte {
-			return codec.InlineSizes{Send: shape.CellSize, Recv: shape.RecvSize}.Encode()
-		},
-	}
+	s.service = rpcrdma.Links(cmp.Or(s.Credits, defaultCredits), cmp.Or(s.Credits, leanCredits), s.Inline, s.links.SendDepth)
 	s.Credits = cmp.Or(s.Credits, defaultCredits)
 	s.MaxPayload = cmp.Or(s.MaxPayload, 64<<20)
 	s.ReplyCache = cmp.Or(s.ReplyCache, 256<<20)
@@ -105,26 +92,4 @@ func (c *Config) resolve() (*settings, error) {
 
 func invalid[T int | int64](field string, v T, use string) error {
 	return fmt.Errorf("invalid Config.%s %d: use %s, or 0 for the default", field, v, use)
-}
-
-// shape returns the smallest link that backs credits calls.
-func (s *settings) shape(credits int) link.Shape {
-	depth := 4
-	for grant(depth) < credits {
-		depth++
-	}
-	return link.Shape{
-		RecvDepth: depth, RecvSize: s.Inline, RecvBatch: max(1, depth/8),
-		SendDepth: cmp.Or(s.links.SendDepth, max(16, credits)), CellSize: s.Inline,
-	}
-}
-
-// grant returns the calls that a receive queue backs. Up to a quarter of it may be waiting to be
-// reposted, the message that is being handled included.
-func grant(depth int) int { return depth - max(1, depth/4) - controlReceives }
-
-// thresholds returns the largest message that l may send to the peer, and the peer to l.
-func thresholds(l *link.Link, peer resume.Peer) (send, recv int) {
-	sizes, shape := codec.ParseInlineSizes(peer.Params.Data), l.Shape()
-	return min(shape.CellSize, sizes.Recv), min(shape.RecvSize, sizes.Send)
 }

@@ -12,25 +12,44 @@ type callContext struct {
 	deadline time.Time
 
 	mu    sync.Mutex
-	err   error
-	inner context.Context // made by Done; from then on it has the truth
-	stop  context.CancelFunc
+	inner *innerContext // nil until the context ends or is waited on; from then on it has the truth
+}
+
+type innerContext struct {
+	context.Context
+	stop context.CancelFunc
+}
+
+// Contexts that end before anybody waits on them share these.
+var (
+	cancelledContext = ended(context.WithCancel(context.Background()))
+	expiredContext   = ended(context.WithDeadline(context.Background(), time.Unix(0, 0)))
+)
+
+func ended(ctx context.Context, stop context.CancelFunc) *innerContext {
+	stop()
+	return &innerContext{Context: ctx, stop: func() {}}
 }
 
 func (c *callContext) Deadline() (time.Time, bool) { return c.deadline, !c.deadline.IsZero() }
 
+// currentLocked returns the inner context, which is nil only if this one has not ended.
+func (c *callContext) currentLocked() *innerContext {
+	if c.inner == nil && !c.deadline.IsZero() && time.Until(c.deadline) <= 0 {
+		c.inner = expiredContext
+	}
+	return c.inner
+}
+
 func (c *callContext) Done() <-chan struct{} {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.inner == nil {
-		err := c.errLocked()
-		if c.deadline.IsZero() || err == context.Canceled { //nolint:errorlint // one of two values, never wrapped
-			c.inner, c.stop = context.WithCancel(context.Background())
+	if c.currentLocked() == nil {
+		c.inner = new(innerContext)
+		if c.deadline.IsZero() {
+			c.inner.Context, c.inner.stop = context.WithCancel(context.Background())
 		} else {
-			c.inner, c.stop = context.WithDeadline(context.Background(), c.deadline)
-		}
-		if err != nil {
-			c.stop()
+			c.inner.Context, c.inner.stop = context.WithDeadline(context.Background(), c.deadline)
 		}
 	}
 	return c.inner.Done()
@@ -39,17 +58,10 @@ func (c *callContext) Done() <-chan struct{} {
 func (c *callContext) Err() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.errLocked()
-}
-
-func (c *callContext) errLocked() error {
-	if c.inner != nil {
-		return c.inner.Err()
+	if c.currentLocked() == nil {
+		return nil
 	}
-	if c.err == nil && !c.deadline.IsZero() && time.Until(c.deadline) <= 0 {
-		c.err = context.DeadlineExceeded
-	}
-	return c.err
+	return c.inner.Err()
 }
 
 // Value lets contexts derived from this one attach to the inner one, without a goroutine.
@@ -65,12 +77,12 @@ func (c *callContext) Value(key any) any {
 // cancel ends the context. It does not block, and runs no code of the handler's.
 func (c *callContext) cancel() {
 	c.mu.Lock()
-	stop := c.stop
-	if c.errLocked() == nil {
-		c.err = context.Canceled
+	inner := c.currentLocked()
+	if inner == nil {
+		c.inner = cancelledContext
 	}
 	c.mu.Unlock()
-	if stop != nil {
-		stop()
+	if inner != nil {
+		inner.stop()
 	}
 }

@@ -6,25 +6,26 @@ import (
 	"slices"
 
 	"github.com/goxprt/xprt/codec"
-	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/region"
+	"github.com/goxprt/xprt/internal/rpcrdma"
 )
 
 // A draft is a result in the making. It is reused by other calls, so a handler reaches it only
 // through a [Reply].
 type draft struct {
-	result  *result
-	peer    *peer
-	link    *link.Link // whose domain is likely to send the reply
-	chunked bool       // the caller offered a Write chunk, and it is unused
-	blocks  []*block   // the arguments' and those from Alloc
-	err     error
+	result    *result
+	cfg       *settings
+	wire      serverWire      // is likely to send the reply
+	takesData bool            // the caller has offered memory for bulk data, and it is unused
+	blocks    []*region.Block // the arguments' and those from Alloc; some may be nil
+	err       error
 }
 
 func (d *draft) write(p []byte) (int, error) {
 	if err := d.grow(len(p), 0); err != nil {
 		return 0, err
 	}
-	d.result.stream = append(d.result.stream, p...)
+	d.result.Stream = append(d.result.Stream, p...)
 	return len(p), nil
 }
 
@@ -32,42 +33,42 @@ func (d *draft) alloc(n int) ([]byte, error) {
 	switch {
 	case n < 0:
 		return nil, d.refuse(fmt.Errorf("invalid size %d for Reply.Alloc", n))
-	case n > d.peer.srv.cfg.MaxPayload:
-		return nil, d.refuse(tooLarge("results", int64(n), d.peer.srv.cfg.MaxPayload))
+	case n > d.cfg.MaxPayload:
+		return nil, d.refuse(tooLarge("results", int64(n), d.cfg.MaxPayload))
 	}
 	b, err := d.block(n)
 	if err != nil {
 		return nil, err
 	}
 	d.blocks = append(d.blocks, b)
-	return b.mem[:n:n], nil
+	return b.Bytes()[:n:n], nil
 }
 
 func (d *draft) writeData(p []byte) error {
-	if !d.chunked {
+	if !d.takesData {
 		if err := d.grow(4+len(p)+codec.Pad(len(p)), 0); err != nil {
 			return err
 		}
-		d.result.stream = codec.AppendOpaque(d.result.stream, p)
+		d.result.Stream = codec.AppendOpaque(d.result.Stream, p)
 		return nil
 	}
 	if err := d.grow(4, len(p)); err != nil {
 		return err
 	}
 	res := d.result
-	d.chunked = false
-	res.stream = binary.BigEndian.AppendUint32(res.stream, uint32(len(p)))
+	d.takesData = false
+	res.Stream = binary.BigEndian.AppendUint32(res.Stream, uint32(len(p)))
 	if len(p) == 0 {
 		return nil
 	}
-	if i := slices.IndexFunc(d.blocks, func(b *block) bool { return b.holds(p) }); i >= 0 {
-		res.data, res.dataBlock = p, d.blocks[i]
+	if i := slices.IndexFunc(d.blocks, func(b *region.Block) bool { return b.Holds(p) }); i >= 0 {
+		res.Data, res.DataBlock = p, d.blocks[i]
 		return nil
 	}
 	b, err := d.block(len(p))
 	if err == nil {
 		d.blocks = append(d.blocks, b)
-		res.data, res.dataBlock = b.mem[:copy(b.mem, p)], b
+		res.Data, res.DataBlock = b.Bytes()[:copy(b.Bytes(), p)], b
 	}
 	return err
 }
@@ -78,32 +79,28 @@ func (d *draft) grow(n, data int) error {
 		return d.err
 	}
 	res := d.result
-	cfg, need := d.peer.srv.cfg, len(res.stream)+n
-	if size := int64(need) - codec.ReplyHeaderSize + int64(len(res.data)+data); size > int64(cfg.MaxPayload)+payloadSlack {
+	cfg, need := d.cfg, len(res.Stream)+n
+	if size := int64(need) - codec.ReplyHeaderSize + int64(len(res.Data)+data); size > int64(cfg.MaxPayload)+rpcrdma.PayloadSlack {
 		return d.refuse(tooLarge("results", size, cfg.MaxPayload))
 	}
-	if need <= cap(res.stream) || need <= cfg.Inline {
+	if need <= cap(res.Stream) || need <= cfg.Inline {
 		return nil
 	}
-	b, err := d.block(max(need, min(2*len(res.stream), cfg.MaxPayload+headroom)))
+	b, err := d.block(max(need, min(2*len(res.Stream), cfg.MaxPayload+region.Headroom)))
 	if err != nil {
 		return err
 	}
-	if res.streamBlock == nil {
-		res.heap = res.stream
+	if res.StreamBlock == nil {
+		res.heap = res.Stream
 	}
-	res.stream = append(b.mem[:0], res.stream...)
-	res.streamBlock.release()
-	res.streamBlock = b
+	res.Stream = append(b.Bytes()[:0], res.Stream...)
+	res.StreamBlock.Release()
+	res.StreamBlock = b
 	return nil
 }
 
-func (d *draft) block(n int) (*block, error) {
-	a := holdArena(d.link, serverSide)
-	if a != nil {
-		defer a.dom.Release()
-	}
-	b, err := a.get(n, d.peer.session.Serial())
+func (d *draft) block(n int) (*region.Block, error) {
+	b, err := d.wire.Block(n)
 	if err != nil {
 		return nil, d.refuse(err)
 	}
@@ -117,11 +114,11 @@ func (d *draft) refuse(err error) error {
 	return err
 }
 
-// end frees the blocks that the result does not need. Until then the draft owns the data's too.
-func (d *draft) end() {
+// end frees all blocks but keep, which passes to the result.
+func (d *draft) end(keep *region.Block) {
 	for _, b := range d.blocks {
-		if b != d.result.dataBlock {
-			b.release()
+		if b != keep {
+			b.Release()
 		}
 	}
 	clear(d.blocks)

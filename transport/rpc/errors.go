@@ -8,6 +8,7 @@ import (
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/mem"
+	"github.com/goxprt/xprt/internal/rpcrdma"
 )
 
 // The statuses of RFC 5531 that carry no detail, to match with [errors.Is]. A handler returns one,
@@ -83,9 +84,6 @@ func (e AuthError) Error() string {
 	return "the server denied the call: " + why[e]
 }
 
-// maxText limits the text that explains an error to the peer, so that it fits any inline threshold.
-const maxText = 512
-
 var plainStatuses = map[codec.ReplyStatus]error{
 	codec.ProgramUnavailable:   ErrProgramUnavailable,
 	codec.ProcedureUnavailable: ErrProcedureUnavailable,
@@ -128,13 +126,13 @@ func errorOf(h *codec.ReplyHeader, rest []byte) error {
 	}
 }
 
-// faultError returns the error for a final ProcError or ProcOutcome.
-func faultError(h *codec.RDMAHeader, rest []byte) error {
-	switch h.Fault {
+// faultError returns the error for a final fault.
+func faultError(a *rpcrdma.Answer) error {
+	switch a.Fault {
 	case codec.FaultVersion:
-		return &VersionError{Layer: LayerTransport, Low: h.Detail[0], High: h.Detail[1]}
+		return &VersionError{Layer: LayerTransport, Low: a.Detail[0], High: a.Detail[1]}
 	case codec.FaultChunk:
-		return withText(ErrChunk, rest)
+		return withText(ErrChunk, a.Message)
 	case codec.FaultCancelled:
 		return context.Canceled
 	case codec.FaultDeadline:
@@ -142,30 +140,19 @@ func faultError(h *codec.RDMAHeader, rest []byte) error {
 	case codec.FaultLost:
 		return ErrReplyLost
 	case codec.FaultTooLarge:
-		return withText(ErrTooLarge, rest)
+		return withText(ErrTooLarge, a.Message)
 	case codec.FaultMemory:
-		return withText(fmt.Errorf("%w on the server", mem.ErrLimit), rest)
+		return withText(fmt.Errorf("%w on the server", mem.ErrLimit), a.Message)
 	default:
-		return nonsense("unknown fault %d", h.Fault)
+		return rpcrdma.ProtocolError("unknown fault %d", a.Fault)
 	}
 }
 
 func withText(err error, rest []byte) error {
 	if text, _, _ := codec.ParseOpaque(rest); len(text) > 0 {
-		return fmt.Errorf("%w: %q", err, text[:min(len(text), maxText)])
+		return fmt.Errorf("%w: %q", err, text[:min(len(text), rpcrdma.MaxText)])
 	}
 	return err
-}
-
-func appendText(b []byte, text string) []byte {
-	if text == "" {
-		return b
-	}
-	return codec.AppendOpaque(b, []byte(text[:min(len(text), maxText)]))
-}
-
-func nonsense(format string, args ...any) error {
-	return fmt.Errorf("%w from the peer: "+format, append([]any{codec.ErrMalformed}, args...)...)
 }
 
 func tooLarge(what string, size int64, limit int) error {

@@ -11,6 +11,7 @@ import (
 	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/verbs"
 	"github.com/goxprt/xprt/verbs/verbstest"
 )
@@ -116,7 +117,7 @@ func TestServerRefusesBadCalls(t *testing.T) {
 			w.sendBytes(msg)
 			require.Equal(t, words(5, 1, 8, 4, 2), w.recvBytes(), name)
 		}
-		require.Less(t, mapped.Load(), int64(1<<20), "nothing was allocated for what was refused")
+		require.Less(t, region.Mapped(), int64(1<<20), "nothing was allocated for what was refused")
 		require.True(t, bytes.Equal(make([]byte, 100), w.mem[:100]), "a chunk that is too small is left alone")
 
 		w.sendBytes(words(5, 2, 1, 0, 0, 0, 0))
@@ -223,7 +224,7 @@ func TestUnfetchedRepliesExpire(t *testing.T) {
 	eventually(t, "the reply is dropped", func() bool {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		return p.slots[0].kept == nil
+		return p.slots.all[0].kept == nil
 	})
 	require.Equal(t, codec.FaultLost, ask())
 }

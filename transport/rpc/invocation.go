@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"encoding/binary"
 	"sync"
 
 	"github.com/goxprt/xprt/codec"
@@ -12,12 +13,32 @@ type invocation struct {
 	ctx     callContext
 	request Request
 	reply   Reply
-	auth    AuthSys
-	groups  [codec.MaxGroups]uint32
 
 	// mu is held throughout each method of the Reply. It comes before all other locks.
 	mu    sync.Mutex
 	draft *draft // nil outside the handler
+}
+
+// A credential is the memory behind a [Request].Auth.
+type credential struct {
+	auth   AuthSys
+	groups [codec.MaxGroups]uint32
+}
+
+// flavorOffset is where the credential starts in an RPC call.
+const flavorOffset = 24
+
+// newInvocation returns the invocation for a call that starts with inline. If that shows an AUTH_SYS
+// credential, the same allocation has room for it.
+func newInvocation(inline []byte) (*invocation, *credential) {
+	if len(inline) < flavorOffset+4 || binary.BigEndian.Uint32(inline[flavorOffset:]) != codec.AuthSys {
+		return new(invocation), nil
+	}
+	both := new(struct {
+		invocation
+		credential
+	})
+	return &both.invocation, &both.credential
 }
 
 // open lets the Reply write to d. The handler has not started.

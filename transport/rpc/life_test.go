@@ -107,9 +107,9 @@ func TestResumeWindowPasses(t *testing.T) {
 
 	require.NoError(t, r.server.Close())
 	eventually(t, "the client gives the server up", func() bool {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		return c.session == nil
+		c.calls.mu.Lock()
+		defer c.calls.mu.Unlock()
+		return c.calls.session == nil
 	})
 	err = count(ctx, c, 2, 0)
 	require.ErrorIs(t, err, syscall.ECONNREFUSED)
@@ -159,7 +159,7 @@ func TestIdleClientCostsLittle(t *testing.T) {
 	c := r.start()
 	require.NoError(t, count(r.ctx(), c, 1, 0))
 	eventually(t, "the reply is released", func() bool { return r.server.Stats().ReplyCacheBytes == 0 })
-	eventually(t, "the worker ends", func() bool { return !strings.Contains(stacks(), "workLocked") })
+	eventually(t, "the worker ends", func() bool { return !strings.Contains(stacks(), "(*workerPool).work") })
 	sent := c.Stats().BytesSent
 	eventually(t, "keepalives go on", func() bool { return c.Stats().BytesSent > sent+100 })
 	require.Zero(t, c.Stats().Reconnects)
@@ -228,7 +228,7 @@ func TestShutdownWithAForeignClient(t *testing.T) {
 	w.send(codec.RDMAHeader{XID: 1}, callBytes(1, procTest))
 	await(t, g.entered)
 	stopped := async(func() error { return s.Shutdown(context.Background()) })
-	eventually(t, "the server is closing", s.closing.Load)
+	eventually(t, "the server is closing", s.responder.Closing.Load)
 	g.open()
 	_, body := w.recv()
 	require.Equal(t, replyBytes(1), body)

@@ -8,10 +8,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.uber.org/atomic"
-	"pgregory.net/rapid"
 
-	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/mem"
+	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/transport"
 	"github.com/goxprt/xprt/verbs/soft"
 	"github.com/goxprt/xprt/verbs/verbstest"
@@ -49,24 +48,18 @@ func TestSmallBudget(t *testing.T) {
 		callers.Wait()
 		// A caller can have its reply before the server has seen the Write complete.
 		eventually(t, "the last replies are unpinned", func() bool {
-			memory.mu.Lock()
-			defer memory.mu.Unlock()
-			return serverSide.busy == 0
+			return region.Snapshot().ServerBusy == 0
 		})
 
 		done := start(ctx, c, &Call{Proc: procTest, Data: pattern(1 << 20)})
 		await(t, g.entered)
-		memory.mu.Lock()
-		assert.Zero(t, serverSide.busy, "a slow handler pins nothing")
-		memory.mu.Unlock()
+		assert.Zero(t, region.Snapshot().ServerBusy, "a slow handler pins nothing")
 
 		// A call that must wait for that one to end holds up no other.
 		large, cancel := context.WithCancel(ctx)
 		waiting := start(large, c, &Call{Proc: procEcho, Data: make([]byte, limit/2)})
 		eventually(t, "the large call waits", func() bool {
-			memory.mu.Lock()
-			defer memory.mu.Unlock()
-			return clientSide.line.len() == 1
+			return region.Snapshot().Waiting == 1
 		})
 		require.NoError(t, count(ctx, c, 998, 100000))
 		cancel()
@@ -106,15 +99,4 @@ func TestCallsWithoutWindowsRegisterSideBySide(t *testing.T) {
 	require.NoError(t, await(t, async(func() error { return count(ctx, c, 2, 9000) })))
 	finish()
 	require.NoError(t, await(t, slow))
-}
-
-func TestBlockSizes(t *testing.T) {
-	require.Equal(t, 1<<20+headroom, blockSize(1<<20+codec.MaxCallHeader))
-	rapid.Check(t, func(t *rapid.T) {
-		n := rapid.IntRange(0, maxPayload).Draw(t, "n")
-		size := blockSize(n)
-		require.GreaterOrEqual(t, size, n)
-		require.LessOrEqual(t, size, max(n+n/4, 16<<10)+headroom)
-		require.Equal(t, size, blockSize(size))
-	})
 }

@@ -4,17 +4,15 @@ import (
 	"sync"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/region"
+	"github.com/goxprt/xprt/internal/rpcrdma"
 )
 
 // A result is what a call came to: an RPC reply, or a fault. It does not change once its handler has
-// returned, and is shared by the slot that keeps it and the exchanges that send it.
+// returned, and is shared by the slot that keeps it and the answers that send it.
 type result struct {
-	fault       codec.Fault
-	stream      []byte // the reply without data, or the text of a fault; in streamBlock, or else in heap
-	heap        []byte
-	streamBlock *block
-	data        []byte // for the Write chunk
-	dataBlock   *block
+	rpcrdma.Reply
+	heap []byte // for a Stream that needs no block
 
 	// Guarded by the peer's mu.
 	refs    int
@@ -26,42 +24,43 @@ var results = sync.Pool{New: func() any { return new(result) }}
 
 func newResult() *result {
 	r := results.Get().(*result)
-	r.stream, r.refs = r.heap[:0], 1
+	r.Stream, r.refs = r.heap[:0], 1
 	return r
 }
 
 // empty drops what was written.
 func (r *result) empty() {
-	if r.streamBlock == nil {
-		r.heap = r.stream
+	if r.StreamBlock == nil {
+		r.heap = r.Stream
 	}
-	r.streamBlock.release()
-	r.dataBlock.release()
-	r.stream, r.streamBlock, r.data, r.dataBlock = r.heap[:0], nil, nil, nil
+	r.StreamBlock.Release()
+	r.DataBlock.Release()
+	r.Stream, r.StreamBlock, r.Data, r.DataBlock = r.heap[:0], nil, nil, nil
 }
 
 func (r *result) fail(fault codec.Fault, text string) {
 	r.empty()
-	r.fault, r.stream = fault, appendText(r.stream, text)
+	r.Fault, r.Stream = fault, rpcrdma.AppendText(r.Stream, text)
 }
 
 func (r *result) unrefLocked() {
-	if r.refs--; r.refs == 0 {
+	r.refs--
+	if r.refs == 0 {
 		r.empty()
-		r.fault = 0
+		r.Fault = 0
 		results.Put(r)
 	}
 }
 
 // size returns the memory that keeping r holds on to.
 func (r *result) size() int64 {
-	if r.streamBlock == nil {
-		r.heap = r.stream
+	if r.StreamBlock == nil {
+		r.heap = r.Stream
 	}
 	n := cap(r.heap)
-	for _, b := range [...]*block{r.streamBlock, r.dataBlock} {
+	for _, b := range [...]*region.Block{r.StreamBlock, r.DataBlock} {
 		if b != nil {
-			n += len(b.mem)
+			n += len(b.Bytes())
 		}
 	}
 	return int64(max(n, 1))

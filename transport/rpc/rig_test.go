@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"os"
+	"regexp"
 	"runtime"
 	"strings"
 	"sync"
@@ -19,6 +20,7 @@ import (
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/mem"
+	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/transport"
 	"github.com/goxprt/xprt/verbs"
 	"github.com/goxprt/xprt/verbs/ibv"
@@ -199,9 +201,9 @@ func (r *rig) buffer(size int) []byte {
 
 // hasWindows reports whether the device of a connected client has memory windows.
 func hasWindows(c *Client) bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.link.Domain().Attr.Windows
+	c.calls.mu.Lock()
+	defer c.calls.mu.Unlock()
+	return c.calls.wire.Link().Domain().Attr.Windows
 }
 
 func (r *rig) ran(id uint32) int {
@@ -284,19 +286,19 @@ func stacks() string {
 	return string(buf[:runtime.Stack(buf, true)])
 }
 
+var engineFrame = regexp.MustCompile(`rpc\.\(\*(peer|workerPool|Client|dispatcher)\)`)
+
 func requireNoLeak(t testing.TB) {
 	if t.Failed() {
 		return
 	}
 	eventually(t, "all memory is deregistered", func() bool {
-		memory.mu.Lock()
-		defer memory.mu.Unlock()
-		return mem.Registered() == 0 && len(memory.arenas) == 0 && memory.pinned == 0 && clientSide.busy == 0 && serverSide.busy == 0
+		return mem.Registered() == 0 && region.Snapshot() == region.Usage{}
 	})
-	eventually(t, "all blocks are unmapped", func() bool { return mapped.Load() == 0 })
+	eventually(t, "all blocks are unmapped", func() bool { return region.Mapped() == 0 })
 	eventually(t, "all goroutines end", func() bool {
 		all := stacks()
-		return !strings.Contains(all, "rpc.(*peer)") && !strings.Contains(all, "rpc.(*Client)") && !strings.Contains(all, "xprt/internal/")
+		return !engineFrame.MatchString(all) && !strings.Contains(all, "xprt/internal/")
 	})
 }
 

@@ -10,8 +10,6 @@ import (
 	"sync"
 	"time"
 
-	"go.uber.org/atomic"
-
 	"github.com/goxprt/xprt/internal/resume"
 )
 
@@ -20,14 +18,8 @@ const shutdownPoll = 50 * time.Millisecond
 
 // A Server serves the procedures of a [Mux] on one address.
 type Server struct {
-	cfg      *settings
-	handler  Handler
+	shared
 	listener *resume.Server
-	cache    cache
-	floor    floor
-	started  time.Time
-	closing  atomic.Bool
-	panics   atomic.Uint64
 
 	// mu comes after the locks of peers and sessions.
 	mu     sync.Mutex
@@ -46,8 +38,8 @@ func Listen(addr string, mux *Mux, cfg *Config) (*Server, error) {
 	if err != nil {
 		return nil, resume.OpError("listen", addr, err)
 	}
-	s := &Server{cfg: resolved, handler: mux.handler(), started: time.Now(), peers: make(map[*peer]struct{})}
-	s.cache.limit = resolved.ReplyCache
+	s := &Server{peers: make(map[*peer]struct{})}
+	s.init(resolved, mux.handler())
 	if s.listener, err = resume.Listen(addr, resolved.links, resolved.service, s.welcome); err != nil {
 		return nil, resume.OpError("listen", addr, err)
 	}
@@ -56,7 +48,7 @@ func Listen(addr string, mux *Mux, cfg *Config) (*Server, error) {
 
 // welcome runs in a handler, for each new session.
 func (s *Server) welcome(session *resume.Session) resume.Protocol {
-	p := &peer{srv: s, session: session}
+	p := newPeer(&s.shared, session, s.retire)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.peers[p] = struct{}{}
@@ -69,7 +61,8 @@ func (s *Server) welcome(session *resume.Session) resume.Protocol {
 // retire folds a peer whose session has ended into the totals.
 func (s *Server) retire(p *peer) {
 	<-p.session.Done()
-	p.workers.Wait()
+	p.pool.running.Wait()
+	s.cache.leave(&p.slots)
 	var sum ServerStats
 	p.addTo(&sum)
 	s.mu.Lock()
@@ -102,7 +95,7 @@ func (s *Server) Reconnect() {
 // owed a reply may still resume, so one that has vanished is waited for until the resume window
 // passes. If ctx ends first, Shutdown closes the server all the same and returns ctx.Err().
 func (s *Server) Shutdown(ctx context.Context) error {
-	s.closing.Store(true)
+	s.responder.Closing.Store(true)
 	for pause := time.Millisecond; ; pause = min(2*pause, shutdownPoll) {
 		peers := s.snapshot()
 		if len(peers) == 0 {
@@ -132,7 +125,7 @@ func (s *Server) Close() error {
 	if closed {
 		return fmt.Errorf("rpc: close: %w", net.ErrClosed)
 	}
-	s.closing.Store(true)
+	s.responder.Closing.Store(true)
 	err := s.listener.Close()
 	peers := s.snapshot()
 	for _, p := range peers {

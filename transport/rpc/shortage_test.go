@@ -10,6 +10,7 @@ import (
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/mem"
+	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/transport"
 	"github.com/goxprt/xprt/verbs/soft"
 )
@@ -18,13 +19,13 @@ import (
 // allows. Call it before newRig, so that it is undone after the rig has ended.
 func failMappings(t *testing.T) *atomic.Int32 {
 	allowed := new(atomic.Int32)
-	mapBlock = func(size int) ([]byte, error) {
+	region.MapBlock = func(size int) ([]byte, error) {
 		if allowed.Dec() < 0 {
 			return nil, syscall.ENOMEM
 		}
 		return mem.Map(size)
 	}
-	t.Cleanup(func() { mapBlock = mem.Map })
+	t.Cleanup(func() { region.MapBlock = mem.Map })
 	return allowed
 }
 

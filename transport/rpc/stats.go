@@ -6,7 +6,9 @@ import (
 	"time"
 
 	"github.com/goxprt/xprt/internal/mem"
+	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/internal/rpcrdma"
 )
 
 // ClientStats is a snapshot of a [Client].
@@ -33,10 +35,7 @@ type ClientStats struct {
 	BulkBytes       int64 // mapped for RPC's bulk data in the whole process, Buffers included
 }
 
-type clientCounters struct {
-	calls, bytesSent, bytesReceived uint64
-	sessions, resends, stalls       uint64
-}
+type clientCounters struct{ calls, sessions, resends, stalls uint64 }
 
 // sessionHistory adds up the counters of a client's sessions.
 type sessionHistory struct {
@@ -64,18 +63,19 @@ func addSession(sum *resume.Stats, s resume.Stats) {
 
 // Stats returns a snapshot of the client. It works after Close too.
 func (c *Client) Stats() ClientStats {
-	c.mu.Lock()
-	n, sum, live := c.count, c.history.past, slices.Clone(c.history.live)
-	foreign, inFlight := c.foreign, len(c.slots)-len(c.free)
-	c.mu.Unlock()
+	d := &c.calls
+	d.mu.Lock()
+	n, sum, live := d.count, c.history.past, slices.Clone(c.history.live)
+	foreign, inFlight, traffic := d.foreign, len(d.slots)-len(d.free), d.requester.Traffic
+	d.mu.Unlock()
 	for _, s := range live {
 		addSession(&sum, s.Stats())
 	}
 	return ClientStats{
 		Provider: sum.Provider, Fallback: sum.Fallback, Connected: sum.Connected, Foreign: foreign, InFlight: inFlight,
-		Calls: n.calls, Failures: c.failures.Load(), BytesSent: n.bytesSent, BytesReceived: n.bytesReceived,
+		Calls: n.calls, Failures: c.failures.Load(), BytesSent: traffic.Sent, BytesReceived: traffic.Received,
 		Reconnects: sum.Reconnects + n.sessions - 1, DialAttempts: sum.DialAttempts, Resends: n.resends, CreditStalls: n.stalls,
-		DrainTime: sum.DrainTime, DrainTimeouts: sum.DrainTimeouts, RegisteredBytes: mem.Registered(), BulkBytes: mapped.Load(),
+		DrainTime: sum.DrainTime, DrainTimeouts: sum.DrainTimeouts, RegisteredBytes: mem.Registered(), BulkBytes: region.Mapped(),
 	}
 }
 
@@ -105,7 +105,9 @@ type ServerStats struct {
 }
 
 type peerCounters struct {
-	calls, resends, bytesSent, bytesReceived uint64
+	calls, resends uint64
+	running        int
+	traffic        rpcrdma.Traffic
 }
 
 // addTo adds the peer's counters to sum. The caller holds no lock.
@@ -114,8 +116,8 @@ func (p *peer) addTo(sum *ServerStats) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	sum.add(ServerStats{
-		Running: p.running, Calls: p.count.calls, Resends: p.count.resends,
-		BytesSent: p.count.bytesSent, BytesReceived: p.count.bytesReceived,
+		Running: p.count.running, Calls: p.count.calls, Resends: p.count.resends,
+		BytesSent: p.count.traffic.Sent, BytesReceived: p.count.traffic.Received,
 		Reconnects: s.Reconnects, DrainTime: s.DrainTime, DrainTimeouts: s.DrainTimeouts,
 	})
 }
@@ -142,6 +144,6 @@ func (s *Server) Stats() ServerStats {
 	l := s.listener.Stats()
 	sum.Fallback, sum.Clients, sum.Absent, sum.Handshakes, sum.Refused = l.Fallback, l.Sessions, l.Absent, l.Handshakes, l.Refused
 	sum.Panics, sum.Evictions = s.panics.Load(), s.cache.evictions.Load()
-	sum.ReplyCacheBytes, sum.RegisteredBytes, sum.BulkBytes = s.cache.used.Load(), mem.Registered(), mapped.Load()
+	sum.ReplyCacheBytes, sum.RegisteredBytes, sum.BulkBytes = s.cache.used.Load(), mem.Registered(), region.Mapped()
 	return sum
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/verbs"
 	"github.com/goxprt/xprt/verbs/verbstest"
 )
@@ -49,7 +50,7 @@ func TestTransferModes(t *testing.T) {
 				require.NoError(t, c.Do(context.Background(), &call), n)
 				require.Equal(t, slices.Concat(tag, tag, tag), call.Results, "the length word stays")
 				requireSame(t, data, call.ResultData, n)
-				require.Equal(t, address(call.Into), address(call.ResultData))
+				require.Equal(t, region.Address(call.Into), region.Address(call.ResultData))
 			}
 		}
 		require.Zero(t, c.Stats().Reconnects)
@@ -104,7 +105,7 @@ func TestBuffersAreNotCopied(t *testing.T) {
 			mu.Lock()
 			defer mu.Unlock()
 			for _, wr := range call.Sends {
-				spans[wr.Op] = append(spans[wr.Op], address(wr.Buf))
+				spans[wr.Op] = append(spans[wr.Op], region.Address(wr.Buf))
 			}
 			return nil
 		})
@@ -112,7 +113,7 @@ func TestBuffersAreNotCopied(t *testing.T) {
 			data, _, _ := Opaque(req.Args)
 			mu.Lock()
 			defer mu.Unlock()
-			seen = address(data)
+			seen = region.Address(data)
 			return reply.WriteData(data)
 		})
 		call := Call{Proc: procTest, Data: r.buffer(100000), Into: r.buffer(100000)}
@@ -123,7 +124,7 @@ func TestBuffersAreNotCopied(t *testing.T) {
 		mu.Lock()
 		defer mu.Unlock()
 		if windows {
-			require.Equal(t, []uintptr{address(call.Data), address(call.Into)}, spans[verbs.OpBind])
+			require.Equal(t, []uintptr{region.Address(call.Data), region.Address(call.Into)}, spans[verbs.OpBind])
 		}
 		require.Equal(t, []uintptr{seen}, spans[verbs.OpRead])
 		require.Equal(t, []uintptr{seen}, spans[verbs.OpWrite])

@@ -1,9 +1,13 @@
 package rpc
 
 import (
+	"slices"
+	"sync"
 	"time"
 
+	"github.com/goxprt/xprt/internal/fifo"
 	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/rpcrdma"
 )
 
 const (
@@ -14,7 +18,31 @@ const (
 	waryCalls   = 1024
 )
 
-// A crew is the goroutines that run one client's calls. It is guarded by the peer's mu.
+type taskKind uint8
+
+const (
+	taskLoad  taskKind = iota // fetch the rest of a call, then run it
+	taskRun                   // run a call
+	taskWrite                 // write a result into the client's memory, and answer
+	taskFlush                 // post the answers that are queued
+)
+
+// A task is a piece of work that may block.
+type task struct {
+	kind     taskKind
+	wire     serverWire        // that brought the exchange
+	exchange *rpcrdma.Exchange // not for taskRun, which may outlive it
+	result   *result           // a reference, for taskWrite
+
+	// For a call.
+	slot       *slot
+	call       *invocation
+	credential *credential // may be nil
+	inline     []byte      // a copy of its inline part
+	takesData  bool
+}
+
+// A workerPool is the goroutines that run one client's calls.
 //
 // While tasks wait, some worker is on its way to them. A worker that takes a task and leaves others
 // rouses the next, so a slow handler holds nothing up, while quick ones all run on the first worker
@@ -24,89 +52,30 @@ const (
 // A worker that stops polling to run a handler leaves the CQ unwatched for up to a lease, which
 // saves the cost of notifications. Where calls overlap and a handler has been slow, the CQ is kept
 // armed instead.
-type crew struct {
-	tasks     queue[*exchange] // nil stands for posting
-	flushDue  bool             // that is among them
-	roused    bool             // a worker is on its way
-	poller    *worker          // the idle worker that polls the link, so that a call needs no hand-off
-	idle      []*worker        // the others, the warmest last
-	leastIdle int              // since the last tick
-	worked    bool             // since the last tick
-	lastSlot  *slot            // of the latest call
-	overlap   int              // calls to come before the client counts as a lone caller
-	wary      int              // calls to come before its handlers count as quick
-	transfers int              // workers that wait for RDMA Reads or Writes
-	movedAt   time.Time        // when one of them last ended, or the first began
-	largest   int              // of those transfers, in bytes
+type workerPool struct {
+	do      func(*runner, *task) // runs under mu, and may release it meanwhile
+	running sync.WaitGroup
+
+	mu          *sync.Mutex // the peer's; it guards the rest
+	link        *link.Link  // nil between links, when workers do not wait for more
+	tasks       fifo.Queue[task]
+	flushQueued bool      // a taskFlush is in tasks
+	roused      bool      // a worker is on its way to tasks
+	polling     *worker   // the idle worker that polls the link, so that a call needs no hand-off
+	idle        []*worker // the others, the warmest last
+	leastIdle   int       // since the last tick
+	worked      bool      // since the last tick
+
+	lastSlot int // of the latest call
+	overlap  int // calls to come before the client counts as a lone caller
+	wary     int // calls to come before its handlers count as quick
 }
 
 type worker struct {
+	runner    runner
+	task      task
 	signal    link.Signal
 	dismissed bool
-}
-
-// noteSlotLocked learns from a new call's slot whether calls overlap: a lone caller keeps to one.
-func (p *peer) noteSlotLocked(s *slot) {
-	if p.overlap = max(0, p.overlap-1); s != p.lastSlot && p.lastSlot != nil {
-		p.overlap = loneCalls
-	}
-	p.lastSlot, p.wary = s, max(0, p.wary-1)
-}
-
-func (p *peer) rouseLocked() {
-	if p.roused || p.tasks.len() == 0 {
-		return
-	}
-	p.roused = true
-	switch n := len(p.idle); {
-	case p.poller != nil:
-		p.poller.signal.Notify()
-		p.poller = nil
-	case n > 0:
-		p.idle[n-1].signal.Notify()
-		p.idle[n-1], p.idle, p.leastIdle = nil, p.idle[:n-1], min(p.leastIdle, n-1)
-	default:
-		p.workers.Go(func() {
-			p.mu.Lock()
-			p.roused = false
-			p.workLocked()
-		})
-	}
-}
-
-// workLocked is a worker's life. It unlocks.
-func (p *peer) workLocked() {
-	for w := new(worker); ; {
-		for p.tasks.len() > 0 {
-			if x := p.tasks.pop(); x != nil {
-				p.rouseLocked()
-				p.serveLocked(x)
-			} else {
-				p.flushDue = false
-				p.pumpLocked()
-			}
-		}
-		l := p.link
-		if l == nil {
-			break
-		}
-		p.worked = true
-		l.RequestTick()
-		if p.poller == nil {
-			p.poller = w
-		} else {
-			p.idle, l = append(p.idle, w), nil
-		}
-		w.signal.Reset()
-		p.mu.Unlock()
-		w.signal.Wait(l, nil)
-		p.mu.Lock()
-		if w.dismissed {
-			break
-		}
-		p.roused = false
-	}
-	p.mu.Unlock()
 }
 
 func (w *worker) dismiss() {
@@ -114,29 +83,101 @@ func (w *worker) dismiss() {
 	w.signal.Notify()
 }
 
-func (p *peer) dismissIdleLocked() {
-	p.worked = false
-	p.trimCrewLocked()
+// noteCallLocked learns from a new call's slot whether calls overlap: a lone caller keeps to one.
+func (p *workerPool) noteCallLocked(slot int) {
+	p.overlap, p.wary = max(0, p.overlap-1), max(0, p.wary-1)
+	if slot != p.lastSlot {
+		p.lastSlot, p.overlap = slot, loneCalls
+	}
 }
 
-// trimCrewLocked ends the workers that a whole tick had no use for.
-func (p *peer) trimCrewLocked() {
-	spare := p.leastIdle
-	if !p.worked {
-		p.overlap, p.wary, p.argBuffers = 0, 0, nil
-		if spare = len(p.idle); p.poller != nil {
-			p.poller.dismiss()
-			p.poller = nil
+func (p *workerPool) queueFlushLocked() {
+	if !p.flushQueued {
+		p.flushQueued = true
+		p.tasks.Push(task{kind: taskFlush})
+	}
+}
+
+// rouseLocked sees to it that a worker is on its way, if there are tasks.
+func (p *workerPool) rouseLocked() {
+	if p.roused || p.tasks.Len() == 0 {
+		return
+	}
+	p.roused = true
+	switch n := len(p.idle); {
+	case p.polling != nil:
+		p.polling.signal.Notify()
+		p.polling = nil
+	case n > 0:
+		p.idle[n-1].signal.Notify()
+		p.idle = slices.Delete(p.idle, n-1, n)
+		p.leastIdle = min(p.leastIdle, n-1)
+	default:
+		p.running.Go(p.work)
+	}
+}
+
+// work is a worker's life.
+func (p *workerPool) work() {
+	w := new(worker)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	defer p.rouseLocked() // a handler may end the goroutine with tasks left
+	for !w.dismissed {
+		p.roused = false
+		for p.tasks.Len() > 0 {
+			w.task = p.tasks.Pop()
+			if w.task.kind == taskFlush {
+				p.flushQueued = false
+			} else {
+				p.rouseLocked()
+			}
+			p.do(&w.runner, &w.task)
+		}
+		if p.link == nil {
+			return
+		}
+		p.restLocked(w)
+	}
+}
+
+// restLocked waits until w is roused or dismissed. It releases mu meanwhile.
+func (p *workerPool) restLocked(w *worker) {
+	p.worked = true
+	p.link.RequestTick()
+	var poll *link.Link
+	if p.polling == nil {
+		p.polling, poll = w, p.link
+	} else {
+		p.idle = append(p.idle, w)
+	}
+	w.signal.Reset()
+	p.mu.Unlock()
+	w.signal.Wait(poll, nil)
+	p.mu.Lock()
+}
+
+// trimLocked ends the workers that a whole tick had no use for, and reports whether any has worked.
+func (p *workerPool) trimLocked() (worked bool) {
+	worked, spare := p.worked, p.leastIdle
+	if !worked {
+		p.overlap, p.wary, spare = 0, 0, len(p.idle)
+		if p.polling != nil {
+			p.polling.dismiss()
+			p.polling = nil
 		}
 	}
 	for _, w := range p.idle[:spare] {
 		w.dismiss()
 	}
-	p.idle = p.idle[spare:]
-	if p.worked {
-		p.link.RequestTick()
-	} else {
-		p.idle = nil
-	}
+	p.idle = slices.Delete(p.idle, 0, spare)
 	p.worked, p.leastIdle = false, len(p.idle)
+	return worked
+}
+
+// detachLocked ends the idle workers, and starts one for the calls that came during the drain.
+func (p *workerPool) detachLocked() {
+	p.link, p.worked = nil, false
+	p.trimLocked()
+	p.rouseLocked()
 }

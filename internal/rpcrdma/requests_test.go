@@ -1,4 +1,4 @@
-package rpc
+package rpcrdma
 
 import (
 	"testing"

@@ -11,7 +11,7 @@ import (
 // try follows one unanswered call through links. life gives the life of each, from the quiet time
 // that precedes the call on it. It returns the link at which the call is convicted, or 0.
 func try(links int, life func(quiet time.Duration) (total time.Duration)) int {
-	var b probation
+	var b poisonDetector
 	p := new(pending)
 	for n := 1; n <= links; n++ {
 		lasts := life(p.quiet)
@@ -26,7 +26,7 @@ func try(links int, life func(quiet time.Duration) (total time.Duration)) int {
 	return 0
 }
 
-func TestProbationTellsCulpritsFromStorms(t *testing.T) {
+func TestPoisonDetectorTellsCulpritsFromStorms(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	for _, d := range []time.Duration{50 * time.Microsecond, 3 * time.Millisecond, 100 * time.Millisecond, 1900 * time.Millisecond} {
 		require.Equal(t, suspectAfter+maxStrikes, try(100, func(quiet time.Duration) time.Duration { return quiet + d }), "a culprit that takes %v", d)

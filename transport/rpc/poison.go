@@ -26,21 +26,21 @@ var errBreaksLink = fmt.Errorf("%w (%w)", ErrBreaksLink, ErrOutcomeUnknown)
 type suspicion struct {
 	losses  int           // links that failed with the call unanswered
 	strikes int           // trials in a row that went against it
-	sentAt  time.Time     // kept after the first loss, and for foreign servers
+	sentAt  time.Time     // kept after the first loss
 	life    time.Duration // from its last sending to that link's end
 	quiet   time.Duration // to pass before its next trial
 	turn    uint64        // of its last trial
 }
 
-// probation tells a call that breaks links from one that is caught in a storm. It is guarded by
-// Client.mu.
+// A poisonDetector tells a call that breaks links from one that is caught in a storm. It is guarded by
+// the dispatcher's mu.
 //
 // Suspects are resent one at a time, while other calls flow. That the link then fails proves little,
 // so each trial has a control: a quiet time before it, doubled each time, with no suspect on trial.
 // A strike is a link that outlives the quiet and fails within a quarter of that time once the call
 // is sent. A link that fails in the quiet clears everyone. In a storm of any steady rate, the chance
 // of maxStrikes in a row is under one in a million.
-type probation struct {
+type poisonDetector struct {
 	waiting []*pending
 	trial   *pending  // the last sent, while it is unanswered and its time is not up
 	calm    time.Time // since when no suspect has been on trial
@@ -50,65 +50,68 @@ type probation struct {
 }
 
 // next returns the suspect to send now, or nil.
-func (b *probation) next() *pending {
-	if len(b.waiting) == 0 {
+func (d *poisonDetector) next() *pending {
+	if len(d.waiting) == 0 {
 		return nil
 	}
 	now := time.Now()
-	if t := b.trial; t != nil {
+	if t := d.trial; t != nil {
 		end := t.sentAt.Add(max(minTrial, 2*t.life))
-		if b.sleep(end.Sub(now)) {
+		if d.sleep(end.Sub(now)) {
 			return nil
 		}
-		b.trial, b.calm = nil, end
+		d.trial, d.calm = nil, end
 	}
-	p := slices.MinFunc(b.waiting, func(p, q *pending) int {
+	p := slices.MinFunc(d.waiting, func(p, q *pending) int {
 		return cmp.Or(cmp.Compare(p.quiet, q.quiet), cmp.Compare(p.turn, q.turn))
 	})
-	if b.sleep(b.calm.Add(p.quiet).Sub(now)) {
+	if d.sleep(d.calm.Add(p.quiet).Sub(now)) {
 		return nil
 	}
 	return p
 }
 
-func (b *probation) sleep(d time.Duration) bool {
+func (d *poisonDetector) sleep(wait time.Duration) bool {
 	switch {
-	case d <= 0:
-	case b.timer == nil:
-		b.timer = time.AfterFunc(d, b.retry)
+	case wait <= 0:
+	case d.timer == nil:
+		d.timer = time.AfterFunc(wait, d.retry)
 	default:
-		b.timer.Reset(d)
+		d.timer.Reset(wait)
 	}
-	return d > 0
+	return wait > 0
 }
 
 // begin starts the trial of the call from next.
-func (b *probation) begin(p *pending) {
-	b.remove(p)
-	b.turns++
-	b.trial, p.turn = p, b.turns
+func (d *poisonDetector) begin(p *pending) {
+	d.remove(p)
+	d.turns++
+	d.trial, p.turn = p, d.turns
 }
 
 // remove takes out a call that has been sent, answered or abandoned.
-func (b *probation) remove(p *pending) {
-	if i := slices.Index(b.waiting, p); i >= 0 {
-		b.waiting = slices.Delete(b.waiting, i, i+1)
+func (d *poisonDetector) remove(p *pending) {
+	if i := slices.Index(d.waiting, p); i >= 0 {
+		d.waiting = slices.Delete(d.waiting, i, i+1)
 	}
-	if b.trial == p {
-		b.trial, b.calm = nil, time.Now()
+	if d.trial == p {
+		d.trial, d.calm = nil, time.Now()
 	}
 }
 
 // blame notes that a link failed with p unanswered, and reports whether that convicts it.
-func (b *probation) blame(p *pending, now time.Time) bool {
+func (d *poisonDetector) blame(p *pending, now time.Time) bool {
 	// A failure during another's trial says nothing of p.
-	if p.losses++; p.losses == 1 || b.trial != nil && b.trial != p {
+	p.losses++
+	if p.losses == 1 || d.trial != nil && d.trial != p {
 		return false
 	}
-	if p.life = now.Sub(p.sentAt); p.life > maxLife {
+	p.life = now.Sub(p.sentAt)
+	if p.life > maxLife {
 		p.suspicion = suspicion{}
-	} else if p == b.trial {
-		if p.strikes++; p.quiet < 4*p.life || p.quiet == 0 {
+	} else if p == d.trial {
+		p.strikes++
+		if p.quiet < 4*p.life || p.quiet == 0 {
 			p.strikes = 0
 		}
 		p.quiet = min(max(minQuiet, 2*p.quiet, 6*p.life), maxQuiet)
@@ -117,14 +120,14 @@ func (b *probation) blame(p *pending, now time.Time) bool {
 }
 
 // reset follows blame at the end of a link.
-func (b *probation) reset() {
-	if b.trial == nil {
-		for _, p := range b.waiting {
+func (d *poisonDetector) reset() {
+	if d.trial == nil {
+		for _, p := range d.waiting {
 			p.strikes, p.quiet = 0, 0
 		}
 	}
-	if b.timer != nil {
-		b.timer.Stop()
+	if d.timer != nil {
+		d.timer.Stop()
 	}
-	b.waiting, b.trial = nil, nil
+	d.waiting, d.trial = nil, nil
 }

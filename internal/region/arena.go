@@ -1,0 +1,158 @@
+package region
+
+import (
+	"fmt"
+	"slices"
+
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/verbs"
+)
+
+// An Arena is RPC's [link.Extension]: the free blocks, the registrations and the windows of one domain.
+type Arena struct {
+	dom    *link.Domain
+	share  *Share
+	access verbs.Access
+	limit  atomic.Int64 // the budget's, which is slow to ask for
+
+	// Guarded by memory.mu.
+	closed        bool
+	free          map[int][]*Block // by size, the warmest last
+	registrations map[*registration]struct{}
+	windows       []*Window
+	lent          bool // a window, since the last trim
+}
+
+// Hold returns the arena of l's domain, which it holds, or nil if the domain is gone.
+func Hold(l *link.Link, s *Share) *Arena {
+	d := l.Domain()
+	if !d.TryHold() {
+		return nil
+	}
+	return d.Extend(func(d *link.Domain) link.Extension {
+		a := &Arena{
+			dom: d, share: s, access: verbs.AccessLocalWrite,
+			free: make(map[int][]*Block), registrations: make(map[*registration]struct{}),
+		}
+		if s == Servers {
+			a.access |= verbs.AccessReadTarget
+		} else if d.Attr.Windows {
+			a.access |= verbs.AccessBind
+		}
+		memory.mu.Lock()
+		defer memory.mu.Unlock()
+		if memory.arenas == nil {
+			memory.arenas = make(map[*Arena]struct{})
+		}
+		memory.arenas[a] = struct{}{}
+		return a
+	}).(*Arena)
+}
+
+// Release ends the hold. The last frees the domain, so it is not for a link's handlers.
+func (a *Arena) Release() { a.dom.Release() }
+
+// HasWindows reports whether the device has memory windows.
+func (a *Arena) HasWindows() bool { return a.dom.Attr.Windows }
+
+// Get returns a block of at least n bytes, in which no other session's bytes are left. A nil arena
+// gives one that is used once.
+func (a *Arena) Get(n int, owner uint64) (*Block, error) {
+	size := blockSize(n)
+	if b, dirty := a.reuse(size, owner); b != nil {
+		if dirty {
+			clear(b.mem)
+		}
+		return b, nil
+	}
+	buf, err := MapBlock(size)
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrNoMapping, err)
+	}
+	mapped.Add(int64(size))
+	return &Block{mem: buf, home: a, owner: owner}, nil
+}
+
+func (a *Arena) reuse(size int, owner uint64) (b *Block, dirty bool) {
+	if a == nil {
+		return nil, false
+	}
+	memory.mu.Lock()
+	defer memory.mu.Unlock()
+	free := a.free[size]
+	if len(free) == 0 {
+		return nil, false
+	}
+	pick := len(free) - 1
+	for i := pick; i >= max(0, len(free)-16); i-- {
+		if free[i].owner == owner {
+			pick = i
+			break
+		}
+	}
+	b = free[pick]
+	a.free[size] = slices.Delete(free, pick, pick+1)
+	dirty = b.owner != owner
+	b.free, b.owner = false, owner
+	return b, dirty
+}
+
+// Trim implements [link.Extension].
+func (a *Arena) Trim() {
+	a.limit.Store(0)
+	// A registration in progress must not hold up the domain's keepalives.
+	if memory.slow.TryLock() {
+		defer memory.slow.Unlock()
+		a.sweep(false)
+	}
+}
+
+// Close implements [link.Extension]. Blocks in use lose their registrations and live on.
+func (a *Arena) Close() error {
+	memory.slow.Lock()
+	defer memory.slow.Unlock()
+	a.sweep(true)
+	return nil
+}
+
+// sweep frees what is idle, or everything. It runs under memory.slow.
+func (a *Arena) sweep(closing bool) {
+	var blocks []*Block
+	var registrations []*registration
+	var windows []*Window
+	memory.mu.Lock()
+	for size, free := range a.free {
+		a.free[size] = slices.DeleteFunc(free, func(b *Block) bool {
+			b.idle++
+			if closing || b.idle > idleTrims {
+				blocks = append(blocks, b)
+				return true
+			}
+			return false
+		})
+	}
+	if closing || !a.lent {
+		windows, a.windows = a.windows, nil
+	}
+	a.lent = false
+	if closing {
+		a.closed = true
+		delete(memory.arenas, a)
+		for r := range a.registrations {
+			r.unlistLocked()
+			registrations = append(registrations, r)
+		}
+	}
+	memory.mu.Unlock()
+	for _, w := range windows {
+		_ = link.CloseHard(w) // unbound, so a failure leaks it and no more
+	}
+	for _, r := range registrations {
+		r.block.deregister(r.Slab)
+	}
+	for _, b := range blocks {
+		b.destroy()
+	}
+}

@@ -1,0 +1,146 @@
+package region
+
+import (
+	"errors"
+	"math/bits"
+	"slices"
+
+	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/mem"
+)
+
+const (
+	// Headroom is added to each size of block, so that a round payload and its headers fit together.
+	Headroom = 4 << 10
+	// idleTrims is how many trims a free block survives.
+	idleTrims = 3
+)
+
+// ErrNoMapping means that the system would not map a block. Unlike other failures to set up a transfer,
+// it has nothing to do with the device or with the limit on locked memory.
+var ErrNoMapping = errors.New("out of memory")
+
+// MapBlock is a variable so that tests can make it fail.
+var MapBlock = mem.Map
+
+// A Block is a mapping for bulk data. It is registered in a domain when a transfer first needs
+// that, and stays so until the memory is wanted elsewhere. So data that merely waits, such as a
+// slow handler's arguments or a kept reply, holds no pinned memory back.
+type Block struct {
+	mem  []byte
+	home *Arena // takes it back when it is free; nil for a Buffer
+
+	// Guarded by memory.mu.
+	registrations []*registration
+	owner         uint64 // the session whose bytes it holds
+	free          bool
+	idle          int  // trims since it was freed
+	stuck         bool // a device would not let go of it, so it is never reused or unmapped
+}
+
+// A registration makes a whole block usable in one arena.
+type registration struct {
+	*mem.Slab
+	block *Block
+	arena *Arena
+	users int // transfers in progress; guarded by memory.mu
+}
+
+// blockSize rounds n up, with four steps between powers of two.
+func blockSize(n int) int {
+	n = max(n-Headroom, 16<<10)
+	step := 1 << (bits.Len(uint(n-1)) - 3)
+	return (n+step-1)&^(step-1) + Headroom
+}
+
+// Release gives back a block from Get, or nil. No transfer uses it. It does not block.
+func (b *Block) Release() {
+	if b == nil {
+		return
+	}
+	memory.mu.Lock()
+	defer memory.mu.Unlock()
+	if a := b.home; a != nil && !a.closed && !b.stuck {
+		b.free, b.idle = true, 0
+		a.free[len(b.mem)] = append(a.free[len(b.mem)], b)
+		return
+	}
+	go func() {
+		memory.slow.Lock()
+		defer memory.slow.Unlock()
+		b.destroy()
+	}()
+}
+
+// Bytes returns the whole block.
+func (b *Block) Bytes() []byte { return b.mem }
+
+// Holds reports whether p, which is not empty, lies within the block.
+func (b *Block) Holds(p []byte) bool {
+	return b != nil && Address(p) >= Address(b.mem) && Address(p)+uintptr(len(p)) <= Address(b.mem)+uintptr(len(b.mem))
+}
+
+// destroy deregisters and unmaps a block that nobody else has. It runs under memory.slow.
+func (b *Block) destroy() {
+	memory.mu.Lock()
+	registrations := slices.Clone(b.registrations)
+	for _, r := range registrations {
+		r.unlistLocked()
+	}
+	memory.mu.Unlock()
+	for _, r := range registrations {
+		b.deregister(r.Slab)
+	}
+	memory.mu.Lock()
+	stuck := b.stuck
+	memory.mu.Unlock()
+	if !stuck {
+		mapped.Sub(int64(len(b.mem)))
+		_ = mem.Unmap(b.mem) // fails only for what was never mapped
+	}
+}
+
+// deregister closes a registration of the block, and reports whether the device let go.
+func (b *Block) deregister(s *mem.Slab) bool {
+	if link.CloseHard(s) == nil {
+		return true
+	}
+	b.Quarantine()
+	return false
+}
+
+// Quarantine keeps a block that a device may still reach from being reused or unmapped.
+func (b *Block) Quarantine() {
+	memory.mu.Lock()
+	defer memory.mu.Unlock()
+	b.stuck = true
+}
+
+func (b *Block) registrationLocked(a *Arena) *registration {
+	for _, r := range b.registrations {
+		if r.arena == a {
+			return r
+		}
+	}
+	return nil
+}
+
+func (r *registration) listLocked() {
+	r.arena.registrations[r] = struct{}{}
+	r.block.registrations = append(r.block.registrations, r)
+	memory.pinned += r.arena.cost(r.block.mem)
+}
+
+// unlistLocked makes the registration the caller's to deregister. The caller also holds memory.slow.
+func (r *registration) unlistLocked() {
+	delete(r.arena.registrations, r)
+	r.block.registrations = slices.DeleteFunc(r.block.registrations, func(o *registration) bool { return o == r })
+	memory.pinned -= r.arena.cost(r.block.mem)
+}
+
+// Pardon undoes Quarantine, for a test that has only pretended that a device held on.
+func (b *Block) Pardon() {
+	memory.mu.Lock()
+	defer memory.mu.Unlock()
+	b.stuck = false
+}

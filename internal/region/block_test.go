@@ -1,0 +1,21 @@
+package region
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"pgregory.net/rapid"
+
+	"github.com/goxprt/xprt/codec"
+)
+
+func TestBlockSizes(t *testing.T) {
+	require.Equal(t, 1<<20+Headroom, blockSize(1<<20+codec.MaxCallHeader))
+	rapid.Check(t, func(t *rapid.T) {
+		n := rapid.IntRange(0, 1<<30).Draw(t, "n")
+		size := blockSize(n)
+		require.GreaterOrEqual(t, size, n)
+		require.LessOrEqual(t, size, max(n+n/4, 16<<10)+Headroom)
+		require.Equal(t, size, blockSize(size))
+	})
+}

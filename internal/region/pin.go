@@ -1,0 +1,259 @@
+package region
+
+import (
+	"errors"
+	"os"
+
+	"github.com/goxprt/xprt/internal/mem"
+	"github.com/goxprt/xprt/verbs"
+)
+
+var (
+	// ErrStopped means that the caller of Pin no longer wants the memory.
+	ErrStopped = errors.New("stopped waiting for memory")
+
+	errShare = errors.New("other transfers have the share")
+)
+
+// A Claim is part of a block that a transfer needs registered.
+type Claim struct {
+	Block *Block
+	Span  []byte
+	// Remote, if not zero, asks for a registration of Span alone that the peer can use.
+	Remote verbs.Access
+
+	slab         *mem.Slab     // set by Pin
+	registration *registration // whose slab that is, unless Remote is set
+}
+
+// Slab returns the registration that covers a pinned claim.
+func (c *Claim) Slab() *mem.Slab { return c.slab }
+
+// memory returns what the claim registers.
+func (c *Claim) memory() []byte {
+	if c.Remote != 0 {
+		return c.Span
+	}
+	return c.Block.mem
+}
+
+// cost returns the bytes that registering p pins.
+func (a *Arena) cost(p []byte) int64 {
+	if a.dom.Budget == nil {
+		return 0
+	}
+	return mem.Pages(int(Address(p)%uintptr(os.Getpagesize())) + len(p))
+}
+
+func (a *Arena) budget() int64 {
+	limit := a.limit.Load()
+	if limit == 0 {
+		limit = mem.Unlimited
+		if a.dom.Budget != nil {
+			limit = a.dom.Budget.Limit()
+		}
+		a.limit.Store(limit)
+	}
+	return limit
+}
+
+// Pin registers all the claims or none, so that nobody holds some memory and waits for more. It
+// waits for room in the budget, and returns ErrStopped if one of the channels is closed first.
+func (a *Arena) Pin(claims []Claim, stop, gone <-chan struct{}) error {
+	limit := a.budget()
+	memory.mu.Lock()
+	missing, admitted := a.admitLocked(claims, limit)
+	ready := admitted && !missing && (limit == mem.Unlimited || !a.share.yieldsLocked(nil))
+	if ready {
+		a.useLocked(claims)
+	}
+	memory.mu.Unlock()
+	switch need := a.need(claims); {
+	case ready:
+		return nil
+	case limit == mem.Unlimited:
+		return a.register(claims, limit)
+	case need > limit:
+		return &shortageError{overWholeLimit(need, limit), need, limit}
+	}
+	return a.await(claims, limit, stop, gone)
+}
+
+// need returns what the claims pin when none of them is registered.
+func (a *Arena) need(claims []Claim) (n int64) {
+next:
+	for i := range claims {
+		for _, earlier := range claims[:i] {
+			if earlier.Block == claims[i].Block && earlier.Remote == 0 {
+				continue next
+			}
+		}
+		n += a.cost(claims[i].memory())
+	}
+	return n
+}
+
+// useLocked counts the claims that are registered in the arena's registrations as in progress.
+func (a *Arena) useLocked(claims []Claim) {
+	for i := range claims {
+		c := &claims[i]
+		if r := c.Block.registrationLocked(a); r != nil && c.slab == nil && c.Remote == 0 {
+			c.registration, c.slab = r, r.Slab
+			if r.users == 0 {
+				a.share.busy += a.cost(c.Block.mem)
+			}
+			r.users++
+		}
+	}
+}
+
+// register registers what is missing. Either all the claims are remote or none is.
+func (a *Arena) register(claims []Claim, limit int64) error {
+	if claims[0].Remote != 0 {
+		return a.registerSpans(claims, limit)
+	}
+	memory.slow.Lock()
+	defer memory.slow.Unlock()
+	memory.mu.Lock()
+	_, admitted := a.admitLocked(claims, limit)
+	if admitted {
+		a.useLocked(claims) // so that they are not evicted
+	}
+	memory.mu.Unlock()
+	if !admitted {
+		return errShare
+	}
+	for i := range claims {
+		c := &claims[i]
+		if c.slab != nil {
+			continue
+		}
+		cost := a.cost(c.memory())
+		for cost > 0 && evict(limit/4*3-cost) {
+		}
+		slab, err := a.registerEvicting(c)
+		if err != nil {
+			a.unpin(claims, false)
+			return err
+		}
+		memory.mu.Lock()
+		(&registration{Slab: slab, block: c.Block, arena: a}).listLocked()
+		a.useLocked(claims)
+		memory.mu.Unlock()
+	}
+	return nil
+}
+
+// registerSpans gives each claim a registration of its own. That happens for every call on a device
+// without windows, and nobody else sees the result, so memory.slow is taken only to make room.
+func (a *Arena) registerSpans(claims []Claim, limit int64) error {
+	need := a.need(claims)
+	memory.mu.Lock()
+	_, admitted := a.admitLocked(claims, limit)
+	if admitted {
+		a.chargeLocked(need) // ahead of the registration, so that others are admitted with it counted
+	}
+	crowded := need > 0 && memory.pinned > limit/4*3
+	memory.mu.Unlock()
+	if !admitted {
+		return errShare
+	}
+	if crowded {
+		memory.slow.Lock()
+		for evict(limit / 4 * 3) {
+		}
+		memory.slow.Unlock()
+	}
+	for i := range claims {
+		c := &claims[i]
+		slab, err := a.dom.Register(c.Span, a.access|c.Remote)
+		if errors.Is(err, mem.ErrLimit) {
+			memory.slow.Lock()
+			slab, err = a.registerEvicting(c)
+			memory.slow.Unlock()
+		}
+		if err != nil {
+			memory.mu.Lock()
+			a.chargeLocked(-a.need(claims[i:]))
+			memory.mu.Unlock()
+			a.unpin(claims, false)
+			return err
+		}
+		c.slab = slab
+	}
+	return nil
+}
+
+// chargeLocked counts n more bytes as pinned by remote claims.
+func (a *Arena) chargeLocked(n int64) {
+	a.share.busy += n
+	memory.pinned += n
+}
+
+// registerEvicting gives up idle registrations until the claim fits the limit. It runs under memory.slow.
+func (a *Arena) registerEvicting(c *Claim) (*mem.Slab, error) {
+	for {
+		slab, err := a.dom.Register(c.memory(), a.access|c.Remote)
+		if !errors.Is(err, mem.ErrLimit) || !evict(0) {
+			return slab, err
+		}
+	}
+}
+
+// evict deregisters one idle registration if more than most bytes are pinned, and reports whether it did.
+// It runs under memory.slow.
+func evict(most int64) bool {
+	var victim *registration
+	memory.mu.Lock()
+	for a := range memory.arenas {
+		if memory.pinned <= most || a.dom.Budget == nil {
+			continue
+		}
+		for r := range a.registrations {
+			if r.users == 0 && (victim == nil || r.block.free && (!victim.block.free || r.block.idle > victim.block.idle)) {
+				victim = r
+			}
+		}
+	}
+	if victim != nil {
+		victim.unlistLocked()
+	}
+	memory.mu.Unlock()
+	if victim != nil {
+		victim.block.deregister(victim.Slab)
+	}
+	return victim != nil
+}
+
+// Unpin ends the transfer that Pin began. It reports whether every registration that the peer could
+// use is gone.
+func (a *Arena) Unpin(claims []Claim) (revoked bool) { return a.unpin(claims, true) }
+
+// unpin wakes those who wait for memory only if announce is set: a failed attempt has freed none.
+func (a *Arena) unpin(claims []Claim, announce bool) (revoked bool) {
+	revoked = true
+	for i := range claims {
+		if c := &claims[i]; c.slab != nil && c.registration == nil && !c.Block.deregister(c.slab) {
+			revoked = false
+		}
+	}
+	memory.mu.Lock()
+	defer memory.mu.Unlock()
+	for i := range claims {
+		c := &claims[i]
+		cost := a.cost(c.memory())
+		if c.registration != nil {
+			c.registration.users--
+			if c.registration.users == 0 {
+				a.share.busy -= cost
+			}
+		} else if c.slab != nil {
+			a.chargeLocked(-cost)
+		}
+		c.slab, c.registration = nil, nil
+	}
+	if announce {
+		announceLocked()
+	}
+	return revoked
+}

@@ -1,0 +1,90 @@
+package rpcrdma
+
+import (
+	"fmt"
+	"sync"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/sendctx"
+)
+
+// Traffic counts the bytes of messages and chunks, over all links that share it.
+type Traffic struct{ Sent, Received uint64 }
+
+// A policy is what a channel does differently for each kind of peer. It runs under the lock.
+type policy interface {
+	// receive takes a message. An error ends the link.
+	receive(msg []byte) error
+	// due reports whether the policy has a work request of its own to post.
+	due() bool
+	// add adds that to a batch that has room.
+	add(batch *sendctx.Ring)
+	// tick is as in [link.Handler].
+	tick(ping bool)
+}
+
+type channelState uint8
+
+const (
+	open     channelState = iota
+	violated              // the peer broke the protocol, so nothing more is believed
+	closed
+)
+
+// A channel is what the two ends have in common.
+type channel struct {
+	mu      *sync.Mutex
+	session *resume.Session // none of its methods that lock is called under mu
+	link    *link.Link
+	sender  link.Sender
+	traffic *Traffic
+	state   channelState
+
+	sendLimit, recvLimit int // the inline thresholds
+	backed               int // calls that this side has receives for: the credit word of its messages
+}
+
+func newChannel(mu *sync.Mutex, traffic *Traffic, s *resume.Session, l *link.Link, peer resume.Peer, slots int) channel {
+	sizes, shape := codec.ParseInlineSizes(peer.Params.Data), l.Shape()
+	return channel{
+		mu: mu, session: s, link: l, traffic: traffic, backed: min(grant(l.Credits()), slots),
+		sendLimit: min(shape.CellSize, sizes.Recv), recvLimit: min(shape.RecvSize, sizes.Send),
+	}
+}
+
+// Link returns the link, for a goroutine that polls it while it waits.
+func (ch *channel) Link() *link.Link { return ch.link }
+
+// PumpLocked posts what is due. It releases the lock while it posts; what others queue meanwhile
+// goes out in its next batch.
+func (ch *channel) PumpLocked() { ch.sender.PumpLocked() }
+
+func (ch *channel) receiveLocked(p policy, msg []byte) {
+	if ch.state != open {
+		return
+	}
+	ch.traffic.Received += uint64(len(msg))
+	if err := p.receive(msg); err != nil {
+		ch.state = violated
+		ch.link.Fail(err)
+	}
+}
+
+// stage starts a message in the batch with a header that has only its fixed part.
+func (ch *channel) stage(batch *sendctx.Ring, xid uint32, proc codec.RDMAProc) []byte {
+	h := codec.RDMAHeader{XID: xid, Version: codec.RDMAVersion, Credits: uint32(ch.backed), Proc: proc}
+	return h.Append(batch.Stage(0)[:0])
+}
+
+// send adds the staged message to the batch.
+func (ch *channel) send(batch *sendctx.Ring, msg []byte) {
+	ch.traffic.Sent += uint64(len(msg))
+	batch.Send(len(msg), nil)
+}
+
+// ProtocolError returns the error for something that the peer must not send.
+func ProtocolError(format string, args ...any) error {
+	return fmt.Errorf("%w from the peer: %s", codec.ErrMalformed, fmt.Sprintf(format, args...))
+}

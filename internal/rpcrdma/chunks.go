@@ -1,0 +1,272 @@
+package rpcrdma
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/region"
+	"github.com/goxprt/xprt/sendctx"
+	"github.com/goxprt/xprt/verbs"
+)
+
+// fenceLimit is how long a caller whose context has ended waits for its windows to be invalidated,
+// before it takes the link down to the same effect.
+const fenceLimit = time.Second
+
+var errFence = errors.New("a call's memory could not be fenced in any other way")
+
+// A windowState says how far the windows of some [Chunks] have come.
+type windowState = uint32
+
+const (
+	unbound  windowState = iota // nothing is posted
+	bound                       // the binds are queued or posted
+	revoking                    // and so are the invalidates
+	revoked                     // they succeeded
+	flushed                     // they did not: only the end of the link revokes the windows
+)
+
+// Chunks are the memory that one sending of one call opens to the server: up to a Read, a Write and
+// a Reply chunk, each a part of a Buffer or else a bounce block. Each has a window, or on devices
+// without them a registration of its own. One goroutine at a time owns them. A nil *Chunks is none.
+type Chunks struct {
+	ch    *ClientChannel
+	arena *region.Arena // held until Free
+
+	n        int
+	claims   [3]region.Claim
+	borrowed [3]bool // a part of a Buffer
+	windows  [3]*region.Window
+	binds    [3]verbs.Bind
+
+	into, reply []byte // the Write and Reply chunks
+
+	state  atomic.Uint32 // a windowState
+	signal link.Signal
+	fenced bool
+}
+
+// A windowRequest is a bind or an invalidate that waits to be posted.
+type windowRequest struct {
+	wr   verbs.SendWR
+	done sendctx.Completer
+}
+
+// Direct reports whether the server can reach the caller's own memory.
+func (c *Chunks) Direct() bool { return c != nil && c.borrowed != [3]bool{} }
+
+// borrow adds a chunk on p, which lies in b.
+func (c *Chunks) borrow(b *region.Buffer, p []byte, access verbs.Access) {
+	c.borrowed[c.n] = true
+	c.add(&b.Block, p, access)
+}
+
+// bounce adds a chunk of size bytes on a block of the arena's.
+func (c *Chunks) bounce(size int, access verbs.Access) ([]byte, error) {
+	b, err := c.arena.Get(size, c.ch.session.Serial())
+	if err != nil {
+		return nil, err
+	}
+	c.add(b, b.Bytes()[:size], access)
+	return b.Bytes()[:size], nil
+}
+
+func (c *Chunks) add(b *region.Block, span []byte, access verbs.Access) {
+	c.claims[c.n], c.binds[c.n].Access = region.Claim{Block: b, Span: span}, access
+	if !c.arena.HasWindows() {
+		c.claims[c.n].Remote = access
+	}
+	c.n++
+}
+
+// open registers the chunks and chooses their keys.
+func (c *Chunks) open(ctx context.Context) error {
+	err := c.arena.Pin(c.claims[:c.n], ctx.Done(), c.ch.link.Done())
+	if err != nil || !c.arena.HasWindows() {
+		return err
+	}
+	for i := range c.n {
+		w, err := c.arena.TakeWindow()
+		if err != nil {
+			return fmt.Errorf("allocate a memory window: %w", err)
+		}
+		c.windows[i], c.binds[i].Window, c.binds[i].Region = w, w.Window, c.claims[i].Slab().MR
+	}
+	return nil
+}
+
+// segment names chunk i to the server.
+func (c *Chunks) segment(i int) codec.Segment {
+	span, slab := c.claims[i].Span, c.claims[i].Slab()
+	s := codec.Segment{
+		Handle: slab.RKey(), Length: uint32(len(span)),
+		Offset: slab.Addr() + uint64(region.Address(span)-region.Address(slab.Bytes())),
+	}
+	if w := c.windows[i]; w != nil {
+		s.Handle = w.Key
+	}
+	return s
+}
+
+func (c *Chunks) bindLocked() {
+	for i, w := range c.windows[:c.n] {
+		if w != nil {
+			claim := &c.claims[i]
+			wr := verbs.SendWR{Op: verbs.OpBind, Buf: claim.Span, LKey: claim.Slab().LKey(), RKey: w.Key, Bind: &c.binds[i]}
+			c.ch.windows.Push(windowRequest{wr: wr})
+			c.state.Store(bound)
+		}
+	}
+}
+
+// Fence cuts the server off from the chunks. If all are bounce blocks it may leave that to Free,
+// rather than wait for a drain or beyond the end of ctx. The caller holds no lock.
+func (c *Chunks) Fence(ctx context.Context) {
+	if c == nil {
+		return
+	}
+	if c.state.Load() == bound {
+		c.invalidate()
+	}
+	if c.state.Load() == revoking {
+		c.awaitInvalidates(ctx)
+	}
+	if c.Direct() || c.unreachable() {
+		c.finishFence()
+	}
+}
+
+// Withdraw is Fence for a call that the server may still be working on. Its keys must not come to
+// mean another call's memory, so Free must wait for the answer or the link's end. Bounce blocks stay
+// open until then. A registration's key is the device's to reuse, so the link goes with it.
+func (c *Chunks) Withdraw(ctx context.Context) {
+	if !c.Direct() {
+		return
+	}
+	if !c.arena.HasWindows() {
+		c.ch.mu.Lock()
+		c.ch.dropped = true
+		c.ch.mu.Unlock()
+		c.dropLink()
+	}
+	c.Fence(ctx)
+}
+
+func (c *Chunks) dropLink() {
+	c.ch.link.Fail(errFence)
+	<-c.ch.link.Done()
+}
+
+// unreachable reports whether no window is bound.
+func (c *Chunks) unreachable() bool {
+	state := c.state.Load()
+	return state == unbound || state == revoked
+}
+
+func (c *Chunks) invalidate() {
+	ch := c.ch
+	ch.mu.Lock()
+	defer ch.mu.Unlock()
+	if ch.state == closed {
+		c.state.Store(flushed)
+		return
+	}
+	c.state.Store(revoking)
+	for i, w := range c.windows[:c.n] {
+		next := windowRequest{wr: verbs.SendWR{Op: verbs.OpInvalidate, RKey: w.Key}}
+		if i == c.n-1 {
+			next.done = c
+		}
+		ch.windows.Push(next)
+	}
+	ch.PumpLocked()
+}
+
+// Completed implements [sendctx.Completer] for the last invalidate.
+func (c *Chunks) Completed(err error) {
+	if err == nil {
+		c.state.Store(revoked)
+	} else {
+		c.state.Store(flushed)
+	}
+	c.signal.Notify()
+}
+
+// awaitInvalidates also returns at the end of the link, which may never post them.
+func (c *Chunks) awaitInvalidates(ctx context.Context) {
+	var late atomic.Bool
+	if ctx.Done() != nil {
+		defer context.AfterFunc(ctx, func() {
+			late.Store(true)
+			c.signal.Notify()
+		})()
+	}
+	l := c.ch.link
+	var limit *time.Timer
+	for {
+		c.signal.Reset()
+		switch {
+		case c.state.Load() != revoking, late.Load() && !c.Direct():
+			return
+		case late.Load() && limit == nil:
+			limit = time.AfterFunc(fenceLimit, func() { l.Fail(errFence) })
+			defer limit.Stop()
+		}
+		if !c.signal.Wait(l, l.Done()) {
+			return
+		}
+	}
+}
+
+// finishFence makes the revocation final, and unpins. If a window is still bound, the link has failed.
+func (c *Chunks) finishFence() {
+	if !c.unreachable() {
+		<-c.ch.link.Done()
+		for i, w := range c.windows[:c.n] {
+			c.windows[i] = nil
+			if link.CloseHard(w) != nil {
+				c.claims[i].Block.Quarantine()
+			}
+		}
+	}
+	if !c.arena.Unpin(c.claims[:c.n]) {
+		c.dropLink()
+	}
+	c.fenced = true
+}
+
+// Free gives up the windows and the bounce blocks, once the server has no more use for their keys
+// and nothing more is to be read from them. The caller holds no lock.
+func (c *Chunks) Free() {
+	switch {
+	case c == nil:
+	case c.fenced:
+		c.release()
+	default:
+		go func() {
+			c.Fence(context.Background())
+			if !c.fenced {
+				c.finishFence()
+			}
+			c.release()
+		}()
+	}
+}
+
+func (c *Chunks) release() {
+	for i, w := range c.windows[:c.n] {
+		if w != nil {
+			c.arena.PutWindow(w)
+		}
+		if !c.borrowed[i] {
+			c.claims[i].Block.Release()
+		}
+	}
+	c.arena.Release()
+}

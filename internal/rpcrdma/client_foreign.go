@@ -1,0 +1,94 @@
+package rpcrdma
+
+import (
+	"errors"
+	"time"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/sendctx"
+)
+
+var errUnanswered = errors.New("a call went unanswered for Config.ResendTimeout")
+
+// foreignServer is a client's policy towards a server that is not xprt. Each reply grants the
+// credits anew, and what cannot be used is dropped, as RFC 8166 says.
+//
+// A link opens with a greeting, a NULL call whose answer brings the first grant. A real call in its
+// place could be slow, or a resend that the server ignores, and would hold up all the others.
+type foreignServer struct {
+	ch        *ClientChannel
+	greeting  uint32    // its XID
+	greetedAt time.Time // zero until it is sent
+}
+
+func (p *foreignServer) receive(msg []byte) error {
+	h := &p.ch.header
+	body, err := h.Parse(msg)
+	backchannel := h.Proc == codec.ProcMsg && codec.IsCall(body)
+	if err == nil && !h.Extended() && h.Fault <= codec.FaultChunk && !backchannel {
+		p.takeReply(h, body)
+	}
+	return nil
+}
+
+func (p *foreignServer) takeReply(h *codec.RDMAHeader, body []byte) {
+	ch := p.ch
+	credits := int(max(1, min(h.Credits, uint32(ch.backed))))
+	if ch.credits == 0 && !p.greetedAt.IsZero() && h.XID == p.greeting {
+		ch.credits = credits
+		return
+	}
+	for _, call := range ch.sent {
+		if call != nil && call.XID == h.XID {
+			ch.credits = credits
+			ch.answerLocked(call, body)
+			return
+		}
+	}
+}
+
+func (p *foreignServer) due() bool {
+	return p.greetedAt.IsZero() && p.ch.client.Caller.WaitingLocked() != nil
+}
+
+func (p *foreignServer) add(batch *sendctx.Ring) {
+	ch := p.ch
+	p.greeting, p.greetedAt = ch.client.NewXIDLocked(), time.Now()
+	ch.link.RequestTick()
+	proc := ch.client.Caller.WaitingLocked().Proc
+	h := codec.CallHeader{XID: p.greeting, RPCVersion: codec.RPCVersion, Program: proc.Program, Version: proc.Version}
+	ch.send(batch, h.Append(ch.stage(batch, p.greeting, codec.ProcMsg)))
+}
+
+// tick drops a link on which a call is overdue: RFC 8166 resends only on a new one.
+func (p *foreignServer) tick(bool) {
+	ch := p.ch
+	var oldest time.Time
+	if ch.credits == 0 {
+		oldest = p.greetedAt
+	}
+	for _, call := range ch.sent {
+		if call != nil && (oldest.IsZero() || call.sentAt.Before(oldest)) {
+			oldest = call.sentAt
+		}
+	}
+	switch {
+	case oldest.IsZero() || ch.client.ResendTimeout < 0:
+	case time.Since(oldest) >= ch.client.ResendTimeout:
+		ch.dropped = true
+		ch.link.Fail(errUnanswered)
+	default:
+		ch.link.RequestTick()
+	}
+}
+
+func (*foreignServer) allowance(call *Call) (reply, header int) {
+	return codec.MaxReplyHeader + call.MaxResults, 0
+}
+
+func (p *foreignServer) sending(call *Call) {
+	call.sentAt = time.Now()
+	p.ch.link.RequestTick()
+}
+
+func (*foreignServer) notify(codec.Notice) {}

@@ -1,0 +1,143 @@
+package rpcrdma
+
+import (
+	"time"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/sendctx"
+)
+
+// maxHints bounds the procedures whose long replies a client remembers.
+const maxHints = 256
+
+// xprtServer is a client's policy towards an xprt server. The XID names the slot, the credits are
+// fixed, and any malformed message ends the link.
+type xprtServer struct {
+	ch      *ClientChannel
+	control control
+	slots   []slotNews
+}
+
+// slotNews is what the server has yet to hear about one slot.
+type slotNews struct {
+	notice codec.Notice // of kind 0 for none
+	held   bool         // until the next tick
+}
+
+func (p *xprtServer) receive(msg []byte) error {
+	ch, h := p.ch, &p.ch.header
+	body, err := h.Parse(msg)
+	if err != nil {
+		return err
+	}
+	if isControl(h.Proc) {
+		if h.Proc == codec.ProcAck && ch.goodbye == goodbyeSent {
+			ch.goodbye = goodbyeAnswered
+		}
+		return p.control.take(h.Proc, body, p.heed)
+	}
+	var call *Call
+	if i := codec.XIDSlot(h.XID); i < len(ch.sent) {
+		call = ch.sent[i]
+	}
+	if call == nil || call.XID != h.XID || h.Proc == codec.ProcAbandon {
+		return ProtocolError("no call waits for a reply with the XID %#x", h.XID)
+	}
+	if h.Fault != codec.FaultRoom {
+		p.notify(codec.Notice{Kind: codec.NoticeRelease, XID: h.XID})
+	}
+	if !call.abandoned {
+		ch.client.hints.learn(call.Proc, h, ch.client.MaxPayload)
+	}
+	ch.answerLocked(call, body)
+	return nil
+}
+
+func (p *xprtServer) heed(n codec.Notice) {
+	if n.Kind == codec.NoticeClosing {
+		p.ch.client.Caller.ServerClosingLocked()
+	}
+}
+
+func (p *xprtServer) notify(n codec.Notice) {
+	switch n.Kind {
+	case codec.NoticeBye:
+		p.ch.goodbye = max(p.ch.goodbye, goodbyeDue)
+		p.control.wanted = p.control.wanted || p.ch.goodbye == goodbyeDue
+	case codec.NoticeRelease:
+		p.slots[codec.XIDSlot(n.XID)] = slotNews{notice: n, held: true}
+		p.ch.link.RequestTick()
+	default:
+		p.slots[codec.XIDSlot(n.XID)] = slotNews{notice: n}
+		p.control.wanted = true
+	}
+}
+
+func (p *xprtServer) due() bool { return p.control.due() }
+
+func (p *xprtServer) add(batch *sendctx.Ring) { p.control.add(&p.ch.channel, batch, p.appendNotices) }
+
+func (p *xprtServer) appendNotices(msg []byte) []byte {
+	if p.ch.goodbye == goodbyeDue {
+		p.ch.goodbye = goodbyeSent
+		p.ch.session.MarkFinished()
+		return codec.Notice{Kind: codec.NoticeBye}.Append(msg)
+	}
+	for i, news := range p.slots {
+		if news.notice.Kind == 0 || news.held {
+			continue
+		}
+		if len(msg)+codec.NoticeSize > p.ch.sendLimit {
+			p.control.wanted = true
+			break
+		}
+		msg = news.notice.Append(msg)
+		p.slots[i] = slotNews{}
+	}
+	return msg
+}
+
+// tick releases the replies that no later call has.
+func (p *xprtServer) tick(ping bool) {
+	p.control.wanted = p.control.wanted || ping
+	for i := range p.slots {
+		if news := &p.slots[i]; news.held {
+			news.held, p.control.wanted = false, true
+		}
+	}
+}
+
+func (p *xprtServer) allowance(call *Call) (reply, header int) {
+	if !call.Deadline.IsZero() {
+		header = codec.TimeoutSize
+	}
+	reply = codec.ReplyHeaderSize + call.MaxResults
+	if hints := p.ch.client.hints; len(hints) > 0 {
+		reply = max(reply, hints[call.Proc])
+	}
+	return reply, header
+}
+
+func (p *xprtServer) sending(call *Call) {
+	p.slots[call.Slot] = slotNews{} // the call releases the slot's last reply
+	if !call.abandoned && !call.Deadline.IsZero() {
+		call.header.Timeout = uint64(max(1, time.Until(call.Deadline)))
+	}
+}
+
+// replyHints remembers how long each procedure's replies are, so that its next call offers a Reply
+// chunk at once. A size falls slowly, and is forgotten at a reply that came inline.
+type replyHints map[Proc]int
+
+func (m *replyHints) learn(proc Proc, h *codec.RDMAHeader, maxPayload int) {
+	switch {
+	case h.Proc == codec.ProcNoMsg:
+		if *m == nil || len(*m) >= maxHints {
+			*m = make(replyHints)
+		}
+		size := int(min(h.Reply.Size(), int64(maxPayload+codec.ReplyHeaderSize)))
+		(*m)[proc] = max(size, (*m)[proc]/8*7)
+	case h.Proc == codec.ProcMsg && len(*m) > 0:
+		delete(*m, proc)
+	}
+}

@@ -1,0 +1,167 @@
+package rpcrdma
+
+import (
+	"fmt"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/region"
+	"github.com/goxprt/xprt/verbs"
+)
+
+const (
+	// MaxText limits the text that explains an error to the peer, so that it fits any inline threshold.
+	MaxText = 512
+	// PayloadSlack is what bulk data adds to a payload: its length word and padding.
+	PayloadSlack = 7
+)
+
+// A Reply is what a call came to: an RPC reply, or a fault.
+type Reply struct {
+	Fault       codec.Fault
+	Stream      []byte        // the RPC reply without Data, or the text of a fault
+	StreamBlock *region.Block // holds Stream, unless that is on the heap
+	Data        []byte        // for the Write chunk
+	DataBlock   *region.Block
+}
+
+// AppendText appends the explanation of an error, if there is one.
+func AppendText(b []byte, text string) []byte {
+	if text == "" {
+		return b
+	}
+	return codec.AppendOpaque(b, []byte(text[:min(len(text), MaxText)]))
+}
+
+// OverLimit returns the text of a FaultTooLarge.
+func OverLimit(what string, limit int) string {
+	return fmt.Sprintf("the %s are over the server's Config.MaxPayload of %d bytes", what, limit)
+}
+
+func refusal(fault codec.Fault, text string) *Reply {
+	return &Reply{Fault: fault, Stream: AppendText(nil, text)}
+}
+
+// AnswerLocked answers x with reply, which is nil if it is no longer kept. It reports whether that
+// takes a call of WriteLocked, which needs reply until it returns. If not, the answer is queued for
+// the next pump, and needs reply until AnsweredLocked or DetachedLocked.
+func (ch *ServerChannel) AnswerLocked(x *Exchange, reply *Reply) (write bool) {
+	h := &x.header
+	h.Reads, h.Timeout, h.Proc = h.Reads[:0], 0, codec.ProcMsg
+	switch {
+	case x.Cancelled:
+		ch.policy.fault(x, codec.FaultCancelled, nil)
+	case reply == nil:
+		ch.policy.fault(x, codec.FaultLost, nil)
+	case reply.Fault != 0:
+		ch.policy.fault(x, reply.Fault, reply.Stream)
+	case ch.fitLocked(x, reply):
+		return true
+	}
+	ch.outbox.Push(x)
+	return false
+}
+
+// fitLocked chooses how reply travels, and reports whether that takes RDMA Writes. If not, the
+// answer is complete.
+func (ch *ServerChannel) fitLocked(x *Exchange, reply *Reply) (write bool) {
+	h, size := &x.header, x.header.Size()
+	long, bulk := size+len(reply.Stream) > ch.sendLimit, len(reply.Data) > 0
+	switch {
+	case size > ch.sendLimit || bulk && len(h.Writes) == 0:
+		ch.policy.fault(x, codec.FaultChunk, nil)
+	case long && h.Reply.Size() < int64(len(reply.Stream)) || bulk && h.Writes[0].Size() < int64(len(reply.Data)):
+		ch.policy.fault(x, codec.FaultRoom, nil)
+		h.Detail[1] = uint32(len(reply.Data))
+		if long {
+			h.Detail[0] = uint32(len(reply.Stream))
+		}
+	case long:
+		h.Proc = codec.ProcNoMsg
+		return true
+	case bulk:
+		x.body = reply.Stream
+		return true
+	default:
+		x.body = reply.Stream
+		x.scatter(nil, nil)
+	}
+	return false
+}
+
+// WriteLocked writes reply into x's chunks, and answers. It releases the lock meanwhile.
+func (ch *ServerChannel) WriteLocked(x *Exchange, reply *Reply) {
+	ch.mu.Unlock()
+	err := ch.write(x, reply)
+	ch.mu.Lock()
+	switch {
+	case ch.state == closed || ch.link.Err() != nil:
+	case err == nil:
+		x.recycle()
+	case x.Cancelled:
+		ch.AnswerLocked(x, nil)
+	default:
+		if excuse := ch.excuse(x, "the call ran, and its reply cannot be sent", err); excuse != nil {
+			ch.AnswerLocked(x, excuse)
+		}
+	}
+	ch.PumpLocked()
+}
+
+// write returns nil if x has been answered.
+func (ch *ServerChannel) write(x *Exchange, reply *Reply) error {
+	arena := region.Hold(ch.link, region.Servers)
+	if arena == nil {
+		return region.ErrStopped
+	}
+	defer arena.Release()
+	claims := x.transfer.claims[:0]
+	var data, stream *region.Claim
+	if len(reply.Data) > 0 {
+		claims = append(claims, region.Claim{Block: reply.DataBlock, Span: reply.Data})
+		data = &claims[0]
+	}
+	if x.header.Proc == codec.ProcNoMsg {
+		claim := region.Claim{Block: reply.StreamBlock, Span: reply.Stream}
+		if claim.Block == nil { // only just too long
+			b, err := arena.Get(len(reply.Stream), ch.session.Serial())
+			if err != nil {
+				return err
+			}
+			defer b.Release()
+			claim = region.Claim{Block: b, Span: append(b.Bytes()[:0], reply.Stream...)}
+		}
+		claims = append(claims, claim)
+		stream = &claims[len(claims)-1]
+	}
+	if err := ch.pin(arena, claims); err != nil {
+		return err
+	}
+	defer arena.Unpin(claims)
+	x.scatter(data, stream)
+	return ch.move(x, writing)
+}
+
+// scatter lists the Writes that put data in the first Write chunk and stream in the Reply chunk,
+// and sets every segment's length to what it gets. Either claim may be nil.
+func (x *Exchange) scatter(data, stream *region.Claim) {
+	for _, chunk := range x.header.Writes {
+		x.fillChunk(chunk, data)
+		data = nil
+	}
+	x.fillChunk(x.header.Reply, stream)
+}
+
+func (x *Exchange) fillChunk(chunk codec.Chunk, from *region.Claim) {
+	var rest []byte
+	if from != nil {
+		rest = from.Span
+	}
+	for i := range chunk {
+		n := int(min(int64(len(rest)), int64(chunk[i].Length)))
+		chunk[i].Length = uint32(n)
+		if n > 0 {
+			x.transfer.wrs = appendRequests(x.transfer.wrs, verbs.OpWrite, rest[:n], from.Slab().LKey(), chunk[i])
+		}
+		rest = rest[n:]
+	}
+}

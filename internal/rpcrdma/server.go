@@ -1,0 +1,198 @@
+package rpcrdma
+
+import (
+	"sync"
+	"time"
+
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/fifo"
+	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/region"
+	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/sendctx"
+)
+
+// A Service runs the calls that a [ServerChannel] brings, for one client.
+type Service interface {
+	// SlotCallLocked takes a call, a resend or an abandonment from an xprt client, whose XID names
+	// a slot. It must copy what it needs of inline. An error ends the link.
+	SlotCallLocked(x *Exchange, inline []byte) error
+	// PlainCallLocked takes a call from a foreign client, which cannot be told from a resend.
+	PlainCallLocked(x *Exchange, inline []byte)
+	// NoticeLocked takes a notice about a call.
+	NoticeLocked(n codec.Notice)
+	// AnsweredLocked reports that x's answer is being posted. One that is not final asks the client
+	// to come back with larger chunks.
+	AnsweredLocked(x *Exchange, final bool)
+	// WaryLocked reports whether to keep the CQ armed, because nobody may be free to poll it.
+	WaryLocked() bool
+
+	// These follow the methods of [resume.Channel].
+	PolledLocked()
+	TickLocked()
+	DetachedLocked()
+}
+
+// A Responder is what all the channels of one server share. Set its fields before the first Attach.
+type Responder struct {
+	Links      *resume.Config
+	Credits    int
+	MaxPayload int
+	Closing    atomic.Bool
+
+	floor region.Floor
+}
+
+// A serverPolicy is a [policy] towards a client.
+type serverPolicy interface {
+	policy
+	// fault makes x's answer a fault, and not an RPC reply.
+	fault(x *Exchange, fault codec.Fault, text []byte)
+	// resendsAfter reports whether a call that lacks memory should lose its link, not be refused.
+	resendsAfter(shortage error) bool
+	// announceClosing tells the client that the server is closing, and reports whether it can be told.
+	announceClosing() bool
+}
+
+// A ServerChannel is a server on one client's link: its [resume.Channel] and its [link.Source].
+type ServerChannel struct {
+	channel
+	server  *Responder
+	service Service
+	policy  serverPolicy
+	canRead bool // the client serves RDMA Reads
+
+	outbox    fifo.Queue[*Exchange]
+	owed      int // exchanges whose answer has not been posted
+	transfers transferWatch
+	armed     bool // as told to the link
+}
+
+// AttachLocked opens a channel on l. mu guards service and traffic.
+func (r *Responder) AttachLocked(
+	mu *sync.Mutex, service Service, traffic *Traffic, s *resume.Session, l *link.Link, peer resume.Peer,
+) *ServerChannel {
+	ch := &ServerChannel{
+		channel: newChannel(mu, traffic, s, l, peer, r.Credits),
+		server:  r, service: service, canRead: peer.Params.InitiatorDepth > 0,
+	}
+	ch.sender = l.Sender(ch, mu)
+	r.floor.Measure(l)
+	if peer.Foreign {
+		ch.policy = &foreignClient{ch: ch, since: time.Now()}
+		l.RequestTick()
+	} else {
+		ch.policy = &xprtClient{ch: ch}
+	}
+	return ch
+}
+
+// Block returns memory for a reply that is likely to be sent on this link. The caller holds no lock.
+func (ch *ServerChannel) Block(n int) (*region.Block, error) {
+	arena := region.Hold(ch.link, region.Servers)
+	if arena != nil {
+		defer arena.Release()
+	}
+	return arena.Get(n, ch.session.Serial())
+}
+
+// AnnounceClosingLocked tells the client that the server is closing. It reports whether the client
+// needs the link still: to say goodbye, or for an answer on its way.
+func (ch *ServerChannel) AnnounceClosingLocked() (inUse bool) {
+	inUse = ch.policy.announceClosing() || ch.owed > 0 || ch.transfers.running > 0
+	ch.PumpLocked()
+	return inUse
+}
+
+// Receive implements [resume.Channel].
+func (ch *ServerChannel) Receive(msg []byte) {
+	ch.mu.Lock()
+	defer ch.mu.Unlock()
+	ch.receiveLocked(ch.policy, msg)
+}
+
+// Polled implements [resume.Channel].
+func (ch *ServerChannel) Polled() {
+	ch.mu.Lock()
+	defer ch.mu.Unlock()
+	if ch.state != closed {
+		ch.service.PolledLocked()
+	}
+}
+
+// Tick implements [resume.Channel].
+func (ch *ServerChannel) Tick(ping bool) {
+	ch.mu.Lock()
+	defer ch.mu.Unlock()
+	if ch.state != closed {
+		ch.service.TickLocked()
+		ch.transfers.tick(ch.link, ch.server.Links)
+		ch.policy.tick(ping)
+		ch.PumpLocked()
+	}
+}
+
+// Close implements [resume.Channel].
+func (ch *ServerChannel) Close() {
+	ch.mu.Lock()
+	defer ch.mu.Unlock()
+	ch.state = closed
+	for ch.outbox.Len() > 0 {
+		ch.retireLocked()
+	}
+	ch.service.DetachedLocked()
+}
+
+// Due implements [link.Source].
+func (ch *ServerChannel) Due() bool {
+	return ch.state != closed && (ch.outbox.Len() > 0 || ch.policy.due() || ch.armed != ch.service.WaryLocked())
+}
+
+// Fill implements [link.Source].
+func (ch *ServerChannel) Fill(batch *sendctx.Ring) (added bool) {
+	ch.armed = ch.service.WaryLocked()
+	ch.link.Want(ch.armed)
+	for ; batch.Room() > 0; added = true {
+		switch {
+		case ch.policy.due():
+			ch.policy.add(batch)
+		case ch.outbox.Len() > 0:
+			ch.addLocked(batch, ch.outbox.Peek())
+		default:
+			return added
+		}
+	}
+	return added
+}
+
+// addLocked adds what is next of the first exchange in the outbox.
+func (ch *ServerChannel) addLocked(batch *sendctx.Ring, x *Exchange) {
+	if x.transfer.unposted() {
+		x.transfer.addTo(batch)
+		if x.phase == reading && !x.transfer.unposted() {
+			ch.retireLocked()
+		}
+		return
+	}
+	x.header.Credits = uint32(ch.backed)
+	ch.send(batch, append(x.header.Append(batch.Stage(0)[:0]), x.body...))
+	ch.owed--
+	if x.Slot != noSlot {
+		ch.service.AnsweredLocked(x, x.header.Fault != codec.FaultRoom)
+	}
+	ch.retireLocked()
+}
+
+// retireLocked takes the first exchange out of the outbox, and hands it back if a worker waits for it.
+func (ch *ServerChannel) retireLocked() {
+	x := ch.outbox.Pop()
+	switch {
+	case x.phase != idle:
+		x.phase = idle
+		x.transfer.signal.Notify()
+	case ch.state != closed:
+		x.recycle()
+	}
+}

@@ -1,0 +1,40 @@
+package rpcrdma
+
+import (
+	"cmp"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/resume"
+)
+
+const (
+	// readDepth is how many RDMA Reads a server has in progress on a link.
+	readDepth = 16
+	// controlReceives are kept on each side for the peer's control message and for the answer to
+	// this side's.
+	controlReceives = 2
+)
+
+// Links describes links that back credits calls, or leanCredits where pinned memory is scarce. A
+// sendDepth of 0 means the default.
+func Links(credits, leanCredits, inline, sendDepth int) resume.Service {
+	shape := func(credits int) link.Shape {
+		depth := 4
+		for grant(depth) < credits {
+			depth++
+		}
+		return link.Shape{
+			RecvDepth: depth, RecvSize: inline, RecvBatch: max(1, depth/8),
+			SendDepth: cmp.Or(sendDepth, max(16, credits)), CellSize: inline,
+		}
+	}
+	return resume.Service{
+		ID: codec.ServiceRPC, ReadDepth: readDepth, Shape: shape(credits), Lean: shape(leanCredits),
+		Preamble: func(s link.Shape) [8]byte { return codec.InlineSizes{Send: s.CellSize, Recv: s.RecvSize}.Encode() },
+	}
+}
+
+// grant returns the calls that a receive queue backs. Up to a quarter of it may be waiting to be
+// reposted, the message that is being handled included.
+func grant(depth int) int { return depth - max(1, depth/4) - controlReceives }

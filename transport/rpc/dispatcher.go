@@ -1,0 +1,212 @@
+package rpc
+
+import (
+	"sync"
+	"time"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/fifo"
+	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/internal/rpcrdma"
+)
+
+// A dispatcher gives a client's calls their slots, and keeps them through links and sessions. This
+// file has its slots, dispatcher_call.go the caller's side and dispatcher_link.go the link's.
+type dispatcher struct {
+	cfg        *settings
+	needServer func() // runs under mu when a call waits and there is no session
+
+	// mu comes after the session's lock: no method of the session that locks is called under it.
+	// The link's handlers take it, so nothing waits, polls or posts under it.
+	mu        sync.Mutex
+	closed    bool
+	requester rpcrdma.Requester
+	line      fifo.Queue[*pending] // the calls that wait for a slot
+	woken     int                  // callers that are about to run, and so to post what is queued
+	lostAt    time.Time            // when the last link went
+	count     clientCounters
+
+	// These start anew with each session.
+	session    *resume.Session // has had a link, and has not ended
+	foreign    bool            // the server is not xprt, so it remembers no call
+	leaving    bool            // no more calls start on this session
+	maxPayload int
+	slots      []callSlot
+	free       []*callSlot // a stack, so that the next call releases the latest reply
+
+	// These start anew with each link.
+	wire    clientWire // nil between links
+	ready   fifo.Queue[*pending]
+	poison  poisonDetector
+	dropped bool // by Reconnect, so no call is to blame
+}
+
+// A callSlot is the right to have one call unanswered.
+type callSlot struct {
+	index int
+	call  *pending
+	xid   uint32 // of the last call that had a final answer
+}
+
+func (d *dispatcher) init(cfg *settings, needServer func()) {
+	d.cfg, d.needServer, d.maxPayload = cfg, needServer, cfg.MaxPayload
+	d.requester = rpcrdma.Requester{Mu: &d.mu, Caller: d, MaxPayload: cfg.MaxPayload, ResendTimeout: cfg.ResendTimeout}
+	d.poison.retry = func() {
+		d.mu.Lock()
+		d.unlock()
+	}
+}
+
+// unlock is how a caller lets go of mu: others may have left their calls for it to post.
+func (d *dispatcher) unlock() {
+	d.pumpLocked()
+	d.mu.Unlock()
+}
+
+func (d *dispatcher) pumpLocked() {
+	if d.wire != nil {
+		d.wire.PumpLocked()
+	}
+}
+
+// seatLocked gives p a slot, or a place in the line for one.
+func (d *dispatcher) seatLocked(p *pending) {
+	p.exposure = neverSent
+	if len(d.free) > 0 && !d.leaving {
+		d.assignLocked(p)
+		return
+	}
+	p.state = stateInLine
+	d.line.Push(p)
+	if d.session != nil {
+		d.noteStallLocked(p)
+	} else {
+		d.needServer()
+	}
+}
+
+func (d *dispatcher) noteStallLocked(p *pending) {
+	if !p.stalled {
+		p.stalled = true
+		d.count.stalls++
+	}
+}
+
+func (d *dispatcher) assignLocked(p *pending) {
+	s := d.free[len(d.free)-1]
+	d.free = d.free[:len(d.free)-1]
+	s.call = p
+	p.state, p.slot, p.Slot = stateHeld, s, s.index
+	if d.foreign {
+		p.XID = d.requester.NewXIDLocked()
+	} else {
+		p.XID = codec.NextXID(s.xid)
+	}
+}
+
+// admitLocked gives free slots to the calls in line, or says goodbye if the session has done its work.
+func (d *dispatcher) admitLocked() {
+	for d.line.Len() > 0 && len(d.free) > 0 && !d.leaving {
+		p := d.line.Pop()
+		d.assignLocked(p)
+		d.wakeLocked(p)
+	}
+	if d.leaving && d.wire != nil && (d.closed || len(d.free) == len(d.slots)) {
+		d.wire.NotifyLocked(codec.Notice{Kind: codec.NoticeBye})
+	}
+}
+
+// vacateLocked frees p's slot.
+func (d *dispatcher) vacateLocked(p *pending) {
+	d.free = append(d.free, p.slot)
+	p.slot.call, p.slot = nil, nil
+	d.admitLocked()
+}
+
+// enqueueLocked offers p to the link.
+func (d *dispatcher) enqueueLocked(p *pending) {
+	p.state = stateQueued
+	if p.losses >= suspectAfter && !p.Abandoned() {
+		d.poison.waiting = append(d.poison.waiting, p)
+		return
+	}
+	if d.ready.Len() >= d.wire.SpareCreditsLocked() {
+		d.noteStallLocked(p)
+	}
+	d.ready.Push(p)
+}
+
+// abandonLocked takes a call from its caller. One that the server may have keeps its slot until the
+// final answer: the slot's next XID depends on it, and so does the credit.
+func (d *dispatcher) abandonLocked(p *pending, expired bool) {
+	switch p.state {
+	case stateInLine:
+		fifo.Remove(&d.line, p)
+	case stateQueued:
+		p.state = stateHeld
+		fifo.Remove(&d.ready, p)
+	}
+	if p.slot == nil {
+		return
+	}
+	d.poison.remove(p)
+	if p.exposure == neverSent {
+		d.vacateLocked(p)
+		return
+	}
+	p.AbandonLocked()
+	switch {
+	case p.state != stateSent:
+		d.settleLocked(p)
+	case expired:
+		d.wire.NotifyLocked(codec.Notice{Kind: codec.NoticeDeadline, XID: p.XID})
+	default:
+		d.wire.NotifyLocked(codec.Notice{Kind: codec.NoticeCancel, XID: p.XID})
+	}
+}
+
+// settleLocked deals with an abandoned call that is not on a link. An xprt server must be told of it.
+func (d *dispatcher) settleLocked(p *pending) {
+	switch {
+	case d.foreign:
+		d.vacateLocked(p)
+	case d.wire != nil:
+		d.enqueueLocked(p)
+	}
+}
+
+// failLineLocked ends the calls that wait for a slot.
+func (d *dispatcher) failLineLocked(err error) {
+	for d.line.Len() > 0 {
+		p := d.line.Pop()
+		p.state, p.err = stateHeld, err
+		d.wakeLocked(p)
+	}
+}
+
+// closeLocked fails all calls, and says goodbye.
+func (d *dispatcher) closeLocked() {
+	d.closed, d.leaving = true, true
+	d.admitLocked()
+	d.wakeAllLocked()
+}
+
+// wakeLocked tells whoever waits for p to look again.
+func (d *dispatcher) wakeLocked(p *pending) {
+	if p.caller == callerAsleep {
+		p.caller = callerWoken
+		d.woken++
+		p.signal.Notify()
+	}
+}
+
+func (d *dispatcher) wakeAllLocked() {
+	for _, s := range d.slots {
+		if s.call != nil {
+			d.wakeLocked(s.call)
+		}
+	}
+	for _, p := range d.line.All() {
+		d.wakeLocked(p)
+	}
+}

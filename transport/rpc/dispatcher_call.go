@@ -1,0 +1,158 @@
+package rpc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"time"
+
+	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/rpcrdma"
+)
+
+const (
+	// cancelGrace is how long a cancelled call on a Buffer waits for the server to be done with it.
+	// Fencing a chunk that is in use costs the link.
+	cancelGrace = 100 * time.Millisecond
+	// maxReruns limits how often an idempotent call runs again because its reply was lost.
+	maxReruns = 3
+)
+
+// do sends the call as often as it takes.
+func (d *dispatcher) do(ctx context.Context, p *pending, call *Call) error {
+	d.mu.Lock()
+	d.count.calls++
+	for reruns := 0; ; {
+		chunks, err := d.sendLocked(ctx, p)
+		if err != nil {
+			return d.giveUp(ctx, p, chunks, err)
+		}
+		answered, final := p.state == stateAnswered, false
+		p.state = stateHeld
+		d.unlock()
+
+		chunks.Fence(ctx)
+		if answered {
+			final, err = p.collect(chunks, call, d.cfg.MaxPayload)
+		}
+		chunks.Free()
+		if final {
+			if !p.idempotent || reruns == maxReruns || !errors.Is(err, ErrReplyLost) {
+				return err
+			}
+			reruns++
+			err = nil
+		}
+		d.mu.Lock()
+		if err != nil {
+			return d.giveUp(ctx, p, nil, err)
+		}
+	}
+}
+
+// sendLocked sends the call once, and waits until it is answered or its link has gone. The caller
+// disposes of the chunks, after an error too.
+func (d *dispatcher) sendLocked(ctx context.Context, p *pending) (*rpcrdma.Chunks, error) {
+	if err := d.awaitTurnLocked(ctx, p); err != nil {
+		return nil, err
+	}
+	chunks, ready, err := d.wire.PrepareLocked(ctx, &p.Call)
+	if err != nil && p.exposure != neverSent {
+		err = fmt.Errorf("%w: %w", ErrOutcomeUnknown, err)
+	}
+	if ready {
+		d.enqueueLocked(p)
+	}
+	for err == nil && (p.state == stateQueued || p.state == stateSent) {
+		err = d.interruptedLocked(ctx)
+		if err == nil {
+			d.waitLocked(p, ctx.Done())
+		}
+	}
+	return chunks, err
+}
+
+// awaitTurnLocked waits until the call has a slot and there is a link.
+func (d *dispatcher) awaitTurnLocked(ctx context.Context, p *pending) error {
+	size := len(p.Args) + len(p.Data)
+	for {
+		switch err := d.interruptedLocked(ctx); {
+		case err != nil:
+			return err
+		case p.err != nil:
+			return p.err
+		case size > d.maxPayload:
+			return tooLarge("arguments", int64(size), d.maxPayload)
+		}
+		if p.slot == nil && p.state != stateInLine {
+			d.seatLocked(p)
+		}
+		if p.slot != nil && d.wire != nil {
+			return nil
+		}
+		d.waitLocked(p, ctx.Done())
+	}
+}
+
+func (d *dispatcher) interruptedLocked(ctx context.Context) error {
+	if d.closed {
+		return net.ErrClosed
+	}
+	return ctx.Err()
+}
+
+// waitLocked waits until p is woken or cancel is closed. It releases mu meanwhile.
+func (d *dispatcher) waitLocked(p *pending, cancel <-chan struct{}) {
+	p.signal.Reset()
+	p.caller = callerAsleep
+	d.pumpLocked()
+	var l *link.Link
+	if p.slot != nil && d.wire != nil {
+		l = d.wire.Link()
+	}
+	crowd := d.woken > 0
+	d.mu.Unlock()
+	if crowd { // spinning would keep the others from their processor
+		l.Await(func() { p.signal.Wait(nil, cancel) })
+	} else {
+		p.signal.Wait(l, cancel)
+	}
+	d.mu.Lock()
+	if p.caller == callerWoken {
+		d.woken--
+	}
+	p.caller = callerRunning
+}
+
+// giveUp ends the caller's part in a call that has no final answer, and returns cause. It is called
+// with mu locked, and unlocks it.
+func (d *dispatcher) giveUp(ctx context.Context, p *pending, chunks *rpcrdma.Chunks, cause error) error {
+	d.abandonLocked(p, errors.Is(cause, context.DeadlineExceeded))
+	if chunks.Direct() && p.state == stateSent {
+		grace, cancel := context.WithTimeout(context.Background(), cancelGrace)
+		defer cancel()
+		for p.state == stateSent && grace.Err() == nil {
+			d.waitLocked(p, grace.Done())
+		}
+	}
+	inUse := chunks != nil && p.state == stateSent
+	d.unlock()
+	if inUse {
+		chunks.Withdraw(ctx)
+		go d.freeWhenAnswered(p, chunks)
+	} else {
+		chunks.Fence(ctx)
+		chunks.Free()
+	}
+	return cause
+}
+
+func (d *dispatcher) freeWhenAnswered(p *pending, chunks *rpcrdma.Chunks) {
+	d.mu.Lock()
+	for p.state == stateSent {
+		d.waitLocked(p, nil)
+	}
+	d.unlock()
+	chunks.Free()
+}

@@ -1,0 +1,202 @@
+package rpc
+
+import (
+	"fmt"
+	"net"
+	"time"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/internal/rpcrdma"
+)
+
+// maxCorked is how many calls may wait for a woken caller to post them.
+const maxCorked = 32
+
+var (
+	errReplaced = fmt.Errorf("%w: another kind of server answers at the address", resume.ErrLost)
+	errClosing  = fmt.Errorf("%w: the server is shutting down", resume.ErrRefused)
+)
+
+// A clientSession is the [resume.Protocol] of one of a client's sessions. Those do not overlap.
+type clientSession struct {
+	calls   *dispatcher
+	session *resume.Session
+}
+
+func (clientSession) AppendState(b []byte) []byte { return b }
+
+func (s clientSession) Attach(l *link.Link, peer resume.Peer) (resume.Channel, error) {
+	state := codec.RPCState{Slots: codec.MaxSlots, MaxPayload: maxPayload}
+	if !peer.Foreign {
+		var err error
+		state, err = codec.ParseRPCState(peer.State)
+		if err != nil {
+			return nil, err
+		}
+	}
+	d := s.calls
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	switch {
+	case d.closed:
+		return nil, net.ErrClosed
+	case d.session != nil && d.foreign != peer.Foreign:
+		return nil, errReplaced
+	case d.session == nil && state.Closing:
+		return nil, errClosing
+	case d.session == nil:
+		d.beginSessionLocked(s.session, peer.Foreign, state)
+	}
+	d.leaving = d.leaving || state.Closing
+	channel := d.requester.AttachLocked(s.session, l, peer, len(d.slots))
+	d.attachLocked(channel)
+	return channel, nil
+}
+
+func (s clientSession) End(err error) {
+	d := s.calls
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.session != nil { // else the dial failed
+		d.endSessionLocked(err)
+	}
+}
+
+func (d *dispatcher) beginSessionLocked(session *resume.Session, foreign bool, state codec.RPCState) {
+	d.session, d.foreign, d.leaving = session, foreign, false
+	d.maxPayload = int(min(uint32(d.cfg.MaxPayload), state.MaxPayload))
+	d.slots = make([]callSlot, min(d.cfg.Credits, int(state.Slots)))
+	for i := len(d.slots) - 1; i >= 0; i-- {
+		d.slots[i] = callSlot{index: i, xid: codec.SlotXID(i)}
+		d.free = append(d.free, &d.slots[i])
+	}
+	d.count.sessions++
+}
+
+// endSessionLocked fails the calls that may have run, and leaves the others for the next session.
+func (d *dispatcher) endSessionLocked(cause error) {
+	unknown := ErrOutcomeUnknown
+	if cause != nil {
+		unknown = fmt.Errorf("%w: %w", ErrOutcomeUnknown, cause)
+	}
+	for _, s := range d.slots {
+		p := s.call
+		if p == nil {
+			continue
+		}
+		p.slot = nil
+		if p.exposure != neverSent && !p.idempotent && p.err == nil {
+			p.err = unknown
+		}
+		d.wakeLocked(p)
+	}
+	d.session, d.slots, d.free, d.maxPayload = nil, nil, nil, d.cfg.MaxPayload
+	if d.line.Len() > 0 {
+		d.needServer()
+	}
+}
+
+func (d *dispatcher) attachLocked(wire clientWire) {
+	d.wire, d.dropped = wire, false
+	d.poison.calm = time.Now()
+	for _, s := range d.slots {
+		if s.xid != codec.SlotXID(s.index) { // its release may have gone down with the last link
+			wire.NotifyLocked(codec.Notice{Kind: codec.NoticeRelease, XID: s.xid})
+		}
+		if s.call != nil && s.call.Abandoned() {
+			d.settleLocked(s.call)
+		}
+	}
+	d.admitLocked()
+	d.wakeAllLocked()
+}
+
+// The methods below make a dispatcher an [rpcrdma.Caller].
+
+func (d *dispatcher) DetachedLocked(deliberate bool) {
+	d.wire, d.lostAt = nil, time.Now()
+	blameless := deliberate || d.dropped
+	for i := range d.slots {
+		p := d.slots[i].call
+		if p == nil {
+			continue
+		}
+		if p.state == stateSent && !p.Abandoned() && !blameless && d.poison.blame(p, d.lostAt) {
+			p.err = errBreaksLink
+		}
+		if p.exposure == needsRoom {
+			p.exposure = sentBefore
+		}
+		if p.state != stateAnswered {
+			p.state = stateHeld
+		}
+		d.wakeLocked(p)
+		if p.Abandoned() {
+			d.settleLocked(p)
+		}
+	}
+	d.poison.reset()
+	d.ready.Reset()
+	if d.closed {
+		go d.session.End(nil) // the caller holds the session's lock
+	}
+}
+
+// CorkedLocked leaves posting to the last of the callers that a batch of replies has woken. They
+// tend to call again at once, and so their calls share one post.
+func (d *dispatcher) CorkedLocked() bool { return d.woken > 0 && d.ready.Len() < maxCorked }
+
+func (d *dispatcher) WaitingLocked() *rpcrdma.Call {
+	switch {
+	case d.ready.Len() > 0:
+		return &d.ready.Peek().Call
+	case len(d.poison.waiting) > 0:
+		return &d.poison.waiting[0].Call
+	}
+	return nil
+}
+
+func (d *dispatcher) NextLocked() *rpcrdma.Call {
+	p := d.poison.next()
+	switch {
+	case p != nil:
+		d.poison.begin(p)
+	case d.ready.Len() > 0:
+		p = d.ready.Pop()
+	default:
+		return nil
+	}
+	if p.exposure == sentBefore && !p.Abandoned() {
+		d.count.resends++
+	}
+	if p.losses > 0 {
+		p.sentAt = time.Now()
+	}
+	p.state, p.exposure = stateSent, sentBefore
+	return &p.Call
+}
+
+func (d *dispatcher) AnsweredLocked(call *rpcrdma.Call, final bool) {
+	p := d.slots[call.Slot].call
+	if p.losses > 0 {
+		d.poison.remove(p)
+	}
+	d.wakeLocked(p)
+	p.state = stateAnswered
+	switch {
+	case final:
+		p.slot.xid = p.XID
+		d.vacateLocked(p)
+	case p.Abandoned():
+		d.settleLocked(p)
+	default:
+		p.exposure = needsRoom
+	}
+}
+
+func (d *dispatcher) ServerClosingLocked() {
+	d.leaving = true
+	d.admitLocked()
+}

@@ -1,0 +1,223 @@
+package rpc
+
+import (
+	"time"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/rpcrdma"
+)
+
+func (p *peer) SlotCallLocked(x *rpcrdma.Exchange, inline []byte) error {
+	xid := x.XID()
+	s, err := p.slots.namedLocked(xid, p.server.cfg.Credits)
+	if err != nil {
+		return err
+	}
+	s.await(x)
+	if xid == s.xid {
+		p.repeatLocked(s)
+		return nil
+	}
+	p.slots.forgetLocked(s)
+	if x.Cancelled { // abandoned before it came
+		s.xid = xid
+		p.answerLocked(s, nil)
+	} else {
+		p.scheduleLocked(s, inline)
+	}
+	return nil
+}
+
+func (p *peer) PlainCallLocked(x *rpcrdma.Exchange, inline []byte) {
+	s := p.slots.anyFreeLocked()
+	s.await(x)
+	p.scheduleLocked(s, inline)
+}
+
+// repeatLocked takes a resend or an abandonment of the call that the slot has begun.
+func (p *peer) repeatLocked(s *slot) {
+	abandoned := s.waiter.Cancelled
+	if !abandoned && !s.fetching() {
+		p.count.resends++
+	}
+	if s.running == nil {
+		p.answerLocked(s, s.kept)
+	} else if abandoned {
+		s.running.cancel()
+	}
+}
+
+// NoticeLocked ignores a notice that a reply has overtaken.
+func (p *peer) NoticeLocked(n codec.Notice) {
+	i := codec.XIDSlot(n.XID)
+	if i >= len(p.slots.all) {
+		return
+	}
+	switch s := p.slots.all[i]; n.Kind {
+	case codec.NoticeRelease:
+		if s.xid == n.XID {
+			p.slots.forgetLocked(s)
+		}
+	case codec.NoticeCancel, codec.NoticeDeadline:
+		if s.waiter == nil || s.waiter.XID() != n.XID {
+			return
+		}
+		s.waiter.Cancelled = true
+		// A deadline passes here a moment later by itself, and the handler should see it as one.
+		if s.running != nil && (n.Kind == codec.NoticeCancel || s.running.deadline.IsZero()) {
+			s.running.cancel()
+		}
+	}
+}
+
+// scheduleLocked hands the new call that waits in s to the workers.
+func (p *peer) scheduleLocked(s *slot, inline []byte) {
+	x := s.waiter
+	t := task{
+		kind: taskLoad, wire: p.wire, slot: s, exchange: x, takesData: x.TakesData(),
+		inline: append(p.takeArgBufferLocked(), inline...),
+	}
+	t.call, t.credential = newInvocation(inline)
+	t.call.request.XID, t.call.request.Remote = x.XID(), p.remote
+	if timeout := x.Timeout(); timeout != 0 {
+		t.call.ctx.deadline = time.Now().Add(timeout)
+	}
+	if !x.Partial() {
+		t.kind = taskRun
+		p.beginLocked(&t)
+	}
+	p.pool.noteCallLocked(s.index)
+	p.pool.tasks.Push(t)
+}
+
+// beginLocked is the moment from which a call counts as having run: all of it has arrived.
+func (p *peer) beginLocked(t *task) {
+	t.slot.xid, t.slot.running = t.call.request.XID, &t.call.ctx
+	p.count.running++
+	p.count.calls++
+}
+
+// doLocked does a task on a worker. It releases mu meanwhile.
+func (p *peer) doLocked(r *runner, t *task) {
+	switch t.kind {
+	case taskLoad:
+		p.loadLocked(r, t)
+	case taskRun:
+		p.runLocked(r, t, t.inline, nil)
+	case taskWrite:
+		t.wire.WriteLocked(t.exchange, &t.result.Reply)
+		t.result.unrefLocked()
+	case taskFlush:
+		if p.wire != nil {
+			p.wire.PumpLocked()
+		}
+	}
+}
+
+func (p *peer) loadLocked(r *runner, t *task) {
+	load := t.wire.LoadLocked(t.exchange, t.inline)
+	r.draft.blocks = append(r.draft.blocks, load.Blocks[:]...)
+	if t.slot.waiter != t.exchange || load.Message == nil && load.Refusal == nil { // the client will send it again
+		r.draft.end(nil)
+		p.keepArgBufferLocked(t.inline)
+		return
+	}
+	p.beginLocked(t)
+	if t.exchange.Cancelled {
+		t.call.ctx.cancel()
+	}
+	p.runLocked(r, t, load.Message, load.Refusal)
+}
+
+// runLocked runs the call in msg, unless it has been refused, and answers. It releases mu meanwhile.
+func (p *peer) runLocked(r *runner, t *task, msg []byte, refusal *rpcrdma.Reply) {
+	resumes, timed := p.resumes, p.pool.overlap > 0
+	p.mu.Unlock()
+	var began time.Duration
+	if timed {
+		began = time.Since(p.server.started) // reads one clock, where time.Now reads two
+	}
+	res := newResult()
+	defer func() { // also if the handler ends its goroutine
+		slow := timed && time.Since(p.server.started)-began >= slowHandler
+		r.draft.end(res.DataBlock)
+		t.call.ctx.cancel()
+		if resumes {
+			p.server.cache.admit(res)
+		}
+		p.mu.Lock()
+		if slow {
+			p.pool.wary = waryCalls
+		}
+		p.finishLocked(t, res)
+	}()
+	if refusal != nil {
+		res.Fault, res.Stream = refusal.Fault, append(res.Stream, refusal.Stream...)
+		return
+	}
+	r.server, r.explain = p.server, resumes
+	r.run(t, msg, res)
+}
+
+// finishLocked gives the slot the reference to res, and answers whoever waits there now.
+func (p *peer) finishLocked(t *task, res *result) {
+	s := t.slot
+	p.keepArgBufferLocked(t.inline)
+	p.count.running--
+	s.running = nil
+	p.slots.keepLocked(s, res)
+	if s.waiter != nil {
+		p.answerLocked(s, res)
+	}
+	if !p.resumes || p.state == peerEnded || s.waiter == nil && res.charged == 0 {
+		p.slots.forgetLocked(s)
+	}
+}
+
+// answerLocked starts to answer the slot's waiter with res, which is nil if it is no longer kept.
+func (p *peer) answerLocked(s *slot, res *result) {
+	var reply *rpcrdma.Reply
+	if res != nil {
+		res.refs++
+		reply = &res.Reply
+	}
+	if p.wire.AnswerLocked(s.waiter, reply) {
+		p.pool.tasks.Push(task{kind: taskWrite, wire: p.wire, exchange: s.waiter, result: res})
+		return
+	}
+	s.outgoing = res
+	p.pool.queueFlushLocked()
+}
+
+func (p *peer) AnsweredLocked(x *rpcrdma.Exchange, final bool) {
+	s := p.slots.all[x.Slot]
+	s.dropWaiter()
+	switch {
+	case s.kept == nil:
+	case !final:
+		s.fetchBy = time.Now().Add(p.server.cfg.links.ResumeWindow)
+		p.pool.link.RequestTick()
+	case x.Cancelled || s.kept.charged == 0:
+		p.slots.forgetLocked(s)
+	default:
+		s.kept.rank &^= unsent
+	}
+}
+
+// takeArgBufferLocked returns an empty buffer that no other client's call has used or will use,
+// because a handler may keep a slice of it.
+func (p *peer) takeArgBufferLocked() []byte {
+	n := len(p.argBuffers)
+	if n == 0 {
+		return nil
+	}
+	buf := p.argBuffers[n-1]
+	p.argBuffers = p.argBuffers[:n-1]
+	return buf
+}
+
+func (p *peer) keepArgBufferLocked(buf []byte) {
+	if p.wire != nil {
+		p.argBuffers = append(p.argBuffers, buf[:0])
+	}
+}

@@ -1,0 +1,124 @@
+package rpc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"runtime/debug"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/rpcrdma"
+)
+
+var errPanic = errors.New("the handler panicked")
+
+// A runner turns RPC messages into results, one at a time. Each worker has one.
+type runner struct {
+	server  *shared
+	explain bool // the client understands the text of an error, and faults in place of replies
+	draft   draft
+	cred    codec.SysCredential
+	machine string // of the last credential
+}
+
+// run makes res the result of the call in msg.
+func (r *runner) run(t *task, msg []byte, res *result) {
+	v, cfg := t.call, r.server.cfg
+	r.draft.result, r.draft.cfg, r.draft.wire, r.draft.takesData = res, cfg, t.wire, t.takesData
+	var call codec.CallHeader
+	args, err := call.Parse(msg)
+	switch {
+	case err != nil || call.XID != v.request.XID:
+		res.fail(codec.FaultChunk, "the chunks do not hold a call with the header's XID")
+		return
+	case len(args) > cfg.MaxPayload+rpcrdma.PayloadSlack:
+		res.fail(codec.FaultTooLarge, rpcrdma.OverLimit("arguments", cfg.MaxPayload))
+		return
+	case call.RPCVersion != codec.RPCVersion:
+		err = &VersionError{Layer: LayerRPC, Low: codec.RPCVersion, High: codec.RPCVersion}
+	case call.Flavor != codec.AuthNone:
+		v.request.Auth, err = r.authenticate(&call, t.credential)
+	}
+	if err == nil {
+		err = v.ctx.Err()
+	}
+	if err != nil {
+		r.conclude(v, call.XID, err)
+		return
+	}
+	v.request.Proc, v.request.Args = Proc{call.Program, call.Version, call.Procedure}, args
+	header := codec.ReplyHeader{XID: call.XID}
+	res.Stream = header.Append(res.Stream)
+	r.invoke(v)
+}
+
+// authenticate decodes the call's credential into room, or into new memory if that is nil.
+func (r *runner) authenticate(call *codec.CallHeader, room *credential) (*AuthSys, error) {
+	switch {
+	case call.Flavor != codec.AuthSys:
+		return nil, AuthRejectedCredential
+	case r.cred.Parse(call.Credential) != nil:
+		return nil, AuthBadCredential
+	case room == nil:
+		room = new(credential)
+	}
+	if r.machine != string(r.cred.Machine) { // mostly the same, and comparing does not allocate
+		r.machine = string(r.cred.Machine)
+	}
+	room.auth = AuthSys{Machine: r.machine, UID: r.cred.UID, GID: r.cred.GID, Groups: append(room.groups[:0], r.cred.Groups...)}
+	return &room.auth, nil
+}
+
+// invoke calls the handler. Its panic or its runtime.Goexit fails the call.
+func (r *runner) invoke(v *invocation) {
+	xid, returned := v.request.XID, false
+	defer func() {
+		if !returned {
+			v.seal()
+			r.notePanic(&v.request, recover())
+			r.conclude(v, xid, errPanic)
+		}
+	}()
+	v.open(&r.draft)
+	err := r.server.handler(&v.ctx, &v.request, &v.reply)
+	v.seal()
+	r.conclude(v, xid, err) // calls the error's methods, which may panic too
+	returned = true
+}
+
+func (r *runner) notePanic(req *Request, cause any) {
+	r.server.panics.Inc()
+	if logger := r.server.cfg.links.Logger; logger != nil {
+		logger.LogAttrs(context.Background(), slog.LevelError, "xprt: handler panicked", slog.String("proc", req.String()),
+			slog.Any("remote", req.Remote), slog.Any("panic", cause), slog.String("stack", string(debug.Stack())))
+	}
+}
+
+// conclude replaces what the handler wrote with its error, if it has one.
+func (r *runner) conclude(v *invocation, xid uint32, err error) {
+	res := r.draft.result
+	if r.draft.err != nil {
+		err = r.draft.err
+	} else if n := len(res.Stream) - codec.ReplyHeaderSize; err == nil && n%4 != 0 {
+		err = fmt.Errorf("results of %d bytes are not XDR, whose length is a multiple of 4; write raw bytes with Reply.WriteData", n)
+	}
+	if err == nil {
+		return
+	}
+	res.DataBlock = nil // the draft still owns it
+	switch {
+	case r.explain && errors.Is(r.draft.err, ErrTooLarge):
+		res.fail(codec.FaultTooLarge, rpcrdma.OverLimit("results", r.server.cfg.MaxPayload))
+	case errors.Is(err, context.DeadlineExceeded) && errors.Is(v.ctx.Err(), context.DeadlineExceeded):
+		res.fail(codec.FaultDeadline, "")
+	default:
+		header, text := statusOf(err)
+		header.XID = xid
+		res.empty()
+		res.Stream = header.Append(res.Stream)
+		if r.explain {
+			res.Stream = rpcrdma.AppendText(res.Stream, text)
+		}
+	}
+}

@@ -1,0 +1,142 @@
+package rpc
+
+import (
+	"sync"
+	"time"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/internal/rpcrdma"
+)
+
+// A slot runs one call at a time. An xprt client names its slots, so a slot can tell a resend from
+// the next call and answer it without running it. A foreign client's call takes any free one.
+type slot struct {
+	index   int
+	xid     uint32       // of the last call that began to run
+	running *callContext // that call's, until its handler returns
+	kept    *result      // and then its result, until the next call, a release or an eviction
+
+	// These start anew with each link.
+	waiter   *rpcrdma.Exchange // the message that is owed an answer
+	outgoing *result           // a reference to that answer, while it waits to be posted
+	fetchBy  time.Time         // if the client was told to offer more room for kept: how long that is spared
+}
+
+func (s *slot) inUse() bool { return s.running != nil || s.waiter != nil || s.kept != nil }
+
+func (s *slot) fetching() bool { return !s.fetchBy.IsZero() }
+
+// evictable reports whether the slot keeps a reply that no client is fetching now.
+func (s *slot) evictable() bool {
+	return s.kept != nil && s.kept.charged > 0 && s.waiter == nil && !s.fetching()
+}
+
+func (s *slot) await(x *rpcrdma.Exchange) { s.waiter, x.Slot = x, s.index }
+
+func (s *slot) dropWaiter() {
+	if s.outgoing != nil {
+		s.outgoing.unrefLocked()
+	}
+	s.waiter, s.outgoing, s.fetchBy = nil, nil, time.Time{}
+}
+
+// A slotTable is one client's slots, and the account of the replies that they keep.
+type slotTable struct {
+	cache   *replyCache
+	session *resume.Session
+
+	mu     *sync.Mutex // the peer's; it guards the rest, and the slots
+	all    []*slot
+	held   int64 // the charges of the kept replies
+	absent bool  // so they count against the listener's limit too
+}
+
+func (t *slotTable) growLocked() *slot {
+	s := &slot{index: len(t.all), xid: codec.SlotXID(len(t.all))}
+	t.all = append(t.all, s)
+	return s
+}
+
+// namedLocked returns the slot that xid names, if it is that of the slot's last call or its next.
+func (t *slotTable) namedLocked(xid uint32, limit int) (*slot, error) {
+	i := codec.XIDSlot(xid)
+	if i >= limit {
+		return nil, rpcrdma.ProtocolError("the XID %#x is not in one of the %d slots", xid, limit)
+	}
+	for len(t.all) <= i {
+		t.growLocked()
+	}
+	s := t.all[i]
+	next := xid == codec.NextXID(s.xid) && s.running == nil
+	if s.waiter != nil || xid != s.xid && !next {
+		return nil, rpcrdma.ProtocolError("the XID %#x is out of turn after %#x", xid, s.xid)
+	}
+	return s, nil
+}
+
+func (t *slotTable) anyFreeLocked() *slot {
+	for _, s := range t.all {
+		if !s.inUse() {
+			return s
+		}
+	}
+	return t.growLocked()
+}
+
+// keepLocked takes over a reference to res.
+func (t *slotTable) keepLocked(s *slot, res *result) {
+	s.kept = res
+	t.chargeLocked(res.charged)
+}
+
+// forgetLocked drops the reply that s keeps, if any.
+func (t *slotTable) forgetLocked(s *slot) {
+	if res := s.kept; res != nil {
+		t.cache.used.Sub(res.charged)
+		t.chargeLocked(-res.charged)
+		s.kept, s.fetchBy, res.charged = nil, time.Time{}, 0
+		res.unrefLocked()
+	}
+}
+
+func (t *slotTable) chargeLocked(n int64) {
+	t.held += n
+	if t.absent {
+		t.session.SetHeld(t.held)
+	}
+}
+
+func (t *slotTable) attachLocked() {
+	t.absent = false
+	t.session.SetHeld(0)
+}
+
+// detachLocked drops what only the link was waiting for.
+func (t *slotTable) detachLocked() {
+	for _, s := range t.all {
+		s.dropWaiter()
+		if s.kept != nil && s.kept.charged == 0 {
+			t.forgetLocked(s)
+		}
+	}
+	t.absent = true
+	t.session.SetHeld(t.held)
+}
+
+// expireFetchesLocked stops sparing the replies that the client has not come back for, and reports
+// whether any is still spared.
+func (t *slotTable) expireFetchesLocked() (more bool) {
+	for _, s := range t.all {
+		switch {
+		case !s.fetching():
+		case s.waiter != nil || time.Now().Before(s.fetchBy):
+			more = true
+		case s.kept.charged == 0:
+			t.forgetLocked(s)
+		default:
+			s.fetchBy = time.Time{}
+		}
+	}
+	return more
+}
