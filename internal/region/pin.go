@@ -93,7 +93,7 @@ next:
 	return n
 }
 
-// useLocked counts the claims that are registered in the arena's registrations as in progress.
+// useLocked counts the claims whose block is registered in the arena as in progress.
 func (a *Arena) useLocked(claims []Claim) {
 	for i := range claims {
 		c := &claims[i]

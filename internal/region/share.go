@@ -34,7 +34,10 @@ type Share struct {
 type waiter struct{ listed bool }
 
 // The two shares of a process.
-var Clients, Servers = new(Share), new(Share)
+var (
+	Clients = new(Share)
+	Servers = new(Share)
+)
 
 // yieldsLocked reports whether w, which is nil for a newcomer, must let another go first.
 func (s *Share) yieldsLocked(w *waiter) bool {
