@@ -75,13 +75,13 @@ type Answer struct {
 	Data    []byte // the used part of the Write chunk; nil if none was offered
 }
 
-// Answer checks the answer against the chunks that were offered, which are nil if there were none.
-func (c *Call) Answer(chunks *Chunks) (Answer, error) {
+// ReadAnswer fills a zero Answer, and checks it against the chunks that were offered, if any.
+func (c *Call) ReadAnswer(a *Answer, chunks *Chunks) error {
 	h := &c.answer
-	a := Answer{XID: h.XID, Message: c.body}
+	a.XID, a.Message = h.XID, c.body
 	if h.Proc == codec.ProcError || h.Proc == codec.ProcOutcome {
 		a.Faulty, a.Fault, a.Detail = true, h.Fault, h.Detail
-		return a, nil
+		return nil
 	}
 	var into, long []byte
 	if chunks != nil {
@@ -93,14 +93,14 @@ func (c *Call) Answer(chunks *Chunks) (Answer, error) {
 	}
 	switch {
 	case len(h.Reads) > 0 || len(h.Writes) > 1:
-		return a, ProtocolError("a reply has chunks that were not offered")
+		return ProtocolError("a reply has chunks that were not offered")
 	case written > int64(len(into)) || h.Reply.Size() > int64(len(long)):
-		return a, ProtocolError("a reply has more in a chunk than was offered")
+		return ProtocolError("a reply has more in a chunk than was offered")
 	case h.Proc == codec.ProcNoMsg:
 		a.Message = long[:h.Reply.Size()]
 	}
 	a.Data = into[:written]
-	return a, nil
+	return nil
 }
 
 // MakeRoom has later sendings offer a Reply and a Write chunk of at least these sizes.

@@ -2,17 +2,16 @@ package rpc
 
 import (
 	"context"
-	"sync"
 	"time"
+
+	"go.uber.org/atomic"
 )
 
 // A callContext is a handler's context. Most handlers never wait on theirs, so the channel and the
 // timer are made only for one that does. It is not reused, since a handler may pass it on.
 type callContext struct {
 	deadline time.Time
-
-	mu    sync.Mutex
-	inner *innerContext // nil until the context ends or is waited on; from then on it has the truth
+	inner    atomic.Pointer[innerContext] // nil until the context ends or is waited on; then it has the truth
 }
 
 type innerContext struct {
@@ -33,56 +32,47 @@ func ended(ctx context.Context, stop context.CancelFunc) *innerContext {
 
 func (c *callContext) Deadline() (time.Time, bool) { return c.deadline, !c.deadline.IsZero() }
 
-// currentLocked returns the inner context, which is nil only if this one has not ended.
-func (c *callContext) currentLocked() *innerContext {
-	if c.inner == nil && !c.deadline.IsZero() && time.Until(c.deadline) <= 0 {
-		c.inner = expiredContext
+// current returns the inner context, which is nil only if this one has not ended.
+func (c *callContext) current() *innerContext {
+	if c.inner.Load() == nil && !c.deadline.IsZero() && time.Until(c.deadline) <= 0 {
+		c.inner.CompareAndSwap(nil, expiredContext)
 	}
-	return c.inner
+	return c.inner.Load()
 }
 
 func (c *callContext) Done() <-chan struct{} {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.currentLocked() == nil {
-		c.inner = new(innerContext)
+	if c.current() == nil {
+		inner := new(innerContext)
 		if c.deadline.IsZero() {
-			c.inner.Context, c.inner.stop = context.WithCancel(context.Background())
+			inner.Context, inner.stop = context.WithCancel(context.Background())
 		} else {
-			c.inner.Context, c.inner.stop = context.WithDeadline(context.Background(), c.deadline)
+			inner.Context, inner.stop = context.WithDeadline(context.Background(), c.deadline)
+		}
+		if !c.inner.CompareAndSwap(nil, inner) {
+			inner.stop()
 		}
 	}
-	return c.inner.Done()
+	return c.inner.Load().Done()
 }
 
 func (c *callContext) Err() error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.currentLocked() == nil {
-		return nil
+	if inner := c.current(); inner != nil {
+		return inner.Err()
 	}
-	return c.inner.Err()
+	return nil
 }
 
 // Value lets contexts derived from this one attach to the inner one, without a goroutine.
 func (c *callContext) Value(key any) any {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.inner == nil {
-		return nil
+	if inner := c.inner.Load(); inner != nil {
+		return inner.Value(key)
 	}
-	return c.inner.Value(key)
+	return nil
 }
 
 // cancel ends the context. It does not block, and runs no code of the handler's.
 func (c *callContext) cancel() {
-	c.mu.Lock()
-	inner := c.currentLocked()
-	if inner == nil {
-		c.inner = cancelledContext
-	}
-	c.mu.Unlock()
-	if inner != nil {
-		inner.stop()
+	if c.current() != nil || !c.inner.CompareAndSwap(nil, cancelledContext) {
+		c.inner.Load().stop()
 	}
 }

@@ -26,12 +26,11 @@ type shared struct {
 	handler   Handler
 	responder rpcrdma.Responder
 	cache     replyCache
-	started   time.Time
 	panics    atomic.Uint64
 }
 
 func (s *shared) init(cfg *settings, handler Handler) {
-	s.cfg, s.handler, s.started, s.cache.limit = cfg, handler, time.Now(), cfg.ReplyCache
+	s.cfg, s.handler, s.cache.limit = cfg, handler, cfg.ReplyCache
 	s.responder.Links, s.responder.Credits, s.responder.MaxPayload = cfg.links, cfg.Credits, cfg.MaxPayload
 }
 

@@ -97,13 +97,13 @@ func (p *peer) beginLocked(t *task) {
 	p.count.calls++
 }
 
-// doLocked does a task on a worker. It releases mu meanwhile.
-func (p *peer) doLocked(r *runner, t *task) {
-	switch t.kind {
+// doLocked does a worker's task. It releases mu meanwhile.
+func (p *peer) doLocked(w *worker) {
+	switch t := &w.task; t.kind {
 	case taskLoad:
-		p.loadLocked(r, t)
+		p.loadLocked(w)
 	case taskRun:
-		p.runLocked(r, t, t.inline, nil)
+		p.runLocked(w, t.inline, nil)
 	case taskWrite:
 		t.wire.WriteLocked(t.exchange, &t.result.Reply)
 		t.result.unrefLocked()
@@ -114,7 +114,8 @@ func (p *peer) doLocked(r *runner, t *task) {
 	}
 }
 
-func (p *peer) loadLocked(r *runner, t *task) {
+func (p *peer) loadLocked(w *worker) {
+	r, t := &w.runner, &w.task
 	load := t.wire.LoadLocked(t.exchange, t.inline)
 	r.draft.blocks = append(r.draft.blocks, load.Blocks[:]...)
 	if t.slot.waiter != t.exchange || load.Message == nil && load.Refusal == nil { // the client will send it again
@@ -126,20 +127,22 @@ func (p *peer) loadLocked(r *runner, t *task) {
 	if t.exchange.Cancelled {
 		t.call.ctx.cancel()
 	}
-	p.runLocked(r, t, load.Message, load.Refusal)
+	p.runLocked(w, load.Message, load.Refusal)
 }
 
 // runLocked runs the call in msg, unless it has been refused, and answers. It releases mu meanwhile.
-func (p *peer) runLocked(r *runner, t *task, msg []byte, refusal *rpcrdma.Reply) {
+func (p *peer) runLocked(w *worker, msg []byte, refusal *rpcrdma.Reply) {
+	r, t := &w.runner, &w.task
 	resumes, timed := p.resumes, p.pool.overlap > 0
 	p.mu.Unlock()
-	var began time.Duration
 	if timed {
-		began = time.Since(p.server.started) // reads one clock, where time.Now reads two
+		w.watch.start()
+	} else {
+		w.watch.stop()
 	}
 	res := newResult()
 	defer func() { // also if the handler ends its goroutine
-		slow := timed && time.Since(p.server.started)-began >= slowHandler
+		slow := timed && w.watch.lap() >= slowHandler
 		r.draft.end(res.DataBlock)
 		t.call.ctx.cancel()
 		if resumes {

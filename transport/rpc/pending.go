@@ -101,7 +101,8 @@ func (p *pending) recycle() {
 // collect turns the answer into the call's results or its error. If the server wants larger chunks
 // it is not final, and without an error the call is to be sent again.
 func (p *pending) collect(chunks *rpcrdma.Chunks, call *Call, maxPayload int) (final bool, err error) {
-	answer, err := p.Answer(chunks)
+	var answer rpcrdma.Answer
+	err = p.ReadAnswer(&answer, chunks)
 	switch {
 	case err != nil:
 		return true, err

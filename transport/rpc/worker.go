@@ -53,7 +53,7 @@ type task struct {
 // saves the cost of notifications. Where calls overlap and a handler has been slow, the CQ is kept
 // armed instead.
 type workerPool struct {
-	do      func(*runner, *task) // runs under mu, and may release it meanwhile
+	do      func(*worker) // does its task, under mu, and may release it meanwhile
 	running sync.WaitGroup
 
 	mu          *sync.Mutex // the peer's; it guards the rest
@@ -74,6 +74,7 @@ type workerPool struct {
 type worker struct {
 	runner    runner
 	task      task
+	watch     stopwatch
 	signal    link.Signal
 	dismissed bool
 }
@@ -127,12 +128,15 @@ func (p *workerPool) work() {
 		p.roused = false
 		for p.tasks.Len() > 0 {
 			w.task = p.tasks.Pop()
+			if w.task.kind != taskRun {
+				w.watch.stop()
+			}
 			if w.task.kind == taskFlush {
 				p.flushQueued = false
 			} else {
 				p.rouseLocked()
 			}
-			p.do(&w.runner, &w.task)
+			p.do(w)
 		}
 		if p.link == nil {
 			return
@@ -143,6 +147,7 @@ func (p *workerPool) work() {
 
 // restLocked waits until w is roused or dismissed. It releases mu meanwhile.
 func (p *workerPool) restLocked(w *worker) {
+	w.watch.stop()
 	p.worked = true
 	p.link.RequestTick()
 	var poll *link.Link
