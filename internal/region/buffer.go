@@ -22,8 +22,8 @@ type Buffer struct {
 // buffers finds the Buffer that holds a slice.
 var buffers struct {
 	sync.RWMutex
-	open []*Buffer   // by address
-	any  atomic.Bool // spares the lock to programs that have none
+	open []*Buffer // by address
+	any  atomic.Bool
 }
 
 // Open gives a zero Buffer size zero bytes.
@@ -78,9 +78,12 @@ func searchBuffersLocked(p []byte) (int, bool) {
 	})
 }
 
+// AnyBuffer reports, without a lock, whether a Buffer is open.
+func AnyBuffer() bool { return buffers.any.Load() }
+
 // UseBuffer returns the Buffer that holds p, counted as in use until Done, or nil.
 func UseBuffer(p []byte) *Buffer {
-	if len(p) == 0 || !buffers.any.Load() {
+	if len(p) == 0 {
 		return nil
 	}
 	buffers.RLock()

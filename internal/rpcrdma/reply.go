@@ -83,7 +83,9 @@ func (ch *ServerChannel) fitLocked(x *Exchange, reply *Reply) (write bool) {
 		return true
 	default:
 		x.body = reply.Stream
-		x.scatter(nil, nil)
+		if size > codec.RDMAHeaderSize { // the chunks go back unused
+			x.scatter(nil, nil)
+		}
 	}
 	return false
 }

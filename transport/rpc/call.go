@@ -54,8 +54,12 @@ func (c *Client) Call(ctx context.Context, proc Proc, args []byte) ([]byte, erro
 func (c *Client) Do(ctx context.Context, call *Call) error {
 	p := pendings.Get().(*pending)
 	err := p.init(ctx, call, c.cfg)
-	if err == nil {
+	switch {
+	case err != nil:
+	case region.AnyBuffer():
 		err = c.doOnBuffers(ctx, p, call)
+	default:
+		err = c.calls.do(ctx, p, call)
 	}
 	p.recycle()
 	if err != nil {
