@@ -213,7 +213,7 @@ func (ch *ClientChannel) addCallLocked(batch *sendctx.Ring, call *Call) {
 	for _, s := range h.Reads {
 		ch.traffic.Sent += uint64(s.Length)
 	}
-	msg := h.Append(batch.Stage(0)[:0])
+	msg := putHeader(batch.Stage(0), h)
 	if h.Proc == codec.ProcMsg {
 		msg = call.appendMessage(msg, call.XID, len(h.Reads) == 0)
 	}

@@ -23,7 +23,7 @@ type foreignServer struct {
 
 func (p *foreignServer) receive(msg []byte) error {
 	h := &p.ch.header
-	body, err := h.Parse(msg)
+	body, err := parseHeader(h, msg)
 	backchannel := h.Proc == codec.ProcMsg && codec.IsCall(body)
 	if err == nil && !h.Extended() && h.Fault <= codec.FaultChunk && !backchannel {
 		p.takeReply(h, body)

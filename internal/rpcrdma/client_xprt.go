@@ -26,7 +26,7 @@ type slotNews struct {
 
 func (p *xprtServer) receive(msg []byte) error {
 	ch, h := p.ch, &p.ch.header
-	body, err := h.Parse(msg)
+	body, err := parseHeader(h, msg)
 	if err != nil {
 		return err
 	}

@@ -40,7 +40,7 @@ func (p *foreignClient) receive(msg []byte) error {
 		return ProtocolError("it has %d calls in flight on %d credits", ch.owed, ch.backed)
 	}
 	x := newExchange()
-	body, err := x.header.Parse(msg)
+	body, err := parseHeader(&x.header, msg)
 	switch h := &x.header; {
 	case h.Version != codec.RDMAVersion:
 		*h = codec.RDMAHeader{

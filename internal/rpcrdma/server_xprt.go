@@ -14,7 +14,7 @@ type xprtClient struct {
 
 func (p *xprtClient) receive(msg []byte) error {
 	x := newExchange()
-	body, err := x.header.Parse(msg)
+	body, err := parseHeader(&x.header, msg)
 	switch proc := x.header.Proc; {
 	case err != nil:
 		return err
