@@ -40,7 +40,7 @@ type channel struct {
 func newChannel(c *Conn, l *link.Link, peer resume.Peer) *channel {
 	ch := &channel{
 		conn: c, link: l, open: true,
-		credits: int(peer.Hello.Credits) - peer.Spent, granted: l.Credits() - peer.Spent,
+		credits: int(peer.Hello.Credits) - peer.Spent, granted: l.InitialCredits() - peer.Spent,
 		maxFrame: int(min(peer.Hello.RecvSize, codec.MaxFragment)),
 	}
 	ch.sender = l.Sender(ch, &c.mu)
@@ -113,7 +113,7 @@ func (ch *channel) receiveLocked(frame *codec.Frame, payload []byte) error {
 		ch.answerDue = ch.answerDue || fin
 	}
 	switch {
-	case len(payload) > 0 && 2*ch.granted <= ch.link.Backed():
+	case len(payload) > 0 && 2*ch.granted <= ch.link.PostedReceives():
 		ch.link.Borrow()
 	case frame.Return > 0:
 		ch.repayLocked()
@@ -145,7 +145,7 @@ func (ch *channel) Polled() {
 	ch.conn.mu.Lock()
 	defer ch.conn.mu.Unlock()
 	if ch.open {
-		ch.owed = max(0, ch.link.Backed()-ch.granted)
+		ch.owed = max(0, ch.link.PostedReceives()-ch.granted)
 		ch.sender.PumpLocked()
 	}
 }
@@ -179,7 +179,7 @@ func (ch *channel) Tick(ping bool) {
 // repayLocked gives back what the link has borrowed from the SRQ and the peer has no credit for.
 func (ch *channel) repayLocked() {
 	if l := ch.link; l.Borrowed() > 0 {
-		l.Repay(min(l.Borrowed(), l.Backed()-ch.granted))
-		ch.owed = l.Backed() - ch.granted
+		l.Repay(min(l.Borrowed(), l.PostedReceives()-ch.granted))
+		ch.owed = l.PostedReceives() - ch.granted
 	}
 }

@@ -38,7 +38,7 @@ func (ch *channel) Fill(batch *sendctx.Ring) (added bool) {
 	for ch.addFrameLocked(batch) {
 		added = true
 	}
-	ch.link.Want(ch.conn.out.unsent() > 0)
+	ch.link.KeepArmed(ch.conn.out.unsent() > 0)
 	return added
 }
 

@@ -124,7 +124,7 @@ func service(cfg *resume.Config) resume.Service {
 		return link.Shape{
 			RecvDepth: depth, RecvSize: size, RecvBatch: depth / 4,
 			SendDepth: cmp.Or(cfg.SendDepth, 30), // with the sentinel, within a ring of 32
-			CellSize:  512, BulkSize: size,
+			CellSize:  512, LargeSendSize: size,
 		}
 	}
 	return resume.Service{ID: codec.ServiceConn, Shape: shape(64 << 10), Lean: shape(32 << 10)}

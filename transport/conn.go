@@ -129,7 +129,7 @@ func (c *Conn) Close() error {
 	}
 	limit := time.NewTimer(closeWait)
 	defer limit.Stop()
-	l.Await(func() {
+	l.WhileArmed(func() {
 		select {
 		case <-c.session.Done():
 		case <-limit.C:

@@ -155,7 +155,7 @@ func (c *Conn) endWrite(n int) {
 	case n >= smallFrame:
 		l.Poll()
 	case left:
-		l.Attend()
+		l.Arm()
 	}
 }
 

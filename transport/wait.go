@@ -71,7 +71,7 @@ func (c *Conn) awaitChangeLocked(ctx context.Context, l *link.Link) {
 	}
 	changed := c.changed
 	c.mu.Unlock()
-	l.Await(func() {
+	l.WhileArmed(func() {
 		select {
 		case <-changed:
 		case <-ctx.Done():

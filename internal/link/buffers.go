@@ -150,7 +150,7 @@ func (d *Domain) newBuffers(shared bool) (*linkBuffers, error) {
 	if shared {
 		s.RecvSize, s.CellSize = min(s.RecvSize, sharedSize), min(s.CellSize, sharedCell)
 	}
-	if err := d.bulk.prime(); err != nil {
+	if err := d.largeSends.prime(); err != nil {
 		return nil, err
 	}
 	charge, err := d.chargeRing(s.qpRings(shared))
@@ -164,7 +164,7 @@ func (d *Domain) newBuffers(shared bool) (*linkBuffers, error) {
 	}
 	cells := s.SendDepth * s.CellSize
 	bufs := &linkBuffers{slab: slab, shape: s, charge: charge}
-	bufs.ring = sendctx.New(slab.Bytes()[:cells], slab.LKey(), s.SendDepth, d.bulk.buffers)
+	bufs.ring = sendctx.New(slab.Bytes()[:cells], slab.LKey(), s.SendDepth, d.largeSends.buffers)
 	if !shared {
 		bufs.pool = recvpool.New(slab.Bytes()[cells:], slab.LKey(), s.RecvDepth, s.RecvSize, s.RecvBatch)
 	}

@@ -36,12 +36,12 @@ const (
 
 // A Shape is the sizes of a link.
 type Shape struct {
-	RecvDepth int
-	RecvSize  int
-	RecvBatch int // receives are reposted once this many are free
-	SendDepth int
-	CellSize  int // the send buffer that each send context owns
-	BulkSize  int // the send buffers that links borrow; 0 for none
+	RecvDepth     int
+	RecvSize      int
+	RecvBatch     int // receives are reposted once this many are free
+	SendDepth     int
+	CellSize      int // the send buffer that each send context owns
+	LargeSendSize int // the send buffers that links borrow; 0 for none
 }
 
 // Config is what the links of one [Resources] have in common.
@@ -117,7 +117,7 @@ func (s Shape) bytes(shared bool) int {
 func (c *Config) Pinned() (common, each int64) {
 	attr := verbs.DeviceAttr{Pinned: true, MaxQPWR: 1 << 15, MaxCQE: 1 << 16}
 	s := c.shape(attr)
-	bulk := int64(bulkLots(lean(attr))) * mem.Pages(bulkLot*s.BulkSize)
+	bulk := int64(largeSendLots(lean(attr))) * mem.Pages(largeSendLot*s.LargeSendSize)
 	cqs := int64(min(runtime.GOMAXPROCS(0), firstPollers)) * mem.Pages(cqRing(max(firstRoom, s.entries(false))))
 	return bulk + mem.Pages(MaxZeros) + cqs, mem.Pages(s.bytes(false)) + mem.Pages(s.qpRings(false))
 }

@@ -1,16 +1,16 @@
 package link
 
-// Backed returns how many messages the peer could send now without finding the queue empty: the
+// PostedReceives returns how many messages the peer could send now without finding the queue empty: the
 // most credits that it may hold. Call it in a handler or inside a batch.
-func (l *Link) Backed() int {
+func (l *Link) PostedReceives() int {
 	if l.member != nil {
 		return int(l.share.Load())
 	}
 	return l.buffers.pool.Posted()
 }
 
-// Credits returns how many receives back the link when it is connected.
-func (l *Link) Credits() int {
+// InitialCredits returns how many receives back the link when it is connected.
+func (l *Link) InitialCredits() int {
 	if l.member != nil {
 		return MinCredits
 	}

@@ -12,9 +12,9 @@ import (
 // that its reader can take it without a copy in between.
 const largeMessage = 16 << 10
 
-// empty handles every completion that was in the CQ when it was called. Others may go on adding
+// pollAll handles every completion that was in the CQ when it was called. Others may go on adding
 // to the CQ, so it stops after as many as the CQ holds.
-func (p *poller) empty() {
+func (p *poller) pollAll() {
 	for polled, more := 0, true; more && polled < p.size+pollBatch; {
 		var n int
 		p.token.Lock()
@@ -47,7 +47,7 @@ func (p *poller) pollLocked(s *Signal) (n int, more bool) {
 		p.dispatchLocked(wc)
 		// No notification will come for a backlog, so an armed CQ must not have one.
 		n++
-		if s != nil && wc.Len >= largeMessage && s.set() && !p.armed.Load() && p.waiting.Load() == 0 {
+		if s != nil && wc.Len >= largeMessage && s.isSet() && !p.armed.Load() && p.waiting.Load() == 0 {
 			break
 		}
 	}

@@ -35,8 +35,8 @@ type Domain struct {
 
 	// alloc serialises calls that create or free resources. Handlers never take it, and ticks never
 	// wait for it.
-	alloc sync.Mutex
-	bulk  bulkStock
+	alloc      sync.Mutex
+	largeSends largeSendStock
 
 	mu        sync.Mutex
 	groups    []*cqGroup // the first is for links with their own receives
@@ -77,7 +77,7 @@ func newDomain(r *Resources, dev verbs.Device) (*Domain, error) {
 		d.Budget = mem.Process
 	}
 	d.holds.Store(1)
-	d.bulk.init(d)
+	d.largeSends.init(d)
 	go d.maintain()
 	return d, nil
 }
@@ -144,10 +144,10 @@ func (d *Domain) maintain() {
 		case <-d.stop:
 			return
 		case <-d.wake:
-			d.bulk.relieve()
+			d.largeSends.relieve()
 		case now := <-ticker.C:
 			d.eachLink((*Link).tick)
-			d.bulk.relieve() // if alloc was taken at the nudge
+			d.largeSends.relieve() // if alloc was taken at the nudge
 			if now.Sub(trimmed) > 900*time.Millisecond {
 				trimmed = now
 				d.trim()
@@ -186,7 +186,7 @@ func (d *Domain) trim() {
 		}
 	}
 	d.trimBuffers()
-	d.bulk.trim()
+	d.largeSends.trim()
 	if extension != nil {
 		extension.Trim()
 	}
@@ -208,7 +208,7 @@ func (d *Domain) close() {
 			bufs.close()
 		}
 	}
-	closeSlabs(d.bulk.slabs)
+	closeSlabs(d.largeSends.slabs)
 	_ = CloseHard(d.PD)
 }
 

@@ -67,7 +67,7 @@ func (l *Link) teardown() {
 	err := l.flush(ctx)
 
 	// Some devices purge a destroyed QP's completions, and others keep them.
-	l.poller.empty()
+	l.poller.pollAll()
 	for {
 		stuck := CloseHard(l.qp)
 		if stuck == nil {
@@ -76,7 +76,7 @@ func (l *Link) teardown() {
 		report(errors.Join(err, fmt.Errorf("%w: %w", ErrQuarantined, stuck)))
 		time.Sleep(quarantineRetry)
 	}
-	l.poller.empty()
+	l.poller.pollAll()
 	l.poller.unlist(l)
 
 	l.buffers.ring.Reclaim()
@@ -93,7 +93,7 @@ func (l *Link) seal(ctx context.Context) error {
 	if err := l.buffers.ring.Stop(ctx); err != nil {
 		return err
 	}
-	l.Want(false)
+	l.KeepArmed(false)
 	switch {
 	case l.member != nil:
 		return nil // an SRQ's receives are not flushed, so a sentinel would never complete
@@ -116,7 +116,7 @@ func (l *Link) flush(ctx context.Context) error {
 	var emptied time.Time
 	var timer *time.Timer
 	for pause := 200 * time.Microsecond; ; {
-		l.poller.empty()
+		l.poller.pollAll()
 		work, grace := l.pending()
 		switch {
 		case l.dom.dead.Load(): // nothing more will complete

@@ -33,12 +33,12 @@ func TestDrainTimeLimit(t *testing.T) {
 		var results []error
 		near.afterClose = func() { destroyed.Store(true) }
 		b.before(near.call("QP.Close"), b.valve.purge)
-		ring := near.begin()
+		ring := near.beginBatch()
 		ring.Send(len(ring.Stage(1)), completer(func(err error) {
 			assert.True(b, destroyed.Load(), "memory was handed back while the device owned it")
 			results = append(results, err)
 		}))
-		near.end()
+		near.postBatch()
 
 		began := time.Now()
 		near.Fail(errTest)

@@ -229,11 +229,11 @@ func (p *peer) refill(c verbstest.Call) bool { return p.call("QP.PostRecv")(c) &
 func (p *peer) trySend(msgs ...string) (n int) {
 	p.sending.Lock()
 	defer p.sending.Unlock()
-	ring := p.begin()
+	ring := p.beginBatch()
 	if ring == nil {
 		return 0
 	}
-	defer p.end()
+	defer p.postBatch()
 	for ; n < len(msgs) && ring.Room() > 0; n++ {
 		ring.Send(copy(ring.Stage(len(msgs[n])), msgs[n]), nil)
 	}

@@ -52,7 +52,7 @@ func TestHazardA_SuccessAfterSentinel(t *testing.T) {
 		near.Fail(errTest)
 		synctest.Wait()
 		b.valve.open()
-		near.poller.empty()
+		near.poller.pollAll()
 		drain.release()
 		near.drained()
 		require.Equal(b, []string{"one", "two", "three"}, near.received())
@@ -64,15 +64,15 @@ func TestHazardA_DrainDuringSendBatch(t *testing.T) {
 	bubble(t, soft.Personality{}, testConfig(ShareNever), func(b *fixture) {
 		near, _ := b.connect()
 		destroy := b.park(near.call("QP.Close"))
-		ring := near.begin()
+		ring := near.beginBatch()
 		near.Fail(errTest)
 		synctest.Wait()
 		ring.Send(len(ring.Stage(1)), nil)
-		near.end()
+		near.postBatch()
 		destroy.release()
 		near.drained()
 		near.requireSentinels()
-		require.Nil(b, near.begin())
+		require.Nil(b, near.beginBatch())
 	})
 }
 

@@ -86,7 +86,7 @@ func (p *poller) settle() {
 	if p.spinning.Load() {
 		return
 	}
-	p.empty()
+	p.pollAll()
 	if !p.leased.Load() || p.waiting.Load() > 0 {
 		p.arm()
 	}
@@ -107,7 +107,7 @@ func (p *poller) arm() {
 	}
 	p.token.Unlock()
 	if mine {
-		p.empty()
+		p.pollAll()
 	}
 }
 

@@ -33,17 +33,17 @@ func (l *Link) Sender(source Source, mu *sync.Mutex) Sender {
 // made meanwhile returns at once, and leaves its work to the next batch.
 func (s *Sender) PumpLocked() {
 	for !s.posting && s.source.Due() {
-		batch := s.link.begin()
+		batch := s.link.beginBatch()
 		if batch == nil {
 			return
 		}
 		if !s.source.Fill(batch) {
-			s.link.end()
+			s.link.postBatch()
 			return
 		}
 		s.posting = true
 		s.mu.Unlock()
-		s.link.end()
+		s.link.postBatch()
 		s.mu.Lock()
 		s.posting = false
 	}
@@ -55,23 +55,23 @@ const MaxZeros = 16 << 10
 // SendHandshake posts msg, which fits a small send buffer. It and SendZeros are for the time before
 // the link's Sender is first used. If they cannot send, the link has failed.
 func (l *Link) SendHandshake(msg []byte) {
-	if batch := l.begin(); batch != nil {
+	if batch := l.beginBatch(); batch != nil {
 		batch.Send(copy(batch.Stage(0), msg), nil)
-		l.end()
+		l.postBatch()
 	}
 }
 
 // SendZeros posts a message of zeros, as large as the link's messages can be, up to most bytes. It
 // does not depend on the large buffers, which other links may all be using.
 func (l *Link) SendZeros(most int) {
-	batch := l.begin()
+	batch := l.beginBatch()
 	if batch == nil {
 		return
 	}
-	defer l.end()
+	defer l.postBatch()
 	most = min(most, MaxZeros)
-	if zeros := l.dom.bulk.zeros; zeros.Buf != nil {
-		zeros.Buf = zeros.Buf[:min(most, l.dom.shape.BulkSize)]
+	if zeros := l.dom.largeSends.zeros; zeros.Buf != nil {
+		zeros.Buf = zeros.Buf[:min(most, l.dom.shape.LargeSendSize)]
 		batch.Add(zeros, nil)
 		return
 	}
@@ -80,17 +80,17 @@ func (l *Link) SendZeros(most int) {
 	batch.Send(min(most, len(buf)), nil)
 }
 
-// begin starts a batch, or returns nil if the link is over. One goroutine at a time builds a batch,
-// and always follows with end.
-func (l *Link) begin() *sendctx.Ring {
+// beginBatch starts a batch, or returns nil if the link is over. One goroutine at a time builds a batch,
+// and always follows with postBatch.
+func (l *Link) beginBatch() *sendctx.Ring {
 	if l.failed.Load() || !l.buffers.ring.Begin(l.epoch) {
 		return nil
 	}
 	return l.buffers.ring
 }
 
-// end posts the batch.
-func (l *Link) end() {
+// postBatch posts the batch.
+func (l *Link) postBatch() {
 	if err := l.buffers.ring.End(); err != nil {
 		l.Fail(err)
 	}

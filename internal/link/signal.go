@@ -25,11 +25,11 @@ type Signal struct {
 // Reset forgets earlier notifications.
 func (s *Signal) Reset() { s.state.Store(signalClear) }
 
-func (s *Signal) set() bool { return s.state.Load() == signalSet }
+func (s *Signal) isSet() bool { return s.state.Load() == signalSet }
 
 // Notify ends the current or next Wait. It never blocks.
 func (s *Signal) Notify() {
-	if !s.set() && s.state.Swap(signalSet) == signalParked {
+	if !s.isSet() && s.state.Swap(signalSet) == signalParked {
 		s.unpark()
 		woken.Inc()
 		s.wake <- struct{}{}
@@ -81,10 +81,10 @@ func (s *Signal) Wait(l *Link, cancel <-chan struct{}) bool {
 	return true
 }
 
-// Want says whether the link has work that waits for a completion though no goroutine does, so
-// that the CQ is kept armed. Call it inside a batch. From outside a handler, follow Want(true)
-// with Attend; without that the completion may be seen a few milliseconds late.
-func (l *Link) Want(on bool) {
+// KeepArmed says whether the link has work that waits for a completion though no goroutine does, so
+// that the CQ is kept armed. Call it inside a batch. From outside a handler, follow KeepArmed(true)
+// with Arm; without that the completion may be seen a few milliseconds late.
+func (l *Link) KeepArmed(on bool) {
 	if l.wanting.Load() == on || l.wanting.Swap(on) == on {
 		return
 	}
@@ -95,8 +95,8 @@ func (l *Link) Want(on bool) {
 	}
 }
 
-// Attend arms the CQ if it is not. It may run handlers, so the caller holds no lock of theirs.
-func (l *Link) Attend() {
+// Arm arms the CQ if it is not. It may run handlers, so the caller holds no lock of theirs.
+func (l *Link) Arm() {
 	l.poller.arm()
 }
 
@@ -107,9 +107,9 @@ func (l *Link) Poll() {
 	l.poller.leave()
 }
 
-// Await keeps the CQ armed while wait runs, for a goroutine that waits on something other than a
+// WhileArmed keeps the CQ armed while wait runs, for a goroutine that waits on something other than a
 // [Signal]. A nil link just waits.
-func (l *Link) Await(wait func()) {
+func (l *Link) WhileArmed(wait func()) {
 	if l != nil {
 		l.poller.addWaiter()
 		defer l.poller.removeWaiter()

@@ -49,7 +49,7 @@ func (p *poller) pollOnce(s *Signal) bool {
 		p.pollLocked(s)
 		p.token.Unlock()
 	}
-	return s != nil && s.set()
+	return s != nil && s.isSet()
 }
 
 // spin polls until s is set, for a short time. The caller must then call leave or addWaiter.
@@ -70,7 +70,7 @@ func (p *poller) spin(s *Signal) bool {
 		p.skip.Store(p.penalty)
 	}
 	p.spinning.Store(false)
-	return s.set()
+	return s.isSet()
 }
 
 // worthSpinning keeps a crowd from spinning in the short gaps when none of it is ready to run.
@@ -126,7 +126,7 @@ func (p *poller) lap(s *Signal) (end time.Duration, set bool) {
 			p.pollLocked(s)
 			p.token.Unlock()
 		}
-		if s.set() {
+		if s.isSet() {
 			return 0, true
 		}
 		end = now()

@@ -155,7 +155,7 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 		}
 	}
 	_ = c.link.Accept(params) // a failure takes the link down, like any later one
-	c.link.Attend()
+	c.link.Arm()
 }
 
 // receive takes a message that a listener gets during the handshake. After a refusal the link stays

@@ -19,7 +19,7 @@ func (c *candidate) params(cfg *Config, svc Service, hello codec.Hello) verbs.Co
 	}
 	if !c.peer.Foreign {
 		hello.Version, hello.Service, hello.Features = codec.Version, svc.ID, codec.FeatureProbe
-		hello.RecvSize, hello.Credits = uint32(shape.RecvSize), uint16(c.link.Credits())
+		hello.RecvSize, hello.Credits = uint32(shape.RecvSize), uint16(c.link.InitialCredits())
 		p.Data = hello.Append(p.Data)
 	}
 	return p

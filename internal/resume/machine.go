@@ -40,8 +40,8 @@ type linkRecord struct {
 // no random number, so a test can play any order of events against it. This file has what both ends
 // share, and machine_dial.go has the dialer's part.
 type machine struct {
-	window  time.Duration
-	dialing *dialing // nil on the listening side
+	resumeWindow time.Duration
+	dialing      *dialing // nil on the listening side
 
 	state      sessionState
 	links      []*linkRecord
@@ -202,7 +202,7 @@ func (m *machine) lose(l *linkRecord) {
 
 func (m *machine) becomeAbsent(cause error) {
 	m.state, m.cause = absent, cause
-	m.setTimer(timerWindow, m.window)
+	m.setTimer(timerWindow, m.resumeWindow)
 }
 
 // expire ends the session when its resume window has passed. The cause is there to be read, not
@@ -211,7 +211,7 @@ func (m *machine) expire() {
 	if m.dialing != nil {
 		m.noteUnfinishedRound()
 	}
-	m.end(fmt.Errorf("%w of %v (%s); dial again, or raise Config.ResumeWindow", ErrExpired, m.window, m.cause.Error()))
+	m.end(fmt.Errorf("%w of %v (%s); dial again, or raise Config.ResumeWindow", ErrExpired, m.resumeWindow, m.cause.Error()))
 }
 
 // end ends the session. A nil err means a clean end.

@@ -178,8 +178,8 @@ func (m *machine) onHandshakeEvent(l *linkRecord) {
 	}
 }
 
-// onConnected makes before it breaks. With no working link there is nothing to lose, unless links
-// keep failing: then the probe tells a path that drops large packets from one that works.
+// onConnected commits at once, or probes first if the link would displace a working one or recent
+// links delivered nothing. The probe tells a path that drops large packets from one that works.
 func (m *machine) onConnected(l *linkRecord) {
 	l.peer = m.event.peer
 	switch {

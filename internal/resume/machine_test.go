@@ -54,7 +54,7 @@ type script struct {
 
 // newScript returns a session that is up on the first of the paths.
 func newScript(t *testing.T, peer peerTraits, paths ...path) *script {
-	s := &script{T: t, machine: machine{window: time.Minute, dialing: new(dialing)}, paths: paths, peer: peer}
+	s := &script{T: t, machine: machine{resumeWindow: time.Minute, dialing: new(dialing)}, paths: paths, peer: peer}
 	s.tell(event{kind: evStart})
 	s.establish(s.connect())
 	return s

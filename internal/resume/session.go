@@ -61,7 +61,7 @@ type Session struct {
 func newSession(cfg *Config, resources *link.Resources) *Session {
 	return &Session{
 		cfg: cfg, resources: resources, serial: serials.Inc(), done: make(chan struct{}),
-		machine: machine{window: cfg.ResumeWindow},
+		machine: machine{resumeWindow: cfg.ResumeWindow},
 	}
 }
 

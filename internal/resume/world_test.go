@@ -82,7 +82,7 @@ func newWorld(seed, n uint64, seen map[string]int) *world {
 }
 
 func newSide(name string) *side {
-	return &side{name: name, machine: machine{window: 30 * time.Second}, links: make(map[attempt]*wire)}
+	return &side{name: name, machine: machine{resumeWindow: 30 * time.Second}, links: make(map[attempt]*wire)}
 }
 
 func pick[T any](w *world, from []T) T { return from[w.random.IntN(len(from))] }

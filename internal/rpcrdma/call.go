@@ -28,12 +28,12 @@ type Call struct {
 
 // Content is what a caller asks for. The fields are those of rpc.Call.
 type Content struct {
-	Proc             Proc
-	Head             []byte // the RPC header, with any XID
-	Args, Data, Into []byte
-	DataIn, IntoIn   *region.Buffer // that hold Data and Into, or nil
-	MaxResults       int
-	Deadline         time.Time
+	Proc                   Proc
+	Head                   []byte // the RPC header, with any XID
+	Args, Data, Into       []byte
+	DataBuffer, IntoBuffer *region.Buffer // that hold Data and Into, or nil
+	MaxResults             int
+	Deadline               time.Time
 }
 
 // Reset readies a Call that was not abandoned for another use, and lets go of its caller's memory.

@@ -49,7 +49,7 @@ type channel struct {
 func newChannel(mu *sync.Mutex, traffic *Traffic, s *resume.Session, l *link.Link, peer resume.Peer, slots int) channel {
 	sizes, shape := codec.ParseInlineSizes(peer.Params.Data), l.Shape()
 	return channel{
-		mu: mu, session: s, link: l, traffic: traffic, backed: min(grant(l.Credits()), slots),
+		mu: mu, session: s, link: l, traffic: traffic, backed: min(grant(l.InitialCredits()), slots),
 		sendLimit: min(shape.CellSize, sizes.Recv), recvLimit: min(shape.RecvSize, sizes.Send),
 	}
 }

@@ -125,9 +125,9 @@ func (c *Chunks) bindLocked() {
 	}
 }
 
-// Fence cuts the server off from the chunks. If all are bounce blocks it may leave that to Free,
-// rather than wait for a drain or beyond the end of ctx. The caller holds no lock.
-func (c *Chunks) Fence(ctx context.Context) {
+// Revoke cuts the server off from the caller's own memory. Bounce blocks may stay open until Free, so
+// that it need not wait for a drain or beyond the end of ctx. The caller holds no lock.
+func (c *Chunks) Revoke(ctx context.Context) {
 	if c == nil {
 		return
 	}
@@ -138,14 +138,14 @@ func (c *Chunks) Fence(ctx context.Context) {
 		c.awaitInvalidates(ctx)
 	}
 	if c.Direct() || c.unreachable() {
-		c.finishFence()
+		c.finishRevoking()
 	}
 }
 
-// Withdraw is Fence for a call that the server may still be working on. Its keys must not come to
+// RevokeUnanswered is Revoke for a call that the server may still be working on. Its keys must not come to
 // mean another call's memory, so Free must wait for the answer or the link's end. Bounce blocks stay
 // open until then. A registration's key is the device's to reuse, so the link goes with it.
-func (c *Chunks) Withdraw(ctx context.Context) {
+func (c *Chunks) RevokeUnanswered(ctx context.Context) {
 	if !c.Direct() {
 		return
 	}
@@ -155,7 +155,7 @@ func (c *Chunks) Withdraw(ctx context.Context) {
 		c.ch.mu.Unlock()
 		c.dropLink()
 	}
-	c.Fence(ctx)
+	c.Revoke(ctx)
 }
 
 func (c *Chunks) dropLink() {
@@ -224,8 +224,8 @@ func (c *Chunks) awaitInvalidates(ctx context.Context) {
 	}
 }
 
-// finishFence makes the revocation final, and unpins. If a window is still bound, the link has failed.
-func (c *Chunks) finishFence() {
+// finishRevoking makes the revocation final, and unpins. If a window is still bound, the link has failed.
+func (c *Chunks) finishRevoking() {
 	if !c.unreachable() {
 		<-c.ch.link.Done()
 		for i, w := range c.windows[:c.n] {
@@ -250,9 +250,9 @@ func (c *Chunks) Free() {
 		c.release()
 	default:
 		go func() {
-			c.Fence(context.Background())
+			c.Revoke(context.Background())
 			if !c.fenced {
-				c.finishFence()
+				c.finishRevoking()
 			}
 			c.release()
 		}()

@@ -1,7 +1,6 @@
 package rpcrdma
 
 import (
-	"math/rand/v2"
 	"sync"
 	"time"
 
@@ -35,18 +34,15 @@ type Requester struct {
 	MaxPayload    int
 	ResendTimeout time.Duration // for a foreign server; negative for none
 	Traffic       Traffic
+	LastXID       uint32 // for a foreign server; start it at random
 
-	lastXID uint32
-	hints   replyHints
+	hints replyHints
 }
 
-// NewXIDLocked returns the XID of a call to a foreign server. They count up from a random start.
+// NewXIDLocked returns the XID of a call to a foreign server.
 func (r *Requester) NewXIDLocked() uint32 {
-	if r.lastXID == 0 {
-		r.lastXID = rand.Uint32()
-	}
-	r.lastXID++
-	return r.lastXID
+	r.LastXID++
+	return r.LastXID
 }
 
 // A clientPolicy is a [policy] towards a server.
@@ -90,9 +86,9 @@ func (r *Requester) AttachLocked(s *resume.Session, l *link.Link, peer resume.Pe
 	ch := &ClientChannel{channel: newChannel(r.Mu, &r.Traffic, s, l, peer, slots), client: r, sent: make([]*Call, slots)}
 	ch.sender = l.Sender(ch, r.Mu)
 	if peer.Foreign {
-		ch.policy = &foreignServer{ch: ch}
+		ch.policy = &towardForeignServer{ch: ch}
 	} else {
-		ch.policy = &xprtServer{ch: ch, slots: make([]slotNews, slots)}
+		ch.policy = &towardXprtServer{ch: ch, slots: make([]slotNews, slots)}
 		ch.credits = max(1, min(ch.backed, grant(int(peer.Hello.Credits))))
 	}
 	return ch

@@ -10,18 +10,18 @@ import (
 
 var errUnanswered = errors.New("a call went unanswered for Config.ResendTimeout")
 
-// foreignServer is a client's policy towards a server that is not xprt. Each reply grants the
+// towardForeignServer is a client's policy towards a server that is not xprt. Each reply grants the
 // credits anew, and what cannot be used is dropped, as RFC 8166 says.
 //
 // A link opens with a greeting, a NULL call whose answer brings the first grant. A real call in its
 // place could be slow, or a resend that the server ignores, and would hold up all the others.
-type foreignServer struct {
+type towardForeignServer struct {
 	ch        *ClientChannel
 	greeting  uint32    // its XID
 	greetedAt time.Time // zero until it is sent
 }
 
-func (p *foreignServer) receive(msg []byte) error {
+func (p *towardForeignServer) receive(msg []byte) error {
 	h := &p.ch.header
 	body, err := parseHeader(h, msg)
 	backchannel := h.Proc == codec.ProcMsg && codec.IsCall(body)
@@ -31,7 +31,7 @@ func (p *foreignServer) receive(msg []byte) error {
 	return nil
 }
 
-func (p *foreignServer) takeReply(h *codec.RDMAHeader, body []byte) {
+func (p *towardForeignServer) takeReply(h *codec.RDMAHeader, body []byte) {
 	ch := p.ch
 	credits := int(max(1, min(h.Credits, uint32(ch.backed))))
 	if ch.credits == 0 && !p.greetedAt.IsZero() && h.XID == p.greeting {
@@ -47,11 +47,11 @@ func (p *foreignServer) takeReply(h *codec.RDMAHeader, body []byte) {
 	}
 }
 
-func (p *foreignServer) due() bool {
+func (p *towardForeignServer) due() bool {
 	return p.greetedAt.IsZero() && p.ch.client.Caller.WaitingLocked() != nil
 }
 
-func (p *foreignServer) add(batch *sendctx.Ring) {
+func (p *towardForeignServer) add(batch *sendctx.Ring) {
 	ch := p.ch
 	p.greeting, p.greetedAt = ch.client.NewXIDLocked(), time.Now()
 	ch.link.RequestTick()
@@ -61,7 +61,7 @@ func (p *foreignServer) add(batch *sendctx.Ring) {
 }
 
 // tick drops a link on which a call is overdue: RFC 8166 resends only on a new one.
-func (p *foreignServer) tick(bool) {
+func (p *towardForeignServer) tick(bool) {
 	ch := p.ch
 	var oldest time.Time
 	if ch.credits == 0 {
@@ -82,13 +82,13 @@ func (p *foreignServer) tick(bool) {
 	}
 }
 
-func (*foreignServer) allowance(call *Call) (reply, header int) {
+func (*towardForeignServer) allowance(call *Call) (reply, header int) {
 	return codec.MaxReplyHeader + call.MaxResults, 0
 }
 
-func (p *foreignServer) sending(call *Call) {
+func (p *towardForeignServer) sending(call *Call) {
 	call.sentAt = time.Now()
 	p.ch.link.RequestTick()
 }
 
-func (*foreignServer) notify(codec.Notice) {}
+func (*towardForeignServer) notify(codec.Notice) {}

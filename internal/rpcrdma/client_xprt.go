@@ -10,9 +10,9 @@ import (
 // maxHints bounds the procedures whose long replies a client remembers.
 const maxHints = 256
 
-// xprtServer is a client's policy towards an xprt server. The XID names the slot, the credits are
+// towardXprtServer is a client's policy towards an xprt server. The XID names the slot, the credits are
 // fixed, and any malformed message ends the link.
-type xprtServer struct {
+type towardXprtServer struct {
 	ch      *ClientChannel
 	control control
 	slots   []slotNews
@@ -24,7 +24,7 @@ type slotNews struct {
 	held   bool         // until the next tick
 }
 
-func (p *xprtServer) receive(msg []byte) error {
+func (p *towardXprtServer) receive(msg []byte) error {
 	ch, h := p.ch, &p.ch.header
 	body, err := parseHeader(h, msg)
 	if err != nil {
@@ -53,13 +53,13 @@ func (p *xprtServer) receive(msg []byte) error {
 	return nil
 }
 
-func (p *xprtServer) heed(n codec.Notice) {
+func (p *towardXprtServer) heed(n codec.Notice) {
 	if n.Kind == codec.NoticeClosing {
 		p.ch.client.Caller.ServerClosingLocked()
 	}
 }
 
-func (p *xprtServer) notify(n codec.Notice) {
+func (p *towardXprtServer) notify(n codec.Notice) {
 	switch n.Kind {
 	case codec.NoticeBye:
 		p.ch.goodbye = max(p.ch.goodbye, goodbyeDue)
@@ -73,11 +73,13 @@ func (p *xprtServer) notify(n codec.Notice) {
 	}
 }
 
-func (p *xprtServer) due() bool { return p.control.due() }
+func (p *towardXprtServer) due() bool { return p.control.due() }
 
-func (p *xprtServer) add(batch *sendctx.Ring) { p.control.add(&p.ch.channel, batch, p.appendNotices) }
+func (p *towardXprtServer) add(batch *sendctx.Ring) {
+	p.control.add(&p.ch.channel, batch, p.appendNotices)
+}
 
-func (p *xprtServer) appendNotices(msg []byte) []byte {
+func (p *towardXprtServer) appendNotices(msg []byte) []byte {
 	if p.ch.goodbye == goodbyeDue {
 		p.ch.goodbye = goodbyeSent
 		p.ch.session.MarkFinished()
@@ -98,7 +100,7 @@ func (p *xprtServer) appendNotices(msg []byte) []byte {
 }
 
 // tick releases the replies that no later call has.
-func (p *xprtServer) tick(ping bool) {
+func (p *towardXprtServer) tick(ping bool) {
 	p.control.wanted = p.control.wanted || ping
 	for i := range p.slots {
 		if news := &p.slots[i]; news.held {
@@ -107,7 +109,7 @@ func (p *xprtServer) tick(ping bool) {
 	}
 }
 
-func (p *xprtServer) allowance(call *Call) (reply, header int) {
+func (p *towardXprtServer) allowance(call *Call) (reply, header int) {
 	if !call.Deadline.IsZero() {
 		header = codec.TimeoutSize
 	}
@@ -118,7 +120,7 @@ func (p *xprtServer) allowance(call *Call) (reply, header int) {
 	return reply, header
 }
 
-func (p *xprtServer) sending(call *Call) {
+func (p *towardXprtServer) sending(call *Call) {
 	p.slots[call.Slot] = slotNews{} // the call releases the slot's last reply
 	if !call.abandoned && !call.Deadline.IsZero() {
 		call.header.Timeout = uint64(max(1, time.Until(call.Deadline)))

@@ -138,8 +138,8 @@ func (c *Chunks) offer(ctx context.Context, call *Call, xid uint32, pl plan) err
 func (c *Chunks) gather(call *Call, xid uint32, pl plan) (err error) {
 	switch {
 	case pl.read == 0:
-	case !pl.long && call.DataIn != nil:
-		c.borrow(call.DataIn, call.Data, verbs.AccessRemoteRead)
+	case !pl.long && call.DataBuffer != nil:
+		c.borrow(call.DataBuffer, call.Data, verbs.AccessRemoteRead)
 	default:
 		buf, err := c.bounce(pl.read, verbs.AccessRemoteRead)
 		if err != nil {
@@ -153,9 +153,9 @@ func (c *Chunks) gather(call *Call, xid uint32, pl plan) (err error) {
 	}
 	switch {
 	case pl.into == 0:
-	case pl.into <= len(call.Into) && call.IntoIn != nil:
+	case pl.into <= len(call.Into) && call.IntoBuffer != nil:
 		c.into = call.Into[:pl.into]
-		c.borrow(call.IntoIn, c.into, verbs.AccessRemoteWrite)
+		c.borrow(call.IntoBuffer, c.into, verbs.AccessRemoteWrite)
 	default:
 		c.into, err = c.bounce(pl.into, verbs.AccessRemoteWrite)
 	}

@@ -64,10 +64,10 @@ type ServerChannel struct {
 	policy  serverPolicy
 	canRead bool // the client serves RDMA Reads
 
-	outbox    fifo.Queue[*Exchange]
-	owed      int // exchanges whose answer has not been posted
-	transfers transferWatch
-	armed     bool // as told to the link
+	outbox     fifo.Queue[*Exchange]
+	unanswered int // exchanges whose answer has not been posted
+	transfers  transferWatch
+	armed      bool // as told to the link
 }
 
 // AttachLocked opens a channel on l. mu guards service and traffic.
@@ -79,12 +79,12 @@ func (r *Responder) AttachLocked(
 		server:  r, service: service, canRead: peer.Params.InitiatorDepth > 0,
 	}
 	ch.sender = l.Sender(ch, mu)
-	r.floor.Measure(l)
 	if peer.Foreign {
-		ch.policy = &foreignClient{ch: ch, since: time.Now()}
+		r.floor.Measure(l) // only a foreign client's answer depends on it
+		ch.policy = &towardForeignClient{ch: ch, since: time.Now()}
 		l.RequestTick()
 	} else {
-		ch.policy = &xprtClient{ch: ch}
+		ch.policy = &towardXprtClient{ch: ch}
 	}
 	return ch
 }
@@ -101,7 +101,7 @@ func (ch *ServerChannel) Block(n int) (*region.Block, error) {
 // AnnounceClosingLocked tells the client that the server is closing. It reports whether the client
 // needs the link still: to say goodbye, or for an answer on its way.
 func (ch *ServerChannel) AnnounceClosingLocked() (inUse bool) {
-	inUse = ch.policy.announceClosing() || ch.owed > 0 || ch.transfers.running > 0
+	inUse = ch.policy.announceClosing() || ch.unanswered > 0 || ch.transfers.running > 0
 	ch.PumpLocked()
 	return inUse
 }
@@ -153,7 +153,7 @@ func (ch *ServerChannel) Due() bool {
 // Fill implements [link.Source].
 func (ch *ServerChannel) Fill(batch *sendctx.Ring) (added bool) {
 	ch.armed = ch.service.WaryLocked()
-	ch.link.Want(ch.armed)
+	ch.link.KeepArmed(ch.armed)
 	for ; batch.Room() > 0; added = true {
 		switch {
 		case ch.policy.due():
@@ -178,7 +178,7 @@ func (ch *ServerChannel) addLocked(batch *sendctx.Ring, x *Exchange) {
 	}
 	x.header.Credits = uint32(ch.backed)
 	ch.send(batch, append(putHeader(batch.Stage(0), &x.header), x.body...))
-	ch.owed--
+	ch.unanswered--
 	if x.Slot != noSlot {
 		ch.service.AnsweredLocked(x, x.header.Fault != codec.FaultRoom)
 	}

@@ -9,10 +9,10 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// foreignClient is a server's policy towards a client that is not xprt. Such a client has no message
+// towardForeignClient is a server's policy towards a client that is not xprt. Such a client has no message
 // for a keepalive, so it is probed with an RDMA Write of no bytes. That needs no key and no receive,
 // and the client's device acknowledges it unseen.
-type foreignClient struct {
+type towardForeignClient struct {
 	ch    *ServerChannel
 	probe probeState
 	since time.Time // when that state began, or the client was last heard from
@@ -28,16 +28,16 @@ const (
 	probePosted            // waits for its completion
 )
 
-func (p *foreignClient) receive(msg []byte) error {
+func (p *towardForeignClient) receive(msg []byte) error {
 	ch := p.ch
 	// A call that goes unanswered during a shutdown is resent to the next server.
 	if !codec.Answerable(msg) || ch.server.Closing.Load() {
 		return nil
 	}
-	ch.owed++
+	ch.unanswered++
 	// Linux gives the credit of an interrupted call to the next, so allow some excess.
-	if ch.owed > 2*ch.backed {
-		return ProtocolError("it has %d calls in flight on %d credits", ch.owed, ch.backed)
+	if ch.unanswered > 2*ch.backed {
+		return ProtocolError("it has %d calls in flight on %d credits", ch.unanswered, ch.backed)
 	}
 	x := newExchange()
 	body, err := parseHeader(&x.header, msg)
@@ -58,20 +58,20 @@ func (p *foreignClient) receive(msg []byte) error {
 }
 
 // fault has one code for them all, as the RFC does.
-func (*foreignClient) fault(x *Exchange, _ codec.Fault, _ []byte) {
+func (*towardForeignClient) fault(x *Exchange, _ codec.Fault, _ []byte) {
 	h := &x.header
 	h.Proc, h.Fault, h.Timeout, x.body = codec.ProcError, codec.FaultChunk, 0, nil
 }
 
 // resendsAfter is true of a shortage that may pass, since the client would take a fault as final.
-func (p *foreignClient) resendsAfter(shortage error) bool {
+func (p *towardForeignClient) resendsAfter(shortage error) bool {
 	return !p.ch.server.floor.RulesOut(shortage)
 }
 
-func (*foreignClient) announceClosing() bool { return false }
+func (*towardForeignClient) announceClosing() bool { return false }
 
 // tick probes a client that has been silent for KeepAlive, and drops one whose device does not answer.
-func (p *foreignClient) tick(bool) {
+func (p *towardForeignClient) tick(bool) {
 	ch, cfg, now := p.ch, p.ch.server.Links, time.Now()
 	if cfg.KeepAlive < 0 {
 		return
@@ -93,15 +93,15 @@ func (p *foreignClient) tick(bool) {
 	}
 }
 
-func (p *foreignClient) due() bool { return p.probe == probeDue }
+func (p *towardForeignClient) due() bool { return p.probe == probeDue }
 
-func (p *foreignClient) add(batch *sendctx.Ring) {
+func (p *towardForeignClient) add(batch *sendctx.Ring) {
 	p.probe = probePosted
 	batch.Add(verbs.SendWR{Op: verbs.OpWrite}, p)
 }
 
 // Completed implements [sendctx.Completer] for the probe. A failed one ends the link by itself.
-func (p *foreignClient) Completed(error) {
+func (p *towardForeignClient) Completed(error) {
 	p.ch.mu.Lock()
 	defer p.ch.mu.Unlock()
 	p.probe, p.since, p.late = probeIdle, time.Now(), false

@@ -5,14 +5,14 @@ import (
 	"github.com/goxprt/xprt/sendctx"
 )
 
-// xprtClient is a server's policy towards an xprt client. Any malformed message ends the link.
-type xprtClient struct {
+// towardXprtClient is a server's policy towards an xprt client. Any malformed message ends the link.
+type towardXprtClient struct {
 	ch      *ServerChannel
 	control control
 	told    bool // that the server is closing
 }
 
-func (p *xprtClient) receive(msg []byte) error {
+func (p *towardXprtClient) receive(msg []byte) error {
 	x := newExchange()
 	body, err := parseHeader(&x.header, msg)
 	switch proc := x.header.Proc; {
@@ -24,12 +24,12 @@ func (p *xprtClient) receive(msg []byte) error {
 	case proc == codec.ProcError || proc == codec.ProcOutcome:
 		return ProtocolError("a client sent an answer")
 	}
-	p.ch.owed++
+	p.ch.unanswered++
 	x.Cancelled = x.header.Proc == codec.ProcAbandon
 	return p.ch.service.SlotCallLocked(x, x.inline(body))
 }
 
-func (p *xprtClient) heed(n codec.Notice) {
+func (p *towardXprtClient) heed(n codec.Notice) {
 	if n.Kind == codec.NoticeBye {
 		p.ch.session.MarkFinished()
 	} else {
@@ -37,11 +37,13 @@ func (p *xprtClient) heed(n codec.Notice) {
 	}
 }
 
-func (p *xprtClient) due() bool { return p.control.due() }
+func (p *towardXprtClient) due() bool { return p.control.due() }
 
-func (p *xprtClient) add(batch *sendctx.Ring) { p.control.add(&p.ch.channel, batch, p.appendNotices) }
+func (p *towardXprtClient) add(batch *sendctx.Ring) {
+	p.control.add(&p.ch.channel, batch, p.appendNotices)
+}
 
-func (p *xprtClient) appendNotices(msg []byte) []byte {
+func (p *towardXprtClient) appendNotices(msg []byte) []byte {
 	if !p.ch.server.Closing.Load() {
 		return msg
 	}
@@ -49,16 +51,16 @@ func (p *xprtClient) appendNotices(msg []byte) []byte {
 	return codec.Notice{Kind: codec.NoticeClosing}.Append(msg)
 }
 
-func (p *xprtClient) tick(ping bool) { p.control.wanted = p.control.wanted || ping }
+func (p *towardXprtClient) tick(ping bool) { p.control.wanted = p.control.wanted || ping }
 
-func (*xprtClient) fault(x *Exchange, fault codec.Fault, text []byte) {
+func (*towardXprtClient) fault(x *Exchange, fault codec.Fault, text []byte) {
 	h := &x.header
 	h.Proc, h.Fault, h.Detail, x.body = codec.ProcOutcome, fault, [2]uint32{}, text
 }
 
-func (*xprtClient) resendsAfter(error) bool { return false }
+func (*towardXprtClient) resendsAfter(error) bool { return false }
 
-func (p *xprtClient) announceClosing() bool {
+func (p *towardXprtClient) announceClosing() bool {
 	p.control.wanted = p.control.wanted || !p.told
 	return true
 }

@@ -7,13 +7,15 @@ import (
 	"github.com/goxprt/xprt/internal/region"
 )
 
-var errExposed = errors.New("the device would not let go of the Buffer, so the server may still reach it; use another")
+// ErrBufferExposed means that the device failed to revoke the server's access to a [Buffer]. Calls
+// refuse that Buffer from then on.
+var ErrBufferExposed = errors.New("the device would not let go of the Buffer, so the server may still reach it; use another")
 
 // A Buffer is memory that a device can reach. Any part of it that is a [Call]'s Data or Into moves
 // without a copy. It is registered at its first use, as a whole, and works with any Client.
 type Buffer struct{ mem region.Buffer }
 
-// NewBuffer returns a Buffer of size zero bytes. It is outside the Go heap, so Close it.
+// NewBuffer returns a zeroed Buffer of the given size. It is outside the Go heap, so Close it.
 func NewBuffer(size int) (*Buffer, error) {
 	if size <= 0 {
 		return nil, fmt.Errorf("rpc: invalid size of buffer %d: use at least 1", size)

@@ -56,7 +56,7 @@ func (c *Client) Do(ctx context.Context, call *Call) error {
 	err := p.init(ctx, call, c.cfg)
 	switch {
 	case err != nil:
-	case region.AnyBuffer():
+	case region.AnyBuffer(): // else none is open in the process, which spares four look-ups
 		err = c.doOnBuffers(ctx, p, call)
 	default:
 		err = c.calls.do(ctx, p, call)
@@ -74,12 +74,12 @@ func (c *Client) Do(ctx context.Context, call *Call) error {
 func (c *Client) doOnBuffers(ctx context.Context, p *pending, call *Call) (err error) {
 	args, results := region.UseBuffer(call.Args), region.UseBuffer(call.Results[:cap(call.Results)])
 	data, into := region.UseBuffer(call.Data), region.UseBuffer(call.Into)
-	p.DataIn, p.IntoIn = data, into
+	p.DataBuffer, p.IntoBuffer = data, into
 	if !data.Stuck() && !into.Stuck() {
 		err = c.calls.do(ctx, p, call)
 	}
 	if data.Stuck() || into.Stuck() {
-		err = errors.Join(errExposed, err)
+		err = errors.Join(ErrBufferExposed, err)
 	}
 	args.Done()
 	results.Done()

@@ -316,7 +316,7 @@ func TestBufferThatCannotBeFencedIsRefused(t *testing.T) {
 	call := Call{Proc: procFill, Args: words(9000), Into: b.Bytes()}
 	require.NoError(t, c.Do(r.ctx(), &call))
 	b.mem.Quarantine()
-	require.ErrorIs(t, c.Do(r.ctx(), &call), errExposed)
+	require.ErrorIs(t, c.Do(r.ctx(), &call), ErrBufferExposed)
 	require.EqualValues(t, 1, c.Stats().Calls)
 	b.mem.Pardon()
 	require.NoError(t, b.Close())

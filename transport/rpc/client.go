@@ -130,7 +130,7 @@ func (c *Client) Close() error {
 	c.cancel()
 	s, wire := d.session, d.wire
 	saysGoodbye := wire != nil && !d.foreign
-	d.unlock()
+	d.pumpAndUnlock()
 
 	done := make(chan struct{})
 	go func() {
@@ -144,7 +144,7 @@ func (c *Client) Close() error {
 		}
 	}
 	if saysGoodbye { // the answer to the goodbye ends the session
-		wire.Link().Await(wait)
+		wire.Link().WhileArmed(wait)
 	}
 	if s != nil {
 		s.End(nil)

@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"math/rand/v2"
 	"sync"
 	"time"
 
@@ -50,15 +51,17 @@ type callSlot struct {
 
 func (d *dispatcher) init(cfg *settings, needServer func()) {
 	d.cfg, d.needServer, d.maxPayload = cfg, needServer, cfg.MaxPayload
-	d.requester = rpcrdma.Requester{Mu: &d.mu, Caller: d, MaxPayload: cfg.MaxPayload, ResendTimeout: cfg.ResendTimeout}
+	d.requester = rpcrdma.Requester{
+		Mu: &d.mu, Caller: d, MaxPayload: cfg.MaxPayload, ResendTimeout: cfg.ResendTimeout, LastXID: rand.Uint32(),
+	}
 	d.poison.retry = func() {
 		d.mu.Lock()
-		d.unlock()
+		d.pumpAndUnlock()
 	}
 }
 
-// unlock is how a caller lets go of mu: others may have left their calls for it to post.
-func (d *dispatcher) unlock() {
+// pumpAndUnlock is how a caller lets go of mu: others may have left their calls for it to post.
+func (d *dispatcher) pumpAndUnlock() {
 	d.pumpLocked()
 	d.mu.Unlock()
 }

@@ -30,9 +30,9 @@ func (d *dispatcher) do(ctx context.Context, p *pending, call *Call) error {
 		}
 		answered, final := p.state == stateAnswered, false
 		p.state = stateHeld
-		d.unlock()
+		d.pumpAndUnlock()
 
-		chunks.Fence(ctx)
+		chunks.Revoke(ctx)
 		if answered {
 			final, err = p.collect(chunks, call, d.cfg.MaxPayload)
 		}
@@ -114,7 +114,7 @@ func (d *dispatcher) waitLocked(p *pending, cancel <-chan struct{}) {
 	crowd := d.woken > 0
 	d.mu.Unlock()
 	if crowd { // spinning would keep the others from their processor
-		l.Await(func() { p.signal.Wait(nil, cancel) })
+		l.WhileArmed(func() { p.signal.Wait(nil, cancel) })
 	} else {
 		p.signal.Wait(l, cancel)
 	}
@@ -137,12 +137,12 @@ func (d *dispatcher) giveUp(ctx context.Context, p *pending, chunks *rpcrdma.Chu
 		}
 	}
 	inUse := chunks != nil && p.state == stateSent
-	d.unlock()
+	d.pumpAndUnlock()
 	if inUse {
-		chunks.Withdraw(ctx)
+		chunks.RevokeUnanswered(ctx)
 		go d.freeWhenAnswered(p, chunks)
 	} else {
-		chunks.Fence(ctx)
+		chunks.Revoke(ctx)
 		chunks.Free()
 	}
 	return cause
@@ -153,6 +153,6 @@ func (d *dispatcher) freeWhenAnswered(p *pending, chunks *rpcrdma.Chunks) {
 	for p.state == stateSent {
 		d.waitLocked(p, nil)
 	}
-	d.unlock()
+	d.pumpAndUnlock()
 	chunks.Free()
 }

@@ -6,7 +6,8 @@ import "time"
 var origin = time.Now()
 
 // A stopwatch times handlers. Of those that run back to back, one's end is the next one's start,
-// which halves the readings of the clock.
+// which halves the readings of the clock. The work between two counts for the second: at worst that
+// keeps the CQ armed for a while.
 type stopwatch struct{ mark time.Duration } // 0 while it is stopped
 
 func (s *stopwatch) start() {

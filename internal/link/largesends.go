@@ -8,20 +8,20 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// bulkLot is how many bulk send buffers are registered at a time: enough for one link at full speed.
-const bulkLot = 16
+// largeSendLot is how many large send buffers are registered at a time: enough for one link at full speed.
+const largeSendLot = 16
 
-// bulkLots returns the most lots that a domain registers.
-func bulkLots(lean bool) int {
+// largeSendLots returns the most lots that a domain registers.
+func largeSendLots(lean bool) int {
 	if lean {
 		return 2
 	}
 	return 64
 }
 
-// bulkStock sizes a domain's bulk send buffers: one lot from the first link on, and more while
+// largeSendStock sizes a domain's large send buffers: one lot from the first link on, and more while
 // links go without. A link that gets none still moves, through its small buffers.
-type bulkStock struct {
+type largeSendStock struct {
 	dom     *Domain
 	buffers *sendctx.Buffers // nil if the protocol uses none
 	slabs   []*mem.Slab      // guarded by dom.alloc
@@ -30,10 +30,10 @@ type bulkStock struct {
 	grown   bool // since the last trim; guarded by dom.alloc
 }
 
-func (b *bulkStock) init(d *Domain) {
+func (b *largeSendStock) init(d *Domain) {
 	b.dom = d
-	if d.shape.BulkSize > 0 {
-		b.buffers = sendctx.NewBuffers(d.shape.BulkSize, func() {
+	if d.shape.LargeSendSize > 0 {
+		b.buffers = sendctx.NewBuffers(d.shape.LargeSendSize, func() {
 			if !b.starved.Swap(true) {
 				d.nudge()
 			}
@@ -42,7 +42,7 @@ func (b *bulkStock) init(d *Domain) {
 }
 
 // prime runs under dom.alloc.
-func (b *bulkStock) prime() error {
+func (b *largeSendStock) prime() error {
 	if b.buffers == nil || len(b.slabs) > 0 {
 		return nil
 	}
@@ -55,8 +55,8 @@ func (b *bulkStock) prime() error {
 }
 
 // grow registers a lot, with extra bytes behind it.
-func (b *bulkStock) grow(extra int) error {
-	size := bulkLot * b.dom.shape.BulkSize
+func (b *largeSendStock) grow(extra int) error {
+	size := largeSendLot * b.dom.shape.LargeSendSize
 	slab, err := b.dom.New(size+extra, 0)
 	if err != nil {
 		return err
@@ -68,19 +68,19 @@ func (b *bulkStock) grow(extra int) error {
 
 // relieve adds a lot if a link went without. If it cannot, starved stays set until the next trim,
 // so that links do not keep asking.
-func (b *bulkStock) relieve() {
+func (b *largeSendStock) relieve() {
 	if !b.starved.Load() || !b.dom.alloc.TryLock() {
 		return
 	}
 	defer b.dom.alloc.Unlock()
 	b.grown = true
-	if len(b.slabs) < bulkLots(b.dom.lean) && b.grow(0) == nil {
+	if len(b.slabs) < largeSendLots(b.dom.lean) && b.grow(0) == nil {
 		b.starved.Store(false)
 	}
 }
 
 // trim frees the idle lots beyond the first, once a second has passed without a shortage.
-func (b *bulkStock) trim() {
+func (b *largeSendStock) trim() {
 	if !b.dom.alloc.TryLock() {
 		return
 	}
