@@ -22,7 +22,8 @@ import (
 //
 //   - a post after a sentinel on the same queue;
 //   - a buffer that is posted again, overlapped, changed or deregistered while the device owns it
-//     (RDMA Writes may share their source), or that no open region covers;
+//     (RDMA Writes may share their source, and Sends one of read-only zeros), or that no open region
+//     covers;
 //   - a completion that is out of order or of nothing posted (with NoLateFlush, one Read of a queue
 //     pair may be flushed twice);
 //   - closing a working queue pair that has work requests outstanding;

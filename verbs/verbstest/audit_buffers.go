@@ -55,6 +55,15 @@ func (s span) String() string {
 	return fmt.Sprintf("%s %#x", [...]string{"request", "receive", "Send", "Write", "Read"}[s.use], s.id)
 }
 
+// mayShare reports whether s, whose memory is buf, may overlap o. Sends that overlap are as a rule a
+// buffer that was reused too soon, but not those of a constant: zeros that no device may write.
+func (s span) mayShare(o span, buf []byte) bool {
+	if s.use == useSend && o.use == useSend {
+		return s.mr.access == 0 && !slices.ContainsFunc(buf, func(b byte) bool { return b != 0 })
+	}
+	return s.use == useWrite && o.use == useWrite
+}
+
 // spans lists the owned buffers that touch each chunk of the address space, so that a lookup
 // costs the same however many connections there are.
 type spans map[uintptr][]span
@@ -131,7 +140,7 @@ func (a *Auditor) lendLocked(pd *auditPD, s span, buf []byte, lkey uint32) reque
 		a.violateLocked("the buffer of %v is not in an open region with key %#x", s, lkey)
 		return request{span: span{id: s.id}}
 	}
-	if o, ok := a.ownerLocked(s.extent, func(o span) bool { return s.use != useWrite || o.use != useWrite }); ok {
+	if o, ok := a.ownerLocked(s.extent, func(o span) bool { return !s.mayShare(o, buf) }); ok {
 		a.violateLocked("%v was posted while the device owns its buffer for %v", s, o)
 	}
 	a.owned.add(s)

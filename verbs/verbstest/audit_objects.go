@@ -120,7 +120,7 @@ func (pd *auditPD) Register(buf []byte, access verbs.Access) (verbs.MR, error) {
 	if err != nil {
 		return nil, err
 	}
-	mr := &auditMR{MR: inner, pd: pd, extent: extentOf(buf), lkey: inner.LKey()}
+	mr := &auditMR{MR: inner, pd: pd, extent: extentOf(buf), lkey: inner.LKey(), access: access}
 	pd.a.adopt(&mr.object, "MR", Counts{MRs: 1, Bytes: int64(len(buf))}, &pd.object)
 	pd.a.mu.Lock()
 	defer pd.a.mu.Unlock()
@@ -173,6 +173,7 @@ type auditMR struct {
 	pd     *auditPD
 	extent extent
 	lkey   uint32
+	access verbs.Access
 	gone   bool // the memory may be unmapped; guarded by a.mu
 }
 

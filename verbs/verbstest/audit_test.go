@@ -59,6 +59,7 @@ func TestAuditCatches(t *testing.T) {
 		}},
 		{"receive twice", owned, func(_ *rig, c, _ *end) { c.postRecv(c.recvWR(0), withID(c.recvWR(0), 1)) }},
 		{"send twice", owned, func(_ *rig, c, _ *end) { c.post(c.sendWR(0), c.sendWR(0)) }},
+		{"send of read-only data twice", owned, func(r *rig, c, _ *end) { c.sendTwice(r, []byte("data")) }},
 		{"one byte of overlap, across chunks", owned, func(_ *rig, c, _ *end) {
 			all := c.slab.Bytes()
 			c.postRecv(verbs.RecvWR{ID: recvBit, Buf: all[:200_000], LKey: c.slab.LKey()})
@@ -217,6 +218,14 @@ func TestAuditedFailsItsTest(t *testing.T) {
 	require.Contains(t, rec.log, "and 3 more violations")
 }
 
+// sendTwice posts two Sends of data, from a region that no device may write.
+func (e *end) sendTwice(r *rig, data []byte) {
+	mr, err := e.pd.Register(data, 0)
+	r.must(err, "register")
+	r.own(rankWindow, mr)
+	e.post(verbs.SendWR{ID: 0, Buf: data, LKey: mr.LKey()}, verbs.SendWR{ID: 1, Buf: data, LKey: mr.LKey()})
+}
+
 func TestAuditAllows(t *testing.T) {
 	run := func(name string, p soft.Personality, do func(r *rig, a *Auditor)) {
 		t.Run(name, func(t *testing.T) {
@@ -262,6 +271,11 @@ func TestAuditAllows(t *testing.T) {
 			require.Error(r, err)
 		}
 		require.Zero(r, a.Stats().Posted)
+	})
+	run("Sends of the same read-only zeros", soft.Personality{}, func(r *rig, _ *Auditor) {
+		c, s := r.pair(shape{}, shape{})
+		s.postRecv(s.recvWR(0), s.recvWR(1))
+		c.sendTwice(r, make([]byte, 8))
 	})
 	run("Writes from one source", soft.Personality{}, func(r *rig, _ *Auditor) {
 		c, s := r.pair(shape{}, shape{})

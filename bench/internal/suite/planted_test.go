@@ -87,11 +87,12 @@ func TestStormCatchesPlantedFlaws(t *testing.T) {
 }
 
 func TestSoakCatchesPlantedFlaws(t *testing.T) {
+	probe := func(msg []byte) bool { return !slices.ContainsFunc(msg, func(b byte) bool { return b != 0 }) }
 	for want, plant := range map[string]func(*verbstest.Faults){
 		"lost, repeated or corrupted": func(f *verbstest.Faults) {
 			f.SetHook(func(call verbstest.Call) error {
 				for _, wr := range call.Sends {
-					if len(wr.Buf) > 1000 {
+					if len(wr.Buf) > 1000 && !probe(wr.Buf) {
 						wr.Buf[999]++
 					}
 				}
@@ -100,7 +101,8 @@ func TestSoakCatchesPlantedFlaws(t *testing.T) {
 		},
 		"hang": func(f *verbstest.Faults) {
 			f.SetHook(func(call verbstest.Call) error {
-				if slices.ContainsFunc(call.Sends, func(wr verbs.SendWR) bool { return len(wr.Buf) > 1000 }) {
+				// Probes pass, or the Conn would end with an error rather than hang.
+				if slices.ContainsFunc(call.Sends, func(wr verbs.SendWR) bool { return len(wr.Buf) > 1000 && !probe(wr.Buf) }) {
 					return verbstest.ErrInjected
 				}
 				return nil
