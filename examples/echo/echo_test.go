@@ -96,7 +96,9 @@ func eachProvider(t *testing.T, test func(t *testing.T, provider, addr string)) 
 
 func TestDemo(t *testing.T) {
 	provider := `tcp \(.+\)|rdma`
-	if os.Getenv("XPRT_TEST_RDMA") != "" {
+	if os.Getenv("XPRT_TEST_DRIVER") == "siw" { // the demo's address is plain
+		provider = `tcp \(.+iWARP.+\)`
+	} else if os.Getenv("XPRT_TEST_RDMA") != "" {
 		provider = "rdma"
 	}
 	demo := echo(t)

@@ -44,6 +44,9 @@ func (e *endpoint) Connect(ctx context.Context, p verbs.ConnParams) (verbs.ConnP
 		case C.RDMA_CM_EVENT_ESTABLISHED: // iWARP, whose driver has moved the QP itself
 		default:
 			err = connectError(ev)
+			if e.dev.iwarp && errors.Is(err, syscall.ECONNRESET) {
+				err = fmt.Errorf("%w; if the port is served on TCP, iWARP needs an rdma:// listener on another", err)
+			}
 		}
 	case <-e.dev.gone:
 		err = e.dev.goneErr

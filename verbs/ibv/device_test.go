@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"os"
 	"runtime"
+	"slices"
 	"sync"
 	"testing"
 
@@ -86,22 +87,31 @@ func TestOneCgoCallForABatch(t *testing.T) {
 		recvs[i] = verbs.RecvWR{Buf: server.mr.Bytes(), LKey: server.mr.LKey()}
 	}
 	sends[batch-1].Flags = verbs.SendSignaled
-	once := func(what string, f func() (int, error)) {
+	// The count is the whole process's. The readers of events add to it now and then, as just after a
+	// connect, and nothing takes from it. So the least of several batches is the batch's own.
+	counts := make(map[string][]int64)
+	count := func(what string, f func() (int, error)) {
 		before := runtime.NumCgoCall()
 		n, err := f()
-		require.EqualValues(t, 1, runtime.NumCgoCall()-before, what)
+		counts[what] = append(counts[what], runtime.NumCgoCall()-before)
 		require.NoError(t, err, what)
 		require.Equal(t, batch, n, what)
 	}
-	once("PostRecv", func() (int, error) { return server.qp.PostRecv(recvs) })
-	once("PostSend", func() (int, error) { return client.qp.PostSend(sends) })
-	client.next(t)
-	// A Send may be acknowledged before its receive completes, but not before the one ahead does.
-	_, err := server.qp.PostRecv(recvs[:1])
-	require.NoError(t, err)
-	client.post(t, sends[batch-1])
-	client.next(t)
-	once("Poll", func() (int, error) { return server.cq.Poll(wcs[:batch]) })
+	for range 5 {
+		count("PostRecv", func() (int, error) { return server.qp.PostRecv(recvs) })
+		count("PostSend", func() (int, error) { return client.qp.PostSend(sends) })
+		client.next(t)
+		// A Send may be acknowledged before its receive completes, but not before the one ahead does.
+		_, err := server.qp.PostRecv(recvs[:1])
+		require.NoError(t, err)
+		client.post(t, sends[batch-1])
+		client.next(t)
+		count("Poll", func() (int, error) { return server.cq.Poll(wcs[:batch]) })
+		server.next(t)
+	}
+	for what, calls := range counts {
+		require.EqualValues(t, 1, slices.Min(calls), what)
+	}
 }
 
 func TestLongBatchAndInvalidRequests(t *testing.T) {
