@@ -5,6 +5,7 @@
 
 #include <dlfcn.h>
 #include <errno.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -188,5 +189,18 @@ int xprt_free_window(struct ibv_context *context, struct ibv_mw *mw)
 int xprt_offer(struct rdma_cm_id *id, int accept, struct rdma_conn_param param, const uint8_t *data)
 {
 	param.private_data = data;
-	return accept ? x_rdma_accept(id, &param) : x_rdma_connect(id, &param);
+	if (accept)
+		return x_rdma_accept(id, &param);
+
+	// siw makes its TCP connection within the call, and drops it for a signal, such as Go's own for
+	// preemption. The restarted call then fails, and a siw listener that had not yet accepted the
+	// connection stops listening.
+	sigset_t all, before;
+	sigfillset(&all);
+	pthread_sigmask(SIG_BLOCK, &all, &before);
+	int result = x_rdma_connect(id, &param);
+	int cause = errno;
+	pthread_sigmask(SIG_SETMASK, &before, NULL);
+	errno = cause;
+	return result;
 }
