@@ -26,7 +26,7 @@ var buffers struct {
 	any  atomic.Bool
 }
 
-// Open gives a zero Buffer size zero bytes.
+// Open maps size bytes, all zero, for a Buffer that is not yet open.
 func (b *Buffer) Open(size int) error {
 	buf, err := mem.Map(size)
 	if err != nil {

@@ -15,7 +15,7 @@ import (
 // memory has the locks of all blocks, registrations and arenas. They are one family because they compete
 // for one budget, and because a block outlives domains.
 var memory struct {
-	// slow comes first. It serialises the registering and deregistering of registrations, and unmapping,
+	// slow comes first. It serialises registering, deregistering and unmapping,
 	// so handlers never take it.
 	slow sync.Mutex
 

@@ -210,7 +210,7 @@ func (s *Session) setTimerLocked(a action) {
 	s.stopTimerLocked(a.timer)
 	after := a.after
 	if a.timer == timerPause {
-		after = jitter(after)
+		after = Jitter(after)
 	}
 	id := a.attempt
 	s.timers[a.timer] = time.AfterFunc(after, func() { s.step(event{kind: evTimer, attempt: id}) })
@@ -223,5 +223,5 @@ func (s *Session) stopTimerLocked(kind timerKind) {
 	}
 }
 
-// jitter keeps the dialers of one outage from coming back in step.
-func jitter(d time.Duration) time.Duration { return d/2 + rand.N(d/2) }
+// Jitter picks a pause from the upper half of d. It keeps the dialers of one outage from coming back in step.
+func Jitter(d time.Duration) time.Duration { return d/2 + rand.N(d/2) }

@@ -34,7 +34,7 @@ func TestDefaults(t *testing.T) {
 func TestBackoffIsJitteredAndBounded(t *testing.T) {
 	distinct := make(map[time.Duration]bool)
 	for failures := 1; failures < 200; failures++ {
-		most, got := min(minBackoff<<min(failures-1, 20), maxBackoff), jitter(backoff(failures))
+		most, got := min(minBackoff<<min(failures-1, 20), maxBackoff), Jitter(backoff(failures))
 		assert.GreaterOrEqual(t, got, most/2)
 		assert.LessOrEqual(t, got, most)
 		distinct[got] = true

@@ -31,7 +31,7 @@ type plan struct {
 }
 
 // PrepareLocked readies a call for one sending on this channel. If that takes chunks, it releases
-// the lock while it opens them, and the caller must fence and free them whatever else it returns.
+// the lock while it opens them, and the caller must revoke and free them whatever else it returns.
 // With neither ready nor an error, ctx or the link has ended.
 func (ch *ClientChannel) PrepareLocked(ctx context.Context, call *Call) (chunks *Chunks, ready bool, err error) {
 	call.header.Reset()

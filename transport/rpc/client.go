@@ -3,7 +3,6 @@ package rpc
 import (
 	"context"
 	"fmt"
-	"math/rand/v2"
 	"net"
 	"sync"
 	"time"
@@ -100,7 +99,7 @@ func (c *Client) redial() {
 			return
 		}
 		select {
-		case <-time.After(pause/2 + rand.N(pause/2)):
+		case <-time.After(resume.Jitter(pause)):
 		case <-c.ctx.Done():
 		}
 	}
