@@ -233,18 +233,23 @@ func (srv *Server) Close() error {
 	srv.cancel()
 	srv.busy.Wait()
 
+	// Sessions go first. A commit that is being confirmed holds its session's lock, and its dialer
+	// already counts on the link, which is no handshake any more once that lock is free.
 	srv.mu.Lock()
-	var links []*link.Link
-	for h := range srv.handshakes {
-		h.candidate.link.Fail(net.ErrClosed)
-		links = append(links, h.candidate.link)
-	}
 	sessions := slices.Collect(maps.Values(srv.sessions))
 	srv.remembered = tombstones{}
 	srv.mu.Unlock()
 	for _, s := range sessions {
 		s.step(event{kind: evListenerClosed})
 	}
+
+	srv.mu.Lock()
+	var links []*link.Link
+	for h := range srv.handshakes {
+		h.candidate.link.Fail(net.ErrClosed)
+		links = append(links, h.candidate.link)
+	}
+	srv.mu.Unlock()
 	wait, cancel := context.WithTimeout(context.Background(), time.Second)
 	defer cancel()
 	for _, l := range links {
