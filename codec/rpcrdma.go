@@ -102,6 +102,13 @@ func (h *RDMAHeader) Size() int {
 
 // Append appends the encoded header to b.
 func (h *RDMAHeader) Append(b []byte) []byte {
+	if h.Proc == ProcMsg && h.Timeout == 0 && len(h.Reads) == 0 && len(h.Writes) == 0 && !h.HasReply { // most messages
+		var plain [RDMAHeaderSize]byte
+		be.PutUint32(plain[:], h.XID)
+		be.PutUint32(plain[4:], h.Version)
+		be.PutUint32(plain[8:], h.Credits)
+		return append(b, plain[:]...)
+	}
 	b = appendWords(b, h.XID, h.Version, h.Credits)
 	if h.Timeout != 0 {
 		b = be.AppendUint64(appendWords(b, uint32(procTimed)), h.Timeout)
@@ -151,6 +158,11 @@ func (c Chunk) append(b []byte) []byte {
 // set, unless msg is too short for that: then Answerable is false.
 func (h *RDMAHeader) Parse(msg []byte) (body []byte, err error) {
 	h.Reset()
+	// Most messages are an RDMA_MSG without chunks, whose header ends in four words of zeros.
+	if len(msg) >= RDMAHeaderSize && be.Uint32(msg[4:]) == RDMAVersion && be.Uint64(msg[12:])|be.Uint64(msg[20:]) == 0 {
+		h.XID, h.Version, h.Credits = be.Uint32(msg), RDMAVersion, be.Uint32(msg[8:])
+		return msg[RDMAHeaderSize:], nil
+	}
 	r := xdrReader{b: msg}
 	h.XID, h.Version, h.Credits, h.Proc = r.word(), r.word(), r.word(), RDMAProc(r.word())
 	// An error repeats the version of the message that it answers.

@@ -39,8 +39,8 @@ var woken atomic.Int32
 
 var started = time.Now()
 
-// now reads the monotonic clock alone, at half the cost of time.Now.
-func now() time.Duration { return time.Since(started) }
+// Now reads the monotonic clock alone, at half the cost of time.Now.
+func Now() time.Duration { return time.Since(started) }
 
 // pollOnce polls once, unless someone else is seeing to the CQ, and reports whether s is set. s may
 // be nil. The caller must then call leave or addWaiter.
@@ -97,7 +97,7 @@ func (p *poller) spinBriefly(s *Signal) (paid, crowded bool) {
 			return set, false
 		}
 		yieldCore()
-		if now()-end > crowdedLap {
+		if Now()-end > crowdedLap {
 			return false, true
 		}
 	}
@@ -105,7 +105,7 @@ func (p *poller) spinBriefly(s *Signal) (paid, crowded bool) {
 }
 
 func (p *poller) spinBusily(s *Signal) {
-	began := now()
+	began := Now()
 	for yielded := began; ; {
 		end, set := p.lap(s)
 		if set || end-began > busySpin {
@@ -129,7 +129,7 @@ func (p *poller) lap(s *Signal) (end time.Duration, set bool) {
 		if s.isSet() {
 			return 0, true
 		}
-		end = now()
+		end = Now()
 		if began == 0 {
 			began = end
 		} else if end-began >= lapTime {

@@ -19,8 +19,10 @@ var (
 	ErrRefused = errors.New("the listener refused the connection")
 )
 
+// ErrDropped is the cause of a link's end after [Session.Reconnect].
+var ErrDropped = errors.New("the link was dropped on request")
+
 var (
-	errDropped        = errors.New("the link was dropped on request")
 	errDisplaced      = errors.New("another link took over")
 	errOver           = errors.New("the connection has ended")
 	errFinished       = errors.New("the listener has finished with the connection")

@@ -93,7 +93,7 @@ func (m *machine) onRequest() {
 	case evReconnect:
 		// The link stays active until it is reported down, so that the next finds its buffers free.
 		if l := m.active(); l != nil {
-			m.do(action{kind: doDrop, attempt: l.id, err: errDropped})
+			m.do(action{kind: doDrop, attempt: l.id, err: ErrDropped})
 		}
 	case evEnd:
 		m.end(m.event.err)

@@ -341,7 +341,7 @@ func (m *machine) redial(lost *linkRecord) {
 
 // judge learns from the failure of the active link.
 func (d *dialing) judge(l *linkRecord, failed event) {
-	requested := errors.Is(failed.err, errDropped)
+	requested := errors.Is(failed.err, ErrDropped)
 	sent := failed.activity&link.Sent != 0
 	delivered := failed.activity&link.Delivered != 0
 	moved := delivered || failed.activity&link.Advanced != 0

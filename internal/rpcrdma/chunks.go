@@ -150,9 +150,6 @@ func (c *Chunks) RevokeUnanswered(ctx context.Context) {
 		return
 	}
 	if !c.arena.HasWindows() {
-		c.ch.mu.Lock()
-		c.ch.dropped = true
-		c.ch.mu.Unlock()
 		c.dropLink()
 	}
 	c.Revoke(ctx)

@@ -1,6 +1,7 @@
 package rpcrdma
 
 import (
+	"errors"
 	"sync"
 	"time"
 
@@ -69,7 +70,6 @@ type ClientChannel struct {
 	windows  fifo.Queue[windowRequest]
 	header   codec.RDMAHeader // of the message being received
 	goodbye  goodbyeState
-	dropped  bool // by this side, so no call is to blame
 }
 
 type goodbyeState uint8
@@ -152,7 +152,8 @@ func (ch *ClientChannel) Close() {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
 	ch.state = closed
-	ch.client.Caller.DetachedLocked(ch.dropped)
+	cause := ch.link.Err()
+	ch.client.Caller.DetachedLocked(errors.Is(cause, resume.ErrDropped) || errors.Is(cause, errUnanswered) || errors.Is(cause, errFence))
 	if ch.goodbye >= goodbyeSent {
 		go ch.session.End(nil) // the caller holds the session's lock
 	}
@@ -209,7 +210,7 @@ func (ch *ClientChannel) addCallLocked(batch *sendctx.Ring, call *Call) {
 	for _, s := range h.Reads {
 		ch.traffic.Sent += uint64(s.Length)
 	}
-	msg := putHeader(batch.Stage(0), h)
+	msg := h.Append(batch.Stage(0)[:0])
 	if h.Proc == codec.ProcMsg {
 		msg = call.appendMessage(msg, call.XID, len(h.Reads) == 0)
 	}

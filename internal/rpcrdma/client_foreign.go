@@ -23,7 +23,7 @@ type towardForeignServer struct {
 
 func (p *towardForeignServer) receive(msg []byte) error {
 	h := &p.ch.header
-	body, err := parseHeader(h, msg)
+	body, err := h.Parse(msg)
 	backchannel := h.Proc == codec.ProcMsg && codec.IsCall(body)
 	if err == nil && !h.Extended() && h.Fault <= codec.FaultChunk && !backchannel {
 		p.takeReply(h, body)
@@ -75,7 +75,6 @@ func (p *towardForeignServer) tick(bool) {
 	switch {
 	case oldest.IsZero() || ch.client.ResendTimeout < 0:
 	case time.Since(oldest) >= ch.client.ResendTimeout:
-		ch.dropped = true
 		ch.link.Fail(errUnanswered)
 	default:
 		ch.link.RequestTick()

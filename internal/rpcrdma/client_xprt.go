@@ -26,7 +26,7 @@ type slotNews struct {
 
 func (p *towardXprtServer) receive(msg []byte) error {
 	ch, h := p.ch, &p.ch.header
-	body, err := parseHeader(h, msg)
+	body, err := h.Parse(msg)
 	if err != nil {
 		return err
 	}

@@ -177,7 +177,7 @@ func (ch *ServerChannel) addLocked(batch *sendctx.Ring, x *Exchange) {
 		return
 	}
 	x.header.Credits = uint32(ch.backed)
-	ch.send(batch, append(putHeader(batch.Stage(0), &x.header), x.body...))
+	ch.send(batch, append(x.header.Append(batch.Stage(0)[:0]), x.body...))
 	ch.unanswered--
 	if x.Slot != noSlot {
 		ch.service.AnsweredLocked(x, x.header.Fault != codec.FaultRoom)

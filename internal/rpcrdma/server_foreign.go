@@ -40,7 +40,7 @@ func (p *towardForeignClient) receive(msg []byte) error {
 		return ProtocolError("it has %d calls in flight on %d credits", ch.unanswered, ch.backed)
 	}
 	x := newExchange()
-	body, err := parseHeader(&x.header, msg)
+	body, err := x.header.Parse(msg)
 	switch h := &x.header; {
 	case h.Version != codec.RDMAVersion:
 		*h = codec.RDMAHeader{

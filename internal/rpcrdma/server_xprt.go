@@ -14,7 +14,7 @@ type towardXprtClient struct {
 
 func (p *towardXprtClient) receive(msg []byte) error {
 	x := newExchange()
-	body, err := parseHeader(&x.header, msg)
+	body, err := x.header.Parse(msg)
 	switch proc := x.header.Proc; {
 	case err != nil:
 		return err

@@ -22,9 +22,6 @@ type replyCache struct {
 	tables    sync.Map   // a set of *slotTable
 }
 
-func (c *replyCache) join(t *slotTable)  { c.tables.Store(t, nil) }
-func (c *replyCache) leave(t *slotTable) { c.tables.Delete(t) }
-
 func (c *replyCache) take(n int64) bool {
 	for {
 		used := c.used.Load()

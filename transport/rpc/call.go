@@ -47,7 +47,7 @@ func (c *Client) Call(ctx context.Context, proc Proc, args []byte) ([]byte, erro
 
 // Do makes a call and waits for its reply, through link failures too. Any number of goroutines may
 // call it at once. When it returns, for whatever reason, neither the client nor the server can
-// touch the call's memory any more, unless its error says that the device failed to revoke a Buffer.
+// touch the call's memory any more, unless its error matches [ErrBufferExposed].
 //
 // When ctx ends, Do returns an error that matches ctx.Err(), and the call may or may not have run.
 // An xprt server passes the deadline and the cancellation on to the handler.

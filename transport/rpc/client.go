@@ -59,7 +59,7 @@ func (c *Client) dial(ctx context.Context) error {
 	err := resume.Dial(ctx, c.addr, c.cfg.links, c.cfg.service, func(s *resume.Session) resume.Protocol {
 		c.calls.mu.Lock()
 		defer c.calls.mu.Unlock()
-		c.history.add(s)
+		c.history.live = append(c.history.live, s)
 		c.tasks.Go(func() {
 			<-s.Done()
 			stats := s.Stats()
@@ -109,7 +109,6 @@ func (c *Client) redial() {
 func (c *Client) Reconnect() {
 	c.calls.mu.Lock()
 	s := c.calls.session
-	c.calls.dropped = true
 	c.calls.mu.Unlock()
 	if s != nil {
 		s.Reconnect()

@@ -36,10 +36,9 @@ type dispatcher struct {
 	free       []*callSlot // a stack, so that the next call releases the latest reply
 
 	// These start anew with each link.
-	wire    clientWire // nil between links
-	ready   fifo.Queue[*pending]
-	poison  poisonDetector
-	dropped bool // by Reconnect, so no call is to blame
+	wire   clientWire // nil between links
+	ready  fifo.Queue[*pending]
+	poison poisonDetector
 }
 
 // A callSlot is the right to have one call unanswered.

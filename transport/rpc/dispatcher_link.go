@@ -99,7 +99,7 @@ func (d *dispatcher) endSessionLocked(cause error) {
 }
 
 func (d *dispatcher) attachLocked(wire clientWire) {
-	d.wire, d.dropped = wire, false
+	d.wire = wire
 	d.poison.calm = time.Now()
 	for _, s := range d.slots {
 		if s.xid != codec.SlotXID(s.index) { // its release may have gone down with the last link
@@ -117,13 +117,12 @@ func (d *dispatcher) attachLocked(wire clientWire) {
 
 func (d *dispatcher) DetachedLocked(deliberate bool) {
 	d.wire, d.lostAt = nil, time.Now()
-	blameless := deliberate || d.dropped
 	for i := range d.slots {
 		p := d.slots[i].call
 		if p == nil {
 			continue
 		}
-		if p.state == stateSent && !p.Abandoned() && !blameless && d.poison.blame(p, d.lostAt) {
+		if p.state == stateSent && !p.Abandoned() && !deliberate && d.poison.blame(p, d.lostAt) {
 			p.err = errBreaksLink
 		}
 		if p.exposure == needsRoom {

@@ -68,7 +68,7 @@ func newPeer(server *shared, session *resume.Session, retire func(*peer)) *peer 
 	p := &peer{server: server, session: session, retire: retire}
 	p.slots = slotTable{mu: &p.mu, cache: &server.cache, session: session}
 	p.pool.mu, p.pool.do = &p.mu, p.doLocked
-	server.cache.join(&p.slots)
+	server.cache.tables.Store(&p.slots, nil)
 	return p
 }
 

@@ -62,7 +62,7 @@ func (s *Server) welcome(session *resume.Session) resume.Protocol {
 func (s *Server) retire(p *peer) {
 	<-p.session.Done()
 	p.pool.running.Wait()
-	s.cache.leave(&p.slots)
+	s.cache.tables.Delete(&p.slots)
 	var sum ServerStats
 	p.addTo(&sum)
 	s.mu.Lock()

@@ -43,8 +43,6 @@ type sessionHistory struct {
 	past resume.Stats
 }
 
-func (h *sessionHistory) add(s *resume.Session) { h.live = append(h.live, s) }
-
 func (h *sessionHistory) retire(s *resume.Session, stats resume.Stats) {
 	h.live = slices.DeleteFunc(h.live, func(o *resume.Session) bool { return o == s })
 	addSession(&h.past, stats)

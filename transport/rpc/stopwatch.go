@@ -1,9 +1,10 @@
 package rpc
 
-import "time"
+import (
+	"time"
 
-// origin is what stopwatches count from: time.Since reads one clock, where time.Now reads two.
-var origin = time.Now()
+	"github.com/goxprt/xprt/internal/link"
+)
 
 // A stopwatch times handlers. Of those that run back to back, one's end is the next one's start,
 // which halves the readings of the clock. The work between two counts for the second: at worst that
@@ -12,7 +13,7 @@ type stopwatch struct{ mark time.Duration } // 0 while it is stopped
 
 func (s *stopwatch) start() {
 	if s.mark == 0 {
-		s.mark = time.Since(origin)
+		s.mark = link.Now()
 	}
 }
 
@@ -21,6 +22,6 @@ func (s *stopwatch) stop() { s.mark = 0 }
 // lap returns the time since the start or the last lap.
 func (s *stopwatch) lap() time.Duration {
 	last := s.mark
-	s.mark = time.Since(origin)
+	s.mark = link.Now()
 	return s.mark - last
 }
