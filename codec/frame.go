@@ -22,7 +22,8 @@ const (
 	FramePing                              // answer with any frame
 	FrameRecall                            // give back the credits that you can spare
 	FrameBye                               // from the listener: both directions are finished, so hang up
-	FrameReset                             // from the listener: the connection was never accepted, so end it with an error
+	FrameReset                             // the sender has aborted the connection, or never accepted it, so end it with an error
+	FrameMoved                             // from the listener: it has given up its port, so resume at Port
 )
 
 // A Frame is the header of every message on a Conn's link after the commit and its confirmation.
@@ -34,12 +35,13 @@ type Frame struct {
 	Seq      uint64 // sequence number of the payload's first byte, or of the next to be sent
 	Ack      uint64 // the sender has everything before this
 	Consumed uint64 // the sender's user has read everything before this
+	Port     uint16 // with FrameMoved
 }
 
 // Put encodes the header into the first [FrameHeaderSize] bytes of b.
 func (f *Frame) Put(b []byte) {
 	_ = b[FrameHeaderSize-1]
-	be.PutUint64(b, uint64(f.Flags)<<48|uint64(f.Grant)<<32|uint64(f.Return)<<16)
+	be.PutUint64(b, uint64(f.Flags)<<48|uint64(f.Grant)<<32|uint64(f.Return)<<16|uint64(f.Port))
 	be.PutUint64(b[8:], f.Seq)
 	be.PutUint64(b[16:], f.Ack)
 	be.PutUint64(b[24:], f.Consumed)
@@ -50,7 +52,7 @@ func (f *Frame) Parse(b []byte) ([]byte, error) {
 	if len(b) < FrameHeaderSize {
 		return nil, malformed("a frame of %d bytes is shorter than its header", len(b))
 	}
-	f.Flags, f.Grant, f.Return = FrameFlags(be.Uint16(b)), be.Uint16(b[2:]), be.Uint16(b[4:])
+	f.Flags, f.Grant, f.Return, f.Port = FrameFlags(be.Uint16(b)), be.Uint16(b[2:]), be.Uint16(b[4:]), be.Uint16(b[6:])
 	f.Seq, f.Ack, f.Consumed = be.Uint64(b[8:]), be.Uint64(b[16:]), be.Uint64(b[24:])
 	return b[FrameHeaderSize:], nil
 }

@@ -27,7 +27,7 @@ func fuzzDecoder[T interface{ Append([]byte) []byte }](f *testing.F, golden []by
 	})
 }
 
-func FuzzHello(f *testing.F)       { fuzzDecoder(f, goldenHello, codec.ParseHello) }
+func FuzzHello(f *testing.F)       { fuzzDecoder(f, goldenAddresses, codec.ParseHello) }
 func FuzzRefusal(f *testing.F)     { fuzzDecoder(f, goldenRefusal, codec.ParseRefusal) }
 func FuzzCommit(f *testing.F)      { fuzzDecoder(f, goldenCommit, codec.ParseCommit) }
 func FuzzConfirm(f *testing.F)     { fuzzDecoder(f, goldenConfirm, codec.ParseConfirm) }
@@ -46,7 +46,6 @@ func FuzzFrame(f *testing.F) {
 		require.NoError(t, err)
 		again := make([]byte, codec.FrameHeaderSize)
 		frame.Put(again)
-		copy(again[6:8], b[6:]) // reserved
 		require.Equal(t, b, append(again, payload...))
 	})
 }

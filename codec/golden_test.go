@@ -2,6 +2,7 @@ package codec_test
 
 import (
 	"encoding/hex"
+	"net/netip"
 	"strings"
 	"testing"
 	"unicode/utf8"
@@ -23,12 +24,14 @@ func wire(fields string) []byte {
 
 // These bytes are version 1 of the protocol. A change to any of them breaks peers.
 var (
-	goldenHello   = wire("78707274 01 10 01 01 00010040 0010 5152")
-	goldenRefusal = wire("78707274 01 01 04 66756c6c")
-	goldenState   = wire("0102030405060708 1112131415161718 00100000 04000000")
-	goldenCommit  = wire("78707274 43 01 0000 000102030405060708090a0b0c0d0e0f 2122232425262728 aabb")
-	goldenConfirm = wire("78707274 41 06 0000 aabb")
-	goldenFrame   = wire("0012 0304 0506 0000 1112131415161718 2122232425262728 3132333435363738 aabb")
+	goldenHello     = wire("78707274 01 10 01 01 00010040 0010 5152")
+	goldenRefusal   = wire("78707274 01 01 04 66756c6c")
+	goldenState     = wire("0102030405060708 1112131415161718 00100000 04000000")
+	goldenCommit    = wire("78707274 43 01 0000 000102030405060708090a0b0c0d0e0f 2122232425262728 aabb")
+	goldenConfirm   = wire("78707274 41 06 0000 aabb")
+	goldenAddresses = wire("78707274 01 38 01 02 00010040 0010 5152 00000002" +
+		"00000000000000000000ffffc0000201 0102 20010db8000000000000000000000002 0304")
+	goldenFrame = wire("0012 0304 0506 0000 1112131415161718 2122232425262728 3132333435363738 aabb")
 )
 
 // pinned checks that value and golden are each other's encoding, and that every prefix shorter
@@ -54,6 +57,21 @@ func TestGoldenHandshake(t *testing.T) {
 		ID: [16]byte{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}, Generation: 0x2122232425262728, Resume: true, State: []byte{0xaa, 0xbb},
 	}, goldenCommit, 32, codec.ParseCommit)
 	pinned(t, codec.Confirm{Verdict: codec.Finished, Body: []byte{0xaa, 0xbb}}, goldenConfirm, 8, codec.ParseConfirm)
+}
+
+func TestGoldenAddresses(t *testing.T) {
+	pinned(t, codec.Hello{
+		Version: 1, Service: codec.ServiceConn, RecvSize: 65600, Credits: 16, Instance: 0x5152, Features: codec.FeatureAddresses,
+		OnTCP: true, From: netip.MustParseAddrPort("192.0.2.1:258"), To: netip.MustParseAddrPort("[2001:db8::2]:772"),
+	}, goldenAddresses, len(goldenAddresses), codec.ParseHello)
+	pinned(t, codec.Commit{Direct: true, State: []byte{}},
+		wire("78707274 43 02 0000 00000000000000000000000000000000 0000000000000000"), 32, codec.ParseCommit)
+
+	moved := codec.Frame{Flags: codec.FrameMoved, Port: 0x0708}
+	buf := make([]byte, codec.FrameHeaderSize)
+	moved.Put(buf)
+	assert.Equal(t, wire("0100 0000 0000 0708"), buf[:8])
+	assert.Equal(t, []codec.Features{1, 2, 4}, []codec.Features{codec.FeatureProbe, codec.FeatureAddresses, codec.FeatureEndings})
 }
 
 func TestGoldenFrame(t *testing.T) {
@@ -110,7 +128,7 @@ func TestGoldenNumbers(t *testing.T) {
 func TestHelloLeavesRoomToGrow(t *testing.T) {
 	want, err := codec.ParseHello(goldenHello)
 	require.NoError(t, err)
-	longer, err := codec.ParseHello(wire("78707274 01 18 01 ff 00010040 0010 5152 00000000 01020304 0000"))
+	longer, err := codec.ParseHello(wire("78707274 01 18 01 fd 00010040 0010 5152 00000000 01020304 0000"))
 	require.NoError(t, err)
 	assert.Equal(t, want, longer)
 

@@ -2,6 +2,7 @@ package codec
 
 import (
 	"errors"
+	"net/netip"
 	"strings"
 )
 
@@ -12,6 +13,7 @@ const (
 	magic        = "xprt"
 	helloSize    = 16
 	featuresSize = 4
+	addrSize     = 18
 	refusalHead  = 7
 	commitHead   = 32
 	confirmHead  = 8
@@ -41,6 +43,10 @@ type Hello struct {
 	Credits  uint16 // messages that the peer may send before it is granted more
 	Instance uint16 // a listener's, random: another value means another listener
 	Features Features
+
+	// The rest is a listener's, with FeatureAddresses. An address that is not IP is zero.
+	OnTCP    bool           // it listens on TCP at this address, whatever the link runs on
+	From, To netip.AddrPort // the dialer's address and its own, as it sees them
 }
 
 // Features are additions to version 1. One is used only if both hellos have it.
@@ -50,19 +56,36 @@ type Features uint32
 const (
 	// FeatureProbe lets the dialer send a probe ahead of its commit; see [IsProbe].
 	FeatureProbe Features = 1 << iota
+	// FeatureAddresses has the listener state the addresses that it sees, and the dialer say in its
+	// commit whether it sees the same.
+	FeatureAddresses
+	// FeatureEndings lets a Conn's dialer send FrameReset, and its listener FrameMoved.
+	FeatureEndings
 )
 
 // Append appends the encoded hello to b.
 func (h Hello) Append(b []byte) []byte {
 	start := len(b)
-	b = append(append(b, magic...), h.Version, helloSize, byte(h.Service), flag(h.Resume))
+	b = append(append(b, magic...), h.Version, helloSize, byte(h.Service), flag(h.Resume)|flag(h.OnTCP)<<1)
 	b = be.AppendUint32(b, h.RecvSize)
 	b = be.AppendUint16(be.AppendUint16(b, h.Credits), h.Instance)
 	if h.Features != 0 {
 		b = be.AppendUint32(b, uint32(h.Features))
 	}
+	if h.Features&FeatureAddresses != 0 && h.To.IsValid() {
+		b = appendAddr(appendAddr(b, h.From), h.To)
+	}
 	b[start+5] = byte(len(b) - start)
 	return b
+}
+
+func appendAddr(b []byte, a netip.AddrPort) []byte {
+	ip := a.Addr().As16()
+	return be.AppendUint16(append(b, ip[:]...), a.Port())
+}
+
+func parseAddr(b []byte) netip.AddrPort {
+	return netip.AddrPortFrom(netip.AddrFrom16([16]byte(b)).Unmap(), be.Uint16(b[16:]))
 }
 
 // ParseHello decodes a hello, which may be followed by padding or by fields of a later release.
@@ -78,11 +101,15 @@ func ParseHello(b []byte) (Hello, error) {
 		return Hello{}, malformed("a hello of %d bytes is cut short", len(b))
 	}
 	h := Hello{
-		Version: Version, Service: Service(b[6]), Resume: b[7]&1 != 0,
+		Version: Version, Service: Service(b[6]), Resume: b[7]&1 != 0, OnTCP: b[7]&2 != 0,
 		RecvSize: be.Uint32(b[8:]), Credits: be.Uint16(b[12:]), Instance: be.Uint16(b[14:]),
 	}
-	if more := b[helloSize:b[5]]; len(more) >= featuresSize {
-		h.Features = Features(be.Uint32(more))
+	more := b[helloSize:b[5]]
+	if len(more) >= featuresSize {
+		h.Features, more = Features(be.Uint32(more)), more[featuresSize:]
+	}
+	if h.Features&FeatureAddresses != 0 && len(more) >= 2*addrSize {
+		h.From, h.To = parseAddr(more), parseAddr(more[addrSize:])
 	}
 	return h, nil
 }
@@ -141,11 +168,12 @@ type Commit struct {
 	Generation uint64   // rises with each commit for the ID
 	Resume     bool     // the listener has confirmed this ID before
 	State      []byte   // the service's own
+	Direct     bool     // both sides see the same addresses, so no proxy or NAT is between them
 }
 
 // Append appends the encoded commit to b.
 func (c Commit) Append(b []byte) []byte {
-	b = append(append(b, magic...), 'C', flag(c.Resume), 0, 0)
+	b = append(append(b, magic...), 'C', flag(c.Resume)|flag(c.Direct)<<1, 0, 0)
 	b = be.AppendUint64(append(b, c.ID[:]...), c.Generation)
 	return append(b, c.State...)
 }
@@ -155,7 +183,9 @@ func ParseCommit(b []byte) (Commit, error) {
 	if len(b) < commitHead || !hasMagic(b) || b[4] != 'C' {
 		return Commit{}, malformed("the first message, of %d bytes, is not a commit", len(b))
 	}
-	return Commit{ID: [16]byte(b[8:]), Generation: be.Uint64(b[24:]), Resume: b[5]&1 != 0, State: b[commitHead:]}, nil
+	return Commit{
+		ID: [16]byte(b[8:]), Generation: be.Uint64(b[24:]), Resume: b[5]&1 != 0, Direct: b[5]&2 != 0, State: b[commitHead:],
+	}, nil
 }
 
 // A Confirm is the listener's first message on a link: its answer to the commit.

@@ -1,6 +1,8 @@
 package transport
 
 import (
+	"time"
+
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/resume"
@@ -11,7 +13,7 @@ import (
 //
 // Credits count posted receives. They return without waiting for the user, so a reader that stops
 // holds up data, through the window, but never control frames. The last credit is spent only on
-// returning credits, so the two sides cannot both run dry; and credits alone are returned only when
+// returning credits, or on a last word to a silent peer, so the two sides do not both run dry; and credits alone are returned only when
 // two or more are owed, so such frames do not answer each other for ever.
 type channel struct {
 	conn   *Conn
@@ -19,10 +21,11 @@ type channel struct {
 	sender link.Sender
 	open   bool
 
-	credits  int // messages that this side may send
-	granted  int // messages that the peer may send
-	owed     int // receives posted that the peer has not been granted
-	maxFrame int // the peer's receive size
+	credits    int // messages that this side may send
+	granted    int // messages that the peer may send
+	owed       int // receives posted that the peer has not been granted
+	maxFrame   int // the peer's receive size, or that of this side's send buffers
+	lowCredits int // so few that the peer is sure to grant more
 
 	toldFlags    codec.FrameFlags // the lasting flags that have been sent
 	askFlags     codec.FrameFlags // flags to send once
@@ -35,13 +38,22 @@ type channel struct {
 	burst   int // small frames since the user last waited for input
 	cork    cork
 	stalled bool // data waits for a credit, and that has been counted
+
+	port uint16 // the listener's private one, as the session knows it; for Receive alone
+
+	// For Close.
+	roundTrip time.Duration
+	heard     bool // a frame has come since it last looked
+	parting   bool // it has found the peer silent
+	finLeft   finMark
 }
 
 func newChannel(c *Conn, l *link.Link, peer resume.Peer) *channel {
 	ch := &channel{
 		conn: c, link: l, open: true,
 		credits: int(peer.Hello.Credits) - peer.Spent, granted: l.InitialCredits() - peer.Spent,
-		maxFrame: int(min(peer.Hello.RecvSize, codec.MaxFragment)),
+		maxFrame: min(int(min(peer.Hello.RecvSize, codec.MaxFragment)), l.Shape().LargeSendSize), roundTrip: peer.RoundTrip,
+		lowCredits: int(peer.Hello.Credits) / 4,
 	}
 	ch.sender = l.Sender(ch, &c.mu)
 	return ch
@@ -56,7 +68,7 @@ func (ch *channel) Close() {
 func (ch *channel) closeLocked() {
 	ch.open = false
 	ch.conn.channel = nil
-	ch.conn.tidyAbsentLocked()
+	ch.conn.tidyHeldLocked()
 }
 
 func (ch *channel) Receive(msg []byte) {
@@ -74,16 +86,23 @@ func (ch *channel) Receive(msg []byte) {
 	if err != nil {
 		ch.closeLocked() // nothing is believed after a violation
 	}
+	reset := err == nil && frame.Flags&codec.FrameReset != 0
+	if err == nil && ch.credits == 0 && ch.granted == 0 {
+		err = errNoCredits // a new link brings new ones
+	}
 	finished := c.finishedLocked()
 	c.mu.Unlock()
 	switch {
+	case reset:
+		c.session.End(errReset)
 	case err != nil:
 		ch.link.Fail(err)
 	case c.listener != nil: // the flags below are a listener's
-	case frame.Flags&codec.FrameReset != 0:
-		c.session.End(errNotAccepted)
 	case frame.Flags&codec.FrameBye != 0 && finished:
 		c.session.End(nil)
+	case frame.Flags&codec.FrameMoved != 0 && frame.Port != ch.port:
+		ch.port = frame.Port
+		c.session.ListenerMoved(frame.Port)
 	}
 }
 
@@ -94,6 +113,7 @@ func (ch *channel) receiveLocked(frame *codec.Frame, payload []byte) error {
 		return protocolError("it used %d credits and had %d", uint64(spent), uint64(ch.granted))
 	}
 	ch.granted -= spent
+	ch.heard = true
 	ch.credits += int(frame.Grant)
 	if ch.credits > resume.MaxDepth {
 		return protocolError("%d credits are more than %d", uint64(ch.credits), resume.MaxDepth)

@@ -21,6 +21,12 @@ type cork struct{ set atomic.Bool }
 // Completed implements [sendctx.Completer]. Polled follows, and sends what has gathered.
 func (k *cork) Completed(error) { k.set.Store(false) }
 
+// A finMark is set once the FIN, and so all before it, has left the process.
+type finMark struct{ atomic.Bool }
+
+// Completed implements [sendctx.Completer].
+func (m *finMark) Completed(err error) { m.Store(err == nil) }
+
 // pumpLocked sends what is due, if there is a link. It releases mu while it posts.
 func (c *Conn) pumpLocked() {
 	if c.channel != nil {
@@ -58,7 +64,7 @@ func (ch *channel) flushDueLocked() bool {
 }
 
 func (c *Conn) finDueLocked() bool {
-	return c.out.fin && c.out.sent == c.out.written && !c.out.peerClosed && c.user != userNeverHad
+	return c.out.fin && c.out.sent == c.out.written && !c.out.discarded
 }
 
 // lastingFlagsLocked returns the flags that every frame repeats once they hold.
@@ -66,11 +72,14 @@ func (c *Conn) lastingFlagsLocked() (flags codec.FrameFlags) {
 	switch c.user {
 	case userClosed:
 		flags = codec.FrameClosed
-	case userNeverHad:
+	case userAborted:
 		flags = codec.FrameClosed | codec.FrameReset
 	}
 	if c.out.peerClosed {
 		flags |= codec.FrameClosedSeen
+	}
+	if c.movedTo != 0 {
+		flags |= codec.FrameMoved
 	}
 	if c.listener != nil && c.finishedLocked() {
 		flags |= codec.FrameBye
@@ -84,11 +93,15 @@ func (ch *channel) addFrameLocked(batch *sendctx.Ring) bool {
 	unsent := out.unsent()
 	n := min(unsent, ch.maxFrame-codec.FrameHeaderSize)
 	small := n == unsent && n < smallFrame
-	coalesce := small && ch.burst >= burstLimit && !out.fin && out.flushers == 0
-	if (n == 0 || coalesce && ch.cork.set.Load()) && !ch.controlDueLocked() {
+	mayWait := !out.fin && out.flushers == 0
+	coalesce := small && ch.burst >= burstLimit && mayWait
+	// A paused peer grants nothing, so the last credits are kept for full frames and for the close.
+	saving := n < ch.maxFrame/2 && ch.credits <= ch.lowCredits && mayWait
+	if (n == 0 || saving || coalesce && ch.cork.set.Load()) && !ch.controlDueLocked() {
 		return false
 	}
-	if ch.credits == 0 || ch.credits == 1 && ch.owed == 0 {
+	last := ch.credits == 1 && ch.owed == 0
+	if ch.credits == 0 || last && !ch.spendsLastCreditLocked(n) {
 		if n > 0 && !ch.stalled {
 			ch.stalled = true
 			c.count.stalls++
@@ -96,10 +109,10 @@ func (ch *channel) addFrameLocked(batch *sendctx.Ring) bool {
 		return false
 	}
 	buf := batch.Stage(codec.FrameHeaderSize + n)
-	if buf == nil && ch.controlDueLocked() { // control must not wait for a large buffer
+	if buf == nil && !last && ch.controlDueLocked() { // control must not wait for a large buffer
 		buf, n = batch.Stage(0), 0
 	}
-	if buf == nil {
+	if buf == nil || last && len(buf) < codec.FrameHeaderSize+n { // the latter is no borrowed buffer
 		return false
 	}
 
@@ -123,6 +136,9 @@ func (ch *channel) addFrameLocked(batch *sendctx.Ring) bool {
 		}
 	}
 	ch.fillHeaderLocked(&frame)
+	if frame.Flags&codec.FrameFIN != 0 {
+		done = &ch.finLeft
+	}
 	frame.Put(buf)
 	batch.Send(codec.FrameHeaderSize+n, done)
 	return true
@@ -142,6 +158,7 @@ func (ch *channel) fillHeaderLocked(frame *codec.Frame) {
 	}
 	ch.toldFlags = c.lastingFlagsLocked()
 	frame.Flags |= ch.toldFlags | ch.askFlags
+	frame.Port = c.movedTo
 	ch.askFlags, ch.answerDue = 0, false
 
 	frame.Ack, frame.Consumed = c.in.received, c.in.consumed

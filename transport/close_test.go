@@ -235,7 +235,6 @@ func TestClosedConnGivesUpOnASilentPeer(t *testing.T) {
 
 func TestListenerClose(t *testing.T) {
 	each(t, bothPools(providers()), func(t *testing.T, r *rig) {
-		r.client.cfg.ResumeWindow = 50 * time.Millisecond
 		client, server := r.pair()
 		unaccepted, err := r.tryDial()
 		require.NoError(t, err)
@@ -252,10 +251,58 @@ func TestListenerClose(t *testing.T) {
 		r.listen() // the port is free
 		works(t, client, server)
 
-		server.Reconnect()
-		failsWith(t, readError(server), transport.ErrConnLost)
-		require.NotErrorIs(t, readError(client), io.EOF)
+		for n := range 4 {
+			r.reconnect(n, client, server)
+			works(t, client, server)
+		}
+		assert.Zero(t, r.ln.Stats().Conns, "the successor has none of it")
+
+		private := r.device.Name() + "://" + client.RemoteAddr().String()
+		require.NotEqual(t, r.url, private)
+		_, err = transport.Dial(limited(t), private, &r.client.cfg)
+		failsWith(t, err, transport.ErrRefused)
+
+		require.NoError(t, r.ln.Close())
+		require.NoError(t, client.Close())
+		eventually(t, "the private port closes with the last Conn", func() bool { return r.server.audit.Stats().Open.Listeners == 0 })
 	})
+}
+
+func TestClosedListenerResumesOnEveryProvider(t *testing.T) {
+	r := newRig(t, dual)
+	client, server := r.pair()
+	require.NoError(t, r.ln.Close())
+	works(t, client, server)
+	r.client.RemoveDevice()
+	movesTo(t, "tcp", client, server)
+	r.client.RestoreDevice()
+	movesTo(t, "rdma", client, server)
+	works(t, client, server)
+}
+
+func TestClosedListenerOpensNoPortBehindAProxy(t *testing.T) {
+	r := newRig(t, onTCP)
+	r.listen()
+	r.url = r.forward().url()
+	client, server := r.pair()
+	require.NoError(t, r.ln.Close())
+	assert.Zero(t, r.server.audit.Stats().Open.Listeners)
+	works(t, client, server)
+	server.Reconnect()
+	endsWith(t, server, transport.ErrConnLost)
+	require.NoError(t, client.Abort())
+}
+
+// The listener's end of a dial that has succeeded is told of the close, however close behind that comes.
+func TestListenerCloseRightAfterADial(t *testing.T) {
+	r := newRig(t, onMem)
+	for range sized(200, 10) {
+		r.listen()
+		c, err := r.tryDial()
+		require.NoError(t, err)
+		require.NoError(t, r.ln.Close())
+		require.ErrorContains(t, readError(c), "closed before Accept")
+	}
 }
 
 func TestListenerCloseUnblocksAccept(t *testing.T) {

@@ -21,6 +21,10 @@ type Config struct {
 	Provider verbs.Provider
 	// Alternates are further addresses of the same Listener, which a dialer tries in order.
 	Alternates []string
+	// Plain lets a fleet move to xprt one process at a time. A [Listener] then also accepts plain TCP
+	// clients on its port: those that start with anything but xprt's greeting, or are silent for a
+	// second. A [Dialer] also reaches plain TCP servers. [Dial] and package rpc ignore it.
+	Plain bool
 	// Source is the local address to dial from.
 	Source netip.Addr
 	// Device names the RDMA device to use, such as "mlx5_0". By default the route decides.
@@ -63,6 +67,11 @@ type Config struct {
 	PeerTimeout time.Duration
 	// ResumeWindow is how long a Conn may be without a link before it ends: 30 s by default.
 	ResumeWindow time.Duration
+	// RefusalGrace is how long a dialer's redials may be refused before it takes the server for dead,
+	// and the Conn ends. By default that is 250 ms on TCP and 2 s on RDMA alone, but the whole
+	// ResumeWindow where a proxy or NAT is seen in the path. A value that you set applies to any
+	// path, and a negative one means the whole window: use that behind a transparent proxy.
+	RefusalGrace time.Duration
 	// HandshakeTimeout limits connecting a link, and again committing to it: 10 s by default.
 	HandshakeTimeout time.Duration
 	// DrainTimeout limits the wait for a device to give back a failed link's work: 10 s by default.
@@ -72,8 +81,8 @@ type Config struct {
 	MaxConns int
 	// MaxHandshakes limits a listener's pending handshakes: 4,096 by default.
 	MaxHandshakes int
-	// MaxAbsentBytes is how much data a listener may hold for Conns without a link before it
-	// refuses new ones: 1 GiB by default.
+	// MaxAbsentBytes is how much data a listener may hold, for Conns that have no link or wait for
+	// Accept, before it refuses new ones: 1 GiB by default.
 	MaxAbsentBytes int64
 
 	// Logger, if not nil, is told of changes of state and of refused peers.
@@ -127,7 +136,7 @@ func service(cfg *resume.Config) resume.Service {
 			CellSize:  512, LargeSendSize: size,
 		}
 	}
-	return resume.Service{ID: codec.ServiceConn, Shape: shape(64 << 10), Lean: shape(32 << 10)}
+	return resume.Service{ID: codec.ServiceConn, Features: codec.FeatureEndings, Shape: shape(64 << 10), Lean: shape(32 << 10)}
 }
 
 // Capacity returns how many Conns this process could dial over RDMA with cfg under its limit on

@@ -11,9 +11,6 @@ import (
 	"github.com/goxprt/xprt/internal/resume"
 )
 
-// closeWait is how long Close waits for the peer before it leaves the rest to the background.
-const closeWait = time.Second
-
 // A Conn is a connection that outlives its links. It implements [net.Conn], [io.ReaderFrom] and
 // [io.WriterTo], and is safe for concurrent use. While it has no link, calls block or time out as
 // they would with a slow peer.
@@ -32,25 +29,28 @@ type Conn struct {
 	in      inbound
 	readers turns
 	writers turns
-	changed chan struct{} // closed at the next change that Flush or a queued caller may wait for
+	changed chan struct{} // closed at the next change that Flush may wait for
 
-	window     uint64 // agreed with the peer; 0 before the first link
-	maxMessage int
-	user       userState
-	ended      bool  // the session is over
-	err        error // why, unless its end was clean
-	linger     *time.Timer
-	moved      bool // data has moved since the last tick
-	count      counters
+	window      uint64 // agreed with the peer; 0 before the first link
+	maxMessage  int
+	peerEndings bool   // the peer has codec.FeatureEndings
+	movedTo     uint16 // the private port of its closed Listener, or 0
+	unaccepted  bool   // it waits for Accept
+	user        userState
+	ended       bool  // the session is over
+	err         error // why, unless its end was clean
+	linger      *time.Timer
+	moved       bool // data has moved since the last tick
+	count       counters
 }
 
 // A userState says whether the Conn's user is done with it.
 type userState uint8
 
 const (
-	userOpen     userState = iota
-	userClosed             // by Close
-	userNeverHad           // it was closed with its Listener, before Accept returned it
+	userOpen    userState = iota
+	userClosed            // by Close
+	userAborted           // by Abort, or with its Listener before Accept returned it
 )
 
 // linkLocked returns the link for a waiter to poll, or nil.
@@ -65,13 +65,18 @@ func (c *Conn) linkLocked() *link.Link {
 // established tries again. ctx covers the dial alone. See the package's comment for addresses.
 func Dial(ctx context.Context, addr string, cfg *Config) (*Conn, error) {
 	r, err := cfg.resolved()
-	var c *Conn
-	if err == nil {
-		err = resume.Dial(ctx, addr, r, service(r), func(s *resume.Session) resume.Protocol {
-			c = &Conn{session: s, cfg: r}
-			return (*protocol)(c)
-		})
+	if err != nil {
+		return nil, resume.OpError("dial", addr, err)
 	}
+	return dial(ctx, addr, r)
+}
+
+func dial(ctx context.Context, addr string, cfg *resume.Config) (*Conn, error) {
+	var c *Conn
+	err := resume.Dial(ctx, addr, cfg, service(cfg), func(s *resume.Session) resume.Protocol {
+		c = &Conn{session: s, cfg: cfg}
+		return (*protocol)(c)
+	})
 	if err != nil {
 		return nil, resume.OpError("dial", addr, err)
 	}
@@ -92,74 +97,6 @@ func (c *Conn) RemoteAddr() net.Addr {
 
 // Reconnect drops the link now, as a failure would. The Conn resumes on a new one.
 func (c *Conn) Reconnect() { c.session.Reconnect() }
-
-// CloseWrite ends the sending direction: the peer reads io.EOF after the last byte written.
-func (c *Conn) CloseWrite() error {
-	c.mu.Lock()
-	err := c.err
-	if c.user != userOpen {
-		err = net.ErrClosed
-	}
-	if err == nil {
-		c.endStreamLocked()
-	}
-	c.mu.Unlock()
-	return c.opError("close", err)
-}
-
-func (c *Conn) endStreamLocked() {
-	if c.out.midMessage {
-		c.abortMessageLocked()
-	}
-	c.out.fin = true
-	c.wakeAllLocked()
-	c.pumpLocked()
-}
-
-// Close ends the Conn. Blocked calls return [net.ErrClosed], unread input is discarded, and the
-// peer's writes fail.
-//
-// What was written is still delivered, through link failures too. Close waits up to a second for
-// that, and then goes on in the background for at most [Config].ResumeWindow. Call [Conn.Flush]
-// first to be sure, or if the program is about to exit.
-func (c *Conn) Close() error {
-	l, first := c.shut(userClosed)
-	if !first {
-		return c.opError("close", net.ErrClosed)
-	}
-	limit := time.NewTimer(closeWait)
-	defer limit.Stop()
-	l.WhileArmed(func() {
-		select {
-		case <-c.session.Done():
-		case <-limit.C:
-		}
-	})
-	return nil
-}
-
-// shut is Close without the wait.
-func (c *Conn) shut(how userState) (l *link.Link, first bool) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.user != userOpen {
-		return nil, false
-	}
-	c.user = how
-	c.in.queue.release()
-	c.in.message.release()
-	c.tidyAbsentLocked()
-	c.readers.stop()
-	c.writers.stop()
-	if !c.ended {
-		c.linger = time.AfterFunc(c.cfg.ResumeWindow, func() { c.session.End(ErrResumeExpired) })
-	}
-	c.endStreamLocked()
-	return c.linkLocked(), true
-}
-
-// abandon closes a Conn that was never accepted, in a way that the peer cannot take for an answer.
-func (c *Conn) abandon() { c.shut(userNeverHad) }
 
 // opError wraps what a method returns. The caller does not hold mu.
 func (c *Conn) opError(op string, err error) error {

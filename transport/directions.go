@@ -30,7 +30,8 @@ type outbound struct {
 	mode       mode
 	fin        bool // no more will be written
 	midMessage bool
-	peerClosed bool // the peer takes no more, so the queue is dropped
+	peerClosed bool // the peer takes no more
+	discarded  bool // the queue is dropped: for that reason, or by Abort
 	flushers   int
 }
 
@@ -41,8 +42,13 @@ func (o *outbound) end() uint64 {
 	return o.written
 }
 
+func (o *outbound) discard() {
+	o.discarded = true
+	o.queue.release()
+}
+
 func (o *outbound) unsent() int {
-	if o.peerClosed || o.sent >= o.written {
+	if o.discarded || o.sent >= o.written {
 		return 0
 	}
 	return int(o.written - o.sent)
@@ -79,7 +85,7 @@ func (c *Conn) acknowledgeLocked(ack, consumed, sent uint64) error {
 		return protocolError("it has read %d of the %d that it has", consumed, ack)
 	}
 	if ack > out.acked {
-		if !out.peerClosed {
+		if !out.discarded {
 			out.queue.drop(int(min(ack, out.written) - out.acked))
 		}
 		out.acked = ack
@@ -128,7 +134,7 @@ func (c *Conn) acceptLocked(frame *codec.Frame, payload []byte) error {
 
 func (c *Conn) peerClosedLocked() {
 	c.out.peerClosed = true
-	c.out.queue.release()
+	c.out.discard()
 	c.wakeAllLocked()
 }
 
@@ -148,9 +154,8 @@ func (c *Conn) noteMovedLocked() {
 	c.moved = true
 	if c.channel != nil {
 		c.channel.link.RequestTick()
-	} else {
-		c.tidyAbsentLocked()
 	}
+	c.tidyHeldLocked()
 }
 
 // trimLocked gives back the buffers of empty queues.
@@ -162,16 +167,19 @@ func (c *Conn) trimLocked() {
 	}
 }
 
-// tidyAbsentLocked follows each change to what a Conn holds. It matters without a link, when no tick
-// comes and the listener's limit applies.
-func (c *Conn) tidyAbsentLocked() {
-	if c.channel != nil {
-		return
+// tidyHeldLocked follows each change to what a Conn holds. That matters without a link, when no tick
+// comes, and before Accept: the listener's limit applies to both.
+func (c *Conn) tidyHeldLocked() {
+	if c.channel == nil || c.unaccepted {
+		c.reportHeldLocked()
 	}
+}
+
+func (c *Conn) reportHeldLocked() {
 	c.trimLocked()
 	held := 0
-	if !c.ended {
-		held = c.out.queue.size() + c.in.queue.size() + c.in.message.size()
+	if c.unaccepted || c.channel == nil && !c.ended {
+		held = c.out.queue.size() + c.in.queue.size() + c.in.message.savedSize
 	}
 	c.session.SetHeld(int64(held))
 }

@@ -1,7 +1,10 @@
 package transport_test
 
 import (
+	"errors"
 	"net"
+	"os"
+	"syscall"
 	"testing"
 	"time"
 
@@ -19,6 +22,10 @@ func endsWith(t *testing.T, c *transport.Conn, ending error) {
 	for _, err := range []error{readError(c), readError(c), writeError(c, []byte("x")), c.CloseWrite()} {
 		failsWith(t, err, ending)
 		assert.False(t, err.(*net.OpError).Timeout(), "a caller would try again") //nolint:errorlint // failsWith checked the type
+		assert.NotErrorIs(t, err, os.ErrDeadlineExceeded)
+		assert.False(t, os.IsTimeout(err) || err.(*net.OpError).Temporary()) //nolint:errorlint // likewise
+		assert.Equal(t, errors.Is(ending, transport.ErrConnLost), errors.Is(err, syscall.ECONNRESET))
+		assert.Equal(t, errors.Is(ending, transport.ErrResumeExpired), errors.Is(err, syscall.ETIMEDOUT))
 		for _, other := range []error{transport.ErrConnLost, transport.ErrResumeExpired, transport.ErrVersion} {
 			if other != ending { //nolint:errorlint // identity is meant
 				assert.NotErrorIs(t, err, other)

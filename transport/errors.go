@@ -12,10 +12,11 @@ import (
 
 // Errors to match with [errors.Is]. They come wrapped in a [*net.OpError], with the cause and the fix.
 var (
-	// ErrConnLost ends a Conn that cannot be resumed: the server was restarted, or, on the
-	// accepting side, the link failed after the Listener was closed.
+	// ErrConnLost ends a Conn that cannot be resumed: the server has died or was restarted, or the peer
+	// has aborted it. It matches syscall.ECONNRESET.
 	ErrConnLost = resume.ErrLost
-	// ErrResumeExpired ends a Conn that was without a link for [Config].ResumeWindow.
+	// ErrResumeExpired ends a Conn that was without a link for [Config].ResumeWindow. It matches
+	// syscall.ETIMEDOUT, but is final, so its Timeout method does not report true.
 	ErrResumeExpired = resume.ErrExpired
 	// ErrVersion means that the peer speaks another version of the protocol.
 	ErrVersion = verbs.ErrVersion
@@ -32,7 +33,9 @@ var (
 
 var (
 	errPeerClosed  = fmt.Errorf("the peer has closed the connection: %w", syscall.EPIPE)
-	errNotAccepted = fmt.Errorf("%w: the listener was closed before it accepted: %w", ErrConnLost, syscall.ECONNRESET)
+	errReset       = fmt.Errorf("%w: it was aborted there, or its listener was closed before Accept", ErrConnLost)
+	errAborted     = errors.New("the connection was aborted")
+	errNoCredits   = errors.New("both sides spent their last credit on closing")
 	errWriteClosed = fmt.Errorf("write after CloseWrite: %w", syscall.EPIPE)
 
 	errWroteBytes    = errors.New("this direction carries bytes since the first Write; use another Conn for messages")

@@ -2,7 +2,6 @@ package transport_test
 
 import (
 	"errors"
-	"math"
 	"net"
 	"slices"
 	"syscall"
@@ -242,7 +241,7 @@ func TestAStrangerDoesNotEndAnOutage(t *testing.T) {
 	require.NoError(t, err)
 	defer stranger.Close()
 	var down atomic.Bool
-	through := relay(r.ln.Addr(), func() plan { return plan{quota: [2]int64{math.MaxInt64, math.MaxInt64}} }, nil)
+	through := relay(r.ln.Addr(), faultless, nil)
 	path := servePlain(t, func(c net.Conn) {
 		if down.Load() {
 			c.Close()

@@ -55,6 +55,32 @@ func TestConnsThatNobodyAcceptsAreLimited(t *testing.T) {
 	r.admitsAgain()
 }
 
+func TestBytesThatWaitForAcceptAreLimited(t *testing.T) {
+	for _, ended := range []bool{false, true} {
+		r := newRig(t, onMem)
+		r.server.cfg.MaxAbsentBytes = 4096
+		r.listen()
+		c, err := r.tryDial()
+		require.NoError(t, err)
+		data := noiseBytes(1, 8192)
+		write(t, c, data)
+		require.NoError(t, c.Flush(limited(t)))
+		if ended {
+			require.NoError(t, c.Close())
+			eventually(t, "it has ended", func() bool { return len(r.server.seen(transport.Closed)) == 1 })
+		}
+		stats := r.ln.Stats()
+		assert.Equal(t, []int{1, 1, len(data)}, []int{stats.Conns, stats.Waiting, int(stats.HeldBytes)})
+		r.refused("Config.MaxAbsentBytes")
+
+		expect(t, r.accept(), data)
+		stats = r.ln.Stats()
+		assert.Zero(t, stats.Waiting+int(stats.HeldBytes))
+		assert.Equal(t, ended, stats.Conns == 0)
+		r.admitsAgain()
+	}
+}
+
 func TestMaxHandshakes(t *testing.T) {
 	each(t, providers(), func(t *testing.T, r *rig) {
 		r.server.cfg.MaxHandshakes, r.server.cfg.HandshakeTimeout = 2, time.Hour

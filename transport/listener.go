@@ -16,7 +16,8 @@ type Listener struct {
 
 	mu      sync.Mutex
 	arrived sync.Cond
-	waiting []*Conn // for Accept; at most MaxConns, ended ones included
+	waiting []net.Conn // for Accept; at most MaxConns, ended ones included
+	plain   uint64     // plain TCP clients so far
 	conns   map[*Conn]struct{}
 	ended   Stats // the sums of the Conns that have left conns
 	closed  bool
@@ -28,15 +29,37 @@ func Listen(addr string, cfg *Config) (*Listener, error) {
 	ln := &Listener{conns: make(map[*Conn]struct{})}
 	ln.arrived.L = &ln.mu
 	r, err := cfg.resolved()
-	if err == nil {
-		ln.server, err = resume.Listen(addr, r, service(r), func(s *resume.Session) resume.Protocol {
-			return &protocol{session: s, cfg: r, listener: ln}
-		})
+	if err != nil {
+		return nil, resume.OpError("listen", addr, err)
 	}
+	svc := service(r)
+	if r.Plain {
+		svc.Plain = (*plainTaker)(ln)
+	}
+	ln.mu.Lock() // clients may come before ln.server is set
+	defer ln.mu.Unlock()
+	ln.server, err = resume.Listen(addr, r, svc, func(s *resume.Session) resume.Protocol {
+		return &protocol{session: s, cfg: r, listener: ln}
+	})
 	if err != nil {
 		return nil, resume.OpError("listen", addr, err)
 	}
 	return ln, nil
+}
+
+// plainTaker is a Listener as a [verbs.PlainTaker], kept out of the API.
+type plainTaker Listener
+
+func (ln *plainTaker) TakePlain(c net.Conn) {
+	ln.mu.Lock()
+	defer ln.mu.Unlock()
+	if !ln.server.AdmitPlain() {
+		_ = c.Close()
+		return
+	}
+	ln.plain++
+	ln.waiting = append(ln.waiting, c)
+	ln.arrived.Signal()
 }
 
 // offer queues a new Conn. It runs in a handler.
@@ -44,12 +67,8 @@ func (ln *Listener) offer(c *Conn) {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
 	ln.conns[c] = struct{}{}
-	if ln.closed {
-		go c.abandon()
-		return
-	}
-	ln.waiting = append(ln.waiting, c)
 	c.session.AwaitAccept(true)
+	ln.waiting = append(ln.waiting, c)
 	ln.arrived.Signal()
 }
 
@@ -63,26 +82,45 @@ func (ln *Listener) retire(c *Conn) {
 	ln.ended.add(stats)
 }
 
-// Accept waits for the next new Conn, and returns it as a *[Conn]. A resumed Conn is not new.
+// Accept waits for the next new Conn, and returns it as a *[Conn]. A resumed Conn is not new. With
+// [Config].Plain it also returns the connections of plain TCP clients, which are of another type.
 func (ln *Listener) Accept() (net.Conn, error) {
 	ln.mu.Lock()
-	defer ln.mu.Unlock()
 	for len(ln.waiting) == 0 && !ln.closed {
 		ln.arrived.Wait()
 	}
 	if ln.closed {
+		ln.mu.Unlock()
 		return nil, ln.opError("accept", net.ErrClosed)
 	}
 	c := ln.waiting[0]
 	ln.waiting[0], ln.waiting = nil, ln.waiting[1:]
-	c.session.AwaitAccept(false)
+	ln.mu.Unlock()
+	ln.claim(c)
 	return c, nil
 }
 
-// Close frees the address and ends the Conns that were never accepted. Accepted Conns work on,
-// but can no longer resume: when its link fails, each ends with [ErrConnLost].
+// claim counts out a connection that has waited for Accept.
+func (ln *Listener) claim(waiting net.Conn) {
+	c, ok := waiting.(*Conn)
+	if !ok {
+		ln.server.ClaimPlain()
+		return
+	}
+	c.session.AwaitAccept(false)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.unaccepted = false
+	c.reportHeldLocked()
+}
+
+// Close frees the address, and aborts the Conns that were never accepted. Accepted Conns work on.
+//
+// They can still resume, at a private port that the Listener opens on the same host until the last of
+// them has ended. That takes a dialer that has a link now, with no proxy or NAT in its path. Any other
+// Conn ends with [ErrConnLost] when it is without a link.
 func (ln *Listener) Close() error {
-	if err := ln.server.Close(); err != nil {
+	if err := ln.server.Close(); err != nil { // no more are offered after this
 		return ln.opError("close", err)
 	}
 	ln.mu.Lock()
@@ -91,7 +129,12 @@ func (ln *Listener) Close() error {
 	ln.arrived.Broadcast()
 	ln.mu.Unlock()
 	for _, c := range waiting {
-		c.abandon()
+		ln.claim(c)
+		if own, ok := c.(*Conn); ok {
+			_ = own.Abort()
+		} else {
+			_ = c.Close()
+		}
 	}
 	return nil
 }
@@ -107,14 +150,15 @@ func (ln *Listener) Stats() ListenerStats {
 	s := ln.server.Stats()
 	ln.mu.Lock()
 	total, conns := ln.ended, slices.Collect(maps.Keys(ln.conns))
+	waiting, plain := len(ln.waiting), ln.plain
 	ln.mu.Unlock()
 	for _, c := range conns {
 		total.add(c.Stats())
 	}
 	total.RegisteredBytes = mem.Registered()
 	return ListenerStats{
-		Fallback: s.Fallback, Conns: s.Sessions, Absent: s.Absent,
-		Handshakes: s.Handshakes, Refused: s.Refused, Total: total,
+		Fallback: s.Fallback, Conns: s.Sessions, Absent: s.Absent, Waiting: waiting, HeldBytes: s.Held,
+		Handshakes: s.Handshakes, Refused: s.Refused, Plain: plain, Total: total,
 	}
 }
 

@@ -5,9 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"slices"
-
-	"github.com/valyala/bytebufferpool"
 
 	"github.com/goxprt/xprt/codec"
 )
@@ -32,7 +31,7 @@ func (c *Conn) sendMessageLocked(ctx context.Context, p []byte) error {
 	if err := c.enterLocked(ctx, &c.writers); err != nil {
 		return err
 	}
-	defer c.leaveLocked(&c.writers)
+	defer c.writers.leave()
 	// Each fragment leaves room for one that withdraws the message.
 	const overhead = 2 * codec.FragmentHeaderSize
 	for rest := p; ; {
@@ -64,7 +63,7 @@ func (c *Conn) sendMessageLocked(ctx context.Context, p []byte) error {
 
 func (c *Conn) abortMessageLocked() {
 	c.out.midMessage = false
-	if !c.out.peerClosed && !c.ended {
+	if !c.out.discarded && !c.ended {
 		header := codec.FragmentHeader(codec.FragmentAbort, 0)
 		c.queueLocked(modeMessages, header[:])
 	}
@@ -72,26 +71,25 @@ func (c *Conn) abortMessageLocked() {
 
 // assembly is the message being received. It belongs to the reader whose turn it is.
 type assembly struct {
-	saved *bytebufferpool.ByteBuffer // what a call that gave up had of it
-	open  bool                       // its first header has been read
-	left  int                        // bytes to come in the current fragment
-	last  bool                       // that fragment ends it
-	err   error                      // the peer broke the format
+	saved     [][]byte // what the calls that gave up had of it; each is copied once more, at the end
+	savedSize int
+	open      bool  // its first header has been read
+	left      int   // bytes to come in the current fragment
+	last      bool  // that fragment ends it
+	err       error // the peer broke the format
 }
 
-// size returns the memory that the assembly holds.
-func (a *assembly) size() int {
-	if a.saved == nil {
-		return 0
-	}
-	return cap(a.saved.B)
-}
+func (a *assembly) release() { a.saved, a.savedSize = nil, 0 }
 
-func (a *assembly) release() {
-	if a.saved != nil {
-		bytebufferpool.Put(a.saved)
-		a.saved = nil
+// join puts the saved pieces, of size bytes in all, in front of msg.
+func join(saved [][]byte, size int, msg []byte) []byte {
+	whole := slices.Grow(msg, size)[:size+len(msg)]
+	copy(whole[size:], msg)
+	rest := whole
+	for _, piece := range saved {
+		rest = rest[copy(rest, piece):]
 	}
+	return whole
 }
 
 // ReceiveMessage waits for the next whole message and returns it, in buf if that has the capacity.
@@ -111,15 +109,18 @@ func (c *Conn) receiveMessageLocked(ctx context.Context, msg []byte) ([]byte, er
 	if err := c.enterLocked(ctx, &c.readers); err != nil {
 		return nil, err
 	}
-	defer c.leaveLocked(&c.readers)
+	defer c.readers.leave()
 	a := &c.in.message
-	if saved := a.saved; saved != nil {
-		a.saved = nil
-		c.unlocked(func() { msg = append(msg, saved.B...) })
-		bytebufferpool.Put(saved)
-	}
 	msg, err := c.assembleLocked(ctx, msg)
+	if err == nil && c.user != userOpen { // the saved pieces are gone
+		err = net.ErrClosed
+	}
 	if err == nil {
+		if saved, size := a.saved, a.savedSize; size > 0 {
+			a.release()
+			c.tidyHeldLocked()
+			c.unlocked(func() { msg = join(saved, size, msg) })
+		}
 		c.count.messagesReceived++
 		c.count.bytesReceived += uint64(len(msg))
 		return msg, nil
@@ -129,13 +130,12 @@ func (c *Conn) receiveMessageLocked(ctx context.Context, msg []byte) ([]byte, er
 		return nil, a.err
 	}
 	if len(msg) > 0 {
-		saved := bytebufferpool.Get()
-		c.unlocked(func() { saved.Set(msg) })
-		a.saved = saved
+		c.unlocked(func() { msg = slices.Clone(msg) })
+		a.saved, a.savedSize = append(a.saved, msg), a.savedSize+len(msg)
 		if c.user != userOpen {
 			a.release()
 		}
-		c.tidyAbsentLocked()
+		c.tidyHeldLocked()
 	}
 	return nil, err
 }
@@ -181,12 +181,13 @@ func (c *Conn) nextFragmentLocked(msg []byte) []byte {
 	var header [codec.FragmentHeaderSize]byte
 	c.in.queue.pop(header[:])
 	kind, n, err := codec.ParseFragmentHeader(header)
-	if err == nil && n > c.maxMessage-len(msg) {
+	if err == nil && n > c.maxMessage-a.savedSize-len(msg) {
 		err = fmt.Errorf("%w: the peer's message is larger than the agreed %d bytes", codec.ErrMalformed, c.maxMessage)
 	}
 	a.left, a.last, a.open, a.err = n, kind == codec.FragmentLast, kind != codec.FragmentAbort, err
 	c.consumeLocked(len(header))
 	if kind == codec.FragmentAbort {
+		a.release()
 		return msg[:0]
 	}
 	return msg

@@ -34,14 +34,25 @@ func (p *protocol) Attach(l *link.Link, peer resume.Peer) (resume.Channel, error
 	}
 	c.channel = newChannel(c, l, peer)
 	c.out.sent = c.out.acked // the rest is framed afresh, for this link's buffers
-	c.session.SetHeld(0)
+	c.peerEndings = peer.Has(codec.FeatureEndings)
+	c.reportHeldLocked()
 	c.noteMovedLocked()
 	c.noteFinishedLocked()
 	c.wakeAllLocked() // waiters move to the new link's poller
 	if first && c.listener != nil {
+		c.unaccepted = true
 		c.listener.offer(c)
 	}
 	return c.channel, nil
+}
+
+// Move implements [resume.Mover].
+func (p *protocol) Move(port uint16) {
+	c := (*Conn)(p)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.movedTo = port
+	c.pumpLocked()
 }
 
 // Finish implements [resume.Finisher].
@@ -81,7 +92,7 @@ func (p *protocol) End(err error) {
 	defer c.mu.Unlock()
 	c.ended, c.err = true, err
 	c.out.queue.release()
-	c.tidyAbsentLocked()
+	c.tidyHeldLocked()
 	if c.linger != nil {
 		c.linger.Stop()
 	}

@@ -141,8 +141,10 @@ func relay(to net.Addr, next func() plan, struck *[proxyFaults]atomic.Int32) fun
 
 // forward starts a faultless proxy to the rig's listener.
 func (r *rig) forward() *plainServer {
-	return servePlain(r.t, relay(r.ln.Addr(), func() plan { return plan{quota: [2]int64{math.MaxInt64, math.MaxInt64}} }, nil))
+	return servePlain(r.t, relay(r.ln.Addr(), faultless, nil))
 }
+
+func faultless() plan { return plan{quota: [2]int64{math.MaxInt64, math.MaxInt64}} }
 
 func TestStreamsSurviveAHostileProxy(t *testing.T) {
 	each(t, bothPools([]network{onTCP}), func(t *testing.T, r *rig) {

@@ -69,7 +69,7 @@ func (c *Conn) Stats() Stats {
 // ListenerStats is a snapshot of a [Listener].
 type ListenerStats struct {
 	Fallback   string // why a plain address is served on TCP alone; empty if it is not
-	Conns      int    // open now, accepted or waiting for Accept
+	Conns      int    // open now, or waiting for Accept even if they have ended
 	Absent     int    // of those, the ones without a link
 	Handshakes int    // pending now
 	Refused    uint64 // requests turned away
@@ -77,6 +77,10 @@ type ListenerStats struct {
 	// Total has RegisteredBytes, and the sums of the counters of all the listener's Conns. An ended
 	// Conn counts as it was when its last link was drained.
 	Total Stats
+
+	Waiting   int    // of Conns, the ones that wait for Accept
+	HeldBytes int64  // for those and the absent ones; Config.MaxAbsentBytes limits this
+	Plain     uint64 // plain TCP clients taken so far, with Config.Plain
 }
 
 // A Change reports a change in the state of a Conn or of an RPC peer.

@@ -23,7 +23,7 @@ func (c *Conn) readLocked(p []byte) (int, error) {
 	if err := c.enterLocked(context.Background(), &c.readers); err != nil {
 		return 0, err
 	}
-	defer c.leaveLocked(&c.readers)
+	defer c.readers.leave()
 	if len(p) == 0 {
 		return 0, nil
 	}
@@ -73,7 +73,7 @@ func (c *Conn) awaitInputLocked(ctx context.Context, want mode, need int) error 
 func (c *Conn) consumeLocked(n int) {
 	c.in.consumed += uint64(n)
 	if c.channel == nil {
-		c.tidyAbsentLocked()
+		c.tidyHeldLocked()
 	} else if c.channel.windowDueLocked() {
 		c.pumpLocked()
 	}
@@ -92,7 +92,7 @@ func (c *Conn) writeLocked(p []byte) (n int, err error) {
 	if err := c.enterLocked(context.Background(), &c.writers); err != nil {
 		return 0, err
 	}
-	defer c.leaveLocked(&c.writers)
+	defer c.writers.leave()
 	for {
 		room, err := c.awaitRoomLocked(context.Background(), modeBytes, min(1, len(p)))
 		if err != nil || len(p) == 0 {
@@ -187,7 +187,7 @@ func (c *Conn) flushLocked(ctx context.Context) error {
 		case ctx.Err() != nil:
 			return ctx.Err()
 		}
-		c.awaitChangeLocked(ctx, c.linkLocked())
+		c.awaitChangeLocked(ctx)
 	}
 }
 
@@ -227,7 +227,7 @@ func (c *Conn) writeTo(w io.Writer) (total int64, werr, err error) {
 	if err := c.enterLocked(context.Background(), &c.readers); err != nil {
 		return 0, nil, err
 	}
-	defer c.leaveLocked(&c.readers)
+	defer c.readers.leave()
 	for werr == nil {
 		if err := c.awaitInputLocked(context.Background(), modeBytes, 1); err != nil {
 			return total, nil, err

@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"container/list"
 	"context"
 	"net"
 	"os"
@@ -14,6 +15,7 @@ import (
 type turns struct {
 	signal   link.Signal // wakes the caller whose turn it is
 	busy     bool
+	line     list.List // of chan struct{}: the callers that wait for their turn
 	expired  bool
 	deadline time.Time // on the monotonic clock
 	timer    *time.Timer
@@ -22,6 +24,21 @@ type turns struct {
 func (s *turns) stop() {
 	if s.timer != nil {
 		s.timer.Stop()
+	}
+}
+
+// callNext wakes the first in line. Waking them all would cost each turn the length of the line.
+func (s *turns) callNext() {
+	if first := s.line.Front(); first != nil {
+		close(s.line.Remove(first).(chan struct{}))
+	}
+}
+
+// interrupt wakes all callers, for something that ends their calls.
+func (s *turns) interrupt() {
+	s.signal.Notify()
+	for s.line.Len() > 0 {
+		s.callNext()
 	}
 }
 
@@ -38,21 +55,35 @@ func (c *Conn) interruptedLocked(ctx context.Context, s *turns) error {
 
 // enterLocked waits for the caller's turn on s. Calls take turns so that their bytes do not mix.
 func (c *Conn) enterLocked(ctx context.Context, s *turns) error {
-	for {
+	for overtaken := false; ; overtaken = true {
 		if err := c.interruptedLocked(ctx, s); err != nil {
+			if !s.busy {
+				s.callNext() // the turn may have been this caller's
+			}
 			return err
 		}
 		if !s.busy {
 			s.busy = true
 			return nil
 		}
-		c.awaitChangeLocked(ctx, nil)
+		called := make(chan struct{})
+		place := s.line.PushBack(called)
+		if overtaken {
+			s.line.MoveToFront(place)
+		}
+		c.mu.Unlock()
+		select {
+		case <-called:
+		case <-ctx.Done():
+		}
+		c.mu.Lock()
+		s.line.Remove(place)
 	}
 }
 
-func (c *Conn) leaveLocked(s *turns) {
+func (s *turns) leave() {
 	s.busy = false
-	c.changeLocked()
+	s.callNext()
 }
 
 // waitLocked is the wait of the caller whose turn it is, who meanwhile polls. It releases mu.
@@ -64,12 +95,12 @@ func (c *Conn) waitLocked(ctx context.Context, s *turns) {
 	c.mu.Lock()
 }
 
-// awaitChangeLocked is the wait of everyone else. It releases mu.
-func (c *Conn) awaitChangeLocked(ctx context.Context, l *link.Link) {
+// awaitChangeLocked is the wait of Flush. It releases mu.
+func (c *Conn) awaitChangeLocked(ctx context.Context) {
 	if c.changed == nil {
 		c.changed = make(chan struct{})
 	}
-	changed := c.changed
+	changed, l := c.changed, c.linkLocked()
 	c.mu.Unlock()
 	l.WhileArmed(func() {
 		select {
@@ -130,7 +161,7 @@ func (c *Conn) setDeadlineLocked(s *turns, t time.Time) {
 	s.deadline = now.Add(left)
 	switch {
 	case left <= 0:
-		c.expireLocked(s)
+		s.expire()
 	case s.timer != nil:
 		s.timer.Reset(left)
 	default:
@@ -139,14 +170,13 @@ func (c *Conn) setDeadlineLocked(s *turns, t time.Time) {
 			defer c.mu.Unlock()
 			// The timer may have fired for a deadline that has been moved since.
 			if !s.deadline.IsZero() && !time.Now().Before(s.deadline) {
-				c.expireLocked(s)
+				s.expire()
 			}
 		})
 	}
 }
 
-func (c *Conn) expireLocked(s *turns) {
+func (s *turns) expire() {
 	s.expired = true
-	s.signal.Notify()
-	c.changeLocked()
+	s.interrupt()
 }

@@ -36,6 +36,9 @@ type PathOptions struct {
 	Device     string        // name of the device to use
 	TOS        uint8         // IP type of service
 	AckTimeout time.Duration // wait for an acknowledgement before a retry; rounded up
+	// PlainAfter, if not 0, is how long a peer that has taken a TCP connection may be silent before
+	// it counts as a plain TCP server.
+	PlainAfter time.Duration
 }
 
 // ListenOptions tune a [Listener]. The zero value leaves each choice to the provider.
@@ -50,6 +53,15 @@ type ListenOptions struct {
 	// BesideTCP says that the caller serves TCP on the same address and port. If that would clash,
 	// Listen takes nothing, and fails with an error that matches ErrNeedsOwnPort.
 	BesideTCP bool
+	// Plain, if not nil, is given the TCP connections that bring no request, where the provider has any.
+	Plain PlainTaker
+}
+
+// A PlainTaker takes the connections of plain TCP clients that share a listener's port.
+type PlainTaker interface {
+	// TakePlain takes over conn, from which the client's first byte is still to be read. It does not
+	// block, and is not called after the listener's Close has returned.
+	TakePlain(conn net.Conn)
 }
 
 // A Listener takes connection requests.

@@ -40,6 +40,8 @@ type path struct {
 
 func (p path) String() string { return p.provider.Name() + "://" + p.addr }
 
+func (p path) onTCP() bool { return p.provider.Name() == schemeTCP }
+
 // parseAddresses parses the addresses of one listener, best first. A provider from the Config stands
 // in for the built-in one of its name.
 func parseAddresses(custom verbs.Provider, texts ...string) ([]address, error) {
@@ -112,6 +114,14 @@ func providerNamed(name string, custom verbs.Provider) verbs.Provider {
 	return nil
 }
 
+// PlainAddress returns text as package net would dial it, or false if it rules out TCP.
+func PlainAddress(text string) (hostPort string, ok bool) {
+	a, err := parseAddress(text, nil)
+	return net.JoinHostPort(a.host, a.port), err == nil && a.offersTCP()
+}
+
+func (a address) offersTCP() bool { return a.scheme == "" || a.scheme == schemeTCP }
+
 // needsLookup reports whether a dialer must ask what a stands for now.
 func (a address) needsLookup() bool {
 	ip, err := netip.ParseAddr(a.host)
@@ -128,7 +138,7 @@ func resolve(ctx context.Context, addrs []address, cfg *Config, limit time.Durat
 			share /= time.Duration(2 * len(addrs))
 		}
 		lookup, cancel := context.WithTimeout(ctx, min(share, cmp.Or(limit, share)))
-		paths, err := a.paths(lookup, cfg.Source)
+		paths, err := a.paths(lookup, cfg)
 		cancel()
 		if err != nil {
 			errs = append(errs, err)
@@ -162,8 +172,8 @@ func (a address) lookup(ctx context.Context) ([]netip.Addr, uint16, error) {
 	return ips, uint16(port), err
 }
 
-// paths resolves a for a dial from source, which may be unset.
-func (a address) paths(ctx context.Context, source netip.Addr) ([]path, error) {
+// paths resolves a for a dial.
+func (a address) paths(ctx context.Context, cfg *Config) ([]path, error) {
 	if a.scheme == schemeMem {
 		return []path{{provider: a.providers[0], addr: a.host}}, nil
 	}
@@ -182,15 +192,18 @@ func (a address) paths(ctx context.Context, source netip.Addr) ([]path, error) {
 			hosts = thisHost(p)
 		}
 		for _, ip := range hosts {
-			if !source.IsValid() || source.Is4() == ip.Is4() {
+			if cfg.canReach(ip) {
 				paths = append(paths, path{provider: p, addr: netip.AddrPortFrom(ip, port).String(), fallback: fallback})
 			}
 		}
 	}
-	if len(paths) == 0 {
-		return nil, fmt.Errorf("invalid Config.Source %v: %q has no address of that family", source, a.host)
+	switch {
+	case len(paths) > 0:
+		return paths, nil
+	case cfg.Source.IsValid():
+		return nil, fmt.Errorf("invalid Config.Source %v: %q has no address of that family", cfg.Source, a.host)
 	}
-	return paths, nil
+	return nil, &net.AddrError{Addr: a.host, Err: "no address for the network " + cfg.Network}
 }
 
 // thisHost returns what an empty or unspecified host means to a dialer. RDMA devices do not serve
@@ -212,10 +225,13 @@ func thisHost(p verbs.Provider) []netip.Addr {
 }
 
 // local resolves a for a listener, preferring IPv4 as package net does.
-func (a address) local(ctx context.Context) (host string, port uint16, err error) {
-	ips, port, err := a.lookup(ctx)
-	if err != nil || len(ips) == 0 {
-		return "", port, err
+func (a address) local(ctx context.Context) (resolved address, port uint16, err error) {
+	if a.scheme == schemeMem {
+		return a, 0, nil
 	}
-	return ips[max(0, slices.IndexFunc(ips, netip.Addr.Is4))].String(), port, nil
+	ips, port, err := a.lookup(ctx)
+	if len(ips) > 0 {
+		a.host = ips[max(0, slices.IndexFunc(ips, netip.Addr.Is4))].String()
+	}
+	return a, port, err
 }

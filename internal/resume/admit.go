@@ -19,6 +19,7 @@ var errHandshakeTimeout = errors.New("the dialer did not finish its handshake in
 // commit succeeds or its drain ends.
 type handshake struct {
 	srv       *Server
+	port      *port
 	candidate *candidate
 	phase     handshakePhase // guarded by the poller's token
 	timer     *time.Timer    // guarded by srv.mu
@@ -46,19 +47,19 @@ func (h *handshake) leave() {
 
 // request judges a connection request. What may take time goes to a goroutine, so that one
 // handshake holds up no other.
-func (srv *Server) request(p path, ep verbs.Endpoint, params verbs.ConnParams) {
+func (srv *Server) request(at *port, p path, ep verbs.Endpoint, params verbs.ConnParams) {
 	peer, verdict, err := readPeer(params, srv.svc)
 	if err != nil {
 		srv.reject(ep, verdict, err)
 		return
 	}
 	c := &candidate{path: p, peer: peer}
-	c.pending = &handshake{srv: srv, candidate: c}
+	c.pending = &handshake{srv: srv, port: at, candidate: c}
 	if err := srv.enter(c.pending); err != nil {
 		srv.reject(ep, codec.Busy, err)
 		return
 	}
-	srv.busy.Go(func() { srv.accept(c, ep) })
+	at.busy.Go(func() { srv.accept(c, ep) })
 }
 
 func (srv *Server) enter(h *handshake) error {
@@ -79,27 +80,54 @@ func (srv *Server) enter(h *handshake) error {
 // roomLocked checks the limits on new sessions. A dialer that resumes adds none, and frees what was
 // held for it.
 func (srv *Server) roomLocked() error {
-	if n := max(len(srv.sessions), int(srv.unaccepted.Load())); n >= srv.cfg.MaxConns {
+	if srv.closed {
+		return net.ErrClosed
+	}
+	if n := srv.countLocked(); n >= srv.cfg.MaxConns {
 		return fmt.Errorf("%d connections are open; try later, or raise Config.MaxConns", n)
 	}
 	if held := srv.held.Load(); held > srv.cfg.MaxAbsentBytes {
-		return fmt.Errorf("%d bytes are held for absent peers; try later, or raise Config.MaxAbsentBytes", held)
+		return fmt.Errorf("%d bytes are held for absent peers and for Accept; try later, or raise Config.MaxAbsentBytes", held)
 	}
 	return nil
 }
 
-// AwaitAccept counts a listener's session into or out of those that wait for the user. They may end
-// while they wait, and their number is limited all the same. It takes no lock.
+// countLocked returns the connections that MaxConns limits.
+func (srv *Server) countLocked() int { return len(srv.sessions) + srv.unclaimed }
+
+// AwaitAccept says whether a listener's session waits for the user. It counts against the limits for
+// as long as it does, even if it ends. Only the server's lock is taken.
 func (s *Session) AwaitAccept(waiting bool) {
-	if waiting {
-		s.server.unaccepted.Inc()
-	} else {
-		s.server.unaccepted.Dec()
+	srv := s.server
+	srv.mu.Lock()
+	defer srv.mu.Unlock()
+	s.awaitsAccept = waiting
+	if !waiting && srv.sessions[s.id] != s {
+		srv.unclaimed--
 	}
 }
 
-// SetHeld states how many bytes the protocol keeps for a peer that has no link, for the listener's
-// limit on those. The protocol sets 0 when it has a link again or ends. It takes no lock.
+// AdmitPlain counts a plain TCP connection that is to wait for the user, if the limits allow it.
+func (srv *Server) AdmitPlain() bool {
+	srv.mu.Lock()
+	defer srv.mu.Unlock()
+	if srv.roomLocked() != nil {
+		srv.refused++
+		return false
+	}
+	srv.unclaimed++
+	return true
+}
+
+// ClaimPlain counts it out again.
+func (srv *Server) ClaimPlain() {
+	srv.mu.Lock()
+	defer srv.mu.Unlock()
+	srv.unclaimed--
+}
+
+// SetHeld states how many bytes the protocol keeps for a peer that has no link, or for a user who has
+// not accepted the session, for the listener's limit on those. It takes no lock.
 func (s *Session) SetHeld(bytes int64) {
 	if s.server != nil {
 		s.server.held.Add(bytes - s.held.Swap(bytes))
@@ -133,7 +161,7 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 	attr := ep.Device().Attr()
 	err := srv.cfg.fits(attr)
 	if err == nil {
-		c.link, err = srv.resources.Open(srv.ctx, ep, role, c)
+		c.link, err = srv.resources.Open(c.pending.port.ctx, ep, role, c)
 	}
 	if err != nil {
 		c.pending.leave()
@@ -144,7 +172,12 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 	c.pending.timer = time.AfterFunc(srv.cfg.HandshakeTimeout, func() { c.link.Fail(errHandshakeTimeout) })
 	srv.mu.Unlock()
 
-	params := c.params(srv.cfg, srv.svc, codec.Hello{Instance: srv.instance})
+	hello := codec.Hello{Instance: srv.instance}
+	if c.peer.Has(codec.FeatureAddresses) {
+		hello.OnTCP = srv.at.offersTCP()
+		hello.To, hello.From = ipAddrs(c.link)
+	}
+	params := c.params(srv.cfg, srv.svc, hello)
 	params.InitiatorDepth = uint8(min(int(srv.svc.ReadDepth), int(c.peer.Params.InitiatorDepth), attr.MaxReadDepth))
 	c.peer.Params.InitiatorDepth = params.InitiatorDepth
 	if c.peer.Foreign { // it will send no commit, so make one up
@@ -154,6 +187,7 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 			c.link.Fail(errors.New(string(why)))
 		}
 	}
+	c.spokeAt.Store(link.Now())
 	_ = c.link.Accept(params) // a failure takes the link down, like any later one
 	c.link.Arm()
 }
@@ -200,7 +234,7 @@ func (s *Session) admitLocked(c *candidate, commit codec.Commit) {
 	if s.proto == nil {
 		s.proto = s.server.start(s)
 	}
-	c.id, c.peer.State = s.machine.newAttempt(), commit.State
+	c.id, c.peer.State, c.peer.direct = s.machine.newAttempt(), commit.State, commit.Direct
 	c.session.Store(s)
 	s.candidates = append(s.candidates, c)
 	s.stepLocked(event{kind: evCommitted, attempt: c.id, path: c.path, peer: c.peer.traits(), generation: commit.Generation})
@@ -210,7 +244,7 @@ func (s *Session) admitLocked(c *candidate, commit codec.Commit) {
 func (srv *Server) find(c codec.Commit) (*Session, codec.Verdict, []byte) {
 	srv.mu.Lock()
 	s := srv.sessions[c.ID]
-	if s != nil && !srv.closed {
+	if s != nil {
 		srv.mu.Unlock()
 		s.mu.Lock()
 		return s, codec.Accepted, nil
@@ -219,14 +253,10 @@ func (srv *Server) find(c codec.Commit) (*Session, codec.Verdict, []byte) {
 	if t, ok := srv.remembered.find(c.ID); ok {
 		return nil, t.verdict, t.state
 	}
-	err := srv.roomLocked()
-	switch {
-	case srv.closed:
-		err = net.ErrClosed
-	case c.Resume:
+	if c.Resume {
 		return nil, codec.Unknown, nil
 	}
-	if err != nil {
+	if err := srv.roomLocked(); err != nil {
 		srv.refused++
 		return nil, codec.Busy, []byte(err.Error())
 	}
@@ -250,7 +280,13 @@ func (srv *Server) forget(s *Session, err error) {
 	srv.mu.Lock()
 	defer srv.mu.Unlock()
 	delete(srv.sessions, s.id)
-	if !srv.closed && s.machine.generation > 0 {
+	if s.awaitsAccept {
+		srv.unclaimed++
+	}
+	if s.machine.generation > 0 {
 		srv.remembered.add(s.id, t, srv.cfg.ResumeWindow)
+	}
+	if srv.closed && len(srv.sessions) == 0 {
+		close(srv.emptied)
 	}
 }

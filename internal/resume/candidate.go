@@ -17,6 +17,7 @@ type candidate struct {
 	path    path
 	session atomic.Pointer[Session] // on a listener, nil until a commit names one
 	channel atomic.Pointer[Channel] // nil until the link is attached
+	spokeAt atomic.Duration         // when this side last sent what the peer answers, by link.Now
 
 	// Once the candidate has a session, that session's lock guards these.
 	id   attempt

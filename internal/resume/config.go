@@ -17,6 +17,7 @@ import (
 type Options[C ~changeFields] struct {
 	Provider   verbs.Provider
 	Alternates []string
+	Plain      bool
 	Source     netip.Addr
 	Device     string
 	TOS        int
@@ -35,6 +36,7 @@ type Options[C ~changeFields] struct {
 	KeepAlive        time.Duration
 	PeerTimeout      time.Duration
 	ResumeWindow     time.Duration
+	RefusalGrace     time.Duration
 	HandshakeTimeout time.Duration
 	DrainTimeout     time.Duration
 
@@ -48,7 +50,13 @@ type Options[C ~changeFields] struct {
 
 // A Config is Options that have been checked, with the defaults filled in. Queue depths and the
 // buffer size stay zero if unset: their defaults are the service's.
-type Config Options[Change]
+type Config struct {
+	Options[Change]
+
+	// A transport.Dialer sets these for one dial.
+	Network    string        // "tcp4" or "tcp6" rules out the other family
+	PlainAfter time.Duration // if not 0, a TCP server that is silent for this long is not xprt
+}
 
 // Limits that both a Config and a peer are held to.
 const (
@@ -69,9 +77,10 @@ func Resolve[C ~changeFields](o *Options[C]) (*Config, error) {
 	if err := o.check(); err != nil {
 		return nil, err
 	}
-	c := &Config{
+	c := &Config{Options: Options[Change]{
 		Provider:   o.Provider,
 		Alternates: slices.Clone(o.Alternates),
+		Plain:      o.Plain,
 		Source:     o.Source.Unmap(),
 		Device:     o.Device,
 		TOS:        o.TOS,
@@ -90,6 +99,7 @@ func Resolve[C ~changeFields](o *Options[C]) (*Config, error) {
 		KeepAlive:        o.KeepAlive,
 		PeerTimeout:      cmp.Or(o.PeerTimeout, 3*max(o.KeepAlive, time.Millisecond)),
 		ResumeWindow:     cmp.Or(o.ResumeWindow, 30*time.Second),
+		RefusalGrace:     o.RefusalGrace,
 		HandshakeTimeout: cmp.Or(o.HandshakeTimeout, 10*time.Second),
 		DrainTimeout:     cmp.Or(o.DrainTimeout, 10*time.Second),
 
@@ -98,7 +108,7 @@ func Resolve[C ~changeFields](o *Options[C]) (*Config, error) {
 		MaxAbsentBytes: cmp.Or(o.MaxAbsentBytes, 1<<30),
 
 		Logger: o.Logger,
-	}
+	}}
 	if tell := o.OnChange; tell != nil {
 		c.OnChange = func(change Change) { tell(C(change)) }
 	}
@@ -129,6 +139,7 @@ func (o *Options[C]) check() error {
 		within("KeepAlive", max(o.KeepAlive, 0), time.Millisecond, forever/4),
 		within("PeerTimeout", o.PeerTimeout, time.Millisecond, forever),
 		within("ResumeWindow", o.ResumeWindow, time.Millisecond, forever),
+		within("RefusalGrace", max(o.RefusalGrace, 0), time.Millisecond, forever),
 		within("HandshakeTimeout", o.HandshakeTimeout, time.Millisecond, forever),
 		within("DrainTimeout", o.DrainTimeout, time.Millisecond, forever),
 		within("MaxConns", o.MaxConns, 1, 1<<30),
@@ -159,6 +170,14 @@ func (c *Config) fits(attr verbs.DeviceAttr) error {
 		return fmt.Errorf("invalid Config.%s %d: device %s allows at most %d", field, depth, attr.Name, most)
 	}
 	return nil
+}
+
+// canReach reports whether ip is of a family that may be dialed.
+func (c *Config) canReach(ip netip.Addr) bool {
+	if ip.Is4() {
+		return !c.Source.Is6() && c.Network != "tcp6"
+	}
+	return !c.Source.Is4() && c.Network != "tcp4"
 }
 
 func (c *Config) pathOptions() verbs.PathOptions {

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/goxprt/xprt/codec"
@@ -16,26 +17,32 @@ import (
 // A dialer is what a session needs to look up and dial.
 type dialer struct {
 	svc     Service
-	addrs   []address       // guarded by the session's lock
+	target  string          // the addresses as the user wrote them
 	ctx     context.Context // ends with the session
 	cancel  context.CancelFunc
 	decided chan struct{} // closed when the first dial has succeeded or failed
+
+	// Guarded by the session's lock.
+	addrs []address
+	wait  *outageWait // of the latest shared pause, until the round after it has had a result
 }
 
 // Dial starts a session with the listener at addr. It makes the protocol with start, whose End is
 // called if Dial fails after that.
 func Dial(ctx context.Context, addr string, cfg *Config, svc Service, start func(*Session) Protocol) error {
-	addrs, err := parseAddresses(cfg.Provider, append([]string{addr}, cfg.Alternates...)...)
+	texts := append([]string{addr}, cfg.Alternates...)
+	addrs, err := parseAddresses(cfg.Provider, texts...)
 	if err != nil {
 		return err
 	}
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	d := &dialer{svc: svc, addrs: addrs, decided: make(chan struct{})}
+	d := &dialer{svc: svc, target: strings.Join(texts, " "), addrs: addrs, decided: make(chan struct{})}
 	d.ctx, d.cancel = context.WithCancel(context.Background())
 	s := newSession(cfg, link.DialResources(cfg.Links(svc), cmp.Or(cfg.Provider, addrs[0].providers[0])))
-	s.dialer, s.machine.dialing = d, new(dialing)
+	s.dialer = d
+	s.machine.dialing = &dialing{refusalGrace: cfg.RefusalGrace, takesPlain: cfg.PlainAfter > 0}
 	_, _ = rand.Read(s.id[:]) // never fails
 	s.proto = start(s)
 
@@ -94,7 +101,7 @@ func (s *Session) dialLocked(a action) {
 
 // dial takes one link from nothing to the end of its handshake.
 func (s *Session) dial(ctx context.Context, c *candidate, hello codec.Hello) {
-	l, err := s.open(ctx, c)
+	l, err := s.open(ctx, c, hello.Resume)
 	s.mu.Lock()
 	if err != nil {
 		s.retireLocked(c, event{kind: evFailed, attempt: c.id, err: err})
@@ -117,6 +124,8 @@ func (s *Session) dial(ctx context.Context, c *candidate, hello codec.Hello) {
 		s.step(event{kind: evFailed, attempt: c.id, err: verdictError(verdict, err.Error())})
 		return
 	}
+	local, remote := ipAddrs(l)
+	peer.direct = peer.Has(codec.FeatureAddresses) && peer.Hello.From == local && peer.Hello.To == remote
 	s.mu.Lock()
 	c.peer = peer
 	s.stepLocked(event{kind: evConnected, attempt: c.id, peer: peer.traits()})
@@ -129,8 +138,12 @@ func (s *Session) dial(ctx context.Context, c *candidate, hello codec.Hello) {
 }
 
 // open makes the link's queue pair.
-func (s *Session) open(ctx context.Context, c *candidate) (*link.Link, error) {
-	ep, err := c.path.provider.Resolve(ctx, c.path.addr, s.cfg.pathOptions())
+func (s *Session) open(ctx context.Context, c *candidate, resume bool) (*link.Link, error) {
+	options := s.cfg.pathOptions()
+	if !resume {
+		options.PlainAfter = s.cfg.PlainAfter
+	}
+	ep, err := c.path.provider.Resolve(ctx, c.path.addr, options)
 	if err != nil {
 		return nil, err
 	}

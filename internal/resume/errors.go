@@ -10,14 +10,25 @@ import (
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/verbs"
+	"github.com/goxprt/xprt/verbs/soft"
 )
 
 // Errors that package transport exports, and documents.
 var (
-	ErrLost    = errors.New("connection lost: the peer no longer knows it")
-	ErrExpired = errors.New("connection lost: not resumed within the resume window")
-	ErrRefused = errors.New("the listener refused the connection")
+	ErrLost    error = &ending{"connection lost: the peer no longer knows it", syscall.ECONNRESET}
+	ErrExpired error = &ending{"connection lost: not resumed within the resume window", syscall.ETIMEDOUT}
+	ErrRefused       = errors.New("the listener refused the connection")
 )
+
+// An ending matches the error that TCP would give in its place. It does not wrap that: ETIMEDOUT
+// calls itself a time-out, which software takes for a deadline after which it may try again.
+type ending struct {
+	text  string
+	onTCP syscall.Errno
+}
+
+func (e *ending) Error() string        { return e.text }
+func (e *ending) Is(target error) bool { return target == e.onTCP }
 
 // ErrDropped is the cause of a link's end after [Session.Reconnect].
 var ErrDropped = errors.New("the link was dropped on request")
@@ -27,8 +38,10 @@ var (
 	errOver           = errors.New("the connection has ended")
 	errFinished       = errors.New("the listener has finished with the connection")
 	errUnconfirmed    = errors.New("the link failed during the handshake")
+	errUnproven       = errors.New("the path connects, but a full-size message does not cross it")
 	errNoAnswer       = errors.New("no answer came")
 	errOutOfTurn      = fmt.Errorf("%w: the peer spoke out of turn", codec.ErrMalformed)
+	errStranger       = fmt.Errorf("%w (was the server restarted?); dial again", ErrLost)
 	errListenerClosed = fmt.Errorf("%w: the link failed, and the listener is closed", ErrLost)
 )
 
@@ -66,7 +79,7 @@ func verdictError(v codec.Verdict, reason string) error {
 	case codec.WrongService:
 		return fmt.Errorf("%w of this kind: %q", verbs.ErrForeignPeer, reason)
 	case codec.Unknown:
-		return fmt.Errorf("%w (was the server restarted?); dial again", ErrLost)
+		return fmt.Errorf("%w: it has ended there; dial again", ErrLost)
 	case codec.Expired:
 		return fmt.Errorf("%w of the listener; dial again, or raise its Config.ResumeWindow", ErrExpired)
 	}
@@ -90,6 +103,15 @@ func final(err error) bool {
 	return errors.Is(err, ErrLost) || errors.Is(err, ErrExpired) || errors.Is(err, verbs.ErrVersion)
 }
 
+// isAnswer reports whether a dial that failed with err did reach a listener.
+func isAnswer(err error) bool {
+	return final(err) || errors.Is(err, ErrRefused) || errors.Is(err, verbs.ErrForeignPeer) ||
+		errors.Is(err, errUnconfirmed) || errors.Is(err, errUnproven) || errors.Is(err, errOutOfTurn)
+}
+
+// NotXprt reports whether a dial failed because something else than xprt has the TCP port.
+func NotXprt(err error) bool { return errors.Is(err, soft.ErrPlainPeer) }
+
 // sourcePortTaken reports whether another source port might work. On iWARP the connection manager
 // picks one without asking TCP, which may have it.
 func sourcePortTaken(err error) bool {
@@ -98,8 +120,7 @@ func sourcePortTaken(err error) bool {
 
 // probeError explains a probe that came to nothing. The cause is there to be read, not matched.
 func probeError(cause error) error {
-	return fmt.Errorf("the path connects, but a full-size message does not cross it (%s); check that both ends and all between have one MTU",
-		cause.Error())
+	return fmt.Errorf("%w (%s); check that both ends and all between have one MTU", errUnproven, cause.Error())
 }
 
 // A failure is why one path of a round came to nothing.

@@ -24,12 +24,16 @@ type event struct {
 	peer       peerTraits
 	generation uint64        // committed
 	activity   link.Activity // failed
+	port       uint16        // listenerClosed, listenerMoved: where the session can resume now; 0 for nowhere
 }
 
 // peerTraits are what the other side's hello says of it.
 type peerTraits struct {
 	foreign  bool // it sent none, so it knows no commit and cannot resume
 	probes   bool // it answers a probe
+	direct   bool // both sides see the same addresses, so a refusal comes from the peer's own host
+	onTCP    bool // a listener serves TCP at its address
+	follows  bool // a dialer can be told of another port
 	instance uint16
 }
 
@@ -41,7 +45,8 @@ const (
 	evGiveUp                              // the context of that dial has ended
 	evReconnect                           // the user asks for a new link
 	evEnd                                 // the user or the protocol ends the session
-	evListenerClosed                      // no link can come any more
+	evListenerClosed                      // the listener has given up its address
+	evListenerMoved                       // the dialer has been told so
 
 	// A commit for the session has arrived on a new link, which the listener has named with newAttempt.
 	evCommitted
@@ -71,7 +76,9 @@ type action struct {
 	generation uint64        // commit
 	timer      timerKind     // setTimer, stopTimer
 	after      time.Duration // setTimer; lookUp: its limit, or 0 for none
+	shared     bool          // setTimer: the pause may last until another session has found the listener
 	change     ChangeKind    // announce
+	port       uint16        // tellPort
 }
 
 type actionKind uint8
@@ -87,6 +94,7 @@ const (
 	doCommit
 	doConfirm     // answers a commit with "accepted"
 	doRefuseStale // answers it with "stale"
+	doTellPort    // has the protocol tell the dialer where to resume
 	doDetach      // closes the protocol's channel on the link
 	doDrop        // fails the link, or stops connecting it
 	doSetTimer
@@ -103,5 +111,6 @@ const (
 	timerPause     timerKind = iota // before the next round of dials; shortened at random
 	timerHeadStart                  // before the next dial of a round
 	timerWindow                     // the resume window
+	timerGrace                      // for which refusals are waited out
 	timerKinds
 )

@@ -3,6 +3,8 @@ package resume
 import (
 	"errors"
 	"fmt"
+	"net"
+	"net/netip"
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
@@ -18,11 +20,24 @@ func (c *candidate) params(cfg *Config, svc Service, hello codec.Hello) verbs.Co
 		p.Data = preamble[:]
 	}
 	if !c.peer.Foreign {
-		hello.Version, hello.Service, hello.Features = codec.Version, svc.ID, codec.FeatureProbe
+		hello.Version, hello.Service = codec.Version, svc.ID
+		hello.Features = codec.FeatureProbe | codec.FeatureAddresses | svc.Features
 		hello.RecvSize, hello.Credits = uint32(shape.RecvSize), uint16(c.link.InitialCredits())
 		p.Data = hello.Append(p.Data)
 	}
 	return p
+}
+
+// ipAddrs returns the addresses of l as a hello states them. Zones are the host's own business.
+func ipAddrs(l *link.Link) (local, remote netip.AddrPort) {
+	plain := func(a net.Addr) netip.AddrPort {
+		if tcp, ok := a.(*net.TCPAddr); ok {
+			return netip.AddrPortFrom(tcp.AddrPort().Addr().Unmap().WithZone(""), uint16(tcp.Port))
+		}
+		return netip.AddrPort{}
+	}
+	a, b := l.Addrs()
+	return plain(a), plain(b)
 }
 
 // readPeer decodes the other side's private data. With an error it returns the verdict on it.
@@ -59,6 +74,7 @@ func (c *candidate) answerCommit(verdict codec.Verdict, body []byte) {
 // sendProbe sends a probe or its answer.
 func (c *candidate) sendProbe() {
 	c.peer.Spent++
+	c.spokeAt.Store(link.Now())
 	c.link.SendZeros(int(min(c.peer.Hello.RecvSize, link.MaxZeros)))
 }
 

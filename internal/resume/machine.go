@@ -38,7 +38,7 @@ type linkRecord struct {
 
 // A machine makes every decision in the life of a session. It does no I/O, reads no clock and draws
 // no random number, so a test can play any order of events against it. This file has what both ends
-// share, and machine_dial.go has the dialer's part.
+// share. machine_dial.go has the dialer's part, and machine_gone.go how it tells that a listener is gone.
 type machine struct {
 	resumeWindow time.Duration
 	dialing      *dialing // nil on the listening side
@@ -49,7 +49,7 @@ type machine struct {
 	issued     attempt
 	generation uint64 // of the latest commit
 	cause      error  // why there is no link, or why the session has ended
-	orphaned   bool   // its listener is closed
+	orphaned   bool   // its listener is closed, and no link can come any more
 	stats      Stats
 
 	// These are of the current step.
@@ -74,7 +74,7 @@ func (m *machine) step(ev event) []action {
 	case slices.Contains(m.timers[:], ev.attempt):
 		m.onTimer(timerKind(slices.Index(m.timers[:], ev.attempt)))
 	case m.dialing != nil && ev.attempt == m.dialing.round.lookup:
-		m.onResolved()
+		m.planRound(ev.paths, ev.lookupErrs)
 	default: // the attempt was given up before its result came
 	}
 	actions := m.actions
@@ -98,10 +98,21 @@ func (m *machine) onRequest() {
 	case evEnd:
 		m.end(m.event.err)
 	case evListenerClosed:
+		m.onListenerClosed()
+	case evListenerMoved:
+		m.dialing.home.move(m.event.port)
+	}
+}
+
+// onListenerClosed points the dialer to the private port. One that cannot be told cannot resume.
+func (m *machine) onListenerClosed() {
+	switch {
+	case m.state != up:
+		m.end(errListenerClosed)
+	case m.event.port != 0:
+		m.do(action{kind: doTellPort, port: m.event.port})
+	default:
 		m.orphaned = true
-		if m.state == absent {
-			m.end(errListenerClosed)
-		}
 	}
 }
 
@@ -123,6 +134,8 @@ func (m *machine) onTimer(kind timerKind) {
 		m.beginRound()
 	case timerHeadStart:
 		m.dialNext()
+	case timerGrace:
+		m.onGraceOver()
 	default:
 		m.expire()
 	}

@@ -8,7 +8,6 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/verbs"
 )
@@ -43,10 +42,14 @@ const (
 
 // dialing is what only a dialer's machine knows.
 type dialing struct {
+	refusalGrace time.Duration // Config.RefusalGrace
+	takesPlain   bool          // the caller has a use for a server that is not xprt
+
 	round    round
-	instance uint16 // of the listener that has the session
-	last     path   // of the latest commit
-	shunLast bool   // that path failed to commit or to carry data, so it is tried last
+	home     home
+	last     path // of the latest commit
+	shunLast bool // that path failed to commit or to carry data, so it is tried last
+	omens    omens
 
 	backoffSteps int
 	failedRounds int // since the link was lost
@@ -71,7 +74,7 @@ const (
 type round struct {
 	lookup      attempt // 0 once its result is in
 	queue       []path  // still to be dialed
-	listsLast   bool    // the address of the latest commit is among the paths
+	paths       []path  // all that the addresses stand for
 	portRetries int
 	lookupErrs  []error
 	failures    []failure
@@ -79,6 +82,10 @@ type round struct {
 
 func (m *machine) beginRound() {
 	d := m.dialing
+	if d.home.port != 0 {
+		m.planRound(nil, nil)
+		return
+	}
 	d.round = round{lookup: m.newAttempt()}
 	var limit time.Duration
 	if m.state == absent {
@@ -87,17 +94,22 @@ func (m *machine) beginRound() {
 	m.do(action{kind: doLookUp, attempt: d.round.lookup, after: limit})
 }
 
-func (m *machine) onResolved() {
+// planRound dials the paths that the addresses stand for now, and the listener's home even if it is
+// not among them: a name may rotate through several servers.
+func (m *machine) planRound(paths []path, lookupErrs []error) {
 	d := m.dialing
-	paths := slices.Clone(m.event.paths)
+	paths = slices.Clone(paths)
+	for _, p := range d.home.paths {
+		if !slices.Contains(paths, p) {
+			paths = append(paths, p)
+		}
+	}
+	queue := slices.Clone(paths)
 	if m.state == up { // it is on a fallback already
-		paths = slices.DeleteFunc(paths, func(p path) bool { return p.fallback })
+		queue = slices.DeleteFunc(queue, func(p path) bool { return p.fallback })
 	}
-	slices.SortStableFunc(paths, func(a, b path) int { return d.rank(a) - d.rank(b) })
-	d.round = round{
-		queue: paths, lookupErrs: m.event.lookupErrs,
-		listsLast: slices.ContainsFunc(paths, func(p path) bool { return p.addr == d.last.addr }),
-	}
+	slices.SortStableFunc(queue, func(a, b path) int { return d.rank(a) - d.rank(b) })
+	d.round = round{paths: paths, queue: queue, lookupErrs: lookupErrs}
 	m.dialNext()
 }
 
@@ -126,7 +138,7 @@ func (m *machine) dialNext() {
 	l := m.addLink(m.newAttempt(), r.queue[0])
 	r.queue = r.queue[1:]
 	m.stats.DialAttempts++
-	m.do(action{kind: doDial, attempt: l.id, path: l.path, resume: m.state != connecting})
+	m.do(action{kind: doDial, attempt: l.id, path: m.dialing.home.route(l.path), resume: m.state != connecting})
 	m.giveHeadStart()
 }
 
@@ -182,10 +194,13 @@ func (m *machine) onHandshakeEvent(l *linkRecord) {
 // links delivered nothing. The probe tells a path that drops large packets from one that works.
 func (m *machine) onConnected(l *linkRecord) {
 	l.peer = m.event.peer
-	switch {
-	case m.state != connecting && l.peer.instance != m.dialing.instance:
+	if m.state != connecting && l.peer.instance != m.dialing.home.instance {
 		// Found out before the commit, this costs neither a working link nor the other paths.
-		m.failDial(l, verdictError(codec.Unknown, ""))
+		m.failDial(l, errStranger)
+		return
+	}
+	m.forgetOmens()
+	switch {
 	case l.peer.probes && (m.state == up || m.dialing.fruitless >= fruitlessLimit):
 		l.state = linkProbing
 		m.do(action{kind: doProbe, attempt: l.id})
@@ -197,8 +212,9 @@ func (m *machine) onConnected(l *linkRecord) {
 func (m *machine) commit(l *linkRecord) {
 	d := m.dialing
 	resume := m.state != connecting
+	d.home.settle(l, d.round.paths)
 	m.abandonRound(l)
-	d.last, d.shunLast, d.round.listsLast = l.path, false, true
+	d.last, d.shunLast = l.path, false
 	m.makeWayFor(l)
 	if l.peer.foreign {
 		m.do(action{kind: doAttach, attempt: l.id})
@@ -230,6 +246,17 @@ func (m *machine) onHandshakeFailed(l *linkRecord) {
 // failDial notes why a link of the round came to nothing, and goes on with the round.
 func (m *machine) failDial(l *linkRecord, err error) {
 	d := m.dialing
+	var end error
+	switch {
+	case m.state == absent:
+		end = m.weigh(l, err)
+	case m.state == connecting && d.takesPlain && NotXprt(err): // RDMA may be silent for long
+		end = err
+	}
+	if end != nil {
+		m.end(end)
+		return
+	}
 	m.drop(l, err)
 	// Of several failures on RDMA, one that got as far as a device says the most.
 	if !l.path.fallback && (len(d.round.failures) == 0 || !errors.Is(err, verbs.ErrNoDevice)) {
@@ -238,14 +265,6 @@ func (m *machine) failDial(l *linkRecord, err error) {
 			d.rdma = rdmaImpossible
 		}
 	}
-	if final(err) && d.round.listsLast {
-		if l.path.addr == d.last.addr && m.state != up { // no other path could say better
-			m.end(err)
-			return
-		}
-		// Another listener has answered. The session's own may only be out of reach.
-		err = errors.New(err.Error())
-	}
 	d.round.failures = append(d.round.failures, failure{l.path, err})
 	m.dialNext()
 }
@@ -253,6 +272,7 @@ func (m *machine) failDial(l *linkRecord, err error) {
 func (m *machine) onRoundFailed() {
 	d := m.dialing
 	err := summarize(d.round.lookupErrs, d.round.failures)
+	answered := slices.ContainsFunc(d.round.failures, func(f failure) bool { return isAnswer(f.err) })
 	d.round = round{}
 	switch {
 	case m.state == up:
@@ -260,13 +280,16 @@ func (m *machine) onRoundFailed() {
 		m.planUpgrade()
 	case m.state == connecting && errors.Is(err, errUnconfirmed) && m.generation < firstCommits:
 		m.beginRound() // the listener may have made its end already
-	case m.state == connecting, final(err), m.event.finished && errors.Is(err, syscall.ECONNREFUSED):
+	case m.state == connecting, m.event.finished && errors.Is(err, syscall.ECONNREFUSED):
 		m.end(err)
 	default:
 		m.cause = err
 		d.failedRounds++
 		d.backoffSteps++
-		m.setTimer(timerPause, backoff(d.backoffSteps))
+		m.timers[timerPause] = m.newAttempt()
+		m.do(action{
+			kind: doSetTimer, attempt: m.timers[timerPause], timer: timerPause, after: backoff(d.backoffSteps), shared: !answered,
+		})
 	}
 }
 
@@ -303,7 +326,6 @@ func (m *machine) interruption(err error) error {
 
 func (m *machine) onDialerUp(l *linkRecord) {
 	d := m.dialing
-	d.instance = l.peer.instance
 	d.failedRounds = 0
 	if !l.path.fallback {
 		d.rdma, d.rdmaFailure, d.upgradeWait = rdmaWorked, "", 0

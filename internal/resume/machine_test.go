@@ -36,6 +36,7 @@ func TestEveryOrderOfEvents(t *testing.T) {
 	t.Log(seen)
 	for _, what := range []string{
 		"a probe", "a working link is displaced", "a stale commit", "the listener has finished", "the window passes",
+		"the listener is gone", "a dial to the private port",
 		string(LinkLost), string(Resumed), string(Moved), string(Closed),
 	} {
 		assert.Positive(t, seen[what], "never reached: %s", what)

@@ -1,6 +1,8 @@
 package resume
 
 import (
+	"time"
+
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/verbs"
@@ -26,6 +28,13 @@ type Finisher interface {
 	Finish(peer Peer) error
 }
 
+// A Mover is a listener's [Protocol] that can go on resuming after the listener is closed.
+type Mover interface {
+	// Move has the dialer told, on this link and on later ones, to resume at port. There the
+	// protocol passes it to [Session.ListenerMoved].
+	Move(port uint16)
+}
+
 // A Channel is a protocol's state on one link. Receive, Polled and Tick are as in [link.Handler].
 // They may still come after Close, and then do nothing.
 type Channel interface {
@@ -38,15 +47,24 @@ type Channel interface {
 
 // Peer is what the other side said when a link was set up.
 type Peer struct {
-	Foreign bool // it sent no hello, so there is no commit and no State
-	Hello   codec.Hello
-	Spent   int              // credits that the handshake has used, in each direction
-	Params  verbs.ConnParams // with the read depths that this side may use
-	State   []byte           // from its AppendState; valid during the call
+	Foreign   bool // it sent no hello, so there is no commit and no State
+	Hello     codec.Hello
+	Spent     int              // credits that the handshake has used, in each direction
+	Params    verbs.ConnParams // with the read depths that this side may use
+	State     []byte           // from its AppendState; valid during the call
+	RoundTrip time.Duration    // of the handshake's last exchange
+
+	direct bool
 }
 
+// Has reports whether the peer has a feature.
+func (p Peer) Has(f codec.Features) bool { return p.Hello.Features&f != 0 }
+
 func (p Peer) traits() peerTraits {
-	return peerTraits{foreign: p.Foreign, probes: p.Hello.Features&codec.FeatureProbe != 0, instance: p.Hello.Instance}
+	return peerTraits{
+		foreign: p.Foreign, probes: p.Has(codec.FeatureProbe), direct: p.direct, onTCP: p.Hello.OnTCP,
+		follows: p.direct && p.Has(codec.FeatureEndings), instance: p.Hello.Instance,
+	}
 }
 
 // A Service describes the protocol that sessions run.
@@ -59,6 +77,10 @@ type Service struct {
 	Preamble func(link.Shape) [preambleSize]byte
 	// ReadDepth is how many RDMA Reads the listener may have in progress on a link.
 	ReadDepth uint8
+	// Features are the protocol's own, which its hellos state.
+	Features codec.Features
+	// Plain, if not nil, takes the connections of a listener's plain TCP clients.
+	Plain verbs.PlainTaker
 }
 
 const preambleSize = 8

@@ -3,8 +3,10 @@ package resume_test
 import (
 	"context"
 	"encoding/binary"
+	"fmt"
 	"io"
 	"net"
+	"syscall"
 	"testing"
 	"time"
 
@@ -125,10 +127,33 @@ func TestEachRedialResolvesTheNameAgain(t *testing.T) {
 		assert.Greater(t, z.queries.Load(), before)
 	}
 
-	// The name moves to a listener that does not know the Conn, which shows that it was followed.
+	// The name rotates to another server, and the Conn finds its own all the same.
 	z.last.Store(2)
 	client.Reconnect()
-	_, err = client.Read(make([]byte, 1))
-	require.ErrorIs(t, err, transport.ErrConnLost)
-	require.NoError(t, first.Close())
+	_, err = client.Write([]byte("x"))
+	require.NoError(t, err)
+	require.NoError(t, client.Flush(t.Context()))
+	assert.Equal(t, "127.0.0.1:7000", client.RemoteAddr().String())
+}
+
+func TestARedialFollowsTheNameToAnotherAddressOfItsListener(t *testing.T) {
+	z := useZone(t)
+	faults := verbstest.Inject(soft.NewTCP(soft.Personality{}))
+	ln := listen(t, "tcp://0.0.0.0:0", nil)
+	z.last.Store(1)
+	client := dial(t, fmt.Sprint("tcp://server.test.:", ln.Addr().(*net.TCPAddr).Port), &transport.Config{Provider: faults})
+
+	z.last.Store(2)
+	var connects atomic.Int32
+	faults.SetHook(func(c verbstest.Call) error {
+		if c.Name == "Endpoint.Connect" && connects.Inc() == 1 {
+			return syscall.EHOSTUNREACH
+		}
+		return nil
+	})
+	client.Reconnect()
+	_, err := client.Write([]byte("x"))
+	require.NoError(t, err)
+	require.NoError(t, client.Flush(t.Context()))
+	assert.Equal(t, "127.0.0.2", client.RemoteAddr().(*net.TCPAddr).IP.String())
 }

@@ -55,6 +55,8 @@ type Session struct {
 	candidates    []*candidate // the links that the machine knows
 	timers        [timerKinds]*time.Timer
 	local, remote net.Addr
+
+	awaitsAccept bool // guarded by the server's lock
 }
 
 // newSession takes over a hold on resources.
@@ -97,6 +99,10 @@ func (s *Session) MarkFinished() { s.finished.Store(true) }
 // Reconnect drops the current link, if there is one.
 func (s *Session) Reconnect() { s.step(event{kind: evReconnect}) }
 
+// ListenerMoved tells a dialer's session the port at which its closed listener resumes. The caller holds
+// no lock of the protocol.
+func (s *Session) ListenerMoved(port uint16) { s.step(event{kind: evListenerMoved, port: port}) }
+
 // End ends the session and drops its link, without waiting. A nil err means a clean end. The
 // caller holds no lock of the protocol.
 func (s *Session) End(err error) { s.step(event{kind: evEnd, err: err}) }
@@ -121,6 +127,9 @@ func (s *Session) stepLocked(ev event) {
 	for _, a := range actions {
 		s.doLocked(a)
 	}
+	if s.dialer != nil && s.machine.state != absent {
+		s.dialer.endWait()
+	}
 }
 
 // doLocked does not block: what takes time goes to a goroutine, which reports back with an event.
@@ -134,7 +143,9 @@ func (s *Session) doLocked(a action) {
 	case doProbe:
 		c.sendProbe()
 	case doCommit:
-		commit := codec.Commit{ID: s.id, Generation: a.generation, Resume: a.resume, State: s.proto.AppendState(nil)}
+		commit := codec.Commit{ID: s.id, Generation: a.generation, Resume: a.resume, Direct: c.peer.direct}
+		commit.State = s.proto.AppendState(nil)
+		c.spokeAt.Store(link.Now())
 		c.send(commit.Append(nil))
 	case doConfirm:
 		c.answerCommit(codec.Accepted, s.proto.AppendState(nil))
@@ -144,6 +155,8 @@ func (s *Session) doLocked(a action) {
 		s.attachLocked(c)
 	case doFinish:
 		s.finishLocked(c)
+	case doTellPort:
+		s.proto.(Mover).Move(a.port)
 	case doDetach:
 		(*c.channel.Load()).Close()
 	case doDrop:
@@ -177,6 +190,7 @@ func (s *Session) candidateLocked(id attempt) *candidate {
 }
 
 func (s *Session) attachLocked(c *candidate) {
+	c.peer.RoundTrip = link.Now() - c.spokeAt.Load()
 	channel, err := s.proto.Attach(c.link, c.peer)
 	if err != nil {
 		c.link.Fail(err)
@@ -208,12 +222,17 @@ func (s *Session) endLocked(err error) {
 
 func (s *Session) setTimerLocked(a action) {
 	s.stopTimerLocked(a.timer)
-	after := a.after
-	if a.timer == timerPause {
-		after = Jitter(after)
-	}
 	id := a.attempt
-	s.timers[a.timer] = time.AfterFunc(after, func() { s.step(event{kind: evTimer, attempt: id}) })
+	fire := func() { s.step(event{kind: evTimer, attempt: id}) }
+	switch {
+	case a.shared:
+		s.timers[a.timer] = s.dialer.awaitOutage(s.outageKeyLocked(), Jitter(a.after), fire)
+	case a.timer == timerPause:
+		s.dialer.endWait()
+		s.timers[a.timer] = time.AfterFunc(Jitter(a.after), fire)
+	default:
+		s.timers[a.timer] = time.AfterFunc(a.after, fire)
+	}
 }
 
 func (s *Session) stopTimerLocked(kind timerKind) {

@@ -19,12 +19,12 @@ import (
 func TestDefaults(t *testing.T) {
 	cfg, err := Resolve[Change](nil)
 	require.NoError(t, err)
-	assert.Equal(t, &Config{
+	assert.Equal(t, &Config{Options: Options[Change]{
 		Retries: 7, RNRRetries: 6, Window: 1 << 20, MaxMessage: 64 << 20,
 		KeepAlive: 10 * time.Second, PeerTimeout: 20 * time.Second, ResumeWindow: 30 * time.Second,
 		HandshakeTimeout: 10 * time.Second, DrainTimeout: 10 * time.Second,
 		MaxConns: 65536, MaxHandshakes: 4096, MaxAbsentBytes: 1 << 30,
-	}, cfg)
+	}}, cfg)
 
 	cfg, err = Resolve(&Options[Change]{PeerTimeout: 3 * time.Second})
 	require.NoError(t, err)
@@ -83,5 +83,5 @@ func TestResolveKeepsEveryField(t *testing.T) {
 	require.NoError(t, err)
 	require.NotNil(t, cfg.OnChange)
 	cfg.OnChange, o.OnChange = nil, nil
-	assert.Equal(t, Config(o), *cfg)
+	assert.Equal(t, Config{Options: o}, *cfg)
 }

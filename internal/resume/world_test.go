@@ -27,6 +27,7 @@ type world struct {
 	listener *side // nil until the first commit
 	wires    []*wire
 	closed   bool // the listener
+	direct   bool // the path
 	seen     map[string]int
 	trace    []string // nil unless wanted
 }
@@ -76,7 +77,7 @@ var (
 
 func newWorld(seed, n uint64, seen map[string]int) *world {
 	w := &world{random: rand.New(rand.NewPCG(seed, n)), now: time.Unix(1e9, 0), seen: seen, dialer: newSide("dialer")}
-	w.paths, w.probes = pick(w, pathChoices), !w.oneIn(5)
+	w.paths, w.probes, w.direct = pick(w, pathChoices), !w.oneIn(5), !w.oneIn(3)
 	w.dialer.machine.dialing = new(dialing)
 	return w
 }
@@ -141,8 +142,9 @@ func (w *world) mishap() {
 	case n == 1:
 		w.tell(w.dialer, event{kind: evGiveUp, err: context.Canceled})
 	case n == 2 && w.listener != nil:
-		w.closed = true
-		w.tell(w.listener, event{kind: evListenerClosed})
+		private := pick(w, []uint16{0, 9})
+		w.closed = w.closed || private == 0
+		w.tell(w.listener, event{kind: evListenerClosed, port: private})
 	case n == 3:
 		s.finished = s.attached != nil
 	case n < 12:
@@ -215,6 +217,7 @@ func (w *world) checkState(s *side) {
 	must(active <= 1, "two links are active")
 	must((active == 1) == (m.state == up), "a session is up with no link, or the reverse")
 	must((m.state == absent) == (s.timers[timerWindow] != 0), "the resume window does not match the absence")
+	must(m.state == absent || s.timers[timerGrace] == 0, "refusals are waited out with a working link")
 	if m.dialing != nil && (m.state == connecting || m.state == absent) {
 		busy := s.lookups > 0 || s.timers[timerPause] != 0 || m.findLink((*linkRecord).inHandshake) != nil
 		must(busy, "a dialer without a link does nothing")
@@ -258,6 +261,9 @@ func (w *world) do(s *side, a action) {
 	case doFinish:
 		w.seen["the listener has finished"]++
 		w.tell(s, event{kind: evEnd})
+	case doTellPort:
+		must(s.attached != nil, "the port was told with no link")
+		w.later(func() { w.tell(w.dialer, event{kind: evListenerMoved, port: a.port}) })
 	case doDetach:
 		must(s.attached == wr, "a link that was not attached was detached")
 		s.attached = nil
@@ -277,6 +283,9 @@ func (w *world) do(s *side, a action) {
 		s.ended = true
 		if errors.Is(a.err, ErrExpired) {
 			w.seen["the window passes"]++
+		}
+		if s == w.dialer && s.machine.dialing.omens.refusals == pastGrace && errors.Is(a.err, ErrLost) {
+			w.seen["the listener is gone"]++
 		}
 	case doRelease:
 		must(s.ended && len(s.links) == 0, "resources were released from under a link")
@@ -299,17 +308,25 @@ func (w *world) lookUp(a action) {
 
 func (w *world) dial(a action) {
 	s := w.dialer
+	if a.path.addr == "192.0.2.1:9" {
+		must(w.direct, "a private port was dialed through a proxy")
+		w.seen["a dial to the private port"]++
+	}
 	wr := &wire{path: a.path, ids: map[*side]attempt{s: a.attempt}, failed: make(map[*side]error)}
 	s.links[a.attempt] = wr
 	w.wires = append(w.wires, wr)
 	w.later(func() {
 		w.tell(s, event{kind: evRequested, attempt: a.attempt})
 		w.later(func() {
+			if w.closed && w.oneIn(2) {
+				w.fail(s, wr, syscall.ECONNREFUSED)
+				return
+			}
 			if w.oneIn(12) || !a.path.fallback && len(w.paths) > 1 && w.oneIn(2) {
 				w.fail(s, wr, pick(w, dialErrors))
 				return
 			}
-			peer := peerTraits{probes: w.probes, instance: 1}
+			peer := peerTraits{probes: w.probes, direct: w.direct, onTCP: true, instance: 1}
 			if a.resume && w.oneIn(30) {
 				peer.instance++
 			}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
 	"syscall"
 	"time"
 
@@ -123,36 +124,44 @@ func (e *tcpEndpoint) dial(ctx context.Context, p verbs.ConnParams) (*net.TCPCon
 	}
 
 	conn := c.(*net.TCPConn)
+	if e.path.PlainAfter > 0 {
+		_ = conn.SetReadDeadline(time.Now().Add(e.path.PlainAfter))
+	}
 	stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })
 	_, _ = conn.Write(greeting{wordConnect, p}.encode()) // if this fails, the answer or its absence says more
-	g, err := readGreeting(conn)
+	g, err := readGreeting(conn, nil)
 	switch interrupted := !stop(); {
-	case errors.Is(err, verbs.ErrForeignPeer), errors.Is(err, verbs.ErrVersion):
+	case errors.Is(err, verbs.ErrVersion):
+	case errors.Is(err, verbs.ErrForeignPeer):
+		err = plainPeerError{err}
 	case interrupted && err == nil:
 		err = ctx.Err()
 	case interrupted:
 		err = fmt.Errorf("no answer to the handshake, so it may not be an xprt peer, or may be out of "+
 			"file descriptors (raise its `ulimit -n`): %w", ctx.Err())
+	case errors.Is(err, os.ErrDeadlineExceeded):
+		err = plainPeerError{fmt.Errorf("%w: it said nothing for %v", verbs.ErrForeignPeer, e.path.PlainAfter)}
 	case err != nil:
 		// Not wrapped: io.EOF would read as a clean end.
-		err = fmt.Errorf("it hung up during the handshake (%s), so it may not be an xprt peer: %w", err.Error(), syscall.ECONNRESET)
+		err = plainPeerError{fmt.Errorf("it hung up during the handshake (%s), so it may not be an xprt peer: %w", err.Error(), syscall.ECONNRESET)}
 	case g.word == wordAccept:
+		_ = conn.SetReadDeadline(time.Time{})
 		return conn, g.params, nil
 	case g.word == wordReject:
 		err = e.rejection(ctx, g.params.Data)
 	default:
-		err = fmt.Errorf("%w: it echoed the request", verbs.ErrForeignPeer)
+		err = plainPeerError{fmt.Errorf("%w: it echoed the request", verbs.ErrForeignPeer)}
 	}
 	abort(conn)
 	return nil, verbs.ConnParams{}, err
 }
 
-// readGreeting cannot read too far, since each side waits for the other after its greeting.
-func readGreeting(conn net.Conn) (greeting, error) {
-	buf := make([]byte, 0, maxGreeting)
+// readGreeting reads a greeting of which start has come. It cannot read too far, since each side waits
+// for the other after its greeting.
+func readGreeting(conn net.Conn, start []byte) (greeting, error) {
+	buf := append(make([]byte, 0, maxGreeting), start...)
+	var readErr error
 	for {
-		n, readErr := conn.Read(buf[len(buf):cap(buf)])
-		buf = buf[:len(buf)+n]
 		g, err := parseGreeting(buf)
 		switch {
 		case !errors.Is(err, errShort):
@@ -160,6 +169,9 @@ func readGreeting(conn net.Conn) (greeting, error) {
 		case readErr != nil:
 			return g, readErr
 		}
+		var n int
+		n, readErr = conn.Read(buf[len(buf):cap(buf)])
+		buf = buf[:len(buf)+n]
 	}
 }
 

@@ -31,7 +31,8 @@ type tcpListener struct {
 	dev     *device
 	ln      *net.TCPListener
 	timeout time.Duration
-	parting chan struct{} // one token for each rejected connection that is kept
+	plain   verbs.PlainTaker // may be nil
+	parting chan struct{}    // one token for each rejected connection that is kept
 
 	ctx     context.Context // ends with Close
 	cancel  func()
@@ -65,6 +66,7 @@ func (p *tcpProvider) Listen(addr string, opt verbs.ListenOptions) (verbs.Listen
 		dev:     p.dev,
 		ln:      ln.(*net.TCPListener),
 		timeout: cmp.Or(max(opt.Timeout, 0), defaultHandshakeTimeout),
+		plain:   opt.Plain,
 		parting: make(chan struct{}, maxParting),
 	}
 	l.ctx, l.cancel = context.WithCancel(context.Background())
@@ -100,8 +102,17 @@ func (l *tcpListener) limit(conn net.Conn, d time.Duration) (stop func() bool) {
 
 // handshake reads one request into the place reserved for it.
 func (l *tcpListener) handshake(conn *net.TCPConn) {
+	var start []byte
+	if l.plain != nil {
+		start = l.readStart(conn)
+		if string(start) != wireMagic && l.ctx.Err() == nil {
+			l.unreserve()
+			l.plain.TakePlain(asPlain(conn, start))
+			return
+		}
+	}
 	stop := l.limit(conn, l.timeout)
-	g, err := readGreeting(conn)
+	g, err := readGreeting(conn, start)
 	closing := !stop()
 	if !closing && err == nil && g.word == wordConnect {
 		_ = conn.SetReadDeadline(time.Time{})

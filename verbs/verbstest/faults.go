@@ -36,8 +36,9 @@ type Faults struct {
 	mu       sync.Mutex
 	life     *life
 	qps      map[*faultQP]struct{}
-	made     uint64        // QPs
-	restored chan struct{} // not nil while connects are black-holed
+	made     uint64                   // QPs
+	mute     map[string]*muteListener // by port
+	restored chan struct{}            // not nil while connects are black-holed
 }
 
 // A Call is a verbs call that is about to be made.
@@ -66,7 +67,7 @@ var errRemoved = fmt.Errorf("%w: %w", ErrInjected, verbs.ErrDeviceGone)
 
 // Inject returns a fault injector for p, with p's name and optional interfaces.
 func Inject(p verbs.Provider) *Faults {
-	f := &Faults{inner: p, life: newLife(), qps: map[*faultQP]struct{}{}}
+	f := &Faults{inner: p, life: newLife(), qps: map[*faultQP]struct{}{}, mute: map[string]*muteListener{}}
 	f.name.Store(p.Name())
 	return f
 }
@@ -157,7 +158,8 @@ func (f *Faults) Restore() {
 func (f *Faults) DelayCompletions(d time.Duration) { f.delay.Store(d) }
 
 // RemoveDevice removes the provider's devices. Queue pairs get EventDeviceGone, calls other than
-// Close fail with verbs.ErrDeviceGone, and Listen and Resolve with verbs.ErrNoDevice.
+// Close fail with verbs.ErrDeviceGone, and Listen and Resolve with verbs.ErrNoDevice. Requests to
+// its listeners are not refused but go unanswered, for as long as their owners try to listen again.
 func (f *Faults) RemoveDevice() {
 	l := f.current()
 	l.gone.Store(true)
@@ -184,6 +186,7 @@ func (f *Faults) Name() string { return f.name.Load() }
 // Listen implements verbs.Provider.
 func (f *Faults) Listen(addr string, opt verbs.ListenOptions) (verbs.Listener, error) {
 	s, err := f.begin("Provider.Listen")
+	f.askForAddress(addr, err == nil)
 	if err != nil {
 		return nil, err
 	}
@@ -191,7 +194,7 @@ func (f *Faults) Listen(addr string, opt verbs.ListenOptions) (verbs.Listener, e
 	if err != nil {
 		return nil, err
 	}
-	return newFaultListener(s, inner), nil
+	return newFaultListener(s, inner, opt), nil
 }
 
 // Resolve implements verbs.Provider.

@@ -2,63 +2,11 @@ package verbstest
 
 import (
 	"context"
-	"fmt"
-	"sync"
 
 	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/verbs"
 )
-
-type faultListener struct {
-	verbs.Listener
-	site
-	ctx    context.Context // ends with the listener
-	lost   atomic.Error    // an injected end
-	shut   func() error    // closes the inner listener, once
-	detach func() bool
-}
-
-func newFaultListener(s site, inner verbs.Listener) *faultListener {
-	ctx, cancel := context.WithCancel(context.Background())
-	l := &faultListener{Listener: inner, site: s, ctx: ctx}
-	l.shut = sync.OnceValue(func() error {
-		cancel()
-		return inner.Close()
-	})
-	l.detach = context.AfterFunc(s.life.ctx, func() { l.lose(errRemoved) })
-	return l
-}
-
-func (l *faultListener) lose(err error) {
-	l.lost.CompareAndSwap(nil, err)
-	_ = l.shut() // Close reports it
-}
-
-func (l *faultListener) Next() (verbs.Endpoint, verbs.ConnParams, error) {
-	if err := l.call(Call{Name: "Listener.Next"}); err != nil && l.ctx.Err() == nil {
-		l.lose(fmt.Errorf("%w: %w", err, verbs.ErrDeviceGone))
-	}
-	inner, p, err := l.Listener.Next()
-	if err == nil {
-		if l.f.reachable(l.ctx) == nil {
-			return &faultEndpoint{Endpoint: inner, site: l.site}, p, nil
-		}
-		_ = inner.Close() // the listener is closed, which rejects waiting requests
-		err = verbs.ErrClosed
-	}
-	if lost := l.lost.Load(); lost != nil {
-		err = lost
-	}
-	return nil, verbs.ConnParams{}, err
-}
-
-func (l *faultListener) Close() error {
-	return l.closing("Listener.Close", func() error {
-		l.detach()
-		return l.shut()
-	})
-}
 
 type faultEndpoint struct {
 	verbs.Endpoint
