@@ -133,16 +133,7 @@ func Example_http() {
 	defer server.Close()
 	go func() { _ = server.Serve(ln) }()
 
-	client := &http.Client{Transport: &http.Transport{
-		Protocols: &protocols,
-		DialContext: func(ctx context.Context, _, addr string) (net.Conn, error) {
-			conn, err := transport.Dial(ctx, addr, nil)
-			if err != nil {
-				return nil, err
-			}
-			return conn, nil
-		},
-	}}
+	client := &http.Client{Transport: &http.Transport{Protocols: &protocols, DialContext: new(transport.Dialer).DialContext}}
 	resp, err := client.Get("http://" + ln.Addr().String())
 	check(err)
 	defer resp.Body.Close()

@@ -105,8 +105,9 @@ func (m *machine) weigh(l *linkRecord, err error) error {
 	}
 	switch {
 	case !atHome: // the session's own listener may only be out of reach
-	case errors.Is(err, errStranger) && !d.home.direct, errors.Is(err, verbs.ErrForeignPeer) && l.state == linkConnecting:
-		// Even a direct path can meet the latter once: Config.Plain takes a late greeting for plain TCP.
+	case errors.Is(err, errStranger) && (!d.home.direct || d.refusalGrace != 0): // a balancer may be in the path
+		return m.noteStranger()
+	case errors.Is(err, verbs.ErrForeignPeer) && l.state == linkConnecting: // Config.Plain takes a late greeting for plain TCP
 		return m.noteStranger()
 	case final(err):
 		return err
