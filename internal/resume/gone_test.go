@@ -1,6 +1,7 @@
 package resume
 
 import (
+	"errors"
 	"syscall"
 	"testing"
 	"time"
@@ -54,9 +55,9 @@ func (s *script) endure(meets fate) (time.Duration, error) {
 		case doLookUp:
 			s.tell(event{kind: evResolved, attempt: a.attempt, paths: s.paths})
 		case doDial:
-			switch err := meets(a.path); err { //nolint:errorlint // these stand for events
-			case nil:
-			case errStranger:
+			switch err := meets(a.path); {
+			case err == nil:
+			case errors.Is(err, errStranger):
 				s.tell(event{kind: evConnected, attempt: a.attempt, peer: peerTraits{instance: 99}})
 			default:
 				s.tell(event{kind: evFailed, attempt: a.attempt, err: err})
