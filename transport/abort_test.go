@@ -130,6 +130,22 @@ func TestHowLongCloseWaits(t *testing.T) {
 	}
 }
 
+// On TCP, bytes that have left the process may not have left the host.
+func TestCloseWaitsWithMuchUnacknowledged(t *testing.T) {
+	r := newRig(t, onMem)
+	ln := r.listenByHand()
+	var c *transport.Conn
+	dialing := start(func() (err error) { c, err = r.tryDial(); return err })
+	p := r.answer(ln, goodHello.Append(nil))
+	p.confirm(codec.Accepted, codec.StreamState{Window: 1 << 20}.Append(nil))
+	require.NoError(t, dialing.wait(t))
+	write(t, c, make([]byte, 200<<10))
+	began := time.Now()
+	require.NoError(t, c.Close())
+	assert.GreaterOrEqual(t, time.Since(began), time.Second) // a timer never fires early
+	p.send(frame(codec.Frame{Flags: codec.FrameReset}, nil))
+}
+
 func (b *bubble) silence() { b.client.BlackHoleLinks() }
 
 func TestBothSidesCloseOnTheirLastCredit(t *testing.T) {

@@ -14,6 +14,9 @@ const (
 	// A peer counts as silent after minPatience or patientTrips round trips, whichever is longer.
 	minPatience  = 20 * time.Millisecond
 	patientTrips = 4
+	// surelyTaken is the most that a paused peer's TCP is sure to take. More may still be in this host's
+	// kernel, which drops it if the peer speaks after the program has exited.
+	surelyTaken = 64 << 10
 )
 
 // CloseWrite ends the sending direction: the peer reads io.EOF after the last byte written.
@@ -43,8 +46,8 @@ func (c *Conn) endStreamLocked() {
 // peer's writes fail.
 //
 // What was written is still delivered, through link failures too. Close waits for a peer that answers.
-// For a silent one it waits only 20 ms or four round trips, once all has left this process, and a
-// second at most. The rest goes on in the background, for up to [Config].ResumeWindow. Call
+// For a silent one it waits only 20 ms or four round trips if at most 64 KiB are unacknowledged and
+// have left this process, and else a second. The rest goes on in the background, for up to [Config].ResumeWindow. Call
 // [Conn.Flush] first to be sure that the peer has it all.
 func (c *Conn) Close() error {
 	c.mu.Lock()
@@ -56,7 +59,7 @@ func (c *Conn) Close() error {
 	c.endStreamLocked()
 	l, patience := c.linkLocked(), minPatience
 	if c.channel != nil {
-		patience = max(patience, patientTrips*c.channel.roundTrip)
+		patience = min(max(patience, patientTrips*c.channel.roundTrip), closeWait/4)
 		c.channel.heard = false
 	}
 	c.mu.Unlock()
@@ -74,6 +77,7 @@ func (c *Conn) awaitEnd(patience time.Duration) {
 		case <-c.session.Done():
 			return
 		case <-limit.C:
+			c.waitsInVain() // for its last word
 			return
 		case <-look.C:
 			if c.waitsInVain() {
@@ -101,7 +105,7 @@ func (c *Conn) waitsInVain() bool {
 	}
 	ch.parting = true
 	ch.sender.PumpLocked()
-	return ch.finLeft.Load() || delivered && !c.finDueLocked()
+	return delivered && !c.finDueLocked() || ch.finLeft.Load() && out.written-min(out.acked, out.written) <= surelyTaken
 }
 
 // Abort ends the Conn at once, and does not wait. What the peer lacks is dropped, and after reading what

@@ -22,8 +22,8 @@ const (
 //
 // With [Config].Plain it also reaches plain TCP servers. It first greets a server as xprt. If that one
 // answers with something else, hangs up or is silent for a second, it dials again with plain TCP, and
-// for the next minute does so at once. A plain server thus gets one connection a minute that carries a
-// line of text it does not know.
+// for the next minute does so at once. So about once a minute, the dials that start before the answer
+// is in send a plain server a line of text that it does not know.
 type Dialer struct {
 	Config *Config
 

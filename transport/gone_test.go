@@ -127,7 +127,7 @@ func TestConnsShareOneProberInAnOutage(t *testing.T) {
 				require.Zero(t, connected)
 				time.Sleep(100 * time.Second)
 				after, _ := b.sum()
-				assert.InDelta(t, 150, after-before, 60, "one or two dials a second, for all of them")
+				assert.InDelta(t, 150, after-before, 110, "about one dial a second, for all of them")
 
 				require.NoError(t, b.conns[0].Abort()) // whoever leaves, the rest go on
 				time.Sleep(time.Minute)

@@ -36,8 +36,6 @@ func Listen(addr string, cfg *Config) (*Listener, error) {
 	if r.Plain {
 		svc.Plain = (*plainTaker)(ln)
 	}
-	ln.mu.Lock() // clients may come before ln.server is set
-	defer ln.mu.Unlock()
 	ln.server, err = resume.Listen(addr, r, svc, func(s *resume.Session) resume.Protocol {
 		return &protocol{session: s, cfg: r, listener: ln}
 	})
@@ -53,10 +51,6 @@ type plainTaker Listener
 func (ln *plainTaker) TakePlain(c net.Conn) {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
-	if !ln.server.AdmitPlain() {
-		_ = c.Close()
-		return
-	}
 	ln.plain++
 	ln.waiting = append(ln.waiting, c)
 	ln.arrived.Signal()

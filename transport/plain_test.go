@@ -74,7 +74,7 @@ func TestPlainClientsThatWaitAreLimited(t *testing.T) {
 	assert.EqualValues(t, 2, r.ln.Stats().Refused)
 
 	require.NoError(t, r.ln.Close())
-	expectEOF(t, waiting)
+	require.Error(t, readError(waiting))
 }
 
 func TestPlainNeedsATCPPort(t *testing.T) {

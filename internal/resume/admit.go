@@ -107,8 +107,8 @@ func (s *Session) AwaitAccept(waiting bool) {
 	}
 }
 
-// AdmitPlain counts a plain TCP connection that is to wait for the user, if the limits allow it.
-func (srv *Server) AdmitPlain() bool {
+// admitPlain counts a plain TCP connection that is to wait for the user, if the limits allow it.
+func (srv *Server) admitPlain() bool {
 	srv.mu.Lock()
 	defer srv.mu.Unlock()
 	if srv.roomLocked() != nil {
@@ -119,7 +119,7 @@ func (srv *Server) AdmitPlain() bool {
 	return true
 }
 
-// ClaimPlain counts it out again.
+// ClaimPlain counts out a plain TCP connection that has waited for the user.
 func (srv *Server) ClaimPlain() {
 	srv.mu.Lock()
 	defer srv.mu.Unlock()

@@ -113,6 +113,7 @@ func TestDeadOrOnlyAway(t *testing.T) {
 		"a successor that is not xprt":       {both, []path{tcpPath}, 0, always(verbs.ErrForeignPeer), strangerGrace, strangerGrace + time.Second/10},
 		"others behind a balancer":           {proxied, []path{tcpPath}, 0, always(errStranger), strangerGrace, strangerGrace + time.Second/10},
 		"others behind a hidden balancer":    {both, []path{tcpPath}, -1, always(errStranger), strangerGrace, strangerGrace + time.Second/10},
+		"a proxy's error page":               {proxied, []path{tcpPath}, 0, always(verbs.ErrForeignPeer), window, window},
 		"another listener elsewhere":         {both, []path{rdmaPath, proxy}, 0, elsewhere(errStranger), window, window},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -94,6 +94,7 @@ func (m *machine) forgetOmens() {
 func (m *machine) weigh(l *linkRecord, err error) error {
 	d := m.dialing
 	atHome := l.path.addr == d.last.addr
+	proxied := !d.home.direct || d.refusalGrace != 0
 	// "Busy" may be the listener's own word, on any path.
 	busy := errors.Is(err, ErrRefused) || slices.ContainsFunc(d.round.failures, func(f failure) bool { return errors.Is(f.err, ErrRefused) })
 	switch {
@@ -105,9 +106,10 @@ func (m *machine) weigh(l *linkRecord, err error) error {
 	}
 	switch {
 	case !atHome: // the session's own listener may only be out of reach
-	case errors.Is(err, errStranger) && (!d.home.direct || d.refusalGrace != 0): // a balancer may be in the path
+	case errors.Is(err, errStranger) && proxied: // a balancer may pick the session's own next
 		return m.noteStranger()
-	case errors.Is(err, verbs.ErrForeignPeer) && l.state == linkConnecting: // Config.Plain takes a late greeting for plain TCP
+	case errors.Is(err, verbs.ErrForeignPeer) && l.state == linkConnecting && !proxied:
+		// One is no proof: Config.Plain takes a late greeting for plain TCP.
 		return m.noteStranger()
 	case final(err):
 		return err

@@ -23,6 +23,8 @@ type outage struct {
 type outageKey struct {
 	resources *link.Resources
 	options   verbs.PathOptions
+	timeout   time.Duration
+	network   string
 	target    string
 	home      path
 	refusals  refusalState
@@ -44,7 +46,10 @@ var outages = struct {
 
 func (s *Session) outageKeyLocked() outageKey {
 	d := s.machine.dialing
-	return outageKey{s.resources, s.cfg.pathOptions(), s.dialer.target, d.home.route(d.home.witness), d.omens.refusals}
+	return outageKey{
+		resources: s.resources, options: s.cfg.pathOptions(), timeout: s.cfg.HandshakeTimeout, network: s.cfg.Network,
+		target: s.dialer.target, home: d.home.route(d.home.witness), refusals: d.omens.refusals,
+	}
 }
 
 // awaitOutage starts a pause that ends with a call of wake. A session that is alone gets the pause that

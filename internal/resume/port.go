@@ -13,6 +13,8 @@ import (
 	"syscall"
 	"time"
 
+	"go.uber.org/atomic"
+
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/verbs"
 )
@@ -32,6 +34,7 @@ type port struct {
 	addr     net.Addr
 	number   uint16 // 0 for a name
 	plain    verbs.PlainTaker
+	opened   atomic.Bool
 	bindings []binding // as they were at first; each then belongs to its goroutine
 
 	ctx    context.Context // ends at close
@@ -48,11 +51,25 @@ type binding struct {
 
 func (p *port) listen(b binding) (verbs.Listener, error) {
 	cfg := p.srv.cfg
+	var plain verbs.PlainTaker
+	if p.plain != nil {
+		plain = p
+	}
 	// The provider's backlog is a second line: admit refuses first, and can say why.
 	return b.path.provider.Listen(b.path.addr, verbs.ListenOptions{
 		Path: cfg.pathOptions(), Backlog: max(cfg.MaxHandshakes, 128), Timeout: cfg.HandshakeTimeout,
-		BesideTCP: b.optional, Plain: p.plain,
+		BesideTCP: b.optional, Plain: plain,
 	})
+}
+
+// TakePlain implements [verbs.PlainTaker]. Until the port is open its bind may still fail, so a client
+// fares as if it had come a moment earlier.
+func (p *port) TakePlain(c net.Conn) {
+	if !p.opened.Load() || !p.srv.admitPlain() {
+		_ = c.Close()
+		return
+	}
+	p.plain.TakePlain(c)
 }
 
 // bind takes the port with the given number, or any for 0.
@@ -126,6 +143,7 @@ func (p *port) literal() string {
 // open starts to take requests.
 func (p *port) open() {
 	p.ctx, p.cancel = context.WithCancel(context.Background())
+	p.opened.Store(true)
 	for _, b := range p.bindings {
 		p.busy.Go(func() { p.serve(b) })
 	}

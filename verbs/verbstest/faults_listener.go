@@ -74,6 +74,8 @@ func (l *faultListener) Close() error {
 // A muteListener holds the address of a lost listener and answers nothing. A removed device is silent,
 // and a refusal would tell dialers that the process is gone.
 type muteListener struct {
+	addr  string
+	opt   verbs.ListenOptions
 	close func()
 	timer *time.Timer
 }
@@ -84,7 +86,7 @@ func (f *Faults) muteAddress(addr string, opt verbs.ListenOptions) {
 	if err != nil {
 		return // someone else has the address, and answers for it
 	}
-	m := &muteListener{close: sync.OnceFunc(func() { _ = inner.Close() })}
+	m := &muteListener{addr: addr, opt: opt, close: sync.OnceFunc(func() { _ = inner.Close() })}
 	m.timer = time.AfterFunc(muteTime, m.close)
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -104,8 +106,11 @@ func (f *Faults) askForAddress(addr string, granted bool) {
 	case granted:
 		m.timer.Stop()
 		m.close()
-	default:
+	case m.timer.Stop():
 		m.timer.Reset(muteTime)
+	default: // the owner was held up
+		m.close()
+		f.muteAddress(m.addr, m.opt)
 	}
 }
 
