@@ -59,7 +59,7 @@ func TestGoldenHandshake(t *testing.T) {
 	pinned(t, codec.Confirm{Verdict: codec.Finished, Body: []byte{0xaa, 0xbb}}, goldenConfirm, 8, codec.ParseConfirm)
 }
 
-func TestGoldenAddresses(t *testing.T) {
+func TestGoldenFeatures(t *testing.T) {
 	pinned(t, codec.Hello{
 		Version: 1, Service: codec.ServiceConn, RecvSize: 65600, Credits: 16, Instance: 0x5152, Features: codec.FeatureAddresses,
 		OnTCP: true, From: netip.MustParseAddrPort("192.0.2.1:258"), To: netip.MustParseAddrPort("[2001:db8::2]:772"),
@@ -67,11 +67,19 @@ func TestGoldenAddresses(t *testing.T) {
 	pinned(t, codec.Commit{Direct: true, State: []byte{}},
 		wire("78707274 43 02 0000 00000000000000000000000000000000 0000000000000000"), 32, codec.ParseCommit)
 
+	pinned(t, codec.Commit{Early: true, Join: true, Slot: codec.StandbySlot, State: []byte{}},
+		wire("78707274 43 0c ff00 00000000000000000000000000000000 0000000000000000"), 32, codec.ParseCommit)
+	for beat, golden := range map[codec.Beat]string{codec.BeatPing: "xprtP", codec.BeatPong: "xprtQ", codec.BeatAlarm: "xprtW"} {
+		assert.Equal(t, golden, string(beat.Append(nil)))
+		assert.Equal(t, beat, codec.ParseBeat([]byte(golden)))
+	}
+	assert.Zero(t, codec.ParseBeat(goldenCommit))
+
 	moved := codec.Frame{Flags: codec.FrameMoved, Port: 0x0708}
 	buf := make([]byte, codec.FrameHeaderSize)
 	moved.Put(buf)
 	assert.Equal(t, wire("0100 0000 0000 0708"), buf[:8])
-	assert.Equal(t, []codec.Features{1, 2, 4}, []codec.Features{codec.FeatureProbe, codec.FeatureAddresses, codec.FeatureEndings})
+	assert.Equal(t, []codec.Features{1, 2, 4, 8}, []codec.Features{codec.FeatureProbe, codec.FeatureAddresses, codec.FeatureEndings, codec.FeaturePaths})
 }
 
 func TestGoldenFrame(t *testing.T) {

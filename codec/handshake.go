@@ -61,6 +61,8 @@ const (
 	FeatureAddresses
 	// FeatureEndings lets a Conn's dialer send FrameReset, and its listener FrameMoved.
 	FeatureEndings
+	// FeaturePaths lets links join a connection beside its first, and data follow a commit at once.
+	FeaturePaths
 )
 
 // Append appends the encoded hello to b.
@@ -169,11 +171,47 @@ type Commit struct {
 	Resume     bool     // the listener has confirmed this ID before
 	State      []byte   // the service's own
 	Direct     bool     // both sides see the same addresses, so no proxy or NAT is between them
+
+	// With FeaturePaths.
+	Early bool  // the service's messages follow without waiting for the answer
+	Join  bool  // the link does not displace the others, and Generation is that of the latest commit
+	Slot  uint8 // with Join, the place that it takes, from whichever link has it: below MaxLinks, or StandbySlot
+}
+
+// The places of a connection's links. A commit takes place 0, and empties all but the standby's.
+const (
+	MaxLinks    = 16
+	StandbySlot = 255
+)
+
+// A Beat is a message on a standby link.
+type Beat uint8
+
+// Beats. The dialer has one ping unanswered at most, and the listener sends one alarm at most between two pings.
+const (
+	BeatPing  Beat = 'P' // from the dialer
+	BeatPong  Beat = 'Q' // answers a ping
+	BeatAlarm Beat = 'W' // from the listener: it has heard nothing for a while, here or on an active link
+)
+
+// Append appends the encoded beat to b.
+func (k Beat) Append(b []byte) []byte { return append(append(b, magic...), byte(k)) }
+
+// ParseBeat returns the beat that b is, or 0.
+func ParseBeat(b []byte) Beat {
+	if len(b) != len(magic)+1 || !hasMagic(b) {
+		return 0
+	}
+	switch k := Beat(b[len(magic)]); k {
+	case BeatPing, BeatPong, BeatAlarm:
+		return k
+	}
+	return 0
 }
 
 // Append appends the encoded commit to b.
 func (c Commit) Append(b []byte) []byte {
-	b = append(append(b, magic...), 'C', flag(c.Resume)|flag(c.Direct)<<1, 0, 0)
+	b = append(append(b, magic...), 'C', flag(c.Resume)|flag(c.Direct)<<1|flag(c.Early)<<2|flag(c.Join)<<3, c.Slot, 0)
 	b = be.AppendUint64(append(b, c.ID[:]...), c.Generation)
 	return append(b, c.State...)
 }
@@ -185,6 +223,7 @@ func ParseCommit(b []byte) (Commit, error) {
 	}
 	return Commit{
 		ID: [16]byte(b[8:]), Generation: be.Uint64(b[24:]), Resume: b[5]&1 != 0, Direct: b[5]&2 != 0, State: b[commitHead:],
+		Early: b[5]&4 != 0, Join: b[5]&8 != 0, Slot: b[6],
 	}, nil
 }
 

@@ -16,10 +16,12 @@ import (
 // returning credits, or on a last word to a silent peer, so the two sides do not both run dry; and credits alone are returned only when
 // two or more are owed, so such frames do not answer each other for ever.
 type channel struct {
-	conn   *Conn
-	link   *link.Link
-	sender link.Sender
-	open   bool
+	conn                     *Conn
+	link                     *link.Link
+	sender                   link.Sender
+	open                     bool
+	overlaps                 bool // the peer sends from its last acknowledgement, not knowing what has arrived
+	bytesSent, bytesReceived uint64
 
 	credits    int // messages that this side may send
 	granted    int // messages that the peer may send
@@ -51,7 +53,7 @@ type channel struct {
 func newChannel(c *Conn, l *link.Link, peer resume.Peer) *channel {
 	ch := &channel{
 		conn: c, link: l, open: true,
-		credits: int(peer.Hello.Credits) - peer.Spent, granted: l.InitialCredits() - peer.Spent,
+		credits: peer.Left(int(peer.Hello.Credits)), granted: peer.Left(l.InitialCredits()), overlaps: peer.Early && c.listener != nil,
 		maxFrame: min(int(min(peer.Hello.RecvSize, codec.MaxFragment)), l.Shape().LargeSendSize), roundTrip: peer.RoundTrip,
 		lowCredits: int(peer.Hello.Credits) / 4,
 	}
@@ -121,8 +123,12 @@ func (ch *channel) receiveLocked(frame *codec.Frame, payload []byte) error {
 	if frame.Ack > c.out.acked {
 		ch.link.Note(link.Delivered)
 	}
-	if err := c.acknowledgeLocked(frame.Ack, frame.Consumed, c.out.sent); err != nil {
+	if err := c.acknowledgeLocked(frame.Ack, frame.Consumed); err != nil {
 		return err
+	}
+	ch.bytesReceived += uint64(len(payload))
+	if ch.overlaps {
+		payload = c.in.dropKnown(frame, payload)
 	}
 	// A closed Conn acknowledges nothing more, so that the peer's Flush tells the truth.
 	if fin := frame.Flags&codec.FrameFIN != 0; (len(payload) > 0 || fin) && c.user == userOpen {
@@ -194,6 +200,22 @@ func (ch *channel) Tick(ping bool) {
 	}
 	c.moved = false
 	ch.sender.PumpLocked()
+}
+
+// Owed implements [resume.PathChannel].
+func (ch *channel) Owed() (owed bool, bytes int) {
+	ch.conn.mu.Lock()
+	defer ch.conn.mu.Unlock()
+	out := &ch.conn.out
+	blocked := out.written-out.consumed > ch.conn.window/2 // it may be waiting to hear that the peer has read on
+	return ch.open && (out.end() > out.acked || blocked) && !out.discarded, int(out.sent - out.acked)
+}
+
+// Traffic implements [resume.PathChannel].
+func (ch *channel) Traffic() (sent, received uint64) {
+	ch.conn.mu.Lock()
+	defer ch.conn.mu.Unlock()
+	return ch.bytesSent, ch.bytesReceived
 }
 
 // repayLocked gives back what the link has borrowed from the SRQ and the peer has no credit for.

@@ -123,6 +123,7 @@ func (ch *channel) addFrameLocked(batch *sendctx.Ring) bool {
 		out.queue.peek(buf[codec.FrameHeaderSize:][:n], int(out.sent-out.acked))
 		c.count.replayed += min(uint64(n), out.high-out.sent)
 		out.sent += uint64(n)
+		ch.bytesSent += uint64(n)
 		ch.link.Note(link.Sent)
 		ch.stalled = false
 		if out.mode == modeMessages {
@@ -150,6 +151,7 @@ func (ch *channel) fillHeaderLocked(frame *codec.Frame) {
 	if c.finDueLocked() {
 		frame.Flags |= codec.FrameFIN
 		out.sent++
+		ch.link.Note(link.Sent)
 	}
 	out.high = max(out.high, out.sent)
 	if ch.flushDueLocked() {

@@ -20,7 +20,12 @@ type Config struct {
 	// with package verbstest.
 	Provider verbs.Provider
 	// Alternates are further addresses of the same Listener, which a dialer tries in order.
+	// With more than one path, it leaves one that goes silent while it has data on it.
 	Alternates []string
+	// Standby has a dialer keep a second link ready, on another path if there is one. Traffic moves
+	// there within milliseconds when the first link fails or goes silent, and returns to the preferred
+	// path once that has been steady. It costs each side the buffers of one more link.
+	Standby bool
 	// Plain lets a fleet move to xprt one process at a time. A [Listener] then also accepts plain TCP
 	// clients on its port: those that start with anything but xprt's greeting, or are silent for a
 	// second. A [Dialer] also reaches plain TCP servers. [Dial] and package rpc ignore it.
@@ -137,7 +142,7 @@ func service(cfg *resume.Config) resume.Service {
 			CellSize:  512, LargeSendSize: size,
 		}
 	}
-	return resume.Service{ID: codec.ServiceConn, Features: codec.FeatureEndings, Shape: shape(64 << 10), Lean: shape(32 << 10)}
+	return resume.Service{ID: codec.ServiceConn, Features: codec.FeatureEndings | codec.FeaturePaths, Shape: shape(64 << 10), Lean: shape(32 << 10)}
 }
 
 // Capacity returns how many Conns this process could dial over RDMA with cfg under its limit on

@@ -73,12 +73,12 @@ func protocolError(format string, a, b uint64) error {
 	return fmt.Errorf("%w from the peer: %s", codec.ErrMalformed, fmt.Sprintf(format, a, b))
 }
 
-// acknowledgeLocked applies the peer's two counts. sent is the most that it can have.
-func (c *Conn) acknowledgeLocked(ack, consumed, sent uint64) error {
+// acknowledgeLocked applies the peer's two counts.
+func (c *Conn) acknowledgeLocked(ack, consumed uint64) error {
 	out := &c.out
 	switch {
-	case ack > sent:
-		return protocolError("it acknowledged %d, and only %d was sent", ack, sent)
+	case ack > out.high:
+		return protocolError("it acknowledged %d, and only %d was sent", ack, out.high)
 	case ack < out.acked:
 		return protocolError("it acknowledged %d after %d", ack, out.acked)
 	case consumed > min(ack, out.written) || consumed < out.consumed:
@@ -88,7 +88,7 @@ func (c *Conn) acknowledgeLocked(ack, consumed, sent uint64) error {
 		if !out.discarded {
 			out.queue.drop(int(min(ack, out.written) - out.acked))
 		}
-		out.acked = ack
+		out.acked, out.sent = ack, max(out.sent, ack) // an earlier link may have brought it
 		c.changeLocked()
 	}
 	if consumed > out.consumed {
@@ -96,6 +96,19 @@ func (c *Conn) acknowledgeLocked(ack, consumed, sent uint64) error {
 		c.writers.signal.Notify()
 	}
 	return nil
+}
+
+// dropKnown cuts from a frame what has been received before, and returns the rest of its payload.
+func (in *inbound) dropKnown(frame *codec.Frame, payload []byte) []byte {
+	if frame.Seq >= in.received {
+		return payload
+	}
+	known := min(in.received-frame.Seq, uint64(len(payload)))
+	frame.Seq += known
+	if frame.Seq < in.received {
+		frame.Flags &^= codec.FrameFIN
+	}
+	return payload[known:]
 }
 
 // acceptLocked takes a frame's payload and FIN.

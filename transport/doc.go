@@ -11,6 +11,9 @@
 //	tcp://host:port    the software device over TCP
 //	mem://name         the software device within this process
 //
+// A dialer's address may end in "?source=192.0.2.1", "?device=mlx5_0" or both, joined by "&". That replaces
+// [Config].Source and Device for its paths.
+//
 // Hosts and ports are written as for package net. Both ends must be xprt: tcp:// is not a plain TCP
 // stream. Nothing is encrypted or authenticated; wrap the Conn in crypto/tls for that.
 package transport

@@ -25,15 +25,15 @@ func (p *protocol) Attach(l *link.Link, peer resume.Peer) (resume.Channel, error
 	c := (*Conn)(p)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	first, acked := c.window == 0, c.out.acked
-	if err := c.applyStateLocked(peer.State); err != nil {
-		return nil, err
-	}
-	if c.out.acked > acked {
-		l.Note(link.Advanced)
-	}
-	c.channel = newChannel(c, l, peer)
+	first, early := c.window == 0, peer.Early && c.listener == nil
+	ch := newChannel(c, l, peer)
 	c.out.sent = c.out.acked // the rest is framed afresh, for this link's buffers
+	if !early {
+		if err := ch.confirmLocked(peer.State); err != nil {
+			return nil, err
+		}
+	}
+	c.channel = ch
 	c.peerEndings = peer.Has(codec.FeatureEndings)
 	c.reportHeldLocked()
 	c.noteMovedLocked()
@@ -43,7 +43,29 @@ func (p *protocol) Attach(l *link.Link, peer resume.Peer) (resume.Channel, error
 		c.unaccepted = true
 		c.listener.offer(c)
 	}
-	return c.channel, nil
+	if early {
+		c.pumpLocked()
+	}
+	return ch, nil
+}
+
+// Confirmed implements [resume.PathChannel].
+func (ch *channel) Confirmed(state []byte) error {
+	ch.conn.mu.Lock()
+	defer ch.conn.mu.Unlock()
+	err := ch.confirmLocked(state)
+	ch.conn.noteFinishedLocked()
+	return err
+}
+
+func (ch *channel) confirmLocked(state []byte) error {
+	c := ch.conn
+	acked := c.out.acked
+	err := c.applyStateLocked(state)
+	if c.out.acked > acked {
+		ch.link.Note(link.Advanced)
+	}
+	return err
 }
 
 // Move implements [resume.Mover].
@@ -83,7 +105,7 @@ func (c *Conn) applyStateLocked(b []byte) error {
 		c.window = min(uint64(c.cfg.Window), uint64(state.Window))
 		c.maxMessage = int(min(uint32(c.cfg.MaxMessage), state.MaxMessage))
 	}
-	return c.acknowledgeLocked(state.Ack, state.Consumed, c.out.high)
+	return c.acknowledgeLocked(state.Ack, state.Consumed)
 }
 
 func (p *protocol) End(err error) {

@@ -66,6 +66,31 @@ func (c *Conn) Stats() Stats {
 	}
 }
 
+// PathStats is a snapshot of one path: a provider, an address and, if it has them, a source and a device.
+// On the accepting side the address is the listener's.
+type PathStats struct {
+	Path     string // as an address for Dial
+	Provider string
+	Active   int  // links that carry traffic now
+	Standby  bool // the standby link is here
+	Silent   bool // a link here owes an answer and gives none
+
+	Links         uint64 // that have been active or the standby here
+	Failures      uint64 // of dials and of links
+	BytesSent     uint64 // with what was sent again
+	BytesReceived uint64
+	LastError     string // of the last failure
+}
+
+// Paths returns a snapshot of each path that the Conn knows or has used. It works after Close too.
+func (c *Conn) Paths() []PathStats {
+	var paths []PathStats
+	for _, p := range c.session.Paths() {
+		paths = append(paths, PathStats(p))
+	}
+	return paths
+}
+
 // ListenerStats is a snapshot of a [Listener].
 type ListenerStats struct {
 	Fallback   string // why a plain address is served on TCP alone; empty if it is not
@@ -90,7 +115,7 @@ type Change struct {
 	Provider      string // of the new link, or else of the last
 	Fallback      string // why a plain address is on TCP; empty if it is not
 	Local, Remote net.Addr
-	Cause         error // with LinkLost and DrainFailed, and with Closed unless the end was clean
+	Cause         error // with LinkLost, DrainFailed and a lone Switched, and with Closed unless the end was clean
 }
 
 // A ChangeKind says what a [Change] is about. It is a string, fit to print.
@@ -106,6 +131,9 @@ const (
 	Resumed = resume.Resumed
 	// Moved says that it has a new link on another provider.
 	Moved = resume.Moved
+	// Switched says that traffic has gone to another path of the same provider. On a dialer it follows
+	// Resumed. With several active links, it comes alone when one of them is lost.
+	Switched = resume.Switched
 	// DrainFailed says that a link's drain hit its time limit, or its buffers are quarantined.
 	DrainFailed = resume.DrainFailed
 	// Closed says that the Conn has ended. Only DrainFailed may follow.

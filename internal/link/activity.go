@@ -16,6 +16,9 @@ func (l *Link) Note(a Activity) {
 	if Activity(l.activity.Load())&a != a {
 		l.activity.Or(uint32(a))
 	}
+	if a == Sent && l.vigil.deaf.Load() {
+		l.expect()
+	}
 }
 
 // Activity returns all that has been noted.

@@ -112,6 +112,8 @@ func (l *Link) flush(ctx context.Context) error {
 		_ = l.buffers.ring.Drain(ctx) // its gate is closed, so it does not wait
 	}
 	l.runHook()
+	l.poller.pollAll()
+	l.handler.Stopped()
 
 	var emptied time.Time
 	var timer *time.Timer

@@ -204,6 +204,8 @@ func (p *peer) Tick(probe bool) {
 	}
 }
 
+func (*peer) Stopped() {}
+
 func (p *peer) Drained(took time.Duration, err error) { p.took, p.result = took, err }
 
 func (p *peer) received() []string {

@@ -31,7 +31,8 @@ var (
 	ErrDrainTimeout = errors.New("the drain hit its time limit")
 	ErrQuarantined  = errors.New("the queue pair could not be destroyed, so its buffers are quarantined")
 
-	errQPFailed = errors.New(verbs.EventQPError.String())
+	errNotReceiving = errors.New("the peer asks for answers and does not receive them")
+	errQPFailed     = errors.New(verbs.EventQPError.String())
 )
 
 // A Handler is the protocol on a link. Receive, Polled and Tick run under the poller's token, one
@@ -44,6 +45,9 @@ type Handler interface {
 	// Tick follows RequestTick within a second. With ping set, the peer has been silent and
 	// should be asked to speak.
 	Tick(ping bool)
+	// Stopped runs once, early in the drain: the queue pair has stopped, and what it had received
+	// until then has been handled. It must not block.
+	Stopped()
 	// Down runs once, on a goroutine of its own, when the link has failed and its buffers are
 	// recycled, or it has been draining for a second.
 	Down()
@@ -72,6 +76,7 @@ type Link struct {
 	heard   bool // since the last tick
 	quiet   int  // ticks of silence
 
+	vigil    vigil
 	activity stdatomic.Uint32
 	share    atomic.Int32 // of the SRQ
 	wanting  atomic.Bool
@@ -111,6 +116,9 @@ func (l *Link) start() error {
 	l.qp, l.num = qp, qp.Num()
 	l.deliver = func(msg []byte) {
 		l.heard = true
+		if l.vigil.ears.Load() != 0 {
+			l.noteHeard()
+		}
 		l.handler.Receive(msg)
 	}
 	l.buffers.ring.Open(qp, l.epoch)

@@ -15,9 +15,10 @@ import (
 // Whatever may need a link holds them, also between links, and a domain keeps one link's buffers for
 // each hold. So a reconnect finds its buffers registered, and a listener's own hold is a spare.
 type Resources struct {
-	cfg   Config
-	key   dialKey // zero unless listed in dialers
-	holds atomic.Int32
+	cfg    Config
+	key    dialKey // zero unless listed in dialers
+	holds  atomic.Int32
+	sentry sentry
 
 	mu      sync.Mutex
 	domains map[verbs.Device]*Domain

@@ -55,10 +55,16 @@ const MaxZeros = 16 << 10
 // SendHandshake posts msg, which fits a small send buffer. It and SendZeros are for the time before
 // the link's Sender is first used. If they cannot send, the link has failed.
 func (l *Link) SendHandshake(msg []byte) {
-	if batch := l.beginBatch(); batch != nil {
-		batch.Send(copy(batch.Stage(0), msg), nil)
-		l.postBatch()
+	batch := l.beginBatch()
+	if batch == nil {
+		return
 	}
+	defer l.postBatch()
+	if batch.Room() == 0 {
+		l.Fail(errNotReceiving)
+		return
+	}
+	batch.Send(copy(batch.Stage(0), msg), nil)
 }
 
 // SendZeros posts a message of zeros, as large as the link's messages can be, up to most bytes. It

@@ -27,8 +27,9 @@ type address struct {
 	scheme     string           // empty for a plain host:port
 	providers  []verbs.Provider // in order of preference
 	host, port string           // the host is the whole name on mem://
-	afterRDMA  bool             // this address or a better one offers RDMA
-	known      []path           // what a dialer last resolved it to
+	route      route
+	afterRDMA  bool   // this address or a better one offers RDMA
+	known      []path // what a dialer last resolved it to
 }
 
 // A path is a provider and an address on it, to connect to or listen at.
@@ -36,9 +37,34 @@ type path struct {
 	provider verbs.Provider
 	addr     string
 	fallback bool // TCP, where RDMA is preferred
+	route
 }
 
-func (p path) String() string { return p.provider.Name() + "://" + p.addr }
+// A route is what an address says of its paths besides where they lead.
+type route struct {
+	order  int        // of the address among the dialer's
+	source netip.Addr // these two replace the Config's, if they are set
+	device string
+}
+
+func (p path) String() string {
+	var options []string
+	if p.source.IsValid() {
+		options = append(options, "source="+p.source.String())
+	}
+	if p.device != "" {
+		options = append(options, "device="+p.device)
+	}
+	return strings.TrimSuffix(p.provider.Name()+"://"+p.addr+"?"+strings.Join(options, "&"), "?")
+}
+
+// before reports whether the user prefers p to q.
+func (p path) before(q path) bool {
+	if p.fallback != q.fallback {
+		return q.fallback
+	}
+	return p.order < q.order
+}
 
 func (p path) onTCP() bool { return p.provider.Name() == schemeTCP }
 
@@ -47,14 +73,14 @@ func (p path) onTCP() bool { return p.provider.Name() == schemeTCP }
 func parseAddresses(custom verbs.Provider, texts ...string) ([]address, error) {
 	var addrs []address
 	used, rdma := custom == nil, false
-	for _, text := range texts {
+	for i, text := range texts {
 		a, err := parseAddress(text, custom)
 		if err != nil {
 			return nil, err
 		}
 		used = used || slices.Contains(a.providers, custom)
 		rdma = rdma || a.providers[0].Name() == schemeRDMA
-		a.afterRDMA = rdma
+		a.afterRDMA, a.route.order = rdma, i
 		addrs = append(addrs, a)
 	}
 	if !used {
@@ -89,7 +115,11 @@ func parseAddress(text string, custom verbs.Provider) (address, error) {
 		}
 		return a, nil
 	}
-	var err error
+	rest, options, _ := strings.Cut(rest, "?")
+	err := a.route.parse(options)
+	if err != nil {
+		return address{}, &net.AddrError{Addr: text, Err: err.Error()}
+	}
 	if a.host, a.port, err = net.SplitHostPort(strings.TrimSuffix(rest, "/")); err != nil {
 		var syntax *net.AddrError
 		if errors.As(err, &syntax) {
@@ -98,6 +128,25 @@ func parseAddress(text string, custom verbs.Provider) (address, error) {
 		return bad(err.Error())
 	}
 	return a, nil
+}
+
+// parse reads what follows the "?" of an address.
+func (r *route) parse(options string) (err error) {
+	for option := range strings.FieldsFuncSeq(options, func(c rune) bool { return c == '&' }) {
+		switch key, value, _ := strings.Cut(option, "="); {
+		case key == "source":
+			r.source, err = netip.ParseAddr(strings.Trim(value, "[]"))
+			if err != nil {
+				return fmt.Errorf("the source %q is not an IP address", value)
+			}
+			r.source = r.source.Unmap()
+		case key == "device" && value != "":
+			r.device = value
+		default:
+			return fmt.Errorf(`unknown option %q; write "?source=IP", "?device=NAME" or both, joined by "&"`, option)
+		}
+	}
+	return nil
 }
 
 func providerNamed(name string, custom verbs.Provider) verbs.Provider {
@@ -175,7 +224,7 @@ func (a address) lookup(ctx context.Context) ([]netip.Addr, uint16, error) {
 // paths resolves a for a dial.
 func (a address) paths(ctx context.Context, cfg *Config) ([]path, error) {
 	if a.scheme == schemeMem {
-		return []path{{provider: a.providers[0], addr: a.host}}, nil
+		return []path{{provider: a.providers[0], addr: a.host, route: a.route}}, nil
 	}
 	ips, port, err := a.lookup(ctx)
 	if err != nil {
@@ -185,6 +234,7 @@ func (a address) paths(ctx context.Context, cfg *Config) ([]path, error) {
 		return nil, &net.AddrError{Addr: net.JoinHostPort(a.host, a.port), Err: "cannot dial port 0; use the listener's URL"}
 	}
 	var paths []path
+	source := cmp.Or(a.route.source, cfg.Source)
 	for _, p := range a.providers {
 		fallback := a.afterRDMA && p.Name() == schemeTCP
 		hosts := ips
@@ -192,16 +242,16 @@ func (a address) paths(ctx context.Context, cfg *Config) ([]path, error) {
 			hosts = thisHost(p)
 		}
 		for _, ip := range hosts {
-			if cfg.canReach(ip) {
-				paths = append(paths, path{provider: p, addr: netip.AddrPortFrom(ip, port).String(), fallback: fallback})
+			if cfg.canReach(source, ip) {
+				paths = append(paths, path{provider: p, addr: netip.AddrPortFrom(ip, port).String(), fallback: fallback, route: a.route})
 			}
 		}
 	}
 	switch {
 	case len(paths) > 0:
 		return paths, nil
-	case cfg.Source.IsValid():
-		return nil, fmt.Errorf("invalid Config.Source %v: %q has no address of that family", cfg.Source, a.host)
+	case source.IsValid():
+		return nil, fmt.Errorf("invalid Config.Source %v: %q has no address of that family", source, a.host)
 	}
 	return nil, &net.AddrError{Addr: a.host, Err: "no address for the network " + cfg.Network}
 }

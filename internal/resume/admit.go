@@ -31,7 +31,9 @@ type handshakePhase uint8
 const (
 	expectProbeOrCommit handshakePhase = iota
 	expectCommit
-	expectHangUp // the commit has been answered, and not with "accepted"
+	expectHangUp       // the commit has been answered, and not with "accepted"
+	expectBeatOrCommit // the link is the standby
+	expectAnything     // like expectHangUp, but data was sent behind the commit
 )
 
 // leave gives the place up.
@@ -168,6 +170,7 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 		srv.reject(ep, codec.Busy, err)
 		return
 	}
+	c.link.SetWatcher(c)
 	srv.mu.Lock()
 	c.pending.timer = time.AfterFunc(srv.cfg.HandshakeTimeout, func() { c.link.Fail(errHandshakeTimeout) })
 	srv.mu.Unlock()
@@ -199,18 +202,56 @@ func (h *handshake) receive(msg []byte) {
 	commit, err := codec.ParseCommit(msg)
 	switch {
 	case c.link.Err() != nil: // a dead link must not displace a live one
+	case h.phase == expectAnything:
 	case h.phase == expectHangUp:
 		c.link.Fail(errOutOfTurn)
 	case h.phase == expectProbeOrCommit && codec.IsProbe(msg):
 		h.phase = expectCommit
 		c.sendProbe()
+	case h.phase == expectBeatOrCommit && codec.ParseBeat(msg) != 0:
+		s := c.session.Load()
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.takeBeatLocked(c, codec.ParseBeat(msg))
 	case err != nil:
 		c.link.Fail(err)
+	case !h.allows(commit):
+		c.link.Fail(errOutOfTurn)
+	default:
+		h.take(commit)
+	}
+}
+
+// allows reports whether a commit asks only for what the dialer may ask for here.
+func (h *handshake) allows(commit codec.Commit) bool {
+	c := h.candidate
+	switch {
+	case (commit.Early || commit.Join) && !(commit.Resume && c.peer.Has(codec.FeaturePaths)):
+		return false
+	case h.phase == expectBeatOrCommit:
+		return commit.ID == c.session.Load().id && commit.Resume && !commit.Join
+	case commit.Join:
+		return commit.Slot == standbySlot || commit.Slot < codec.MaxLinks && h.srv.svc.Spreads
+	}
+	return true
+}
+
+func (h *handshake) take(commit codec.Commit) {
+	c := h.candidate
+	verdict, body := h.srv.commit(c, commit)
+	if verdict != codec.Accepted && h.phase == expectBeatOrCommit { // the session's end drops its standby
+		return
+	}
+	if verdict != codec.Accepted {
+		c.answerCommit(verdict, body)
+	}
+	switch {
+	case verdict == codec.Accepted && commit.Join && commit.Slot == standbySlot:
+		h.phase = expectBeatOrCommit
+	case commit.Early:
+		h.phase = expectAnything
 	default:
 		h.phase = expectHangUp
-		if verdict, body := h.srv.commit(c, commit); verdict != codec.Accepted {
-			c.answerCommit(verdict, body)
-		}
 	}
 }
 
@@ -234,10 +275,19 @@ func (s *Session) admitLocked(c *candidate, commit codec.Commit) {
 	if s.proto == nil {
 		s.proto = s.server.start(s)
 	}
-	c.id, c.peer.State, c.peer.direct = s.machine.newAttempt(), commit.State, commit.Direct
-	c.session.Store(s)
-	s.candidates = append(s.candidates, c)
-	s.stepLocked(event{kind: evCommitted, attempt: c.id, path: c.path, peer: c.peer.traits(), generation: commit.Generation})
+	if c.session.Load() == nil {
+		c.id = s.machine.newAttempt()
+		c.session.Store(s)
+		s.candidates = append(s.candidates, c)
+	}
+	c.peer.State, c.peer.direct, c.peer.Early = commit.State, commit.Direct, commit.Early
+	c.peer.Joined = commit.Join && commit.Slot != standbySlot
+	c.beats.standing = false
+	ev := event{kind: evCommitted, attempt: c.id, path: c.path, peer: c.peer.traits(), generation: commit.Generation}
+	if commit.Join {
+		ev.kind, ev.slot = evJoined, commit.Slot
+	}
+	s.stepLocked(ev)
 }
 
 // find returns the session for a commit, locked, making it if it is new; or else the answer.

@@ -1,6 +1,7 @@
 package resume
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -20,12 +21,16 @@ type candidate struct {
 	spokeAt atomic.Duration         // when this side last sent what the peer answers, by link.Now
 
 	// Once the candidate has a session, that session's lock guards these.
-	id   attempt
-	link *link.Link // on a dialer, nil until its queue pair is made
-	peer Peer
+	id     attempt
+	link   *link.Link // on a dialer, nil until its queue pair is made
+	peer   Peer
+	opened Channel // from Attach; if that was early, channel is set only at the confirmation
+	beats  beats
+	cause  error // with which the machine first dropped it
 
 	stopDial context.CancelFunc // on a dialer
 	settled  link.Signal        // on a dialer: the link is attached or dropped
+	recycled chan struct{}      // on a dialer: closed when the next link can have its buffers
 	pending  *handshake         // on a listener
 }
 
@@ -49,10 +54,33 @@ func (c *candidate) Polled() {
 func (c *candidate) Tick(ping bool) {
 	if channel := c.channel.Load(); channel != nil {
 		(*channel).Tick(ping)
+	} else if s := c.session.Load(); s != nil && ping {
+		s.beat(c)
 	}
 }
 
+func (c *candidate) Stopped() {
+	if s := c.session.Load(); s != nil {
+		ev := c.failure()
+		ev.kind = evStopped
+		s.step(ev)
+	}
+}
+
+// Owed, Silent and Heard make a candidate its link's [link.Watcher].
+
+func (c *candidate) Owed() (owed bool, bytes int) { return (*c.channel.Load()).(PathChannel).Owed() }
+
+func (c *candidate) Silent(bytes int) {
+	c.session.Load().step(event{kind: evSilent, attempt: c.id, bytes: bytes})
+}
+
+func (c *candidate) Heard() { c.session.Load().step(event{kind: evHeard, attempt: c.id}) }
+
 func (c *candidate) Down() {
+	if c.recycled != nil {
+		close(c.recycled)
+	}
 	if s := c.session.Load(); s != nil {
 		s.step(c.failure())
 	}
@@ -85,12 +113,13 @@ func (c *candidate) Drained(took time.Duration, err error) {
 // retireLocked tells the machine that a link has failed, unless it knows, and that nothing is left of it.
 func (s *Session) retireLocked(c *candidate, failure event) {
 	s.stepLocked(failure)
+	s.tallyLocked(c)
 	s.stepLocked(event{kind: evDrained, attempt: c.id})
 	s.candidates = slices.DeleteFunc(s.candidates, func(other *candidate) bool { return other == c })
 }
 
-func (c *candidate) attachLocked(channel Channel) {
-	c.channel.Store(&channel)
+// settleLocked ends the handshake of a link that has been attached or has become the standby.
+func (c *candidate) settleLocked() {
 	c.peer.State = nil
 	if !c.peer.Foreign {
 		c.link.Watch()
@@ -102,6 +131,7 @@ func (c *candidate) attachLocked(channel Channel) {
 }
 
 func (c *candidate) dropLocked(cause error) {
+	c.cause, c.beats.standing = cmp.Or(c.cause, cause), false
 	if c.link != nil {
 		c.link.Fail(cause)
 	}

@@ -16,6 +16,7 @@ const (
 	LinkLost    ChangeKind = "link lost"
 	Resumed     ChangeKind = "resumed"
 	Moved       ChangeKind = "moved"
+	Switched    ChangeKind = "switched"
 	DrainFailed ChangeKind = "drain failed"
 	Closed      ChangeKind = "closed"
 )

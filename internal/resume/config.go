@@ -17,6 +17,7 @@ import (
 type Options[C ~changeFields] struct {
 	Provider   verbs.Provider
 	Alternates []string
+	Standby    bool
 	Plain      bool
 	Source     netip.Addr
 	Device     string
@@ -53,6 +54,9 @@ type Options[C ~changeFields] struct {
 type Config struct {
 	Options[Change]
 
+	// MaxActive is how many links a dialer keeps active, if the protocol can use more than one.
+	MaxActive int
+
 	// A transport.Dialer sets these for one dial.
 	Network    string        // "tcp4" or "tcp6" rules out the other family
 	PlainAfter time.Duration // if not 0, a TCP server that is silent for this long is not xprt
@@ -80,6 +84,7 @@ func Resolve[C ~changeFields](o *Options[C]) (*Config, error) {
 	c := &Config{Options: Options[Change]{
 		Provider:   o.Provider,
 		Alternates: slices.Clone(o.Alternates),
+		Standby:    o.Standby,
 		Plain:      o.Plain,
 		Source:     o.Source.Unmap(),
 		Device:     o.Device,
@@ -172,12 +177,12 @@ func (c *Config) fits(attr verbs.DeviceAttr) error {
 	return nil
 }
 
-// canReach reports whether ip is of a family that may be dialed.
-func (c *Config) canReach(ip netip.Addr) bool {
+// canReach reports whether ip is of a family that may be dialed from source, which may be unset.
+func (c *Config) canReach(source, ip netip.Addr) bool {
 	if ip.Is4() {
-		return !c.Source.Is6() && c.Network != "tcp6"
+		return !source.Is6() && c.Network != "tcp6"
 	}
-	return !c.Source.Is4() && c.Network != "tcp4"
+	return !source.Is4() && c.Network != "tcp4"
 }
 
 func (c *Config) pathOptions() verbs.PathOptions {

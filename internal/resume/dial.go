@@ -42,7 +42,9 @@ func Dial(ctx context.Context, addr string, cfg *Config, svc Service, start func
 	d.ctx, d.cancel = context.WithCancel(context.Background())
 	s := newSession(cfg, link.DialResources(cfg.Links(svc), cmp.Or(cfg.Provider, addrs[0].providers[0])))
 	s.dialer = d
-	s.machine.dialing = &dialing{refusalGrace: cfg.RefusalGrace, takesPlain: cfg.PlainAfter > 0}
+	s.machine.dialing = &dialing{
+		refusalGrace: cfg.RefusalGrace, standby: cfg.Standby, maxActive: cfg.MaxActive, takesPlain: cfg.PlainAfter > 0,
+	}
 	_, _ = rand.Read(s.id[:]) // never fails
 	s.proto = start(s)
 
@@ -87,7 +89,13 @@ func (s *Session) lookUpLocked(a action) {
 }
 
 func (s *Session) dialLocked(a action) {
-	c := &candidate{id: a.attempt, path: a.path}
+	var draining []<-chan struct{}
+	for _, old := range s.candidates {
+		if old.channel.Load() != nil && old.cause != nil {
+			draining = append(draining, old.recycled)
+		}
+	}
+	c := &candidate{id: a.attempt, path: a.path, recycled: make(chan struct{})}
 	c.session.Store(s)
 	s.candidates = append(s.candidates, c)
 	ctx, cancel := context.WithTimeout(context.Background(), s.cfg.HandshakeTimeout)
@@ -95,13 +103,13 @@ func (s *Session) dialLocked(a action) {
 	hello := codec.Hello{Resume: a.resume}
 	go func() {
 		defer cancel()
-		s.dial(ctx, c, hello)
+		s.dial(ctx, c, hello, draining)
 	}()
 }
 
 // dial takes one link from nothing to the end of its handshake.
-func (s *Session) dial(ctx context.Context, c *candidate, hello codec.Hello) {
-	l, err := s.open(ctx, c, hello.Resume)
+func (s *Session) dial(ctx context.Context, c *candidate, hello codec.Hello, draining []<-chan struct{}) {
+	l, err := s.open(ctx, c, hello.Resume, draining)
 	s.mu.Lock()
 	if err != nil {
 		s.retireLocked(c, event{kind: evFailed, attempt: c.id, err: err})
@@ -137,9 +145,10 @@ func (s *Session) dial(ctx context.Context, c *candidate, hello codec.Hello) {
 	s.awaitAnswers(c)
 }
 
-// open makes the link's queue pair.
-func (s *Session) open(ctx context.Context, c *candidate, resume bool) (*link.Link, error) {
+// open makes the link's queue pair. It finds the route while earlier links drain, and then takes over their buffers.
+func (s *Session) open(ctx context.Context, c *candidate, resume bool, draining []<-chan struct{}) (*link.Link, error) {
 	options := s.cfg.pathOptions()
+	options.Source, options.Device = cmp.Or(c.path.source, options.Source), cmp.Or(c.path.device, options.Device)
 	if !resume {
 		options.PlainAfter = s.cfg.PlainAfter
 	}
@@ -150,10 +159,14 @@ func (s *Session) open(ctx context.Context, c *candidate, resume bool) (*link.Li
 	if err := s.cfg.fits(ep.Device().Attr()); err != nil {
 		return nil, errors.Join(err, ep.Close())
 	}
+	for _, recycled := range draining {
+		<-recycled // within a second
+	}
 	l, err := s.resources.Open(ctx, ep, link.Dialed, c)
 	if err != nil {
 		return nil, errors.Join(err, ep.Close())
 	}
+	l.SetWatcher(c)
 	return l, nil
 }
 
@@ -166,7 +179,7 @@ func (s *Session) awaitAnswers(c *candidate) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if c.channel.Load() == nil {
+	if c.channel.Load() == nil && !c.peer.stoodBy {
 		s.stepLocked(event{kind: evFailed, attempt: c.id, err: fmt.Errorf("%w: %w", errNoAnswer, limit.Err())})
 	}
 }

@@ -39,6 +39,8 @@ var (
 	errFinished       = errors.New("the listener has finished with the connection")
 	errUnconfirmed    = errors.New("the link failed during the handshake")
 	errUnproven       = errors.New("the path connects, but a full-size message does not cross it")
+	errPathSilent     = errors.New("the path went silent, and another answered")
+	errNotNeeded      = errors.New("the link is no longer needed")
 	errNoAnswer       = errors.New("no answer came")
 	errOutOfTurn      = fmt.Errorf("%w: the peer spoke out of turn", codec.ErrMalformed)
 	errStranger       = fmt.Errorf("%w (was the server restarted?); dial again", ErrLost)

@@ -20,21 +20,25 @@ type event struct {
 	err        error
 	paths      []path  // resolved
 	lookupErrs []error // resolved
-	path       path    // committed
+	path       path    // committed, joined
 	peer       peerTraits
-	generation uint64        // committed
+	generation uint64        // committed, joined
 	activity   link.Activity // failed
+	slot       slot          // joined
+	bytes      int           // silent: what may have been ahead of the answer
 	port       uint16        // listenerClosed, listenerMoved: where the session can resume now; 0 for nowhere
 }
 
 // peerTraits are what the other side's hello says of it.
 type peerTraits struct {
-	foreign  bool // it sent none, so it knows no commit and cannot resume
-	probes   bool // it answers a probe
-	direct   bool // both sides see the same addresses, so a refusal comes from the peer's own host
-	onTCP    bool // a listener serves TCP at its address
-	follows  bool // a dialer can be told of another port
-	instance uint16
+	foreign   bool // it sent none, so it knows no commit and cannot resume
+	probes    bool // it answers a probe
+	direct    bool // both sides see the same addresses, so a refusal comes from the peer's own host
+	onTCP     bool // a listener serves TCP at its address
+	follows   bool // a dialer can be told of another port
+	joins     bool // both have codec.FeaturePaths
+	instance  uint16
+	roundTrip time.Duration
 }
 
 type eventKind uint8
@@ -48,8 +52,9 @@ const (
 	evListenerClosed                      // the listener has given up its address
 	evListenerMoved                       // the dialer has been told so
 
-	// A commit for the session has arrived on a new link, which the listener has named with newAttempt.
+	// A commit or a join has arrived on a standby, or on a new link that the listener has named with newAttempt.
 	evCommitted
+	evJoined
 
 	// Results of an attempt.
 	evTimer
@@ -61,6 +66,10 @@ const (
 	evPeerFinished // the listener has answered it with its last state
 	evRefused      // the listener has answered it with anything else
 	evAttached     // the protocol has taken the link
+	evSilent       // an active link has not answered a ping
+	evHeard        // a link has spoken after evSilent or doPing
+	evAlarm        // the listener has sent an alarm on the standby
+	evStopped      // the link has failed, and is still draining
 	evFailed       // the link has failed, or could not be made
 	evDrained      // nothing is left of the link
 )
@@ -73,9 +82,11 @@ type action struct {
 	err        error
 	path       path          // dial
 	resume     bool          // dial, commit: the listener has confirmed the session before
-	generation uint64        // commit
+	generation uint64        // commit, join
+	slot       slot          // join
+	early      bool          // commit, attach
 	timer      timerKind     // setTimer, stopTimer
-	after      time.Duration // setTimer; lookUp: its limit, or 0 for none
+	after      time.Duration // setTimer; lookUp: its limit, or 0 for none; watch: the patience, or 0
 	shared     bool          // setTimer: the pause may last until another session has found the listener
 	change     ChangeKind    // announce
 	port       uint16        // tellPort
@@ -86,12 +97,17 @@ type actionKind uint8
 const (
 	// The result of these may be known at once, so each is the last of its step.
 	doLookUp actionKind = iota + 1 // gives evResolved
-	doAttach                       // gives evAttached or evEnd
+	doAttach                       // gives evAttached or evEnd; if early, only the latter
 	doFinish                       // hands the protocol the listener's last state; gives evEnd
 
 	doDial // gives evDrained in the end, whatever else it gives
 	doProbe
 	doCommit
+	doJoin
+	doStandBy     // the link takes beats from now on
+	doWatch       // for silence
+	doDoubt       // has an active link pinged
+	doPing        // gives evHeard if the peer answers; on a listener's standby it is an alarm
 	doConfirm     // answers a commit with "accepted"
 	doRefuseStale // answers it with "stale"
 	doTellPort    // has the protocol tell the dialer where to resume
@@ -109,8 +125,10 @@ type timerKind uint8
 
 const (
 	timerPause     timerKind = iota // before the next round of dials; shortened at random
-	timerHeadStart                  // before the next dial of a round
+	timerHeadStart                  // before the next dial of a round, or the round after a commit on the standby
 	timerWindow                     // the resume window
 	timerGrace                      // for which refusals are waited out
+	timerTrial                      // of a silent link
+	timerSteady                     // before the return to a preferred path
 	timerKinds
 )

@@ -32,6 +32,7 @@ func (*stub) Polled()                      {}
 func (*stub) Tick(bool)                    {}
 func (*stub) Close()                       {}
 func (*stub) Down()                        {}
+func (*stub) Stopped()                     {}
 func (*stub) Drained(time.Duration, error) {}
 
 // A caller that Attach wakes may send, and be answered, before Attach has returned.

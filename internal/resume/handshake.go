@@ -21,7 +21,7 @@ func (c *candidate) params(cfg *Config, svc Service, hello codec.Hello) verbs.Co
 	}
 	if !c.peer.Foreign {
 		hello.Version, hello.Service = codec.Version, svc.ID
-		hello.Features = codec.FeatureProbe | codec.FeatureAddresses | svc.Features
+		hello.Features = svc.features()
 		hello.RecvSize, hello.Credits = uint32(shape.RecvSize), uint16(c.link.InitialCredits())
 		p.Data = hello.Append(p.Data)
 	}
@@ -58,12 +58,13 @@ func readPeer(p verbs.ConnParams, svc Service) (Peer, codec.Verdict, error) {
 	case hello.Credits < link.MinCredits || hello.Credits > MaxDepth || hello.RecvSize < MinBufferSize:
 		return Peer{}, codec.WrongService, fmt.Errorf("a hello with %d credits of %d bytes is out of range", hello.Credits, hello.RecvSize)
 	}
+	hello.Features &= svc.features()
 	return Peer{Hello: hello, Params: p}, codec.Accepted, nil
 }
 
 // send sends a commit or its answer. If it cannot, the link has failed.
 func (c *candidate) send(msg []byte) {
-	c.peer.Spent++
+	c.peer.spent++
 	c.link.SendHandshake(msg)
 }
 
@@ -73,7 +74,7 @@ func (c *candidate) answerCommit(verdict codec.Verdict, body []byte) {
 
 // sendProbe sends a probe or its answer.
 func (c *candidate) sendProbe() {
-	c.peer.Spent++
+	c.peer.spent++
 	c.spokeAt.Store(link.Now())
 	c.link.SendZeros(int(min(c.peer.Hello.RecvSize, link.MaxZeros)))
 }
@@ -86,6 +87,10 @@ func (c *candidate) receiveAnswer(msg []byte) bool {
 	defer s.mu.Unlock()
 	if c.channel.Load() != nil {
 		return false
+	}
+	if beat := codec.ParseBeat(msg); beat != 0 && c.peer.stoodBy {
+		s.takeBeatLocked(c, beat)
+		return true
 	}
 	ev := event{kind: evRefused, attempt: c.id}
 	confirm, err := codec.ParseConfirm(msg)

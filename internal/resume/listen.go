@@ -62,6 +62,9 @@ func Listen(addr string, cfg *Config, svc Service, start func(*Session) Protocol
 	if err != nil {
 		return nil, err
 	}
+	if at.route != (route{}) {
+		return nil, &net.AddrError{Addr: addr, Err: "options are for dialing; a listener has its address, and Config.Device"}
+	}
 	if svc.Plain != nil && !at.offersTCP() {
 		return nil, fmt.Errorf(`invalid Config.Plain: %s:// has no TCP port to share; listen on "host:port"`, at.scheme)
 	}
@@ -160,9 +163,8 @@ func (s *Session) canMove() bool {
 }
 
 func (s *Session) canMoveLocked() bool {
-	_, moves := s.proto.(Mover)
 	l := s.machine.active()
-	return moves && l != nil && l.peer.follows && s.candidateLocked(l.id).link.Err() == nil
+	return l != nil && l.peer.follows && s.candidateLocked(l.id).link.Err() == nil
 }
 
 func (s *Session) onListenerClosed(privatePort uint16) {

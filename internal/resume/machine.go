@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 	"time"
+
+	"github.com/goxprt/xprt/codec"
 )
 
 // A sessionState says whether a session has a link.
@@ -11,7 +13,7 @@ type sessionState uint8
 
 const (
 	connecting sessionState = iota // it has never had one
-	up                             // it has an active link
+	up                             // it has an active link, or several
 	absent                         // it has lost that, and the resume window runs
 	ended
 )
@@ -23,22 +25,40 @@ const (
 	linkConnecting linkState = iota
 	linkProbing              // a full-size message is crossing it, there and back
 	linkCommitting           // it is to be the active link; any earlier one is detached
+	linkJoining              // it is to take a place beside the active link
 	linkActive               // the protocol runs on it
+	linkStandby              // it is ready for a commit
 	linkDraining             // it has failed or was dropped, and still holds resources
 )
 
 // A linkRecord is a link as the machine knows it.
 type linkRecord struct {
-	id    attempt
-	state linkState
-	path  path
-	peer  peerTraits
-	since time.Time // when it became active
+	id       attempt
+	state    linkState
+	path     path
+	peer     peerTraits
+	since    time.Time // when it became active or the standby
+	slot     slot
+	attached bool          // the protocol has a channel on it
+	patience time.Duration // with which it is watched for silence; 0 if it is not
+	silent   bool
+	bulk     bool // much data was on it when it fell silent
 }
+
+// A slot is the place of a link in its session.
+type slot = uint8
+
+const standbySlot slot = codec.StandbySlot
+
+func (l *linkRecord) inHandshake() bool { return l.state < linkActive }
+
+// placed reports whether the link has its slot.
+func (l *linkRecord) placed() bool { return l.state == linkActive || l.state == linkStandby }
 
 // A machine makes every decision in the life of a session. It does no I/O, reads no clock and draws
 // no random number, so a test can play any order of events against it. This file has what both ends
-// share. machine_dial.go has the dialer's part, and machine_gone.go how it tells that a listener is gone.
+// share. The dialer's part is in machine_dial.go, and in three files on what it does when
+// the listener is gone, when a link is silent, and to keep spare links.
 type machine struct {
 	resumeWindow time.Duration
 	dialing      *dialing // nil on the listening side
@@ -65,11 +85,12 @@ func (m *machine) step(ev event) []action {
 	case l != nil && ev.kind == evDrained:
 		m.forget(l)
 	case m.state == ended:
-	case ev.kind == evCommitted:
-		m.onCommitted()
+	case l != nil && l.state == linkDraining:
+	case ev.kind == evCommitted, ev.kind == evJoined:
+		m.onCommitted(l)
 	case ev.attempt == 0:
 		m.onRequest()
-	case l != nil && l.state != linkDraining:
+	case l != nil:
 		m.onLinkEvent(l)
 	case slices.Contains(m.timers[:], ev.attempt):
 		m.onTimer(timerKind(slices.Index(m.timers[:], ev.attempt)))
@@ -91,9 +112,11 @@ func (m *machine) onRequest() {
 			m.end(m.interruption(m.event.err))
 		}
 	case evReconnect:
-		// The link stays active until it is reported down, so that the next finds its buffers free.
-		if l := m.active(); l != nil {
-			m.do(action{kind: doDrop, attempt: l.id, err: ErrDropped})
+		// The link stays active until it is reported down, so that what it has received is handled.
+		for _, l := range m.links {
+			if l.state == linkActive {
+				m.do(action{kind: doDrop, attempt: l.id, err: ErrDropped})
+			}
 		}
 	case evEnd:
 		m.end(m.event.err)
@@ -117,11 +140,26 @@ func (m *machine) onListenerClosed() {
 }
 
 func (m *machine) onLinkEvent(l *linkRecord) {
-	switch kind := m.event.kind; {
+	kind := m.event.kind
+	if kind == evStopped {
+		if m.dialing == nil || !l.peer.joins || !l.placed() {
+			return
+		}
+		kind = evFailed // the next link is made while this one drains
+	}
+	switch {
 	case kind == evAttached:
 		m.activate(l)
 	case kind == evFailed && l.state == linkActive:
-		m.lose(l)
+		m.lose(l, m.event.err)
+	case kind == evFailed && l.state == linkStandby:
+		m.loseSpare(l, m.event.err)
+	case kind == evSilent, kind == evHeard, kind == evAlarm:
+		if l.placed() {
+			m.onNews(l)
+		}
+	case m.dialing != nil && l.state == linkStandby:
+		m.loseSpare(l, errOutOfTurn)
 	case m.dialing != nil:
 		m.onHandshakeEvent(l)
 	}
@@ -133,7 +171,11 @@ func (m *machine) onTimer(kind timerKind) {
 	case timerPause:
 		m.beginRound()
 	case timerHeadStart:
-		m.dialNext()
+		m.onHeadStartOver()
+	case timerTrial:
+		m.onTrialTimer()
+	case timerSteady:
+		m.onSteady()
 	case timerGrace:
 		m.onGraceOver()
 	default:
@@ -142,37 +184,71 @@ func (m *machine) onTimer(kind timerKind) {
 }
 
 // onCommitted lets the listener take a link. The dialer has decided, so there is nothing to prove.
-func (m *machine) onCommitted() {
-	l := m.addLink(m.event.attempt, m.event.path)
-	l.peer = m.event.peer
-	if m.state != connecting && m.event.generation <= m.generation {
+func (m *machine) onCommitted(l *linkRecord) {
+	ev := &m.event
+	if l == nil {
+		l = m.addLink(ev.attempt, ev.path)
+	}
+	l.peer = ev.peer
+	stale := m.state != connecting && ev.generation <= m.generation
+	if ev.kind == evJoined {
+		stale = m.state != up || ev.generation != m.generation
+	}
+	if stale {
 		l.state = linkDraining // when the dialer hangs up, or the session ends
 		m.do(action{kind: doRefuseStale, attempt: l.id})
 		return
 	}
-	m.generation = m.event.generation
-	m.makeWayFor(l)
+	if ev.kind == evJoined {
+		l.state, l.slot = linkJoining, ev.slot
+	} else {
+		m.generation = ev.generation
+		m.makeWayFor(l)
+	}
 	if !l.peer.foreign {
 		m.do(action{kind: doConfirm, attempt: l.id})
 	}
-	m.do(action{kind: doAttach, attempt: l.id})
+	m.seat(l)
 }
 
-// makeWayFor cuts the active link off, so that the state which is sent on next cannot go stale.
+// seat follows the listener's acceptance of a link, on either side.
+func (m *machine) seat(l *linkRecord) {
+	if old := m.holder(l.slot); old != nil {
+		m.drop(old, errDisplaced)
+	}
+	if l.slot != standbySlot {
+		l.attached = true
+		m.do(action{kind: doAttach, attempt: l.id})
+		return
+	}
+	l.state, l.since = linkStandby, m.event.now
+	m.do(action{kind: doStandBy, attempt: l.id})
+	m.review()
+}
+
+// makeWayFor cuts the active links off, so that the state which is sent on next cannot go stale.
 func (m *machine) makeWayFor(next *linkRecord) {
-	next.state = linkCommitting
+	next.state, next.slot, next.silent = linkCommitting, 0, false
 	old := m.active()
 	if old == nil {
 		return
 	}
-	m.drop(old, errDisplaced)
+	for l := old; l != nil; l = m.active() {
+		m.drop(l, errDisplaced)
+	}
 	m.becomeAbsent(errDisplaced)
-	if old.path.provider == next.path.provider { // to a listener this is often the first news of a loss
+	if m.dialing == nil && old.path.provider == next.path.provider { // this is often the first news of a loss
 		m.do(action{kind: doAnnounce, attempt: old.id, change: LinkLost, err: errDisplaced})
 	}
 }
 
 func (m *machine) activate(l *linkRecord) {
+	joined := l.state == linkJoining
+	l.state, l.since = linkActive, m.event.now
+	if joined {
+		m.review()
+		return
+	}
 	provider := l.path.provider.Name()
 	change := Connected
 	if m.state != connecting {
@@ -183,20 +259,28 @@ func (m *machine) activate(l *linkRecord) {
 		}
 	}
 	m.state, m.cause = up, nil
-	l.state, l.since = linkActive, m.event.now
 	m.stopTimer(timerWindow)
 	m.stats.Provider, m.stats.Fallback = provider, ""
+	switched := false
 	if m.dialing != nil {
-		m.onDialerUp(l)
+		switched = m.onDialerUp(l)
 	} else if l.path.fallback {
 		m.stats.Fallback = "the dialer chose TCP"
 	}
 	m.do(action{kind: doAnnounce, change: change})
+	if switched && change == Resumed {
+		m.do(action{kind: doAnnounce, change: Switched})
+	}
+	m.review()
 }
 
-// lose handles the failure of the active link.
-func (m *machine) lose(l *linkRecord) {
-	cause := m.event.err
+// lose handles the failure of an active link.
+func (m *machine) lose(l *linkRecord, cause error) {
+	if m.findLink(func(other *linkRecord) bool { return other != l && other.state == linkActive }) != nil {
+		m.loseSpare(l, cause)
+		m.do(action{kind: doAnnounce, change: Switched, err: cause})
+		return
+	}
 	m.drop(l, cause)
 	if m.dialing == nil && (l.peer.foreign || m.event.finished) {
 		m.end(fmt.Errorf("%w: %w", ErrLost, cause))
@@ -209,12 +293,14 @@ func (m *machine) lose(l *linkRecord) {
 	}
 	m.becomeAbsent(cause)
 	if m.dialing != nil {
-		m.redial(l)
+		m.redial(l, cause)
 	}
 }
 
 func (m *machine) becomeAbsent(cause error) {
 	m.state, m.cause = absent, cause
+	m.stopTimer(timerTrial)
+	m.stopTimer(timerSteady)
 	m.setTimer(timerWindow, m.resumeWindow)
 }
 
@@ -252,10 +338,15 @@ func (m *machine) addLink(id attempt, p path) *linkRecord {
 	return l
 }
 
-func (m *machine) drop(l *linkRecord, cause error) {
-	if l.state == linkActive {
+func (m *machine) detach(l *linkRecord) {
+	if l.attached {
+		l.attached = false
 		m.do(action{kind: doDetach, attempt: l.id})
 	}
+}
+
+func (m *machine) drop(l *linkRecord, cause error) {
+	m.detach(l)
 	l.state = linkDraining
 	m.do(action{kind: doDrop, attempt: l.id, err: cause})
 }
@@ -280,6 +371,11 @@ func (m *machine) link(id attempt) *linkRecord {
 
 func (m *machine) active() *linkRecord {
 	return m.findLink(func(l *linkRecord) bool { return l.state == linkActive })
+}
+
+// holder returns the link that has a slot, or nil.
+func (m *machine) holder(s slot) *linkRecord {
+	return m.findLink(func(l *linkRecord) bool { return l.placed() && l.slot == s })
 }
 
 func (m *machine) findLink(match func(*linkRecord) bool) *linkRecord {

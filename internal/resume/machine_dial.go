@@ -32,32 +32,38 @@ const (
 	steadyAfter = 100 * time.Millisecond
 	// After fruitlessLimit links in a row have failed with nothing delivered, the next is probed.
 	fruitlessLimit = 2
-
-	// On TCP behind a plain address, RDMA is tried again at doubling intervals: up to upgradeAgain
-	// if it has worked before, else up to upgradeUntried.
-	upgradeFirst   = 500 * time.Millisecond
-	upgradeAgain   = 4 * time.Second
-	upgradeUntried = time.Minute
 )
 
 // dialing is what only a dialer's machine knows.
 type dialing struct {
 	refusalGrace time.Duration // Config.RefusalGrace
-	takesPlain   bool          // the caller has a use for a server that is not xprt
+	standby      bool          // Config.Standby
+	maxActive    int
+	takesPlain   bool // the caller has a use for a server that is not xprt
 
 	round    round
+	known    []path // all that the addresses stood for at the last look-up, and the home
+	task     task
+	trial    trial
 	home     home
 	last     path // of the latest commit
 	shunLast bool // that path failed to commit or to carry data, so it is tried last
 	omens    omens
 
 	backoffSteps int
+	spareSteps   int // like backoffSteps, for the links beside the first
 	failedRounds int // since the link was lost
 	fruitless    int // links in a row that delivered nothing
 
-	rdma        rdmaHistory
-	rdmaFailure string // why RDMA last failed, unless it has worked since
-	upgradeWait time.Duration
+	rdma          rdmaHistory
+	rdmaFailure   string // why RDMA last failed, unless it has worked since
+	upgradeWait   time.Duration
+	nextToImprove int // so that one slot that cannot be improved does not keep the others from it
+
+	used     path    // of the last link that a commit made active
+	hasty    int     // links in a row that were left for silence, young and under bulk data
+	returns  int     // to a preferred path, in a row, that did not last
+	returned attempt // the link of the last one
 }
 
 // An rdmaHistory says how likely RDMA is to work for a session that is on TCP.
@@ -74,7 +80,6 @@ const (
 type round struct {
 	lookup      attempt // 0 once its result is in
 	queue       []path  // still to be dialed
-	paths       []path  // all that the addresses stand for
 	portRetries int
 	lookupErrs  []error
 	failures    []failure
@@ -98,18 +103,18 @@ func (m *machine) beginRound() {
 // not among them: a name may rotate through several servers.
 func (m *machine) planRound(paths []path, lookupErrs []error) {
 	d := m.dialing
-	paths = slices.Clone(paths)
+	d.known = slices.Clone(paths)
 	for _, p := range d.home.paths {
-		if !slices.Contains(paths, p) {
-			paths = append(paths, p)
+		if !slices.Contains(d.known, p) {
+			d.known = append(d.known, p)
 		}
 	}
-	queue := slices.Clone(paths)
-	if m.state == up { // it is on a fallback already
-		queue = slices.DeleteFunc(queue, func(p path) bool { return p.fallback })
-	}
+	queue := slices.Clone(d.known)
 	slices.SortStableFunc(queue, func(a, b path) int { return d.rank(a) - d.rank(b) })
-	d.round = round{paths: paths, queue: queue, lookupErrs: lookupErrs}
+	if m.state == up {
+		queue = m.betterPaths(d.task.slot)
+	}
+	d.round = round{queue: queue, lookupErrs: lookupErrs}
 	m.dialNext()
 }
 
@@ -142,7 +147,16 @@ func (m *machine) dialNext() {
 	m.giveHeadStart()
 }
 
-func (l *linkRecord) inHandshake() bool { return l.state < linkActive }
+func (m *machine) onHeadStartOver() {
+	if l := m.findLink((*linkRecord).isPromoted); l != nil {
+		m.failDial(l, fmt.Errorf("%v: %w to the commit on the standby", l.path, errNoAnswer))
+		return
+	}
+	m.dialNext()
+}
+
+// isPromoted reports whether a commit is on its way on a link that was the standby.
+func (l *linkRecord) isPromoted() bool { return l.state == linkCommitting && !l.since.IsZero() }
 
 func (m *machine) giveHeadStart() {
 	if len(m.dialing.round.queue) > 0 {
@@ -154,7 +168,7 @@ func (m *machine) giveHeadStart() {
 
 // abandonRound ends all that is under way but for the link keep, which may be nil.
 func (m *machine) abandonRound(keep *linkRecord) {
-	m.dialing.round = round{}
+	m.dialing.round, m.dialing.task = round{}, task{}
 	m.stopTimer(timerHeadStart)
 	m.stopTimer(timerPause)
 	for _, l := range m.links {
@@ -177,13 +191,17 @@ func (m *machine) onHandshakeEvent(l *linkRecord) {
 	case kind == evConnected:
 		m.onConnected(l)
 	case kind == evProven && l.state == linkProbing:
-		m.dialing.fruitless = 0
-		m.commit(l)
+		m.onProven(l)
 	case kind == evConfirmed && l.state == linkCommitting:
-		m.do(action{kind: doAttach, attempt: l.id})
+		m.stopTimer(timerHeadStart)
+		m.seat(l)
+	case kind == evConfirmed && l.state == linkJoining:
+		m.onSpareSeated()
+		m.seat(l)
 	case kind == evPeerFinished && l.state == linkCommitting:
+		m.detach(l)
 		m.do(action{kind: doFinish, attempt: l.id})
-	case kind == evRefused && l.state == linkCommitting:
+	case kind == evRefused && l.state >= linkCommitting:
 		m.failDial(l, m.event.err)
 	default:
 		m.failDial(l, errOutOfTurn)
@@ -209,19 +227,42 @@ func (m *machine) onConnected(l *linkRecord) {
 	}
 }
 
+func (m *machine) onProven(l *linkRecord) {
+	d := m.dialing
+	d.fruitless = 0
+	if m.state != up || d.task.slot == 0 && m.activeLimit() == 1 {
+		m.commit(l)
+		return
+	}
+	task := d.task
+	m.abandonRound(l)
+	d.task = task
+	l.state, l.slot = linkJoining, task.slot
+	m.do(action{kind: doJoin, attempt: l.id, generation: m.generation, slot: l.slot})
+}
+
 func (m *machine) commit(l *linkRecord) {
 	d := m.dialing
 	resume := m.state != connecting
-	d.home.settle(l, d.round.paths)
+	d.home.settle(l, d.known)
 	m.abandonRound(l)
-	d.last, d.shunLast = l.path, false
+	d.last, d.shunLast, d.trial, d.spareSteps = l.path, false, trial{}, 0
 	m.makeWayFor(l)
 	if l.peer.foreign {
-		m.do(action{kind: doAttach, attempt: l.id})
+		m.seat(l)
 		return
 	}
+	if l.isPromoted() {
+		m.setTimer(timerHeadStart, headStart+2*m.patience())
+	}
+	// After a long absence the listener may have given up, and what rides behind the commit would count as sent.
+	early := resume && l.peer.joins && d.failedRounds == 0
 	m.generation++
-	m.do(action{kind: doCommit, attempt: l.id, generation: m.generation, resume: resume})
+	m.do(action{kind: doCommit, attempt: l.id, generation: m.generation, resume: resume, early: early})
+	if early {
+		l.attached = true
+		m.do(action{kind: doAttach, attempt: l.id, early: true})
+	}
 }
 
 func (m *machine) onHandshakeFailed(l *linkRecord) {
@@ -276,8 +317,10 @@ func (m *machine) onRoundFailed() {
 	d.round = round{}
 	switch {
 	case m.state == up:
-		m.stats.Fallback = cmp.Or(d.rdmaFailure, m.stats.Fallback)
-		m.planUpgrade()
+		if m.stats.Fallback != "" {
+			m.stats.Fallback = cmp.Or(d.rdmaFailure, m.stats.Fallback)
+		}
+		m.onTaskFailed()
 	case m.state == connecting && errors.Is(err, errUnconfirmed) && m.generation < firstCommits:
 		m.beginRound() // the listener may have made its end already
 	case m.state == connecting, m.event.finished && errors.Is(err, syscall.ECONNREFUSED):
@@ -324,46 +367,46 @@ func (m *machine) interruption(err error) error {
 	return summarize(r.lookupErrs, failures)
 }
 
-func (m *machine) onDialerUp(l *linkRecord) {
+// onDialerUp follows a commit's success, and reports whether the session is on another path than before.
+func (m *machine) onDialerUp(l *linkRecord) (switched bool) {
 	d := m.dialing
+	switched, d.used = d.used != l.path, l.path
+	d.home.roundTrip = m.event.peer.roundTrip
 	d.failedRounds = 0
-	if !l.path.fallback {
+	if l.path.fallback {
+		m.stats.Fallback = cmp.Or(d.rdmaFailure, fmt.Sprintf("RDMA did not connect within %v", headStart))
+	} else {
 		d.rdma, d.rdmaFailure, d.upgradeWait = rdmaWorked, "", 0
-		return
 	}
-	m.stats.Fallback = cmp.Or(d.rdmaFailure, fmt.Sprintf("RDMA did not connect within %v", headStart))
-	m.planUpgrade()
+	return switched
 }
 
-// planUpgrade sets the time to try RDMA again, beside the working link on TCP.
-func (m *machine) planUpgrade() {
-	d := m.dialing
-	limit := upgradeUntried
-	switch d.rdma {
-	case rdmaImpossible:
-		return
-	case rdmaWorked:
-		limit = upgradeAgain
-	}
-	d.upgradeWait = min(max(2*d.upgradeWait, upgradeFirst), limit)
-	m.setTimer(timerPause, d.upgradeWait)
-}
-
-// redial starts to replace the active link, which has just been lost.
-func (m *machine) redial(lost *linkRecord) {
+// redial starts to replace the last active link, which has just been lost.
+func (m *machine) redial(lost *linkRecord, cause error) {
 	d := m.dialing
 	m.abandonRound(nil)
-	d.judge(lost, m.event)
-	if d.backoffSteps == 0 {
+	d.trial = trial{}
+	d.judge(lost, cause, m.event)
+	d.judgeReturn(lost, m.event.now)
+	d.shunLast = d.shunLast || lost.silent
+	standby := m.holder(standbySlot)
+	if standby != nil && standby.silent {
+		m.drop(standby, errPathSilent)
+		standby = nil
+	}
+	switch {
+	case standby != nil:
+		m.commit(standby)
+	case d.backoffSteps == 0:
 		m.beginRound()
-	} else {
+	default:
 		m.setTimer(timerPause, backoff(d.backoffSteps))
 	}
 }
 
 // judge learns from the failure of the active link.
-func (d *dialing) judge(l *linkRecord, failed event) {
-	requested := errors.Is(failed.err, ErrDropped)
+func (d *dialing) judge(l *linkRecord, cause error, failed event) {
+	requested := errors.Is(cause, ErrDropped)
 	sent := failed.activity&link.Sent != 0
 	delivered := failed.activity&link.Delivered != 0
 	moved := delivered || failed.activity&link.Advanced != 0
@@ -383,7 +426,7 @@ func (d *dialing) judge(l *linkRecord, failed event) {
 	if !l.peer.probes && d.fruitless > fruitlessLimit {
 		d.fruitless, d.shunLast = 0, true
 		if !l.path.fallback {
-			d.rdmaFailure = fmt.Sprintf("%v connects but carries no data: %v", l.path, failed.err)
+			d.rdmaFailure = fmt.Sprintf("%v connects but carries no data: %v", l.path, cause)
 			d.rdma, d.upgradeWait = rdmaUntried, upgradeAgain // it would connect, so do not hurry back
 		}
 	}

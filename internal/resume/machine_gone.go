@@ -40,6 +40,7 @@ type home struct {
 
 // settle follows the commit on l, which is on one of paths.
 func (h *home) settle(l *linkRecord, paths []path) {
+	l.peer.roundTrip = h.roundTrip
 	h.peerTraits, h.witness = l.peer, l.path
 	h.paths = slices.DeleteFunc(slices.Clone(paths), func(p path) bool { return p.addr != l.path.addr })
 	if i := slices.IndexFunc(h.paths, path.onTCP); i >= 0 && l.peer.onTCP {
@@ -147,7 +148,7 @@ func (m *machine) onGraceOver() {
 	d := m.dialing
 	d.omens.refusals = pastGrace
 	m.abandonRound(nil)
-	d.round = round{paths: d.home.paths, queue: []path{d.home.witness}}
+	d.round = round{queue: []path{d.home.witness}}
 	m.dialNext()
 }
 

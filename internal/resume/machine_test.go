@@ -37,6 +37,7 @@ func TestEveryOrderOfEvents(t *testing.T) {
 	for _, what := range []string{
 		"a probe", "a working link is displaced", "a stale commit", "the listener has finished", "the window passes",
 		"the listener is gone", "a dial to the private port",
+		"the standby takes over", "a silent link is left", "a return", "three active links", string(Switched),
 		string(LinkLost), string(Resumed), string(Moved), string(Closed),
 	} {
 		assert.Positive(t, seen[what], "never reached: %s", what)

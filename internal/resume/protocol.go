@@ -15,7 +15,7 @@ type Protocol interface {
 	// AppendState appends what the peer needs to resume: at most 64 bytes. No channel is open.
 	AppendState(b []byte) []byte
 	// Attach opens a channel on l, whose only sender the protocol is from now on. It does not send:
-	// Polled follows. An error ends the session.
+	// Polled follows. An error, which comes with a nil Channel, ends the session.
 	Attach(l *link.Link, peer Peer) (Channel, error)
 	// End is the last call. No channel is open. The error is nil after a clean end.
 	End(err error)
@@ -45,25 +45,54 @@ type Channel interface {
 	Close()
 }
 
+// A PathChannel is the Channel of a [Service] that has [codec.FeaturePaths]. Such a protocol may be
+// attached to a link early, and a listener's to several at once if the Service says so.
+type PathChannel interface {
+	Channel
+	// Confirmed brings the listener's state to a dialer's channel that was attached early. It runs under
+	// the session's lock, before any Receive. An error ends the session.
+	Confirmed(state []byte) error
+	// Owed is as in [link.Watcher].
+	Owed() (owed bool, bytes int)
+	// Traffic returns the bytes that the channel has carried. It may come after Close.
+	Traffic() (sent, received uint64)
+}
+
 // Peer is what the other side said when a link was set up.
 type Peer struct {
 	Foreign   bool // it sent no hello, so there is no commit and no State
 	Hello     codec.Hello
-	Spent     int              // credits that the handshake has used, in each direction
 	Params    verbs.ConnParams // with the read depths that this side may use
 	State     []byte           // from its AppendState; valid during the call
 	RoundTrip time.Duration    // of the handshake's last exchange
 
-	direct bool
+	// Early says that the dialer sends without waiting for the answer to its commit. Its Attach then has
+	// no State, and does send. The listener may be sent what it has already.
+	Early bool
+	// Joined says that the link is active beside the session's others.
+	Joined bool
+
+	direct  bool
+	spent   int // messages of the handshake, in each direction
+	stoodBy bool
 }
 
-// Has reports whether the peer has a feature.
+// Left returns what is left after the handshake of the credits that a hello has stated, this side's or the peer's.
+func (p Peer) Left(credits int) int {
+	if p.stoodBy { // beats were not counted: up to a quarter of the receives await reposting, and some are in flight
+		return credits - credits/4 - 2
+	}
+	return credits - p.spent
+}
+
+// Has reports whether both sides have a feature.
 func (p Peer) Has(f codec.Features) bool { return p.Hello.Features&f != 0 }
 
 func (p Peer) traits() peerTraits {
 	return peerTraits{
 		foreign: p.Foreign, probes: p.Has(codec.FeatureProbe), direct: p.direct, onTCP: p.Hello.OnTCP,
-		follows: p.direct && p.Has(codec.FeatureEndings), instance: p.Hello.Instance,
+		follows: p.direct && p.Has(codec.FeatureEndings), joins: p.Has(codec.FeaturePaths), instance: p.Hello.Instance,
+		roundTrip: p.RoundTrip,
 	}
 }
 
@@ -79,8 +108,14 @@ type Service struct {
 	ReadDepth uint8
 	// Features are the protocol's own, which its hellos state.
 	Features codec.Features
+	// Spreads says that the protocol can use several links at once.
+	Spreads bool
 	// Plain, if not nil, takes the connections of a listener's plain TCP clients.
 	Plain verbs.PlainTaker
+}
+
+func (s *Service) features() codec.Features {
+	return codec.FeatureProbe | codec.FeatureAddresses | s.Features
 }
 
 const preambleSize = 8

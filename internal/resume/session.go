@@ -55,6 +55,7 @@ type Session struct {
 	candidates    []*candidate // the links that the machine knows
 	timers        [timerKinds]*time.Timer
 	local, remote net.Addr
+	tallies       []PathStats // of the links that are gone
 
 	awaitsAccept bool // guarded by the server's lock
 }
@@ -85,9 +86,9 @@ func (s *Session) Stats() Stats {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	stats := s.machine.stats
-	if l := s.machine.active(); l != nil {
-		stats.Connected = s.candidateLocked(l.id).link.Err() == nil
-	}
+	stats.Connected = s.machine.findLink(func(l *linkRecord) bool {
+		return l.state == linkActive && s.candidateLocked(l.id).link.Err() == nil
+	}) != nil
 	return stats
 }
 
@@ -143,22 +144,34 @@ func (s *Session) doLocked(a action) {
 	case doProbe:
 		c.sendProbe()
 	case doCommit:
-		commit := codec.Commit{ID: s.id, Generation: a.generation, Resume: a.resume, Direct: c.peer.direct}
-		commit.State = s.proto.AppendState(nil)
-		c.spokeAt.Store(link.Now())
-		c.send(commit.Append(nil))
+		c.peer.Early = a.early
+		s.commitLocked(c, codec.Commit{Generation: a.generation, Resume: a.resume, Early: a.early, State: s.proto.AppendState(nil)})
+	case doJoin:
+		c.peer.Joined = a.slot != standbySlot
+		s.commitLocked(c, codec.Commit{Generation: a.generation, Resume: true, Join: true, Slot: a.slot})
+	case doStandBy:
+		c.peer.stoodBy, c.beats = true, beats{standing: true}
+		c.settleLocked()
+	case doWatch:
+		c.link.WatchSilence(a.after)
+	case doDoubt:
+		c.link.Doubt()
+	case doPing:
+		go s.afterCatchingUp(c, c.link.Ping)
 	case doConfirm:
 		c.answerCommit(codec.Accepted, s.proto.AppendState(nil))
 	case doRefuseStale:
 		c.answerCommit(codec.Stale, []byte("a later commit has been seen"))
 	case doAttach:
-		s.attachLocked(c)
+		s.attachLocked(c, a.early)
 	case doFinish:
 		s.finishLocked(c)
 	case doTellPort:
 		s.proto.(Mover).Move(a.port)
 	case doDetach:
-		(*c.channel.Load()).Close()
+		if c.opened != nil { // else Attach has failed
+			c.opened.Close()
+		}
 	case doDrop:
 		c.dropLocked(a.err)
 	case doSetTimer:
@@ -189,18 +202,39 @@ func (s *Session) candidateLocked(id attempt) *candidate {
 	return nil
 }
 
-func (s *Session) attachLocked(c *candidate) {
-	c.peer.RoundTrip = link.Now() - c.spokeAt.Load()
-	channel, err := s.proto.Attach(c.link, c.peer)
+func (s *Session) commitLocked(c *candidate, commit codec.Commit) {
+	commit.ID, commit.Direct = s.id, c.peer.direct
+	c.beats.standing = false
+	c.spokeAt.Store(link.Now())
+	c.send(commit.Append(nil))
+}
+
+// attachLocked opens the link's channel, or confirms one that was opened early.
+func (s *Session) attachLocked(c *candidate, early bool) {
+	if !early && (s.dialer != nil || !c.peer.stoodBy) {
+		c.peer.RoundTrip = link.Now() - c.spokeAt.Load()
+	}
+	var err error
+	if c.opened != nil {
+		err = c.opened.(PathChannel).Confirmed(c.peer.State)
+	} else {
+		c.opened, err = s.proto.Attach(c.link, c.peer)
+	}
 	if err != nil {
 		c.link.Fail(err)
 		s.stepLocked(event{kind: evEnd, err: err})
 		return
 	}
-	c.attachLocked(channel)
-	s.local, s.remote = c.link.Addrs()
-	s.machine.stats.Shared = c.link.Shared()
-	s.stepLocked(event{kind: evAttached, attempt: c.id})
+	if !c.peer.Joined {
+		s.local, s.remote = c.link.Addrs()
+		s.machine.stats.Shared = c.link.Shared()
+	}
+	if early {
+		return
+	}
+	c.channel.Store(&c.opened)
+	c.settleLocked()
+	s.stepLocked(event{kind: evAttached, attempt: c.id, peer: c.peer.traits()})
 }
 
 func (s *Session) finishLocked(c *candidate) {

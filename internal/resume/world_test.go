@@ -28,6 +28,7 @@ type world struct {
 	wires    []*wire
 	closed   bool // the listener
 	direct   bool // the path
+	joins    bool // the listener has codec.FeaturePaths
 	seen     map[string]int
 	trace    []string // nil unless wanted
 }
@@ -41,7 +42,7 @@ type side struct {
 	links    map[attempt]*wire // until they are drained
 	timers   [timerKinds]attempt
 	lookups  int
-	attached *wire
+	attached []*wire
 	changes  []ChangeKind
 	ended    bool
 	released bool
@@ -55,6 +56,8 @@ type wire struct {
 	activity  link.Activity
 	proven    bool
 	committed bool
+	standing  map[*side]bool
+	answers   int // times that it was heard
 }
 
 // namedProvider is all that a machine needs of a provider.
@@ -67,7 +70,7 @@ func (p namedProvider) Name() string { return p.name }
 
 var (
 	rdmaPath  = path{provider: namedProvider{name: "rdma"}, addr: "192.0.2.1:7"}
-	otherPath = path{provider: namedProvider{name: "rdma"}, addr: "192.0.2.2:7"}
+	otherPath = path{provider: namedProvider{name: "rdma"}, addr: "192.0.2.2:7", route: route{order: 1}}
 	tcpPath   = path{provider: namedProvider{name: "tcp"}, addr: "192.0.2.1:7", fallback: true}
 
 	errBroken   = errors.New("broken")
@@ -78,7 +81,8 @@ var (
 func newWorld(seed, n uint64, seen map[string]int) *world {
 	w := &world{random: rand.New(rand.NewPCG(seed, n)), now: time.Unix(1e9, 0), seen: seen, dialer: newSide("dialer")}
 	w.paths, w.probes, w.direct = pick(w, pathChoices), !w.oneIn(5), !w.oneIn(3)
-	w.dialer.machine.dialing = new(dialing)
+	w.joins = w.probes && !w.oneIn(4)
+	w.dialer.machine.dialing = &dialing{standby: w.oneIn(2), maxActive: pick(w, []int{0, 0, 3})}
 	return w
 }
 
@@ -101,7 +105,7 @@ func must(ok bool, rule string) {
 // play runs a session through some luck and mishaps, ends it, and checks that nothing is left.
 func (w *world) play() {
 	w.tell(w.dialer, event{kind: evStart})
-	for range 20 + w.random.IntN(100) {
+	for range 20 + w.random.IntN(140) {
 		if len(w.bag) == 0 || w.oneIn(8) {
 			w.mishap()
 		} else {
@@ -146,13 +150,19 @@ func (w *world) mishap() {
 		w.closed = w.closed || private == 0
 		w.tell(w.listener, event{kind: evListenerClosed, port: private})
 	case n == 3:
-		s.finished = s.attached != nil
-	case n < 12:
+		s.finished = len(s.attached) > 0
+	case n < 9:
 		w.tell(s, event{kind: evReconnect})
-	case n < 24 && s.attached != nil:
-		s.attached.activity |= link.Activity(w.random.IntN(8))
-	case n < 45 && s.attached != nil:
-		w.fail(s, s.attached, errBroken)
+	case n < 18 && len(s.attached) > 0:
+		pick(w, s.attached).activity |= link.Activity(w.random.IntN(8))
+	case n < 32 && len(s.attached) > 0:
+		w.fail(s, pick(w, s.attached), errBroken)
+	case n < 50 && len(s.attached) > 0 && w.joins:
+		id := pick(w, s.attached).ids[s]
+		w.tell(s, event{kind: evSilent, attempt: id, bytes: w.random.IntN(2 * bulkBytes)})
+		if w.oneIn(3) {
+			w.later(func() { w.tell(s, event{kind: evHeard, attempt: id}) })
+		}
 	case len(w.wires) > 0:
 		w.fail(s, w.wires[len(w.wires)-1], errBroken)
 	}
@@ -166,6 +176,9 @@ func (w *world) fail(s *side, wr *wire, cause error) {
 	}
 	wr.failed[s] = cause
 	failure := event{kind: evFailed, attempt: id, err: cause, activity: wr.activity}
+	stopped := failure
+	stopped.kind = evStopped
+	w.later(func() { w.tell(s, stopped) })
 	w.later(func() { w.tell(s, failure) })
 	w.later(func() {
 		w.tell(s, failure)
@@ -182,6 +195,9 @@ func (w *world) fail(s *side, wr *wire, cause error) {
 // tell gives a side's machine an event, does what it says, and checks it.
 func (w *world) tell(s *side, ev event) {
 	ev.now, ev.finished = w.now, s.finished
+	if wr := s.links[ev.attempt]; wr != nil && ev.kind == evHeard {
+		wr.answers++
+	}
 	wasEnded := s.ended
 	actions := s.machine.step(ev)
 	if w.trace != nil {
@@ -200,22 +216,41 @@ func (w *world) tell(s *side, ev event) {
 
 func (w *world) checkDetach(s *side, ev event, rest []action) {
 	ending := slices.ContainsFunc(rest, func(a action) bool { return a.kind == doEnd })
-	if ending || ev.kind == evFailed || s != w.dialer {
-		return
+	old, next := s.links[rest[0].attempt], s.links[ev.attempt]
+	if ending || s != w.dialer || old.failed[s] != nil || old == next || ev.kind == evTimer && !s.machine.link(rest[0].attempt).silent {
+		return // nothing worked on it, or a commit on the standby went unanswered
 	}
-	must(!w.probes || s.links[ev.attempt].proven, "a working link was displaced by an unproven one")
-	w.seen["a working link is displaced"]++
+	must(!w.probes || next.proven || slices.Contains(s.attached, next), "a working link was displaced by an unproven one")
+	switch {
+	case ev.kind != evHeard:
+		w.seen["a working link is displaced"]++
+	case slices.ContainsFunc(rest, func(a action) bool { return errors.Is(a.err, errPathSilent) }):
+		must(next.answers >= 2, "a silent link was left before another had answered twice")
+		w.seen["a silent link is left"]++
+	default:
+		must(next.path.before(old.path), "traffic returned to a path that is not preferred")
+		w.seen["a return"]++
+	}
 }
 
 func (w *world) checkState(s *side) {
 	m, active := &s.machine, 0
+	held := make(map[slot]bool)
 	for _, l := range m.links {
-		if l.state == linkActive {
-			active++
-		}
+		active += count(l.state == linkActive)
+		must(!l.placed() || !held[l.slot], "two links have one slot")
+		held[l.slot] = held[l.slot] || l.placed()
+		must(l.attached == slices.Contains(s.attached, s.links[l.id]), "a channel is open and forgotten, or the reverse")
 	}
-	must(active <= 1, "two links are active")
-	must((active == 1) == (m.state == up), "a session is up with no link, or the reverse")
+	must(active <= max(1, w.dialer.machine.dialing.maxActive), "too many links are active")
+	must((active > 0) == (m.state == up), "a session is up with no link, or the reverse")
+	if active == 3 {
+		w.seen["three active links"]++
+	}
+	if d := m.dialing; d != nil && m.state == up && w.joins && (active < d.maxActive || d.standby && !held[standbySlot]) {
+		busy := s.lookups > 0 || s.timers[timerPause] != 0 || m.findLink((*linkRecord).inHandshake) != nil
+		must(busy, "a slot is empty and nothing is done about it")
+	}
 	must((m.state == absent) == (s.timers[timerWindow] != 0), "the resume window does not match the absence")
 	must(m.state == absent || s.timers[timerGrace] == 0, "refusals are waited out with a working link")
 	if m.dialing != nil && (m.state == connecting || m.state == absent) {
@@ -239,34 +274,49 @@ func (w *world) do(s *side, a action) {
 			w.tell(s, event{kind: evProven, attempt: a.attempt})
 		})
 	case doCommit:
-		must(s.attached == nil, "the state was sent while a link could change it")
+		must(len(s.attached) == 0, "the state was sent while a link could change it")
 		must(!wr.committed, "a link got two commits")
+		must(!a.early || w.joins && a.resume, "data rides behind a commit that cannot take it")
 		wr.committed = true
+		if wr.standing[s] {
+			w.seen["the standby takes over"]++
+		}
 		w.cross(wr, func() { w.receiveCommit(wr, a) })
+	case doJoin:
+		must(w.joins && wr.proven, "a link joined unproven, or a listener that knows no joins")
+		wr.committed = a.slot != standbySlot
+		w.cross(wr, func() { w.receiveCommit(wr, a) })
+	case doStandBy:
+		wr.standing[s] = true
+	case doPing:
+		w.ping(s, wr)
 	case doConfirm:
-		must(s.attached == nil, "the state was sent while a link could change it")
+		must(len(s.attached) == 0 || s.machine.link(a.attempt).state != linkCommitting, "the state was sent while a link could change it")
 		w.answer(wr, event{kind: evConfirmed})
 	case doRefuseStale:
 		w.seen["a stale commit"]++
 		w.answer(wr, event{kind: evRefused, err: verdictError(codec.Stale, "")})
 		w.later(func() { w.fail(s, wr, errHandshakeTimeout) })
 	case doAttach:
-		must(s.attached == nil, "two links are attached")
+		if !slices.Contains(s.attached, wr) {
+			s.attached = append(s.attached, wr)
+		}
+		must(len(s.attached) <= max(1, w.dialer.machine.dialing.maxActive), "too many links are attached")
 		if w.oneIn(50) {
 			w.tell(s, event{kind: evEnd, err: codec.ErrMalformed})
-			return
+		} else if !a.early {
+			w.tell(s, event{kind: evAttached, attempt: a.attempt})
 		}
-		s.attached = wr
-		w.tell(s, event{kind: evAttached, attempt: a.attempt})
 	case doFinish:
+		must(len(s.attached) == 0, "the last state was applied with a channel open")
 		w.seen["the listener has finished"]++
 		w.tell(s, event{kind: evEnd})
 	case doTellPort:
-		must(s.attached != nil, "the port was told with no link")
+		must(len(s.attached) > 0, "the port was told with no link")
 		w.later(func() { w.tell(w.dialer, event{kind: evListenerMoved, port: a.port}) })
 	case doDetach:
-		must(s.attached == wr, "a link that was not attached was detached")
-		s.attached = nil
+		must(slices.Contains(s.attached, wr), "a link that was not attached was detached")
+		s.attached = slices.DeleteFunc(s.attached, func(other *wire) bool { return other == wr })
 	case doDrop:
 		w.fail(s, wr, a.err)
 	case doSetTimer:
@@ -279,7 +329,7 @@ func (w *world) do(s *side, a action) {
 		s.changes = append(s.changes, a.change)
 		w.seen[string(a.change)]++
 	case doEnd:
-		must(s.attached == nil, "the protocol was ended with a channel open")
+		must(len(s.attached) == 0, "the protocol was ended with a channel open")
 		s.ended = true
 		if errors.Is(a.err, ErrExpired) {
 			w.seen["the window passes"]++
@@ -312,7 +362,7 @@ func (w *world) dial(a action) {
 		must(w.direct, "a private port was dialed through a proxy")
 		w.seen["a dial to the private port"]++
 	}
-	wr := &wire{path: a.path, ids: map[*side]attempt{s: a.attempt}, failed: make(map[*side]error)}
+	wr := &wire{path: a.path, ids: map[*side]attempt{s: a.attempt}, failed: make(map[*side]error), standing: make(map[*side]bool)}
 	s.links[a.attempt] = wr
 	w.wires = append(w.wires, wr)
 	w.later(func() {
@@ -326,7 +376,7 @@ func (w *world) dial(a action) {
 				w.fail(s, wr, pick(w, dialErrors))
 				return
 			}
-			peer := peerTraits{probes: w.probes, direct: w.direct, onTCP: true, instance: 1}
+			peer := peerTraits{probes: w.probes, direct: w.direct, onTCP: true, joins: w.joins, instance: 1}
 			if a.resume && w.oneIn(30) {
 				peer.instance++
 			}
@@ -348,6 +398,17 @@ func (w *world) answer(wr *wire, ev event) {
 	w.cross(wr, func() { w.tell(w.dialer, ev) })
 }
 
+// ping lets a dialer's ping be answered, or not. A listener's is an alarm.
+func (w *world) ping(s *side, wr *wire) {
+	kind := evHeard
+	if s != w.dialer {
+		kind = evAlarm
+	}
+	if !w.oneIn(8) {
+		w.later(func() { w.tell(w.dialer, event{kind: kind, attempt: wr.ids[w.dialer]}) })
+	}
+}
+
 // receiveCommit is the listener's table of sessions.
 func (w *world) receiveCommit(wr *wire, a action) {
 	s := w.listener
@@ -364,9 +425,19 @@ func (w *world) receiveCommit(wr *wire, a action) {
 			s = newSide("listener")
 			w.listener = s
 		}
-		id := s.machine.newAttempt()
-		wr.ids[s], s.links[id] = id, wr
-		w.tell(s, event{kind: evCommitted, attempt: id, path: wr.path, generation: a.generation})
+		if wr.failed[s] != nil {
+			w.later(func() { w.fail(w.dialer, wr, errBroken) })
+			return
+		}
+		if wr.ids[s] == 0 {
+			wr.ids[s] = s.machine.newAttempt()
+			s.links[wr.ids[s]] = wr
+		}
+		ev := event{kind: evCommitted, attempt: wr.ids[s], path: wr.path, generation: a.generation}
+		if a.kind == doJoin {
+			ev.kind, ev.slot = evJoined, a.slot
+		}
+		w.tell(s, ev)
 	}
 }
 
@@ -378,7 +449,7 @@ func (w *world) setTimer(s *side, a action) {
 	var fire func()
 	fire = func() {
 		live := s.timers[a.timer] == a.attempt
-		if live && a.timer == timerWindow && !w.oneIn(60) {
+		if live && (a.timer == timerWindow && !w.oneIn(60) || a.after >= headStart && !w.oneIn(3)) {
 			w.later(fire)
 			return
 		}

@@ -1,0 +1,148 @@
+package resume
+
+import "time"
+
+// A link that owes an answer and is silent is a suspect. It is left only once another link, the witness,
+// has answered twice while the suspect has not: a peer that is paused or overloaded is silent on both.
+
+const (
+	// A link may be silent for its patience before it is pinged, and as long again before it is a suspect.
+	// A standby makes a false alarm cheap.
+	patienceWithSpares = 4 * time.Millisecond
+	patienceAlone      = 50 * time.Millisecond
+	patientTrips       = 4
+	// bulkBytes can take longer to cross a slow path than any patience. So patience doubles, up to
+	// maxHasty times, while young links are left with that much on them.
+	bulkBytes = 64 << 10
+	maxHasty  = 10
+	// witnessLimit is how long a witness may take before it counts as silent itself.
+	witnessLimit = time.Second
+)
+
+// A trial is the test of one suspect.
+type trial struct {
+	suspect, witness attempt
+	askedAt          time.Time     // zero unless the witness owes an answer
+	pause            time.Duration // between its first answer and the second ping; 0 before that answer
+}
+
+func (m *machine) patience() time.Duration {
+	d := m.dialing
+	if d == nil {
+		return patienceWithSpares
+	}
+	least := patienceAlone
+	if m.keepsStandby() || m.activeLimit() > 1 {
+		least = patienceWithSpares
+	}
+	return max(least, patientTrips*d.home.roundTrip) << d.hasty
+}
+
+// watchLinks has the active links watched for silence, if that could lead anywhere.
+func (m *machine) watchLinks() {
+	watch := m.holder(standbySlot) != nil
+	if d := m.dialing; d != nil {
+		watch = d.home.joins && (d.standby || d.maxActive > 1 || len(d.usablePaths()) > 1)
+	}
+	var patience time.Duration
+	if watch {
+		patience = m.patience()
+	}
+	for _, l := range m.links {
+		if l.state == linkActive && l.patience != patience {
+			l.patience = patience
+			m.do(action{kind: doWatch, attempt: l.id, after: patience})
+		}
+	}
+}
+
+// onNews takes evSilent, evHeard and evAlarm.
+func (m *machine) onNews(l *linkRecord) {
+	d, ev := m.dialing, &m.event
+	switch {
+	case d == nil: // only the dialer decides
+		if standby := m.holder(standbySlot); standby != nil && ev.kind == evSilent {
+			m.do(action{kind: doPing, attempt: standby.id})
+		}
+	case m.state != up:
+	case ev.kind == evAlarm:
+		for _, active := range m.links {
+			if active.state == linkActive {
+				m.do(action{kind: doDoubt, attempt: active.id})
+			}
+		}
+	case ev.kind == evSilent:
+		l.silent, l.bulk = true, ev.bytes >= bulkBytes
+		d.spareSteps = 0
+		m.review()
+	case l.id == d.trial.witness && !d.trial.askedAt.IsZero():
+		m.onWitnessHeard()
+	case l.id == d.returned && l == m.preferredStandby():
+		m.commit(l)
+	default:
+		l.silent = false
+		m.review()
+	}
+}
+
+func (m *machine) suspect() *linkRecord {
+	return m.findLink(func(l *linkRecord) bool { return l.state == linkActive && l.silent })
+}
+
+func (m *machine) witness() *linkRecord {
+	return m.findLink(func(l *linkRecord) bool { return l.placed() && !l.silent })
+}
+
+// tendTrial ends a trial that has lost its suspect or its witness, and starts one that is due.
+func (m *machine) tendTrial() {
+	t := &m.dialing.trial
+	suspect, witness := m.link(t.suspect), m.link(t.witness)
+	if suspect != nil && suspect.placed() && suspect.silent && witness != nil && witness.placed() && !witness.silent {
+		return
+	}
+	*t = trial{}
+	m.stopTimer(timerTrial)
+	suspect, witness = m.suspect(), m.witness()
+	if suspect != nil && witness != nil {
+		t.suspect, t.witness = suspect.id, witness.id
+		m.askWitness()
+	}
+}
+
+func (m *machine) askWitness() {
+	t := &m.dialing.trial
+	t.askedAt = m.event.now
+	m.do(action{kind: doPing, attempt: t.witness})
+	m.setTimer(timerTrial, witnessLimit+t.pause)
+}
+
+func (m *machine) onTrialTimer() {
+	t := &m.dialing.trial
+	if t.askedAt.IsZero() {
+		m.askWitness()
+		return
+	}
+	m.link(t.witness).silent = true
+	m.review()
+}
+
+// onWitnessHeard convicts the suspect if this answer was prompt, and not the first. A slow answer shows a
+// slow peer, which is given twice as long to answer on the suspect too.
+func (m *machine) onWitnessHeard() {
+	d, now := m.dialing, m.event.now
+	t := &d.trial
+	took := now.Sub(t.askedAt)
+	t.askedAt = time.Time{}
+	if t.pause == 0 || took > t.pause {
+		t.pause = max(m.patience(), min(2*took, witnessLimit))
+		m.setTimer(timerTrial, t.pause)
+		return
+	}
+	suspect := m.link(t.suspect)
+	if suspect.bulk && now.Sub(suspect.since) < 16*m.patience() {
+		d.hasty = min(d.hasty+1, maxHasty)
+	} else {
+		d.hasty = 0
+	}
+	m.lose(suspect, errPathSilent)
+}

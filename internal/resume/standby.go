@@ -1,0 +1,74 @@
+package resume
+
+import (
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/link"
+)
+
+// beats is the exchange on a standby link, which has no channel and no credits. So few beats are in
+// flight that they always find a receive; see [Peer.Left]. The session's lock guards it.
+type beats struct {
+	standing bool // the link is the standby
+	awaited  bool // on a dialer a pong, and on a listener the ping that follows an alarm
+	pongDue  bool // on a listener
+}
+
+// beat asks the peer of a standby link to speak.
+func (s *Session) beat(c *candidate) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.beatLocked(c)
+}
+
+func (s *Session) beatLocked(c *candidate) {
+	if !c.beats.standing || c.beats.awaited {
+		return
+	}
+	beat := codec.BeatPing
+	if s.server != nil {
+		beat = codec.BeatAlarm
+	}
+	c.beats.awaited = true
+	c.link.SendHandshake(beat.Append(nil))
+}
+
+func (s *Session) takeBeatLocked(c *candidate, beat codec.Beat) {
+	switch dialer := s.dialer != nil; {
+	case dialer && beat == codec.BeatPong:
+		c.beats.awaited = false
+	case dialer && beat == codec.BeatAlarm:
+		s.beatLocked(c)
+		s.stepLocked(event{kind: evAlarm, attempt: c.id})
+	case !dialer && beat == codec.BeatPing && !c.beats.pongDue:
+		c.beats.awaited, c.beats.pongDue = false, true
+		go s.afterCatchingUp(c, func() { s.pong(c) })
+	default:
+		c.link.Fail(errOutOfTurn)
+	}
+}
+
+func (s *Session) pong(c *candidate) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	c.beats.pongDue = false
+	if c.beats.standing {
+		c.link.SendHandshake(codec.BeatPong.Append(nil))
+	}
+}
+
+// afterCatchingUp calls f once all that has arrived on the links other than c is handled. Else c could
+// answer before them just because their poller is short of a processor, and they would pass for silent.
+func (s *Session) afterCatchingUp(c *candidate, f func()) {
+	var others []*link.Link
+	s.mu.Lock()
+	for _, other := range s.candidates {
+		if other != c && other.channel.Load() != nil {
+			others = append(others, other.link)
+		}
+	}
+	s.mu.Unlock()
+	for _, l := range others {
+		l.CatchUp()
+	}
+	f()
+}

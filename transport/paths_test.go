@@ -1,0 +1,278 @@
+package transport_test
+
+import (
+	"net"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/transport"
+	"github.com/goxprt/xprt/verbs/verbstest"
+)
+
+// A cable is a path to the rig's listener that can go silent. It then holds back what it is given, and
+// delivers that late.
+type cable struct {
+	*plainServer
+	flowing sync.RWMutex
+	mend    func()
+}
+
+func (r *rig) newCable() *cable {
+	c := &cable{mend: func() {}}
+	to := r.ln.Addr().String()
+	c.plainServer = servePlain(r.t, func(front net.Conn) {
+		back, err := net.Dial("tcp", to)
+		if err != nil {
+			front.Close()
+			return
+		}
+		var wg sync.WaitGroup
+		wg.Go(func() { c.carry(front, back) })
+		c.carry(back, front)
+		wg.Wait()
+	})
+	r.t.Cleanup(func() { c.mend() })
+	return c
+}
+
+func (c *cable) carry(to, from net.Conn) {
+	defer to.Close()
+	buf := make([]byte, 64<<10)
+	for err := error(nil); err == nil; {
+		var n int
+		n, err = from.Read(buf)
+		c.flowing.RLock()
+		c.flowing.RUnlock() //nolint:staticcheck // it only waits
+		if _, failed := to.Write(buf[:n]); failed != nil {
+			from.Close()
+		}
+	}
+}
+
+func (c *cable) silence() {
+	c.flowing.Lock()
+	c.mend = sync.OnceFunc(c.flowing.Unlock)
+}
+
+// twoCables gives the rig's dialer two paths.
+func (r *rig) twoCables() (first, second *cable) {
+	r.listen()
+	first, second = r.newCable(), r.newCable()
+	r.url, r.client.cfg.Alternates = first.url(), []string{second.url()}
+	return first, second
+}
+
+func pathOf(c *transport.Conn, url string) (stats transport.PathStats) {
+	paths := c.Paths()
+	if i := slices.IndexFunc(paths, func(p transport.PathStats) bool { return p.Path == url }); i >= 0 {
+		stats = paths[i]
+	}
+	return stats
+}
+
+func awaitStandby(t *testing.T, conns ...*transport.Conn) {
+	t.Helper()
+	for _, c := range conns {
+		eventually(t, "there is a standby", func() bool {
+			return slices.ContainsFunc(c.Paths(), func(p transport.PathStats) bool { return p.Standby })
+		})
+	}
+}
+
+// Keepalives are off in a rig, so nothing else could end these stalls.
+func TestASilentPathIsLeft(t *testing.T) {
+	for _, standby := range []bool{false, true} {
+		each(t, bothPools([]network{onTCP}), func(t *testing.T, r *rig) {
+			first, second := r.twoCables()
+			r.client.cfg.Standby = standby
+			client, server := r.pair()
+			tr := startTraffic(t, client, server)
+			for _, cables := range [][2]*cable{{first, second}, {second, first}} {
+				tr.flows(t)
+				cables[0].silence()
+				eventually(t, "the other path is in use", func() bool { return pathOf(client, cables[1].url()).Active == 1 })
+				tr.flows(t)
+				cables[0].mend() // what arrives late changes nothing
+			}
+			tr.finish(t)
+			assert.NotEmpty(t, r.client.seen(transport.Switched))
+		})
+	}
+}
+
+func TestTheListenerRaisesTheAlarm(t *testing.T) {
+	r := newRig(t, onTCP)
+	first, second := r.twoCables()
+	r.client.cfg.Standby = true
+	client, server := r.pair()
+	awaitStandby(t, client, server)
+	first.silence()
+	write(t, server, []byte("news"))
+	expect(t, client, []byte("news"))
+	assert.Contains(t, r.client.seen(transport.LinkLost)[0].Cause.Error(), "went silent")
+	assert.EqualValues(t, len("news"), pathOf(client, second.url()).BytesReceived)
+}
+
+func TestTrafficReturnsToThePreferredPath(t *testing.T) {
+	r := newRig(t, dual)
+	r.client.cfg.Standby = true
+	client, server := r.pair()
+	movesTo(t, "rdma", client, server)
+	eventually(t, "TCP stands behind RDMA", func() bool { return pathOf(client, "tcp://"+r.url).Standby })
+	r.client.RemoveDevice()
+	works(t, client, server)
+	movesTo(t, "tcp", client, server)
+	r.client.RestoreDevice()
+	movesTo(t, "rdma", client, server)
+	works(t, client, server)
+	eventually(t, "TCP stands behind it again", func() bool { return pathOf(client, "tcp://"+r.url).Standby })
+}
+
+func TestTheStandbyTakesOverAndIsReplaced(t *testing.T) {
+	each(t, bothPools(providers()), func(t *testing.T, r *rig) {
+		r.client.cfg.Standby = true
+		client, server := r.pair()
+		tr := startTraffic(t, client, server)
+		for n := range sized(40, 6) {
+			awaitStandby(t, client, server)
+			r.reconnect(n, client, server) // half of these take the standby down too
+			tr.flows(t)
+		}
+		tr.finish(t)
+	})
+}
+
+func TestAStandbyNeedsNoDial(t *testing.T) {
+	each(t, bothPools(providers()), func(t *testing.T, r *rig) {
+		r.client.cfg.Standby = true
+		r.client.cfg.KeepAlive, r.client.cfg.PeerTimeout = time.Millisecond, time.Hour // many beats cross it first
+		client, server := r.pair()
+		awaitStandby(t, client, server)
+		time.Sleep(5 * moment)
+		r.client.BlackHoleConnects()
+		defer r.mend()
+		client.Reconnect()
+		tr := startTraffic(t, client, server)
+		tr.flows(t)
+		tr.finish(t)
+		assert.NotZero(t, client.Stats().Reconnects)
+	})
+}
+
+func TestAPausedPeerMovesNothing(t *testing.T) {
+	for _, standby := range []bool{false, true} {
+		r := newRig(t, onMem)
+		r.listen()
+		r.client.cfg.Standby, r.client.cfg.Alternates = standby, []string{r.url}
+		r.server.cfg.Polling = transport.PollEvents
+		client, server := r.pair()
+		if standby {
+			awaitStandby(t, client, server)
+		}
+		var paused sync.RWMutex
+		paused.Lock()
+		r.server.SetHook(func(verbstest.Call) error {
+			paused.RLock()
+			defer paused.RUnlock()
+			return nil
+		})
+		write(t, client, []byte("anyone?"))
+		eventually(t, "the silence is noticed", func() bool {
+			return slices.ContainsFunc(client.Paths(), func(p transport.PathStats) bool { return p.Silent })
+		})
+		time.Sleep(5 * moment)
+		paused.Unlock()
+		expect(t, server, []byte("anyone?"))
+		works(t, client, server)
+		assert.Zero(t, client.Stats().Reconnects)
+	}
+}
+
+func TestDataRidesBehindAResume(t *testing.T) {
+	hello := changedHello(func(h *codec.Hello) { h.Features = codec.FeaturePaths })
+	r := newRig(t, onMem)
+	ln := r.listenByHand()
+	var c *transport.Conn
+	dialing := start(func() (err error) { c, err = r.tryDial(); return err })
+	p := r.answer(ln, hello)
+	assert.False(t, p.confirm(codec.Accepted, goodState.Append(nil)).Early, "a first commit may be tried on several servers")
+	require.NoError(t, dialing.wait(t))
+	write(t, c, []byte("again"))
+	p.receive()
+	p.close()
+
+	p = r.answer(ln, hello)
+	commit, err := codec.ParseCommit(p.receive())
+	require.NoError(t, err)
+	assert.True(t, commit.Early)
+	assert.True(t, strings.HasSuffix(string(p.receive()), "again"), "it did not wait for the answer")
+	p.send(codec.Confirm{Verdict: codec.Expired}.Append(nil))
+	endsWith(t, c, transport.ErrResumeExpired)
+}
+
+func TestTheListenerDropsWhatItHas(t *testing.T) {
+	r := newRig(t, onMem)
+	r.listen()
+	connect := func() *peer {
+		p, err := r.connect(changedHello(func(h *codec.Hello) { h.Features = codec.FeaturePaths }))
+		require.NoError(t, err)
+		return p
+	}
+	resume := func(generation uint64) []byte {
+		commit := firstCommit(1)
+		commit.Generation, commit.Resume, commit.Early = generation, true, true
+		return commit.Append(nil)
+	}
+	p := connect()
+	p.commit(firstCommit(1))
+	c := r.accept()
+	p.send(frame(codec.Frame{}, []byte("one ")))
+	expect(t, c, []byte("one "))
+
+	stale := connect()
+	stale.send(resume(1))
+	stale.send(frame(codec.Frame{Seq: 4}, []byte("never")))
+	confirm, err := codec.ParseConfirm(stale.receive())
+	require.NoError(t, err)
+	assert.Equal(t, codec.Stale, confirm.Verdict)
+	assert.False(t, stale.poll(), "the link stays up, for the dialer to read that")
+
+	for generation := range uint64(2) {
+		p = connect()
+		p.send(resume(2 + generation))
+		p.send(frame(codec.Frame{}, []byte("on")))
+		p.send(frame(codec.Frame{Seq: 2, Flags: codec.FrameFIN}, []byte("e two")))
+		p.receive()
+		if generation == 0 {
+			expect(t, c, []byte("two"))
+		}
+		expectEOF(t, c)
+	}
+	p.send(frame(codec.Frame{Flags: codec.FrameReset}, nil))
+}
+
+func TestEachPathHasItsOwnSource(t *testing.T) {
+	r := newRig(t, onTCP)
+	r.listen()
+	r.client.cfg.Standby, r.client.cfg.Alternates = true, []string{r.url + "?source=127.0.0.3"}
+	r.url += "?source=127.0.0.2"
+	client, server := r.pair()
+	assert.Equal(t, "127.0.0.2", server.RemoteAddr().(*net.TCPAddr).IP.String())
+	eventually(t, "the standby is on the other", func() bool { return pathOf(client, r.client.cfg.Alternates[0]).Standby })
+	r.reconnect(0, client, server)
+	assert.EqualValues(t, 1, pathOf(client, r.client.cfg.Alternates[0]).Links)
+
+	for bad, fix := range map[string]string{"?source=here": "not an IP address", "?sauce=1": `"?source=IP"`, "?source=::1": "family"} {
+		_, err := transport.Dial(limited(t), r.ln.URL()+bad, nil)
+		assert.ErrorContains(t, err, fix)
+	}
+	_, err := transport.Listen("tcp://127.0.0.1:0?device=x", nil)
+	assert.ErrorContains(t, err, "options are for dialing")
+}
