@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"strings"
+	"time"
 
 	"github.com/goxprt/xprt/transport"
 	"github.com/goxprt/xprt/verbs"
@@ -15,9 +16,10 @@ import (
 // only if addr is malformed.
 func (r *report) tryDial(ctx context.Context, rdma verbs.Provider, addr string) error {
 	d := &dialResult{Address: addr}
-	scheme, hostPort, named := strings.Cut(strings.TrimSpace(addr), "://")
+	bare, _, _ := strings.Cut(strings.TrimSpace(addr), "?")
+	scheme, hostPort, named := strings.Cut(bare, "://")
 	if scheme = strings.ToLower(scheme); !named {
-		scheme, hostPort = "", strings.TrimSpace(addr)
+		scheme, hostPort = "", bare
 	}
 	// Before the dial, which may use up the time.
 	first, why := firstProvider(ctx, rdma, scheme, hostPort)
@@ -34,8 +36,17 @@ func (r *report) tryDial(ctx context.Context, rdma verbs.Provider, addr string) 
 		})
 		return nil //nolint:nilerr // a failed dial is a finding
 	}
-	stats := conn.Stats()
+	stats, paths := conn.Stats(), conn.Paths()
+	used := pathResult{Works: true, From: conn.LocalAddr().String()}
 	_ = conn.Close() // the answer is in already
+	for _, p := range paths {
+		used.Path = p.Path
+		if p.Links == 0 {
+			r.Paths = append(r.Paths, tryPath(ctx, p.Path))
+		} else {
+			r.Paths = append(r.Paths, used)
+		}
+	}
 	d.Connected, d.Provider, d.Reason = true, stats.Provider, why
 	if stats.Fallback != "" {
 		d.Reason = stats.Fallback
@@ -47,6 +58,20 @@ func (r *report) tryDial(ctx context.Context, rdma verbs.Provider, addr string) 
 		r.add(exitDial, p)
 	}
 	return nil
+}
+
+// pathLimit limits the dial on each further path, since a silent one would use up the time of the rest.
+const pathLimit = 3 * time.Second
+
+func tryPath(ctx context.Context, path string) pathResult {
+	ctx, cancel := context.WithTimeout(ctx, pathLimit)
+	defer cancel()
+	conn, err := transport.Dial(ctx, path, nil)
+	if err != nil {
+		return pathResult{Path: path, Error: err.Error()}
+	}
+	defer conn.Close()
+	return pathResult{Path: path, Works: true, From: conn.LocalAddr().String()}
 }
 
 // firstProvider says which provider a dial gets as far as using, without asking the peer.

@@ -198,6 +198,11 @@ func TestDial(t *testing.T) {
 	assert.True(t, r.Dial.Connected)
 	assert.Equal(t, "tcp", r.Dial.Provider)
 	assert.Contains(t, r.Dial.Reason, "RDMA")
+	for _, p := range r.Paths { // a path on RDMA is listed if the libraries are there
+		assert.Equal(t, p.Path == ln.URL(), p.Works, p.Path)
+		assert.Equal(t, p.Works, p.Error == "")
+	}
+	assert.Contains(t, r.text(), ln.URL()+" works, from 127.0.0.1:")
 	assert.Equal(t, exitDial, r.Status)
 
 	r = f.report(t, "rdma://"+plain)

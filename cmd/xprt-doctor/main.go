@@ -3,7 +3,7 @@
 //	xprt-doctor [-json] [-timeout DURATION] [ADDRESS]
 //
 // It lists the libraries, devices and limits, and tests each usable device against itself. Given the
-// address of an xprt listener, it also dials that once and says which provider was used. It connects
+// address of an xprt listener, it also dials that, says which provider was used, and tries each other path to it. It connects
 // to nothing else, and changes nothing. It ends with a report to paste into a bug.
 package main
 
@@ -33,7 +33,7 @@ const usage = `usage: xprt-doctor [-json] [-timeout DURATION] [ADDRESS]
 
 Says whether RDMA works on this host, and if not, why and how to fix it. Run it as the
 user, and with the limits, of the service. Given the ADDRESS of an xprt listener, it
-dials that once and says which provider was used, and why.
+dials that, says which provider was used and why, and tries each other path to it.
 
   -json      print the report as JSON
   -timeout   time limit of each check, and of the dial (default 30s)

@@ -10,6 +10,7 @@ type report struct {
 	Memlock   memlock      `json:"memlock"`
 	Devices   []device     `json:"devices"`
 	Dial      *dialResult  `json:"dial,omitempty"`
+	Paths     []pathResult `json:"paths,omitempty"`
 	Problems  []problem    `json:"problems"`
 	BugReport string       `json:"bug_report,omitempty"` // absent if there is no device
 }
@@ -96,6 +97,14 @@ type check struct {
 	Name   string `json:"name"`
 	Passed bool   `json:"passed"`
 	Result string `json:"result"`
+}
+
+// A pathResult is one way to the dialed address.
+type pathResult struct {
+	Path  string `json:"path"`
+	Works bool   `json:"works"`
+	From  string `json:"from,omitempty"`
+	Error string `json:"error,omitempty"`
 }
 
 type dialResult struct {

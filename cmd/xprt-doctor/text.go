@@ -75,6 +75,13 @@ func (r *report) text() string {
 		}
 		p.line("  because", d.Reason)
 	}
+	for _, path := range r.Paths {
+		if path.Works {
+			p.line("  path", path.Path+" works, from "+path.From)
+		} else {
+			p.line("  path", path.Path+" fails: "+path.Error)
+		}
+	}
 	for _, problem := range r.Problems {
 		p.WriteString("\n")
 		kind := "Problem"

@@ -226,7 +226,7 @@ func (h *handshake) receive(msg []byte) {
 func (h *handshake) allows(commit codec.Commit) bool {
 	c := h.candidate
 	switch {
-	case (commit.Early || commit.Join) && !(commit.Resume && c.peer.Has(codec.FeaturePaths)):
+	case (commit.Early || commit.Join) && (!commit.Resume || !c.peer.Has(codec.FeaturePaths)):
 		return false
 	case h.phase == expectBeatOrCommit:
 		return commit.ID == c.session.Load().id && commit.Resume && !commit.Join

@@ -112,10 +112,11 @@ func (m *machine) nextTask() task {
 	return task{}
 }
 
-// usablePaths returns the known paths, but for those that cannot work in this process.
+// usablePaths returns the known paths, but for those that cannot work in this process or that the listener does not serve.
 func (d *dialing) usablePaths() []path {
 	return slices.DeleteFunc(slices.Clone(d.known), func(p path) bool {
-		return d.rdma == rdmaImpossible && p.provider.Name() == schemeRDMA
+		unserved := p.onTCP() && p.addr == d.last.addr && d.home.direct && !d.home.onTCP
+		return unserved || d.rdma == rdmaImpossible && p.provider.Name() == schemeRDMA
 	})
 }
 
