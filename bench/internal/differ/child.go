@@ -1,0 +1,145 @@
+//go:build unix
+
+package differ
+
+import (
+	"bufio"
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"log"
+	"os"
+	"time"
+
+	"github.com/goxprt/xprt/transport"
+)
+
+// partVariable holds a child's part, as JSON.
+const partVariable = "XPRT_DIFFER_PART"
+
+type network string
+
+const (
+	plainTCP network = "tcp"
+	xprt     network = "xprt"
+)
+
+type role string
+
+const (
+	firstServer role = "server"
+	successor   role = "successor"
+	caller      role = "client"
+)
+
+// A part is what a child is to be.
+type part struct {
+	Role    role
+	Network network
+	Addr    string
+	Limits  limits
+}
+
+// limits are xprt's time-outs at one end. Zero stands for an hour.
+type limits struct {
+	PeerTimeout  time.Duration
+	ResumeWindow time.Duration
+}
+
+func (l limits) config(conns *connections) *transport.Config {
+	return &transport.Config{
+		PeerTimeout:      cmp.Or(l.PeerTimeout, time.Hour),
+		ResumeWindow:     cmp.Or(l.ResumeWindow, time.Hour),
+		KeepAlive:        cmp.Or(l.PeerTimeout, time.Hour) / 2,
+		HandshakeTimeout: time.Hour,
+		OnChange:         conns.noteChange,
+	}
+}
+
+// A command is a line to a child. Each but stop is answered with a line that holds an Outcome.
+type command string
+
+// For either end.
+const (
+	stop          command = "stop" // gracefully, and exit
+	dropLinks     command = "drop-links"
+	awaitLinkLoss command = "await-link-loss"
+	awaitClosed   command = "await-closed" // every connection
+)
+
+// For a server.
+const (
+	listen          command = "listen"
+	holdNext        command = "hold-next" // keep the next call in its handler
+	awaitHeld       command = "await-held"
+	release         command = "release"
+	awaitHandler    command = "await-handler"
+	awaitUnlistened command = "await-unlistened"
+)
+
+// For a client.
+const (
+	connect         command = "connect"
+	beginCall       command = "begin-call"
+	beginRepeatable command = "begin-repeatable"
+	cancelCall      command = "cancel-call"
+	awaitCall       command = "await-call"
+)
+
+// An end is a child's server or client.
+type end interface {
+	obey(command) Outcome
+	stop() error
+}
+
+// Child plays a server or a client and exits, if [Run] started this process. Otherwise it returns.
+func Child(software Software) {
+	text, ok := os.LookupEnv(partVariable)
+	if !ok {
+		return
+	}
+	var p part
+	must(json.Unmarshal([]byte(text), &p))
+	conns := newConnections()
+	var e end
+	if p.Role == caller {
+		e = newClientEnd(software, p, conns)
+	} else {
+		e = newServerEnd(software, p, conns)
+	}
+	for c := range readCommands() {
+		switch c {
+		case stop:
+			go func() {
+				must(e.stop())
+				os.Exit(0) // at once, as main would: what is left to the background is lost
+			}()
+		case dropLinks:
+			fmt.Println(conns.dropLinks())
+		case awaitLinkLoss:
+			fmt.Println(conns.awaitLinkLoss())
+		case awaitClosed:
+			fmt.Println(conns.awaitClosed())
+		default:
+			fmt.Println(e.obey(c))
+		}
+	}
+}
+
+// readCommands ends the process with its input, even if a command is waiting then.
+func readCommands() <-chan command {
+	commands := make(chan command, 1)
+	go func() {
+		for lines := bufio.NewScanner(os.Stdin); lines.Scan(); {
+			commands <- command(lines.Text())
+		}
+		log.Fatal("the test has gone")
+	}()
+	return commands
+}
+
+func must(err error) {
+	if err != nil {
+		log.Fatal(err)
+	}
+}

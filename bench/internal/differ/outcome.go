@@ -1,0 +1,71 @@
+//go:build unix
+
+package differ
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+)
+
+// An Outcome is what became of a call, a handler, a connection or a process.
+type Outcome string
+
+// The ways in which a call fails.
+const (
+	HungUp    Outcome = "EOF"
+	Reset     Outcome = "ECONNRESET"
+	Refused   Outcome = "ECONNREFUSED"
+	TimedOut  Outcome = "ETIMEDOUT"
+	Cancelled Outcome = "cancelled" // also of a handler
+)
+
+const (
+	answered            Outcome = "answered"
+	answeredAfterDial   Outcome = "answered on a new connection"
+	answeredBySuccessor Outcome = "answered by the successor"
+	finished            Outcome = "finished"
+	closed              Outcome = "closed"
+	expired             Outcome = "closed after the resume window"
+	done                Outcome = "done"
+)
+
+// A fact is an outcome that a scenario has noted.
+type fact struct {
+	subject string
+	got     Outcome
+	onTCP   Outcome // what TCP is known to give, so that the two cannot pass by going wrong alike
+}
+
+// A difference is a fact in which xprt is meant to depart from TCP.
+type difference struct {
+	subject string
+	onXprt  Outcome
+	reason  string
+}
+
+// compare returns what is wrong with the facts of two plays of one scenario.
+func compare(onTCP, onXprt []fact, stated []difference, blurs map[Outcome]Outcome) (complaints []string) {
+	complain := func(format string, args ...any) { complaints = append(complaints, fmt.Sprintf(format, args...)) }
+	blur := func(o Outcome) Outcome { return cmp.Or(blurs[o], o) }
+	for i, f := range onTCP {
+		if want := blur(f.onTCP); f.got != want {
+			complain("%s: %q on TCP, where the scenario expects %q", f.subject, f.got, want)
+			continue
+		}
+		got := onXprt[i].got
+		at := slices.IndexFunc(stated, func(d difference) bool { return d.subject == f.subject })
+		switch {
+		case at < 0 && got != f.got:
+			complain("%s: %q on TCP but %q on xprt, and no difference is stated", f.subject, f.got, got)
+		case at >= 0 && got != blur(stated[at].onXprt):
+			complain("%s: %q on xprt, not %q as stated (%s)", f.subject, got, blur(stated[at].onXprt), stated[at].reason)
+		}
+	}
+	for _, d := range stated {
+		if !slices.ContainsFunc(onTCP, func(f fact) bool { return f.subject == d.subject && f.onTCP != d.onXprt }) {
+			complain("%s: a difference is stated where the scenario can show none", d.subject)
+		}
+	}
+	return complaints
+}
