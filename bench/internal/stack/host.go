@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"net/rpc"
+	"os"
 	"os/exec"
 	"time"
 
@@ -22,6 +23,7 @@ type Host struct {
 
 	client *rpc.Client
 	wait   func() error
+	child  *os.Process
 }
 
 // Local returns a Host in this process.
@@ -48,7 +50,7 @@ func Child(cmd *exec.Cmd) (*Host, error) {
 	if err := cmd.Start(); err != nil {
 		return nil, fmt.Errorf("start the server process: %w", err)
 	}
-	return &Host{Apart: true, client: rpc.NewClient(Duplex{out, in}), wait: func() error {
+	return &Host{Apart: true, child: cmd.Process, client: rpc.NewClient(Duplex{out, in}), wait: func() error {
 		defer time.AfterFunc(10*time.Second, func() { _ = cmd.Process.Kill() }).Stop()
 		return cmd.Wait()
 	}}, nil
@@ -116,3 +118,10 @@ func (h *Host) BothHeld() (meter.Resources, error) {
 
 // Close ends the server, and the process if it is a child.
 func (h *Host) Close() error { return errors.Join(h.client.Close(), h.wait()) }
+
+// Kill ends a Host from [Child] as a crash would, and takes the place of Close.
+func (h *Host) Kill() error {
+	err := h.child.Kill()
+	_ = h.Close() // it reports the kill
+	return err
+}

@@ -6,6 +6,7 @@ import (
 	"context"
 	"io"
 	"net"
+	"strconv"
 	"strings"
 	"time"
 
@@ -57,6 +58,7 @@ const Mark = 0xff
 type Spec struct {
 	Stack   string
 	Addr    string // as for transport.Listen; peers use TCP on its host
+	Port    int    // for peers; 0 picks a free one
 	Service Service
 	Size    int // of a request
 	Reply   int // size of a reply
@@ -74,16 +76,29 @@ func (s Spec) Scheme() string {
 	return ""
 }
 
-// ListenTCP listens on a free TCP port of the address's host, or of loopback for mem://.
-func (s Spec) ListenTCP() (net.Listener, error) {
-	host := "127.0.0.1"
-	if s.Scheme() != "mem" {
-		var err error
-		if host, _, err = net.SplitHostPort(s.Addr[strings.LastIndexByte(s.Addr, '/')+1:]); err != nil {
-			return nil, err
-		}
+// Host returns the address's host, or loopback for mem://.
+func (s Spec) Host() (string, error) {
+	if s.Scheme() == "mem" {
+		return "127.0.0.1", nil
 	}
-	return net.Listen("tcp", net.JoinHostPort(host, "0"))
+	host, _, err := net.SplitHostPort(s.Addr[strings.LastIndexByte(s.Addr, '/')+1:])
+	return host, err
+}
+
+// At returns s with a server of any stack at the given port. The address must have a host.
+func (s Spec) At(port int) Spec {
+	s.Addr = s.Addr[:strings.LastIndexByte(s.Addr, ':')+1] + strconv.Itoa(port)
+	s.Port = port
+	return s
+}
+
+// ListenTCP listens for a peer.
+func (s Spec) ListenTCP() (net.Listener, error) {
+	host, err := s.Host()
+	if err != nil {
+		return nil, err
+	}
+	return net.Listen("tcp", net.JoinHostPort(host, strconv.Itoa(s.Port)))
 }
 
 // A Handler returns the reply to a request: the request itself, or bytes that never change.

@@ -85,7 +85,7 @@ func (b *bed) run(f func() error) (err error) {
 	case b.server != "":
 		b.host, err = stack.Remote(b.server)
 	case b.processes == 2:
-		b.host, err = b.child()
+		b.host, err = child(b.serverProfiles()...)
 	default:
 		b.host = stack.Local(b.Stacks)
 	}
@@ -95,19 +95,23 @@ func (b *bed) run(f func() error) (err error) {
 	return errors.Join(f(), b.host.Close())
 }
 
-func (b *bed) child() (*stack.Host, error) {
+func child(flags ...string) (*stack.Host, error) {
 	self, err := os.Executable()
 	if err != nil {
 		return nil, err
 	}
-	cmd := exec.Command(self, "server", "-listen", "-")
-	for _, name := range []string{"cpuprofile", "memprofile"} {
-		if file := b.flags.Lookup(name).Value.String(); file != "" {
-			cmd.Args = append(cmd.Args, "-"+name, file+".server")
-		}
-	}
+	cmd := exec.Command(self, append([]string{"server", "-listen", "-"}, flags...)...)
 	cmd.Stderr = os.Stderr
 	return stack.Child(cmd)
+}
+
+func (b *bed) serverProfiles() (flags []string) {
+	for _, name := range []string{"cpuprofile", "memprofile"} {
+		if file := b.flags.Lookup(name).Value.String(); file != "" {
+			flags = append(flags, "-"+name, file+".server")
+		}
+	}
+	return flags
 }
 
 // Conditions say how figures were taken.

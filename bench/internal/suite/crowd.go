@@ -26,6 +26,7 @@ type crowd struct {
 	replies check.Ledger
 	failed  atomic.Uint64
 	failure atomic.Error
+	outages []OutageCPU // one for each round
 
 	mu      sync.Mutex
 	began   time.Time // of the round; zero outside one

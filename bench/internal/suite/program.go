@@ -43,7 +43,7 @@ func (p *Program) commands() []Command {
 		{"latency", "round trips on a Conn, beside plain TCP", latencySweep.define},
 		{"throughput", "one-way streaming on a Conn, beside plain TCP", throughputSweep.define},
 		{"rpc", "calls, beside other RPC libraries", rpcSweep.define},
-		{"storm", "many clients under verified traffic while their links fail", defineStorm},
+		{"storm", "many clients under verified traffic while their links or servers fail", defineStorm},
 		{"idle", "CPU, threads and memory of idle Conns", defineIdle},
 		{"server", "serve the commands above for a client on another host", defineServer},
 		{"soak", "many audited reconnects on every kind of device", defineSoak},

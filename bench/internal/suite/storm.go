@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -36,6 +37,8 @@ type Storm struct {
 	// until every client worked: the median of the rounds.
 	AllBack             time.Duration `json:"all_back_ns"`
 	ReconnectsPerSecond float64       `json:"reconnects_per_second"`
+	// OutageCPU is nil but in the scenario of that name.
+	OutageCPU *OutageCPU `json:"outage_cpu,omitempty"`
 
 	Counters    stack.Counters `json:"counters"` // reconnects and dials are the clients', the rest both sides'
 	FailedCalls uint64         `json:"failed_calls"`
@@ -52,11 +55,21 @@ type Storm struct {
 	Problems []string `json:"problems"`
 }
 
-func (r Storm) label() string {
-	if r.Stack == "tcp" {
+// OutageCPU is what the clients' process used while the path was down, in percent of a core: the
+// median of the rounds.
+type OutageCPU struct {
+	Whole float64 `json:"whole_percent"`
+	// SecondHalf leaves out the cost of ending the links, and the first, quick redials.
+	SecondHalf float64 `json:"second_half_percent"`
+}
+
+func (r Storm) label() string { return label(r.Stack, r.Counters.Provider) }
+
+func label(stack, provider string) string {
+	if stack == "tcp" {
 		return "plain TCP"
 	}
-	return r.Stack + " on " + r.Counters.Provider
+	return stack + " on " + provider
 }
 
 type stormer struct {
@@ -64,29 +77,37 @@ type stormer struct {
 	stacks                    []stack.Stack
 	scenario                  scenario
 	conns, rounds             int
-	traffic, kills            int
+	traffic, kills, servers   int
 	duration, outage, flapGap time.Duration
 	svg                       string
 }
 
-// A scenario breaks links, and returns when the last obstacle to recovery went.
+// A scenario ends either links or server processes.
 type scenario struct {
-	name    string
-	path    bool
-	play    func(*crowd) time.Time
 	explain func(*stormer) string
+	path    bool
+	// play breaks links, and returns when the last obstacle to recovery went.
+	play func(*crowd) time.Time
+	// turn plays a round of ending and replacing servers.
+	turn func(*cluster) error
 }
 
 var scenarios = map[string]scenario{
-	"all": {"all", false, (*crowd).killAll, func(*stormer) string { return "all links killed at once" }},
-	"random": {"random", false, (*crowd).killAtRandom, func(s *stormer) string {
+	"all": {play: (*crowd).killAll, explain: func(*stormer) string { return "all links killed at once" }},
+	"random": {play: (*crowd).killAtRandom, explain: func(s *stormer) string {
 		return fmt.Sprintf("%d random kills a second for %v", s.kills, s.duration)
 	}},
-	"flap": {"flap", true, (*crowd).flap, func(s *stormer) string {
+	"flap": {path: true, play: (*crowd).flap, explain: func(s *stormer) string {
 		return fmt.Sprintf("the path down and up for %v each, for %v", s.flapGap, s.duration)
 	}},
-	"outage": {"outage", true, func(c *crowd) time.Time { return c.cut(c.outage) }, func(s *stormer) string {
+	"outage": {path: true, play: (*crowd).sitOut, explain: func(s *stormer) string {
 		return fmt.Sprintf("an outage of %v", s.outage)
+	}},
+	"crash": {turn: (*cluster).crash, explain: func(s *stormer) string {
+		return fmt.Sprintf("one of %d servers killed", s.servers)
+	}},
+	"rolling-restart": {turn: (*cluster).roll, explain: func(s *stormer) string {
+		return fmt.Sprintf("%d servers restarted in turn", s.servers)
 	}},
 }
 
@@ -120,30 +141,64 @@ func (c *crowd) flap() time.Time {
 }
 
 func (c *crowd) cut(d time.Duration) time.Time {
+	time.Sleep(d - time.Since(c.takeDown()))
+	c.path.Up()
+	return time.Now()
+}
+
+func (c *crowd) takeDown() time.Time {
 	at := time.Now()
 	c.path.Down()
 	for _, m := range c.members {
 		c.broke(m, at)
 	}
-	time.Sleep(d - time.Since(at))
+	return at
+}
+
+// sitOut is a cut during which the CPU time is taken.
+func (c *crowd) sitOut() time.Time {
+	start := readCPU()
+	at := c.takeDown()
+	time.Sleep(c.outage/2 - time.Since(at))
+	middle := readCPU()
+	time.Sleep(c.outage - time.Since(at))
+	end := readCPU()
+	c.outages = append(c.outages, OutageCPU{end.percentSince(start), end.percentSince(middle)})
 	c.path.Up()
 	return time.Now()
+}
+
+type cpuReading struct {
+	at   time.Time
+	used time.Duration
+}
+
+func readCPU() cpuReading { return cpuReading{time.Now(), meter.Spent().CPU} }
+
+func (r cpuReading) percentSince(earlier cpuReading) float64 {
+	return 100 * float64(r.used-earlier.used) / float64(max(r.at.Sub(earlier.at), 1))
 }
 
 func defineStorm(p *Program, fs *flag.FlagSet) func() error {
 	s := &stormer{bed: newBed(p, fs, "auto")}
 	s.declareStacks(&s.stacks, "xprt", func(stack.Stack) bool { return true })
-	declare(fs, &s.scenario, "scenario", "all", "`name`: all (killed at once), random, flap or outage", oneOf(scenarios))
+	declare(fs, &s.scenario, "scenario", "all", "`name`: all (killed at once), random, flap or outage for links;\ncrash or rolling-restart for server processes", oneOf(scenarios))
 	declare(fs, &s.conns, "conns", "1000", "`number` of clients", count(1, 65_536))
 	declare(fs, &s.rounds, "rounds", "1", "`number` of times to play the scenario, on the same clients", count(1, 10_000))
 	declare(fs, &s.spec.Size, "size", "64", "`size` of a request and of its echo", size(check.MinRecord, 1<<20))
 	declare(fs, &s.traffic, "traffic", "2000", "`requests` a second from all clients together, besides those that follow a break", count(0, 1e9))
 	declare(fs, &s.kills, "kills", "500", "random: `number` of kills a second", count(1, 1e6))
-	declare(fs, &s.duration, "duration", "3s", "random and flap: `time` that it lasts", span(time.Millisecond))
+	declare(fs, &s.duration, "duration", "3s", "random, flap, crash and rolling-restart: `time` that it lasts", span(time.Millisecond))
 	declare(fs, &s.flapGap, "flap", "250ms", "flap: `time` that the path stays down, and up", span(time.Millisecond))
 	declare(fs, &s.outage, "outage", "3s", "outage: `time` that it lasts", span(time.Millisecond))
+	declare(fs, &s.servers, "servers", "3", "crash and rolling-restart: `number` of server processes", count(2, 64))
 	fs.StringVar(&s.svg, "svg", "", "draw the recovery curve in `file`")
-	return func() error { return s.run(s.measure) }
+	return func() error {
+		if s.scenario.turn != nil {
+			return s.runTurnover()
+		}
+		return s.run(s.measure)
+	}
 }
 
 func (s *stormer) measure() error {
@@ -232,6 +287,12 @@ func (s *stormer) weather(st stack.Stack, r *Storm) error {
 	r.P50, r.P99, r.Max = c.times.Quantile(0.5), c.times.Quantile(0.99), c.times.Quantile(1)
 	r.AllBack = meter.Median(backs, func(d time.Duration) time.Duration { return d })
 	r.ReconnectsPerSecond = float64(r.Counters.Reconnects) / max(busy, 1).Seconds()
+	if len(c.outages) > 0 {
+		r.OutageCPU = &OutageCPU{
+			Whole:      meter.Median(c.outages, func(o OutageCPU) float64 { return o.Whole }),
+			SecondHalf: meter.Median(c.outages, func(o OutageCPU) float64 { return o.SecondHalf }),
+		}
+	}
 	r.FailedCalls, r.Requests, r.Replies = c.failed.Load(), served.Requests, c.replies.Tally()
 	if stormErr != nil {
 		r.Problems = append(r.Problems, stormErr.Error())
@@ -303,6 +364,10 @@ func (s *stormer) print(r StormReport) {
 	row("reconnects", func(t Storm) string { return meter.Count(t.Counters.Reconnects) })
 	row("reconnects a second", func(t Storm) string { return meter.Number(t.ReconnectsPerSecond) })
 	row("dial attempts", func(t Storm) string { return meter.Count(t.Counters.DialAttempts) })
+	if !slices.ContainsFunc(r.Storms, func(t Storm) bool { return t.OutageCPU == nil }) {
+		row("% of a core in the outage", func(t Storm) string { return meter.Number(t.OutageCPU.Whole) })
+		row("in its second half", func(t Storm) string { return meter.Number(t.OutageCPU.SecondHalf) })
+	}
 	row("replayed", func(t Storm) string { return meter.Bytes(t.Counters.ReplayedBytes) })
 	row("calls sent again", func(t Storm) string { return meter.Count(t.Counters.Resends) })
 	row("drain time-outs", func(t Storm) string { return meter.Count(t.Counters.DrainTimeouts) })

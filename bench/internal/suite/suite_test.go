@@ -66,7 +66,10 @@ func TestServerOnAnotherHost(t *testing.T) {
 }
 
 func TestScenarios(t *testing.T) {
-	for name := range scenarios {
+	for name, scenario := range scenarios {
+		if scenario.play == nil {
+			continue
+		}
 		t.Run(name, func(t *testing.T) {
 			svg := filepath.Join(t.TempDir(), "curve.svg")
 			r := report[StormReport](t, "storm -conns 10 -stacks xprt,xprt-rpc,tcp -duration 30ms -flap 10ms -outage 30ms -scenario "+name+" -svg "+svg)
@@ -80,6 +83,7 @@ func TestScenarios(t *testing.T) {
 				for _, p := range s.Curve {
 					require.True(t, 0 <= p.Working && p.Working <= 10, "%+v", p)
 				}
+				require.Equal(t, name == "outage", s.OutageCPU != nil)
 				if name == "all" || name == "outage" {
 					require.EqualValues(t, 10, s.Breaks)
 					require.GreaterOrEqual(t, s.Counters.Reconnects, uint64(10))
@@ -92,6 +96,24 @@ func TestScenarios(t *testing.T) {
 			}
 			require.NoError(t, xml.Unmarshal(picture, &parsed))
 			require.Contains(t, parsed.Texts, "xprt-rpc on tcp")
+		})
+	}
+}
+
+func TestTurnover(t *testing.T) {
+	t.Setenv("GORACE", "atexit_sleep_ms=0") // or each server takes a second to exit
+	const clients = 4
+	for name, ended := range map[string]uint64{"crash": 1, "rolling-restart": 2} {
+		t.Run(name, func(t *testing.T) {
+			r := report[TurnoverReport](t, "storm -stacks xprt,tcp -conns 4 -servers 2 -duration 40ms -scenario "+name)
+			require.Len(t, r.Storms, 2)
+			for _, s := range r.Storms {
+				require.Equal(t, clients*ended, s.Notices)
+				require.Positive(t, s.NoticeP50)
+				require.LessOrEqual(t, s.NoticeP50, s.NoticeMax)
+				require.GreaterOrEqual(t, s.Calls, uint64(clients))
+				require.Equal(t, s.Calls, s.AnsweredCalls+s.FailedCalls)
+			}
 		})
 	}
 }
@@ -116,10 +138,12 @@ func TestSoak(t *testing.T) {
 
 func TestTextReports(t *testing.T) {
 	for line, want := range map[string]string{
-		"latency -size 64 -concurrency 1 -rounds 1 -duration 1ms":  "p99.9",
-		"storm -conns 3 -addr mem://text":                          "break to first reply",
-		"idle -conns 3 -addr mem://text -rest 0s -duration 1ms":    "per pair of Conns",
-		"soak -reconnects 10 -personality default -sharing never ": "reconnects in",
+		"latency -size 64 -concurrency 1 -rounds 1 -duration 1ms":             "p99.9",
+		"storm -conns 3 -addr mem://text":                                     "break to first reply",
+		"idle -conns 3 -addr mem://text -rest 0s -duration 1ms":               "per pair of Conns",
+		"soak -reconnects 10 -personality default -sharing never ":            "reconnects in",
+		"storm -conns 3 -scenario outage -outage 1ms":                         "% of a core in the outage",
+		"storm -conns 3 -scenario crash -servers 2 -duration 1ms -stacks tcp": "time to notice",
 		"storm -h": "-scenario",
 		"help":     "throughput",
 	} {
@@ -141,7 +165,14 @@ func TestMistakes(t *testing.T) {
 		"latency -stacks netrpc":                 "want one of tcp, xprt",
 		"latency -addr mem://a -processes 2":     "within one process",
 		"rpc -server a:1 -processes 2":           "not both",
-		"storm -scenario hail":                   "want one of all, flap, outage, random",
+		"storm -scenario hail":                   "want one of all, crash, flap, outage, random, rolling-restart",
+		"storm -scenario crash -addr mem://a":    "within one process",
+		"storm -scenario crash -addr nowhere":    "missing port",
+		"storm -scenario crash -server a:1":      "leave out -server",
+		"storm -scenario crash -processes 1":     "leave out -server and -processes",
+		"storm -scenario crash -stacks netrpc":   "byte streams",
+		"storm -scenario crash -svg a.svg":       "no curve",
+		"storm -scenario crash -traffic 0":       "needs -traffic",
 		"soak -addr 127.0.0.1:0":                 "must start with",
 		"soak -personality tiny -sharing always": "no SRQ",
 		"server":                                 "-listen is needed",

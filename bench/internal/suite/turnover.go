@@ -1,0 +1,111 @@
+package suite
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/goxprt/xprt/bench/internal/meter"
+	"github.com/goxprt/xprt/bench/internal/stack"
+)
+
+// A TurnoverReport is the result of a storm in which server processes end.
+type TurnoverReport struct {
+	Conditions Conditions `json:"conditions"`
+	Scenario   string     `json:"scenario"`
+	Conns      int        `json:"conns"` // to each server
+	Servers    int        `json:"servers"`
+	Storms     []Turnover `json:"storms"`
+}
+
+// A Turnover is how one stack came through.
+type Turnover struct {
+	Stack         string `json:"stack"`
+	Provider      string `json:"provider"`
+	Calls         uint64 `json:"calls"`
+	AnsweredCalls uint64 `json:"answered_calls"`
+	FailedCalls   uint64 `json:"failed_calls"`
+
+	// From the kill, or the request to stop, until a client's Read fails.
+	Notices   uint64        `json:"notices"`
+	NoticeP50 time.Duration `json:"notice_p50_ns"`
+	NoticeMax time.Duration `json:"notice_max_ns"`
+
+	Problems []string `json:"problems"`
+}
+
+func (s *stormer) runTurnover() error {
+	name := s.flags.Lookup("scenario").Value
+	_, hostErr := s.spec.Host()
+	switch {
+	case s.spec.Scheme() == "mem":
+		return usagef("%s ends server processes, and mem:// connects within one process; use tcp:// or rdma://", name)
+	case hostErr != nil:
+		return usagef("-addr: %v", hostErr)
+	case s.server != "" || s.processes != 0:
+		return usagef("%s starts its own servers, as many as -servers says; leave out -server and -processes", name)
+	case slices.ContainsFunc(s.stacks, func(st stack.Stack) bool { return st.RPC }):
+		return usagef("%s has its own client, which runs on byte streams; use -stacks xprt,tcp", name)
+	case s.svg != "":
+		return usagef("%s draws no curve; leave out -svg", name)
+	case s.traffic == 0:
+		return usagef("%s counts failed calls, so it needs -traffic above 0", name)
+	}
+	return s.run(s.measureTurnover)
+}
+
+func (s *stormer) measureTurnover() error {
+	s.spec.Service, s.spec.Reply = stack.Echo, s.spec.Size
+	report := TurnoverReport{Conditions: s.conditions(), Scenario: s.scenario.explain(s), Conns: s.conns, Servers: s.servers}
+	report.Conditions.Layout = "a process for each server"
+	var problems []error
+	for _, each := range s.stacks {
+		s.Progress("storm: %s: %s", each.Name, report.Scenario)
+		result, err := s.turnover(each)
+		if err != nil {
+			return fmt.Errorf("%s: %w", each.Name, err)
+		}
+		report.Storms = append(report.Storms, result)
+		if len(result.Problems) > 0 {
+			problems = append(problems, fmt.Errorf("%s: %s", each.Name, strings.Join(result.Problems, "; ")))
+		}
+	}
+	if s.json {
+		problems = append(problems, WriteJSON(s.Out, report))
+	} else {
+		s.printTurnover(report)
+	}
+	return errors.Join(problems...)
+}
+
+func (s *stormer) turnover(st stack.Stack) (Turnover, error) {
+	before, err := s.baseline(st)
+	if err != nil {
+		return Turnover{}, err
+	}
+	c := newCluster(s, st)
+	if err := errors.Join(c.play(), c.close()); err != nil {
+		return Turnover{}, err
+	}
+	r := c.result()
+	_, leaks, err := settle(s.host.BothHeld, before, s.patience)
+	if len(leaks) > 0 {
+		s.dumpGoroutines()
+	}
+	r.Problems = append(r.Problems, leaks...)
+	return r, err
+}
+
+func (s *stormer) printTurnover(r TurnoverReport) {
+	fmt.Fprintf(s.Out, "storm: %s clients, %s\n%v\n\n", meter.Count(r.Conns), r.Scenario, r.Conditions)
+	rows := [][]string{{"", "calls", "failed", "connections ended", "time to notice, p50", "max"}}
+	for _, t := range r.Storms {
+		rows = append(rows, []string{
+			label(t.Stack, t.Provider), meter.Count(t.Calls), meter.Count(t.FailedCalls),
+			meter.Count(t.Notices), meter.Time(t.NoticeP50), meter.Time(t.NoticeMax),
+		})
+	}
+	s.table(rows)
+}
