@@ -69,7 +69,7 @@ func TestGoldenFeatures(t *testing.T) {
 
 	pinned(t, codec.Commit{Early: true, Join: true, Slot: codec.StandbySlot, State: []byte{}},
 		wire("78707274 43 0c ff00 00000000000000000000000000000000 0000000000000000"), 32, codec.ParseCommit)
-	for beat, golden := range map[codec.Beat]string{codec.BeatPing: "xprtP", codec.BeatPong: "xprtQ", codec.BeatAlarm: "xprtW"} {
+	for beat, golden := range map[codec.Beat]string{codec.BeatPing: "xprtP", codec.BeatAck: "xprtR", codec.BeatPong: "xprtQ", codec.BeatAlarm: "xprtW"} {
 		assert.Equal(t, golden, string(beat.Append(nil)))
 		assert.Equal(t, beat, codec.ParseBeat([]byte(golden)))
 	}

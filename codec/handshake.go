@@ -174,7 +174,7 @@ type Commit struct {
 
 	// With FeaturePaths.
 	Early bool  // the service's messages follow without waiting for the answer
-	Join  bool  // the link does not displace the others, and Generation is that of the latest commit
+	Join  bool  // the link does not displace the others
 	Slot  uint8 // with Join, the place that it takes, from whichever link has it: below MaxLinks, or StandbySlot
 }
 
@@ -187,9 +187,10 @@ const (
 // A Beat is a message on a standby link.
 type Beat uint8
 
-// Beats. The dialer has one ping unanswered at most, and the listener sends one alarm at most between two pings.
+// Beats. The dialer has one ping unanswered at most, and the listener sends no alarm until its last is acknowledged.
 const (
 	BeatPing  Beat = 'P' // from the dialer
+	BeatAck   Beat = 'R' // a ping that also acknowledges an alarm
 	BeatPong  Beat = 'Q' // answers a ping
 	BeatAlarm Beat = 'W' // from the listener: it has heard nothing for a while, here or on an active link
 )
@@ -203,7 +204,7 @@ func ParseBeat(b []byte) Beat {
 		return 0
 	}
 	switch k := Beat(b[len(magic)]); k {
-	case BeatPing, BeatPong, BeatAlarm:
+	case BeatPing, BeatAck, BeatPong, BeatAlarm:
 		return k
 	}
 	return 0

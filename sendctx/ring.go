@@ -116,6 +116,9 @@ func (r *Ring) Begin(epoch uint32) bool {
 	return true
 }
 
+// InBatch reports whether a producer is between Begin and End. Anyone may call it.
+func (r *Ring) InBatch() bool { return r.gate.Entered() }
+
 // Room returns how many more work requests the batch can take. If that is less than half the
 // depth, a completion is on its way or in the batch.
 func (r *Ring) Room() int { return len(r.slots) - int(r.head-r.tail.Load()) }

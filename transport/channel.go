@@ -1,8 +1,6 @@
 package transport
 
 import (
-	"time"
-
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/resume"
@@ -44,17 +42,16 @@ type channel struct {
 	port uint16 // the listener's private one, as the session knows it; for Receive alone
 
 	// For Close.
-	roundTrip time.Duration
-	heard     bool // a frame has come since it last looked
-	parting   bool // it has found the peer silent
-	finLeft   finMark
+	heard   bool // a frame has come since it last looked
+	parting bool // it has found the peer silent
+	finLeft finMark
 }
 
 func newChannel(c *Conn, l *link.Link, peer resume.Peer) *channel {
 	ch := &channel{
 		conn: c, link: l, open: true,
 		credits: peer.Left(int(peer.Hello.Credits)), granted: peer.Left(l.InitialCredits()), overlaps: peer.Early && c.listener != nil,
-		maxFrame: min(int(min(peer.Hello.RecvSize, codec.MaxFragment)), l.Shape().LargeSendSize), roundTrip: peer.RoundTrip,
+		maxFrame:   min(int(min(peer.Hello.RecvSize, codec.MaxFragment)), l.Shape().LargeSendSize),
 		lowCredits: int(peer.Hello.Credits) / 4,
 	}
 	ch.sender = l.Sender(ch, &c.mu)

@@ -57,9 +57,8 @@ func (c *Conn) Close() error {
 	}
 	c.shutLocked(userClosed, c.cfg.ResumeWindow, ErrResumeExpired)
 	c.endStreamLocked()
-	l, patience := c.linkLocked(), minPatience
+	l, patience := c.linkLocked(), min(max(minPatience, patientTrips*c.roundTrip), closeWait/4)
 	if c.channel != nil {
-		patience = min(max(patience, patientTrips*c.channel.roundTrip), closeWait/4)
 		c.channel.heard = false
 	}
 	c.mu.Unlock()

@@ -33,9 +33,10 @@ type Conn struct {
 
 	window      uint64 // agreed with the peer; 0 before the first link
 	maxMessage  int
-	peerEndings bool   // the peer has codec.FeatureEndings
-	movedTo     uint16 // the private port of its closed Listener, or 0
-	unaccepted  bool   // it waits for Accept
+	peerEndings bool          // the peer has codec.FeatureEndings
+	roundTrip   time.Duration // of the last handshake that measured one
+	movedTo     uint16        // the private port of its closed Listener, or 0
+	unaccepted  bool          // it waits for Accept
 	user        userState
 	ended       bool  // the session is over
 	err         error // why, unless its end was clean

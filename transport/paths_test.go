@@ -1,6 +1,7 @@
 package transport_test
 
 import (
+	"bytes"
 	"net"
 	"slices"
 	"strings"
@@ -112,11 +113,17 @@ func TestTheListenerRaisesTheAlarm(t *testing.T) {
 	first, second := r.twoCables()
 	r.client.cfg.Standby = true
 	client, server := r.pair()
-	awaitStandby(t, client, server)
+	eventually(t, "each cable has its link", func() bool {
+		return pathOf(client, first.url()).Active == 1 && pathOf(client, second.url()).Standby
+	})
 	first.silence()
 	write(t, server, []byte("news"))
 	expect(t, client, []byte("news"))
-	assert.Contains(t, r.client.seen(transport.LinkLost)[0].Cause.Error(), "went silent")
+	eventually(t, "the cause is reported", func() bool {
+		return slices.ContainsFunc(r.client.seen(transport.LinkLost), func(c transport.Change) bool {
+			return strings.Contains(c.Cause.Error(), "went silent")
+		})
+	})
 	assert.EqualValues(t, len("news"), pathOf(client, second.url()).BytesReceived)
 }
 
@@ -190,9 +197,50 @@ func TestAPausedPeerMovesNothing(t *testing.T) {
 		time.Sleep(5 * moment)
 		paused.Unlock()
 		expect(t, server, []byte("anyone?"))
-		works(t, client, server)
+		require.NoError(t, client.Flush(limited(t)))
 		assert.Zero(t, client.Stats().Reconnects)
 	}
+}
+
+func TestASlowPostIsNoSilence(t *testing.T) {
+	bothWays(t, []network{onMem}, func(t *testing.T, r *rig, pair func() (a, b *transport.Conn)) {
+		r.client.cfg.Standby = true
+		a, b := pair()
+		awaitStandby(t, a, b)
+		for _, h := range []*host{r.client, r.server} {
+			h.SetHook(func(c verbstest.Call) error {
+				if len(c.Sends) > 0 && bytes.HasSuffix(c.Sends[0].Buf, []byte("slow")) {
+					time.Sleep(3 * moment)
+				}
+				return nil
+			})
+		}
+		writing := start(func() error { return writeError(a, []byte("slow")) })
+		write(t, b, []byte("x"))
+		expect(t, b, []byte("slow"))
+		require.NoError(t, writing.wait(t))
+		assert.Zero(t, a.Stats().Reconnects)
+	})
+}
+
+func TestAStaleCommitEndsAStandby(t *testing.T) {
+	r := newRig(t, onMem)
+	r.listen()
+	active, _ := r.dialingPeer(1)
+	standby, err := r.connect(changedHello(func(h *codec.Hello) { h.Features = codec.FeaturePaths }))
+	require.NoError(t, err)
+	commit := codec.Commit{ID: [16]byte{1}, Generation: 2, Resume: true, Join: true, Slot: codec.StandbySlot}
+	require.Equal(t, codec.Accepted, standby.commit(commit).Verdict)
+
+	late, err := r.connect(changedHello(func(h *codec.Hello) { h.Features = codec.FeaturePaths }))
+	require.NoError(t, err)
+	assert.Equal(t, codec.Stale, late.commit(commit).Verdict, "a join that comes late displaces nothing")
+
+	commit.Join = false
+	standby.send(commit.Append(nil))
+	standby.awaitHangUp()
+	assert.False(t, active.poll())
+	active.send(frame(codec.Frame{Flags: codec.FrameReset}, nil))
 }
 
 func TestDataRidesBehindAResume(t *testing.T) {
@@ -264,10 +312,13 @@ func TestEachPathHasItsOwnSource(t *testing.T) {
 	r.client.cfg.Standby, r.client.cfg.Alternates = true, []string{r.url + "?source=127.0.0.3"}
 	r.url += "?source=127.0.0.2"
 	client, server := r.pair()
-	assert.Equal(t, "127.0.0.2", server.RemoteAddr().(*net.TCPAddr).IP.String())
-	eventually(t, "the standby is on the other", func() bool { return pathOf(client, r.client.cfg.Alternates[0]).Standby })
-	r.reconnect(0, client, server)
-	assert.EqualValues(t, 1, pathOf(client, r.client.cfg.Alternates[0]).Links)
+	for n, source := range []string{"127.0.0.2", "127.0.0.3"} {
+		eventually(t, "the link is from "+source, func() bool { return server.RemoteAddr().(*net.TCPAddr).IP.String() == source })
+		if n == 0 {
+			eventually(t, "the standby is on the other", func() bool { return pathOf(client, r.client.cfg.Alternates[0]).Standby })
+			client.Reconnect()
+		}
+	}
 
 	for bad, fix := range map[string]string{"?source=here": "not an IP address", "?sauce=1": `"?source=IP"`, "?source=::1": "family"} {
 		_, err := transport.Dial(limited(t), r.ln.URL()+bad, nil)

@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"cmp"
 	"fmt"
 
 	"github.com/goxprt/xprt/codec"
@@ -33,7 +34,7 @@ func (p *protocol) Attach(l *link.Link, peer resume.Peer) (resume.Channel, error
 			return nil, err
 		}
 	}
-	c.channel = ch
+	c.channel, c.roundTrip = ch, cmp.Or(peer.RoundTrip, c.roundTrip)
 	c.peerEndings = peer.Has(codec.FeatureEndings)
 	c.reportHeldLocked()
 	c.noteMovedLocked()

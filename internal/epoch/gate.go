@@ -45,6 +45,9 @@ func (g *Gate) Exit() {
 	}
 }
 
+// Entered reports whether a read section is in progress.
+func (g *Gate) Entered() bool { return g.word.Load()&readers != 0 }
+
 func (g *Gate) wake() {
 	select {
 	case g.left <- struct{}{}:

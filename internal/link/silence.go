@@ -111,8 +111,16 @@ func (l *Link) ping() {
 	p.arm()
 }
 
-// CatchUp handles all that has arrived for the link. It may run handlers.
-func (l *Link) CatchUp() { l.poller.pollAll() }
+// CatchUp handles all that has arrived for the link, and waits a while for a post in progress, behind which
+// the answers queue. It may run handlers.
+func (l *Link) CatchUp() {
+	l.poller.pollAll()
+	for began := Now(); l.posting() && Now()-began < maxLag; {
+		time.Sleep(minLook / 10)
+	}
+}
+
+func (l *Link) posting() bool { return !l.failed.Load() && l.buffers.ring.InBatch() }
 
 func (l *Link) noteHeard() {
 	v := &l.vigil
@@ -208,7 +216,11 @@ func (l *Link) look(elapsed, lag time.Duration) {
 	case v.state == vigilWaiting && v.quiet >= v.interval:
 		l.pingIfOwed(patience)
 	case v.state == vigilPinged && v.quiet >= v.deadline+lag:
-		l.CatchUp()
+		if l.posting() { // the ping may not have left
+			v.deadline = v.quiet + patience
+			return
+		}
+		l.poller.pollAll()
 		l.reportSilence()
 	}
 }

@@ -125,7 +125,7 @@ type timerKind uint8
 
 const (
 	timerPause     timerKind = iota // before the next round of dials; shortened at random
-	timerHeadStart                  // before the next dial of a round, or the round after a commit on the standby
+	timerHeadStart                  // before the next dial of a round
 	timerWindow                     // the resume window
 	timerGrace                      // for which refusals are waited out
 	timerTrial                      // of a silent link

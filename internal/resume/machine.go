@@ -67,7 +67,7 @@ type machine struct {
 	links      []*linkRecord
 	timers     [timerKinds]attempt // 0 unless it runs
 	issued     attempt
-	generation uint64 // of the latest commit
+	generation uint64 // of the latest commit or join
 	cause      error  // why there is no link, or why the session has ended
 	orphaned   bool   // its listener is closed, and no link can come any more
 	stats      Stats
@@ -171,7 +171,7 @@ func (m *machine) onTimer(kind timerKind) {
 	case timerPause:
 		m.beginRound()
 	case timerHeadStart:
-		m.onHeadStartOver()
+		m.dialNext()
 	case timerTrial:
 		m.onTrialTimer()
 	case timerSteady:
@@ -190,25 +190,29 @@ func (m *machine) onCommitted(l *linkRecord) {
 		l = m.addLink(ev.attempt, ev.path)
 	}
 	l.peer = ev.peer
-	stale := m.state != connecting && ev.generation <= m.generation
-	if ev.kind == evJoined {
-		stale = m.state != up || ev.generation != m.generation
-	}
-	if stale {
-		l.state = linkDraining // when the dialer hangs up, or the session ends
-		m.do(action{kind: doRefuseStale, attempt: l.id})
+	if m.state != connecting && ev.generation <= m.generation || ev.kind == evJoined && m.state != up {
+		m.refuseStale(l)
 		return
 	}
+	m.generation = ev.generation
 	if ev.kind == evJoined {
 		l.state, l.slot = linkJoining, ev.slot
 	} else {
-		m.generation = ev.generation
 		m.makeWayFor(l)
 	}
 	if !l.peer.foreign {
 		m.do(action{kind: doConfirm, attempt: l.id})
 	}
 	m.seat(l)
+}
+
+func (m *machine) refuseStale(l *linkRecord) {
+	if l.state == linkStandby { // it is past its handshake, whose time limit would end it
+		m.loseSpare(l, errOutOfTurn)
+		return
+	}
+	l.state = linkDraining // when the dialer hangs up, or the session ends
+	m.do(action{kind: doRefuseStale, attempt: l.id})
 }
 
 // seat follows the listener's acceptance of a link, on either side.

@@ -135,7 +135,7 @@ func (d *dialing) rank(p path) int {
 func (m *machine) dialNext() {
 	r := &m.dialing.round
 	if len(r.queue) == 0 {
-		if m.findLink((*linkRecord).inHandshake) == nil {
+		if m.findLink(func(l *linkRecord) bool { return l.inHandshake() && !l.isPromoted() }) == nil {
 			m.onRoundFailed()
 		}
 		return
@@ -145,14 +145,6 @@ func (m *machine) dialNext() {
 	m.stats.DialAttempts++
 	m.do(action{kind: doDial, attempt: l.id, path: m.dialing.home.route(l.path), resume: m.state != connecting})
 	m.giveHeadStart()
-}
-
-func (m *machine) onHeadStartOver() {
-	if l := m.findLink((*linkRecord).isPromoted); l != nil {
-		m.failDial(l, fmt.Errorf("%v: %w to the commit on the standby", l.path, errNoAnswer))
-		return
-	}
-	m.dialNext()
 }
 
 // isPromoted reports whether a commit is on its way on a link that was the standby.
@@ -193,7 +185,8 @@ func (m *machine) onHandshakeEvent(l *linkRecord) {
 	case kind == evProven && l.state == linkProbing:
 		m.onProven(l)
 	case kind == evConfirmed && l.state == linkCommitting:
-		m.stopTimer(timerHeadStart)
+		m.abandonRound(l) // one may have started beside the standby
+		m.forgetOmens()
 		m.seat(l)
 	case kind == evConfirmed && l.state == linkJoining:
 		m.onSpareSeated()
@@ -238,6 +231,7 @@ func (m *machine) onProven(l *linkRecord) {
 	m.abandonRound(l)
 	d.task = task
 	l.state, l.slot = linkJoining, task.slot
+	m.generation++
 	m.do(action{kind: doJoin, attempt: l.id, generation: m.generation, slot: l.slot})
 }
 
@@ -252,8 +246,8 @@ func (m *machine) commit(l *linkRecord) {
 		m.seat(l)
 		return
 	}
-	if l.isPromoted() {
-		m.setTimer(timerHeadStart, headStart+2*m.patience())
+	if l.isPromoted() { // it may have died unnoticed
+		m.setTimer(timerPause, 2*headStart)
 	}
 	// After a long absence the listener may have given up, and what rides behind the commit would count as sent.
 	early := resume && l.peer.joins && d.failedRounds == 0
@@ -396,6 +390,9 @@ func (m *machine) redial(lost *linkRecord, cause error) {
 	}
 	switch {
 	case standby != nil:
+		if !lost.path.fallback {
+			d.rdmaFailure = cause.Error()
+		}
 		m.commit(standby)
 	case d.backoffSteps == 0:
 		m.beginRound()

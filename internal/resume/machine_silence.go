@@ -60,11 +60,10 @@ func (m *machine) watchLinks() {
 func (m *machine) onNews(l *linkRecord) {
 	d, ev := m.dialing, &m.event
 	switch {
-	case d == nil: // only the dialer decides
-		if standby := m.holder(standbySlot); standby != nil && ev.kind == evSilent {
-			m.do(action{kind: doPing, attempt: standby.id})
-		}
-	case m.state != up:
+	case m.state != up, d == nil && l.state == linkStandby:
+	case d == nil:
+		l.silent = ev.kind == evSilent
+		m.review()
 	case ev.kind == evAlarm:
 		for _, active := range m.links {
 			if active.state == linkActive {

@@ -46,6 +46,8 @@ func (m *machine) review() {
 		m.tendTrial()
 		m.tendSlots()
 		m.tendReturn()
+	} else if standby := m.holder(standbySlot); standby != nil && m.suspect() != nil {
+		m.do(action{kind: doPing, attempt: standby.id}) // an alarm: only the dialer decides
 	}
 	m.watchLinks()
 }
@@ -66,7 +68,9 @@ func (m *machine) tendSlots() {
 		m.drop(l, errNotNeeded)
 	}
 	next := m.nextTask()
-	if next == d.task {
+	// The listener drops a slot's link when it takes the next, and news of that may come first.
+	replacing := m.findLink(func(l *linkRecord) bool { return l.state == linkJoining && l.slot == next.slot }) != nil
+	if next == d.task || next.kind == taskFill && replacing {
 		return
 	}
 	m.abandonRound(nil)

@@ -64,7 +64,7 @@ type Peer struct {
 	Hello     codec.Hello
 	Params    verbs.ConnParams // with the read depths that this side may use
 	State     []byte           // from its AppendState; valid during the call
-	RoundTrip time.Duration    // of the handshake's last exchange
+	RoundTrip time.Duration    // of the handshake's last exchange; 0 if there was none
 
 	// Early says that the dialer sends without waiting for the answer to its commit. Its Attach then has
 	// no State, and does send. The listener may be sent what it has already.

@@ -9,7 +9,8 @@ import (
 // flight that they always find a receive; see [Peer.Left]. The session's lock guards it.
 type beats struct {
 	standing bool // the link is the standby
-	awaited  bool // on a dialer a pong, and on a listener the ping that follows an alarm
+	awaited  bool // on a dialer a pong, and on a listener the acknowledgement of an alarm
+	ackDue   bool // on a dialer
 	pongDue  bool // on a listener
 }
 
@@ -25,10 +26,13 @@ func (s *Session) beatLocked(c *candidate) {
 		return
 	}
 	beat := codec.BeatPing
-	if s.server != nil {
+	switch {
+	case s.server != nil:
 		beat = codec.BeatAlarm
+	case c.beats.ackDue:
+		beat = codec.BeatAck
 	}
-	c.beats.awaited = true
+	c.beats.awaited, c.beats.ackDue = true, false
 	c.link.SendHandshake(beat.Append(nil))
 }
 
@@ -36,11 +40,16 @@ func (s *Session) takeBeatLocked(c *candidate, beat codec.Beat) {
 	switch dialer := s.dialer != nil; {
 	case dialer && beat == codec.BeatPong:
 		c.beats.awaited = false
+		if c.beats.ackDue {
+			s.beatLocked(c)
+		}
 	case dialer && beat == codec.BeatAlarm:
+		c.beats.ackDue = true
 		s.beatLocked(c)
 		s.stepLocked(event{kind: evAlarm, attempt: c.id})
-	case !dialer && beat == codec.BeatPing && !c.beats.pongDue:
-		c.beats.awaited, c.beats.pongDue = false, true
+	case !dialer && (beat == codec.BeatPing || beat == codec.BeatAck) && !c.beats.pongDue:
+		c.beats.awaited = c.beats.awaited && beat != codec.BeatAck
+		c.beats.pongDue = true
 		go s.afterCatchingUp(c, func() { s.pong(c) })
 	default:
 		c.link.Fail(errOutOfTurn)
@@ -57,7 +66,7 @@ func (s *Session) pong(c *candidate) {
 }
 
 // afterCatchingUp calls f once all that has arrived on the links other than c is handled. Else c could
-// answer before them just because their poller is short of a processor, and they would pass for silent.
+// answer before them just because their poller or their sender is short of a processor, and they would pass for silent.
 func (s *Session) afterCatchingUp(c *candidate, f func()) {
 	var others []*link.Link
 	s.mu.Lock()
