@@ -198,7 +198,7 @@ func (w *world) tell(s *side, ev event) {
 	if wr := s.links[ev.attempt]; wr != nil && ev.kind == evHeard {
 		wr.answers++
 	}
-	wasEnded := s.ended
+	wasEnded, wasUp := s.ended, s.machine.state == up
 	actions := s.machine.step(ev)
 	if w.trace != nil {
 		w.trace = append(w.trace, fmt.Sprintf("%s: event %d of attempt %d (%v)", s.name, ev.kind, ev.attempt, ev.err))
@@ -206,7 +206,7 @@ func (w *world) tell(s *side, ev event) {
 	for i, a := range actions {
 		must(!s.released && (!wasEnded || a.kind == doRelease), "an action came after the end")
 		must(a.kind > doFinish || i == len(actions)-1, "an action that may answer at once was not the last")
-		if a.kind == doDetach {
+		if a.kind == doDetach && wasUp {
 			w.checkDetach(s, ev, actions[i:])
 		}
 		w.do(s, a)
@@ -217,8 +217,8 @@ func (w *world) tell(s *side, ev event) {
 func (w *world) checkDetach(s *side, ev event, rest []action) {
 	ending := slices.ContainsFunc(rest, func(a action) bool { return a.kind == doEnd })
 	old, next := s.links[rest[0].attempt], s.links[ev.attempt]
-	if ending || s != w.dialer || old.failed[s] != nil || old == next || ev.kind == evTimer && !s.machine.link(rest[0].attempt).silent {
-		return // nothing worked on it, or a commit on the standby went unanswered
+	if ending || s != w.dialer || old.failed[s] != nil || old == next {
+		return
 	}
 	must(!w.probes || next.proven || slices.Contains(s.attached, next), "a working link was displaced by an unproven one")
 	switch {
