@@ -5,8 +5,12 @@ import (
 	"fmt"
 	"io"
 	"net/rpc"
+	"runtime"
 	"slices"
 	"sync"
+	"time"
+
+	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/bench/internal/check"
 	"github.com/goxprt/xprt/bench/internal/meter"
@@ -97,6 +101,20 @@ func (d *daemon) Stop(_ struct{}, r *Report) error {
 
 func (d *daemon) Spent(_ struct{}, w *meter.Work) error {
 	*w = Spent()
+	return nil
+}
+
+func (d *daemon) Spin(length time.Duration, _ *struct{}) error {
+	var over atomic.Bool
+	var wg sync.WaitGroup
+	time.AfterFunc(length, func() { over.Store(true) })
+	for range runtime.GOMAXPROCS(0) {
+		wg.Go(func() {
+			for !over.Load() {
+			}
+		})
+	}
+	wg.Wait()
 	return nil
 }
 

@@ -72,8 +72,12 @@ func Remote(addr string) (*Host, error) {
 }
 
 func ask[R, A any](h *Host, method string, argument A) (R, error) {
+	return askWithin[R](h, method, argument, hostTimeout)
+}
+
+func askWithin[R, A any](h *Host, method string, argument A, timeout time.Duration) (R, error) {
 	var none R
-	reply, limit := new(R), time.NewTimer(hostTimeout)
+	reply, limit := new(R), time.NewTimer(timeout)
 	defer limit.Stop()
 	select {
 	case call := <-h.client.Go("Host."+method, argument, reply, nil).Done:
@@ -82,7 +86,7 @@ func ask[R, A any](h *Host, method string, argument A) (R, error) {
 		}
 		return *reply, nil
 	case <-limit.C:
-		return none, fmt.Errorf("server: no answer to %s in %v", method, hostTimeout)
+		return none, fmt.Errorf("server: no answer to %s in %v", method, timeout)
 	}
 }
 
@@ -97,6 +101,12 @@ func (h *Host) Spent() (meter.Work, error) { return ask[meter.Work](h, "Spent", 
 
 // Held returns the resources of the host's process.
 func (h *Host) Held() (meter.Resources, error) { return ask[meter.Resources](h, "Held", struct{}{}) }
+
+// Spin keeps every processor of the host's process busy for d, and returns after that.
+func (h *Host) Spin(d time.Duration) error {
+	_, err := askWithin[struct{}](h, "Spin", d, d+hostTimeout)
+	return err
+}
 
 // BothSpent returns the work of the host's process and of this one together.
 func (h *Host) BothSpent() (meter.Work, error) {

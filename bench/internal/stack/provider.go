@@ -12,21 +12,32 @@ import (
 	"github.com/goxprt/xprt/verbs/soft"
 )
 
+// Provider returns the provider that the address names.
+func (s Spec) Provider() (verbs.Provider, error) {
+	switch s.Scheme() {
+	case "mem":
+		return soft.Mem(), nil
+	case "tcp":
+		return soft.TCP(), nil
+	case "rdma":
+		return ibv.Provider(), nil
+	}
+	return nil, fmt.Errorf("this measurement wraps a provider, so %q must start with rdma://, tcp:// or mem://", s.Addr)
+}
+
 // Config returns xprt's settings: the defaults, unless the spec or a path asks for more.
-func (s Spec) Config(path *Path) (*transport.Config, error) {
-	cfg := &transport.Config{Polling: s.Polling, Sharing: s.Sharing}
+func (s Spec) Config(path *Path) (_ *transport.Config, err error) {
+	cfg := &transport.Config{Polling: s.Polling, Sharing: s.Sharing, Standby: s.Standby, Alternates: s.alternates}
+	if s.fabric != nil {
+		cfg.Provider, cfg.OnChange = s.fabric.Provider, s.fabric.OnChange
+	}
 	if path == nil && !s.CountPolls {
 		return cfg, nil
 	}
-	switch s.Scheme() {
-	case "mem":
-		cfg.Provider = soft.Mem()
-	case "tcp":
-		cfg.Provider = soft.TCP()
-	case "rdma":
-		cfg.Provider = ibv.Provider()
-	default:
-		return nil, fmt.Errorf("this measurement wraps a provider, so %q must start with rdma://, tcp:// or mem://", s.Addr)
+	if cfg.Provider == nil {
+		if cfg.Provider, err = s.Provider(); err != nil {
+			return nil, err
+		}
 	}
 	if s.CountPolls {
 		cfg.Provider = countedProvider{cfg.Provider}

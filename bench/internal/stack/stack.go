@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/goxprt/xprt/bench/internal/check"
+	"github.com/goxprt/xprt/bench/internal/fabric"
 	"github.com/goxprt/xprt/transport"
 )
 
@@ -66,6 +67,12 @@ type Spec struct {
 	Polling    transport.Polling
 	Sharing    transport.Sharing
 	CountPolls bool // count the provider's empty polls
+	Standby    bool
+	Links      int // of an RPC client
+
+	// These are the clients' alone, and do not travel to a Host.
+	fabric     *fabric.Fabric
+	alternates []string
 }
 
 // Scheme returns the provider that the address names, or "" if it leaves the choice open.
@@ -89,6 +96,12 @@ func (s Spec) Host() (string, error) {
 func (s Spec) At(port int) Spec {
 	s.Addr = s.Addr[:strings.LastIndexByte(s.Addr, ':')+1] + strconv.Itoa(port)
 	s.Port = port
+	return s
+}
+
+// Over returns s for clients that dial the first of a fabric's routes, and have the rest as alternates.
+func (s Spec) Over(f *fabric.Fabric, routes []string) Spec {
+	s.fabric, s.alternates = f, routes[1:]
 	return s
 }
 
@@ -127,6 +140,11 @@ type Client interface {
 type Stream interface {
 	Client
 	Conn() net.Conn
+}
+
+// A Multipath is the Client of a stack that resumes.
+type Multipath interface {
+	Paths() []transport.PathStats
 }
 
 // Counters are a client's or a server's own statistics.

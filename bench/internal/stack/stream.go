@@ -56,6 +56,7 @@ func (c connClient) Call(request, buf []byte) ([]byte, error) { return exchange(
 func (c connClient) Break()                                   { c.c.Reconnect() }
 func (c connClient) Counters() Counters                       { return ConnCounters(c.c.Stats()) }
 func (c connClient) Close() error                             { return c.c.Close() }
+func (c connClient) Paths() []transport.PathStats             { return c.c.Paths() }
 func (c connClient) Conn() net.Conn                           { return c.c }
 
 // ConnCounters picks the Counters from a Conn's statistics.

@@ -14,6 +14,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/goxprt/xprt/bench/internal/fabric"
 	"github.com/goxprt/xprt/bench/internal/stack"
 	"github.com/goxprt/xprt/transport"
 )
@@ -37,6 +38,8 @@ type bed struct {
 	patience  time.Duration
 	json      bool
 	host      *stack.Host
+	// lay, if not nil, makes the paths of a stack's clients. It may return nil.
+	lay func(stack.Stack) *fabric.Fabric
 }
 
 func newBed(p *Program, fs *flag.FlagSet, sharing string) *bed {
@@ -47,6 +50,8 @@ func newBed(p *Program, fs *flag.FlagSet, sharing string) *bed {
 	declare(fs, &b.processes, "processes", "", "`number` of processes: 1, or 2 to run the server in a child", count(1, 2))
 	declare(fs, &b.spec.Polling, "polling", "adaptive", "polling `mode`: adaptive, busy or events", oneOf(pollings))
 	declare(fs, &b.spec.Sharing, "sharing", sharing, "`when` the server uses an SRQ: auto, always or never", oneOf(sharings))
+	fs.BoolVar(&b.spec.Standby, "standby", false, "give each of xprt's clients a standby link")
+	declare(fs, &b.spec.Links, "links", "1", "`number` of links of each xprt-rpc client", count(1, maxLinks))
 	declare(fs, &b.patience, "patience", "60s", "`time` after which a wait counts as a hang", span(time.Millisecond))
 	return b
 }
@@ -121,10 +126,13 @@ type Conditions struct {
 	Polling string `json:"polling"`
 	Sharing string `json:"sharing"`
 	Machine string `json:"machine"`
+	Standby bool   `json:"standby"`
+	Links   int    `json:"links"`
 }
 
 func (c Conditions) String() string {
-	return fmt.Sprintf("%s, %s, polling %s, sharing %s\n%s", c.Addr, c.Layout, c.Polling, c.Sharing, c.Machine)
+	return fmt.Sprintf("%s, %s, polling %s, sharing %s%s\n%s",
+		c.Addr, c.Layout, c.Polling, c.Sharing, describeLinks(c.Standby, c.Links), c.Machine)
 }
 
 // Machine describes this process's surroundings, and says if its RDMA is not hardware's.
@@ -151,14 +159,17 @@ func (b *bed) conditions() Conditions {
 		layout = "two processes"
 	}
 	text := func(name string) string { return b.flags.Lookup(name).Value.String() }
-	return Conditions{b.spec.Addr, layout, text("polling"), text("sharing"), Machine()}
+	return Conditions{b.spec.Addr, layout, text("polling"), text("sharing"), Machine(), b.spec.Standby, b.spec.Links}
 }
 
 // A fleet is a server and its clients.
 type fleet struct {
 	host    *stack.Host
 	clients []stack.Client
-	hangUp  func() // closes the clients, once
+	hangUp  func()         // closes the clients, once
+	links   int            // that each client keeps active
+	fabric  *fabric.Fabric // nil if they dial the server as it is
+	routes  []string       // over the fabric
 }
 
 // fanOut limits concurrent dials and closes outside the measurements.
@@ -192,7 +203,10 @@ func (b *bed) launch(s stack.Stack, spec stack.Spec, n int, path *stack.Path) (*
 	if err != nil {
 		return nil, err
 	}
-	f := &fleet{host: b.host, clients: make([]stack.Client, n)}
+	f := &fleet{host: b.host, clients: make([]stack.Client, n), links: 1}
+	if s.RPC {
+		f.links = spec.Links
+	}
 	f.hangUp = sync.OnceFunc(func() {
 		_ = each(n, fanOut, func(i int) error {
 			if c := f.clients[i]; c != nil {
@@ -201,17 +215,33 @@ func (b *bed) launch(s stack.Stack, spec stack.Spec, n int, path *stack.Path) (*
 			return nil
 		})
 	})
-	err = each(n, fanOut, func(i int) (err error) {
+	if b.lay != nil {
+		f.fabric = b.lay(s)
+	}
+	if err := b.connect(f, s, spec, url, path); err != nil {
+		_, _ = f.close()
+		return nil, err
+	}
+	return f, nil
+}
+
+func (b *bed) connect(f *fleet, s stack.Stack, spec stack.Spec, url string, path *stack.Path) (err error) {
+	if f.fabric != nil {
+		if f.routes, err = f.fabric.Routes(url); err != nil {
+			return err
+		}
+		url, spec = f.routes[0], spec.Over(f.fabric, f.routes)
+	}
+	err = each(len(f.clients), fanOut, func(i int) (err error) {
 		ctx, cancel := context.WithTimeout(context.Background(), b.patience)
 		defer cancel()
 		f.clients[i], err = s.Dial(ctx, url, spec, path)
 		return err
 	})
 	if err != nil {
-		_, _ = f.close()
-		return nil, err
+		return err
 	}
-	return f, nil
+	return b.awaitLinks(f)
 }
 
 func (f *fleet) counters() (sum stack.Counters) {
@@ -223,7 +253,11 @@ func (f *fleet) counters() (sum stack.Counters) {
 
 func (f *fleet) close() (stack.Report, error) {
 	f.hangUp()
-	return f.host.Stop()
+	report, err := f.host.Stop()
+	if f.fabric != nil {
+		err = errors.Join(err, f.fabric.Close())
+	}
+	return report, err
 }
 
 // guard runs work, and ends the fleet's calls if it takes longer than expected plus the patience.

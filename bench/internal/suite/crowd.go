@@ -11,6 +11,7 @@ import (
 	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/bench/internal/check"
+	"github.com/goxprt/xprt/bench/internal/fabric"
 	"github.com/goxprt/xprt/bench/internal/meter"
 	"github.com/goxprt/xprt/bench/internal/stack"
 )
@@ -18,22 +19,26 @@ import (
 // A crowd is the clients of a storm, each with a goroutine that makes verified calls.
 type crowd struct {
 	*stormer
-	resumes bool
-	path    *stack.Path
-	members []*member
-	running sync.WaitGroup
-	ending  atomic.Bool
-	replies check.Ledger
-	failed  atomic.Uint64
-	failure atomic.Error
-	outages []OutageCPU // one for each round
+	resumes     bool
+	path        *stack.Path
+	fleet       *fleet
+	members     []*member
+	running     sync.WaitGroup
+	ending      atomic.Bool
+	replies     check.Ledger
+	failed      atomic.Uint64
+	failure     atomic.Error
+	outages     []OutageCPU  // one for each round
+	movesBefore fabric.Moves // the first round
+	mishap      error        // of the scenario itself
 
 	mu      sync.Mutex
 	began   time.Time // of the round; zero outside one
 	down    int
 	allUp   chan struct{} // a hint that down reached 0
 	times   meter.Histogram
-	changes []Sample // with Working as +1 or -1
+	pauses  meter.Histogram // of each client that a round hit, its longest call
+	changes []Sample        // with Working as +1 or -1
 }
 
 type member struct {
@@ -45,6 +50,8 @@ type member struct {
 	breaks  int
 	brokeAt time.Time // zero while it works
 	backAt  time.Time
+	hit     bool          // by this round
+	longest time.Duration // call that ended in this round
 }
 
 // A Sample says how many clients worked at a time in a round.
@@ -76,6 +83,7 @@ func hint(ch chan struct{}) {
 func (c *crowd) broke(m *member, at time.Time) {
 	c.mu.Lock()
 	m.breaks++
+	m.hit = true
 	if m.brokeAt.IsZero() {
 		if at.Before(m.backAt) { // it recovered while the others were being killed
 			at = m.backAt
@@ -89,13 +97,14 @@ func (c *crowd) broke(m *member, at time.Time) {
 }
 
 // answered counts m as recovered, unless it broke again since the call began.
-func (c *crowd) answered(m *member, breaks int) {
+func (c *crowd) answered(m *member, breaks int, asked time.Time) {
+	now := time.Now()
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	m.longest = max(m.longest, now.Sub(asked))
 	if m.brokeAt.IsZero() || m.breaks != breaks {
 		return
 	}
-	now := time.Now()
 	if !c.began.IsZero() {
 		c.times.Add(now.Sub(m.brokeAt))
 		c.changes = append(c.changes, Sample{now.Sub(c.began), +1})
@@ -132,6 +141,7 @@ func (c *crowd) work(m *member, id uint32) {
 // call reports whether the member can go on. Where the stack does not resume, it tries again as
 // an application would: at once, and then at doubling intervals.
 func (c *crowd) call(m *member, request, buf []byte) bool {
+	asked := time.Now()
 	for pause := time.Duration(0); ; pause = min(max(2*pause, time.Millisecond), time.Second) {
 		time.Sleep(pause/2 + rand.N(pause/2+1))
 		c.mu.Lock()
@@ -140,7 +150,7 @@ func (c *crowd) call(m *member, request, buf []byte) bool {
 		reply, err := m.Call(request, buf)
 		if err == nil {
 			c.replies.See(reply)
-			c.answered(m, breaks)
+			c.answered(m, breaks, asked)
 			return true
 		}
 		c.failed.Inc()
@@ -179,6 +189,9 @@ func (c *crowd) beginRound() time.Time {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.began, c.changes = time.Now(), slices.Grow(c.changes[:0], 2*c.conns)
+	for _, m := range c.members {
+		m.hit, m.longest = false, 0
+	}
 	return c.began
 }
 
@@ -189,8 +202,16 @@ const curvePoints = 500
 func (c *crowd) endRound() ([]Sample, time.Time) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	for _, m := range c.members {
+		if m.hit {
+			c.pauses.Add(m.longest)
+		}
+	}
 	slices.SortStableFunc(c.changes, func(a, b Sample) int { return cmp.Compare(a.At, b.At) })
-	end := c.changes[len(c.changes)-1].At
+	var end time.Duration
+	if len(c.changes) > 0 { // none if every client had failed before the round
+		end = c.changes[len(c.changes)-1].At
+	}
 	var curve []Sample
 	working, step := c.conns, end/curvePoints+1
 	for i, change := range c.changes {

@@ -20,6 +20,7 @@ type round struct {
 	elapsed    time.Duration
 	times      meter.Histogram
 	work       meter.Work
+	moves      uint64
 }
 
 // A caller is one goroutine of a round.
@@ -87,7 +88,7 @@ func (w *sweeper) round(s stack.Stack, size, concurrency int) (_ *round, err err
 		if err := drive(w.duration, nil); err != nil {
 			return err
 		}
-		r.elapsed = time.Since(began)
+		r.elapsed, r.moves = time.Since(began), f.fabric.Moves().All
 		after, err := w.host.BothSpent()
 		r.work = after.Since(before)
 		r.work.Allocs = max(r.work.Allocs, 0)

@@ -1,6 +1,7 @@
 package suite
 
 import (
+	"cmp"
 	"errors"
 	"flag"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 	"time"
 
 	"github.com/goxprt/xprt/bench/internal/check"
+	"github.com/goxprt/xprt/bench/internal/fabric"
 	"github.com/goxprt/xprt/bench/internal/meter"
 	"github.com/goxprt/xprt/bench/internal/stack"
 )
@@ -39,6 +41,9 @@ type Storm struct {
 	ReconnectsPerSecond float64       `json:"reconnects_per_second"`
 	// OutageCPU is nil but in the scenario of that name.
 	OutageCPU *OutageCPU `json:"outage_cpu,omitempty"`
+	Pauses    Pauses     `json:"pauses"`
+	// Moves is nil unless the clients have several paths.
+	Moves *fabric.Moves `json:"moves,omitempty"`
 
 	Counters    stack.Counters `json:"counters"` // reconnects and dials are the clients', the rest both sides'
 	FailedCalls uint64         `json:"failed_calls"`
@@ -53,6 +58,13 @@ type Storm struct {
 
 	Curve    []Sample `json:"curve"` // of the last round
 	Problems []string `json:"problems"`
+}
+
+// Pauses sum up the longest call of each client in each round that hit it.
+type Pauses struct {
+	P50 time.Duration `json:"p50_ns"`
+	P99 time.Duration `json:"p99_ns"`
+	Max time.Duration `json:"max_ns"`
 }
 
 // OutageCPU is what the clients' process used while the path was down, in percent of a core: the
@@ -80,12 +92,16 @@ type stormer struct {
 	traffic, kills, servers   int
 	duration, outage, flapGap time.Duration
 	svg                       string
+	wiring                    wiring
 }
 
-// A scenario ends either links or server processes.
+// A scenario ends links or server processes, or stalls them.
 type scenario struct {
 	explain func(*stormer) string
-	path    bool
+	path    bool // it takes the one path down
+	// multipath gives the clients several paths, of which it silences one or none.
+	multipath, silences bool
+	pauses              bool // the server's process
 	// play breaks links, and returns when the last obstacle to recovery went.
 	play func(*crowd) time.Time
 	// turn plays a round of ending and replacing servers.
@@ -102,6 +118,15 @@ var scenarios = map[string]scenario{
 	}},
 	"outage": {path: true, play: (*crowd).sitOut, explain: func(s *stormer) string {
 		return fmt.Sprintf("an outage of %v", s.outage)
+	}},
+	"silent": {multipath: true, silences: true, play: (*crowd).silence, explain: func(*stormer) string {
+		return "the path in use goes silent"
+	}},
+	"pause": {multipath: true, pauses: true, play: (*crowd).pauseServer, explain: func(s *stormer) string {
+		return fmt.Sprintf("the server paused for %v", s.outage)
+	}},
+	"saturate": {multipath: true, play: (*crowd).saturate, explain: func(s *stormer) string {
+		return fmt.Sprintf("the server's processors kept busy for %v", s.duration)
 	}},
 	"crash": {turn: (*cluster).crash, explain: func(s *stormer) string {
 		return fmt.Sprintf("one of %d servers killed", s.servers)
@@ -182,18 +207,23 @@ func (r cpuReading) percentSince(earlier cpuReading) float64 {
 func defineStorm(p *Program, fs *flag.FlagSet) func() error {
 	s := &stormer{bed: newBed(p, fs, "auto")}
 	s.declareStacks(&s.stacks, "xprt", func(stack.Stack) bool { return true })
-	declare(fs, &s.scenario, "scenario", "all", "`name`: all (killed at once), random, flap or outage for links;\ncrash or rolling-restart for server processes", oneOf(scenarios))
+	declare(fs, &s.scenario, "scenario", "all", "`name`: all (killed at once), random, flap or outage for links;\n"+
+		"silent, pause or saturate for clients with two paths; crash or rolling-restart for server processes", oneOf(scenarios))
 	declare(fs, &s.conns, "conns", "1000", "`number` of clients", count(1, 65_536))
 	declare(fs, &s.rounds, "rounds", "1", "`number` of times to play the scenario, on the same clients", count(1, 10_000))
 	declare(fs, &s.spec.Size, "size", "64", "`size` of a request and of its echo", size(check.MinRecord, 1<<20))
 	declare(fs, &s.traffic, "traffic", "2000", "`requests` a second from all clients together, besides those that follow a break", count(0, 1e9))
 	declare(fs, &s.kills, "kills", "500", "random: `number` of kills a second", count(1, 1e6))
-	declare(fs, &s.duration, "duration", "3s", "random, flap, crash and rolling-restart: `time` that it lasts", span(time.Millisecond))
+	declare(fs, &s.duration, "duration", "3s", "random, flap, saturate, crash and rolling-restart: `time` that it lasts", span(time.Millisecond))
 	declare(fs, &s.flapGap, "flap", "250ms", "flap: `time` that the path stays down, and up", span(time.Millisecond))
-	declare(fs, &s.outage, "outage", "3s", "outage: `time` that it lasts", span(time.Millisecond))
+	declare(fs, &s.outage, "outage", "3s", "outage and pause: `time` that it lasts", span(time.Millisecond))
 	declare(fs, &s.servers, "servers", "3", "crash and rolling-restart: `number` of server processes", count(2, 64))
 	fs.StringVar(&s.svg, "svg", "", "draw the recovery curve in `file`")
+	s.wiring.declare(fs)
 	return func() error {
+		if err := s.checkPaths(); err != nil {
+			return err
+		}
 		if s.scenario.turn != nil {
 			return s.runTurnover()
 		}
@@ -233,7 +263,8 @@ func (s *stormer) storm(st stack.Stack) (Storm, error) {
 	if r.Before, err = s.baseline(st); err != nil {
 		return r, err
 	}
-	if err := s.weather(st, &r); err != nil {
+	c := &crowd{stormer: s, resumes: st.Resumes}
+	if err := c.weather(st, &r); err != nil {
 		return r, err
 	}
 	var leaks []string
@@ -241,12 +272,15 @@ func (s *stormer) storm(st stack.Stack) (Storm, error) {
 		s.dumpGoroutines()
 	}
 	r.Problems = append(r.Problems, leaks...)
+	if paths := c.fleet.fabric; paths != nil { // only now have the goroutines that report moves ended
+		r.Moves = new(paths.Moves().Since(c.movesBefore))
+	}
 	return r, err
 }
 
 // weather connects the clients, plays the rounds and closes everything.
-func (s *stormer) weather(st stack.Stack, r *Storm) error {
-	c := &crowd{stormer: s, resumes: st.Resumes}
+func (c *crowd) weather(st stack.Stack, r *Storm) error {
+	s := c.stormer
 	if s.scenario.path {
 		c.path = new(stack.Path)
 	}
@@ -254,11 +288,13 @@ func (s *stormer) weather(st stack.Stack, r *Storm) error {
 	if err != nil {
 		return err
 	}
+	c.fleet = f
 	c.start(f.clients)
 	stormErr := c.await()
 	var connectedErr, recoveredErr error
 	r.Connected, connectedErr = s.host.BothHeld()
 	first := f.counters()
+	c.movesBefore = f.fabric.Moves()
 
 	var backs []time.Duration
 	var busy time.Duration
@@ -266,11 +302,16 @@ func (s *stormer) weather(st stack.Stack, r *Storm) error {
 		if len(backs) == 0 {
 			s.Progress("storm: %s: %s", st.Name, s.scenario.explain(s))
 		}
+		if stormErr = s.awaitLinks(f); stormErr != nil {
+			break
+		}
 		// Let the old links finish draining, as they would have long before the next storm.
 		time.Sleep(min(20*time.Millisecond+busy/time.Duration(4*max(len(backs), 1)), time.Second))
 		began := c.beginRound()
 		cleared := s.scenario.play(c)
-		stormErr = c.await()
+		if stormErr = c.mishap; stormErr == nil {
+			stormErr = c.await()
+		}
 		var last time.Time
 		r.Curve, last = c.endRound()
 		backs, busy = append(backs, max(last.Sub(cleared), 0)), busy+last.Sub(began)
@@ -280,11 +321,13 @@ func (s *stormer) weather(st stack.Stack, r *Storm) error {
 	r.Counters = f.counters()
 	served, err := f.close()
 	r.Counters.DialAttempts -= first.DialAttempts
+	r.Counters.Reconnects -= first.Reconnects
 	served.Counters.Reconnects, served.Counters.DialAttempts = 0, 0
 	r.Counters = r.Counters.Plus(served.Counters)
 
 	r.Breaks, r.Histogram = c.times.Count(), c.times.Bars()
 	r.P50, r.P99, r.Max = c.times.Quantile(0.5), c.times.Quantile(0.99), c.times.Quantile(1)
+	r.Pauses = Pauses{c.pauses.Quantile(0.5), c.pauses.Quantile(0.99), c.pauses.Quantile(1)}
 	r.AllBack = meter.Median(backs, func(d time.Duration) time.Duration { return d })
 	r.ReconnectsPerSecond = float64(r.Counters.Reconnects) / max(busy, 1).Seconds()
 	if len(c.outages) > 0 {
@@ -361,6 +404,14 @@ func (s *stormer) print(r StormReport) {
 	row("p99", func(t Storm) string { return meter.Time(t.P99) })
 	row("max", func(t Storm) string { return meter.Time(t.Max) })
 	row("all back, once they could be", func(t Storm) string { return meter.Time(t.AllBack) })
+	row("a client's longest pause, p50", func(t Storm) string { return meter.Time(t.Pauses.P50) })
+	row("p99", func(t Storm) string { return meter.Time(t.Pauses.P99) })
+	row("max", func(t Storm) string { return meter.Time(t.Pauses.Max) })
+	if s.scenario.multipath {
+		moves := func(t Storm) *fabric.Moves { return cmp.Or(t.Moves, new(fabric.Moves)) }
+		row("moves", func(t Storm) string { return meter.Count(moves(t).All) })
+		row("links left for silence", func(t Storm) string { return meter.Count(moves(t).Silences) })
+	}
 	row("reconnects", func(t Storm) string { return meter.Count(t.Counters.Reconnects) })
 	row("reconnects a second", func(t Storm) string { return meter.Number(t.ReconnectsPerSecond) })
 	row("dial attempts", func(t Storm) string { return meter.Count(t.Counters.DialAttempts) })

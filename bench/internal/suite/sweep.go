@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/goxprt/xprt/bench/internal/fabric"
 	"github.com/goxprt/xprt/bench/internal/meter"
 	"github.com/goxprt/xprt/bench/internal/stack"
 )
@@ -46,6 +47,7 @@ type Point struct {
 	CPU       time.Duration `json:"cpu_ns"`
 	Allocs    float64       `json:"allocs"`
 	CgoCalls  float64       `json:"cgo_calls"`
+	Moves     uint64        `json:"moves"` // between the paths of -rates, in all rounds
 
 	Histogram []meter.Bar `json:"histogram"` // of all rounds
 }
@@ -71,6 +73,7 @@ type sweeper struct {
 	duration       time.Duration
 	shape          shape
 	pool           bool
+	rates          []int
 }
 
 func (s sweep) define(p *Program, fs *flag.FlagSet) func() error {
@@ -81,6 +84,8 @@ func (s sweep) define(p *Program, fs *flag.FlagSet) func() error {
 	declare(fs, &w.rounds, "rounds", "5", "`number` of rounds", count(1, 1000))
 	declare(fs, &w.duration, "duration", "200ms", "`time` of one round, after a warm-up of a quarter of it", span(time.Millisecond))
 	fs.BoolVar(&w.spec.CountPolls, "cgo", false, "count empty polls, and leave them out of the cgo calls")
+	declare(fs, &w.rates, "rates", "", "`list` of bytes a second, such as 200M,50M: a relayed path of that rate for each;\n"+
+		"the peers use the first", listOf(size(1<<10, 1<<30)))
 	if s.rpc {
 		fs.BoolVar(&w.pool, "pool", false, "give each caller a connection of its own, even where they could share one")
 		declare(fs, &w.shape, "shape", "echo", "`what` has the size: arguments, results, or echo for both", oneOf(shapes))
@@ -88,7 +93,15 @@ func (s sweep) define(p *Program, fs *flag.FlagSet) func() error {
 	if s.oneWay {
 		w.shape = func(n int) (stack.Service, int, int) { return stack.Sink, n, 0 }
 	}
-	return func() error { return w.run(w.measure) }
+	return func() error {
+		if w.rates != nil {
+			if w.spec.Scheme() != "tcp" {
+				return usagef("-rates limits TCP relays, so -addr must start with tcp://")
+			}
+			w.lay = func(stack.Stack) *fabric.Fabric { return fabric.Relays(w.rates...) }
+		}
+		return w.run(w.measure)
+	}
 }
 
 func (w *sweeper) measure() error {
@@ -120,8 +133,10 @@ func (w *sweeper) measure() error {
 
 func summarize(name string, size, callers int, rounds []*round) Point {
 	var all meter.Histogram
+	var moves uint64
 	for _, r := range rounds {
 		all.Merge(&r.times)
+		moves += r.moves
 	}
 	quantile := func(q float64) time.Duration {
 		return meter.Median(rounds, func(r *round) time.Duration { return r.times.Quantile(q) })
@@ -138,6 +153,7 @@ func summarize(name string, size, callers int, rounds []*round) Point {
 		Allocs: cost(func(w meter.Work) int64 { return w.Allocs }),
 		// Only the real provider's polls are cgo calls.
 		CgoCalls:  cost(func(w meter.Work) int64 { return max(w.CgoCalls-w.EmptyPolls, 0) }),
+		Moves:     moves,
 		Histogram: all.Bars(),
 	}
 }
@@ -153,6 +169,12 @@ func (w *sweeper) print(r SweepReport) {
 			meter.Time(p.P50), meter.Time(p.P99), meter.Time(p.P999), meter.Time(p.Max),
 			meter.Time(p.CPU), meter.Number(p.Allocs), meter.Number(p.CgoCalls),
 		})
+	}
+	if len(w.rates) > 1 {
+		rows[0] = append(rows[0], "moves")
+		for i, p := range r.Points {
+			rows[i+1] = append(rows[i+1], meter.Count(p.Moves))
+		}
 	}
 	w.table(rows)
 	for _, p := range r.Points[:len(w.stacks)] {

@@ -1,0 +1,10 @@
+//go:build !unix
+
+package stack
+
+import "errors"
+
+// Pause fails: only a Unix has a signal for it.
+func (h *Host) Pause() (resume func() error, _ error) {
+	return nil, errors.New("pausing a process needs a Unix")
+}
