@@ -87,8 +87,10 @@ func (c rpcClient) Call(request, buf []byte) ([]byte, error) {
 func (c rpcClient) Break()       { c.c.Reconnect() }
 func (c rpcClient) Close() error { return c.c.Close() }
 
-func (c rpcClient) Counters() Counters {
-	t := c.c.Stats()
+func (c rpcClient) Counters() Counters { return RPCCounters(c.c.Stats()) }
+
+// RPCCounters picks the Counters from an RPC client's statistics.
+func RPCCounters(t rpc.ClientStats) Counters {
 	return Counters{t.Provider, t.Reconnects, t.DialAttempts, 0, t.Resends, t.DrainTime, t.DrainTimeouts}
 }
 

@@ -1,6 +1,7 @@
 package suite
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,13 +14,16 @@ import (
 	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/bench/internal/check"
+	"github.com/goxprt/xprt/bench/internal/fabric"
 	"github.com/goxprt/xprt/bench/internal/meter"
 	"github.com/goxprt/xprt/bench/internal/stack"
 	"github.com/goxprt/xprt/transport"
+	"github.com/goxprt/xprt/verbs"
 	"github.com/goxprt/xprt/verbs/verbstest"
 )
 
-// A churn is one run of a soak: pairs of Conns that stream both ways while their links are broken.
+// A churn is one run of a soak: pairs of Conns that stream both ways while their links are broken,
+// or while their paths fail. RPC clients may call beside them.
 type churn struct {
 	*soaker
 	SoakRun
@@ -31,17 +35,34 @@ type churn struct {
 	flows    []*flow // even ones leave a dialed Conn, odd ones an accepted one
 	stopping atomic.Bool
 	kills    atomic.Uint64
+
+	// These are used if the soak counts moves.
+	fabric     *fabric.Fabric
+	travellers []traveller
+	board      switchboard
 }
 
 // A flow is one direction of a pair.
 type flow struct {
 	from, to      *transport.Conn
 	sent, arrived check.Stream // the writer's and the reader's
-	flushes       atomic.Uint64
+	flushes       progress
+}
+
+// A progress counts the steps of a goroutine that must not stand still.
+type progress struct {
+	steps atomic.Uint64
 
 	// The watchdog's.
 	seen  uint64
 	moved time.Time
+}
+
+func (p *progress) stuck(limit time.Duration) bool {
+	if n := p.steps.Load(); n != p.seen || p.moved.IsZero() {
+		p.seen, p.moved = n, time.Now()
+	}
+	return time.Since(p.moved) > limit
 }
 
 func (c *churn) String() string {
@@ -57,14 +78,14 @@ func (c *churn) problem(err error) {
 	}
 }
 
-// run returns an error if it cannot start. What goes wrong later is in Problems.
-func (c *churn) run(reconnects uint64) error {
+// run goes on for a number of reconnects, or of moves. It returns an error if it cannot start. What goes wrong later is in Problems.
+func (c *churn) run(goal uint64) error {
 	// The libraries keep some descriptors from their first use.
 	if _, err := c.serve(1, func() {}); err != nil || len(c.Problems) > 0 {
 		return err
 	}
 	before := stack.Held()
-	stats, err := c.serve(c.conns, func() { c.traffic(reconnects) })
+	stats, err := c.serve(c.conns, func() { c.traffic(goal) })
 	if err != nil {
 		return err
 	}
@@ -72,7 +93,7 @@ func (c *churn) run(reconnects uint64) error {
 	if n := c.Counters.DrainTimeouts; n > 0 {
 		c.problem(fmt.Errorf("%d drains hit their time limit", n))
 	}
-	if grew(c.Memory) {
+	if grew(c.Memory) && (c.moves == 0 || goal >= uint64(warmMoves*c.conns)) {
 		c.problem(fmt.Errorf("memory grows; in bytes: %v", c.Memory))
 	}
 	if len(c.Problems) == 0 {
@@ -87,15 +108,31 @@ func (c *churn) run(reconnects uint64) error {
 // serve connects n pairs on a new, audited device, calls use, and closes them all.
 func (c *churn) serve(n int, use func()) (stats verbstest.Stats, _ error) {
 	c.faults = verbstest.Inject(c.device.open())
-	c.auditor = verbstest.Audit(c.faults)
+	provider := verbs.Provider(c.faults)
+	if c.moves > 0 {
+		c.fabric = c.wiring.lay(c.faults, soakPaths, true)
+		defer func() {
+			c.problem(c.fabric.Close())
+			c.fabric, c.travellers, c.board = nil, nil, switchboard{}
+		}()
+		provider = cmp.Or(c.fabric.Provider, provider)
+	}
+	c.auditor = verbstest.Audit(provider)
 	// A closed Conn may linger for the resume window, which must not pass for a leak.
 	cfg := &transport.Config{Provider: c.auditor, Sharing: c.sharing, Polling: c.polling, ResumeWindow: c.patience / 2}
 	ln, err := transport.Listen(c.addr, cfg)
 	if err != nil {
 		return stats, err
 	}
+	routes := []string{ln.URL()}
+	if c.fabric != nil {
+		routes, err = c.fabric.Routes(ln.URL())
+	}
 	for i := 0; i < n && err == nil; i++ {
-		err = c.connect(ln, cfg)
+		err = c.connect(ln, routes, c.dialConfig(cfg, routes, i))
+	}
+	if err == nil && c.links > 0 {
+		err = c.openSwitchboard(cfg, max(n/connsPerClient, 1))
 	}
 	if err == nil {
 		use()
@@ -105,12 +142,17 @@ func (c *churn) serve(n int, use func()) (stats verbstest.Stats, _ error) {
 		return nil
 	})
 	c.problem(ln.Close())
+	rpcCounters, rpcErr := c.board.close()
+	c.problem(rpcErr)
 	deadline := time.Now().Add(c.patience)
 	for c.auditor.Stats().Open != (verbstest.Counts{}) && time.Now().Before(deadline) {
 		time.Sleep(time.Millisecond)
 	}
 	c.problem(c.auditor.Close())
-	c.Counters = stack.Counters{}
+	c.Counters, c.Moves = rpcCounters, c.fabric.Moves()
+	for _, l := range c.board.lines {
+		c.Verified += l.verified
+	}
 	for i, f := range c.flows {
 		counters := stack.ConnCounters(f.from.Stats())
 		if i%2 == 1 {
@@ -123,10 +165,20 @@ func (c *churn) serve(n int, use func()) (stats verbstest.Stats, _ error) {
 	return stats, err
 }
 
-func (c *churn) connect(ln *transport.Listener, cfg *transport.Config) error {
+// dialConfig returns the settings of the i-th dialer. Every fourth has no standby, and leaves a path the slower way.
+func (c *churn) dialConfig(listener *transport.Config, routes []string, i int) *transport.Config {
+	cfg := *listener
+	cfg.Alternates, cfg.Standby = routes[1:], c.standby && i%4 != 3
+	if c.fabric != nil {
+		cfg.OnChange = c.fabric.OnChange
+	}
+	return &cfg
+}
+
+func (c *churn) connect(ln *transport.Listener, routes []string, cfg *transport.Config) error {
 	ctx, cancel := context.WithTimeout(context.Background(), c.patience)
 	defer cancel()
-	dialed, err := transport.Dial(ctx, ln.URL(), cfg)
+	dialed, err := transport.Dial(ctx, routes[0], cfg)
 	if err != nil {
 		return err
 	}
@@ -135,9 +187,12 @@ func (c *churn) connect(ln *transport.Listener, cfg *transport.Config) error {
 		return errors.Join(err, dialed.Close())
 	}
 	accepted := conn.(*transport.Conn)
+	if c.fabric != nil {
+		c.travellers = append(c.travellers, traveller{dialed.Paths, routes})
+	}
 	for _, f := range []*flow{{from: dialed, to: accepted}, {from: accepted, to: dialed}} {
 		f.sent = check.NewStream(c.seed + uint64(len(c.flows)))
-		f.arrived, f.moved = f.sent, time.Now()
+		f.arrived = f.sent
 		c.flows = append(c.flows, f)
 	}
 	if accepted.Stats().Shared != c.SRQ {
@@ -146,26 +201,35 @@ func (c *churn) connect(ln *transport.Listener, cfg *transport.Config) error {
 	return nil
 }
 
-func (c *churn) traffic(reconnects uint64) {
+func (c *churn) traffic(goal uint64) {
 	began := time.Now()
 	ctx, fail := context.WithCancelCause(context.Background())
 	var wg sync.WaitGroup
+	start := func(name string, work func() error) {
+		wg.Go(func() {
+			if err := work(); err != nil {
+				fail(fmt.Errorf("%s: %w", name, err))
+			}
+		})
+	}
 	for i, f := range c.flows {
 		random := rand.New(rand.NewPCG(c.seed, uint64(i)))
-		for _, work := range []func() error{func() error { return c.write(ctx, f, random) }, f.read} {
-			wg.Go(func() {
-				if err := work(); err != nil {
-					fail(fmt.Errorf("flow %d: %w", i, err))
-				}
-			})
-		}
+		start(fmt.Sprint("flow ", i), func() error { return c.write(ctx, f, random) })
+		start(fmt.Sprint("flow ", i), f.read)
+	}
+	for i, l := range c.board.lines {
+		random := rand.New(rand.NewPCG(c.seed, uint64(len(c.flows)+i)))
+		start(fmt.Sprint("caller ", i), func() error { return l.call(ctx, &c.stopping, random) })
+	}
+	if c.fabric != nil {
+		start("paths", func() error { return c.weather(ctx) })
 	}
 	done := make(chan struct{})
 	go func() {
 		wg.Wait()
 		close(done)
 	}()
-	if err := c.watch(reconnects, ctx.Done(), done); err != nil {
+	if err := c.watch(goal, ctx.Done(), done); err != nil {
 		c.dumpGoroutines()
 		fail(err)
 	}
@@ -181,11 +245,15 @@ func (c *churn) traffic(reconnects uint64) {
 			c.problem(fmt.Errorf("flow %d: %d bytes were written and %d read", i, f.sent.Offset, f.arrived.Offset))
 		}
 	}
+	var err error
+	if c.Calls, err = c.board.judge(); len(c.Problems) == 0 {
+		c.problem(err)
+	}
 }
 
-// watch samples memory, stops the writers after enough reconnects, and returns when the flows
+// watch samples memory, stops the writers at the goal, and returns when the flows
 // have ended or failed. Its error is a hang or a violation.
-func (c *churn) watch(reconnects uint64, failed, done <-chan struct{}) error {
+func (c *churn) watch(goal uint64, failed, done <-chan struct{}) error {
 	tick := time.NewTicker(20 * time.Millisecond)
 	defer tick.Stop()
 	for shown := (time.Time{}); ; {
@@ -198,32 +266,38 @@ func (c *churn) watch(reconnects uint64, failed, done <-chan struct{}) error {
 		}
 		var count uint64
 		for i, f := range c.flows {
-			if n := f.flushes.Load(); n != f.seen {
-				f.seen, f.moved = n, time.Now()
-			} else if time.Since(f.moved) > c.patience {
+			if f.flushes.stuck(c.patience) {
 				return fmt.Errorf("hang: flow %d stood still for %v\nfrom %+v\nto   %+v", i, c.patience, f.from.Stats(), f.to.Stats())
 			}
 			if i%2 == 0 {
 				count += f.from.Stats().Reconnects
 			}
 		}
+		for i, l := range c.board.lines {
+			if l.answered.stuck(c.patience) {
+				return fmt.Errorf("hang: caller %d stood still for %v\n%+v", i, c.patience, l.client.Stats())
+			}
+		}
+		if c.fabric != nil {
+			count = c.fabric.Moves().All
+		}
 		if c.auditor.Err() != nil {
 			return errors.New("the auditor found a violation")
 		}
-		if step := uint64(len(c.Memory)) + 1; step <= memorySteps && count >= reconnects*step/memorySteps {
+		if step := uint64(len(c.Memory)) + 1; step <= memorySteps && count >= goal*step/memorySteps {
 			held := stack.Held()
 			c.Memory = append(c.Memory, held.Heap+held.Registered)
 		}
-		c.stopping.Store(count >= reconnects)
+		c.stopping.Store(count >= goal)
 		if time.Since(shown) > 5*time.Second {
 			shown = time.Now()
-			c.Progress("soak: %v: %s of %s", c, meter.Count(count), meter.Count(reconnects))
+			c.Progress("soak: %v: %s of %s", c, meter.Count(count), meter.Count(goal))
 		}
 	}
 }
 
-// write sends bursts, and breaks the link in the middle of most. Waiting for each to arrive keeps
-// breaks from falling on a Conn that has no link yet, though the other side's still do.
+// write sends bursts, and breaks the link in the middle of most, unless paths fail. Waiting for each
+// to arrive keeps breaks from falling on a Conn that has no link yet, though the other side's still do.
 func (c *churn) write(ctx context.Context, f *flow, random *rand.Rand) error {
 	for !c.stopping.Load() {
 		writes := 1 + random.IntN(3)
@@ -238,7 +312,7 @@ func (c *churn) write(ctx context.Context, f *flow, random *rand.Rand) error {
 				return err
 			}
 			switch {
-			case i != breakAt:
+			case i != breakAt || c.fabric != nil:
 			case random.IntN(16*c.conns) == 0:
 				c.kills.Add(uint64(c.faults.KillLinks()))
 			default:
@@ -248,7 +322,7 @@ func (c *churn) write(ctx context.Context, f *flow, random *rand.Rand) error {
 		if err := f.from.Flush(ctx); err != nil {
 			return err
 		}
-		f.flushes.Inc()
+		f.flushes.steps.Inc()
 	}
 	return f.from.CloseWrite()
 }

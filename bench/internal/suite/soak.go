@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/goxprt/xprt/bench/internal/fabric"
 	"github.com/goxprt/xprt/bench/internal/meter"
 	"github.com/goxprt/xprt/bench/internal/stack"
 	"github.com/goxprt/xprt/transport"
@@ -37,12 +38,18 @@ type SoakRun struct {
 	WorkRequests int64          `json:"work_requests"`
 	Memory       []int64        `json:"memory_bytes"` // heap and registered, at even steps of the run
 	Problems     []string       `json:"problems"`
+	Moves        fabric.Moves   `json:"moves"`
+	Calls        uint64         `json:"verified_calls"`
 }
 
 type soaker struct {
 	*Program
 	addr              string
 	reconnects, conns int
+	moves             int // 0 unless paths fail in place of links
+	links             int // of each RPC client; 0 for no RPC
+	standby           bool
+	wiring            wiring
 	seed              uint64
 	sharings          []transport.Sharing
 	personalities     []soft.Personality
@@ -75,7 +82,24 @@ func defineSoak(p *Program, fs *flag.FlagSet) func() error {
 	declare(fs, &s.personalities, "personality", strings.Join(names, ","), "`list` of software devices", listOf(oneOf(byName)))
 	declare(fs, &s.polling, "polling", "adaptive", "polling `mode`: adaptive, busy or events", oneOf(pollings))
 	declare(fs, &s.patience, "patience", "60s", "`time` after which a wait counts as a hang", span(time.Millisecond))
-	return s.soak
+	declare(fs, &s.moves, "moves", "", "fail whole paths, until this `number` of moves between them; in place of -reconnects", count(1, 2e9))
+	declare(fs, &s.links, "links", "", "with -moves: add an RPC client for every four Conns, with this `number` of links", count(1, maxLinks))
+	fs.BoolVar(&s.standby, "standby", false, "give three dialers in four a standby link")
+	s.wiring.declare(fs)
+	return func() error {
+		both := false
+		fs.Visit(func(f *flag.Flag) { both = both || f.Name == "reconnects" && s.moves > 0 })
+		switch {
+		case both:
+			return usagef("give -reconnects or -moves, not both")
+		case s.moves == 0 && (s.links > 0 || s.wiring.via != nil):
+			return usagef("-links and -via need -moves")
+		}
+		if err := s.wiring.check((stack.Spec{Addr: s.addr}).Scheme(), true); err != nil {
+			return err
+		}
+		return s.soak()
+	}
 }
 
 func (s *soaker) devices() ([]device, error) {
@@ -117,7 +141,7 @@ func (s *soaker) soak() error {
 	s.Progress("soak: seed %d", s.seed)
 	var failure error
 	for _, c := range runs {
-		if err := c.run(uint64((s.reconnects + len(runs) - 1) / len(runs))); err != nil {
+		if err := c.run(uint64((cmp.Or(s.moves, s.reconnects) + len(runs) - 1) / len(runs))); err != nil {
 			return fmt.Errorf("%v: %w", c, err)
 		}
 		report.Runs = append(report.Runs, c.SoakRun)
@@ -134,7 +158,7 @@ func (s *soaker) soak() error {
 }
 
 func (s *soaker) print(r SoakReport) {
-	fmt.Fprintf(s.Out, "soak: %s, %d Conns, seed %d, audited\n%s\n\n", r.Addr, s.conns, r.Seed, r.Machine)
+	fmt.Fprintf(s.Out, "soak: %s, %d Conns%s, seed %d, audited\n%s\n\n", r.Addr, s.conns, describeLinks(s.standby, s.links), r.Seed, r.Machine)
 	rows := [][]string{{
 		"device", "SRQ", "reconnects", "per second", "kills", "verified", "replayed", "work requests",
 		"drain time-outs", "memory early", "late", "problems",
@@ -154,7 +178,29 @@ func (s *soaker) print(r SoakReport) {
 	}
 	s.table(rows)
 	fmt.Fprintf(s.Out, "\n%s reconnects in %s\n", meter.Count(total), meter.Time(elapsed))
+	if s.moves > 0 {
+		s.printMoves(r)
+	}
 }
+
+func (s *soaker) printMoves(r SoakReport) {
+	rows := [][]string{{"device", "SRQ", "moves", "links left for silence", "calls verified", "calls sent again"}}
+	var total uint64
+	for _, run := range r.Runs {
+		total += run.Moves.All
+		rows = append(rows, []string{
+			run.Device, yesNo(run.SRQ), meter.Count(run.Moves.All), meter.Count(run.Moves.Silences),
+			meter.Count(run.Calls), meter.Count(run.Counters.Resends),
+		})
+	}
+	fmt.Fprintln(s.Out)
+	s.table(rows)
+	fmt.Fprintf(s.Out, "\n%s moves\n", meter.Count(total))
+}
+
+// warmMoves is how many moves for each Conn a run needs before its memory shows a trend. Until then
+// the pools of each path are still filling.
+const warmMoves = 100
 
 // memorySteps is how many samples of memory a run takes.
 const memorySteps = 12
