@@ -16,6 +16,10 @@ const (
 	upgradeAgain   = 4 * time.Second
 	upgradeUntried = time.Minute
 
+	// afterMove is how long a standby's replacement waits. A path fails for many sessions at once, and their
+	// moves should not queue behind each other's dials.
+	afterMove = 100 * time.Millisecond
+
 	// Traffic returns to a preferred path that has been the standby for firstSteady. That doubles with each
 	// return that lasts less than longestSteady.
 	firstSteady   = 2 * time.Second
@@ -76,8 +80,14 @@ func (m *machine) tendSlots() {
 	m.abandonRound(nil)
 	d.task = next
 	switch next.kind {
-	case taskRescue, taskFill:
+	case taskRescue:
 		m.setTimer(timerPause, backoff(1+d.spareSteps))
+	case taskFill:
+		pause := backoff(1 + d.spareSteps)
+		if next.slot == standbySlot && m.event.kind == evAttached && m.stats.Reconnects > 0 {
+			pause = max(pause, afterMove)
+		}
+		m.setTimer(timerPause, pause)
 	case taskImprove:
 		limit := upgradeUntried
 		if d.rdma == rdmaWorked {

@@ -151,6 +151,9 @@ func (s *Session) doLocked(a action) {
 		s.commitLocked(c, codec.Commit{Generation: a.generation, Resume: true, Join: true, Slot: a.slot})
 	case doStandBy:
 		c.peer.stoodBy, c.beats = true, beats{standing: true}
+		if s.dialer != nil {
+			roundTrips.note(c.path, link.Now()-c.spokeAt.Load(), time.Now())
+		}
 		c.settleLocked()
 	case doWatch:
 		c.link.WatchSilence(a.after)
@@ -234,7 +237,11 @@ func (s *Session) attachLocked(c *candidate, early bool) {
 	}
 	c.channel.Store(&c.opened)
 	c.settleLocked()
-	s.stepLocked(event{kind: evAttached, attempt: c.id, peer: c.peer.traits()})
+	traits := c.peer.traits()
+	if s.dialer != nil && traits.joins {
+		traits.roundTrip = roundTrips.note(c.path, traits.roundTrip, time.Now())
+	}
+	s.stepLocked(event{kind: evAttached, attempt: c.id, peer: traits})
 }
 
 func (s *Session) finishLocked(c *candidate) {
