@@ -7,8 +7,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 
-	"go.uber.org/atomic"
-
 	"github.com/goxprt/xprt/bench/internal/check"
 	"github.com/goxprt/xprt/bench/internal/stack"
 	"github.com/goxprt/xprt/transport"
@@ -79,11 +77,11 @@ func (c *churn) openSwitchboard(cfg *transport.Config, clients int) (err error) 
 	return nil
 }
 
-// call makes calls until stopping is set. Their sizes are even on a log scale, so a third use chunks.
-func (l *line) call(ctx context.Context, stopping *atomic.Bool, random *rand.Rand) error {
+// call makes calls until the churn stops. Their sizes are even on a log scale, so a third use chunks.
+func (c *churn) call(ctx context.Context, l *line, random *rand.Rand) error {
 	const scales = 18
 	request, into := make([]byte, check.MinRecord+1<<scales), make([]byte, check.MinRecord+1<<scales)
-	for seq := uint64(0); !stopping.Load(); seq++ {
+	for seq := uint64(0); !c.stopping.Load(); seq++ {
 		size := check.MinRecord + random.IntN(2<<random.IntN(scales))
 		check.Fill(request[:size], l.id, seq)
 		call := rpc.Call{Proc: echoProc, Data: request[:size], Into: into[:size]}
@@ -95,6 +93,7 @@ func (l *line) call(ctx context.Context, stopping *atomic.Bool, random *rand.Ran
 		}
 		l.verified += uint64(size)
 		l.answered.steps.Inc()
+		c.nap(random)
 	}
 	return nil
 }

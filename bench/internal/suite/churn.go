@@ -219,7 +219,7 @@ func (c *churn) traffic(goal uint64) {
 	}
 	for i, l := range c.board.lines {
 		random := rand.New(rand.NewPCG(c.seed, uint64(len(c.flows)+i)))
-		start(fmt.Sprint("caller ", i), func() error { return l.call(ctx, &c.stopping, random) })
+		start(fmt.Sprint("caller ", i), func() error { return c.call(ctx, l, random) })
 	}
 	if c.fabric != nil {
 		start("paths", func() error { return c.weather(ctx) })
@@ -323,6 +323,7 @@ func (c *churn) write(ctx context.Context, f *flow, random *rand.Rand) error {
 			return err
 		}
 		f.flushes.steps.Inc()
+		c.nap(random)
 	}
 	return f.from.CloseWrite()
 }

@@ -48,6 +48,7 @@ type soaker struct {
 	reconnects, conns int
 	moves             int // 0 unless paths fail in place of links
 	links             int // of each RPC client; 0 for no RPC
+	napPerConn        time.Duration
 	standby           bool
 	wiring            wiring
 	seed              uint64
@@ -85,6 +86,7 @@ func defineSoak(p *Program, fs *flag.FlagSet) func() error {
 	declare(fs, &s.moves, "moves", "", "fail whole paths, until this `number` of moves between them; in place of -reconnects", count(1, 2e9))
 	declare(fs, &s.links, "links", "", "with -moves: add an RPC client for every four Conns, with this `number` of links", count(1, maxLinks))
 	fs.BoolVar(&s.standby, "standby", false, "give three dialers in four a standby link")
+	declare(fs, &s.napPerConn, "nap", "4ms", "with -moves: the longest `time` that a writer or a caller rests, for each Conn", span(1))
 	s.wiring.declare(fs)
 	return func() error {
 		both := false

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
+	"slices"
 	"time"
 
 	"github.com/goxprt/xprt/bench/internal/fabric"
@@ -15,8 +16,12 @@ const (
 	soakPaths = 3
 	// briefFault spans a dialer's patience, so that paths return at every stage of being left.
 	briefFault = 30 * time.Millisecond
-	// longFault ends a fault whose dialers have nowhere to go.
+	// longFault ends a fault that some dialers are slow to leave.
 	longFault = time.Second
+	// silentOneIn makes long silences the rarer fault. Some dialers take twenty times as long to leave one.
+	silentOneIn = 12
+	// lookPerDialer spaces the looks at where the dialers are, which would else take a processor.
+	lookPerDialer = 100 * time.Microsecond
 )
 
 // A traveller is a dialer on a churn's paths.
@@ -49,24 +54,25 @@ func (c *churn) strike(random *rand.Rand) (err error) {
 	default:
 		hit = hit[:1]
 	}
-	users := c.usersOf(hit)
-	if users == 0 && random.IntN(4) != 0 { // standbys alone are hit less often
+	users := c.dependOn(hit)
+	if random.IntN(len(c.travellers)+1) > users+len(c.travellers)/8 { // mostly strike where the traffic is
 		return nil
 	}
 	for _, i := range hit {
-		state := fabric.Silent
-		if random.IntN(2) == 0 {
-			state = fabric.Dead
+		state := fabric.Dead
+		if random.IntN(silentOneIn) == 0 || brief && random.IntN(2) == 0 {
+			state = fabric.Silent
 		}
 		err = errors.Join(err, c.fabric.Set(i, state))
 	}
 	if brief {
 		time.Sleep(time.Duration(random.Int64N(int64(briefFault))))
 	} else {
-		// Waiting for some of the users, and not for a time, suits a device of any speed.
-		stay := random.IntN(users/2 + 1)
-		for began := time.Now(); c.usersOf(hit) > stay && time.Since(began) < longFault && !c.stopping.Load(); {
-			time.Sleep(2 * time.Millisecond)
+		// Waiting for the users, and not for a time, suits a device of any speed.
+		for began := time.Now(); time.Since(began) < longFault && !c.stopping.Load(); {
+			if time.Sleep(time.Duration(len(c.travellers)) * lookPerDialer); c.dependOn(hit) == 0 {
+				break
+			}
 		}
 	}
 	for _, i := range hit {
@@ -75,13 +81,26 @@ func (c *churn) strike(random *rand.Rand) (err error) {
 	return err
 }
 
-// usersOf counts the active links on some paths.
-func (c *churn) usersOf(indexes []int) (links int) {
+// nap follows a burst or a call. It leaves the processors some time: a peer that is overloaded is slow on
+// every path, and is rightly not left.
+func (c *churn) nap(random *rand.Rand) {
+	if c.fabric != nil && random.IntN(4) == 0 {
+		time.Sleep(time.Duration(random.Int64N(int64(c.conns) * int64(c.napPerConn))))
+	}
+}
+
+// dependOn counts the dialers that have no active link but on some paths.
+func (c *churn) dependOn(indexes []int) (dialers int) {
 	for _, t := range c.travellers {
-		paths := t.paths()
-		for _, i := range indexes {
-			links += activeOn(paths, t.routes[i])
+		paths, elsewhere := t.paths(), 0
+		for i, route := range t.routes {
+			if !slices.Contains(indexes, i) {
+				elsewhere += activeOn(paths, route)
+			}
+		}
+		if elsewhere == 0 {
+			dialers++
 		}
 	}
-	return links
+	return dialers
 }

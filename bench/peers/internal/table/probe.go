@@ -20,18 +20,20 @@ import (
 type metric string
 
 const (
-	roundTrip  metric = "median:µs"
-	halfMedian metric = "half median:µs"
-	halfMean   metric = "half mean:µs"
-	perSecond  metric = "rate:a second"
-	bandwidth  metric = "bandwidth:MB/s"
-	allocs     metric = "allocs:allocations"
-	cgoCalls   metric = "cgo:calls"
-	allBack    metric = "all back:ms"
-	backEach   metric = "recovery:µs a Conn"
-	memoryEach metric = "memory:KiB a Conn"
-	idleCPU    metric = "idle:% of a core"
-	section    metric = "section:ns"
+	roundTrip   metric = "median:µs"
+	halfMedian  metric = "half median:µs"
+	halfMean    metric = "half mean:µs"
+	perSecond   metric = "rate:a second"
+	bandwidth   metric = "bandwidth:MB/s"
+	allocs      metric = "allocs:allocations"
+	cgoCalls    metric = "cgo:calls"
+	allBack     metric = "all back:ms"
+	pauseMedian metric = "median pause:ms"
+	pauseTail   metric = "p99 pause:ms"
+	backEach    metric = "recovery:µs a Conn"
+	memoryEach  metric = "memory:KiB a Conn"
+	idleCPU     metric = "idle:% of a core"
+	section     metric = "section:ns"
 )
 
 func (m metric) unit() string {
@@ -115,6 +117,29 @@ func storm(name, args string) *probe {
 			memoryEach: float64(s.Recovered.Heap-s.Before.Heap) / 1024 / n,
 		}
 	})
+}
+
+// silent silences the path in use, under traffic.
+func silent(name, args string, wrapper ...string) *probe {
+	return bench(name, "storm -scenario silent "+args, wrapper, func(r suite.StormReport) figures {
+		p := r.Storms[0].Pauses
+		return figures{pauseMedian: micros(p.P50) / 1e3, pauseTail: micros(p.P99) / 1e3}
+	})
+}
+
+// together adds up the bandwidths of probes that run in turn.
+func together(name string, parts ...*probe) *probe {
+	return &probe{name, func() (figures, error) {
+		sum := figures{}
+		for _, p := range parts {
+			f, err := p.run()
+			if err != nil {
+				return nil, err
+			}
+			sum[bandwidth] += f[bandwidth]
+		}
+		return sum, nil
+	}}
 }
 
 // idle measures over one period of the keepalives.

@@ -65,6 +65,14 @@ func hostGroups() []group {
 		return versus(what, perSecond, sweep("xprt", args+xprt, wrapper...), noSlower,
 			sweep("spinning off", args+xprt+" -polling events", wrapper...))
 	}
+	limited := func(rates string) *probe {
+		return rpc("xprt-rpc", "-size 1M -concurrency 8 -shape results -rates "+rates)
+	}
+	twoPaths := func(what, first, second string) row {
+		return versus(what, bandwidth, limited(first+","+second+" -links 2"), atLeast(0.9),
+			together("the sum of each alone", limited(first), limited(second)))
+	}
+	standbyOne, standbyMany := silent("xprt", "-standby -conns 1 -rounds 100"+tcp), silent("xprt", "-standby -conns 100 -rounds 3"+tcp)
 	const onTCP, onMem = "`tcp://`", "`mem://`"
 	return []group{
 		{"tcp/latency", onTCP, []row{
@@ -88,8 +96,23 @@ func hostGroups() []group {
 				rpc("grpc", large), rpc("netrpc", large), rpc("drpc", large)),
 		}},
 		{"tcp/storm", onTCP, []row{
-			versus("storm, 1,000 Conns at once", allBack, tcpStorm, atMost(2), storm("plain TCP redials", "-conns 1000"+tcp+plain)),
+			versus("storm, 1,000 Conns at once", allBack, tcpStorm, atMost(1.6), storm("plain TCP redials", "-conns 1000"+tcp+plain)),
 			versus("the same", allBack, tcpStorm, ahead(allBack), storm("grpc", "-conns 1000 -stacks grpc"+tcp)),
+		}},
+		{"tcp/silent", onTCP, []row{
+			versus("pause on a silent path, one Conn with a standby", pauseMedian, standbyOne, figureAtMost(25)),
+			versus("the same, p99", pauseTail, standbyOne, figureAtMost(50)),
+			versus("the same, 100 Conns at once", pauseMedian, standbyMany, figureAtMost(25)),
+			versus("the same, p99", pauseTail, standbyMany, figureAtMost(50)),
+			versus("the same, 100 Conns without standbys, p99", pauseTail, silent("xprt", "-conns 100 -rounds 3"+tcp), figureAtMost(1000)),
+		}},
+		{"tcp/standby", onTCP, []row{
+			versus("64 B round trip with an idle standby", roundTrip, sweep("xprt", ping+tcp+xprt+" -standby"), atMost(1.03),
+				sweep("no standby", ping+tcp+xprt)),
+		}},
+		{"tcp/links", onTCP, []row{
+			twoPaths("RPC, 1 MiB results, two paths of 100 MiB/s", "100M", "100M"),
+			twoPaths("the same, one at 25 MiB/s", "100M", "25M"),
 		}},
 		{"tcp/spin", onTCP, []row{
 			spin("round trips with GOMAXPROCS=1", ping+tcp, "env", "GOMAXPROCS=1"),
@@ -151,7 +174,8 @@ func (d *device) groups(where string) []group {
 	}
 	polling, bulk, small := sweep("xprt, polling", ping+at+" -polling busy"), sweep("xprt", write+"64k"+at), sweep("xprt", write+"64"+at)
 	sendLat, sendBW := d.perftest("ib_send_lat", "ib_send_lat", 64, 1000, ""), d.perftest("ib_send_bw", "ib_send_bw", 64<<10, 400, "-N")
-	return []group{
+	bareOnce := d.bareLoop("bare connect and disconnect", 1, 15)
+	groups := []group{
 		{"rdma/latency", where, []row{
 			versus("half the 64 B round trip, PollBusy", halfMedian, polling, atMost(1.25), sendLat),
 			versus("the same, as a mean", halfMean, polling, aim(ahead(halfMean)), d.rstream(64, 1, 1000)),
@@ -174,14 +198,21 @@ func (d *device) groups(where string) []group {
 			versus("RPC, 1 MiB arguments, 4 at once", bandwidth, rpc("arguments"), atLeast(0.85), transfer("ib_read_bw")),
 		}},
 		{"rdma/reconnect", where, []row{
-			versus("break to first reply, one Conn", allBack, storm("xprt", "-conns 1 -rounds 15"+at), atMost(1.5),
-				d.bareLoop("bare connect and disconnect", 1, 15)),
+			versus("break to first reply, one Conn", allBack, storm("xprt", "-conns 1 -rounds 15"+at), atMost(1.5), bareOnce),
+			versus("the same, with a standby", allBack, storm("xprt", "-standby -conns 1 -rounds 15"+at), atMost(0.5), bareOnce),
 		}},
 		{"rdma/storm", where, []row{
 			versus("storm, 240 Conns at once", allBack, storm("xprt", "-conns 240"+at), atMost(1.5),
 				d.bareLoop("240 bare connects and disconnects", 240, 1)),
 		}},
 	}
+	if d.ownHardware {
+		return groups
+	}
+	return append(groups, group{"rdma/silent", where, []row{
+		versus("pause on a silent path, one Conn with a standby", pauseMedian,
+			silent("xprt", "-standby -conns 1 -rounds 9 -traffic 200 -processes 2", "two-paths"), atMost(5), bareOnce),
+	}})
 }
 
 // probes returns the group's probes, each once, with xprt's and its peers' in turn.

@@ -131,9 +131,9 @@ func (r *runner) rdma(kernels []string) (results []Result, err error) {
 		return nil, err
 	}
 	if r.ip.IsValid() {
-		d, where := &device{ip: r.ip.String(), bare: bare, scale: 50, port: 18600}, "`rdma://` on this host's device"
+		d, where := &device{ip: r.ip.String(), bare: bare, scale: 50, port: 18600, ownHardware: true}, "`rdma://` on this host's device"
 		if os.Getenv("XPRT_TEST_GUEST") != "" {
-			d.scale = 1
+			d.scale, d.ownHardware = 1, false
 		}
 		return r.measure(r.pick(d.groups(where))), nil
 	}

@@ -44,6 +44,8 @@ type device struct {
 	bare  string
 	scale int // multiplies the tools' iteration counts, which suit an emulated CPU
 	port  int // the last one used
+	// ownHardware says that it is not the guest's, which alone has a second path to silence.
+	ownHardware bool
 }
 
 func (d *device) bareLoop(name string, atOnce, rounds int) *probe {
@@ -56,7 +58,8 @@ func (d *device) bareLoop(name string, atOnce, rounds int) *probe {
 		if len(times) != rounds {
 			return nil, fmt.Errorf("%s printed %q", bareName, out)
 		}
-		return figures{allBack: meter.Median(times, func(ns float64) float64 { return ns / 1e6 })}, nil
+		ms := meter.Median(times, func(ns float64) float64 { return ns / 1e6 })
+		return figures{allBack: ms, pauseMedian: ms}, nil
 	}}
 }
 
