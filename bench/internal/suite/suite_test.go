@@ -67,7 +67,7 @@ func TestServerOnAnotherHost(t *testing.T) {
 
 func TestScenarios(t *testing.T) {
 	for name, scenario := range scenarios {
-		if scenario.play == nil {
+		if scenario.play == nil || scenario.multipath {
 			continue
 		}
 		t.Run(name, func(t *testing.T) {
@@ -165,7 +165,7 @@ func TestMistakes(t *testing.T) {
 		"latency -stacks netrpc":                 "want one of tcp, xprt",
 		"latency -addr mem://a -processes 2":     "within one process",
 		"rpc -server a:1 -processes 2":           "not both",
-		"storm -scenario hail":                   "want one of all, crash, flap, outage, random, rolling-restart",
+		"storm -scenario hail":                   "want one of all, crash, flap, outage, pause, random, rolling-restart, saturate, silent",
 		"storm -scenario crash -addr mem://a":    "within one process",
 		"storm -scenario crash -addr nowhere":    "missing port",
 		"storm -scenario crash -server a:1":      "leave out -server",
@@ -175,6 +175,14 @@ func TestMistakes(t *testing.T) {
 		"storm -scenario crash -traffic 0":       "needs -traffic",
 		"soak -addr 127.0.0.1:0":                 "must start with",
 		"soak -personality tiny -sharing always": "no SRQ",
+		"storm -scenario silent -stacks tcp":     "take another path",
+		"storm -scenario silent -via a,b":        "needs -switch",
+		"storm -scenario silent -via a":          "two paths or more",
+		"storm -scenario pause -processes 1":     "stops a child process",
+		"storm -via a,b":                         "has one path",
+		"rpc -rates 1M -addr mem://a":            "must start with tcp://",
+		"soak -links 2":                          "need -moves",
+		"soak -moves 1 -reconnects 1":            "not both",
 		"server":                                 "-listen is needed",
 	} {
 		status, out, errs := execute(line)
