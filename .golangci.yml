@@ -112,6 +112,14 @@ linters:
             - github.com/goxprt/xprt/internal/fifo
             - github.com/goxprt/xprt/internal/mem
             - github.com/goxprt/xprt/internal/link
+        rpcwire:
+          list-mode: strict
+          files: ["**/internal/rpcwire/*.go", "!$test"]
+          allow:
+            - $gostd
+            - github.com/goxprt/xprt/codec
+            - github.com/goxprt/xprt/internal/link
+            - github.com/goxprt/xprt/internal/region
         rpcrdma:
           list-mode: strict
           files: ["**/internal/rpcrdma/*.go", "!$test"]
@@ -126,6 +134,7 @@ linters:
             - github.com/goxprt/xprt/internal/link
             - github.com/goxprt/xprt/internal/region
             - github.com/goxprt/xprt/internal/resume
+            - github.com/goxprt/xprt/internal/rpcwire
         rpc:
           list-mode: strict
           files: ["**/transport/rpc/*.go", "!$test"]
@@ -138,6 +147,7 @@ linters:
             - github.com/goxprt/xprt/internal/link
             - github.com/goxprt/xprt/internal/region
             - github.com/goxprt/xprt/internal/resume
+            - github.com/goxprt/xprt/internal/rpcwire
             - github.com/goxprt/xprt/internal/rpcrdma
             - github.com/goxprt/xprt/transport$
         typed:

@@ -60,7 +60,7 @@ func (a *Arena) HasWindows() bool { return a.dom.Attr.Windows }
 // Get returns a block of at least n bytes, in which no other session's bytes are left. A nil arena
 // gives one that is used once.
 func (a *Arena) Get(n int, owner uint64) (*Block, error) {
-	size := blockSize(n)
+	size := int(BlockSize(int64(n)))
 	if b, dirty := a.reuse(size, owner); b != nil {
 		if dirty {
 			clear(b.mem)

@@ -46,10 +46,10 @@ type registration struct {
 	users int // transfers in progress; guarded by memory.mu
 }
 
-// blockSize rounds n up, with four steps between powers of two.
-func blockSize(n int) int {
+// BlockSize returns the size of a block for n bytes. There are four steps between powers of two.
+func BlockSize(n int64) int64 {
 	n = max(n-Headroom, 16<<10)
-	step := 1 << (bits.Len(uint(n-1)) - 3)
+	step := int64(1) << (bits.Len64(uint64(n-1)) - 3)
 	return (n+step-1)&^(step-1) + Headroom
 }
 

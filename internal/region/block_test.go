@@ -10,12 +10,12 @@ import (
 )
 
 func TestBlockSizes(t *testing.T) {
-	require.Equal(t, 1<<20+Headroom, blockSize(1<<20+codec.MaxCallHeader))
+	require.EqualValues(t, 1<<20+Headroom, BlockSize(1<<20+codec.MaxCallHeader))
 	rapid.Check(t, func(t *rapid.T) {
-		n := rapid.IntRange(0, 1<<30).Draw(t, "n")
-		size := blockSize(n)
+		n := rapid.Int64Range(0, 1<<30).Draw(t, "n")
+		size := BlockSize(n)
 		require.GreaterOrEqual(t, size, n)
 		require.LessOrEqual(t, size, max(n+n/4, 16<<10)+Headroom)
-		require.Equal(t, size, blockSize(size))
+		require.Equal(t, size, BlockSize(size))
 	})
 }

@@ -1,17 +1,14 @@
 package rpcrdma
 
 import (
-	"fmt"
 	"sync"
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/internal/rpcwire"
 	"github.com/goxprt/xprt/sendctx"
 )
-
-// Traffic counts the bytes of messages and chunks, over all links that share it.
-type Traffic struct{ Sent, Received uint64 }
 
 // A policy is what a channel does differently for each kind of peer. It runs under the lock.
 type policy interface {
@@ -39,14 +36,14 @@ type channel struct {
 	session *resume.Session // none of its methods that lock is called under mu
 	link    *link.Link
 	sender  link.Sender
-	traffic *Traffic
+	traffic *rpcwire.Traffic
 	state   channelState
 
 	sendLimit, recvLimit int // the inline thresholds
 	backed               int // calls that this side has receives for: the credit word of its messages
 }
 
-func newChannel(mu *sync.Mutex, traffic *Traffic, s *resume.Session, l *link.Link, peer resume.Peer, slots int) channel {
+func newChannel(mu *sync.Mutex, traffic *rpcwire.Traffic, s *resume.Session, l *link.Link, peer resume.Peer, slots int) channel {
 	sizes, shape := codec.ParseInlineSizes(peer.Params.Data), l.Shape()
 	return channel{
 		mu: mu, session: s, link: l, traffic: traffic, backed: min(grant(l.InitialCredits()), slots),
@@ -54,8 +51,19 @@ func newChannel(mu *sync.Mutex, traffic *Traffic, s *resume.Session, l *link.Lin
 	}
 }
 
-// Link returns the link, for a goroutine that polls it while it waits.
+// Link returns the link.
 func (ch *channel) Link() *link.Link { return ch.link }
+
+// Wait implements [rpcwire.Wire], by polling.
+func (ch *channel) Wait(s *link.Signal, cancel <-chan struct{}) { s.Wait(ch.link, cancel) }
+
+// Sleep implements [rpcwire.Wire].
+func (ch *channel) Sleep(s *link.Signal, cancel <-chan struct{}) {
+	ch.link.WhileArmed(func() { s.Wait(nil, cancel) })
+}
+
+// RequestTick implements [rpcwire.ServeWire].
+func (ch *channel) RequestTick() { ch.link.RequestTick() }
 
 // PumpLocked posts what is due. It releases the lock while it posts; what others queue meanwhile
 // goes out in its next batch.
@@ -82,9 +90,4 @@ func (ch *channel) stage(batch *sendctx.Ring, xid uint32, proc codec.RDMAProc) [
 func (ch *channel) send(batch *sendctx.Ring, msg []byte) {
 	ch.traffic.Sent += uint64(len(msg))
 	batch.Send(len(msg), nil)
-}
-
-// ProtocolError returns the error for something that the peer must not send.
-func ProtocolError(format string, args ...any) error {
-	return fmt.Errorf("%w from the peer: %s", codec.ErrMalformed, fmt.Sprintf(format, args...))
 }

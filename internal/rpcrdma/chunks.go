@@ -11,6 +11,7 @@ import (
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/region"
+	"github.com/goxprt/xprt/internal/rpcwire"
 	"github.com/goxprt/xprt/sendctx"
 	"github.com/goxprt/xprt/verbs"
 )
@@ -34,7 +35,8 @@ const (
 
 // Chunks are the memory that one sending of one call opens to the server: up to a Read, a Write and
 // a Reply chunk, each a part of a Buffer or else a bounce block. Each has a window, or on devices
-// without them a registration of its own. One goroutine at a time owns them. A nil *Chunks is none.
+// without them a registration of its own. One goroutine at a time owns them. They are the
+// call's [rpcwire.Loan].
 type Chunks struct {
 	ch    *ClientChannel
 	arena *region.Arena // held until Free
@@ -46,6 +48,11 @@ type Chunks struct {
 	binds    [3]verbs.Bind
 
 	into, reply []byte // the Write and Reply chunks
+
+	header   codec.RDMAHeader // names the chunks; its lists are in the arrays below
+	reads    [1]codec.ReadSegment
+	writes   [1]codec.Chunk
+	segments [2]codec.Segment
 
 	state  atomic.Uint32 // a windowState
 	signal link.Signal
@@ -59,7 +66,7 @@ type windowRequest struct {
 }
 
 // Direct reports whether the server can reach the caller's own memory.
-func (c *Chunks) Direct() bool { return c != nil && c.borrowed != [3]bool{} }
+func (c *Chunks) Direct() bool { return c.borrowed != [3]bool{} }
 
 // borrow adds a chunk on p, which lies in b.
 func (c *Chunks) borrow(b *region.Buffer, p []byte, access verbs.Access) {
@@ -114,6 +121,33 @@ func (c *Chunks) segment(i int) codec.Segment {
 	return s
 }
 
+// read completes an answer from its header, which it checks against the chunks. c is nil if none
+// were offered.
+func (c *Chunks) read(a *rpcwire.Answer, h *codec.RDMAHeader) error {
+	if h.Proc == codec.ProcError || h.Proc == codec.ProcOutcome {
+		a.Faulty, a.Fault, a.Detail = true, h.Fault, h.Detail
+		return nil
+	}
+	var into, long []byte
+	if c != nil {
+		into, long = c.into, c.reply
+	}
+	var written int64
+	if len(h.Writes) > 0 {
+		written = h.Writes[0].Size()
+	}
+	switch {
+	case len(h.Reads) > 0 || len(h.Writes) > 1:
+		return rpcwire.ProtocolError("a reply has chunks that were not offered")
+	case written > int64(len(into)) || h.Reply.Size() > int64(len(long)):
+		return rpcwire.ProtocolError("a reply has more in a chunk than was offered")
+	case h.Proc == codec.ProcNoMsg:
+		a.Message = long[:h.Reply.Size()]
+	}
+	a.Data = into[:written]
+	return nil
+}
+
 func (c *Chunks) bindLocked() {
 	for i, w := range c.windows[:c.n] {
 		if w != nil {
@@ -128,9 +162,6 @@ func (c *Chunks) bindLocked() {
 // Revoke cuts the server off from the caller's own memory. Bounce blocks may stay open until Free, so
 // that it need not wait for a drain or beyond the end of ctx. The caller holds no lock.
 func (c *Chunks) Revoke(ctx context.Context) {
-	if c == nil {
-		return
-	}
 	if c.state.Load() == bound {
 		c.invalidate()
 	}
@@ -241,19 +272,17 @@ func (c *Chunks) finishRevoking() {
 // Free gives up the windows and the bounce blocks, once the server has no more use for their keys
 // and nothing more is to be read from them. The caller holds no lock.
 func (c *Chunks) Free() {
-	switch {
-	case c == nil:
-	case c.fenced:
+	if c.fenced {
 		c.release()
-	default:
-		go func() {
-			c.Revoke(context.Background())
-			if !c.fenced {
-				c.finishRevoking()
-			}
-			c.release()
-		}()
+		return
 	}
+	go func() {
+		c.Revoke(context.Background())
+		if !c.fenced {
+			c.finishRevoking()
+		}
+		c.release()
+	}()
 }
 
 func (c *Chunks) release() {

@@ -9,41 +9,19 @@ import (
 	"github.com/goxprt/xprt/internal/fifo"
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/internal/rpcwire"
 	"github.com/goxprt/xprt/sendctx"
 )
-
-// A Caller has the calls that a [ClientChannel] sends.
-type Caller interface {
-	// CorkedLocked reports whether to put posting off, because more calls are about to come.
-	CorkedLocked() bool
-	// WaitingLocked returns any call that waits to be sent, or nil.
-	WaitingLocked() *Call
-	// NextLocked returns the call to send now, or nil. From then on it counts as sent.
-	NextLocked() *Call
-	// AnsweredLocked reports a call's answer. One that is not final asks for larger chunks.
-	AnsweredLocked(call *Call, final bool)
-	// ServerClosingLocked reports that the server wants no more calls.
-	ServerClosingLocked()
-	// DetachedLocked reports the channel's end. It is deliberate if this side dropped a working link.
-	DetachedLocked(deliberate bool)
-}
 
 // A Requester is what the channels of one client share. Set its fields before the first Attach.
 type Requester struct {
 	Mu            *sync.Mutex
-	Caller        Caller
+	Caller        rpcwire.Caller
 	MaxPayload    int
 	ResendTimeout time.Duration // for a foreign server; negative for none
-	Traffic       Traffic
-	LastXID       uint32 // for a foreign server; start it at random
+	Traffic       rpcwire.Traffic
 
 	hints replyHints
-}
-
-// NewXIDLocked returns the XID of a call to a foreign server.
-func (r *Requester) NewXIDLocked() uint32 {
-	r.LastXID++
-	return r.LastXID
 }
 
 // A clientPolicy is a [policy] towards a server.
@@ -51,9 +29,9 @@ type clientPolicy interface {
 	policy
 	// allowance returns the largest reply that call should be ready for, and what the policy adds
 	// to the call's header.
-	allowance(call *Call) (reply, header int)
-	// sending completes the header of a call that is being sent.
-	sending(call *Call)
+	allowance(call *rpcwire.Call) (reply, header int)
+	// sending notes that call is being sent, and returns the time-out for its header.
+	sending(call *rpcwire.Call) (timeout uint64)
 	// notify tells the server something, if it can be told.
 	notify(n codec.Notice)
 }
@@ -64,9 +42,9 @@ type ClientChannel struct {
 	client *Requester
 	policy clientPolicy
 
-	credits  int     // calls that may be in flight
-	inFlight int     // calls that are sent and unanswered
-	sent     []*Call // those, by slot
+	credits  int             // calls that may be in flight
+	inFlight int             // calls that are sent and unanswered
+	sent     []*rpcwire.Call // those, by slot
 	windows  fifo.Queue[windowRequest]
 	header   codec.RDMAHeader // of the message being received
 	goodbye  goodbyeState
@@ -83,10 +61,10 @@ const (
 
 // AttachLocked opens a channel on l for calls in the given number of slots.
 func (r *Requester) AttachLocked(s *resume.Session, l *link.Link, peer resume.Peer, slots int) *ClientChannel {
-	ch := &ClientChannel{channel: newChannel(r.Mu, &r.Traffic, s, l, peer, slots), client: r, sent: make([]*Call, slots)}
+	ch := &ClientChannel{channel: newChannel(r.Mu, &r.Traffic, s, l, peer, slots), client: r, sent: make([]*rpcwire.Call, slots)}
 	ch.sender = l.Sender(ch, r.Mu)
 	if peer.Foreign {
-		ch.policy = &towardForeignServer{ch: ch}
+		ch.policy = &towardForeignServer{ch: ch, sentAt: make([]time.Time, slots)}
 	} else {
 		ch.policy = &towardXprtServer{ch: ch, slots: make([]slotNews, slots)}
 		ch.credits = max(1, min(ch.backed, grant(int(peer.Hello.Credits))))
@@ -94,10 +72,10 @@ func (r *Requester) AttachLocked(s *resume.Session, l *link.Link, peer resume.Pe
 	return ch
 }
 
-// SpareCreditsLocked returns how many more calls could be sent now.
+// SpareCreditsLocked implements [rpcwire.CallWire].
 func (ch *ClientChannel) SpareCreditsLocked() int { return ch.credits - ch.inFlight }
 
-// NotifyLocked passes a notice to an xprt server. A release waits for the next tick, since the
+// NotifyLocked implements [rpcwire.CallWire]. A release waits for the next tick, since the
 // slot's next call usually makes it needless.
 func (ch *ClientChannel) NotifyLocked(n codec.Notice) { ch.policy.notify(n) }
 
@@ -113,19 +91,20 @@ func (ch *ClientChannel) Receive(msg []byte) {
 }
 
 // answerLocked hands a call the message that is being received.
-func (ch *ClientChannel) answerLocked(call *Call, body []byte) {
+func (ch *ClientChannel) answerLocked(call *rpcwire.Call, body []byte) {
 	h := &ch.header
 	final := h.Fault != codec.FaultRoom
 	ch.inFlight--
 	ch.sent[call.Slot] = nil
 	ch.link.Note(link.Delivered)
-	if !call.abandoned {
+	if !call.Abandoned() {
 		for _, chunk := range h.Writes {
 			ch.traffic.Received += uint64(chunk.Size())
 		}
 		ch.traffic.Received += uint64(h.Reply.Size())
-		call.body = append(call.body[:0], body...)
-		call.answer, *h = *h, call.answer
+		call.Answer = rpcwire.Answer{XID: h.XID, Message: call.Keep(body)}
+		chunks, _ := call.Loan.(*Chunks)
+		call.Answer.Err = chunks.read(&call.Answer, h)
 	}
 	ch.client.Caller.AnsweredLocked(call, final)
 }
@@ -196,23 +175,26 @@ func (ch *ClientChannel) addLocked(batch *sendctx.Ring) bool {
 	return true
 }
 
-func (ch *ClientChannel) addCallLocked(batch *sendctx.Ring, call *Call) {
+func (ch *ClientChannel) addCallLocked(batch *sendctx.Ring, call *rpcwire.Call) {
 	ch.inFlight++
 	ch.sent[call.Slot] = call
 	ch.link.Note(link.Sent)
-	ch.policy.sending(call)
-	if call.abandoned {
+	timeout := ch.policy.sending(call)
+	if call.Abandoned() {
 		ch.send(batch, ch.stage(batch, call.XID, codec.ProcAbandon))
 		return
 	}
-	h := &call.header
-	h.XID, h.Version, h.Credits = call.XID, codec.RDMAVersion, uint32(ch.backed)
+	var h codec.RDMAHeader
+	if chunks, ok := call.Loan.(*Chunks); ok {
+		h = chunks.header
+	}
+	h.XID, h.Version, h.Credits, h.Timeout = call.XID, codec.RDMAVersion, uint32(ch.backed), timeout
 	for _, s := range h.Reads {
 		ch.traffic.Sent += uint64(s.Length)
 	}
 	msg := h.Append(batch.Stage(0)[:0])
 	if h.Proc == codec.ProcMsg {
-		msg = call.appendMessage(msg, call.XID, len(h.Reads) == 0)
+		msg = call.AppendMessage(msg, call.XID, len(h.Reads) == 0)
 	}
 	ch.send(batch, msg)
 }

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/rpcwire"
 	"github.com/goxprt/xprt/sendctx"
 )
 
@@ -17,8 +18,9 @@ var errUnanswered = errors.New("a call went unanswered for Config.ResendTimeout"
 // place could be slow, or a resend that the server ignores, and would hold up all the others.
 type towardForeignServer struct {
 	ch        *ClientChannel
-	greeting  uint32    // its XID
-	greetedAt time.Time // zero until it is sent
+	greeting  uint32      // its XID
+	greetedAt time.Time   // zero until it is sent
+	sentAt    []time.Time // of each slot's call
 }
 
 func (p *towardForeignServer) receive(msg []byte) error {
@@ -53,7 +55,7 @@ func (p *towardForeignServer) due() bool {
 
 func (p *towardForeignServer) add(batch *sendctx.Ring) {
 	ch := p.ch
-	p.greeting, p.greetedAt = ch.client.NewXIDLocked(), time.Now()
+	p.greeting, p.greetedAt = ch.client.Caller.NewXIDLocked(), time.Now()
 	ch.link.RequestTick()
 	proc := ch.client.Caller.WaitingLocked().Proc
 	h := codec.CallHeader{XID: p.greeting, RPCVersion: codec.RPCVersion, Program: proc.Program, Version: proc.Version}
@@ -68,8 +70,8 @@ func (p *towardForeignServer) tick(bool) {
 		oldest = p.greetedAt
 	}
 	for _, call := range ch.sent {
-		if call != nil && (oldest.IsZero() || call.sentAt.Before(oldest)) {
-			oldest = call.sentAt
+		if call != nil && (oldest.IsZero() || p.sentAt[call.Slot].Before(oldest)) {
+			oldest = p.sentAt[call.Slot]
 		}
 	}
 	switch {
@@ -81,13 +83,14 @@ func (p *towardForeignServer) tick(bool) {
 	}
 }
 
-func (*towardForeignServer) allowance(call *Call) (reply, header int) {
+func (*towardForeignServer) allowance(call *rpcwire.Call) (reply, header int) {
 	return codec.MaxReplyHeader + call.MaxResults, 0
 }
 
-func (p *towardForeignServer) sending(call *Call) {
-	call.sentAt = time.Now()
+func (p *towardForeignServer) sending(call *rpcwire.Call) (timeout uint64) {
+	p.sentAt[call.Slot] = time.Now()
 	p.ch.link.RequestTick()
+	return 0
 }
 
 func (*towardForeignServer) notify(codec.Notice) {}

@@ -1,9 +1,8 @@
 package rpcrdma
 
 import (
-	"time"
-
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/rpcwire"
 	"github.com/goxprt/xprt/sendctx"
 )
 
@@ -34,29 +33,23 @@ func (p *towardXprtServer) receive(msg []byte) error {
 		if h.Proc == codec.ProcAck && ch.goodbye == goodbyeSent {
 			ch.goodbye = goodbyeAnswered
 		}
-		return p.control.take(h.Proc, body, p.heed)
+		return p.control.take(h.Proc, body, ch.client.Caller.NoticeLocked)
 	}
-	var call *Call
+	var call *rpcwire.Call
 	if i := codec.XIDSlot(h.XID); i < len(ch.sent) {
 		call = ch.sent[i]
 	}
 	if call == nil || call.XID != h.XID || h.Proc == codec.ProcAbandon {
-		return ProtocolError("no call waits for a reply with the XID %#x", h.XID)
+		return rpcwire.ProtocolError("no call waits for a reply with the XID %#x", h.XID)
 	}
 	if h.Fault != codec.FaultRoom {
 		p.notify(codec.Notice{Kind: codec.NoticeRelease, XID: h.XID})
 	}
-	if !call.abandoned {
+	if !call.Abandoned() {
 		ch.client.hints.learn(call.Proc, h, ch.client.MaxPayload)
 	}
 	ch.answerLocked(call, body)
 	return nil
-}
-
-func (p *towardXprtServer) heed(n codec.Notice) {
-	if n.Kind == codec.NoticeClosing {
-		p.ch.client.Caller.ServerClosingLocked()
-	}
 }
 
 func (p *towardXprtServer) notify(n codec.Notice) {
@@ -109,7 +102,7 @@ func (p *towardXprtServer) tick(ping bool) {
 	}
 }
 
-func (p *towardXprtServer) allowance(call *Call) (reply, header int) {
+func (p *towardXprtServer) allowance(call *rpcwire.Call) (reply, header int) {
 	if !call.Deadline.IsZero() {
 		header = codec.TimeoutSize
 	}
@@ -120,18 +113,16 @@ func (p *towardXprtServer) allowance(call *Call) (reply, header int) {
 	return reply, header
 }
 
-func (p *towardXprtServer) sending(call *Call) {
+func (p *towardXprtServer) sending(call *rpcwire.Call) (timeout uint64) {
 	p.slots[call.Slot] = slotNews{} // the call releases the slot's last reply
-	if !call.abandoned && !call.Deadline.IsZero() {
-		call.header.Timeout = uint64(max(1, time.Until(call.Deadline)))
-	}
+	return call.Timeout()
 }
 
 // replyHints remembers how long each procedure's replies are, so that its next call offers a Reply
 // chunk at once. A size falls slowly, and is forgotten at a reply that came inline.
-type replyHints map[Proc]int
+type replyHints map[rpcwire.Proc]int
 
-func (m *replyHints) learn(proc Proc, h *codec.RDMAHeader, maxPayload int) {
+func (m *replyHints) learn(proc rpcwire.Proc, h *codec.RDMAHeader, maxPayload int) {
 	switch {
 	case h.Proc == codec.ProcNoMsg:
 		if *m == nil || len(*m) >= maxHints {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/rpcwire"
 	"github.com/goxprt/xprt/sendctx"
 )
 
@@ -37,7 +38,7 @@ func (c *control) take(proc codec.RDMAProc, body []byte, heed func(codec.Notice)
 		return nil
 	}
 	if c.ackOwed {
-		return ProtocolError("a second control message came before the first was answered")
+		return rpcwire.ProtocolError("a second control message came before the first was answered")
 	}
 	c.ackOwed = true
 	for len(body) > 0 {

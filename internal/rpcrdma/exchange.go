@@ -2,20 +2,17 @@ package rpcrdma
 
 import (
 	"sync"
-	"time"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
 // noSlot marks an exchange that the channel answers without its Service.
 const noSlot = -1
 
-// An Exchange is one message of a client on one link, up to its answer. A call that outlives its
-// link is answered in a later exchange. The Service has it until AnsweredLocked or DetachedLocked.
-type Exchange struct {
-	Slot      int  // set by the Service, for its own use
-	Cancelled bool // the client has given up, so its chunks are not to be touched
-
+// An exchange is an [rpcwire.Exchange] with its chunks.
+type exchange struct {
+	rpcwire.Exchange
 	header   codec.RDMAHeader // the call's, and then the answer's
 	body     []byte           // follows the answer's header
 	phase    phase
@@ -31,35 +28,31 @@ const (
 	writing              // for its Writes and its answer
 )
 
-var exchanges = sync.Pool{New: func() any { return new(Exchange) }}
+var exchanges = sync.Pool{New: func() any { return new(exchange) }}
 
-func newExchange() *Exchange {
-	x := exchanges.Get().(*Exchange)
-	x.Slot = noSlot
+func newExchange() *exchange {
+	x := exchanges.Get().(*exchange)
+	x.Exchange = rpcwire.Exchange{Slot: noSlot, Outer: x}
 	return x
 }
 
-func (x *Exchange) recycle() {
-	x.body, x.Cancelled = nil, false
+func (x *exchange) recycle() {
+	x.body = nil
 	exchanges.Put(x)
 }
 
-// XID returns the XID of the call.
-func (x *Exchange) XID() uint32 { return x.header.XID }
-
-// Timeout returns the time that the caller allows, or 0 for no limit.
-func (x *Exchange) Timeout() time.Duration { return time.Duration(min(x.header.Timeout, 1<<62)) }
-
-// Partial reports whether some of the call must be fetched with LoadLocked.
-func (x *Exchange) Partial() bool { return len(x.header.Reads) > 0 }
-
-// TakesData reports whether the caller has offered memory for a [Reply]'s Data.
-func (x *Exchange) TakesData() bool { return len(x.header.Writes) > 0 && len(x.header.Writes[0]) > 0 }
-
-// inline returns the part of the call that is in body, which followed the header.
-func (x *Exchange) inline(body []byte) []byte {
-	if x.header.Proc == codec.ProcNoMsg {
-		return nil
+// describe fills in what the Service needs to know of a parsed header, and returns the part of the call
+// that is in body, which followed it.
+func (x *exchange) describe(body []byte) (inline []byte) {
+	h := &x.header
+	if h.Proc != codec.ProcNoMsg {
+		inline = body
 	}
-	return body
+	x.XID, x.Timeout = h.XID, rpcwire.Timeout(h.Timeout)
+	x.TakesData = len(h.Writes) > 0 && len(h.Writes[0]) > 0
+	x.Cancelled = h.Proc == codec.ProcAbandon
+	if len(h.Reads) > 0 {
+		x.Footprint = x.footprint(len(inline))
+	}
+	return inline
 }

@@ -7,21 +7,14 @@ import (
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/region"
+	"github.com/goxprt/xprt/internal/rpcwire"
 	"github.com/goxprt/xprt/verbs"
 )
 
-// A Load is the outcome of fetching a call. With neither Message nor Refusal, the link has failed
-// and the client will send the call again.
-type Load struct {
-	Message []byte           // the whole RPC message
-	Refusal *Reply           // the answer to a call that cannot run; it has no blocks
-	Blocks  [2]*region.Block // for the caller to release, in any case; either may be nil
-}
-
-// LoadLocked joins inline and x's Read chunks. It releases the lock meanwhile.
-func (ch *ServerChannel) LoadLocked(x *Exchange, inline []byte) Load {
+// LoadLocked implements [rpcwire.ServeWire]: it joins inline and x's Read chunks.
+func (ch *ServerChannel) LoadLocked(x *rpcwire.Exchange, inline []byte) rpcwire.Load {
 	ch.mu.Unlock()
-	load := ch.load(x, inline)
+	load := ch.load(x.Outer.(*exchange), inline)
 	ch.mu.Lock()
 	if ch.link.Err() != nil {
 		load.Refusal = nil
@@ -29,7 +22,29 @@ func (ch *ServerChannel) LoadLocked(x *Exchange, inline []byte) Load {
 	return load
 }
 
-func (ch *ServerChannel) load(x *Exchange, inline []byte) Load {
+// footprint returns the size of the blocks that load takes.
+func (x *exchange) footprint(inline int) int64 {
+	var base, rest int64
+	first := ^uint32(0)
+	for _, s := range x.header.Reads {
+		if s.Position == 0 {
+			base += int64(s.Length)
+		} else {
+			rest += int64(s.Length)
+			first = min(first, s.Position)
+		}
+	}
+	whole := int64(-first%region.Headroom) + int64(inline) + base + rest
+	switch {
+	case rest == 0:
+		return region.BlockSize(base)
+	case base == 0:
+		return region.BlockSize(whole)
+	}
+	return region.BlockSize(base) + region.BlockSize(whole)
+}
+
+func (ch *ServerChannel) load(x *exchange, inline []byte) rpcwire.Load {
 	reads := x.header.Reads
 	// Chunks may come in any order, but the segments of one are joined in the order of the list.
 	slices.SortStableFunc(reads, func(a, b codec.ReadSegment) int { return cmp.Compare(a.Position, b.Position) })
@@ -39,7 +54,7 @@ func (ch *ServerChannel) load(x *Exchange, inline []byte) Load {
 	}
 	long := x.header.Proc == codec.ProcNoMsg
 	if !ch.canRead || long != (atZero > 0) {
-		return Load{Refusal: refusal(codec.FaultChunk, "the Read list does not suit the call or the link")}
+		return rpcwire.Load{Refusal: rpcwire.Refusal(codec.FaultChunk, "the Read list does not suit the call or the link")}
 	}
 	if !long {
 		return ch.read(x, inline, reads)
@@ -55,13 +70,13 @@ func (ch *ServerChannel) load(x *Exchange, inline []byte) Load {
 }
 
 // read makes one block of base with the chunks of reads put in, each in its place and padded.
-func (ch *ServerChannel) read(x *Exchange, base []byte, reads []codec.ReadSegment) (load Load) {
+func (ch *ServerChannel) read(x *exchange, base []byte, reads []codec.ReadSegment) (load rpcwire.Load) {
 	size, ok := x.lay(nil, base, reads)
 	switch limit := ch.server.MaxPayload; {
 	case !ok:
-		return Load{Refusal: refusal(codec.FaultChunk, "the Read chunks overlap, or lie outside the call")}
-	case size > int64(limit)+PayloadSlack+codec.MaxCallHeader:
-		return Load{Refusal: refusal(codec.FaultTooLarge, OverLimit("arguments", limit))}
+		return rpcwire.Load{Refusal: rpcwire.Refusal(codec.FaultChunk, "the Read chunks overlap, or lie outside the call")}
+	case size > int64(limit)+rpcwire.PayloadSlack+codec.MaxCallHeader:
+		return rpcwire.Load{Refusal: rpcwire.Refusal(codec.FaultTooLarge, rpcwire.OverLimit("arguments", limit))}
 	}
 	arena := region.Hold(ch.link, region.Servers)
 	if arena == nil {
@@ -87,14 +102,14 @@ func (ch *ServerChannel) read(x *Exchange, base []byte, reads []codec.ReadSegmen
 	case err == nil:
 		load.Message = msg
 	case errors.Is(err, errCancelled):
-		load.Refusal = refusal(codec.FaultCancelled, "")
+		load.Refusal = rpcwire.Refusal(codec.FaultCancelled, "")
 	}
 	return load
 }
 
 // lay works out where base and the chunks go in the message, and returns its size. With msg not nil
 // it copies base there and lists the Reads.
-func (x *Exchange) lay(msg, base []byte, reads []codec.ReadSegment) (size int64, ok bool) {
+func (x *exchange) lay(msg, base []byte, reads []codec.ReadSegment) (size int64, ok bool) {
 	t := &x.transfer
 	for len(reads) > 0 {
 		position := reads[0].Position

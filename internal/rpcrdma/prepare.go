@@ -3,11 +3,11 @@ package rpcrdma
 import (
 	"context"
 	"errors"
-	"slices"
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/mem"
 	"github.com/goxprt/xprt/internal/region"
+	"github.com/goxprt/xprt/internal/rpcwire"
 	"github.com/goxprt/xprt/verbs"
 )
 
@@ -30,40 +30,40 @@ type plan struct {
 	long bool // the Read chunk is the whole message, not Data
 }
 
-// PrepareLocked readies a call for one sending on this channel. If that takes chunks, it releases
-// the lock while it opens them, and the caller must revoke and free them whatever else it returns.
-// With neither ready nor an error, ctx or the link has ended.
-func (ch *ClientChannel) PrepareLocked(ctx context.Context, call *Call) (chunks *Chunks, ready bool, err error) {
-	call.header.Reset()
+// PrepareLocked implements [rpcwire.CallWire].
+func (ch *ClientChannel) PrepareLocked(ctx context.Context, call *rpcwire.Call) (loan rpcwire.Loan, ready bool, err error) {
+	call.Loan = rpcwire.NoLoan{}
 	pl := ch.planLocked(call)
 	if pl.chunkSizes == (chunkSizes{}) {
-		return nil, true, nil
+		return call.Loan, true, nil
 	}
 	xid := call.XID
 	ch.PumpLocked()
 	ch.mu.Unlock()
+	var chunks *Chunks
 	err = region.ErrStopped
 	if arena := region.Hold(ch.link, region.Clients); arena != nil {
 		chunks = &Chunks{ch: ch, arena: arena}
+		call.Loan = chunks
 		err = chunks.offer(ctx, call, xid, pl)
 	}
 	ch.mu.Lock()
 	if err != nil || ch.state == closed {
-		return chunks, false, ch.setback(call, err)
+		return call.Loan, false, ch.setback(call, err)
 	}
 	chunks.bindLocked()
 	return chunks, true, nil
 }
 
 // setback judges a failure to open a call's chunks. It returns nil if the call should try again.
-func (ch *ClientChannel) setback(call *Call, err error) error {
+func (ch *ClientChannel) setback(call *rpcwire.Call, err error) error {
 	switch {
 	case isShortage(err): // a new link would not help
 		return err
 	case err == nil || errors.Is(err, region.ErrStopped) || ch.link.Err() != nil:
 		return nil //nolint:nilerr // the caller looks at its context and its link again
-	case call.setbacks < maxSetbacks:
-		call.setbacks++
+	case call.Setbacks < maxSetbacks:
+		call.Setbacks++
 		ch.link.Fail(err) // the device may be going
 		return nil
 	}
@@ -74,12 +74,12 @@ func isShortage(err error) bool {
 	return errors.Is(err, mem.ErrLimit) || errors.Is(err, region.ErrNoMapping)
 }
 
-func (ch *ClientChannel) planLocked(call *Call) plan {
-	pl := plan{chunkSizes: chunkSizes{reply: call.room.reply}}
+func (ch *ClientChannel) planLocked(call *rpcwire.Call) plan {
+	pl := plan{chunkSizes: chunkSizes{reply: call.ReplyRoom}}
 	worst, extension := ch.policy.allowance(call)
 	header := codec.RDMAHeaderSize
 	if call.Into != nil {
-		pl.into = max(min(len(call.Into), ch.client.MaxPayload), call.room.into, 1)
+		pl.into = max(min(len(call.Into), ch.client.MaxPayload), call.DataRoom, 1)
 		header += writeChunkSize
 	}
 	if header+worst > ch.recvLimit {
@@ -104,15 +104,15 @@ func (ch *ClientChannel) planLocked(call *Call) plan {
 	return pl
 }
 
-// offer makes the chunks of a plan, opens them, and names them in the call's header.
-func (c *Chunks) offer(ctx context.Context, call *Call, xid uint32, pl plan) error {
+// offer makes the chunks of a plan, opens them, and names them in the header.
+func (c *Chunks) offer(ctx context.Context, call *rpcwire.Call, xid uint32, pl plan) error {
 	if err := c.gather(call, xid, pl); err != nil {
 		return err
 	}
 	if err := c.open(ctx); err != nil {
 		return err
 	}
-	h, next := &call.header, 0
+	h, next := &c.header, 0
 	if pl.read > 0 {
 		read := codec.ReadSegment{Segment: c.segment(next)}
 		if pl.long {
@@ -120,22 +120,21 @@ func (c *Chunks) offer(ctx context.Context, call *Call, xid uint32, pl plan) err
 		} else {
 			read.Position = uint32(len(call.Head) + len(call.Args) + 4)
 		}
-		h.Reads = append(h.Reads, read)
+		h.Reads = append(c.reads[:0], read)
 		next++
 	}
 	if pl.into > 0 {
-		h.Writes = slices.Grow(h.Writes, 1)[:1]
-		h.Writes[0] = append(h.Writes[0][:0], c.segment(next))
+		h.Writes = append(c.writes[:0], append(c.segments[:0], c.segment(next)))
 		next++
 	}
 	if pl.reply > 0 {
-		h.HasReply, h.Reply = true, append(h.Reply, c.segment(next))
+		h.HasReply, h.Reply = true, append(c.segments[1:1], c.segment(next))
 	}
 	return nil
 }
 
 // gather finds the memory for each chunk: the caller's own if it is in a Buffer, or a bounce block.
-func (c *Chunks) gather(call *Call, xid uint32, pl plan) (err error) {
+func (c *Chunks) gather(call *rpcwire.Call, xid uint32, pl plan) (err error) {
 	switch {
 	case pl.read == 0:
 	case !pl.long && call.DataBuffer != nil:
@@ -146,7 +145,7 @@ func (c *Chunks) gather(call *Call, xid uint32, pl plan) (err error) {
 			return err
 		}
 		if pl.long {
-			call.appendMessage(buf[:0], xid, true)
+			call.AppendMessage(buf[:0], xid, true)
 		} else {
 			copy(buf, call.Data)
 		}

@@ -1,50 +1,18 @@
 package rpcrdma
 
 import (
-	"fmt"
-
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/region"
+	"github.com/goxprt/xprt/internal/rpcwire"
 	"github.com/goxprt/xprt/verbs"
 )
 
-const (
-	// MaxText limits the text that explains an error to the peer, so that it fits any inline threshold.
-	MaxText = 512
-	// PayloadSlack is what bulk data adds to a payload: its length word and padding.
-	PayloadSlack = 7
-)
-
-// A Reply is what a call came to: an RPC reply, or a fault.
-type Reply struct {
-	Fault       codec.Fault
-	Stream      []byte        // the RPC reply without Data, or the text of a fault
-	StreamBlock *region.Block // holds Stream, unless that is on the heap
-	Data        []byte        // for the Write chunk
-	DataBlock   *region.Block
+// AnswerLocked implements [rpcwire.ServeWire].
+func (ch *ServerChannel) AnswerLocked(x *rpcwire.Exchange, reply *rpcwire.Reply) (write bool) {
+	return ch.answerLocked(x.Outer.(*exchange), reply)
 }
 
-// AppendText appends the explanation of an error, if there is one.
-func AppendText(b []byte, text string) []byte {
-	if text == "" {
-		return b
-	}
-	return codec.AppendOpaque(b, []byte(text[:min(len(text), MaxText)]))
-}
-
-// OverLimit returns the text of a FaultTooLarge.
-func OverLimit(what string, limit int) string {
-	return fmt.Sprintf("the %s are over the server's Config.MaxPayload of %d bytes", what, limit)
-}
-
-func refusal(fault codec.Fault, text string) *Reply {
-	return &Reply{Fault: fault, Stream: AppendText(nil, text)}
-}
-
-// AnswerLocked answers x with reply, which is nil if it is no longer kept. It reports whether that
-// takes a call of WriteLocked, which needs reply until it returns. If not, the answer is queued for
-// the next pump, and needs reply until AnsweredLocked or DetachedLocked.
-func (ch *ServerChannel) AnswerLocked(x *Exchange, reply *Reply) (write bool) {
+func (ch *ServerChannel) answerLocked(x *exchange, reply *rpcwire.Reply) (write bool) {
 	h := &x.header
 	h.Reads, h.Timeout, h.Proc = h.Reads[:0], 0, codec.ProcMsg
 	switch {
@@ -63,7 +31,7 @@ func (ch *ServerChannel) AnswerLocked(x *Exchange, reply *Reply) (write bool) {
 
 // fitLocked chooses how reply travels, and reports whether that takes RDMA Writes. If not, the
 // answer is complete.
-func (ch *ServerChannel) fitLocked(x *Exchange, reply *Reply) (write bool) {
+func (ch *ServerChannel) fitLocked(x *exchange, reply *rpcwire.Reply) (write bool) {
 	h, size := &x.header, x.header.Size()
 	long, bulk := size+len(reply.Stream) > ch.sendLimit, len(reply.Data) > 0
 	switch {
@@ -90,8 +58,9 @@ func (ch *ServerChannel) fitLocked(x *Exchange, reply *Reply) (write bool) {
 	return false
 }
 
-// WriteLocked writes reply into x's chunks, and answers. It releases the lock meanwhile.
-func (ch *ServerChannel) WriteLocked(x *Exchange, reply *Reply) {
+// WriteLocked implements [rpcwire.ServeWire].
+func (ch *ServerChannel) WriteLocked(asked *rpcwire.Exchange, reply *rpcwire.Reply) {
+	x := asked.Outer.(*exchange)
 	ch.mu.Unlock()
 	err := ch.write(x, reply)
 	ch.mu.Lock()
@@ -100,17 +69,17 @@ func (ch *ServerChannel) WriteLocked(x *Exchange, reply *Reply) {
 	case err == nil:
 		x.recycle()
 	case x.Cancelled:
-		ch.AnswerLocked(x, nil)
+		ch.answerLocked(x, nil)
 	default:
 		if excuse := ch.excuse(x, "the call ran, and its reply cannot be sent", err); excuse != nil {
-			ch.AnswerLocked(x, excuse)
+			ch.answerLocked(x, excuse)
 		}
 	}
 	ch.PumpLocked()
 }
 
 // write returns nil if x has been answered.
-func (ch *ServerChannel) write(x *Exchange, reply *Reply) error {
+func (ch *ServerChannel) write(x *exchange, reply *rpcwire.Reply) error {
 	arena := region.Hold(ch.link, region.Servers)
 	if arena == nil {
 		return region.ErrStopped
@@ -145,7 +114,7 @@ func (ch *ServerChannel) write(x *Exchange, reply *Reply) error {
 
 // scatter lists the Writes that put data in the first Write chunk and stream in the Reply chunk,
 // and sets every segment's length to what it gets. Either claim may be nil.
-func (x *Exchange) scatter(data, stream *region.Claim) {
+func (x *exchange) scatter(data, stream *region.Claim) {
 	for _, chunk := range x.header.Writes {
 		x.fillChunk(chunk, data)
 		data = nil
@@ -153,7 +122,7 @@ func (x *Exchange) scatter(data, stream *region.Claim) {
 	x.fillChunk(x.header.Reply, stream)
 }
 
-func (x *Exchange) fillChunk(chunk codec.Chunk, from *region.Claim) {
+func (x *exchange) fillChunk(chunk codec.Chunk, from *region.Claim) {
 	var rest []byte
 	if from != nil {
 		rest = from.Span

@@ -11,29 +11,9 @@ import (
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/internal/rpcwire"
 	"github.com/goxprt/xprt/sendctx"
 )
-
-// A Service runs the calls that a [ServerChannel] brings, for one client.
-type Service interface {
-	// SlotCallLocked takes a call, a resend or an abandonment from an xprt client, whose XID names
-	// a slot. It must copy what it needs of inline. An error ends the link.
-	SlotCallLocked(x *Exchange, inline []byte) error
-	// PlainCallLocked takes a call from a foreign client, which cannot be told from a resend.
-	PlainCallLocked(x *Exchange, inline []byte)
-	// NoticeLocked takes a notice about a call.
-	NoticeLocked(n codec.Notice)
-	// AnsweredLocked reports that x's answer is being posted. One that is not final asks the client
-	// to come back with larger chunks.
-	AnsweredLocked(x *Exchange, final bool)
-	// WaryLocked reports whether to keep the CQ armed, because nobody may be free to poll it.
-	WaryLocked() bool
-
-	// These follow the methods of [resume.Channel].
-	PolledLocked()
-	TickLocked()
-	DetachedLocked()
-}
 
 // A Responder is what all the channels of one server share. Set its fields before the first Attach.
 type Responder struct {
@@ -49,22 +29,24 @@ type Responder struct {
 type serverPolicy interface {
 	policy
 	// fault makes x's answer a fault, and not an RPC reply.
-	fault(x *Exchange, fault codec.Fault, text []byte)
+	fault(x *exchange, fault codec.Fault, text []byte)
 	// resendsAfter reports whether a call that lacks memory should lose its link, not be refused.
 	resendsAfter(shortage error) bool
 	// announceClosing tells the client that the server is closing, and reports whether it can be told.
 	announceClosing() bool
+	// notify tells the client something about a call, if it can be told.
+	notify(n codec.Notice)
 }
 
 // A ServerChannel is a server on one client's link: its [resume.Channel] and its [link.Source].
 type ServerChannel struct {
 	channel
 	server  *Responder
-	service Service
+	service rpcwire.Service
 	policy  serverPolicy
 	canRead bool // the client serves RDMA Reads
 
-	outbox     fifo.Queue[*Exchange]
+	outbox     fifo.Queue[*exchange]
 	unanswered int // exchanges whose answer has not been posted
 	transfers  transferWatch
 	armed      bool // as told to the link
@@ -72,7 +54,7 @@ type ServerChannel struct {
 
 // AttachLocked opens a channel on l. mu guards service and traffic.
 func (r *Responder) AttachLocked(
-	mu *sync.Mutex, service Service, traffic *Traffic, s *resume.Session, l *link.Link, peer resume.Peer,
+	mu *sync.Mutex, service rpcwire.Service, traffic *rpcwire.Traffic, s *resume.Session, l *link.Link, peer resume.Peer,
 ) *ServerChannel {
 	ch := &ServerChannel{
 		channel: newChannel(mu, traffic, s, l, peer, r.Credits),
@@ -89,7 +71,7 @@ func (r *Responder) AttachLocked(
 	return ch
 }
 
-// Block returns memory for a reply that is likely to be sent on this link. The caller holds no lock.
+// Block implements [rpcwire.ServeWire].
 func (ch *ServerChannel) Block(n int) (*region.Block, error) {
 	arena := region.Hold(ch.link, region.Servers)
 	if arena != nil {
@@ -98,8 +80,10 @@ func (ch *ServerChannel) Block(n int) (*region.Block, error) {
 	return arena.Get(n, ch.session.Serial())
 }
 
-// AnnounceClosingLocked tells the client that the server is closing. It reports whether the client
-// needs the link still: to say goodbye, or for an answer on its way.
+// NotifyLocked implements [rpcwire.ServeWire].
+func (ch *ServerChannel) NotifyLocked(n codec.Notice) { ch.policy.notify(n) }
+
+// AnnounceClosingLocked implements [rpcwire.ServeWire].
 func (ch *ServerChannel) AnnounceClosingLocked() (inUse bool) {
 	inUse = ch.policy.announceClosing() || ch.unanswered > 0 || ch.transfers.running > 0
 	ch.PumpLocked()
@@ -168,7 +152,7 @@ func (ch *ServerChannel) Fill(batch *sendctx.Ring) (added bool) {
 }
 
 // addLocked adds what is next of the first exchange in the outbox.
-func (ch *ServerChannel) addLocked(batch *sendctx.Ring, x *Exchange) {
+func (ch *ServerChannel) addLocked(batch *sendctx.Ring, x *exchange) {
 	if x.transfer.unposted() {
 		x.transfer.addTo(batch)
 		if x.phase == reading && !x.transfer.unposted() {
@@ -180,7 +164,7 @@ func (ch *ServerChannel) addLocked(batch *sendctx.Ring, x *Exchange) {
 	ch.send(batch, append(x.header.Append(batch.Stage(0)[:0]), x.body...))
 	ch.unanswered--
 	if x.Slot != noSlot {
-		ch.service.AnsweredLocked(x, x.header.Fault != codec.FaultRoom)
+		ch.service.AnsweredLocked(&x.Exchange, x.header.Fault != codec.FaultRoom)
 	}
 	ch.retireLocked()
 }

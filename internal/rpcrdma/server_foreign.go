@@ -5,6 +5,7 @@ import (
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/rpcwire"
 	"github.com/goxprt/xprt/sendctx"
 	"github.com/goxprt/xprt/verbs"
 )
@@ -37,7 +38,7 @@ func (p *towardForeignClient) receive(msg []byte) error {
 	ch.unanswered++
 	// Linux gives the credit of an interrupted call to the next, so allow some excess.
 	if ch.unanswered > 2*ch.backed {
-		return ProtocolError("it has %d calls in flight on %d credits", ch.unanswered, ch.backed)
+		return rpcwire.ProtocolError("it has %d calls in flight on %d credits", ch.unanswered, ch.backed)
 	}
 	x := newExchange()
 	body, err := x.header.Parse(msg)
@@ -52,13 +53,13 @@ func (p *towardForeignClient) receive(msg []byte) error {
 		p.fault(x, codec.FaultChunk, nil)
 		ch.outbox.Push(x)
 	default:
-		ch.service.PlainCallLocked(x, x.inline(body))
+		ch.service.PlainCallLocked(&x.Exchange, x.describe(body))
 	}
 	return nil
 }
 
 // fault has one code for them all, as the RFC does.
-func (*towardForeignClient) fault(x *Exchange, _ codec.Fault, _ []byte) {
+func (*towardForeignClient) fault(x *exchange, _ codec.Fault, _ []byte) {
 	h := &x.header
 	h.Proc, h.Fault, h.Timeout, x.body = codec.ProcError, codec.FaultChunk, 0, nil
 }
@@ -69,6 +70,8 @@ func (p *towardForeignClient) resendsAfter(shortage error) bool {
 }
 
 func (*towardForeignClient) announceClosing() bool { return false }
+
+func (*towardForeignClient) notify(codec.Notice) {}
 
 // tick probes a client that has been silent for KeepAlive, and drops one whose device does not answer.
 func (p *towardForeignClient) tick(bool) {

@@ -1,7 +1,10 @@
 package rpcrdma
 
 import (
+	"slices"
+
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/rpcwire"
 	"github.com/goxprt/xprt/sendctx"
 )
 
@@ -9,7 +12,8 @@ import (
 type towardXprtClient struct {
 	ch      *ServerChannel
 	control control
-	told    bool // that the server is closing
+	told    bool           // that the server is closing
+	notices []codec.Notice // yet to be sent; at most one for each slot
 }
 
 func (p *towardXprtClient) receive(msg []byte) error {
@@ -22,11 +26,10 @@ func (p *towardXprtClient) receive(msg []byte) error {
 		x.recycle()
 		return p.control.take(proc, body, p.heed)
 	case proc == codec.ProcError || proc == codec.ProcOutcome:
-		return ProtocolError("a client sent an answer")
+		return rpcwire.ProtocolError("a client sent an answer")
 	}
 	p.ch.unanswered++
-	x.Cancelled = x.header.Proc == codec.ProcAbandon
-	return p.ch.service.SlotCallLocked(x, x.inline(body))
+	return p.ch.service.SlotCallLocked(&x.Exchange, x.describe(body))
 }
 
 func (p *towardXprtClient) heed(n codec.Notice) {
@@ -44,16 +47,28 @@ func (p *towardXprtClient) add(batch *sendctx.Ring) {
 }
 
 func (p *towardXprtClient) appendNotices(msg []byte) []byte {
-	if !p.ch.server.Closing.Load() {
-		return msg
+	if p.ch.server.Closing.Load() {
+		p.told = true
+		msg = codec.Notice{Kind: codec.NoticeClosing}.Append(msg)
 	}
-	p.told = true
-	return codec.Notice{Kind: codec.NoticeClosing}.Append(msg)
+	n := min(len(p.notices), (p.ch.sendLimit-len(msg))/codec.NoticeSize)
+	for _, notice := range p.notices[:n] {
+		msg = notice.Append(msg)
+	}
+	p.notices = slices.Delete(p.notices, 0, n)
+	p.control.wanted = len(p.notices) > 0
+	return msg
+}
+
+func (p *towardXprtClient) notify(n codec.Notice) {
+	p.notices = slices.DeleteFunc(p.notices, func(old codec.Notice) bool { return codec.XIDSlot(old.XID) == codec.XIDSlot(n.XID) })
+	p.notices = append(p.notices, n)
+	p.control.wanted = true
 }
 
 func (p *towardXprtClient) tick(ping bool) { p.control.wanted = p.control.wanted || ping }
 
-func (*towardXprtClient) fault(x *Exchange, fault codec.Fault, text []byte) {
+func (*towardXprtClient) fault(x *exchange, fault codec.Fault, text []byte) {
 	h := &x.header
 	h.Proc, h.Fault, h.Detail, x.body = codec.ProcOutcome, fault, [2]uint32{}, text
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/goxprt/xprt/internal/mem"
 	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/internal/rpcwire"
 	"github.com/goxprt/xprt/sendctx"
 	"github.com/goxprt/xprt/verbs"
 )
@@ -92,22 +93,21 @@ func (ch *ServerChannel) pin(arena *region.Arena, claims []region.Claim) error {
 }
 
 // excuse returns the answer to a call whose transfer got no memory, or drops the link and returns nil.
-func (ch *ServerChannel) excuse(x *Exchange, outcome string, shortage error) *Reply {
+func (ch *ServerChannel) excuse(x *exchange, outcome string, shortage error) *rpcwire.Reply {
 	text := outcome + ": " + shortage.Error()
 	switch {
 	case ch.policy.resendsAfter(shortage):
 		ch.link.Fail(shortage)
 		return nil
 	case errors.Is(shortage, region.ErrNoMapping):
-		header := codec.ReplyHeader{XID: x.XID(), Status: codec.SystemError}
-		return &Reply{Stream: AppendText(header.Append(nil), text)}
+		return rpcwire.Failure(x.XID, text)
 	}
-	return refusal(codec.FaultMemory, text)
+	return rpcwire.Refusal(codec.FaultMemory, text)
 }
 
 // move posts x's work requests, and after Writes the answer. When it returns the device owns none of
 // their memory. After any error but errCancelled the link has failed. The caller holds no lock.
-func (ch *ServerChannel) move(x *Exchange, phase phase) error {
+func (ch *ServerChannel) move(x *exchange, phase phase) error {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
 	t := &x.transfer

@@ -9,6 +9,7 @@ import (
 
 	"go.uber.org/atomic"
 
+	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/resume"
 )
 
@@ -130,23 +131,22 @@ func (c *Client) Close() error {
 	saysGoodbye := wire != nil && !d.foreign
 	d.pumpAndUnlock()
 
-	done := make(chan struct{})
+	freed, markFreed := context.WithCancel(context.Background())
 	go func() {
 		c.tasks.Wait()
-		close(done)
+		markFreed()
 	}()
-	wait := func() {
-		select {
-		case <-done:
-		case <-time.After(closeWait):
-		}
-	}
 	if saysGoodbye { // the answer to the goodbye ends the session
-		wire.Link().WhileArmed(wait)
+		answered, cancel := context.WithTimeout(freed, closeWait)
+		defer cancel()
+		wire.Sleep(new(link.Signal), answered.Done())
 	}
 	if s != nil {
 		s.End(nil)
 	}
-	wait()
+	select {
+	case <-freed.Done():
+	case <-time.After(closeWait):
+	}
 	return nil
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/goxprt/xprt/internal/fifo"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/rpcrdma"
+	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
 // A dispatcher gives a client's calls their slots, and keeps them through links and sessions. This
@@ -25,6 +26,7 @@ type dispatcher struct {
 	line      fifo.Queue[*pending] // the calls that wait for a slot
 	woken     int                  // callers that are about to run, and so to post what is queued
 	lostAt    time.Time            // when the last link went
+	lastXID   uint32               // for a foreign server
 	count     clientCounters
 
 	// These start anew with each session.
@@ -36,7 +38,7 @@ type dispatcher struct {
 	free       []*callSlot // a stack, so that the next call releases the latest reply
 
 	// These start anew with each link.
-	wire   clientWire // nil between links
+	wire   rpcwire.CallWire // nil between links
 	ready  fifo.Queue[*pending]
 	poison poisonDetector
 }
@@ -51,8 +53,9 @@ type callSlot struct {
 func (d *dispatcher) init(cfg *settings, needServer func()) {
 	d.cfg, d.needServer, d.maxPayload = cfg, needServer, cfg.MaxPayload
 	d.requester = rpcrdma.Requester{
-		Mu: &d.mu, Caller: d, MaxPayload: cfg.MaxPayload, ResendTimeout: cfg.ResendTimeout, LastXID: rand.Uint32(),
+		Mu: &d.mu, Caller: d, MaxPayload: cfg.MaxPayload, ResendTimeout: cfg.ResendTimeout,
 	}
+	d.lastXID = rand.Uint32()
 	d.poison.retry = func() {
 		d.mu.Lock()
 		d.pumpAndUnlock()
@@ -100,7 +103,7 @@ func (d *dispatcher) assignLocked(p *pending) {
 	s.call = p
 	p.state, p.slot, p.Slot = stateHeld, s, s.index
 	if d.foreign {
-		p.XID = d.requester.NewXIDLocked()
+		p.XID = d.NewXIDLocked()
 	} else {
 		p.XID = codec.NextXID(s.xid)
 	}

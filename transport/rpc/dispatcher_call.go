@@ -7,8 +7,7 @@ import (
 	"net"
 	"time"
 
-	"github.com/goxprt/xprt/internal/link"
-	"github.com/goxprt/xprt/internal/rpcrdma"
+	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
 const (
@@ -24,19 +23,19 @@ func (d *dispatcher) do(ctx context.Context, p *pending, call *Call) error {
 	d.mu.Lock()
 	d.count.calls++
 	for reruns := 0; ; {
-		chunks, err := d.sendLocked(ctx, p)
+		loan, err := d.sendLocked(ctx, p)
 		if err != nil {
-			return d.giveUp(ctx, p, chunks, err)
+			return d.giveUp(ctx, p, loan, err)
 		}
 		answered, final := p.state == stateAnswered, false
 		p.state = stateHeld
 		d.pumpAndUnlock()
 
-		chunks.Revoke(ctx)
+		loan.Revoke(ctx)
 		if answered {
-			final, err = p.collect(chunks, call, d.cfg.MaxPayload)
+			final, err = p.collect(call, d.cfg.MaxPayload)
 		}
-		chunks.Free()
+		loan.Free()
 		if final {
 			if !p.idempotent || reruns == maxReruns || !errors.Is(err, ErrReplyLost) {
 				return err
@@ -46,18 +45,18 @@ func (d *dispatcher) do(ctx context.Context, p *pending, call *Call) error {
 		}
 		d.mu.Lock()
 		if err != nil {
-			return d.giveUp(ctx, p, nil, err)
+			return d.giveUp(ctx, p, rpcwire.NoLoan{}, err)
 		}
 	}
 }
 
 // sendLocked sends the call once, and waits until it is answered or its link has gone. The caller
-// disposes of the chunks, after an error too.
-func (d *dispatcher) sendLocked(ctx context.Context, p *pending) (*rpcrdma.Chunks, error) {
+// disposes of the loan, after an error too.
+func (d *dispatcher) sendLocked(ctx context.Context, p *pending) (rpcwire.Loan, error) {
 	if err := d.awaitTurnLocked(ctx, p); err != nil {
-		return nil, err
+		return rpcwire.NoLoan{}, err
 	}
-	chunks, ready, err := d.wire.PrepareLocked(ctx, &p.Call)
+	loan, ready, err := d.wire.PrepareLocked(ctx, &p.Call)
 	if err != nil && p.exposure != neverSent {
 		err = fmt.Errorf("%w: %w", ErrOutcomeUnknown, err)
 	}
@@ -70,7 +69,7 @@ func (d *dispatcher) sendLocked(ctx context.Context, p *pending) (*rpcrdma.Chunk
 			d.waitLocked(p, ctx.Done())
 		}
 	}
-	return chunks, err
+	return loan, err
 }
 
 // awaitTurnLocked waits until the call has a slot and there is a link.
@@ -107,16 +106,15 @@ func (d *dispatcher) waitLocked(p *pending, cancel <-chan struct{}) {
 	p.signal.Reset()
 	p.caller = callerAsleep
 	d.pumpLocked()
-	var l *link.Link
-	if p.slot != nil && d.wire != nil {
-		l = d.wire.Link()
-	}
-	crowd := d.woken > 0
+	wire, seated, crowd := d.wire, p.slot != nil, d.woken > 0
 	d.mu.Unlock()
-	if crowd { // spinning would keep the others from their processor
-		l.WhileArmed(func() { p.signal.Wait(nil, cancel) })
-	} else {
-		p.signal.Wait(l, cancel)
+	switch {
+	case wire == nil || !seated:
+		p.signal.Wait(nil, cancel)
+	case crowd: // spinning would keep the others from their processor
+		wire.Sleep(&p.signal, cancel)
+	default:
+		wire.Wait(&p.signal, cancel)
 	}
 	d.mu.Lock()
 	if p.caller == callerWoken {
@@ -127,32 +125,32 @@ func (d *dispatcher) waitLocked(p *pending, cancel <-chan struct{}) {
 
 // giveUp ends the caller's part in a call that has no final answer, and returns cause. It is called
 // with mu locked, and unlocks it.
-func (d *dispatcher) giveUp(ctx context.Context, p *pending, chunks *rpcrdma.Chunks, cause error) error {
+func (d *dispatcher) giveUp(ctx context.Context, p *pending, loan rpcwire.Loan, cause error) error {
 	d.abandonLocked(p, errors.Is(cause, context.DeadlineExceeded))
-	if chunks.Direct() && p.state == stateSent {
+	if loan.Direct() && p.state == stateSent {
 		grace, cancel := context.WithTimeout(context.Background(), cancelGrace)
 		defer cancel()
 		for p.state == stateSent && grace.Err() == nil {
 			d.waitLocked(p, grace.Done())
 		}
 	}
-	inUse := chunks != nil && p.state == stateSent
+	inUse := loan != (rpcwire.NoLoan{}) && p.state == stateSent
 	d.pumpAndUnlock()
 	if inUse {
-		chunks.RevokeUnanswered(ctx)
-		go d.freeWhenAnswered(p, chunks)
+		loan.RevokeUnanswered(ctx)
+		go d.freeWhenAnswered(p, loan)
 	} else {
-		chunks.Revoke(ctx)
-		chunks.Free()
+		loan.Revoke(ctx)
+		loan.Free()
 	}
 	return cause
 }
 
-func (d *dispatcher) freeWhenAnswered(p *pending, chunks *rpcrdma.Chunks) {
+func (d *dispatcher) freeWhenAnswered(p *pending, loan rpcwire.Loan) {
 	d.mu.Lock()
 	for p.state == stateSent {
 		d.waitLocked(p, nil)
 	}
 	d.pumpAndUnlock()
-	chunks.Free()
+	loan.Free()
 }

@@ -8,7 +8,7 @@ import (
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/resume"
-	"github.com/goxprt/xprt/internal/rpcrdma"
+	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
 // maxCorked is how many calls may wait for a woken caller to post them.
@@ -98,7 +98,7 @@ func (d *dispatcher) endSessionLocked(cause error) {
 	}
 }
 
-func (d *dispatcher) attachLocked(wire clientWire) {
+func (d *dispatcher) attachLocked(wire rpcwire.CallWire) {
 	d.wire = wire
 	d.poison.calm = time.Now()
 	for _, s := range d.slots {
@@ -113,7 +113,7 @@ func (d *dispatcher) attachLocked(wire clientWire) {
 	d.wakeAllLocked()
 }
 
-// The methods below make a dispatcher an [rpcrdma.Caller].
+// The methods below make a dispatcher an [rpcwire.Caller].
 
 func (d *dispatcher) DetachedLocked(deliberate bool) {
 	d.wire, d.lostAt = nil, time.Now()
@@ -147,7 +147,7 @@ func (d *dispatcher) DetachedLocked(deliberate bool) {
 // tend to call again at once, and so their calls share one post.
 func (d *dispatcher) CorkedLocked() bool { return d.woken > 0 && d.ready.Len() < maxCorked }
 
-func (d *dispatcher) WaitingLocked() *rpcrdma.Call {
+func (d *dispatcher) WaitingLocked() *rpcwire.Call {
 	switch {
 	case d.ready.Len() > 0:
 		return &d.ready.Peek().Call
@@ -157,7 +157,7 @@ func (d *dispatcher) WaitingLocked() *rpcrdma.Call {
 	return nil
 }
 
-func (d *dispatcher) NextLocked() *rpcrdma.Call {
+func (d *dispatcher) NextLocked() *rpcwire.Call {
 	p := d.poison.next()
 	switch {
 	case p != nil:
@@ -177,7 +177,7 @@ func (d *dispatcher) NextLocked() *rpcrdma.Call {
 	return &p.Call
 }
 
-func (d *dispatcher) AnsweredLocked(call *rpcrdma.Call, final bool) {
+func (d *dispatcher) AnsweredLocked(call *rpcwire.Call, final bool) {
 	p := d.slots[call.Slot].call
 	if p.losses > 0 {
 		d.poison.remove(p)
@@ -195,7 +195,14 @@ func (d *dispatcher) AnsweredLocked(call *rpcrdma.Call, final bool) {
 	}
 }
 
-func (d *dispatcher) ServerClosingLocked() {
-	d.leaving = true
-	d.admitLocked()
+func (d *dispatcher) NewXIDLocked() uint32 {
+	d.lastXID++
+	return d.lastXID
+}
+
+func (d *dispatcher) NoticeLocked(n codec.Notice) {
+	if n.Kind == codec.NoticeClosing {
+		d.leaving = true
+		d.admitLocked()
+	}
 }

@@ -7,7 +7,7 @@ import (
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/region"
-	"github.com/goxprt/xprt/internal/rpcrdma"
+	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
 // A draft is a result in the making. It is reused by other calls, so a handler reaches it only
@@ -15,9 +15,9 @@ import (
 type draft struct {
 	result    *result
 	cfg       *settings
-	wire      serverWire      // is likely to send the reply
-	takesData bool            // the caller has offered memory for bulk data, and it is unused
-	blocks    []*region.Block // the arguments' and those from Alloc; some may be nil
+	wire      rpcwire.ServeWire // is likely to send the reply
+	takesData bool              // the caller has offered memory for bulk data, and it is unused
+	blocks    []*region.Block   // the arguments' and those from Alloc; some may be nil
 	err       error
 }
 
@@ -80,7 +80,7 @@ func (d *draft) grow(n, data int) error {
 	}
 	res := d.result
 	cfg, need := d.cfg, len(res.Stream)+n
-	if size := int64(need) - codec.ReplyHeaderSize + int64(len(res.Data)+data); size > int64(cfg.MaxPayload)+rpcrdma.PayloadSlack {
+	if size := int64(need) - codec.ReplyHeaderSize + int64(len(res.Data)+data); size > int64(cfg.MaxPayload)+rpcwire.PayloadSlack {
 		return d.refuse(tooLarge("results", size, cfg.MaxPayload))
 	}
 	if need <= cap(res.Stream) || need <= cfg.Inline {

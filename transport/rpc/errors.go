@@ -8,7 +8,7 @@ import (
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/mem"
-	"github.com/goxprt/xprt/internal/rpcrdma"
+	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
 // The statuses of RFC 5531 that carry no detail, to match with [errors.Is]. A handler returns one,
@@ -127,7 +127,7 @@ func errorOf(h *codec.ReplyHeader, rest []byte) error {
 }
 
 // faultError returns the error for a final fault.
-func faultError(a *rpcrdma.Answer) error {
+func faultError(a *rpcwire.Answer) error {
 	switch a.Fault {
 	case codec.FaultVersion:
 		return &VersionError{Layer: LayerTransport, Low: a.Detail[0], High: a.Detail[1]}
@@ -144,13 +144,13 @@ func faultError(a *rpcrdma.Answer) error {
 	case codec.FaultMemory:
 		return withText(fmt.Errorf("%w on the server", mem.ErrLimit), a.Message)
 	default:
-		return rpcrdma.ProtocolError("unknown fault %d", a.Fault)
+		return rpcwire.ProtocolError("unknown fault %d", a.Fault)
 	}
 }
 
 func withText(err error, rest []byte) error {
 	if text, _, _ := codec.ParseOpaque(rest); len(text) > 0 {
-		return fmt.Errorf("%w: %q", err, text[:min(len(text), rpcrdma.MaxText)])
+		return fmt.Errorf("%w: %q", err, text[:min(len(text), rpcwire.MaxText)])
 	}
 	return err
 }

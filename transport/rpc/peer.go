@@ -12,6 +12,7 @@ import (
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/rpcrdma"
+	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
 // How long a server that is shutting down keeps a client that has nothing in progress.
@@ -43,7 +44,7 @@ const (
 )
 
 // A peer is one client as its server sees it: the [resume.Protocol] of its session, and the
-// [rpcrdma.Service] of each of its links. peer_call.go has the path of a call.
+// [rpcwire.Service] of each of its links. peer_call.go has the path of a call.
 type peer struct {
 	server  *shared
 	session *resume.Session
@@ -60,7 +61,7 @@ type peer struct {
 	idleAt     time.Time // since when dismiss has found nothing in progress
 	count      peerCounters
 
-	wire   serverWire // nil between links
+	wire   rpcwire.ServeWire // nil between links
 	remote net.Addr
 }
 
@@ -91,7 +92,7 @@ func (p *peer) Attach(l *link.Link, from resume.Peer) (resume.Channel, error) {
 	channel := p.server.responder.AttachLocked(&p.mu, p, &p.count.traffic, p.session, l, from)
 	p.state, p.resumes, p.wire, p.idleAt = peerKnown, !from.Foreign, channel, time.Time{}
 	_, p.remote = l.Addrs()
-	p.pool.link = l
+	p.pool.wire = channel
 	p.slots.attachLocked()
 	return channel, nil
 }
@@ -130,7 +131,7 @@ func (p *peer) TickLocked() {
 		p.argBuffers = nil
 	}
 	if p.slots.expireFetchesLocked() || busy {
-		p.pool.link.RequestTick()
+		p.wire.RequestTick()
 	}
 }
 

@@ -4,11 +4,11 @@ import (
 	"time"
 
 	"github.com/goxprt/xprt/codec"
-	"github.com/goxprt/xprt/internal/rpcrdma"
+	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
-func (p *peer) SlotCallLocked(x *rpcrdma.Exchange, inline []byte) error {
-	xid := x.XID()
+func (p *peer) SlotCallLocked(x *rpcwire.Exchange, inline []byte) error {
+	xid := x.XID
 	s, err := p.slots.namedLocked(xid, p.server.cfg.Credits)
 	if err != nil {
 		return err
@@ -28,7 +28,7 @@ func (p *peer) SlotCallLocked(x *rpcrdma.Exchange, inline []byte) error {
 	return nil
 }
 
-func (p *peer) PlainCallLocked(x *rpcrdma.Exchange, inline []byte) {
+func (p *peer) PlainCallLocked(x *rpcwire.Exchange, inline []byte) {
 	s := p.slots.anyFreeLocked()
 	s.await(x)
 	p.scheduleLocked(s, inline)
@@ -59,7 +59,7 @@ func (p *peer) NoticeLocked(n codec.Notice) {
 			p.slots.forgetLocked(s)
 		}
 	case codec.NoticeCancel, codec.NoticeDeadline:
-		if s.waiter == nil || s.waiter.XID() != n.XID {
+		if s.waiter == nil || s.waiter.XID != n.XID {
 			return
 		}
 		s.waiter.Cancelled = true
@@ -74,15 +74,15 @@ func (p *peer) NoticeLocked(n codec.Notice) {
 func (p *peer) scheduleLocked(s *slot, inline []byte) {
 	x := s.waiter
 	t := task{
-		kind: taskLoad, wire: p.wire, slot: s, exchange: x, takesData: x.TakesData(),
+		kind: taskLoad, wire: p.wire, slot: s, exchange: x, takesData: x.TakesData,
 		inline: append(p.takeArgBufferLocked(), inline...),
 	}
 	t.call, t.credential = newInvocation(inline)
-	t.call.request.XID, t.call.request.Remote = x.XID(), p.remote
-	if timeout := x.Timeout(); timeout != 0 {
-		t.call.ctx.deadline = time.Now().Add(timeout)
+	t.call.request.XID, t.call.request.Remote = x.XID, p.remote
+	if x.Timeout != 0 {
+		t.call.ctx.deadline = time.Now().Add(x.Timeout)
 	}
-	if !x.Partial() {
+	if x.Footprint == 0 {
 		t.kind = taskRun
 		p.beginLocked(&t)
 	}
@@ -131,7 +131,7 @@ func (p *peer) loadLocked(w *worker) {
 }
 
 // runLocked runs the call in msg, unless it has been refused, and answers. It releases mu meanwhile.
-func (p *peer) runLocked(w *worker, msg []byte, refusal *rpcrdma.Reply) {
+func (p *peer) runLocked(w *worker, msg []byte, refusal *rpcwire.Reply) {
 	r, t := &w.runner, &w.task
 	resumes, timed := p.resumes, p.pool.overlap > 0
 	p.mu.Unlock()
@@ -179,7 +179,7 @@ func (p *peer) finishLocked(t *task, res *result) {
 
 // answerLocked starts to answer the slot's waiter with res, which is nil if it is no longer kept.
 func (p *peer) answerLocked(s *slot, res *result) {
-	var reply *rpcrdma.Reply
+	var reply *rpcwire.Reply
 	if res != nil {
 		res.refs++
 		reply = &res.Reply
@@ -192,14 +192,14 @@ func (p *peer) answerLocked(s *slot, res *result) {
 	p.pool.queueFlushLocked()
 }
 
-func (p *peer) AnsweredLocked(x *rpcrdma.Exchange, final bool) {
+func (p *peer) AnsweredLocked(x *rpcwire.Exchange, final bool) {
 	s := p.slots.all[x.Slot]
 	s.dropWaiter()
 	switch {
 	case s.kept == nil:
 	case !final:
 		s.fetchBy = time.Now().Add(p.server.cfg.links.ResumeWindow)
-		p.pool.link.RequestTick()
+		p.wire.RequestTick()
 	case x.Cancelled || s.kept.charged == 0:
 		p.slots.forgetLocked(s)
 	default:

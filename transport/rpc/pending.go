@@ -10,7 +10,7 @@ import (
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/region"
-	"github.com/goxprt/xprt/internal/rpcrdma"
+	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
 // maxRooms limits how often a call may be told to offer more. Once for each run is the rule.
@@ -48,9 +48,10 @@ const (
 // A pending is a call in progress. Its caller's goroutine takes it from state to state, since that
 // may block; the link's handlers only send it and store its answer. Once it is abandoned they do the rest.
 type pending struct {
-	rpcrdma.Call
+	rpcwire.Call
 	signal     link.Signal
 	credential []byte
+	header     []byte
 	idempotent bool
 	rooms      int // times that it was told to offer more
 
@@ -82,7 +83,8 @@ func (p *pending) init(ctx context.Context, call *Call, cfg *settings) error {
 		p.credential = cred.Append(p.credential[:0])
 		h.Flavor, h.Credential = codec.AuthSys, p.credential
 	}
-	p.Proc, p.Head = rpcrdma.Proc(call.Proc), h.Append(p.Head)
+	p.header = h.Append(p.header[:0])
+	p.Proc, p.Head = rpcwire.Proc(call.Proc), p.header
 	p.Args, p.Data, p.Into, p.MaxResults = call.Args, call.Data, call.Into, call.MaxResults
 	p.Deadline, _ = ctx.Deadline()
 	p.idempotent, p.rooms = call.Idempotent, 0
@@ -100,30 +102,29 @@ func (p *pending) recycle() {
 
 // collect turns the answer into the call's results or its error. If the server wants larger chunks
 // it is not final, and without an error the call is to be sent again.
-func (p *pending) collect(chunks *rpcrdma.Chunks, call *Call, maxPayload int) (final bool, err error) {
-	var answer rpcrdma.Answer
-	err = p.ReadAnswer(&answer, chunks)
+func (p *pending) collect(call *Call, maxPayload int) (final bool, err error) {
+	answer := &p.Answer
 	switch {
-	case err != nil:
-		return true, err
+	case answer.Err != nil:
+		return true, answer.Err
 	case !answer.Faulty:
-		return true, decode(&answer, call, maxPayload)
+		return true, decode(answer, call, maxPayload)
 	case answer.Fault != codec.FaultRoom:
-		return true, faultError(&answer)
+		return true, faultError(answer)
 	}
 	reply, data := int64(answer.Detail[0]), int64(answer.Detail[1])
-	if size := max(0, reply-codec.ReplyHeaderSize) + data; size > int64(maxPayload)+rpcrdma.PayloadSlack {
+	if size := max(0, reply-codec.ReplyHeaderSize) + data; size > int64(maxPayload)+rpcwire.PayloadSlack {
 		return false, tooLarge("results", size, maxPayload)
 	}
 	p.rooms++
 	if p.rooms > maxRooms { // a server that never has enough would keep the call going for ever
-		return false, rpcrdma.ProtocolError("it keeps asking for more room")
+		return false, rpcwire.ProtocolError("it keeps asking for more room")
 	}
-	p.MakeRoom(int(reply), int(data))
+	p.ReplyRoom, p.DataRoom = max(p.ReplyRoom, int(reply)), max(p.DataRoom, int(data))
 	return false, nil
 }
 
-func decode(answer *rpcrdma.Answer, call *Call, maxPayload int) error {
+func decode(answer *rpcwire.Answer, call *Call, maxPayload int) error {
 	var reply codec.ReplyHeader
 	results, err := reply.Parse(answer.Message)
 	data := answer.Data
@@ -131,10 +132,10 @@ func decode(answer *rpcrdma.Answer, call *Call, maxPayload int) error {
 	case err != nil:
 		return err
 	case reply.XID != answer.XID:
-		return rpcrdma.ProtocolError("a reply has the XIDs %#x and %#x", answer.XID, reply.XID)
+		return rpcwire.ProtocolError("a reply has the XIDs %#x and %#x", answer.XID, reply.XID)
 	case reply.Status != codec.Success:
 		return errorOf(&reply, results)
-	case size > int64(maxPayload)+rpcrdma.PayloadSlack:
+	case size > int64(maxPayload)+rpcwire.PayloadSlack:
 		return tooLarge("results", size, maxPayload)
 	}
 	call.Results = append(call.Results[:0], results...)

@@ -5,13 +5,13 @@ import (
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/region"
-	"github.com/goxprt/xprt/internal/rpcrdma"
+	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
 // A result is what a call came to: an RPC reply, or a fault. It does not change once its handler has
 // returned, and is shared by the slot that keeps it and the answers that send it.
 type result struct {
-	rpcrdma.Reply
+	rpcwire.Reply
 	heap []byte // for a Stream that needs no block
 
 	// Guarded by the peer's mu.
@@ -40,7 +40,7 @@ func (r *result) empty() {
 
 func (r *result) fail(fault codec.Fault, text string) {
 	r.empty()
-	r.Fault, r.Stream = fault, rpcrdma.AppendText(r.Stream, text)
+	r.Fault, r.Stream = fault, rpcwire.AppendText(r.Stream, text)
 }
 
 func (r *result) unrefLocked() {

@@ -21,6 +21,7 @@ import (
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/mem"
 	"github.com/goxprt/xprt/internal/region"
+	"github.com/goxprt/xprt/internal/rpcrdma"
 	"github.com/goxprt/xprt/transport"
 	"github.com/goxprt/xprt/verbs"
 	"github.com/goxprt/xprt/verbs/ibv"
@@ -203,7 +204,7 @@ func (r *rig) buffer(size int) []byte {
 func hasWindows(c *Client) bool {
 	c.calls.mu.Lock()
 	defer c.calls.mu.Unlock()
-	return c.calls.wire.Link().Domain().Attr.Windows
+	return c.calls.wire.(*rpcrdma.ClientChannel).Link().Domain().Attr.Windows
 }
 
 func (r *rig) ran(id uint32) int {

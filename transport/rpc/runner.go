@@ -8,7 +8,7 @@ import (
 	"runtime/debug"
 
 	"github.com/goxprt/xprt/codec"
-	"github.com/goxprt/xprt/internal/rpcrdma"
+	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
 var errPanic = errors.New("the handler panicked")
@@ -32,8 +32,8 @@ func (r *runner) run(t *task, msg []byte, res *result) {
 	case err != nil || call.XID != v.request.XID:
 		res.fail(codec.FaultChunk, "the chunks do not hold a call with the header's XID")
 		return
-	case len(args) > cfg.MaxPayload+rpcrdma.PayloadSlack:
-		res.fail(codec.FaultTooLarge, rpcrdma.OverLimit("arguments", cfg.MaxPayload))
+	case len(args) > cfg.MaxPayload+rpcwire.PayloadSlack:
+		res.fail(codec.FaultTooLarge, rpcwire.OverLimit("arguments", cfg.MaxPayload))
 		return
 	case call.RPCVersion != codec.RPCVersion:
 		err = &VersionError{Layer: LayerRPC, Low: codec.RPCVersion, High: codec.RPCVersion}
@@ -109,7 +109,7 @@ func (r *runner) conclude(v *invocation, xid uint32, err error) {
 	res.DataBlock = nil // the draft still owns it
 	switch {
 	case r.explain && errors.Is(r.draft.err, ErrTooLarge):
-		res.fail(codec.FaultTooLarge, rpcrdma.OverLimit("results", r.server.cfg.MaxPayload))
+		res.fail(codec.FaultTooLarge, rpcwire.OverLimit("results", r.server.cfg.MaxPayload))
 	case errors.Is(err, context.DeadlineExceeded) && errors.Is(v.ctx.Err(), context.DeadlineExceeded):
 		res.fail(codec.FaultDeadline, "")
 	default:
@@ -118,7 +118,7 @@ func (r *runner) conclude(v *invocation, xid uint32, err error) {
 		res.empty()
 		res.Stream = header.Append(res.Stream)
 		if r.explain {
-			res.Stream = rpcrdma.AppendText(res.Stream, text)
+			res.Stream = rpcwire.AppendText(res.Stream, text)
 		}
 	}
 }

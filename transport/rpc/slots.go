@@ -6,7 +6,7 @@ import (
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/resume"
-	"github.com/goxprt/xprt/internal/rpcrdma"
+	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
 // A slot runs one call at a time. An xprt client names its slots, so a slot can tell a resend from
@@ -18,7 +18,7 @@ type slot struct {
 	kept    *result      // and then its result, until the next call, a release or an eviction
 
 	// These start anew with each link.
-	waiter   *rpcrdma.Exchange // the message that is owed an answer
+	waiter   *rpcwire.Exchange // the message that is owed an answer
 	outgoing *result           // a reference to that answer, while it waits to be posted
 	fetchBy  time.Time         // if the client was told to offer more room for kept: how long that is spared
 }
@@ -32,7 +32,7 @@ func (s *slot) evictable() bool {
 	return s.kept != nil && s.kept.charged > 0 && s.waiter == nil && !s.fetching()
 }
 
-func (s *slot) await(x *rpcrdma.Exchange) { s.waiter, x.Slot = x, s.index }
+func (s *slot) await(x *rpcwire.Exchange) { s.waiter, x.Slot = x, s.index }
 
 func (s *slot) dropWaiter() {
 	if s.outgoing != nil {
@@ -62,7 +62,7 @@ func (t *slotTable) growLocked() *slot {
 func (t *slotTable) namedLocked(xid uint32, limit int) (*slot, error) {
 	i := codec.XIDSlot(xid)
 	if i >= limit {
-		return nil, rpcrdma.ProtocolError("the XID %#x is not in one of the %d slots", xid, limit)
+		return nil, rpcwire.ProtocolError("the XID %#x is not in one of the %d slots", xid, limit)
 	}
 	for len(t.all) <= i {
 		t.growLocked()
@@ -70,7 +70,7 @@ func (t *slotTable) namedLocked(xid uint32, limit int) (*slot, error) {
 	s := t.all[i]
 	next := xid == codec.NextXID(s.xid) && s.running == nil
 	if s.waiter != nil || xid != s.xid && !next {
-		return nil, rpcrdma.ProtocolError("the XID %#x is out of turn after %#x", xid, s.xid)
+		return nil, rpcwire.ProtocolError("the XID %#x is out of turn after %#x", xid, s.xid)
 	}
 	return s, nil
 }

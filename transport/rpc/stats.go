@@ -8,7 +8,7 @@ import (
 	"github.com/goxprt/xprt/internal/mem"
 	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/resume"
-	"github.com/goxprt/xprt/internal/rpcrdma"
+	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
 // ClientStats is a snapshot of a [Client].
@@ -105,7 +105,7 @@ type ServerStats struct {
 type peerCounters struct {
 	calls, resends uint64
 	running        int
-	traffic        rpcrdma.Traffic
+	traffic        rpcwire.Traffic
 }
 
 // addTo adds the peer's counters to sum. The caller holds no lock.

@@ -7,7 +7,7 @@ import (
 
 	"github.com/goxprt/xprt/internal/fifo"
 	"github.com/goxprt/xprt/internal/link"
-	"github.com/goxprt/xprt/internal/rpcrdma"
+	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
 const (
@@ -30,8 +30,8 @@ const (
 // A task is a piece of work that may block.
 type task struct {
 	kind     taskKind
-	wire     serverWire        // that brought the exchange
-	exchange *rpcrdma.Exchange // not for taskRun, which may outlive it
+	wire     rpcwire.ServeWire // that brought the exchange
+	exchange *rpcwire.Exchange // not for taskRun, which may outlive it
 	result   *result           // a reference, for taskWrite
 
 	// For a call.
@@ -56,8 +56,8 @@ type workerPool struct {
 	do      func(*worker) // does its task, under mu, and may release it meanwhile
 	running sync.WaitGroup
 
-	mu          *sync.Mutex // the peer's; it guards the rest
-	link        *link.Link  // nil between links, when workers do not wait for more
+	mu          *sync.Mutex       // the peer's; it guards the rest
+	wire        rpcwire.ServeWire // nil between links, when workers do not wait for more
 	tasks       fifo.Queue[task]
 	flushQueued bool      // a taskFlush is in tasks
 	roused      bool      // a worker is on its way to tasks
@@ -138,7 +138,7 @@ func (p *workerPool) work() {
 			}
 			p.do(w)
 		}
-		if p.link == nil {
+		if p.wire == nil {
 			return
 		}
 		p.restLocked(w)
@@ -149,16 +149,20 @@ func (p *workerPool) work() {
 func (p *workerPool) restLocked(w *worker) {
 	w.watch.stop()
 	p.worked = true
-	p.link.RequestTick()
-	var poll *link.Link
-	if p.polling == nil {
-		p.polling, poll = w, p.link
+	p.wire.RequestTick()
+	wire, polls := p.wire, p.polling == nil
+	if polls {
+		p.polling = w
 	} else {
 		p.idle = append(p.idle, w)
 	}
 	w.signal.Reset()
 	p.mu.Unlock()
-	w.signal.Wait(poll, nil)
+	if polls {
+		wire.Wait(&w.signal, nil)
+	} else {
+		w.signal.Wait(nil, nil)
+	}
 	p.mu.Lock()
 }
 
@@ -182,7 +186,7 @@ func (p *workerPool) trimLocked() (worked bool) {
 
 // detachLocked ends the idle workers, and starts one for the calls that came during the drain.
 func (p *workerPool) detachLocked() {
-	p.link, p.worked = nil, false
+	p.wire, p.worked = nil, false
 	p.trimLocked()
 	p.rouseLocked()
 }
