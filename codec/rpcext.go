@@ -37,6 +37,7 @@ const (
 	NoticeRelease                        // client: it has the call's reply
 	NoticeBye                            // client: it will not come back
 	NoticeClosing                        // server: start no more calls, and say goodbye
+	NoticeRunning                        // server, with RPCExtended: the call has arrived whole, and has no reply yet
 )
 
 // NoticeSize is the size of an encoded [Notice].
@@ -77,16 +78,33 @@ func XIDSlot(xid uint32) int { return int(xid >> seqBits) }
 // NextXID returns the XID of the call that follows xid on its slot.
 func NextXID(xid uint32) uint32 { return xid&^seqMask | (xid+1)&seqMask }
 
-// RPCState is the state in an RPC server's [Confirm]. A client's [Commit] has none.
+// RPCFeatures are additions to RPC between xprt peers. Unknown ones are ignored.
+type RPCFeatures uint32
+
+// Features of RPC.
+const (
+	// RPCExtended is used if both sides have it. docs/rpc-wire.md says what it brings.
+	RPCExtended RPCFeatures = 1 << iota
+)
+
+// Has reports whether f includes feature.
+func (f RPCFeatures) Has(feature RPCFeatures) bool { return f&feature != 0 }
+
+// RPCState is the state in an RPC server's [Confirm], and in a client's [Commit] unless that is empty.
 type RPCState struct {
-	Slots      uint32 // calls that the client may have unanswered
+	Slots      uint32 // calls that the other side may have unanswered
 	MaxPayload uint32 // the largest arguments and results
 	Closing    bool   // as NoticeClosing
+	Features   RPCFeatures
 }
 
 // Append appends the encoded state to b.
 func (s RPCState) Append(b []byte) []byte {
-	return appendWords(b, s.Slots, s.MaxPayload, uint32(flag(s.Closing)))
+	b = appendWords(b, s.Slots, s.MaxPayload, uint32(flag(s.Closing)))
+	if s.Features != 0 {
+		b = appendWords(b, uint32(s.Features))
+	}
+	return b
 }
 
 // ParseRPCState decodes a state, which may be followed by fields of a later release.
@@ -96,5 +114,6 @@ func ParseRPCState(b []byte) (RPCState, error) {
 	if r.short || s.Slots == 0 || s.Slots > MaxSlots {
 		return RPCState{}, malformed("an RPC state of %d bytes and %d slots is out of range", len(b), s.Slots)
 	}
+	s.Features = RPCFeatures(r.word())
 	return s, nil
 }

@@ -43,7 +43,10 @@ type registration struct {
 	*mem.Slab
 	block *Block
 	arena *Arena
-	users int // transfers in progress; guarded by memory.mu
+
+	// Guarded by memory.mu.
+	users int      // transfers in progress
+	payer *Account // of the first of them
 }
 
 // BlockSize returns the size of a block for n bytes. There are four steps between powers of two.

@@ -9,8 +9,10 @@ import (
 )
 
 var (
-	// ErrStopped means that the caller of Pin no longer wants the memory.
+	// ErrStopped means that the link that needed the memory has gone.
 	ErrStopped = errors.New("stopped waiting for memory")
+	// ErrGaveUp means that the caller of Pin would wait no longer.
+	ErrGaveUp = errors.New("the call was waiting")
 
 	errShare = errors.New("other transfers have the share")
 )
@@ -22,7 +24,9 @@ type Claim struct {
 	// Remote, if not zero, asks for a registration of Span alone that the peer can use.
 	Remote verbs.Access
 
-	slab         *mem.Slab     // set by Pin
+	// Set by Pin.
+	account      *Account
+	slab         *mem.Slab
 	registration *registration // whose slab that is, unless Remote is set
 }
 
@@ -58,12 +62,15 @@ func (a *Arena) budget() int64 {
 }
 
 // Pin registers all the claims or none, so that nobody holds some memory and waits for more. It
-// waits for room in the budget, and returns ErrStopped if one of the channels is closed first.
-func (a *Arena) Pin(claims []Claim, stop, gone <-chan struct{}) error {
+// waits for room in the budget, unless stop is closed first, for ErrGaveUp, or gone, for ErrStopped.
+func (a *Arena) Pin(account *Account, claims []Claim, stop, gone <-chan struct{}) error {
+	for i := range claims {
+		claims[i].account = account
+	}
 	limit := a.budget()
 	memory.mu.Lock()
-	missing, admitted := a.admitLocked(claims, limit)
-	ready := admitted && !missing && (limit == mem.Unlimited || !a.share.yieldsLocked(nil))
+	missing, verdict := a.admitLocked(claims, limit)
+	ready := verdict == admitted && !missing && (limit == mem.Unlimited || !a.share.yieldsLocked(nil))
 	if ready {
 		a.useLocked(claims)
 	}
@@ -100,7 +107,8 @@ func (a *Arena) useLocked(claims []Claim) {
 		if r := c.Block.registrationLocked(a); r != nil && c.slab == nil && c.Remote == 0 {
 			c.registration, c.slab = r, r.Slab
 			if r.users == 0 {
-				a.share.busy += a.cost(c.Block.mem)
+				r.payer = c.account
+				a.billLocked(r.payer, a.cost(c.Block.mem))
 			}
 			r.users++
 		}
@@ -115,12 +123,12 @@ func (a *Arena) register(claims []Claim, limit int64) error {
 	memory.slow.Lock()
 	defer memory.slow.Unlock()
 	memory.mu.Lock()
-	_, admitted := a.admitLocked(claims, limit)
-	if admitted {
+	_, verdict := a.admitLocked(claims, limit)
+	if verdict == admitted {
 		a.useLocked(claims) // so that they are not evicted
 	}
 	memory.mu.Unlock()
-	if !admitted {
+	if verdict != admitted {
 		return errShare
 	}
 	for i := range claims {
@@ -149,13 +157,13 @@ func (a *Arena) register(claims []Claim, limit int64) error {
 func (a *Arena) registerSpans(claims []Claim, limit int64) error {
 	need := a.need(claims)
 	memory.mu.Lock()
-	_, admitted := a.admitLocked(claims, limit)
-	if admitted {
-		a.chargeLocked(need) // ahead of the registration, so that others are admitted with it counted
+	_, verdict := a.admitLocked(claims, limit)
+	if verdict == admitted {
+		a.chargeLocked(claims[0].account, need) // ahead of the registration, so that others are admitted with it counted
 	}
 	crowded := need > 0 && memory.pinned > limit/4*3
 	memory.mu.Unlock()
-	if !admitted {
+	if verdict != admitted {
 		return errShare
 	}
 	if crowded {
@@ -174,7 +182,7 @@ func (a *Arena) registerSpans(claims []Claim, limit int64) error {
 		}
 		if err != nil {
 			memory.mu.Lock()
-			a.chargeLocked(-a.need(claims[i:]))
+			a.chargeLocked(c.account, -a.need(claims[i:]))
 			memory.mu.Unlock()
 			a.unpin(claims, false)
 			return err
@@ -185,9 +193,15 @@ func (a *Arena) registerSpans(claims []Claim, limit int64) error {
 }
 
 // chargeLocked counts n more bytes as pinned by remote claims.
-func (a *Arena) chargeLocked(n int64) {
-	a.share.busy += n
+func (a *Arena) chargeLocked(account *Account, n int64) {
+	a.billLocked(account, n)
 	memory.pinned += n
+}
+
+// billLocked counts n more bytes as in use by transfers.
+func (a *Arena) billLocked(account *Account, n int64) {
+	a.share.busy += n
+	account.busy += n
 }
 
 // registerEvicting gives up idle registrations until the claim fits the limit. It runs under memory.slow.
@@ -245,10 +259,10 @@ func (a *Arena) unpin(claims []Claim, announce bool) (revoked bool) {
 		if c.registration != nil {
 			c.registration.users--
 			if c.registration.users == 0 {
-				a.share.busy -= cost
+				a.billLocked(c.registration.payer, -cost)
 			}
 		} else if c.slab != nil {
-			a.chargeLocked(-cost)
+			a.chargeLocked(c.account, -cost)
 		}
 		c.slab, c.registration = nil, nil
 	}

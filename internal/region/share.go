@@ -21,8 +21,9 @@ const (
 // A Share is the clients or the servers of a process, as users of pinned memory.
 //
 // Transfers leave a quarter of the budget to links, which cannot wait for it. Clients take at most
-// half, since what they offer comes back only when a server, maybe in this process, has had memory
-// too. A share with nothing in progress may go past both, so that one large call still fits.
+// half, and an eighth more for a peer's only transfer, since what they offer comes back only when a
+// server, maybe in this process, has had memory too. A share with nothing in progress may go past both,
+// so that one large call still fits.
 type Share struct {
 	// Guarded by memory.mu.
 	busy  int64 // pinned for transfers in progress
@@ -30,8 +31,24 @@ type Share struct {
 	since time.Time // when the first in line became that
 }
 
-// A waiter stands for a transfer that waits.
-type waiter struct{ listed bool }
+// An Account is one peer's part of a share. A peer that does not answer keeps what was pinned for it,
+// so each may have only two thirds of what the others have left, or one transfer. The zero Account is empty.
+type Account struct{ busy int64 } // guarded by memory.mu
+
+// A waiter stands for a transfer that waits. It is guarded by memory.mu.
+type waiter struct {
+	listed bool
+	capped bool // it waits for its own peer, so it has no right of way
+}
+
+// An admission says whether a transfer may have the memory that it claims.
+type admission uint8
+
+const (
+	admitted admission = iota
+	shareFull
+	accountFull
+)
 
 // The two shares of a process.
 var (
@@ -41,7 +58,12 @@ var (
 
 // yieldsLocked reports whether w, which is nil for a newcomer, must let another go first.
 func (s *Share) yieldsLocked(w *waiter) bool {
-	return s.line.Len() > 0 && s.line.Peek() != w && time.Since(s.since)%rightOfWayPeriod < rightOfWay
+	for _, first := range s.line.All() {
+		if !first.capped {
+			return first != w && time.Since(s.since)%rightOfWayPeriod < rightOfWay
+		}
+	}
+	return false
 }
 
 func (s *Share) leave(w *waiter) {
@@ -80,15 +102,16 @@ func (a *Arena) await(claims []Claim, limit int64, stop, gone <-chan struct{}) e
 	var giveUp time.Time
 	for {
 		memory.mu.Lock()
-		_, admitted := a.admitLocked(claims, limit)
-		admitted = admitted && !s.yieldsLocked(w)
+		_, verdict := a.admitLocked(claims, limit)
+		w.capped = verdict == accountFull
+		goes := verdict == admitted && !s.yieldsLocked(w)
 		alone := s.busy == 0 && Servers.busy == 0
 		if memory.unpinned == nil {
 			memory.unpinned = make(chan struct{})
 		}
 		unpinned := memory.unpinned
 		memory.mu.Unlock()
-		if admitted {
+		if goes {
 			switch err := a.register(claims, limit); {
 			case errors.Is(err, errShare):
 			case !errors.Is(err, mem.ErrLimit):
@@ -105,7 +128,7 @@ func (a *Arena) await(claims []Claim, limit int64, stop, gone <-chan struct{}) e
 		case <-unpinned:
 		case <-time.After(pinRetry): // links free memory too
 		case <-stop:
-			return ErrStopped
+			return stillWaiting(a.need(claims), limit, verdict)
 		case <-gone:
 			return ErrStopped
 		}
@@ -113,7 +136,7 @@ func (a *Arena) await(claims []Claim, limit int64, stop, gone <-chan struct{}) e
 }
 
 // admitLocked reports whether a claim is not registered, and whether the share may use them all.
-func (a *Arena) admitLocked(claims []Claim, limit int64) (missing, admitted bool) {
+func (a *Arena) admitLocked(claims []Claim, limit int64) (missing bool, verdict admission) {
 	var more int64
 	for i := range claims {
 		c := &claims[i]
@@ -125,6 +148,21 @@ func (a *Arena) admitLocked(claims []Claim, limit int64) (missing, admitted bool
 			more += a.cost(c.memory())
 		}
 	}
-	fits := Clients.busy+Servers.busy+more <= limit/4*3 && (a.share != Clients || Clients.busy+more <= limit/2)
-	return missing, fits || more == 0 || a.share.busy == 0
+	room := limit/4*3 - Clients.busy - Servers.busy
+	own := claims[0].account.busy
+	if a.share == Clients {
+		most := limit / 2
+		if own == 0 {
+			most += limit / 8
+		}
+		room = min(room, most-Clients.busy)
+	}
+	switch {
+	case more == 0 || a.share.busy == 0:
+	case own > 0 && own+more > (own+room)/3*2:
+		return missing, accountFull
+	case more > room:
+		return missing, shareFull
+	}
+	return missing, admitted
 }

@@ -21,6 +21,15 @@ func overWholeLimit(need, limit int64) error {
 		mem.ErrLimit, need, limit, 2*need/1024)
 }
 
+func stillWaiting(need, limit int64, verdict admission) error {
+	holders := "other transfers"
+	if verdict == accountFull {
+		holders = "unanswered calls to this server"
+	}
+	return fmt.Errorf("%w for %d bytes of pinned memory, which %s hold (%w); raise `ulimit -l` from %d (KiB)",
+		ErrGaveUp, need, holders, mem.ErrLimit, limit/1024)
+}
+
 // A Floor is the least memory that has been pinned for other things than transfers while a server
 // had a link. No transfer of that server can expect to get it.
 type Floor struct{ least int64 } // guarded by memory.mu; 0 until it is measured

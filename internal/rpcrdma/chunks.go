@@ -94,7 +94,10 @@ func (c *Chunks) add(b *region.Block, span []byte, access verbs.Access) {
 
 // open registers the chunks and chooses their keys.
 func (c *Chunks) open(ctx context.Context) error {
-	err := c.arena.Pin(c.claims[:c.n], ctx.Done(), c.ch.link.Done())
+	err := c.arena.Pin(&c.ch.client.pinned, c.claims[:c.n], ctx.Done(), c.ch.link.Done())
+	if errors.Is(err, region.ErrGaveUp) {
+		return fmt.Errorf("%w: %w", ctx.Err(), err)
+	}
 	if err != nil || !c.arena.HasWindows() {
 		return err
 	}

@@ -8,6 +8,7 @@ import (
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/fifo"
 	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/rpcwire"
 	"github.com/goxprt/xprt/sendctx"
@@ -21,7 +22,8 @@ type Requester struct {
 	ResendTimeout time.Duration // for a foreign server; negative for none
 	Traffic       rpcwire.Traffic
 
-	hints replyHints
+	hints  replyHints
+	pinned region.Account
 }
 
 // A clientPolicy is a [policy] towards a server.

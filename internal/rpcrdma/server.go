@@ -49,6 +49,7 @@ type ServerChannel struct {
 	outbox     fifo.Queue[*exchange]
 	unanswered int // exchanges whose answer has not been posted
 	transfers  transferWatch
+	pinned     region.Account
 	armed      bool // as told to the link
 }
 

@@ -85,7 +85,7 @@ func (t *transfer) reset() {
 // pin registers claims. An error other than the limit on locked memory takes the link down, so that
 // the client tries again on another.
 func (ch *ServerChannel) pin(arena *region.Arena, claims []region.Claim) error {
-	err := arena.Pin(claims, nil, ch.link.Done())
+	err := arena.Pin(&ch.pinned, claims, nil, ch.link.Done())
 	if err != nil && !errors.Is(err, mem.ErrLimit) {
 		ch.link.Fail(err)
 	}

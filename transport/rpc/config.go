@@ -90,6 +90,11 @@ func (c *Config) resolve() (*settings, error) {
 	return s, nil
 }
 
+// state returns what this side tells an xprt peer.
+func (s *settings) state() codec.RPCState {
+	return codec.RPCState{Slots: uint32(s.Credits), MaxPayload: uint32(s.MaxPayload), Features: codec.RPCExtended}
+}
+
 func invalid[T int | int64](field string, v T, use string) error {
 	return fmt.Errorf("invalid Config.%s %d: use %s, or 0 for the default", field, v, use)
 }

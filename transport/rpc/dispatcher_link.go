@@ -25,7 +25,7 @@ type clientSession struct {
 	session *resume.Session
 }
 
-func (clientSession) AppendState(b []byte) []byte { return b }
+func (s clientSession) AppendState(b []byte) []byte { return s.calls.cfg.state().Append(b) }
 
 func (s clientSession) Attach(l *link.Link, peer resume.Peer) (resume.Channel, error) {
 	state := codec.RPCState{Slots: codec.MaxSlots, MaxPayload: maxPayload}
@@ -201,8 +201,13 @@ func (d *dispatcher) NewXIDLocked() uint32 {
 }
 
 func (d *dispatcher) NoticeLocked(n codec.Notice) {
-	if n.Kind == codec.NoticeClosing {
+	switch i := codec.XIDSlot(n.XID); {
+	case n.Kind == codec.NoticeClosing:
 		d.leaving = true
 		d.admitLocked()
+	case n.Kind == codec.NoticeRunning && i < len(d.slots):
+		if p := d.slots[i].call; p != nil && p.XID == n.XID && p.state == stateSent {
+			d.poison.acquit(p)
+		}
 	}
 }

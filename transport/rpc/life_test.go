@@ -235,6 +235,28 @@ func TestShutdownWithAForeignClient(t *testing.T) {
 	require.NoError(t, await(t, stopped))
 }
 
+func TestShutdownWaitsOnlyForAbsentClientsThatAreOwedAReply(t *testing.T) {
+	r := newRig(t, memDevice)
+	r.links.ResumeWindow = time.Hour
+	g := r.gate(echo)
+	owed, s := r.start(), r.server
+	done := start(r.ctx(), owed, &Call{Proc: procTest})
+	await(t, g.entered)
+	exited := r.native(1)
+	exited.send(codec.RDMAHeader{XID: 1}, callBytes(1, procEcho))
+	exited.recv()
+	exited.hangUp()
+	cutOff(r, owed)
+	eventually(t, "both are absent", func() bool { return s.Stats().Absent == 2 })
+	g.open()
+
+	stopped := async(func() error { return s.Shutdown(context.Background()) })
+	eventually(t, "the one that has its reply is dropped", func() bool { return s.Stats().Clients == 1 })
+	r.faults.Restore()
+	require.NoError(t, await(t, done))
+	require.NoError(t, await(t, stopped))
+}
+
 func TestShutdownGivesUp(t *testing.T) {
 	r := newRig(t, memDevice)
 	g := r.gate(echo)

@@ -18,7 +18,7 @@ import (
 // How long a server that is shutting down keeps a client that has nothing in progress.
 const (
 	foreignLinger = 100 * time.Millisecond // for the last replies to arrive: nothing acknowledges them
-	absentLinger  = time.Second            // for it to resume, and learn that its last calls never came
+	absentLinger  = time.Second            // for it to resume, for replies that were on their way and calls that never came
 )
 
 // shared is what a server's peers have in common.
@@ -55,6 +55,7 @@ type peer struct {
 	mu         sync.Mutex
 	state      peerState
 	resumes    bool // it is an xprt client, so its replies are kept and its errors explained
+	extended   bool // it has codec.RPCExtended
 	slots      slotTable
 	pool       workerPool
 	argBuffers [][]byte  // free ones, for the inline part of calls; dropped when the client is idle
@@ -74,16 +75,24 @@ func newPeer(server *shared, session *resume.Session, retire func(*peer)) *peer 
 }
 
 func (p *peer) AppendState(b []byte) []byte {
-	cfg, closing := p.server.cfg, p.server.responder.Closing.Load()
+	state := p.server.cfg.state()
+	state.Closing = p.server.responder.Closing.Load()
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if closing && p.state == peerNew {
+	if state.Closing && p.state == peerNew {
 		p.session.MarkFinished() // a new client reads that, and hangs up
 	}
-	return codec.RPCState{Slots: uint32(cfg.Credits), MaxPayload: uint32(cfg.MaxPayload), Closing: closing}.Append(b)
+	return state.Append(b)
 }
 
 func (p *peer) Attach(l *link.Link, from resume.Peer) (resume.Channel, error) {
+	var client codec.RPCState
+	if len(from.State) > 0 {
+		var err error
+		if client, err = codec.ParseRPCState(from.State); err != nil {
+			return nil, err
+		}
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if from.Foreign && p.server.responder.Closing.Load() {
@@ -91,6 +100,7 @@ func (p *peer) Attach(l *link.Link, from resume.Peer) (resume.Channel, error) {
 	}
 	channel := p.server.responder.AttachLocked(&p.mu, p, &p.count.traffic, p.session, l, from)
 	p.state, p.resumes, p.wire, p.idleAt = peerKnown, !from.Foreign, channel, time.Time{}
+	p.extended = client.Features.Has(codec.RPCExtended)
 	_, p.remote = l.Addrs()
 	p.pool.wire = channel
 	p.slots.attachLocked()
@@ -140,7 +150,7 @@ func (p *peer) TickLocked() {
 func (p *peer) dismiss() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.wire != nil && p.wire.AnnounceClosingLocked() || slices.ContainsFunc(p.slots.all, (*slot).inUse) {
+	if p.wire != nil && p.wire.AnnounceClosingLocked() || slices.ContainsFunc(p.slots.all, (*slot).owes) {
 		return false
 	}
 	if p.idleAt.IsZero() {

@@ -40,10 +40,13 @@ func (p *peer) repeatLocked(s *slot) {
 	if !abandoned && !s.fetching() {
 		p.count.resends++
 	}
-	if s.running == nil {
+	switch {
+	case s.running == nil:
 		p.answerLocked(s, s.kept)
-	} else if abandoned {
+	case abandoned:
 		s.running.cancel()
+	case p.extended:
+		p.wire.NotifyLocked(codec.Notice{Kind: codec.NoticeRunning, XID: s.xid})
 	}
 }
 

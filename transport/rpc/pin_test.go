@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"testing"
 
@@ -16,6 +17,39 @@ import (
 	"github.com/goxprt/xprt/verbs/verbstest"
 )
 
+func TestStuckServerLeavesPinnedMemoryForOthers(t *testing.T) {
+	const size = 256 << 10
+	limitPinning(t, 8<<20)
+	each(t, []device{
+		memWith(soft.Personality{Name: "pinned", Pinned: true}),
+		memWith(soft.Personality{Name: "windowless", Pinned: true, NoWindows: true}),
+	}, func(t *testing.T, r *rig) {
+		g := r.gate(echo)
+		stuck, healthy := r.start(), r.dial(Config{})
+		ctx, cancel := context.WithCancel(r.ctx())
+		defer cancel()
+		var all []<-chan error
+		for i := range 15 { // together they are over the clients' half of the budget
+			all = append(all, start(ctx, stuck, &Call{Proc: procTest, Data: pattern(size), Into: make([]byte, size)}))
+			eventually(t, "the call runs or waits", func() bool {
+				usage := region.Snapshot()
+				return usage.ServerBusy == 0 && len(g.entered)+usage.Waiting == i+1
+			})
+		}
+		require.NoError(t, count(r.ctx(), healthy, 2, size))
+
+		cancel()
+		var err error
+		for _, done := range all {
+			one := await(t, done)
+			require.ErrorIs(t, one, context.Canceled)
+			err = errors.Join(err, one)
+		}
+		require.ErrorIs(t, err, transport.ErrMemoryLimit)
+		require.ErrorContains(t, err, "unanswered calls to this server")
+	})
+}
+
 func TestSmallBudget(t *testing.T) {
 	const limit = 8 << 20
 	all := []device{
@@ -26,8 +60,7 @@ func TestSmallBudget(t *testing.T) {
 		all = devices()
 	}
 	if mem.Process.Limit() != limit {
-		defer func(b *mem.Budget) { mem.Process = b }(mem.Process)
-		mem.Process = mem.NewBudget(limit)
+		limitPinning(t, limit)
 	}
 	each(t, all, func(t *testing.T, r *rig) {
 		g := r.gate(echo)

@@ -32,6 +32,12 @@ type suspicion struct {
 	turn    uint64        // of its last trial
 }
 
+// trialTime returns how long other suspects wait after this one is sent.
+func (s *suspicion) trialTime() time.Duration {
+	allowed := minTrial << min(max(s.losses-suspectAfter, 0), 10)
+	return max(minTrial, min(2*s.life, allowed))
+}
+
 // A poisonDetector tells a call that breaks links from one that is caught in a storm. It is guarded by
 // the dispatcher's mu.
 //
@@ -40,6 +46,9 @@ type suspicion struct {
 // A strike is a link that outlives the quiet and fails within a quarter of that time once the call
 // is sent. A link that fails in the quiet clears everyone. In a storm of any steady rate, the chance
 // of maxStrikes in a row is under one in a million.
+//
+// Slow calls lose many links through no fault of theirs. An xprt server acquits them at each resend,
+// so they never become suspects. For other servers, trials start short and grow with the losses.
 type poisonDetector struct {
 	waiting []*pending
 	trial   *pending  // the last sent, while it is unanswered and its time is not up
@@ -56,7 +65,7 @@ func (d *poisonDetector) next() *pending {
 	}
 	now := time.Now()
 	if t := d.trial; t != nil {
-		end := t.sentAt.Add(max(minTrial, 2*t.life))
+		end := t.sentAt.Add(t.trialTime())
 		if d.sleep(end.Sub(now)) {
 			return nil
 		}
@@ -97,6 +106,13 @@ func (d *poisonDetector) remove(p *pending) {
 	if d.trial == p {
 		d.trial, d.calm = nil, time.Now()
 	}
+}
+
+// acquit clears a call that the server is running: it has crossed the link, and has no reply that could
+// have broken one.
+func (d *poisonDetector) acquit(p *pending) {
+	d.remove(p)
+	p.suspicion = suspicion{}
 }
 
 // blame notes that a link failed with p unanswered, and reports whether that convicts it.

@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"math/rand/v2"
+	"slices"
 	"testing"
 	"time"
 
@@ -34,4 +35,38 @@ func TestPoisonDetectorTellsCulpritsFromStorms(t *testing.T) {
 		require.Zero(t, try(20000, func(time.Duration) time.Duration { return time.Duration(random.ExpFloat64() * float64(d)) }),
 			"random failures, every %v on average", d)
 	}
+}
+
+func TestFirstTrialsAreShort(t *testing.T) {
+	s := suspicion{losses: suspectAfter, life: 1500 * time.Millisecond}
+	require.Equal(t, minTrial, s.trialTime())
+	s.losses = 100
+	require.Equal(t, 2*s.life, s.trialTime(), "a slow culprit is given its time in the end")
+}
+
+func TestRunningCallsAreNeverSuspects(t *testing.T) {
+	each(t, devices()[:1], func(t *testing.T, r *rig) {
+		const polls = 20
+		g := r.gate(echo)
+		c := r.start()
+		var calls []<-chan error
+		for range polls {
+			calls = append(calls, start(r.ctx(), c, &Call{Proc: procTest}))
+			await(t, g.entered)
+		}
+		for i := range uint64(2 * suspectAfter) {
+			r.faults.KillLinks()
+			eventually(t, "the resends", func() bool { return r.server.Stats().Resends >= (i+1)*polls })
+			eventually(t, "the acquittals", func() bool {
+				c.calls.mu.Lock()
+				defer c.calls.mu.Unlock()
+				require.Zero(t, c.calls.poison.turns, "no call was put on trial")
+				return !slices.ContainsFunc(c.calls.slots, func(s callSlot) bool { return s.call != nil && s.call.losses > 0 })
+			})
+		}
+		g.open()
+		for _, done := range calls {
+			require.NoError(t, await(t, done))
+		}
+	})
 }

@@ -93,7 +93,7 @@ func (s *Server) Reconnect() {
 // Shutdown closes the server once the calls in progress have been answered. It refuses new clients,
 // and tells xprt clients to keep further calls for the next server at the address. A client that is
 // owed a reply may still resume, so one that has vanished is waited for until the resume window
-// passes. If ctx ends first, Shutdown closes the server all the same and returns ctx.Err().
+// passes; any other gets a second. If ctx ends first, Shutdown closes the server all the same and returns ctx.Err().
 func (s *Server) Shutdown(ctx context.Context) error {
 	s.responder.Closing.Store(true)
 	for pause := time.Millisecond; ; pause = min(2*pause, shutdownPoll) {

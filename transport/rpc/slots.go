@@ -25,6 +25,11 @@ type slot struct {
 
 func (s *slot) inUse() bool { return s.running != nil || s.waiter != nil || s.kept != nil }
 
+// owes reports whether the slot's call has yet to be answered in full.
+func (s *slot) owes() bool {
+	return s.running != nil || s.waiter != nil || s.kept != nil && s.kept.rank&unsent != 0
+}
+
 func (s *slot) fetching() bool { return !s.fetchBy.IsZero() }
 
 // evictable reports whether the slot keeps a reply that no client is fetching now.
