@@ -89,19 +89,20 @@ func ParseOpaque(b []byte) (data, rest []byte, err error) {
 	return data, r.b, nil
 }
 
-// A CallHeader precedes a call's arguments. Its verifier is AUTH_NONE when sent, and is skipped.
+// A CallHeader precedes a call's arguments. Its verifier has no body when sent, and the body is skipped.
 type CallHeader struct {
 	XID                         uint32
 	RPCVersion                  uint32
 	Program, Version, Procedure uint32
 	Flavor                      uint32
 	Credential                  []byte
+	Verifier                    uint32 // its flavor
 }
 
 // Append appends the encoded header to b.
 func (h *CallHeader) Append(b []byte) []byte {
 	b = appendWords(b, h.XID, msgCall, h.RPCVersion, h.Program, h.Version, h.Procedure, h.Flavor)
-	return appendWords(AppendOpaque(b, h.Credential), AuthNone, 0)
+	return appendWords(AppendOpaque(b, h.Credential), h.Verifier, 0)
 }
 
 // Parse decodes a call and returns its arguments. Of a call in another version of RPC it decodes
@@ -113,7 +114,7 @@ func (h *CallHeader) Parse(msg []byte) (args []byte, err error) {
 	if h.RPCVersion = r.word(); h.RPCVersion == RPCVersion {
 		h.Program, h.Version, h.Procedure = r.word(), r.word(), r.word()
 		h.Flavor, h.Credential = r.word(), r.opaque(maxAuthBody)
-		r.word()
+		h.Verifier = r.word()
 		r.opaque(maxAuthBody)
 	}
 	if r.short || kind != msgCall {

@@ -85,6 +85,8 @@ type RPCFeatures uint32
 const (
 	// RPCExtended is used if both sides have it. docs/rpc-wire.md says what it brings.
 	RPCExtended RPCFeatures = 1 << iota
+	// RPCAdmission is a server's: it may refuse a client, which learns that from a call of ProcAdmission.
+	RPCAdmission
 )
 
 // Has reports whether f includes feature.

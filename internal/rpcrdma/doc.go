@@ -5,5 +5,5 @@
 // is made when a link is attached, and is closed for good when it fails.
 //
 // What differs between an xprt peer and a foreign one, which speaks RFC 8166 alone, is in a policy.
-// Each end has one of each kind. docs/rpc.md has the wire format.
+// Each end has one of each kind. docs/rpc-wire.md has the wire format.
 package rpcrdma

@@ -75,7 +75,7 @@ func (ch *ServerChannel) read(x *exchange, base []byte, reads []codec.ReadSegmen
 	switch limit := ch.server.MaxPayload; {
 	case !ok:
 		return rpcwire.Load{Refusal: rpcwire.Refusal(codec.FaultChunk, "the Read chunks overlap, or lie outside the call")}
-	case size > int64(limit)+rpcwire.PayloadSlack+codec.MaxCallHeader:
+	case size > int64(limit)+rpcwire.CallOverhead:
 		return rpcwire.Load{Refusal: rpcwire.Refusal(codec.FaultTooLarge, rpcwire.OverLimit("arguments", limit))}
 	}
 	arena := region.Hold(ch.link, region.Servers)

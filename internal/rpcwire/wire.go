@@ -20,6 +20,8 @@ const (
 	MaxText = 512
 	// PayloadSlack is what bulk data adds to a payload: its length word and padding.
 	PayloadSlack = 7
+	// CallOverhead is the most by which a call is larger than its payload.
+	CallOverhead = codec.MaxCallHeader + codec.MaxEnvelope + PayloadSlack
 )
 
 // A Wire is what both ends can do.

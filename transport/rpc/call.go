@@ -11,7 +11,10 @@ import (
 // A Call is one call for [Client.Do]. It may be used again once Do has returned.
 type Call struct {
 	Proc
-	// Args is the arguments in XDR, so its length is a multiple of 4.
+	// Name, if not empty, stands for the procedure's numbers in errors. It is not sent.
+	Name string
+	// Args is the arguments. Between xprt peers they are any bytes. Other servers, and older xprt
+	// ones, take only XDR, whose length is a multiple of 4.
 	Args []byte
 	// Data, if not nil, is a last argument of the type opaque<>, without length word or padding.
 	// If it is large, the server fetches it as a Read chunk.
@@ -23,20 +26,26 @@ type Call struct {
 	// Idempotent says that the call may run more than once. It is then sent again where another
 	// would fail with [ErrOutcomeUnknown] or [ErrReplyLost].
 	Idempotent bool
+	// NoWait fails the call with [ErrNotSent] if there is no link to send it on, or the server is
+	// shutting down. Once it has been sent, it waits for a new link like any other.
+	NoWait bool
+	// Metadata reaches the handler as [Request].Metadata: at most 8 KiB of keys and values. It is
+	// left out if the server is not xprt, or is an older one.
+	Metadata map[string]string
 	// Auth, if not nil, replaces [Config].Auth.
 	Auth *AuthSys
 	// MaxResults is the most that Results can be. A server that is not xprt must be told that if it
 	// is near [Config].Inline or over. With an xprt server it is a hint that may save a round trip.
 	MaxResults int
 
-	// Results is set to the results in XDR. Its capacity is used if it is enough.
+	// Results is set to the results. Its capacity is used if it is enough.
 	Results []byte
 	// ResultData is set to the bulk result if Into is not nil: the start of Into, or a new slice
 	// if an xprt server had more than fits there.
 	ResultData []byte
 }
 
-// Call calls proc with args and returns the results, both in XDR. It is [Client.Do] without the options.
+// Call calls proc with args and returns the results. It is [Client.Do] without the options.
 func (c *Client) Call(ctx context.Context, proc Proc, args []byte) ([]byte, error) {
 	call := Call{Proc: proc, Args: args}
 	if err := c.Do(ctx, &call); err != nil {
@@ -52,31 +61,48 @@ func (c *Client) Call(ctx context.Context, proc Proc, args []byte) ([]byte, erro
 // When ctx ends, Do returns an error that matches ctx.Err(), and the call may or may not have run.
 // An xprt server passes the deadline and the cancellation on to the handler.
 func (c *Client) Do(ctx context.Context, call *Call) error {
+	if chain := c.middleware.Load(); chain != nil {
+		return c.doThrough(ctx, *chain, call)
+	}
+	return c.calls.call(ctx, call)
+}
+
+// label returns what errors call the procedure.
+func (call *Call) label() string {
+	if call.Name != "" {
+		return call.Name
+	}
+	return call.Proc.String()
+}
+
+// call is Do without middleware.
+func (d *dispatcher) call(ctx context.Context, call *Call) error {
 	p := pendings.Get().(*pending)
-	err := p.init(ctx, call, c.cfg)
+	err := p.init(ctx, call, d.cfg)
 	switch {
 	case err != nil:
 	case region.AnyBuffer(): // else none is open in the process, which spares four look-ups
-		err = c.doOnBuffers(ctx, p, call)
+		err = d.doOnBuffers(ctx, p, call)
 	default:
-		err = c.calls.do(ctx, p, call)
+		err = d.do(ctx, p, call)
 	}
+	posted := p.posted
 	p.recycle()
-	if err != nil {
-		c.failures.Inc()
-		call.Results, call.ResultData = call.Results[:0], nil
-		return fmt.Errorf("rpc: call %v: %w", call.Proc, err)
+	if err == nil {
+		return nil
 	}
-	return nil
+	d.failures.Inc()
+	call.Results, call.ResultData = call.Results[:0], nil
+	return markSent(fmt.Errorf("rpc: call %s: %w", call.label(), err), posted)
 }
 
 // doOnBuffers keeps the Buffers that hold any of the call's memory open while it runs.
-func (c *Client) doOnBuffers(ctx context.Context, p *pending, call *Call) (err error) {
+func (d *dispatcher) doOnBuffers(ctx context.Context, p *pending, call *Call) (err error) {
 	args, results := region.UseBuffer(call.Args), region.UseBuffer(call.Results[:cap(call.Results)])
 	data, into := region.UseBuffer(call.Data), region.UseBuffer(call.Into)
 	p.DataBuffer, p.IntoBuffer = data, into
 	if !data.Stuck() && !into.Stuck() {
-		err = c.calls.do(ctx, p, call)
+		err = d.do(ctx, p, call)
 	}
 	if data.Stuck() || into.Stuck() {
 		err = errors.Join(ErrBufferExposed, err)

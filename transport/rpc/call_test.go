@@ -49,7 +49,7 @@ func TestStatuses(t *testing.T) {
 		func(*Reply) error { return errors.New("disk\nfull" + strings.Repeat("!", 9000)) },
 		func(*Reply) error { panic("secret") },
 		func(*Reply) error { runtime.Goexit(); return nil },
-		func(reply *Reply) error { _, err := reply.Write([]byte{1}); return err },
+		func(*Reply) error { return (*Error)(nil) },
 		func(reply *Reply) error { _, _ = reply.Alloc(-1); kept = reply; return nil },
 	}
 	r.mux.Handle(procTest, func(_ context.Context, req *Request, reply *Reply) error {
@@ -73,7 +73,7 @@ func TestStatuses(t *testing.T) {
 	require.ErrorIs(t, try(procTest, 0), ErrGarbageArgs)
 	require.EqualError(t, try(procTest, 0), `rpc: call 536871065.1.9: the arguments could not be decoded: "no such color"`)
 	require.ErrorIs(t, try(procTest, 1), AuthTooWeak)
-	for n, text := range map[uint32]string{2: `"disk\nfull!`, 3: "panicked", 4: "panicked", 5: "multiple of 4", 6: "Reply.Alloc"} {
+	for n, text := range map[uint32]string{2: `"disk\nfull!`, 3: "panicked", 4: "panicked", 5: "panicked", 6: "Reply.Alloc"} {
 		err := try(procTest, n)
 		require.ErrorIs(t, err, ErrSystem)
 		require.ErrorContains(t, err, text)
@@ -83,7 +83,7 @@ func TestStatuses(t *testing.T) {
 	require.ErrorIs(t, err, errReplied)
 
 	require.NoError(t, count(ctx, c, 1, 0))
-	require.EqualValues(t, 2, r.server.Stats().Panics)
+	require.EqualValues(t, 3, r.server.Stats().Panics)
 	require.EqualValues(t, 11, c.Stats().Failures)
 	require.Zero(t, c.Stats().Reconnects)
 	log.Lock()
@@ -136,7 +136,6 @@ func TestBadInput(t *testing.T) {
 	require.Error(t, err)
 
 	c := r.start()
-	require.ErrorContains(t, c.Do(r.ctx(), &Call{Args: []byte("odd")}), "multiple of 4")
 	require.ErrorContains(t, c.Do(r.ctx(), &Call{MaxResults: -1}), "MaxResults")
 	require.ErrorContains(t, c.Do(r.ctx(), &Call{Auth: &AuthSys{Machine: strings.Repeat("m", 256)}}), "AUTH_SYS")
 	_, err = transport.Dial(r.ctx(), r.addr, &r.links)

@@ -24,12 +24,13 @@ const (
 // A Client calls procedures on one server. It outlives links, and restarts of the server too. It is
 // safe for concurrent use.
 type Client struct {
-	addr     string
-	cfg      *settings
-	ctx      context.Context // ends at Close
-	cancel   context.CancelFunc
-	tasks    sync.WaitGroup // the dialing, and each session until its resources are freed
-	failures atomic.Uint64
+	addr   string
+	cfg    *settings
+	ctx    context.Context // ends at Close
+	cancel context.CancelFunc
+	tasks  sync.WaitGroup // the dialing, and each session until its resources are freed
+
+	middleware atomic.Pointer[[]Middleware] // replaced under calls.mu
 
 	calls dispatcher
 
@@ -39,7 +40,8 @@ type Client struct {
 }
 
 // Dial connects to a server. Like [net.Dial] it fails if nobody listens; only a Client that is
-// established tries again. ctx covers the dial alone. Addresses are those of package transport.
+// established tries again. ctx covers the dial alone. Addresses are those of package transport. If
+// the server's [Mux.Admit] refuses the client, the error matches [transport.ErrRefused].
 func Dial(ctx context.Context, addr string, cfg *Config) (*Client, error) {
 	s, err := cfg.resolve()
 	if err != nil {
@@ -51,6 +53,10 @@ func Dial(ctx context.Context, addr string, cfg *Config) (*Client, error) {
 	if err := c.dial(ctx); err != nil {
 		c.cancel()
 		return nil, err
+	}
+	if err := c.calls.awaitAdmission(ctx); err != nil {
+		_ = c.Close()
+		return nil, resume.OpError("dial", addr, err)
 	}
 	return c, nil
 }

@@ -5,6 +5,8 @@ import (
 	"sync"
 	"time"
 
+	"go.uber.org/atomic"
+
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/fifo"
 	"github.com/goxprt/xprt/internal/resume"
@@ -16,6 +18,7 @@ import (
 // file has its slots, dispatcher_call.go the caller's side and dispatcher_link.go the link's.
 type dispatcher struct {
 	cfg        *settings
+	failures   atomic.Uint64
 	needServer func() // runs under mu when a call waits and there is no session
 
 	// mu comes after the session's lock: no method of the session that locks is called under it.
@@ -30,9 +33,10 @@ type dispatcher struct {
 	count     clientCounters
 
 	// These start anew with each session.
-	session    *resume.Session // has had a link, and has not ended
-	foreign    bool            // the server is not xprt, so it remembers no call
-	leaving    bool            // no more calls start on this session
+	session    *resume.Session   // has had a link, and has not ended
+	foreign    bool              // the server is not xprt, so it remembers no call
+	leaving    bool              // no more calls start on this session
+	features   codec.RPCFeatures // the server's
 	maxPayload int
 	slots      []callSlot
 	free       []*callSlot // a stack, so that the next call releases the latest reply
@@ -211,6 +215,10 @@ func (d *dispatcher) wakeAllLocked() {
 			d.wakeLocked(s.call)
 		}
 	}
+	d.wakeLineLocked()
+}
+
+func (d *dispatcher) wakeLineLocked() {
 	for _, p := range d.line.All() {
 		d.wakeLocked(p)
 	}

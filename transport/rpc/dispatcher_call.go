@@ -7,6 +7,7 @@ import (
 	"net"
 	"time"
 
+	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
@@ -56,6 +57,9 @@ func (d *dispatcher) sendLocked(ctx context.Context, p *pending) (rpcwire.Loan, 
 	if err := d.awaitTurnLocked(ctx, p); err != nil {
 		return rpcwire.NoLoan{}, err
 	}
+	if err := p.address(d.features); err != nil {
+		return rpcwire.NoLoan{}, err
+	}
 	loan, ready, err := d.wire.PrepareLocked(ctx, &p.Call)
 	if err != nil && p.exposure != neverSent {
 		err = fmt.Errorf("%w: %w", ErrOutcomeUnknown, err)
@@ -84,6 +88,12 @@ func (d *dispatcher) awaitTurnLocked(ctx context.Context, p *pending) error {
 		case size > d.maxPayload:
 			return tooLarge("arguments", int64(size), d.maxPayload)
 		}
+		if p.noWait && !p.posted && (d.wire == nil || d.leaving && p.slot == nil) {
+			if d.session == nil {
+				d.needServer() // for the next call
+			}
+			return errAbsent
+		}
 		if p.slot == nil && p.state != stateInLine {
 			d.seatLocked(p)
 		}
@@ -92,6 +102,26 @@ func (d *dispatcher) awaitTurnLocked(ctx context.Context, p *pending) error {
 		}
 		d.waitLocked(p, ctx.Done())
 	}
+}
+
+// awaitAdmission returns a new client's refusal, if the server screens its clients.
+func (d *dispatcher) awaitAdmission(ctx context.Context) error {
+	d.mu.Lock()
+	screens := d.features.Has(codec.RPCAdmission)
+	d.mu.Unlock()
+	if !screens {
+		return nil
+	}
+	call := Call{Proc: Proc{codec.ExtensionProgram, codec.ExtensionVersion, codec.ProcAdmission}, Idempotent: true}
+	p := new(pending)
+	if err := p.init(ctx, &call, d.cfg); err != nil {
+		return err
+	}
+	err := d.do(ctx, p, &call)
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.count.calls-- // it was not the user's
+	return err
 }
 
 func (d *dispatcher) interruptedLocked(ctx context.Context) error {

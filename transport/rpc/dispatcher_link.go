@@ -65,7 +65,7 @@ func (s clientSession) End(err error) {
 }
 
 func (d *dispatcher) beginSessionLocked(session *resume.Session, foreign bool, state codec.RPCState) {
-	d.session, d.foreign, d.leaving = session, foreign, false
+	d.session, d.foreign, d.features, d.leaving = session, foreign, state.Features, false
 	d.maxPayload = int(min(uint32(d.cfg.MaxPayload), state.MaxPayload))
 	d.slots = make([]callSlot, min(d.cfg.Credits, int(state.Slots)))
 	for i := len(d.slots) - 1; i >= 0; i-- {
@@ -136,6 +136,7 @@ func (d *dispatcher) DetachedLocked(deliberate bool) {
 			d.settleLocked(p)
 		}
 	}
+	d.wakeLineLocked()
 	d.poison.reset()
 	d.ready.Reset()
 	if d.closed {
@@ -173,6 +174,9 @@ func (d *dispatcher) NextLocked() *rpcwire.Call {
 	if p.losses > 0 {
 		p.sentAt = time.Now()
 	}
+	if !p.posted { // once it is set, the caller reads it without the lock
+		p.posted = true
+	}
 	p.state, p.exposure = stateSent, sentBefore
 	return &p.Call
 }
@@ -205,6 +209,7 @@ func (d *dispatcher) NoticeLocked(n codec.Notice) {
 	case n.Kind == codec.NoticeClosing:
 		d.leaving = true
 		d.admitLocked()
+		d.wakeLineLocked()
 	case n.Kind == codec.NoticeRunning && i < len(d.slots):
 		if p := d.slots[i].call; p != nil && p.XID == n.XID && p.state == stateSent {
 			d.poison.acquit(p)

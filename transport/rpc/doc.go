@@ -4,7 +4,7 @@
 //
 // A server registers a [Handler] for each [Proc] on a [Mux], and calls [Listen]. A client calls
 // [Dial], and then [Client.Call] or [Client.Do] from any number of goroutines. Arguments and results
-// are bytes in XDR; package typed makes them Go values.
+// are bytes; package typed makes them Go values.
 //
 // Between two xprt peers a handler runs at most once for each call, and the caller gets that run's
 // reply. Where that cannot be known, as after a restart of the server, the call fails with
@@ -14,5 +14,5 @@
 // the handler's [Request].Args, and what the handler passes to [Reply.WriteData] into [Call].Into.
 // With a [Buffer] on one side and [Reply.Alloc] on the other, nothing is copied.
 //
-// docs/rpc.md has the guarantees, the limits and the wire format.
+// docs/rpc.md has the guarantees and the limits, and docs/rpc-wire.md the wire format.
 package rpc

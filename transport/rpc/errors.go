@@ -8,11 +8,13 @@ import (
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/mem"
+	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
 // The statuses of RFC 5531 that carry no detail, to match with [errors.Is]. A handler returns one,
-// wrapped or not, to answer with that status. Any other error of a handler becomes ErrSystem.
+// wrapped or not, to answer with that status. Any other error of a handler but an [*Error]
+// becomes ErrSystem.
 var (
 	// ErrProgramUnavailable is PROG_UNAVAIL.
 	ErrProgramUnavailable = errors.New("the server does not have the program")
@@ -36,11 +38,28 @@ var (
 	// ErrBreaksLink means that the link failed each time that this call was sent, and only then.
 	// The error matches ErrOutcomeUnknown too.
 	ErrBreaksLink = errors.New("the call breaks every link that carries it")
-	// ErrTooLarge means that the arguments or the results are over [Config].MaxPayload on either side.
+	// ErrTooLarge means that the arguments or the results are over [Config].MaxPayload on either side,
+	// or that a call is over another limit, which the error names.
 	ErrTooLarge = errors.New("payload too large")
 	// ErrChunk is ERR_CHUNK: the server could not use the call's chunks.
 	ErrChunk = errors.New("the server could not use the call's chunks; if the reply did not fit, raise Call.MaxResults")
 )
+
+// An Error is a service's own error. One that a handler returns, wrapped or not, reaches the caller
+// whole, where [errors.As] finds it. Callers that are not xprt, or are older, get [ErrSystem].
+type Error struct {
+	Code    uint32 // the service chooses its meaning
+	Message string
+}
+
+// Error implements error. It quotes Message, which may be a peer's text.
+func (e *Error) Error() string { return fmt.Sprintf("error %d: %q", e.Code, e.Message) }
+
+// Is makes errors with the same Code match.
+func (e *Error) Is(target error) bool {
+	other, ok := target.(*Error)
+	return ok && other != nil && other.Code == e.Code
+}
 
 // A Layer is a protocol that has versions.
 type Layer string
@@ -120,10 +139,16 @@ func errorOf(h *codec.ReplyHeader, rest []byte) error {
 	case codec.RPCMismatch:
 		return &VersionError{Layer: LayerRPC, Low: h.Low, High: h.High}
 	case codec.AuthFailed:
+		if len(rest) > 0 {
+			return withText(resume.ErrRefused, rest)
+		}
 		return AuthError(h.Why)
-	default:
-		return withText(plainStatuses[h.Status], rest)
+	case codec.SystemError:
+		if code, message, ok := codec.ParseServiceError(rest); ok {
+			return &Error{Code: code, Message: message}
+		}
 	}
+	return withText(plainStatuses[h.Status], rest)
 }
 
 // faultError returns the error for a final fault.

@@ -4,8 +4,10 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"expvar"
 	"fmt"
 	"log"
+	"sync/atomic"
 
 	"github.com/goxprt/xprt/transport/rpc"
 )
@@ -85,4 +87,94 @@ func ExampleMux_Use() {
 	// Output:
 	// true
 	// <nil>
+}
+
+// connect serves mux in memory, and returns a client of it.
+func connect(name string, mux *rpc.Mux, cfg *rpc.Config) (client *rpc.Client, stop func()) {
+	server, err := rpc.Listen("mem://"+name, mux, cfg)
+	if err != nil {
+		log.Panic(err)
+	}
+	client, err = rpc.Dial(context.Background(), server.URL(), cfg)
+	if err != nil {
+		log.Panic(err)
+	}
+	return client, func() {
+		client.Close()
+		if err := server.Shutdown(context.Background()); err != nil {
+			log.Panic(err)
+		}
+	}
+}
+
+var get = rpc.Proc{Program: 0x20000001, Version: 1, Procedure: 1}
+
+func ExampleError() {
+	errNotFound := &rpc.Error{Code: 2, Message: "no such key"}
+	var mux rpc.Mux
+	mux.Handle(get, func(context.Context, *rpc.Request, *rpc.Reply) error { return errNotFound })
+	client, stop := connect("errors", &mux, nil)
+
+	call := rpc.Call{Proc: get, Name: "Get", Args: []byte("key"), NoWait: true}
+	err := client.Do(context.Background(), &call)
+	fmt.Println(err, errors.Is(err, errNotFound), errors.Is(err, rpc.ErrNotSent))
+
+	stop()
+	fmt.Println("safe to try elsewhere:", errors.Is(client.Do(context.Background(), &call), rpc.ErrNotSent))
+	// Output:
+	// rpc: call Get: error 2: "no such key" true false
+	// safe to try elsewhere: true
+}
+
+// Tracing and metrics are middleware: the client's adds a trace id, and the server's reads it and counts.
+func ExampleClient_Use() {
+	var calls expvar.Map
+	var mux rpc.Mux
+	mux.Handle(get, func(context.Context, *rpc.Request, *rpc.Reply) error { return nil })
+	mux.Name(get, "Get")
+	mux.Use(func(next rpc.Handler) rpc.Handler {
+		return func(ctx context.Context, req *rpc.Request, reply *rpc.Reply) error {
+			fmt.Println(req.Name, "in trace", req.Metadata["trace"])
+			calls.Add(req.Name, 1)
+			return next(ctx, req, reply)
+		}
+	})
+	client, stop := connect("tracing", &mux, nil)
+	defer stop()
+
+	type traceKey struct{}
+	client.Use(func(ctx context.Context, call *rpc.Call, next rpc.Invoker) error {
+		call.Metadata["trace"], _ = ctx.Value(traceKey{}).(string)
+		return next(ctx, call)
+	})
+	if _, err := client.Call(context.WithValue(context.Background(), traceKey{}, "4bf92f35"), get, nil); err != nil {
+		log.Panic(err)
+	}
+	fmt.Println(calls.String())
+	// Output:
+	// Get in trace 4bf92f35
+	// {"Get": 1}
+}
+
+func ExamplePeer() {
+	var mux rpc.Mux
+	mux.Admit(func(p *rpc.Peer) error {
+		p.SetValue(new(atomic.Int64)) // an error would refuse the client
+		return nil
+	})
+	mux.Handle(get, func(_ context.Context, req *rpc.Request, _ *rpc.Reply) error {
+		req.Peer.Value().(*atomic.Int64).Add(1)
+		return nil
+	})
+	mux.OnLeave(func(p *rpc.Peer) { fmt.Println("left after", p.Value().(*atomic.Int64).Load(), "calls") })
+	client, stop := connect("peers", &mux, nil)
+	defer stop()
+
+	for range 3 {
+		client.Reconnect() // it stays the same Peer
+		if _, err := client.Call(context.Background(), get, nil); err != nil {
+			log.Panic(err)
+		}
+	}
+	// Output: left after 3 calls
 }

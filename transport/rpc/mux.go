@@ -10,7 +10,7 @@ import (
 
 // A Handler serves one call: it reads req, writes the results to reply and returns nil. If it
 // returns an error or panics, what it wrote is discarded and that call alone fails; see
-// [ErrProgramUnavailable], [VersionError] and [AuthError] for the errors that choose a status.
+// [Error], [ErrProgramUnavailable], [VersionError] and [AuthError] for the errors that choose a status.
 //
 // Handlers run concurrently. ctx has the deadline of an xprt caller. It ends when that caller gives
 // up, when the client is gone for good, when the server is closed, and when the handler returns;
@@ -23,7 +23,9 @@ type Handler func(ctx context.Context, req *Request, reply *Reply) error
 // A Request is a call as its handler sees it.
 type Request struct {
 	Proc
-	// Args is all the arguments in XDR, however they travelled. [Opaque] finds bulk data in it.
+	// Name is what [Mux.Name] has given the procedure, if anything.
+	Name string
+	// Args is all the arguments, however they travelled. [Opaque] finds bulk data in it.
 	//
 	// It is emptied when the handler returns, so copy what must last longer. A kept slice of
 	// arguments that came inline is overwritten by the same client's later calls. Larger ones lie
@@ -36,13 +38,27 @@ type Request struct {
 	XID uint32
 	// Remote is the client's address on the link that brought the call.
 	Remote net.Addr
+	// Peer is the client. It is the same in all that client's calls, across reconnects.
+	Peer *Peer
+	// Metadata is the [Call]'s, or nil if it had none. It may be kept.
+	Metadata map[string]string
+}
+
+// label returns what logs call the procedure.
+func (r *Request) label() string {
+	if r.Name != "" {
+		return r.Name
+	}
+	return r.Proc.String()
 }
 
 // A Mux is the handlers and middleware of a server. The zero Mux is empty and ready to use. Fill it
 // from one goroutine; [Listen] takes a copy.
 type Mux struct {
 	handlers   map[Proc]Handler
+	names      map[Proc]string
 	middleware []func(Handler) Handler
+	hooks      hooks
 }
 
 // Handle registers the handler of a procedure. It panics if h is nil or the procedure has one. A
@@ -62,6 +78,23 @@ func (m *Mux) Handle(proc Proc, h Handler) {
 func (m *Mux) Use(middleware func(next Handler) Handler) {
 	m.middleware = append(m.middleware, middleware)
 }
+
+// Name gives a procedure a name, for logs and for [Request].Name.
+func (m *Mux) Name(proc Proc, name string) {
+	if m.names == nil {
+		m.names = make(map[Proc]string)
+	}
+	m.names[proc] = name
+}
+
+// Admit sets the function that judges each new client, once, before any of its calls runs. It has a
+// goroutine of its own, and may take its time. An error or a panic refuses the client: [Dial] fails
+// with the error's text, and the calls of a client that is not xprt are denied.
+func (m *Mux) Admit(admit func(*Peer) error) { m.hooks.admit = admit }
+
+// OnLeave sets the function that runs once for each admitted client, when it has gone for good and
+// its handlers have returned. [Server.Shutdown] waits for it.
+func (m *Mux) OnLeave(leave func(*Peer)) { m.hooks.leave = leave }
 
 // handler returns the whole Mux as it is now.
 func (m *Mux) handler() Handler {
@@ -89,5 +122,12 @@ func (m *Mux) handler() Handler {
 	for _, wrap := range slices.Backward(m.middleware) {
 		h = wrap(h)
 	}
-	return h
+	if len(m.names) == 0 {
+		return h
+	}
+	names := maps.Clone(m.names)
+	return func(ctx context.Context, req *Request, reply *Reply) error {
+		req.Name = names[req.Proc]
+		return h(ctx, req, reply)
+	}
 }

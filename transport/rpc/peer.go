@@ -1,6 +1,8 @@
 package rpc
 
 import (
+	"cmp"
+	"fmt"
 	"net"
 	"slices"
 	"sync"
@@ -21,17 +23,20 @@ const (
 	absentLinger  = time.Second            // for it to resume, for replies that were on their way and calls that never came
 )
 
+var errLeft = fmt.Errorf("the peer has left: %w", net.ErrClosed)
+
 // shared is what a server's peers have in common.
 type shared struct {
 	cfg       *settings
 	handler   Handler
+	hooks     hooks
 	responder rpcrdma.Responder
 	cache     replyCache
 	panics    atomic.Uint64
 }
 
-func (s *shared) init(cfg *settings, handler Handler) {
-	s.cfg, s.handler, s.cache.limit = cfg, handler, cfg.ReplyCache
+func (s *shared) init(cfg *settings, mux *Mux) {
+	s.cfg, s.handler, s.hooks, s.cache.limit = cfg, mux.handler(), mux.hooks, cfg.ReplyCache
 	s.responder.Links, s.responder.Credits, s.responder.MaxPayload = cfg.links, cfg.Credits, cfg.MaxPayload
 }
 
@@ -46,9 +51,10 @@ const (
 // A peer is one client as its server sees it: the [resume.Protocol] of its session, and the
 // [rpcwire.Service] of each of its links. peer_call.go has the path of a call.
 type peer struct {
-	server  *shared
-	session *resume.Session
-	retire  func(*peer) // runs on a goroutine of its own after the session's end
+	identity Peer
+	server   *shared
+	session  *resume.Session
+	retire   func(*peer) // runs on a goroutine of its own after the session's end
 
 	// mu comes after the session's lock: no method of the session that locks is called under it.
 	// The link's handlers take it, so nothing waits, polls or posts under it.
@@ -56,6 +62,7 @@ type peer struct {
 	state      peerState
 	resumes    bool // it is an xprt client, so its replies are kept and its errors explained
 	extended   bool // it has codec.RPCExtended
+	admission  admission
 	slots      slotTable
 	pool       workerPool
 	argBuffers [][]byte  // free ones, for the inline part of calls; dropped when the client is idle
@@ -68,6 +75,7 @@ type peer struct {
 
 func newPeer(server *shared, session *resume.Session, retire func(*peer)) *peer {
 	p := &peer{server: server, session: session, retire: retire}
+	p.identity.init(session.Serial())
 	p.slots = slotTable{mu: &p.mu, cache: &server.cache, session: session}
 	p.pool.mu, p.pool.do = &p.mu, p.doLocked
 	server.cache.tables.Store(&p.slots, nil)
@@ -77,6 +85,9 @@ func newPeer(server *shared, session *resume.Session, retire func(*peer)) *peer 
 func (p *peer) AppendState(b []byte) []byte {
 	state := p.server.cfg.state()
 	state.Closing = p.server.responder.Closing.Load()
+	if p.server.hooks.admit != nil {
+		state.Features |= codec.RPCAdmission
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if state.Closing && p.state == peerNew {
@@ -99,11 +110,16 @@ func (p *peer) Attach(l *link.Link, from resume.Peer) (resume.Channel, error) {
 		return nil, errClosing
 	}
 	channel := p.server.responder.AttachLocked(&p.mu, p, &p.count.traffic, p.session, l, from)
-	p.state, p.resumes, p.wire, p.idleAt = peerKnown, !from.Foreign, channel, time.Time{}
+	p.resumes, p.wire, p.idleAt = !from.Foreign, channel, time.Time{}
 	p.extended = client.Features.Has(codec.RPCExtended)
 	_, p.remote = l.Addrs()
 	p.pool.wire = channel
+	p.identity.setAddr(p.remote)
 	p.slots.attachLocked()
+	if p.state == peerNew {
+		p.state = peerKnown
+		p.judgeLocked()
+	}
 	return channel, nil
 }
 
@@ -113,10 +129,11 @@ func (p *peer) DetachedLocked() {
 	p.pool.detachLocked()
 }
 
-func (p *peer) End(error) {
+func (p *peer) End(err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.state = peerEnded
+	p.identity.cancel(cmp.Or(err, errLeft))
 	for _, s := range p.slots.all {
 		p.slots.forgetLocked(s)
 		if s.running != nil {

@@ -81,12 +81,15 @@ func (p *peer) scheduleLocked(s *slot, inline []byte) {
 		inline: append(p.takeArgBufferLocked(), inline...),
 	}
 	t.call, t.credential = newInvocation(inline)
-	t.call.request.XID, t.call.request.Remote = x.XID, p.remote
+	t.call.request.XID, t.call.request.Remote, t.call.request.Peer = x.XID, p.remote, &p.identity
 	if x.Timeout != 0 {
 		t.call.ctx.deadline = time.Now().Add(x.Timeout)
 	}
 	if x.Footprint == 0 {
 		t.kind = taskRun
+		if p.extended && codec.IsExtensionCall(inline, codec.ProcAdmission) {
+			t.kind = taskGreet
+		}
 		p.beginLocked(&t)
 	}
 	p.pool.noteCallLocked(s.index)
@@ -97,7 +100,9 @@ func (p *peer) scheduleLocked(s *slot, inline []byte) {
 func (p *peer) beginLocked(t *task) {
 	t.slot.xid, t.slot.running = t.call.request.XID, &t.call.ctx
 	p.count.running++
-	p.count.calls++
+	if t.kind != taskGreet {
+		p.count.calls++
+	}
 }
 
 // doLocked does a worker's task. It releases mu meanwhile.
@@ -106,7 +111,9 @@ func (p *peer) doLocked(w *worker) {
 	case taskLoad:
 		p.loadLocked(w)
 	case taskRun:
-		p.runLocked(w, t.inline, nil)
+		p.runLocked(w, t.inline, p.screenLocked(t.call.request.XID))
+	case taskGreet:
+		p.greetLocked(w)
 	case taskWrite:
 		t.wire.WriteLocked(t.exchange, &t.result.Reply)
 		t.result.unrefLocked()
@@ -119,7 +126,10 @@ func (p *peer) doLocked(w *worker) {
 
 func (p *peer) loadLocked(w *worker) {
 	r, t := &w.runner, &w.task
-	load := t.wire.LoadLocked(t.exchange, t.inline)
+	load := rpcwire.Load{Refusal: p.screenLocked(t.call.request.XID)}
+	if load.Refusal == nil {
+		load = t.wire.LoadLocked(t.exchange, t.inline)
+	}
 	r.draft.blocks = append(r.draft.blocks, load.Blocks[:]...)
 	if t.slot.waiter != t.exchange || load.Message == nil && load.Refusal == nil { // the client will send it again
 		r.draft.end(nil)
@@ -137,6 +147,7 @@ func (p *peer) loadLocked(w *worker) {
 func (p *peer) runLocked(w *worker, msg []byte, refusal *rpcwire.Reply) {
 	r, t := &w.runner, &w.task
 	resumes, timed := p.resumes, p.pool.overlap > 0
+	r.server, r.explain, r.extended = p.server, p.resumes, p.extended
 	p.mu.Unlock()
 	if timed {
 		w.watch.start()
@@ -161,7 +172,6 @@ func (p *peer) runLocked(w *worker, msg []byte, refusal *rpcwire.Reply) {
 		res.Fault, res.Stream = refusal.Fault, append(res.Stream, refusal.Stream...)
 		return
 	}
-	r.server, r.explain = p.server, resumes
 	r.run(t, msg, res)
 }
 

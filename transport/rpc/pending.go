@@ -52,7 +52,9 @@ type pending struct {
 	signal     link.Signal
 	credential []byte
 	header     []byte
+	enveloped  []byte // the header and the envelope; empty if the call needs none
 	idempotent bool
+	noWait     bool
 	rooms      int // times that it was told to offer more
 
 	// Guarded by the dispatcher's mu.
@@ -60,6 +62,7 @@ type pending struct {
 	exposure exposure
 	caller   callerState
 	slot     *callSlot
+	posted   bool  // to any session
 	stalled  bool  // and counted as a credit stall
 	err      error // a verdict that the caller has yet to see
 	suspicion
@@ -68,9 +71,6 @@ type pending struct {
 var pendings = sync.Pool{New: func() any { return new(pending) }}
 
 func (p *pending) init(ctx context.Context, call *Call, cfg *settings) error {
-	if len(call.Args)%4 != 0 {
-		return fmt.Errorf("arguments of %d bytes are not XDR, whose length is a multiple of 4; pass raw bytes as Call.Data", len(call.Args))
-	}
 	if call.MaxResults < 0 || call.MaxResults > cfg.MaxPayload {
 		return fmt.Errorf("invalid Call.MaxResults %d: use 0 to Config.MaxPayload, %d", call.MaxResults, cfg.MaxPayload)
 	}
@@ -84,11 +84,45 @@ func (p *pending) init(ctx context.Context, call *Call, cfg *settings) error {
 		h.Flavor, h.Credential = codec.AuthSys, p.credential
 	}
 	p.header = h.Append(p.header[:0])
-	p.Proc, p.Head = rpcwire.Proc(call.Proc), p.header
+	p.enveloped = p.enveloped[:0]
+	if len(call.Metadata) > 0 || len(call.Args)%4 != 0 {
+		if err := checkMetadata(call.Metadata); err != nil {
+			return err
+		}
+		h.Verifier = codec.VerifierEnvelope
+		p.enveloped = codec.AppendEnvelope(h.Append(p.enveloped), call.Metadata, len(call.Args))
+	}
+	p.Proc = rpcwire.Proc(call.Proc)
 	p.Args, p.Data, p.Into, p.MaxResults = call.Args, call.Data, call.Into, call.MaxResults
 	p.Deadline, _ = ctx.Deadline()
-	p.idempotent, p.rooms = call.Idempotent, 0
+	p.idempotent, p.noWait, p.rooms = call.Idempotent, call.NoWait, 0
 	p.state, p.exposure, p.stalled, p.err, p.suspicion = stateHeld, neverSent, false, nil, suspicion{}
+	return nil
+}
+
+func checkMetadata(metadata map[string]string) error {
+	size := 0
+	for key, value := range metadata {
+		size += len(key) + len(value)
+	}
+	if size > codec.MaxMetadata {
+		return fmt.Errorf("%w: Call.Metadata of %d bytes is over the limit of %d; move some of it into the arguments",
+			ErrTooLarge, size, codec.MaxMetadata)
+	}
+	return nil
+}
+
+// address chooses the header for a server with the given features.
+func (p *pending) address(server codec.RPCFeatures) error {
+	switch {
+	case len(p.enveloped) > 0 && server.Has(codec.RPCExtended):
+		p.Head = p.enveloped
+	case len(p.Args)%4 != 0:
+		return fmt.Errorf("arguments of %d bytes are not XDR, whose length is a multiple of 4, and this server takes "+
+			"nothing else; pass raw bytes as Call.Data", len(p.Args))
+	default:
+		p.Head = p.header
+	}
 	return nil
 }
 
@@ -96,6 +130,7 @@ func (p *pending) init(ctx context.Context, call *Call, cfg *settings) error {
 func (p *pending) recycle() {
 	if !p.Abandoned() {
 		p.Reset()
+		p.posted = false
 		pendings.Put(p)
 	}
 }

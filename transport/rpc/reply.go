@@ -4,8 +4,8 @@ import "errors"
 
 var errReplied = errors.New("rpc: the Reply was used after its handler returned")
 
-// A Reply collects a handler's results, which are XDR: in all, a multiple of 4 bytes. Once one of
-// its methods has failed, the call fails.
+// A Reply collects a handler's results. For a client that is not xprt, or is an older one, they are
+// XDR: in all, a multiple of 4 bytes. Once one of its methods has failed, the call fails.
 //
 // Its methods may be called from any goroutine, and take turns. After the handler has returned they
 // do nothing and return an error.

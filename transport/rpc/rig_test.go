@@ -82,6 +82,9 @@ func allDevices() []device {
 	return all
 }
 
+// wires returns one device for each way in which calls can travel.
+func wires() []device { return devices()[:1] }
+
 func onRDMA() bool { return os.Getenv("XPRT_TEST_RDMA") != "" }
 
 // scaled picks a size for the software devices or for the much slower Soft-RoCE.
@@ -175,10 +178,14 @@ func (r *rig) listen(cfg Config) *Server {
 
 func (r *rig) dial(cfg Config) *Client {
 	r.t.Helper()
-	c, err := Dial(r.ctx(), r.addr, r.config(cfg))
+	c, err := r.tryDial(cfg)
 	require.NoError(r.t, err)
 	r.t.Cleanup(func() { _ = c.Close() })
 	return c
+}
+
+func (r *rig) tryDial(cfg Config) (*Client, error) {
+	return Dial(r.ctx(), r.addr, r.config(cfg))
 }
 
 func (r *rig) start() *Client {

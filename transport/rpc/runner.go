@@ -15,11 +15,12 @@ var errPanic = errors.New("the handler panicked")
 
 // A runner turns RPC messages into results, one at a time. Each worker has one.
 type runner struct {
-	server  *shared
-	explain bool // the client understands the text of an error, and faults in place of replies
-	draft   draft
-	cred    codec.SysCredential
-	machine string // of the last credential
+	server   *shared
+	explain  bool // the client understands the text of an error, and faults in place of replies
+	extended bool // it has codec.RPCExtended
+	draft    draft
+	cred     codec.SysCredential
+	machine  string // of the last credential
 }
 
 // run makes res the result of the call in msg.
@@ -28,10 +29,16 @@ func (r *runner) run(t *task, msg []byte, res *result) {
 	r.draft.result, r.draft.cfg, r.draft.wire, r.draft.takesData = res, cfg, t.wire, t.takesData
 	var call codec.CallHeader
 	args, err := call.Parse(msg)
-	switch {
-	case err != nil || call.XID != v.request.XID:
+	if err != nil || call.XID != v.request.XID {
 		res.fail(codec.FaultChunk, "the chunks do not hold a call with the header's XID")
 		return
+	}
+	if r.extended && call.Verifier == codec.VerifierEnvelope {
+		v.request.Metadata, args, err = codec.ParseEnvelope(args)
+	}
+	switch {
+	case err != nil:
+		err = fmt.Errorf("%w: %w", ErrGarbageArgs, err)
 	case len(args) > cfg.MaxPayload+rpcwire.PayloadSlack:
 		res.fail(codec.FaultTooLarge, rpcwire.OverLimit("arguments", cfg.MaxPayload))
 		return
@@ -76,7 +83,7 @@ func (r *runner) invoke(v *invocation) {
 	defer func() {
 		if !returned {
 			v.seal()
-			r.notePanic(&v.request, recover())
+			r.server.notePanic("handler", recover(), slog.String("proc", v.request.label()), slog.Any("remote", v.request.Remote))
 			r.conclude(v, xid, errPanic)
 		}
 	}()
@@ -87,11 +94,12 @@ func (r *runner) invoke(v *invocation) {
 	returned = true
 }
 
-func (r *runner) notePanic(req *Request, cause any) {
-	r.server.panics.Inc()
-	if logger := r.server.cfg.links.Logger; logger != nil {
-		logger.LogAttrs(context.Background(), slog.LevelError, "xprt: handler panicked", slog.String("proc", req.String()),
-			slog.Any("remote", req.Remote), slog.Any("panic", cause), slog.String("stack", string(debug.Stack())))
+// notePanic counts and logs a panic of the user's code. Call it from the deferred function.
+func (s *shared) notePanic(what string, cause any, attrs ...slog.Attr) {
+	s.panics.Inc()
+	if logger := s.cfg.links.Logger; logger != nil {
+		attrs = append(attrs, slog.Any("panic", cause), slog.String("stack", string(debug.Stack())))
+		logger.LogAttrs(context.Background(), slog.LevelError, "xprt: "+what+" panicked", attrs...)
 	}
 }
 
@@ -100,13 +108,22 @@ func (r *runner) conclude(v *invocation, xid uint32, err error) {
 	res := r.draft.result
 	if r.draft.err != nil {
 		err = r.draft.err
-	} else if n := len(res.Stream) - codec.ReplyHeaderSize; err == nil && n%4 != 0 {
-		err = fmt.Errorf("results of %d bytes are not XDR, whose length is a multiple of 4; write raw bytes with Reply.WriteData", n)
+	} else if n := len(res.Stream) - codec.ReplyHeaderSize; err == nil && n%4 != 0 && !r.extended {
+		err = fmt.Errorf("results of %d bytes are not XDR, whose length is a multiple of 4, and this client takes "+
+			"nothing else; write raw bytes with Reply.WriteData", n)
 	}
 	if err == nil {
 		return
 	}
 	res.DataBlock = nil // the draft still owns it
+	if own, ok := errors.AsType[*Error](err); ok && r.extended {
+		res.empty()
+		header := codec.ReplyHeader{XID: xid, Status: codec.SystemError}
+		res.Stream = header.Append(res.Stream)
+		if _, err = r.draft.write(codec.AppendServiceError(nil, own.Code, own.Message)); err == nil {
+			return
+		}
+	}
 	switch {
 	case r.explain && errors.Is(r.draft.err, ErrTooLarge):
 		res.fail(codec.FaultTooLarge, rpcwire.OverLimit("results", r.server.cfg.MaxPayload))

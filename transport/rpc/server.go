@@ -39,7 +39,7 @@ func Listen(addr string, mux *Mux, cfg *Config) (*Server, error) {
 		return nil, resume.OpError("listen", addr, err)
 	}
 	s := &Server{peers: make(map[*peer]struct{})}
-	s.init(resolved, mux.handler())
+	s.init(resolved, mux)
 	if s.listener, err = resume.Listen(addr, resolved.links, resolved.service, s.welcome); err != nil {
 		return nil, resume.OpError("listen", addr, err)
 	}
@@ -60,9 +60,7 @@ func (s *Server) welcome(session *resume.Session) resume.Protocol {
 
 // retire folds a peer whose session has ended into the totals.
 func (s *Server) retire(p *peer) {
-	<-p.session.Done()
-	p.pool.running.Wait()
-	s.cache.tables.Delete(&p.slots)
+	p.awaitEnd()
 	var sum ServerStats
 	p.addTo(&sum)
 	s.mu.Lock()

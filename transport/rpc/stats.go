@@ -71,7 +71,7 @@ func (c *Client) Stats() ClientStats {
 	}
 	return ClientStats{
 		Provider: sum.Provider, Fallback: sum.Fallback, Connected: sum.Connected, Foreign: foreign, InFlight: inFlight,
-		Calls: n.calls, Failures: c.failures.Load(), BytesSent: traffic.Sent, BytesReceived: traffic.Received,
+		Calls: n.calls, Failures: d.failures.Load(), BytesSent: traffic.Sent, BytesReceived: traffic.Received,
 		Reconnects: sum.Reconnects + n.sessions - 1, DialAttempts: sum.DialAttempts, Resends: n.resends, CreditStalls: n.stalls,
 		DrainTime: sum.DrainTime, DrainTimeouts: sum.DrainTimeouts, RegisteredBytes: mem.Registered(), BulkBytes: region.Mapped(),
 	}

@@ -23,6 +23,7 @@ type taskKind uint8
 const (
 	taskLoad  taskKind = iota // fetch the rest of a call, then run it
 	taskRun                   // run a call
+	taskGreet                 // tell the client whether it is admitted
 	taskWrite                 // write a result into the client's memory, and answer
 	taskFlush                 // post the answers that are queued
 )

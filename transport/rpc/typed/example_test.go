@@ -2,6 +2,7 @@ package typed_test
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"log"
 
@@ -32,4 +33,40 @@ func Example() {
 	client.Reconnect() // a link failure does not show
 	fmt.Println(Add.Call(ctx, client, Pair{A: 40, B: 2}))
 	// Output: 42 <nil>
+}
+
+// JSON is a Codec. One for protobuf is the same, with proto.Marshal(v.(proto.Message)) and
+// proto.Unmarshal(data, v.(proto.Message)).
+type JSON struct{}
+
+func (JSON) Marshal(v any) ([]byte, error)      { return json.Marshal(v) }
+func (JSON) Unmarshal(data []byte, v any) error { return json.Unmarshal(data, v) }
+
+func ExampleCodec() {
+	divide := typed.Proc[*Pair, float64]{Program: 0x20000001, Version: 1, Procedure: 2, Name: "Divide", Codec: JSON{}}
+	var mux rpc.Mux
+	divide.Handle(&mux, func(_ context.Context, p *Pair) (float64, error) {
+		if p.B == 0 {
+			return 0, &rpc.Error{Code: 1, Message: "division by zero"}
+		}
+		return float64(p.A) / float64(p.B), nil
+	})
+	server, err := rpc.Listen("mem://codec", &mux, nil)
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer server.Close()
+
+	ctx := context.Background()
+	client, err := rpc.Dial(ctx, server.URL(), nil)
+	if err != nil {
+		log.Panic(err)
+	}
+	defer client.Close()
+
+	fmt.Println(divide.Call(ctx, client, &Pair{A: 3, B: 2}))
+	fmt.Println(divide.Call(ctx, client, &Pair{A: 3}))
+	// Output:
+	// 1.5 <nil>
+	// 0 rpc: call Divide: error 1: "division by zero"
 }

@@ -5,10 +5,13 @@
 // them, with a pointer for an optional value and struct{} for void. int and uint are 32 bits on the
 // wire, and a value that needs more is refused. Unexported fields are left out.
 //
+// A [Codec] replaces XDR.
+//
 // It is a package of its own so that programs which encode for themselves do not link that module.
 package typed
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 
@@ -24,6 +27,12 @@ type Proc[A, R any] struct {
 	Idempotent bool
 	// MaxResults is as in [rpc.Call]: only a server that is not xprt needs it.
 	MaxResults int
+	// Name, if not empty, stands for the numbers in logs and errors.
+	Name string
+	// NoWait is as in [rpc.Call].
+	NoWait bool
+	// Codec encodes the arguments and the results. The default is XDR.
+	Codec Codec
 }
 
 // Proc returns the procedure's numbers.
@@ -31,14 +40,19 @@ func (p Proc[A, R]) Proc() rpc.Proc {
 	return rpc.Proc{Program: p.Program, Version: p.Version, Procedure: p.Procedure}
 }
 
+func (p Proc[A, R]) label() string { return cmp.Or(p.Name, p.Proc().String()) }
+
 type requestKey struct{}
 
 // Handle registers f as the procedure's handler. Arguments that are not exactly an A are refused
 // with [rpc.ErrGarbageArgs]. f's errors are treated as an [rpc.Handler]'s. args is a copy, which f
 // may keep.
 func (p Proc[A, R]) Handle(mux *rpc.Mux, f func(ctx context.Context, args A) (R, error)) {
+	if p.Name != "" {
+		mux.Name(p.Proc(), p.Name)
+	}
 	mux.Handle(p.Proc(), func(ctx context.Context, req *rpc.Request, reply *rpc.Reply) error {
-		args, err := decode[A](req.Args)
+		args, err := unmarshal[A](p.Codec, req.Args)
 		if err != nil {
 			return fmt.Errorf("%w: %w", rpc.ErrGarbageArgs, err)
 		}
@@ -46,7 +60,7 @@ func (p Proc[A, R]) Handle(mux *rpc.Mux, f func(ctx context.Context, args A) (R,
 		if err != nil {
 			return err
 		}
-		if err := encode(reply, results); err != nil {
+		if err := marshal(p.Codec, reply, results); err != nil {
 			return fmt.Errorf("encode the results: %w", err)
 		}
 		return nil
@@ -66,17 +80,20 @@ func (p Proc[A, R]) Call(ctx context.Context, c *rpc.Client, args A) (R, error) 
 	in, out := bytebufferpool.Get(), bytebufferpool.Get()
 	defer bytebufferpool.Put(in)
 	defer bytebufferpool.Put(out)
-	if err := encode(in, args); err != nil {
-		return none, fmt.Errorf("rpc: call %v: encode the arguments: %w", p.Proc(), err)
+	if err := marshal(p.Codec, in, args); err != nil {
+		return none, fmt.Errorf("rpc: call %s: %w: encode the arguments: %w", p.label(), rpc.ErrNotSent, err)
 	}
-	call := rpc.Call{Proc: p.Proc(), Args: in.B, Results: out.B, Idempotent: p.Idempotent, MaxResults: p.MaxResults}
+	call := rpc.Call{
+		Proc: p.Proc(), Name: p.Name, Args: in.B, Results: out.B,
+		Idempotent: p.Idempotent, NoWait: p.NoWait, MaxResults: p.MaxResults,
+	}
 	if err := c.Do(ctx, &call); err != nil {
 		return none, err
 	}
 	out.B = call.Results
-	results, err := decode[R](call.Results)
+	results, err := unmarshal[R](p.Codec, call.Results)
 	if err != nil {
-		return none, fmt.Errorf("rpc: call %v ran, but its results are not a %T: %w", p.Proc(), none, err)
+		return none, fmt.Errorf("rpc: call %s ran, but its results are not a %T: %w", p.label(), none, err)
 	}
 	return results, nil
 }

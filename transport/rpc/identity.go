@@ -1,0 +1,59 @@
+package rpc
+
+import (
+	"context"
+	"net"
+	"sync"
+)
+
+// A Peer is a client as its server knows it, from its first link until it has gone for good. A client
+// that outstays the resume window comes back as another Peer, and so does each connection of one that is
+// not xprt. It is safe for concurrent use, and may be kept.
+type Peer struct {
+	id     uint64
+	ctx    context.Context
+	cancel context.CancelCauseFunc
+
+	mu    sync.Mutex // nothing is taken under it
+	addr  net.Addr
+	value any
+}
+
+func (p *Peer) init(id uint64) {
+	p.id = id
+	p.ctx, p.cancel = context.WithCancelCause(context.Background())
+}
+
+// ID returns a number that no other Peer in this process has. The transport's logs and Changes show it too.
+func (p *Peer) ID() uint64 { return p.id }
+
+// Context returns a context that ends when the client has gone for good, or the server is closed.
+// [context.Cause] says why.
+func (p *Peer) Context() context.Context { return p.ctx }
+
+// Addr returns the client's address on its current link, or on its last.
+func (p *Peer) Addr() net.Addr {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.addr
+}
+
+func (p *Peer) setAddr(addr net.Addr) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.addr = addr
+}
+
+// SetValue stores the service's own state for the client.
+func (p *Peer) SetValue(v any) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.value = v
+}
+
+// Value returns what SetValue last stored, or nil.
+func (p *Peer) Value() any {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.value
+}

@@ -1,0 +1,60 @@
+package rpc
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+
+	"go.uber.org/atomic"
+)
+
+// An Invoker makes a call, as [Client.Do] does.
+type Invoker func(ctx context.Context, call *Call) error
+
+// Middleware stands between a client's callers and the server. It may change call, and passes it to
+// next any number of times: each is a call of its own. The caller gets call's results, and sees none
+// of the other changes. The Metadata that call comes with is a copy, and is never nil.
+type Middleware func(ctx context.Context, call *Call, next Invoker) error
+
+// Use adds middleware for the calls that start from now on. The first added is the outermost.
+func (c *Client) Use(m Middleware) {
+	if m == nil {
+		panic("rpc: the Middleware is nil")
+	}
+	c.calls.mu.Lock()
+	defer c.calls.mu.Unlock()
+	var chain []Middleware
+	if old := c.middleware.Load(); old != nil {
+		chain = slices.Clone(*old)
+	}
+	chain = append(chain, m)
+	c.middleware.Store(&chain)
+}
+
+// doThrough keeps its own account of what was sent, since middleware may return the error of a
+// retry, of another call, or of none.
+func (c *Client) doThrough(ctx context.Context, chain []Middleware, call *Call) error {
+	var mayHaveRun atomic.Int32
+	invoke := Invoker(func(ctx context.Context, call *Call) error {
+		mayHaveRun.Inc()
+		err := c.calls.call(ctx, call)
+		if errors.Is(err, ErrNotSent) {
+			mayHaveRun.Dec()
+		}
+		return err
+	})
+	for _, m := range slices.Backward(chain) {
+		next := invoke
+		invoke = func(ctx context.Context, call *Call) error { return m(ctx, call, next) }
+	}
+	own := *call
+	own.Metadata = make(map[string]string, len(call.Metadata))
+	maps.Copy(own.Metadata, call.Metadata)
+	if err := invoke(ctx, &own); err != nil {
+		call.Results, call.ResultData = call.Results[:0], nil
+		return markSent(err, mayHaveRun.Load() > 0)
+	}
+	call.Results, call.ResultData = own.Results, own.ResultData
+	return nil
+}
