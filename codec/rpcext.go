@@ -37,7 +37,7 @@ const (
 	NoticeRelease                        // client: it has the call's reply
 	NoticeBye                            // client: it will not come back
 	NoticeClosing                        // server: start no more calls, and say goodbye
-	NoticeRunning                        // server, with RPCExtended: the call has arrived whole, and has no reply yet
+	NoticeRunning                        // server, with RPCExtended: the call runs or waits for memory, so it has no reply yet
 )
 
 // NoticeSize is the size of an encoded [Notice].

@@ -16,6 +16,7 @@ type Arena struct {
 	share  *Share
 	access verbs.Access
 	limit  atomic.Int64 // the budget's, which is slow to ask for
+	spare  atomic.Int64 // see KeepAtMost; 0 for no limit
 
 	// Guarded by memory.mu.
 	closed        bool
@@ -67,12 +68,38 @@ func (a *Arena) Get(n int, owner uint64) (*Block, error) {
 		}
 		return b, nil
 	}
+	a.shed()
 	buf, err := MapBlock(size)
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrNoMapping, err)
 	}
 	mapped.Add(int64(size))
 	return &Block{mem: buf, home: a, owner: owner}, nil
+}
+
+// KeepAtMost limits the free blocks that the arena keeps when it has to map one of another size.
+func (a *Arena) KeepAtMost(bytes int64) { a.spare.Store(bytes) }
+
+// shed unmaps the free blocks that are over that limit.
+func (a *Arena) shed() {
+	if a == nil || a.spare.Load() == 0 {
+		return
+	}
+	var surplus []*Block
+	room := a.spare.Load()
+	memory.mu.Lock()
+	for size, free := range a.free {
+		keep := int(min(int64(len(free)), room/int64(size)))
+		room -= int64(keep * size)
+		surplus = append(surplus, free[:len(free)-keep]...)
+		a.free[size] = slices.Delete(free, 0, len(free)-keep)
+	}
+	memory.mu.Unlock()
+	for _, b := range surplus {
+		memory.slow.Lock()
+		b.destroy()
+		memory.slow.Unlock()
+	}
 }
 
 func (a *Arena) reuse(size int, owner uint64) (b *Block, dirty bool) {

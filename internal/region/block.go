@@ -78,6 +78,14 @@ func (b *Block) Release() {
 // Bytes returns the whole block.
 func (b *Block) Bytes() []byte { return b.mem }
 
+// Size returns the length of a block, or 0 for nil.
+func (b *Block) Size() int64 {
+	if b == nil {
+		return 0
+	}
+	return int64(len(b.mem))
+}
+
 // Holds reports whether p, which is not empty, lies within the block.
 func (b *Block) Holds(p []byte) bool {
 	return b != nil && Address(p) >= Address(b.mem) && Address(p)+uintptr(len(p)) <= Address(b.mem)+uintptr(len(b.mem))

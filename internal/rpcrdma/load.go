@@ -78,7 +78,7 @@ func (ch *ServerChannel) read(x *exchange, base []byte, reads []codec.ReadSegmen
 	case size > int64(limit)+rpcwire.CallOverhead:
 		return rpcwire.Load{Refusal: rpcwire.Refusal(codec.FaultTooLarge, rpcwire.OverLimit("arguments", limit))}
 	}
-	arena := region.Hold(ch.link, region.Servers)
+	arena := ch.holdArena()
 	if arena == nil {
 		return load
 	}

@@ -80,7 +80,7 @@ func (ch *ServerChannel) WriteLocked(asked *rpcwire.Exchange, reply *rpcwire.Rep
 
 // write returns nil if x has been answered.
 func (ch *ServerChannel) write(x *exchange, reply *rpcwire.Reply) error {
-	arena := region.Hold(ch.link, region.Servers)
+	arena := ch.holdArena()
 	if arena == nil {
 		return region.ErrStopped
 	}

@@ -17,10 +17,11 @@ import (
 
 // A Responder is what all the channels of one server share. Set its fields before the first Attach.
 type Responder struct {
-	Links      *resume.Config
-	Credits    int
-	MaxPayload int
-	Closing    atomic.Bool
+	Links       *resume.Config
+	Credits     int
+	MaxPayload  int
+	SpareMemory int64 // as in [region.Arena.KeepAtMost]
+	Closing     atomic.Bool
 
 	floor region.Floor
 }
@@ -72,9 +73,18 @@ func (r *Responder) AttachLocked(
 	return ch
 }
 
+// holdArena returns the link's arena, which it holds, or nil if the domain is gone.
+func (ch *ServerChannel) holdArena() *region.Arena {
+	arena := region.Hold(ch.link, region.Servers)
+	if arena != nil {
+		arena.KeepAtMost(ch.server.SpareMemory)
+	}
+	return arena
+}
+
 // Block implements [rpcwire.ServeWire].
 func (ch *ServerChannel) Block(n int) (*region.Block, error) {
-	arena := region.Hold(ch.link, region.Servers)
+	arena := ch.holdArena()
 	if arena != nil {
 		defer arena.Release()
 	}

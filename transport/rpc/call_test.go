@@ -119,7 +119,8 @@ func TestCredentialsAndMiddleware(t *testing.T) {
 func TestBadInput(t *testing.T) {
 	r := newRig(t, memDevice)
 	for field, cfg := range map[string]Config{
-		"Credits": {Credits: 2049}, "Inline": {Inline: 1500}, "MaxPayload": {MaxPayload: -1}, "ReplyCache": {ReplyCache: -1},
+		"Credits": {Credits: 2049}, "Inline": {Inline: 1500}, "MaxPayload": {MaxPayload: -1},
+		"MaxMemory": {MaxMemory: -1}, "ReplyCache": {ReplyCache: -1},
 		"Auth": {Auth: &AuthSys{Groups: make([]uint32, 17)}}, "TOS": {Transport: &transport.Config{TOS: 256}},
 	} {
 		_, err := Dial(r.ctx(), r.addr, &cfg)

@@ -3,6 +3,7 @@ package rpc
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"time"
 
 	"github.com/goxprt/xprt/codec"
@@ -29,8 +30,13 @@ type Config struct {
 	// default. The length word and the padding of bulk data do not count.
 	MaxPayload int
 
+	// MaxMemory bounds the memory of the calls of all a server's clients: arguments, results and kept
+	// replies. Calls of over 16 KiB wait their turn for it before their data is fetched. Results do not
+	// wait: they may overshoot, and hold back further calls. The default is 1 GiB, or four times
+	// MaxPayload or ReplyCache if that is more.
+	MaxMemory int64
 	// ReplyCache limits the bytes that a server keeps for all its clients, to answer calls that
-	// they resend: 256 MiB by default.
+	// they resend: 256 MiB by default, and never more than half of MaxMemory.
 	ReplyCache int64
 
 	// Auth is the credential of a client's calls. The default is AUTH_NONE.
@@ -66,6 +72,8 @@ func (c *Config) resolve() (*settings, error) {
 		return nil, invalid("Inline", s.Inline, "a multiple of 1024 up to 262144")
 	case s.MaxPayload < 0 || s.MaxPayload > maxPayload:
 		return nil, invalid("MaxPayload", s.MaxPayload, "1 byte to 1 GiB")
+	case s.MaxMemory < 0:
+		return nil, invalid("MaxMemory", s.MaxMemory, "a number of bytes")
 	case s.ReplyCache < 0:
 		return nil, invalid("ReplyCache", s.ReplyCache, "a number of bytes")
 	}
@@ -86,9 +94,14 @@ func (c *Config) resolve() (*settings, error) {
 	s.Credits = cmp.Or(s.Credits, defaultCredits)
 	s.MaxPayload = cmp.Or(s.MaxPayload, 64<<20)
 	s.ReplyCache = cmp.Or(s.ReplyCache, 256<<20)
+	s.MaxMemory = cmp.Or(s.MaxMemory, 4*max(256<<20, int64(s.MaxPayload), min(s.ReplyCache, math.MaxInt64/8)))
+	s.ReplyCache = min(s.ReplyCache, s.MaxMemory/2)
 	s.ResendTimeout = cmp.Or(s.ResendTimeout, time.Minute)
 	return s, nil
 }
+
+// spareMemory returns how much a server keeps in free blocks while it maps others.
+func (s *settings) spareMemory() int64 { return max(1, s.MaxMemory/8) }
 
 // state returns what this side tells an xprt peer.
 func (s *settings) state() codec.RPCState {

@@ -14,10 +14,11 @@ import (
 // through a [Reply].
 type draft struct {
 	result    *result
-	cfg       *settings
+	server    *shared
 	wire      rpcwire.ServeWire // is likely to send the reply
 	takesData bool              // the caller has offered memory for bulk data, and it is unused
 	blocks    []*region.Block   // the arguments' and those from Alloc; some may be nil
+	charged   int64             // to the budget, for the blocks that the handler has asked for
 	err       error
 }
 
@@ -33,8 +34,8 @@ func (d *draft) alloc(n int) ([]byte, error) {
 	switch {
 	case n < 0:
 		return nil, d.refuse(fmt.Errorf("invalid size %d for Reply.Alloc", n))
-	case n > d.cfg.MaxPayload:
-		return nil, d.refuse(tooLarge("results", int64(n), d.cfg.MaxPayload))
+	case n > d.server.cfg.MaxPayload:
+		return nil, d.refuse(tooLarge("results", int64(n), d.server.cfg.MaxPayload))
 	}
 	b, err := d.block(n)
 	if err != nil {
@@ -79,7 +80,7 @@ func (d *draft) grow(n, data int) error {
 		return d.err
 	}
 	res := d.result
-	cfg, need := d.cfg, len(res.Stream)+n
+	cfg, need := d.server.cfg, len(res.Stream)+n
 	if size := int64(need) - codec.ReplyHeaderSize + int64(len(res.Data)+data); size > int64(cfg.MaxPayload)+rpcwire.PayloadSlack {
 		return d.refuse(tooLarge("results", size, cfg.MaxPayload))
 	}
@@ -95,6 +96,7 @@ func (d *draft) grow(n, data int) error {
 	}
 	res.Stream = append(b.Bytes()[:0], res.Stream...)
 	res.StreamBlock.Release()
+	d.charge(-res.StreamBlock.Size())
 	res.StreamBlock = b
 	return nil
 }
@@ -104,7 +106,13 @@ func (d *draft) block(n int) (*region.Block, error) {
 	if err != nil {
 		return nil, d.refuse(err)
 	}
+	d.charge(b.Size())
 	return b, nil
+}
+
+func (d *draft) charge(n int64) {
+	d.charged += n
+	d.server.memory.charge(n)
 }
 
 func (d *draft) refuse(err error) error {

@@ -32,11 +32,13 @@ type shared struct {
 	hooks     hooks
 	responder rpcrdma.Responder
 	cache     replyCache
+	memory    memoryBudget
 	panics    atomic.Uint64
 }
 
 func (s *shared) init(cfg *settings, mux *Mux) {
 	s.cfg, s.handler, s.hooks, s.cache.limit = cfg, mux.handler(), mux.hooks, cfg.ReplyCache
+	s.memory.limit, s.responder.SpareMemory = cfg.MaxMemory, cfg.spareMemory()
 	s.responder.Links, s.responder.Credits, s.responder.MaxPayload = cfg.links, cfg.Credits, cfg.MaxPayload
 }
 
@@ -52,6 +54,7 @@ const (
 // [rpcwire.Service] of each of its links. peer_call.go has the path of a call.
 type peer struct {
 	identity Peer
+	memory   memoryAccount
 	server   *shared
 	session  *resume.Session
 	retire   func(*peer) // runs on a goroutine of its own after the session's end
@@ -125,6 +128,9 @@ func (p *peer) Attach(l *link.Link, from resume.Peer) (resume.Channel, error) {
 
 func (p *peer) DetachedLocked() {
 	p.wire, p.argBuffers = nil, nil
+	for _, s := range p.slots.all {
+		p.dropParkedLocked(s)
+	}
 	p.slots.detachLocked()
 	p.pool.detachLocked()
 }

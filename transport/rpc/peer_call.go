@@ -66,6 +66,11 @@ func (p *peer) NoticeLocked(n codec.Notice) {
 			return
 		}
 		s.waiter.Cancelled = true
+		if s.parked != nil {
+			p.dropParkedLocked(s)
+			s.xid = n.XID
+			p.answerLocked(s, nil)
+		}
 		// A deadline passes here a moment later by itself, and the handler should see it as one.
 		if s.running != nil && (n.Kind == codec.NoticeCancel || s.running.deadline.IsZero()) {
 			s.running.cancel()
@@ -93,7 +98,9 @@ func (p *peer) scheduleLocked(s *slot, inline []byte) {
 		p.beginLocked(&t)
 	}
 	p.pool.noteCallLocked(s.index)
-	p.pool.tasks.Push(t)
+	if t.kind != taskLoad || p.reserveLocked(&t) {
+		p.pool.tasks.Push(t)
+	}
 }
 
 // beginLocked is the moment from which a call counts as having run: all of it has arrived.
@@ -133,6 +140,7 @@ func (p *peer) loadLocked(w *worker) {
 	r.draft.blocks = append(r.draft.blocks, load.Blocks[:]...)
 	if t.slot.waiter != t.exchange || load.Message == nil && load.Refusal == nil { // the client will send it again
 		r.draft.end(nil)
+		p.server.memory.release(t.memory)
 		p.keepArgBufferLocked(t.inline)
 		return
 	}
@@ -157,7 +165,11 @@ func (p *peer) runLocked(w *worker, msg []byte, refusal *rpcwire.Reply) {
 	res := newResult()
 	defer func() { // also if the handler ends its goroutine
 		slow := timed && w.watch.lap() >= slowHandler
+		charged := r.draft.charged
 		r.draft.end(res.DataBlock)
+		res.budget = &p.server.memory
+		res.budget.charge(res.blockBytes() - charged)
+		res.budget.release(t.memory)
 		t.call.ctx.cancel()
 		if resumes {
 			p.server.cache.admit(res)

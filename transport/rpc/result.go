@@ -4,7 +4,6 @@ import (
 	"sync"
 
 	"github.com/goxprt/xprt/codec"
-	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
@@ -12,7 +11,8 @@ import (
 // returned, and is shared by the slot that keeps it and the answers that send it.
 type result struct {
 	rpcwire.Reply
-	heap []byte // for a Stream that needs no block
+	heap   []byte        // for a Stream that needs no block
+	budget *memoryBudget // that its blocks are charged to
 
 	// Guarded by the peer's mu.
 	refs    int
@@ -46,8 +46,10 @@ func (r *result) fail(fault codec.Fault, text string) {
 func (r *result) unrefLocked() {
 	r.refs--
 	if r.refs == 0 {
+		charged := r.blockBytes()
 		r.empty()
-		r.Fault = 0
+		r.budget.charge(-charged)
+		r.Fault, r.budget = 0, nil
 		results.Put(r)
 	}
 }
@@ -57,11 +59,7 @@ func (r *result) size() int64 {
 	if r.StreamBlock == nil {
 		r.heap = r.Stream
 	}
-	n := cap(r.heap)
-	for _, b := range [...]*region.Block{r.StreamBlock, r.DataBlock} {
-		if b != nil {
-			n += len(b.Bytes())
-		}
-	}
-	return int64(max(n, 1))
+	return max(int64(cap(r.heap))+r.blockBytes(), 1)
 }
+
+func (r *result) blockBytes() int64 { return r.StreamBlock.Size() + r.DataBlock.Size() }

@@ -110,7 +110,8 @@ type rig struct {
 	auditor *verbstest.Auditor
 	links   transport.Config
 	mux     Mux
-	server  *Server
+	server  *Server // the latest
+	servers []*Server
 
 	total atomic.Uint32
 	mu    sync.Mutex
@@ -124,6 +125,7 @@ func newRig(t testing.TB, d device) *rig {
 func newRigWith(t testing.TB, d device, audit func(verbs.Provider) *verbstest.Auditor) *rig {
 	t.Cleanup(func() { requireNoLeak(t) })
 	r := &rig{t: t, addr: d.addr, faults: verbstest.Inject(d.make()), runs: make(map[uint32]int)}
+	t.Cleanup(r.requireBudgetsEmpty)
 	r.auditor = audit(r.faults)
 	r.links.Provider = r.auditor
 	r.mux.Handle(procEcho, echo)
@@ -172,6 +174,7 @@ func (r *rig) listen(cfg Config) *Server {
 	s, err := Listen(r.addr, &r.mux, r.config(cfg))
 	require.NoError(r.t, err)
 	r.t.Cleanup(func() { _ = s.Close() })
+	r.servers = append(r.servers, s)
 	r.server, r.addr = s, s.URL()
 	return s
 }
@@ -295,6 +298,15 @@ func stacks() string {
 }
 
 var engineFrame = regexp.MustCompile(`rpc\.\(\*(peer|workerPool|Client|dispatcher)\)`)
+
+func (r *rig) requireBudgetsEmpty() {
+	for _, s := range r.servers {
+		eventually(r.t, "all of MaxMemory is free", func() bool {
+			used, waiting := s.memory.usage()
+			return used == 0 && waiting == 0 || r.t.Failed()
+		})
+	}
+}
 
 func requireNoLeak(t testing.TB) {
 	if t.Failed() {

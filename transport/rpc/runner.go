@@ -26,7 +26,7 @@ type runner struct {
 // run makes res the result of the call in msg.
 func (r *runner) run(t *task, msg []byte, res *result) {
 	v, cfg := t.call, r.server.cfg
-	r.draft.result, r.draft.cfg, r.draft.wire, r.draft.takesData = res, cfg, t.wire, t.takesData
+	r.draft.result, r.draft.server, r.draft.wire, r.draft.takesData = res, r.server, t.wire, t.takesData
 	var call codec.CallHeader
 	args, err := call.Parse(msg)
 	if err != nil || call.XID != v.request.XID {

@@ -19,6 +19,7 @@ type slot struct {
 
 	// These start anew with each link.
 	waiter   *rpcwire.Exchange // the message that is owed an answer
+	parked   *task             // its call, while that waits for memory
 	outgoing *result           // a reference to that answer, while it waits to be posted
 	fetchBy  time.Time         // if the client was told to offer more room for kept: how long that is spared
 }

@@ -84,6 +84,7 @@ type ServerStats struct {
 	Absent     int    // of those, the ones without a link
 	Handshakes int    // pending now
 	Running    int    // calls whose handler has not returned
+	Waiting    int    // calls that wait for Config.MaxMemory
 	Refused    uint64 // connection requests turned away
 
 	Calls         uint64 // begun; a resend from an xprt client does not count again
@@ -96,6 +97,7 @@ type ServerStats struct {
 	DrainTime     time.Duration // spent on draining failed links
 	DrainTimeouts uint64        // drains that hit their time limit
 
+	MemoryBytes     int64  // counted against Config.MaxMemory now
 	ReplyCacheBytes int64  // kept now; never more than Config.ReplyCache
 	Evictions       uint64 // replies dropped, or never kept, for want of room
 	RegisteredBytes int64  // by xprt in the whole process
@@ -141,6 +143,7 @@ func (s *Server) Stats() ServerStats {
 	}
 	l := s.listener.Stats()
 	sum.Fallback, sum.Clients, sum.Absent, sum.Handshakes, sum.Refused = l.Fallback, l.Sessions, l.Absent, l.Handshakes, l.Refused
+	sum.MemoryBytes, sum.Waiting = s.memory.usage()
 	sum.Panics, sum.Evictions = s.panics.Load(), s.cache.evictions.Load()
 	sum.ReplyCacheBytes, sum.RegisteredBytes, sum.BulkBytes = s.cache.used.Load(), mem.Registered(), region.Mapped()
 	return sum

@@ -41,6 +41,7 @@ type task struct {
 	credential *credential // may be nil
 	inline     []byte      // a copy of its inline part
 	takesData  bool
+	memory     *reservation // nil for a small call
 }
 
 // A workerPool is the goroutines that run one client's calls.

@@ -1,0 +1,110 @@
+package rpc
+
+import (
+	"context"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/goxprt/xprt/internal/region"
+)
+
+func TestBudgetServesClientsInTurn(t *testing.T) {
+	b := memoryBudget{limit: 100}
+	var hog, first, second memoryAccount
+	ask := func(a *memoryAccount, size int64) *reservation {
+		r := &reservation{account: a, size: size, granted: func() {}}
+		b.reserve(r)
+		return r
+	}
+	states := func(rs ...*reservation) (granted []bool) {
+		for _, r := range rs {
+			granted = append(granted, r.state == reservationGranted)
+		}
+		return granted
+	}
+	held, more := ask(&hog, 70), ask(&hog, 10)
+	beside := ask(&first, 30)
+	require.Equal(t, []bool{true, false, true}, states(held, more, beside), "one client leaves a quarter")
+
+	large, next, small := ask(&first, 40), ask(&first, 20), ask(&second, 20)
+	b.release(beside)
+	require.Equal(t, []bool{false, false, false}, states(large, next, small), "the large call keeps its turn")
+	b.charge(20)
+	b.release(held)
+	require.Equal(t, []bool{true, true, true, false}, states(more, large, small, next), "results count, and each client had one turn")
+
+	huge := ask(&second, 500)
+	b.charge(200)
+	for _, r := range []*reservation{next, more, large, small} {
+		b.release(r)
+	}
+	require.Equal(t, reservationWaits, huge.state, "results have overshot")
+	b.charge(-220)
+	require.Equal(t, reservationGranted, huge.state, "a call over the whole limit runs alone")
+	b.release(huge)
+	used, waiting := b.usage()
+	require.Zero(t, used+int64(waiting+b.turns.Len()))
+}
+
+func TestLargeCallsWaitUnfetchedWhileSmallOnesPass(t *testing.T) {
+	const size, limit = 100 << 10, 512 << 10
+	each(t, wires(), func(t *testing.T, r *rig) {
+		g := r.gate(func(context.Context, *Request, *Reply) error { return nil })
+		s := r.listen(Config{MaxMemory: limit})
+		c := r.dial(Config{})
+		doomed, cancel := context.WithCancel(r.ctx())
+		defer cancel()
+		var calls []<-chan error
+		for range 6 {
+			calls = append(calls, start(r.ctx(), c, &Call{Proc: procTest, Data: pattern(size)}))
+		}
+		eventually(t, "three run", func() bool { return len(g.entered) == 3 && s.Stats().Waiting == 3 })
+		cancelled := start(doomed, c, &Call{Proc: procTest, Data: pattern(size)})
+		eventually(t, "one more waits", func() bool { return s.Stats().Waiting == 4 })
+		require.Less(t, s.Stats().BytesReceived, uint64(4*size))
+		require.LessOrEqual(t, s.Stats().MemoryBytes, int64(limit))
+
+		require.NoError(t, count(r.ctx(), c, 1, 9000))
+		require.NoError(t, count(r.ctx(), r.dial(Config{}), 2, size), "another client finds room")
+		cancel()
+		require.ErrorIs(t, await(t, cancelled), context.Canceled)
+		eventually(t, "the cancelled call's credit is back", func() bool { return c.Stats().InFlight == 6 })
+
+		c.Reconnect()
+		g.open()
+		for _, done := range calls {
+			require.NoError(t, await(t, done))
+		}
+		require.Len(t, g.entered, 6)
+	})
+}
+
+func TestTinyMaxMemoryDeadlocksNothing(t *testing.T) {
+	each(t, wires(), func(t *testing.T, r *rig) {
+		r.listen(Config{MaxMemory: 1})
+		var all sync.WaitGroup
+		for client := range uint32(3) {
+			c := r.dial(Config{})
+			for caller := range uint32(4) {
+				all.Go(func() { assert.NoError(t, count(r.ctx(), c, client*10+caller, 30000<<caller)) })
+			}
+		}
+		all.Wait()
+		require.EqualValues(t, 12, r.total.Load())
+	})
+}
+
+func TestFreeBlocksOfOtherSizesAreUnmapped(t *testing.T) {
+	const limit = 1 << 20
+	r := newRig(t, memDevice)
+	r.mux.Handle(procTest, func(context.Context, *Request, *Reply) error { return nil })
+	r.listen(Config{MaxMemory: limit})
+	c, buf := r.dial(Config{}), r.buffer(limit/2)
+	for size := limit / 16; size <= len(buf); size += size / 4 {
+		require.NoError(t, c.Do(r.ctx(), &Call{Proc: procTest, Data: buf[:size]}))
+		require.LessOrEqual(t, region.Mapped()-int64(len(buf)), int64(limit))
+	}
+}
