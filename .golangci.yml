@@ -135,6 +135,17 @@ linters:
             - github.com/goxprt/xprt/internal/region
             - github.com/goxprt/xprt/internal/resume
             - github.com/goxprt/xprt/internal/rpcwire
+        rpcstream:
+          list-mode: strict
+          files: ["**/internal/rpcstream/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/atomic
+            - github.com/goxprt/xprt/codec
+            - github.com/goxprt/xprt/internal/fifo
+            - github.com/goxprt/xprt/internal/link
+            - github.com/goxprt/xprt/internal/region
+            - github.com/goxprt/xprt/internal/rpcwire
         rpc:
           list-mode: strict
           files: ["**/transport/rpc/*.go", "!$test"]
@@ -149,6 +160,7 @@ linters:
             - github.com/goxprt/xprt/internal/resume
             - github.com/goxprt/xprt/internal/rpcwire
             - github.com/goxprt/xprt/internal/rpcrdma
+            - github.com/goxprt/xprt/internal/rpcstream
             - github.com/goxprt/xprt/transport$
         typed:
           list-mode: strict

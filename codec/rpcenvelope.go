@@ -6,6 +6,8 @@ package codec
 const (
 	ExtensionProgram = 0x3f787072
 	ExtensionVersion = 1
+	// ProcGreeting opens a stream. It takes and returns an RPCState.
+	ProcGreeting = 0
 	// ProcAdmission takes and returns nothing, once the server has admitted the client.
 	ProcAdmission = 1
 )

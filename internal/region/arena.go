@@ -52,6 +52,10 @@ func Hold(l *link.Link, s *Share) *Arena {
 	}).(*Arena)
 }
 
+// Unattached returns an arena of no domain, for blocks that no device reaches. Its owner calls Trim about
+// once a second, and Close.
+func Unattached() *Arena { return &Arena{free: make(map[int][]*Block)} }
+
 // Release ends the hold. The last frees the domain, so it is not for a link's handlers.
 func (a *Arena) Release() { a.dom.Release() }
 

@@ -62,8 +62,8 @@ func (ch *channel) Sleep(s *link.Signal, cancel <-chan struct{}) {
 	ch.link.WhileArmed(func() { s.Wait(nil, cancel) })
 }
 
-// RequestTick implements [rpcwire.ServeWire].
-func (ch *channel) RequestTick() { ch.link.RequestTick() }
+// RequestTickLocked implements [rpcwire.ServeWire].
+func (ch *channel) RequestTickLocked() { ch.link.RequestTick() }
 
 // PumpLocked posts what is due. It releases the lock while it posts; what others queue meanwhile
 // goes out in its next batch.

@@ -23,7 +23,7 @@ type Service interface {
 	WaryLocked() bool
 	// PolledLocked follows a batch of messages.
 	PolledLocked()
-	// TickLocked follows RequestTick within a second.
+	// TickLocked follows RequestTickLocked within a second.
 	TickLocked()
 	// DetachedLocked reports the wire's end.
 	DetachedLocked()
@@ -32,8 +32,8 @@ type Service interface {
 // A ServeWire brings one peer's calls to a [Service], and carries their answers.
 type ServeWire interface {
 	Wire
-	// RequestTick asks for one TickLocked.
-	RequestTick()
+	// RequestTickLocked asks for one TickLocked.
+	RequestTickLocked()
 	// LoadLocked fetches the rest of a call that starts with inline. It releases the lock meanwhile.
 	LoadLocked(x *Exchange, inline []byte) Load
 	// Block returns memory for a reply that is likely to be sent on this wire. The caller holds no lock.
@@ -56,7 +56,7 @@ type ServeWire interface {
 type Exchange struct {
 	XID       uint32
 	Timeout   time.Duration // that the caller allows; 0 for no limit
-	Footprint int64         // the memory that LoadLocked needs; 0 if all of the call has arrived
+	Footprint int64         // the memory that LoadLocked needs, which it may lower; 0 if all of the call has arrived
 	TakesData bool          // the caller has offered memory for a Reply's Data
 	Cancelled bool          // the caller has given up, so its memory is not to be touched
 

@@ -20,7 +20,8 @@ type Call struct {
 	// If it is large, the server fetches it as a Read chunk.
 	Data []byte
 	// Into, if not nil, is offered as a Write chunk for the bulk result: what an xprt handler passes
-	// to [Reply.WriteData]. Results then has only the length word of that opaque. After an error
+	// to [Reply.WriteData]. Results then has only the length word of that opaque, unless the server
+	// is on a stream and is not xprt: that leaves it all in Results. After an error
 	// the content of Into is undefined. It must not overlap Args or Data, which may be sent again.
 	Into []byte
 	// Idempotent says that the call may run more than once. It is then sent again where another

@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"sync"
@@ -11,6 +12,8 @@ import (
 
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/internal/rpcrdma"
+	"github.com/goxprt/xprt/transport"
 )
 
 const (
@@ -35,8 +38,9 @@ type Client struct {
 	calls dispatcher
 
 	// Guarded by calls.mu.
-	dialing bool
-	history sessionHistory
+	dialing   bool
+	history   sessionHistory
+	requester rpcrdma.Requester
 }
 
 // Dial connects to a server. Like [net.Dial] it fails if nobody listens; only a Client that is
@@ -47,39 +51,64 @@ func Dial(ctx context.Context, addr string, cfg *Config) (*Client, error) {
 	if err != nil {
 		return nil, resume.OpError("dial", addr, err)
 	}
-	c := &Client{addr: addr, cfg: s}
-	c.calls.init(s, c.redialLocked)
-	c.ctx, c.cancel = context.WithCancel(context.Background())
-	if err := c.dial(ctx); err != nil {
-		c.cancel()
-		return nil, err
-	}
-	if err := c.calls.awaitAdmission(ctx); err != nil {
-		_ = c.Close()
+	c := newClient(addr, s)
+	if err := c.start(ctx, c.dial); err != nil {
 		return nil, resume.OpError("dial", addr, err)
 	}
 	return c, nil
 }
 
+func newClient(addr string, cfg *settings) *Client {
+	c := &Client{addr: addr, cfg: cfg}
+	c.calls.init(cfg, c.redialLocked)
+	c.requester = rpcrdma.Requester{
+		Mu: &c.calls.mu, Caller: &c.calls, Traffic: &c.calls.traffic, MaxPayload: cfg.MaxPayload, ResendTimeout: cfg.ResendTimeout,
+	}
+	c.ctx, c.cancel = context.WithCancel(context.Background())
+	return c
+}
+
+// start opens the first session, and waits until the server has admitted the client.
+func (c *Client) start(ctx context.Context, open func(context.Context) error) error {
+	if err := open(ctx); err != nil {
+		c.cancel()
+		return err
+	}
+	err := c.calls.awaitAdmission(ctx)
+	if err != nil {
+		_ = c.Close()
+	}
+	return err
+}
+
 // dial starts a session. The last one has ended.
-func (c *Client) dial(ctx context.Context) error {
-	err := resume.Dial(ctx, c.addr, c.cfg.links, c.cfg.service, func(s *resume.Session) resume.Protocol {
-		c.calls.mu.Lock()
-		defer c.calls.mu.Unlock()
-		c.history.live = append(c.history.live, s)
-		c.tasks.Go(func() {
-			<-s.Done()
-			stats := s.Stats()
+func (c *Client) dial(ctx context.Context) (err error) {
+	if c.cfg.TLS != nil {
+		err = c.dialStream(ctx)
+	} else {
+		err = resume.Dial(ctx, c.addr, c.cfg.links, c.cfg.service, func(s *resume.Session) resume.Protocol {
 			c.calls.mu.Lock()
 			defer c.calls.mu.Unlock()
-			c.history.retire(s, stats)
+			c.followLocked(s)
+			return clientSession{client: c, session: s}
 		})
-		return clientSession{calls: &c.calls, session: s}
-	})
-	if err != nil {
-		return resume.OpError("dial", c.addr, err)
 	}
-	return nil
+	if errors.Is(err, transport.ErrForeignPeer) {
+		return fmt.Errorf("%w; or set Config.TLS on both sides, if one has it", err)
+	}
+	return err
+}
+
+// followLocked counts s in the stats, and among the tasks until it is done.
+func (c *Client) followLocked(s session) {
+	c.history.live = append(c.history.live, s)
+	c.tasks.Go(func() {
+		<-s.Done()
+		stats := s.Stats()
+		c.calls.mu.Lock()
+		defer c.calls.mu.Unlock()
+		c.history.retire(s, stats)
+	})
 }
 
 func (c *Client) redialLocked() {
@@ -97,7 +126,7 @@ func (c *Client) redial() {
 		err := c.dial(c.ctx)
 		d.mu.Lock()
 		if err != nil && time.Since(d.lostAt) >= c.cfg.links.ResumeWindow {
-			d.failLineLocked(err)
+			d.failLineLocked(resume.OpError("dial", c.addr, err))
 		}
 		again := d.session == nil && !d.closed && d.line.Len() > 0
 		c.dialing = again
@@ -112,7 +141,8 @@ func (c *Client) redial() {
 	}
 }
 
-// Reconnect drops the link now, as a failure would. Calls go on over a new one.
+// Reconnect drops the link now, as a failure would. Calls go on over a new one. It does nothing to a
+// connection from [NewClient], unless that is a [transport.Conn].
 func (c *Client) Reconnect() {
 	c.calls.mu.Lock()
 	s := c.calls.session

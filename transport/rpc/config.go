@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"cmp"
+	"crypto/tls"
 	"fmt"
 	"math"
 	"time"
@@ -17,8 +18,12 @@ import (
 // default, which suits most uses. The two ends need not agree. Set fields by name: more may be added.
 type Config struct {
 	// Transport has the settings of links: provider, path, polling, time-outs, admission and
-	// logging. Its RecvDepth, BufferSize, Window, MaxMessage and Sharing apply to Conns alone.
+	// logging. Its RecvDepth, BufferSize, Window, MaxMessage and Sharing apply only with TLS.
 	Transport *transport.Config
+	// TLS, if not nil, encrypts all calls. Both sides need it: a server that has it refuses clients
+	// without. ServerName defaults to the dialed host. Calls then travel as a stream on a
+	// [transport.Conn], so they survive link failures as ever, but bulk data is copied.
+	TLS *tls.Config
 	// Credits is how many calls one client may have in flight: 1 to 2,048, and 64 by default.
 	// Further calls wait their turn. The smaller side's value applies, and a link may allow fewer:
 	// on a device with short queues, and 16 by default on RDMA where ulimit -l is under 256 MiB.
@@ -86,6 +91,12 @@ func (c *Config) resolve() (*settings, error) {
 	}
 	if s.links, err = resume.Resolve((*resume.Options[transport.Change])(s.Transport)); err != nil {
 		return nil, err
+	}
+	// Both are used again at each dial, by when their owner may have changed them.
+	s.TLS = s.TLS.Clone()
+	if s.Transport != nil {
+		s.Transport = new(*s.Transport)
+		s.Transport.Alternates = s.links.Alternates
 	}
 	// A grant to a foreign peer cannot be taken back, so RPC links keep receives of their own.
 	s.links.Sharing, s.links.RecvDepth = link.ShareNever, 0

@@ -9,13 +9,11 @@ import (
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/fifo"
-	"github.com/goxprt/xprt/internal/resume"
-	"github.com/goxprt/xprt/internal/rpcrdma"
 	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
 // A dispatcher gives a client's calls their slots, and keeps them through links and sessions. This
-// file has its slots, dispatcher_call.go the caller's side and dispatcher_link.go the link's.
+// file has its slots, dispatcher_call.go the caller's side and dispatcher_wire.go the wire's.
 type dispatcher struct {
 	cfg        *settings
 	failures   atomic.Uint64
@@ -23,17 +21,18 @@ type dispatcher struct {
 
 	// mu comes after the session's lock: no method of the session that locks is called under it.
 	// The link's handlers take it, so nothing waits, polls or posts under it.
-	mu        sync.Mutex
-	closed    bool
-	requester rpcrdma.Requester
-	line      fifo.Queue[*pending] // the calls that wait for a slot
-	woken     int                  // callers that are about to run, and so to post what is queued
-	lostAt    time.Time            // when the last link went
-	lastXID   uint32               // for a foreign server
-	count     clientCounters
+	mu      sync.Mutex
+	closed  bool
+	traffic rpcwire.Traffic
+	lastEnd error                // of the last session
+	line    fifo.Queue[*pending] // the calls that wait for a slot
+	woken   int                  // callers that are about to run, and so to post what is queued
+	lostAt  time.Time            // when the last link went
+	lastXID uint32               // for a foreign server
+	count   clientCounters
 
 	// These start anew with each session.
-	session    *resume.Session   // has had a link, and has not ended
+	session    session           // has had a link, and has not ended
 	foreign    bool              // the server is not xprt, so it remembers no call
 	leaving    bool              // no more calls start on this session
 	features   codec.RPCFeatures // the server's
@@ -56,9 +55,6 @@ type callSlot struct {
 
 func (d *dispatcher) init(cfg *settings, needServer func()) {
 	d.cfg, d.needServer, d.maxPayload = cfg, needServer, cfg.MaxPayload
-	d.requester = rpcrdma.Requester{
-		Mu: &d.mu, Caller: d, MaxPayload: cfg.MaxPayload, ResendTimeout: cfg.ResendTimeout,
-	}
 	d.lastXID = rand.Uint32()
 	d.poison.retry = func() {
 		d.mu.Lock()

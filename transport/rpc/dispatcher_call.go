@@ -96,6 +96,9 @@ func (d *dispatcher) awaitTurnLocked(ctx context.Context, p *pending) error {
 		}
 		if p.slot == nil && p.state != stateInLine {
 			d.seatLocked(p)
+			if p.err != nil { // no server can be had
+				return p.err
+			}
 		}
 		if p.slot != nil && d.wire != nil {
 			return nil

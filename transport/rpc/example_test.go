@@ -3,11 +3,17 @@ package rpc_test
 import (
 	"bytes"
 	"context"
+	"crypto/ed25519"
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"expvar"
 	"fmt"
 	"log"
+	"net"
 	"sync/atomic"
+	"time"
 
 	"github.com/goxprt/xprt/transport/rpc"
 )
@@ -177,4 +183,78 @@ func ExamplePeer() {
 		}
 	}
 	// Output: left after 3 calls
+}
+
+// Any ONC RPC client on TCP can call this server, and this client any such server.
+func ExampleNewServer() {
+	var mux rpc.Mux
+	mux.Handle(get, func(_ context.Context, req *rpc.Request, reply *rpc.Reply) error {
+		_, err := reply.Write(req.Args)
+		return err
+	})
+	ln, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		log.Panic(err)
+	}
+	server, err := rpc.NewServer(ln, &mux, nil)
+	if err != nil {
+		log.Panic(err)
+	}
+	defer server.Close()
+
+	conn, err := net.Dial("tcp", ln.Addr().String())
+	if err != nil {
+		log.Panic(err)
+	}
+	client, err := rpc.NewClient(conn, nil)
+	if err != nil {
+		log.Panic(err)
+	}
+	defer client.Close()
+	results, err := client.Call(context.Background(), get, []byte("ping"))
+	fmt.Println(string(results), err)
+	// Output: ping <nil>
+}
+
+func ExampleConfig_mutualTLS() {
+	// One self-signed certificate stands in for those of an authority, a server and a client.
+	public, private, _ := ed25519.GenerateKey(nil)
+	template := &x509.Certificate{DNSNames: []string{"store"}, NotAfter: time.Now().Add(time.Hour)}
+	der, _ := x509.CreateCertificate(rand.Reader, template, template, public, private)
+	cert, _ := x509.ParseCertificate(der)
+	roots := x509.NewCertPool()
+	roots.AddCert(cert)
+
+	var mux rpc.Mux
+	mux.Admit(func(p *rpc.Peer) error {
+		fmt.Println("admitted", p.TLS().PeerCertificates[0].DNSNames)
+		return nil
+	})
+	_, stop := connect("store", &mux, &rpc.Config{TLS: &tls.Config{
+		Certificates: []tls.Certificate{{Certificate: [][]byte{der}, PrivateKey: private}},
+		RootCAs:      roots,
+		ClientCAs:    roots,
+		ClientAuth:   tls.RequireAndVerifyClientCert,
+	}})
+	stop()
+	// Output: admitted [store]
+}
+
+func ExampleConfig_maxMemory() {
+	var mux rpc.Mux
+	mux.Handle(get, func(context.Context, *rpc.Request, *rpc.Reply) error { return nil })
+	client, stop := connect("memory", &mux, &rpc.Config{MaxMemory: 4 << 20})
+	defer stop()
+
+	// The server fetches two of these at a time. The others wait their turn.
+	data, done := make([]byte, 1<<20), make(chan error)
+	for range 8 {
+		go func() { done <- client.Do(context.Background(), &rpc.Call{Proc: get, Data: data}) }()
+	}
+	var err error
+	for range 8 {
+		err = errors.Join(err, <-done)
+	}
+	fmt.Println(err)
+	// Output: <nil>
 }

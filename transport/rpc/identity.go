@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"context"
+	"crypto/tls"
 	"net"
 	"sync"
 )
@@ -13,6 +14,7 @@ type Peer struct {
 	id     uint64
 	ctx    context.Context
 	cancel context.CancelCauseFunc
+	tls    *tls.ConnectionState
 
 	mu    sync.Mutex // nothing is taken under it
 	addr  net.Addr
@@ -31,7 +33,11 @@ func (p *Peer) ID() uint64 { return p.id }
 // [context.Cause] says why.
 func (p *Peer) Context() context.Context { return p.ctx }
 
-// Addr returns the client's address on its current link, or on its last.
+// TLS returns the state of the client's connection, with its certificates, or nil if that has no TLS.
+func (p *Peer) TLS() *tls.ConnectionState { return p.tls }
+
+// Addr returns the client's address on its current link, or on its last. On a stream, as with TLS, it is
+// the first.
 func (p *Peer) Addr() net.Addr {
 	p.mu.Lock()
 	defer p.mu.Unlock()

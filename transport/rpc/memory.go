@@ -87,6 +87,19 @@ func (b *memoryBudget) release(r *reservation) {
 	b.grantLocked(nil)
 }
 
+// shrink gives back what a granted reservation, or nil, has turned out not to need.
+func (b *memoryBudget) shrink(r *reservation, size int64) {
+	if r == nil || size >= r.size {
+		return
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.arguments -= r.size - size
+	r.account.held -= r.size - size
+	r.size = size
+	b.grantLocked(nil)
+}
+
 // charge counts n more bytes of results, or fewer.
 func (b *memoryBudget) charge(n int64) {
 	if n == 0 {

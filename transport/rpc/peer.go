@@ -11,8 +11,6 @@ import (
 	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/codec"
-	"github.com/goxprt/xprt/internal/link"
-	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/rpcrdma"
 	"github.com/goxprt/xprt/internal/rpcwire"
 )
@@ -42,6 +40,16 @@ func (s *shared) init(cfg *settings, mux *Mux) {
 	s.responder.Links, s.responder.Credits, s.responder.MaxPayload = cfg.links, cfg.Credits, cfg.MaxPayload
 }
 
+// state returns what a server tells an xprt client.
+func (s *shared) state() codec.RPCState {
+	state := s.cfg.state()
+	state.Closing = s.responder.Closing.Load()
+	if s.hooks.admit != nil {
+		state.Features |= codec.RPCAdmission
+	}
+	return state
+}
+
 type peerState uint8
 
 const (
@@ -50,20 +58,21 @@ const (
 	peerEnded
 )
 
-// A peer is one client as its server sees it: the [resume.Protocol] of its session, and the
-// [rpcwire.Service] of each of its links. peer_call.go has the path of a call.
+// A peer is one client as its server sees it: the [rpcwire.Service] of each wire of its session.
+// peer_call.go has the path of a call.
 type peer struct {
 	identity Peer
 	memory   memoryAccount
 	server   *shared
-	session  *resume.Session
+	session  session
 	retire   func(*peer) // runs on a goroutine of its own after the session's end
 
 	// mu comes after the session's lock: no method of the session that locks is called under it.
 	// The link's handlers take it, so nothing waits, polls or posts under it.
 	mu         sync.Mutex
 	state      peerState
-	resumes    bool // it is an xprt client, so its replies are kept and its errors explained
+	foreign    bool // it is not xprt, so its errors are not explained
+	resumes    bool // it resends calls on a new wire, so its replies are kept
 	extended   bool // it has codec.RPCExtended
 	admission  admission
 	slots      slotTable
@@ -76,54 +85,25 @@ type peer struct {
 	remote net.Addr
 }
 
-func newPeer(server *shared, session *resume.Session, retire func(*peer)) *peer {
-	p := &peer{server: server, session: session, retire: retire}
-	p.identity.init(session.Serial())
-	p.slots = slotTable{mu: &p.mu, cache: &server.cache, session: session}
+func newPeer(server *shared, s session, retire func(*peer)) *peer {
+	p := &peer{server: server, session: s, retire: retire}
+	p.identity.init(s.Serial())
+	p.slots = slotTable{mu: &p.mu, cache: &server.cache, session: s}
 	p.pool.mu, p.pool.do = &p.mu, p.doLocked
 	server.cache.tables.Store(&p.slots, nil)
 	return p
 }
 
-func (p *peer) AppendState(b []byte) []byte {
-	state := p.server.cfg.state()
-	state.Closing = p.server.responder.Closing.Load()
-	if p.server.hooks.admit != nil {
-		state.Features |= codec.RPCAdmission
-	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if state.Closing && p.state == peerNew {
-		p.session.MarkFinished() // a new client reads that, and hangs up
-	}
-	return state.Append(b)
-}
-
-func (p *peer) Attach(l *link.Link, from resume.Peer) (resume.Channel, error) {
-	var client codec.RPCState
-	if len(from.State) > 0 {
-		var err error
-		if client, err = codec.ParseRPCState(from.State); err != nil {
-			return nil, err
-		}
-	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if from.Foreign && p.server.responder.Closing.Load() {
-		return nil, errClosing
-	}
-	channel := p.server.responder.AttachLocked(&p.mu, p, &p.count.traffic, p.session, l, from)
-	p.resumes, p.wire, p.idleAt = !from.Foreign, channel, time.Time{}
-	p.extended = client.Features.Has(codec.RPCExtended)
-	_, p.remote = l.Addrs()
-	p.pool.wire = channel
-	p.identity.setAddr(p.remote)
+// attachLocked takes a new wire, which may be the first, and what the client has said on it.
+func (p *peer) attachLocked(wire rpcwire.ServeWire, remote net.Addr, foreign bool, client codec.RPCState) {
+	p.wire, p.pool.wire, p.remote, p.idleAt = wire, wire, remote, time.Time{}
+	p.foreign, p.extended = foreign, client.Features.Has(codec.RPCExtended)
+	p.identity.setAddr(remote)
 	p.slots.attachLocked()
 	if p.state == peerNew {
 		p.state = peerKnown
 		p.judgeLocked()
 	}
-	return channel, nil
 }
 
 func (p *peer) DetachedLocked() {
@@ -135,9 +115,8 @@ func (p *peer) DetachedLocked() {
 	p.pool.detachLocked()
 }
 
-func (p *peer) End(err error) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
+// endLocked follows the end of the session, and of its last wire.
+func (p *peer) endLocked(err error) {
 	p.state = peerEnded
 	p.identity.cancel(cmp.Or(err, errLeft))
 	for _, s := range p.slots.all {
@@ -164,7 +143,7 @@ func (p *peer) TickLocked() {
 		p.argBuffers = nil
 	}
 	if p.slots.expireFetchesLocked() || busy {
-		p.wire.RequestTick()
+		p.wire.RequestTickLocked()
 	}
 }
 
@@ -174,13 +153,14 @@ func (p *peer) dismiss() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.wire != nil && p.wire.AnnounceClosingLocked() || slices.ContainsFunc(p.slots.all, (*slot).owes) {
+		p.idleAt = time.Time{}
 		return false
 	}
 	if p.idleAt.IsZero() {
 		p.idleAt = time.Now()
 	}
-	if p.wire == nil {
-		return time.Since(p.idleAt) >= absentLinger
+	if p.foreign {
+		return time.Since(p.idleAt) >= foreignLinger
 	}
-	return !p.resumes && time.Since(p.idleAt) >= foreignLinger
+	return time.Since(p.idleAt) >= absentLinger
 }

@@ -144,6 +144,7 @@ func (p *peer) loadLocked(w *worker) {
 		p.keepArgBufferLocked(t.inline)
 		return
 	}
+	p.server.memory.shrink(t.memory, t.exchange.Footprint)
 	p.beginLocked(t)
 	if t.exchange.Cancelled {
 		t.call.ctx.cancel()
@@ -155,7 +156,7 @@ func (p *peer) loadLocked(w *worker) {
 func (p *peer) runLocked(w *worker, msg []byte, refusal *rpcwire.Reply) {
 	r, t := &w.runner, &w.task
 	resumes, timed := p.resumes, p.pool.overlap > 0
-	r.server, r.explain, r.extended = p.server, p.resumes, p.extended
+	r.server, r.explain, r.extended = p.server, !p.foreign, p.extended
 	p.mu.Unlock()
 	if timed {
 		w.watch.start()
@@ -224,7 +225,7 @@ func (p *peer) AnsweredLocked(x *rpcwire.Exchange, final bool) {
 	case s.kept == nil:
 	case !final:
 		s.fetchBy = time.Now().Add(p.server.cfg.links.ResumeWindow)
-		p.wire.RequestTick()
+		p.wire.RequestTickLocked()
 	case x.Cancelled || s.kept.charged == 0:
 		p.slots.forgetLocked(s)
 	default:

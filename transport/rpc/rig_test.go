@@ -49,9 +49,16 @@ type device struct {
 	addr string
 }
 
+// Devices with these names carry calls on a stream.
+const (
+	overTLS = "tls"    // by Config.TLS, on the device
+	overTCP = "stream" // by NewClient and NewServer, on loopback
+)
+
 var (
-	memDevice = device{"mem", func() verbs.Provider { return soft.NewMem(soft.Personality{}) }, "mem://rpc"}
-	tcpDevice = device{"tcp", func() verbs.Provider { return soft.NewTCP(soft.Personality{}) }, "tcp://127.0.0.1:0"}
+	streamDevice = device{overTCP, memDevice.make, "127.0.0.1:0"}
+	memDevice    = device{"mem", func() verbs.Provider { return soft.NewMem(soft.Personality{}) }, "mem://rpc"}
+	tcpDevice    = device{"tcp", func() verbs.Provider { return soft.NewTCP(soft.Personality{}) }, "tcp://127.0.0.1:0"}
 )
 
 func memWith(p soft.Personality) device {
@@ -83,7 +90,13 @@ func allDevices() []device {
 }
 
 // wires returns one device for each way in which calls can travel.
-func wires() []device { return devices()[:1] }
+func wires() []device { return []device{devices()[0], tlsDevice(), streamDevice} }
+
+func tlsDevice() device {
+	d := devices()[0]
+	d.name = overTLS
+	return d
+}
 
 func onRDMA() bool { return os.Getenv("XPRT_TEST_RDMA") != "" }
 
@@ -105,6 +118,7 @@ func each(t *testing.T, all []device, test func(*testing.T, *rig)) {
 // the end of the test, which then fails if anything has leaked.
 type rig struct {
 	t       testing.TB
+	name    string // of the device
 	addr    string
 	faults  *verbstest.Faults
 	auditor *verbstest.Auditor
@@ -124,7 +138,7 @@ func newRig(t testing.TB, d device) *rig {
 
 func newRigWith(t testing.TB, d device, audit func(verbs.Provider) *verbstest.Auditor) *rig {
 	t.Cleanup(func() { requireNoLeak(t) })
-	r := &rig{t: t, addr: d.addr, faults: verbstest.Inject(d.make()), runs: make(map[uint32]int)}
+	r := &rig{t: t, name: d.name, addr: d.addr, faults: verbstest.Inject(d.make()), runs: make(map[uint32]int)}
 	t.Cleanup(r.requireBudgetsEmpty)
 	r.auditor = audit(r.faults)
 	r.links.Provider = r.auditor
@@ -165,18 +179,30 @@ func echo(_ context.Context, req *Request, reply *Reply) error {
 func (r *rig) config(cfg Config) *Config {
 	links := r.links
 	cfg.Transport = &links
+	if r.name == overTLS && cfg.TLS == nil {
+		cfg.TLS = testAuthority().config("localhost")
+	}
 	return &cfg
 }
 
 // listen starts a server. A later one takes the same address.
 func (r *rig) listen(cfg Config) *Server {
 	r.t.Helper()
-	s, err := Listen(r.addr, &r.mux, r.config(cfg))
+	s, err := r.tryListen(cfg)
 	require.NoError(r.t, err)
 	r.t.Cleanup(func() { _ = s.Close() })
 	r.servers = append(r.servers, s)
 	r.server, r.addr = s, s.URL()
 	return s
+}
+
+func (r *rig) tryListen(cfg Config) (*Server, error) {
+	if r.name != overTCP {
+		return Listen(r.addr, &r.mux, r.config(cfg))
+	}
+	ln, err := net.Listen("tcp", r.addr)
+	require.NoError(r.t, err)
+	return NewServer(ln, &r.mux, r.config(cfg))
 }
 
 func (r *rig) dial(cfg Config) *Client {
@@ -188,7 +214,17 @@ func (r *rig) dial(cfg Config) *Client {
 }
 
 func (r *rig) tryDial(cfg Config) (*Client, error) {
-	return Dial(r.ctx(), r.addr, r.config(cfg))
+	if r.name != overTCP {
+		return Dial(r.ctx(), r.addr, r.config(cfg))
+	}
+	return NewClient(r.dialTCP(), r.config(cfg))
+}
+
+func (r *rig) dialTCP() net.Conn {
+	conn, err := net.Dial("tcp", r.addr)
+	require.NoError(r.t, err)
+	r.t.Cleanup(func() { _ = conn.Close() })
+	return conn
 }
 
 func (r *rig) start() *Client {
@@ -297,7 +333,7 @@ func stacks() string {
 	return string(buf[:runtime.Stack(buf, true)])
 }
 
-var engineFrame = regexp.MustCompile(`rpc\.\(\*(peer|workerPool|Client|dispatcher)\)`)
+var engineFrame = regexp.MustCompile(`rpc\.\(\*(peer|workerPool|Client|dispatcher|streamListener)\)`)
 
 func (r *rig) requireBudgetsEmpty() {
 	for _, s := range r.servers {

@@ -11,15 +11,24 @@ import (
 	"time"
 
 	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/transport"
 )
 
 // shutdownPoll is the longest pause between Shutdown's looks at the clients.
 const shutdownPoll = 50 * time.Millisecond
 
+// A listener brings a server its sessions. [resume.Server] documents the methods.
+type listener interface {
+	Addr() net.Addr
+	URL() string
+	Stats() resume.ServerStats
+	Close() error
+}
+
 // A Server serves the procedures of a [Mux] on one address.
 type Server struct {
 	shared
-	listener *resume.Server
+	listener listener
 
 	// mu comes after the locks of peers and sessions.
 	mu     sync.Mutex
@@ -31,31 +40,46 @@ type Server struct {
 // Listen starts a server, which serves in the background until it is shut down or closed. Addresses
 // are those of package transport.
 func Listen(addr string, mux *Mux, cfg *Config) (*Server, error) {
-	resolved, err := cfg.resolve()
-	if err == nil && mux == nil {
-		err = errors.New("the Mux is nil; pass one that has the handlers")
-	}
+	s, err := newServer(mux, cfg)
 	if err != nil {
 		return nil, resume.OpError("listen", addr, err)
 	}
-	s := &Server{peers: make(map[*peer]struct{})}
-	s.init(resolved, mux)
-	if s.listener, err = resume.Listen(addr, resolved.links, resolved.service, s.welcome); err != nil {
+	if s.cfg.TLS != nil {
+		ln, err := transport.Listen(addr, s.cfg.Transport)
+		if err != nil {
+			return nil, err
+		}
+		s.listener = s.acceptStreams(ln)
+	} else if s.listener, err = resume.Listen(addr, s.cfg.links, s.cfg.service, s.welcome); err != nil {
 		return nil, resume.OpError("listen", addr, err)
 	}
 	return s, nil
 }
 
-// welcome runs in a handler, for each new session.
-func (s *Server) welcome(session *resume.Session) resume.Protocol {
-	p := newPeer(&s.shared, session, s.retire)
+func newServer(mux *Mux, cfg *Config) (*Server, error) {
+	resolved, err := cfg.resolve()
+	if err != nil {
+		return nil, err
+	}
+	if mux == nil {
+		return nil, errors.New("the Mux is nil; pass one that has the handlers")
+	}
+	if c := resolved.TLS; c != nil && len(c.Certificates) == 0 && c.GetCertificate == nil && c.GetConfigForClient == nil {
+		return nil, errors.New("invalid Config.TLS: a server needs Certificates, GetCertificate or GetConfigForClient")
+	}
+	s := &Server{peers: make(map[*peer]struct{})}
+	s.init(resolved, mux)
+	return s, nil
+}
+
+// enter lists a new peer, until retire.
+func (s *Server) enter(p *peer) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.peers[p] = struct{}{}
 	if s.closed {
-		go session.End(net.ErrClosed)
+		go p.session.End(net.ErrClosed)
 	}
-	return p
 }
 
 // retire folds a peer whose session has ended into the totals.
@@ -78,10 +102,11 @@ func (s *Server) snapshot() []*peer {
 // Addr returns the address as package net would: a plain host and port, or the name on mem://.
 func (s *Server) Addr() net.Addr { return s.listener.Addr() }
 
-// URL returns what to pass to [Dial].
+// URL returns what to pass to [Dial]. For a server from [NewServer] it is the listener's address.
 func (s *Server) URL() string { return s.listener.URL() }
 
 // Reconnect drops the link of every client now, as a failure would. Clients come back by themselves.
+// It does nothing to the connections of [NewServer], unless they are [transport.Conn]s.
 func (s *Server) Reconnect() {
 	for _, p := range s.snapshot() {
 		p.session.Reconnect()

@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"github.com/goxprt/xprt/codec"
-	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
@@ -50,7 +49,7 @@ func (s *slot) dropWaiter() {
 // A slotTable is one client's slots, and the account of the replies that they keep.
 type slotTable struct {
 	cache   *replyCache
-	session *resume.Session
+	session session
 
 	mu     *sync.Mutex // the peer's; it guards the rest, and the slots
 	all    []*slot

@@ -13,7 +13,7 @@ import (
 
 // ClientStats is a snapshot of a [Client].
 type ClientStats struct {
-	Provider  string // "rdma", "tcp" or "mem": of the current link, or of the last
+	Provider  string // "rdma", "tcp" or "mem": of the current link, or of the last; "stream" on another net.Conn
 	Fallback  string // why a plain address is on TCP; empty if it is not
 	Connected bool   // there is a link now
 	Foreign   bool   // the server is not xprt, so a call may run more than once
@@ -39,12 +39,12 @@ type clientCounters struct{ calls, sessions, resends, stalls uint64 }
 
 // sessionHistory adds up the counters of a client's sessions.
 type sessionHistory struct {
-	live []*resume.Session // oldest first
+	live []session // oldest first
 	past resume.Stats
 }
 
-func (h *sessionHistory) retire(s *resume.Session, stats resume.Stats) {
-	h.live = slices.DeleteFunc(h.live, func(o *resume.Session) bool { return o == s })
+func (h *sessionHistory) retire(s session, stats resume.Stats) {
+	h.live = slices.DeleteFunc(h.live, func(o session) bool { return o == s })
 	addSession(&h.past, stats)
 }
 
@@ -64,7 +64,7 @@ func (c *Client) Stats() ClientStats {
 	d := &c.calls
 	d.mu.Lock()
 	n, sum, live := d.count, c.history.past, slices.Clone(c.history.live)
-	foreign, inFlight, traffic := d.foreign, len(d.slots)-len(d.free), d.requester.Traffic
+	foreign, inFlight, traffic := d.foreign, len(d.slots)-len(d.free), d.traffic
 	d.mu.Unlock()
 	for _, s := range live {
 		addSession(&sum, s.Stats())

@@ -151,7 +151,7 @@ func (p *workerPool) work() {
 func (p *workerPool) restLocked(w *worker) {
 	w.watch.stop()
 	p.worked = true
-	p.wire.RequestTick()
+	p.wire.RequestTickLocked()
 	wire, polls := p.wire, p.polling == nil
 	if polls {
 		p.polling = w

@@ -16,6 +16,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.uber.org/atomic"
 
@@ -87,9 +88,9 @@ func mountStats(t *testing.T) (stats []int) {
 	return stats
 }
 
-func mount(t *testing.T, port, mountPort int) {
-	const options = "vers=3,proto=rdma,mountproto=tcp,nolock,soft,timeo=300,retrans=2"
-	shell(t, fmt.Sprintf("mount -t nfs -o %s,port=%d,mountport=%d,addr=$IP $IP:/ /mnt", options, port, mountPort))
+func mount(t *testing.T, proto string, port, mountPort int) {
+	const options = "vers=3,mountproto=tcp,nolock,soft,timeo=300,retrans=2"
+	shell(t, fmt.Sprintf("mount -t nfs -o %s,proto=%s,port=%d,mountport=%d,addr=$IP $IP:/ /mnt", options, proto, port, mountPort))
 }
 
 func TestKernelClientAgainstServer(t *testing.T) {
@@ -101,15 +102,12 @@ func TestKernelClientAgainstServer(t *testing.T) {
 	require.NoError(t, err)
 	defer server.Close()
 	breaker.server = server
-	mounts, err := net.Listen("tcp", net.JoinHostPort(*guestIP, "20148"))
-	require.NoError(t, err)
-	defer mounts.Close()
-	go serveMount(mounts)
+	serveMount(t, "20148")
 
 	// mounted runs a subtest on a mount of its own, so that nothing comes from the kernel's cache.
 	mounted := func(name string, test func(t *testing.T)) {
 		t.Run(name, func(t *testing.T) {
-			mount(t, 20149, 20148)
+			mount(t, "rdma", 20149, 20148)
 			defer shell(t, "umount /mnt")
 			test(t)
 			mountStats(t)
@@ -188,6 +186,31 @@ func TestKernelClientAgainstServer(t *testing.T) {
 	t.Logf("%d calls, %d links dropped", stats.Calls, len(breaker.dropped))
 }
 
+func TestKernelClientAgainstServerOnTCP(t *testing.T) {
+	requireGuest(t)
+	server := serveTCP(t, "20153", new(service).mux())
+	serveMount(t, "20152")
+	sizes := []int{0, 1, 4097, 16300, 1<<20 - 1, 4 << 20}
+
+	mount(t, "tcp", 20153, 20152)
+	for _, size := range sizes {
+		assert.NoError(t, os.WriteFile(fmt.Sprint("/mnt/size", size), random(2, size), 0o600))
+	}
+	shell(t, "grep -q proto=tcp, /proc/mounts && umount /mnt")
+
+	mount(t, "tcp", 20153, 20152) // so that nothing comes from the kernel's cache
+	defer shell(t, "umount /mnt")
+	for _, size := range sizes {
+		got, err := os.ReadFile(fmt.Sprint("/mnt/size", size))
+		require.NoError(t, err)
+		require.True(t, bytes.Equal(random(2, size), got), size)
+	}
+	entries, err := os.ReadDir("/mnt")
+	require.NoError(t, err)
+	require.Len(t, entries, len(sizes))
+	require.Zero(t, server.Stats().Panics)
+}
+
 func TestIdleKernelClientIgnoresProbes(t *testing.T) {
 	requireGuest(t)
 	var probes atomic.Int32
@@ -204,11 +227,8 @@ func TestIdleKernelClientIgnoresProbes(t *testing.T) {
 	server, err := rpc.Listen("rdma://"+net.JoinHostPort(*guestIP, "20151"), new(service).mux(), cfg)
 	require.NoError(t, err)
 	defer server.Close()
-	mounts, err := net.Listen("tcp", net.JoinHostPort(*guestIP, "20150"))
-	require.NoError(t, err)
-	defer mounts.Close()
-	go serveMount(mounts)
-	mount(t, 20151, 20150)
+	serveMount(t, "20150")
+	mount(t, "rdma", 20151, 20150)
 	defer shell(t, "umount /mnt")
 
 	connects, before := mountStats(t)[statConnects], probes.Load()

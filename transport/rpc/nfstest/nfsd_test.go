@@ -16,11 +16,10 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/transport/rpc"
 )
 
-// startNFSD exports /export over RDMA until the guest powers off.
+// startNFSD exports /export over RDMA and TCP until the guest powers off.
 //
 //nolint:misspell // the name of a program
 const startNFSD = `
@@ -45,6 +44,7 @@ cd /proc/fs/nfsd
 echo $((1 << 20)) >max_block_size
 echo -4 >versions
 echo rdma 20049 >portlist
+echo tcp 2049 >portlist
 echo 8 >threads
 `
 
@@ -55,19 +55,18 @@ type nfsClient struct {
 	root []byte
 }
 
+func dialTCP(t *testing.T, port string) *rpc.Client {
+	conn, err := net.Dial("tcp", net.JoinHostPort(*guestIP, port))
+	require.NoError(t, err)
+	c, err := rpc.NewClient(conn, &rpc.Config{Auth: &rpc.AuthSys{Machine: "guest"}})
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, c.Close()) })
+	return c
+}
+
 func mountRoot(t *testing.T) []byte {
-	conn, err := net.Dial("tcp", net.JoinHostPort(*guestIP, "20048"))
-	require.NoError(t, err)
-	defer conn.Close()
-	cred := codec.SysCredential{Machine: []byte("guest")}
-	call := codec.CallHeader{
-		XID: 1, RPCVersion: codec.RPCVersion, Program: mountProgram, Version: 3, Procedure: mountMnt,
-		Flavor: codec.AuthSys, Credential: cred.Append(nil),
-	}
-	require.NoError(t, writeRecord(conn, encoder(call.Append(nil)).opaque([]byte("/export"))))
-	msg, err := readRecord(conn)
-	require.NoError(t, err)
-	results, err := new(codec.ReplyHeader).Parse(msg)
+	mnt := rpc.Proc{Program: mountProgram, Version: 3, Procedure: mountMnt}
+	results, err := dialTCP(t, "20048").Call(t.Context(), mnt, encoder{}.opaque([]byte("/export")))
 	require.NoError(t, err)
 	d := decoder(results)
 	require.Zero(t, d.word(), "the status of MNT")
@@ -221,6 +220,26 @@ func TestClientAgainstKernelServer(t *testing.T) {
 		require.ElementsMatch(t, want, names)
 		require.Greater(t, largest, 32<<10, "it came in a Reply chunk")
 		require.Zero(t, c.Stats().Reconnects)
+	})
+
+	t.Run("on TCP", func(t *testing.T) {
+		c := &nfsClient{Client: dialTCP(t, "2049"), ctx: ctx, root: c.root}
+		require.True(t, c.Stats().Foreign)
+		var workers sync.WaitGroup
+		for _, size := range []int{1, 4097, 16300, 1<<20 - 1, 1 << 20} {
+			file, data := c.create(t, fmt.Sprint("tcp", size)), random(byte(size), size)
+			workers.Go(func() {
+				assert.NoError(t, c.write(file, 0, data))
+				d, err := c.do(&rpc.Call{Proc: nfsProc(nfsRead), Args: encoder{}.opaque(file).hyper(0).words(uint32(size))})
+				if assert.NoError(t, err) {
+					d.optional(attrSize)
+					d.take(8) // the count, and whether the file ends
+					assert.True(t, bytes.Equal(data, d.opaque()), size)
+				}
+			})
+		}
+		workers.Wait()
+		requireExported(t, "tcp4097", random(1, 4097))
 	})
 
 	t.Run("forced reconnects", func(t *testing.T) {

@@ -7,6 +7,9 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/require"
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/transport/rpc"
@@ -170,29 +173,21 @@ func (s *service) list(dir *node, d *decoder, plus bool) encoder {
 	return e.words(0, 1)
 }
 
-// serveMount gives the root to whoever asks, until ln is closed.
-func serveMount(ln net.Listener) {
-	for {
-		conn, err := ln.Accept()
-		if err != nil {
-			return
-		}
-		go func() {
-			defer conn.Close()
-			for {
-				var call codec.CallHeader
-				msg, err := readRecord(conn)
-				if err == nil {
-					_, err = call.Parse(msg)
-				}
-				reply := encoder((&codec.ReplyHeader{XID: call.XID}).Append(nil))
-				if call.Procedure == mountMnt {
-					reply = reply.words(statusOK).handle(new(node)).words(1, codec.AuthSys)
-				}
-				if err != nil || writeRecord(conn, reply) != nil {
-					return
-				}
-			}
-		}()
-	}
+// serveMount gives the root to whoever asks, until the test ends.
+func serveMount(t *testing.T, port string) {
+	var mux rpc.Mux
+	mux.Handle(rpc.Proc{Program: mountProgram, Version: 3, Procedure: mountMnt}, func(_ context.Context, _ *rpc.Request, reply *rpc.Reply) error {
+		_, err := reply.Write(encoder{}.words(statusOK).handle(new(node)).words(1, codec.AuthSys))
+		return err
+	})
+	serveTCP(t, port, &mux)
+}
+
+func serveTCP(t *testing.T, port string, mux *rpc.Mux) *rpc.Server {
+	ln, err := net.Listen("tcp", net.JoinHostPort(*guestIP, port))
+	require.NoError(t, err)
+	server, err := rpc.NewServer(ln, mux, nil)
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, server.Close()) })
+	return server
 }

@@ -4,8 +4,6 @@ package nfstest
 
 import (
 	"encoding/binary"
-	"io"
-	"net"
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/transport/rpc"
@@ -85,26 +83,4 @@ func (d *decoder) optional(n int) {
 	if d.word() != 0 {
 		d.take(n)
 	}
-}
-
-// MOUNT is only ever served over TCP, where each message is a record of fragments.
-const lastFragment = 1 << 31
-
-func writeRecord(conn net.Conn, msg []byte) error {
-	_, err := conn.Write(append(encoder{}.words(lastFragment|uint32(len(msg))), msg...))
-	return err
-}
-
-func readRecord(conn net.Conn) (msg []byte, err error) {
-	for mark := uint32(0); mark&lastFragment == 0; {
-		if err := binary.Read(conn, binary.BigEndian, &mark); err != nil {
-			return nil, err
-		}
-		fragment := make([]byte, mark&^lastFragment)
-		if _, err := io.ReadFull(conn, fragment); err != nil {
-			return nil, err
-		}
-		msg = append(msg, fragment...)
-	}
-	return msg, nil
 }

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/goxprt/xprt/codec"
-	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/rpcwire"
 )
@@ -19,53 +18,27 @@ var (
 	errClosing  = fmt.Errorf("%w: the server is shutting down", resume.ErrRefused)
 )
 
-// A clientSession is the [resume.Protocol] of one of a client's sessions. Those do not overlap.
-type clientSession struct {
-	calls   *dispatcher
-	session *resume.Session
-}
-
-func (s clientSession) AppendState(b []byte) []byte { return s.calls.cfg.state().Append(b) }
-
-func (s clientSession) Attach(l *link.Link, peer resume.Peer) (resume.Channel, error) {
-	state := codec.RPCState{Slots: codec.MaxSlots, MaxPayload: maxPayload}
-	if !peer.Foreign {
-		var err error
-		state, err = codec.ParseRPCState(peer.State)
-		if err != nil {
-			return nil, err
-		}
+// joinLocked takes what the server has said on a new wire, which may be the first of a session.
+func (d *dispatcher) joinLocked(s session, foreign bool, state codec.RPCState) error {
+	if foreign {
+		state = codec.RPCState{Slots: codec.MaxSlots, MaxPayload: maxPayload}
 	}
-	d := s.calls
-	d.mu.Lock()
-	defer d.mu.Unlock()
 	switch {
 	case d.closed:
-		return nil, net.ErrClosed
-	case d.session != nil && d.foreign != peer.Foreign:
-		return nil, errReplaced
+		return net.ErrClosed
+	case d.session != nil && d.foreign != foreign:
+		return errReplaced
 	case d.session == nil && state.Closing:
-		return nil, errClosing
+		return errClosing
 	case d.session == nil:
-		d.beginSessionLocked(s.session, peer.Foreign, state)
+		d.beginSessionLocked(s, foreign, state)
 	}
 	d.leaving = d.leaving || state.Closing
-	channel := d.requester.AttachLocked(s.session, l, peer, len(d.slots))
-	d.attachLocked(channel)
-	return channel, nil
+	return nil
 }
 
-func (s clientSession) End(err error) {
-	d := s.calls
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.session != nil { // else the dial failed
-		d.endSessionLocked(err)
-	}
-}
-
-func (d *dispatcher) beginSessionLocked(session *resume.Session, foreign bool, state codec.RPCState) {
-	d.session, d.foreign, d.features, d.leaving = session, foreign, state.Features, false
+func (d *dispatcher) beginSessionLocked(s session, foreign bool, state codec.RPCState) {
+	d.session, d.foreign, d.features, d.leaving = s, foreign, state.Features, false
 	d.maxPayload = int(min(uint32(d.cfg.MaxPayload), state.MaxPayload))
 	d.slots = make([]callSlot, min(d.cfg.Credits, int(state.Slots)))
 	for i := len(d.slots) - 1; i >= 0; i-- {
@@ -77,6 +50,7 @@ func (d *dispatcher) beginSessionLocked(session *resume.Session, foreign bool, s
 
 // endSessionLocked fails the calls that may have run, and leaves the others for the next session.
 func (d *dispatcher) endSessionLocked(cause error) {
+	d.lastEnd = cause
 	unknown := ErrOutcomeUnknown
 	if cause != nil {
 		unknown = fmt.Errorf("%w: %w", ErrOutcomeUnknown, cause)

@@ -1,0 +1,108 @@
+package rpcstream
+
+import (
+	"errors"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/goxprt/xprt/codec"
+)
+
+const (
+	// batchSize is how much is gathered for one write. A larger reply is written from its own memory.
+	batchSize = 64 << 10
+	// pieceSize is how much the peer must take within the patience.
+	pieceSize = 256 << 10
+)
+
+// A batch is what the writer has gathered.
+type batch struct {
+	bytes   []byte
+	answers bool      // it holds some
+	large   *exchange // whose reply follows bytes, or nil
+}
+
+var batches = sync.Pool{New: func() any { return new(batch) }}
+
+func (b *batch) full() bool { return len(b.bytes) >= batchSize || b.large != nil }
+
+// startRecord starts a record whose header, unless the peer is foreign, is followed by size bytes.
+func (s *Stream) startRecord(b *batch, h codec.RecordHeader, size int) {
+	if s.Foreign {
+		b.bytes = codec.AppendMark(b.bytes, size)
+	} else {
+		size += codec.RecordHeaderSize
+		b.bytes = h.Append(codec.AppendMark(b.bytes, size))
+	}
+	s.traffic.Sent += uint64(size)
+}
+
+func (s *Stream) dueLocked() bool {
+	return len(s.signals) > 0 || s.serves != nil && s.serves.outbox.Len() > 0 || s.calls != nil && s.calls.dueLocked()
+}
+
+// fillLocked takes from the two halves in turn, so that neither starves the other.
+func (s *Stream) fillLocked(b *batch) {
+	for _, h := range s.signals {
+		s.startRecord(b, h, 0)
+	}
+	s.signals = s.signals[:0]
+	for added := true; added && !b.full(); {
+		added = s.calls != nil && s.calls.addLocked(b)
+		if s.serves != nil && s.serves.addLocked(b) {
+			added = true
+		}
+	}
+}
+
+// write sends what is due until the stream fails.
+func (s *Stream) write() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for s.cause == nil {
+		if !s.dueLocked() {
+			s.due.Wait()
+			continue
+		}
+		b := batches.Get().(*batch)
+		s.fillLocked(b)
+		s.writing = b.answers
+		s.mu.Unlock()
+		err := s.writeBatch(b)
+		s.mu.Lock()
+		if err != nil {
+			return err
+		}
+		if b.large != nil {
+			s.serves.retireLocked(b.large)
+		}
+		if b.answers {
+			s.writing, s.stranded = false, !s.connected()
+		}
+		*b = batch{bytes: b.bytes[:0]}
+		batches.Put(b)
+	}
+	return s.cause
+}
+
+func (s *Stream) writeBatch(b *batch) error {
+	parts := [3][]byte{b.bytes}
+	if x := b.large; x != nil {
+		parts[1], parts[2] = x.stream, x.data
+	}
+	for _, part := range parts {
+		for piece := range slices.Chunk(part, pieceSize) {
+			if s.cfg.Patience > 0 {
+				_ = s.conn.SetWriteDeadline(time.Now().Add(s.cfg.Patience)) // a conn without deadlines just waits
+			}
+			if _, err := s.conn.Write(piece); errors.Is(err, os.ErrDeadlineExceeded) {
+				return errStalled
+			} else if err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}

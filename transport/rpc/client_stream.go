@@ -1,0 +1,114 @@
+package rpc
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+	"strings"
+
+	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/internal/rpcstream"
+	"github.com/goxprt/xprt/transport"
+)
+
+// NewClient returns a client that speaks ONC RPC with record marking on conn, as any RPC server on TCP
+// expects. It makes one NULL call to find out whether the server is xprt, and waits for the reply for
+// up to the transport's HandshakeTimeout. With [Config].TLS it runs TLS on conn first.
+//
+// The client owns conn, and closes it after an error too. It cannot dial again: once conn has failed,
+// so do all calls. A [transport.Conn] outlives link failures by itself.
+func NewClient(conn net.Conn, cfg *Config) (*Client, error) {
+	if conn == nil {
+		return nil, errors.New("rpc: new client: the connection is nil")
+	}
+	s, err := cfg.resolve()
+	if err != nil {
+		_ = conn.Close()
+		return nil, fmt.Errorf("rpc: new client: %w", err)
+	}
+	c := newClient(fmt.Sprint(conn.RemoteAddr()), s)
+	c.calls.needServer = func() {
+		c.calls.failLineLocked(fmt.Errorf("%w (%w); a Client from NewClient cannot dial again",
+			resume.ErrLost, cmp.Or(c.calls.lastEnd, errClosing)))
+	}
+	if err := c.start(context.Background(), func(ctx context.Context) error { return c.openStream(ctx, conn) }); err != nil {
+		return nil, fmt.Errorf("rpc: new client: %w", err)
+	}
+	return c, nil
+}
+
+// dialStream starts a session on a new Conn.
+func (c *Client) dialStream(ctx context.Context) error {
+	conn, err := transport.Dial(ctx, c.addr, c.cfg.Transport)
+	if dial, ok := errors.AsType[*net.OpError](err); ok {
+		return dial.Err
+	} else if err != nil {
+		return err
+	}
+	return c.openStream(ctx, conn)
+}
+
+// openStream starts a session on conn, or closes it.
+func (c *Client) openStream(ctx context.Context, conn net.Conn) error {
+	if c.cfg.TLS != nil {
+		secure := c.cfg.TLS
+		if secure.ServerName == "" {
+			secure = secure.Clone()
+			secure.ServerName = hostOf(c.addr)
+		}
+		conn = tls.Client(conn, secure)
+	}
+	session, cfg := newStreamSession(conn, c.cfg)
+	err := handshake(ctx, conn, c.cfg, func() (err error) {
+		session.stream, err = rpcstream.Greet(conn, cfg)
+		return err
+	})
+	if err == nil {
+		err = c.adoptStream(session)
+	}
+	if err != nil {
+		_ = conn.Close()
+	}
+	return err
+}
+
+func (c *Client) adoptStream(session *streamSession) error {
+	d, stream := &c.calls, session.stream
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if err := d.joinLocked(session, stream.Foreign, stream.Peer); err != nil {
+		return err
+	}
+	stream.Bind(&d.mu, &d.traffic)
+	d.attachLocked(stream.OpenCalls(d, len(d.slots)))
+	c.followLocked(session)
+	c.tasks.Go(func() { session.run(d.endSessionLocked) })
+	return nil
+}
+
+// handshake runs talk, which uses conn, and interrupts it if ctx ends or its time is up.
+func handshake(ctx context.Context, conn net.Conn, cfg *settings, talk func() error) error {
+	late := fmt.Errorf("no answer came within Config.HandshakeTimeout: %w", context.DeadlineExceeded)
+	ctx, cancel := context.WithTimeoutCause(ctx, cfg.links.HandshakeTimeout, late)
+	defer cancel()
+	stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
+	err := talk()
+	if !stop() {
+		return context.Cause(ctx)
+	}
+	return err
+}
+
+// hostOf returns the host in an address of package transport.
+func hostOf(addr string) string {
+	if _, rest, found := strings.Cut(addr, "://"); found {
+		addr = rest
+	}
+	if host, _, err := net.SplitHostPort(addr); err == nil {
+		return host
+	}
+	return addr
+}

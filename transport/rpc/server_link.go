@@ -1,0 +1,55 @@
+package rpc
+
+import (
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/resume"
+)
+
+// A serverSession is the [resume.Protocol] of a client's session on links.
+type serverSession struct {
+	peer    *peer
+	session *resume.Session
+}
+
+// welcome runs in a link's handler, for each new session.
+func (s *Server) welcome(session *resume.Session) resume.Protocol {
+	p := newPeer(&s.shared, session, s.retire)
+	s.enter(p)
+	return serverSession{peer: p, session: session}
+}
+
+func (s serverSession) AppendState(b []byte) []byte {
+	p := s.peer
+	state := p.server.state()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if state.Closing && p.state == peerNew {
+		s.session.MarkFinished() // a new client reads that, and hangs up
+	}
+	return state.Append(b)
+}
+
+func (s serverSession) Attach(l *link.Link, from resume.Peer) (resume.Channel, error) {
+	client, err := codec.ParseRPCState(from.State)
+	if err != nil && len(from.State) > 0 {
+		return nil, err
+	}
+	p := s.peer
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if from.Foreign && p.server.responder.Closing.Load() {
+		return nil, errClosing
+	}
+	channel := p.server.responder.AttachLocked(&p.mu, p, &p.count.traffic, s.session, l, from)
+	_, remote := l.Addrs()
+	p.resumes = !from.Foreign
+	p.attachLocked(channel, remote, from.Foreign, client)
+	return channel, nil
+}
+
+func (s serverSession) End(err error) {
+	s.peer.mu.Lock()
+	defer s.peer.mu.Unlock()
+	s.peer.endLocked(err)
+}

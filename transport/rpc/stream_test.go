@@ -1,0 +1,326 @@
+package rpc
+
+import (
+	"cmp"
+	"context"
+	"io"
+	"net"
+	"os"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/region"
+	"github.com/goxprt/xprt/transport"
+)
+
+// A tcpPeer is a peer on a stream that does just what its test says.
+type tcpPeer struct {
+	t testing.TB
+	net.Conn
+}
+
+func (r *rig) tcpClient() tcpPeer {
+	w := tcpPeer{r.t, r.dialTCP()}
+	require.NoError(r.t, w.SetDeadline(time.Now().Add(patience)))
+	return w
+}
+
+// tcpXprtClient has greeted the server, and speaks the extension.
+func (r *rig) tcpXprtClient() tcpPeer {
+	w := r.tcpClient()
+	state := codec.RPCState{Slots: 1, MaxPayload: 1 << 20, Features: codec.RPCExtended}
+	w.send(state.Append(callBytes(1, Proc{codec.ExtensionProgram, 1, 0})))
+	w.recv()
+	return w
+}
+
+// tcpServer returns a client of a server that has refused the greeting.
+func (r *rig) tcpServer(cfg Config) (c *Client, w tcpPeer) {
+	near, far := net.Pipe()
+	w = tcpPeer{r.t, far}
+	require.NoError(r.t, w.SetDeadline(time.Now().Add(patience)))
+	made := async(func() (err error) {
+		c, err = NewClient(near, r.config(cfg))
+		return err
+	})
+	greeting := w.recv()
+	require.Zero(r.t, word(greeting, 5), "it is a NULL call")
+	w.send(words(word(greeting, 0), 1, 0, 0, 0, 1))
+	require.NoError(r.t, await(r.t, made))
+	r.t.Cleanup(func() { _ = c.Close() })
+	return c, w
+}
+
+// send sends a record with these fragments.
+func (w tcpPeer) send(fragments ...[]byte) {
+	w.t.Helper()
+	for i, f := range fragments {
+		mark := uint32(len(f))
+		if i == len(fragments)-1 {
+			mark |= 1 << 31
+		}
+		_, err := w.Write(append(words(mark), f...))
+		require.NoError(w.t, err)
+	}
+}
+
+func (w tcpPeer) recv() []byte {
+	w.t.Helper()
+	mark := make([]byte, 4)
+	_, err := io.ReadFull(w, mark)
+	require.NoError(w.t, err)
+	msg := make([]byte, word(mark, 0)-1<<31)
+	_, err = io.ReadFull(w, msg)
+	require.NoError(w.t, err)
+	return msg
+}
+
+// requireDropped reads to the end of the stream, which may come as a reset.
+func (w tcpPeer) requireDropped() {
+	w.t.Helper()
+	_, err := io.Copy(io.Discard, w)
+	require.NotErrorIs(w.t, err, os.ErrDeadlineExceeded)
+}
+
+func TestStreamCarriesEverySize(t *testing.T) {
+	each(t, wires()[1:], func(t *testing.T, r *rig) {
+		c := r.start()
+		for i, size := range []int{0, 1, codec.MaxUnannounced - 48, codec.MaxUnannounced - 47, 65500, 65600, scaled(3<<20, 300<<10)} {
+			require.NoError(t, count(r.ctx(), c, uint32(2*i), size), size)
+			require.NoError(t, count(r.ctx(), c, uint32(2*i+1), size), size)
+		}
+		call := Call{Proc: procFill, Args: words(9000), Into: make([]byte, 10)}
+		require.NoError(t, c.Do(r.ctx(), &call))
+		requireSame(t, pattern(9000), call.ResultData)
+		require.False(t, c.Stats().Foreign)
+
+		small := r.dial(Config{MaxPayload: 1000})
+		for _, size := range []uint32{2000, 200000} {
+			require.ErrorIs(t, small.Do(r.ctx(), &Call{Proc: procFill, Args: words(size)}), ErrTooLarge)
+		}
+		require.NoError(t, count(r.ctx(), small, 99, 100))
+	})
+}
+
+func TestStreamPassesOnDeadlinesAndCancellations(t *testing.T) {
+	each(t, wires()[1:], func(t *testing.T, r *rig) {
+		g := r.gate(echo)
+		c := r.start()
+		for _, size := range []int{0, 100000} {
+			ctx, cancel := context.WithTimeout(context.Background(), time.Hour)
+			done := start(ctx, c, &Call{Proc: procTest, Data: pattern(size)})
+			handler := await(t, g.entered)
+			deadline, _ := handler.Deadline()
+			require.InDelta(t, time.Hour, time.Until(deadline), float64(patience))
+			cancel()
+			require.ErrorIs(t, await(t, done), context.Canceled)
+			await(t, handler.Done())
+		}
+		g.open()
+
+		// These end at any stage of announcing, granting and sending.
+		for i := range scaled(200, 20) {
+			ctx, cancel := context.WithTimeout(r.ctx(), time.Duration(i)*3*time.Microsecond)
+			if err := count(ctx, c, uint32(i), 40000); err != nil {
+				require.ErrorIs(t, err, context.DeadlineExceeded)
+			}
+			cancel()
+		}
+		eventually(t, "the credits are back", func() bool { return c.Stats().InFlight == 0 })
+		require.NoError(t, count(r.ctx(), c, 1000, 40000))
+	})
+}
+
+func TestNewClientEndsWithItsConnection(t *testing.T) {
+	r := newRig(t, streamDevice)
+	g := r.gate(echo)
+	c := r.start()
+	done := start(r.ctx(), c, &Call{Proc: procTest})
+	handler := await(t, g.entered)
+	require.NoError(t, r.server.Close())
+	await(t, handler.Done())
+	require.ErrorIs(t, await(t, done), ErrOutcomeUnknown)
+	err := count(r.ctx(), c, 1, 0)
+	require.ErrorIs(t, err, transport.ErrConnLost)
+	require.ErrorIs(t, err, ErrNotSent)
+}
+
+func TestNewClientAndNewServerCloseWhatTheyAreGiven(t *testing.T) {
+	r := newRig(t, streamDevice)
+	ln, err := net.Listen("tcp", r.addr)
+	require.NoError(t, err)
+	_, err = NewServer(ln, nil, nil)
+	require.ErrorContains(t, err, "Mux")
+	require.ErrorIs(t, ln.Close(), net.ErrClosed)
+
+	for text, cfg := range map[string]*Config{
+		"Credits": {Credits: -1}, "HandshakeTimeout": {Transport: &transport.Config{HandshakeTimeout: time.Millisecond}},
+	} {
+		near, silent := net.Pipe()
+		_, err = NewClient(near, cfg)
+		require.ErrorContains(t, err, text)
+		_, err = silent.Write([]byte{0})
+		require.ErrorIs(t, err, io.ErrClosedPipe)
+	}
+	_, err = NewClient(nil, nil)
+	require.ErrorContains(t, err, "nil")
+	_, err = NewServer(nil, &r.mux, nil)
+	require.ErrorContains(t, err, "nil")
+}
+
+func TestStreamServerKeepsToMaxConns(t *testing.T) {
+	r := newRig(t, streamDevice)
+	r.links.MaxConns = 1
+	c := r.start()
+	r.tcpClient().requireDropped()
+	require.EqualValues(t, 1, r.server.Stats().Refused)
+	require.NoError(t, count(r.ctx(), c, 1, 0))
+}
+
+func TestForeignStreamClient(t *testing.T) {
+	r := newRig(t, streamDevice)
+	g := r.gate(echo)
+	s := r.listen(Config{Credits: 2, MaxPayload: 1 << 20})
+	w := r.tcpClient()
+	for xid, size := range []int{0, 16368, 16372, 300000} {
+		msg := append(callBytes(uint32(xid), procEcho), pattern(size)...)
+		for _, fragments := range [][][]byte{{msg}, {msg[:3], nil, msg[3:], nil}, slices.Collect(slices.Chunk(msg, 9999))} {
+			w.send(fragments...)
+			requireSame(t, append(replyBytes(uint32(xid)), pattern(size)...), w.recv(), size)
+		}
+	}
+	w.send(words(9, 0, 2))
+	require.Equal(t, words(9, 1, 0, 0, 0, 4), w.recv(), "GARBAGE_ARGS")
+
+	msg := append(callBytes(1, procTest), pattern(50000)...)
+	for range 3 {
+		w.send(msg[:30000], msg[30000:])
+	}
+	await(t, g.entered)
+	await(t, g.entered)
+	require.Less(t, s.Stats().MemoryBytes, int64(1<<20), "calls of unknown size give back what they did not need")
+	require.Equal(t, 2, s.Stats().Running, "the third waits for a credit")
+	g.open()
+	for range 3 {
+		w.recv()
+	}
+	require.NoError(t, s.Shutdown(r.ctx()))
+	w.requireDropped()
+}
+
+func TestRefusedStreamClientsLargeCallIsDropped(t *testing.T) {
+	r := newRig(t, streamDevice)
+	r.mux.Admit(func(*Peer) error { return io.EOF })
+	r.links.HandshakeTimeout = patience
+	r.listen(Config{})
+	w := r.tcpClient()
+	for xid := range uint32(2) {
+		w.send(append(callBytes(xid, procEcho), pattern(50000)...))
+		require.Equal(t, words(xid, 1, 1, 1, 2), w.recv())
+	}
+}
+
+func TestStreamServerDropsWhoBreaksTheProtocol(t *testing.T) {
+	r := newRig(t, streamDevice)
+	r.listen(Config{MaxPayload: 1 << 20})
+	for _, bad := range [][]byte{words(1<<32 - 1), []byte("GET / HTTP/1.1\r\n"), slices.Concat(words(1<<31|24), replyBytes(1))} {
+		w := r.tcpClient()
+		_, err := w.Write(bad)
+		require.NoError(t, err)
+		w.requireDropped()
+	}
+	for _, bad := range []codec.RecordHeader{
+		{Kind: 99}, {Kind: codec.RecordBody, XID: 1}, {Kind: codec.RecordReply, XID: 1}, {Kind: codec.RecordCall, XID: 5},
+		{Kind: codec.RecordAnnounce, XID: 1, Size: 2 << 20},
+	} {
+		w := r.tcpXprtClient()
+		w.send(bad.Append(nil))
+		w.requireDropped()
+	}
+	require.Zero(t, region.Mapped())
+
+	w := r.tcpXprtClient()
+	w.send(codec.RecordHeader{Kind: codec.RecordAnnounce, XID: 1, Size: 50000}.Append(nil))
+	require.Equal(t, words(3, 1, 0, 0, 0, 0), w.recv(), "the grant")
+	w.send(codec.RecordHeader{Kind: codec.RecordBody, XID: 1}.Append(nil), callBytes(1, procEcho))
+	w.requireDropped()
+	require.Zero(t, r.server.Stats().Calls)
+}
+
+func TestStalledStreamGivesItsMemoryBack(t *testing.T) {
+	r := newRig(t, streamDevice)
+	r.links.PeerTimeout = 20 * time.Millisecond
+	r.mux.Handle(procTest, func(_ context.Context, _ *Request, reply *Reply) error {
+		unread, err := reply.Alloc(32 << 20) // more than the sockets hold
+		return cmp.Or(err, reply.WriteData(unread))
+	})
+	s := r.listen(Config{})
+	sender := r.tcpClient()
+	_, err := sender.Write(slices.Concat(words(1<<31|50000), callBytes(1, procEcho), pattern(20000)))
+	require.NoError(t, err)
+	sender.requireDropped()
+
+	r.tcpClient().send(callBytes(1, procTest))
+	eventually(t, "the reader is dropped", func() bool {
+		stats := s.Stats()
+		return stats.Calls == 1 && stats.Clients == 0 && stats.MemoryBytes == 0
+	})
+}
+
+func TestForeignStreamServer(t *testing.T) {
+	r := newRig(t, streamDevice)
+	c, w := r.tcpServer(Config{Credits: 1, MaxPayload: 100000})
+	require.True(t, c.Stats().Foreign)
+
+	ctx, cancel := context.WithCancel(r.ctx())
+	defer cancel()
+	done := start(ctx, c, &Call{Proc: procEcho})
+	abandoned := word(w.recv(), 0)
+	cancel()
+	require.ErrorIs(t, await(t, done), context.Canceled)
+
+	call := &Call{Proc: procEcho, Data: pattern(50001), Into: make([]byte, 9), Metadata: map[string]string{"k": "v"}}
+	done = start(r.ctx(), c, call)
+	msg := w.recv()
+	xid := word(msg, 0)
+	requireSame(t, append(callBytes(xid, procEcho), opaque(call.Data)...), msg, "a cancelled call holds no slot")
+	w.send(replyBytes(abandoned))
+	w.send(callBytes(xid, procEcho))
+	w.send(replyBytes(xid)[:2], replyBytes(xid)[2:], pattern(60000))
+	require.NoError(t, await(t, done))
+	requireSame(t, pattern(60000), call.Results)
+	require.Nil(t, call.ResultData)
+
+	for _, first := range []int{4, 200000} {
+		done = start(r.ctx(), c, &Call{Proc: procEcho})
+		reply := append(replyBytes(word(w.recv(), 0)), pattern(200000)...)
+		w.send(reply[:first], reply[first:])
+		require.ErrorIs(t, await(t, done), ErrTooLarge)
+	}
+}
+
+// FuzzStreamServer sends bytes, as a foreign client and as an xprt one. Whatever they are, the server
+// goes on serving others, and nothing leaks.
+func FuzzStreamServer(f *testing.F) {
+	record := func(parts ...[]byte) []byte {
+		msg := slices.Concat(parts...)
+		return append(codec.AppendMark(nil, len(msg)), msg...)
+	}
+	f.Add(record(callBytes(1, procFill), words(5000)))
+	for kind := codec.RecordCall; kind <= codec.RecordNotice; kind++ {
+		h := codec.RecordHeader{Kind: kind, XID: 1, Code: 1, Size: 44}.Append(nil)
+		f.Add(slices.Concat(record(h), record(h, callBytes(1, procFill), words(5000))))
+	}
+	f.Fuzz(func(t *testing.T, input []byte) {
+		r := newRig(t, streamDevice)
+		r.listen(Config{Credits: 2, MaxPayload: 1 << 16})
+		for _, w := range []tcpPeer{r.tcpClient(), r.tcpXprtClient()} {
+			_, _ = w.Write(input) // the server may hang up first
+		}
+		require.NoError(t, count(r.ctx(), r.dial(Config{}), 1, 30000))
+	})
+}
