@@ -22,6 +22,7 @@ type exchange struct {
 
 	header       codec.RecordHeader
 	stream, data []byte
+	lent         bool // they are written from where they are, and WriteLocked waits for that
 }
 
 var exchanges = sync.Pool{New: func() any { return new(exchange) }}
@@ -36,6 +37,7 @@ type serveHalf struct {
 	large      map[uint32]*exchange // the calls that have not all arrived, by XID
 	outbox     fifo.Queue[*exchange]
 	unanswered int
+	detached   bool        // so the writer has ended
 	told       bool        // that the server is closing
 	tick       *time.Timer // nil unless one is due
 }
@@ -123,8 +125,11 @@ func (v *serveHalf) AnswerLocked(asked *rpcwire.Exchange, reply *rpcwire.Reply) 
 		x.header = codec.RecordHeader{Kind: codec.RecordReply, XID: x.XID, Size: uint32(len(reply.Data))}
 		x.stream, x.data = reply.Stream, reply.Data
 	}
-	v.outbox.Push(x)
-	return false
+	x.lent = len(x.stream)+len(x.data) > batchSize
+	if !x.lent {
+		v.outbox.Push(x)
+	}
+	return x.lent
 }
 
 // fault makes x's answer a fault, or for a foreign client the nearest status.
@@ -140,8 +145,14 @@ func (v *serveHalf) fault(x *exchange, fault codec.Fault, text []byte) {
 	x.stream = reply.Append(nil)
 }
 
-// WriteLocked is never due, since AnswerLocked leaves all to the writer.
-func (*serveHalf) WriteLocked(*rpcwire.Exchange, *rpcwire.Reply) {}
+func (v *serveHalf) WriteLocked(asked *rpcwire.Exchange, _ *rpcwire.Reply) {
+	x := asked.Outer.(*exchange)
+	v.outbox.Push(x)
+	v.PumpLocked()
+	for x.lent && !v.detached {
+		v.changed.Wait()
+	}
+}
 
 // addLocked adds an answer to b if there is one, and reports whether there was.
 func (v *serveHalf) addLocked(b *batch) bool {
@@ -149,26 +160,21 @@ func (v *serveHalf) addLocked(b *batch) bool {
 		return false
 	}
 	x := v.outbox.Pop()
-	size := len(x.stream) + len(x.data)
-	v.startRecord(b, x.header, size)
+	v.startRecord(b, x.header, len(x.stream)+len(x.data))
 	b.answers = true
-	if size > batchSize {
+	if x.lent {
 		b.large = x
 	} else {
 		b.bytes = append(append(b.bytes, x.stream...), x.data...)
-		v.retireLocked(x)
 	}
-	return true
-}
-
-func (v *serveHalf) retireLocked(x *exchange) {
-	v.service.AnsweredLocked(&x.Exchange, true)
+	v.service.AnsweredLocked(&x.Exchange, true) // now, since the slot's next call may come before the write returns
 	v.unanswered--
 	v.changed.Broadcast()
-	if x.phase == whole { // else the reader may still look at it
+	if x.phase == whole && !x.lent { // else another goroutine may still look at it
 		*x = exchange{}
 		exchanges.Put(x)
 	}
+	return true
 }
 
 func (v *serveHalf) NotifyLocked(n codec.Notice) { v.noticeLocked(n) }
@@ -199,5 +205,7 @@ func (v *serveHalf) detachLocked() {
 	if v.tick != nil {
 		v.tick.Stop()
 	}
+	v.detached = true
+	v.changed.Broadcast()
 	v.service.DetachedLocked()
 }

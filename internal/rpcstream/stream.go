@@ -12,6 +12,7 @@ package rpcstream
 import (
 	"cmp"
 	"errors"
+	"io"
 	"net"
 	"sync"
 	"time"
@@ -32,11 +33,19 @@ var (
 
 // Config is one side's settings for a stream.
 type Config struct {
-	State     codec.RPCState // what an xprt peer is told; this side keeps to its limits
-	Serial    uint64         // owns the stream's blocks
-	Blocks    *region.Arena  // for large calls and replies; nil to map each anew
-	Patience  time.Duration  // how long the peer may hold up a transfer; 0 for ever
-	Connected func() bool    // for a conn that outlives links: whether it has one; else nil
+	State    codec.RPCState // what an xprt peer is told; this side keeps to its limits
+	Serial   uint64         // owns the stream's blocks
+	Blocks   *region.Arena  // for large calls and replies; nil to map each anew
+	Patience time.Duration  // how long the peer may hold up a transfer; 0 for ever
+	Carrier  Carrier        // nil unless the connection runs on one
+}
+
+// A Carrier is a connection that outlives links.
+type Carrier interface {
+	// Connected reports whether it has a link.
+	Connected() bool
+	// Abort ends it without trying to deliver what was written.
+	Abort() error
 }
 
 // A Stream is RPC on one connection. Make it with [Greet] or [Welcome], open its halves, and Run it.
@@ -117,7 +126,16 @@ func (s *Stream) failLocked(cause error) {
 	s.cause = cmp.Or(cause, errGoodbye)
 	s.changed.Broadcast()
 	s.due.Signal()
-	s.tasks.Go(func() { _ = s.conn.Close() }) // it may block, and its error would add nothing to the cause
+	s.tasks.Go(s.close)
+}
+
+// close may block. Its errors would add nothing to the cause.
+func (s *Stream) close() {
+	orderly := errors.Is(s.cause, errGoodbye) || errors.Is(s.cause, io.EOF)
+	if s.cfg.Carrier != nil && (!orderly || !s.connected()) { // Close would linger for the resume window
+		_ = s.cfg.Carrier.Abort()
+	}
+	_ = s.conn.Close()
 }
 
 // PumpLocked implements [rpcwire.Wire].
@@ -143,4 +161,4 @@ func (s *Stream) noticeLocked(n codec.Notice) {
 	s.signalLocked(codec.RecordHeader{Kind: codec.RecordNotice, XID: n.XID, Code: uint32(n.Kind)})
 }
 
-func (s *Stream) connected() bool { return s.cfg.Connected == nil || s.cfg.Connected() }
+func (s *Stream) connected() bool { return s.cfg.Carrier == nil || s.cfg.Carrier.Connected() }

@@ -76,7 +76,8 @@ func (s *Stream) write() error {
 			return err
 		}
 		if b.large != nil {
-			s.serves.retireLocked(b.large)
+			b.large.lent = false
+			s.changed.Broadcast()
 		}
 		if b.answers {
 			s.writing, s.stranded = false, !s.connected()

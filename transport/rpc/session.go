@@ -36,6 +36,11 @@ type streamSession struct {
 	done    chan struct{}
 }
 
+// A carrierConn is an [rpcstream.Carrier].
+type carrierConn struct{ *transport.Conn }
+
+func (c carrierConn) Connected() bool { return c.Stats().Connected }
+
 // newStreamSession returns a session on conn, and the settings for its stream.
 func newStreamSession(conn net.Conn, cfg *settings) (*streamSession, rpcstream.Config) {
 	if secure, ok := conn.(*tls.Conn); ok {
@@ -45,7 +50,7 @@ func newStreamSession(conn net.Conn, cfg *settings) (*streamSession, rpcstream.C
 	stream := rpcstream.Config{State: cfg.state()}
 	if carrier, ok := conn.(*transport.Conn); ok {
 		s.carrier, s.serial = carrier, carrier.Stats().ID
-		stream.Connected = func() bool { return carrier.Stats().Connected }
+		stream.Carrier = carrierConn{carrier}
 	} else {
 		s.serial = streamSerials.Inc()
 	}

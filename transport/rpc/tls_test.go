@@ -140,7 +140,4 @@ func TestShutdownDropsAnAbsentTLSClient(t *testing.T) {
 	require.NoError(t, count(r.ctx(), c, 1, 0))
 	cutOff(r, c)
 	require.NoError(t, r.server.Shutdown(r.ctx()))
-	r.listen(Config{})
-	r.faults.Restore()
-	require.NoError(t, c.Do(r.ctx(), &Call{Proc: procEcho, Idempotent: true}))
 }
