@@ -4,11 +4,13 @@ package codec
 
 // The extension's procedures.
 const (
-	procTimed   RDMAProc = 0x78700001 + iota // RDMAHeader.Timeout, and then the call's procedure
-	ProcAbandon                              // stands for a call that its caller has given up
-	ProcOutcome                              // answers a call with a Fault; text may follow
-	ProcControl                              // Notices follow; without any it is a keepalive
-	ProcAck                                  // answers a ProcControl
+	procTimed       RDMAProc = 0x78700001 + iota // RDMAHeader.Timeout, and then the call's procedure
+	ProcAbandon                                  // stands for a call that its caller has given up
+	ProcOutcome                                  // answers a call with a Fault; text may follow
+	ProcControl                                  // Notices follow; without any it is a keepalive
+	ProcAck                                      // answers a ProcControl
+	ProcBackControl                              // ProcControl for callbacks
+	ProcBackAck                                  // answers a ProcBackControl
 )
 
 // TimeoutSize is what a deadline adds to an [RDMAHeader].
@@ -16,6 +18,26 @@ const TimeoutSize = 12
 
 // Extended reports whether h uses the extension.
 func (h *RDMAHeader) Extended() bool { return h.Timeout != 0 || h.Proc >= procTimed }
+
+// IsBackward reports whether a message on a link with callbacks belongs to those. As in RFC 8167, the
+// direction of its RPC message tells.
+func IsBackward(msg []byte, fromServer bool) bool {
+	if len(msg) < fixedSize {
+		return false
+	}
+	switch RDMAProc(be.Uint32(msg[fixedSize-4:])) {
+	case ProcBackControl, ProcBackAck:
+		return true
+	case procTimed, ProcAbandon:
+		return fromServer
+	case ProcOutcome:
+		return !fromServer
+	case ProcMsg:
+		chunkless := len(msg) >= RDMAHeaderSize+8 && be.Uint32(msg[16:])|be.Uint32(msg[20:])|be.Uint32(msg[24:]) == 0
+		return chunkless && IsCall(msg[RDMAHeaderSize:]) == fromServer
+	}
+	return false
+}
 
 // The faults of a ProcOutcome. All but FaultRoom are final.
 const (
@@ -87,6 +109,8 @@ const (
 	RPCExtended RPCFeatures = 1 << iota
 	// RPCAdmission is a server's: it may refuse a client, which learns that from a call of ProcAdmission.
 	RPCAdmission
+	// RPCCallbacks is a client's: it serves calls from a server that has RPCExtended.
+	RPCCallbacks
 )
 
 // Has reports whether f includes feature.

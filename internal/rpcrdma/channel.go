@@ -32,12 +32,13 @@ const (
 
 // A channel is what the two ends have in common.
 type channel struct {
-	mu      *sync.Mutex
-	session *resume.Session // none of its methods that lock is called under mu
-	link    *link.Link
-	sender  link.Sender
-	traffic *rpcwire.Traffic
-	state   channelState
+	mu       *sync.Mutex
+	session  *resume.Session // none of its methods that lock is called under mu
+	link     *link.Link
+	sender   *link.Sender
+	traffic  *rpcwire.Traffic
+	state    channelState
+	backward bool // it carries callbacks, beside another channel
 
 	sendLimit, recvLimit int // the inline thresholds
 	backed               int // calls that this side has receives for: the credit word of its messages

@@ -64,7 +64,7 @@ const (
 // AttachLocked opens a channel on l for calls in the given number of slots.
 func (r *Requester) AttachLocked(s *resume.Session, l *link.Link, peer resume.Peer, slots int) *ClientChannel {
 	ch := &ClientChannel{channel: newChannel(r.Mu, r.Traffic, s, l, peer, slots), client: r, sent: make([]*rpcwire.Call, slots)}
-	ch.sender = l.Sender(ch, r.Mu)
+	ch.sender = new(l.Sender(ch, r.Mu))
 	if peer.Foreign {
 		ch.policy = &towardForeignServer{ch: ch, sentAt: make([]time.Time, slots)}
 	} else {

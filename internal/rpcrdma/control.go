@@ -20,20 +20,30 @@ func (c *control) due() bool { return c.ackOwed || c.wanted && !c.waiting }
 
 // add adds the message that is due. appendNotices fills it, unless it is an acknowledgement.
 func (c *control) add(ch *channel, batch *sendctx.Ring, appendNotices func(msg []byte) []byte) {
+	message, ack := ch.controlProcs()
 	if c.ackOwed {
 		c.ackOwed = false
-		ch.send(batch, ch.stage(batch, 0, codec.ProcAck))
+		ch.send(batch, ch.stage(batch, 0, ack))
 		return
 	}
 	c.wanted, c.waiting = false, true
-	ch.send(batch, appendNotices(ch.stage(batch, 0, codec.ProcControl)))
+	ch.send(batch, appendNotices(ch.stage(batch, 0, message)))
 }
 
-func isControl(proc codec.RDMAProc) bool { return proc == codec.ProcControl || proc == codec.ProcAck }
+func (ch *channel) controlProcs() (message, ack codec.RDMAProc) {
+	if ch.backward {
+		return codec.ProcBackControl, codec.ProcBackAck
+	}
+	return codec.ProcControl, codec.ProcAck
+}
+
+func isControl(proc codec.RDMAProc) bool {
+	return proc >= codec.ProcControl && proc <= codec.ProcBackAck
+}
 
 // take takes a control message or an acknowledgement, and passes each notice to heed.
 func (c *control) take(proc codec.RDMAProc, body []byte, heed func(codec.Notice)) error {
-	if proc == codec.ProcAck {
+	if proc == codec.ProcAck || proc == codec.ProcBackAck {
 		c.waiting = false
 		return nil
 	}

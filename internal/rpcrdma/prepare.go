@@ -33,6 +33,10 @@ type plan struct {
 // PrepareLocked implements [rpcwire.CallWire].
 func (ch *ClientChannel) PrepareLocked(ctx context.Context, call *rpcwire.Call) (loan rpcwire.Loan, ready bool, err error) {
 	call.Loan = rpcwire.NoLoan{}
+	if ch.backward {
+		err = ch.checkCallback(call)
+		return call.Loan, err == nil, err
+	}
 	pl := ch.planLocked(call)
 	if pl.chunkSizes == (chunkSizes{}) {
 		return call.Loan, true, nil

@@ -62,7 +62,7 @@ func (r *Responder) AttachLocked(
 		channel: newChannel(mu, traffic, s, l, peer, r.Credits),
 		server:  r, service: service, canRead: peer.Params.InitiatorDepth > 0,
 	}
-	ch.sender = l.Sender(ch, mu)
+	ch.sender = new(l.Sender(ch, mu))
 	if peer.Foreign {
 		r.floor.Measure(l) // only a foreign client's answer depends on it
 		ch.policy = &towardForeignClient{ch: ch, since: time.Now()}
@@ -84,7 +84,10 @@ func (ch *ServerChannel) holdArena() *region.Arena {
 
 // Block implements [rpcwire.ServeWire].
 func (ch *ServerChannel) Block(n int) (*region.Block, error) {
-	arena := ch.holdArena()
+	var arena *region.Arena
+	if !ch.backward { // such a reply is too large to send, and the link's arena is a client's
+		arena = ch.holdArena()
+	}
 	if arena != nil {
 		defer arena.Release()
 	}

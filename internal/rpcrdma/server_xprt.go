@@ -27,13 +27,15 @@ func (p *towardXprtClient) receive(msg []byte) error {
 		return p.control.take(proc, body, p.heed)
 	case proc == codec.ProcError || proc == codec.ProcOutcome:
 		return rpcwire.ProtocolError("a client sent an answer")
+	case p.ch.backward && (x.header.Proc == codec.ProcNoMsg || len(x.header.Reads)+len(x.header.Writes) > 0 || x.header.HasReply):
+		return rpcwire.ProtocolError("a callback has chunks")
 	}
 	p.ch.unanswered++
 	return p.ch.service.SlotCallLocked(&x.Exchange, x.describe(body))
 }
 
 func (p *towardXprtClient) heed(n codec.Notice) {
-	if n.Kind == codec.NoticeBye {
+	if n.Kind == codec.NoticeBye && !p.ch.backward {
 		p.ch.session.MarkFinished()
 	} else {
 		p.ch.service.NoticeLocked(n)

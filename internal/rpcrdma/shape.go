@@ -16,12 +16,19 @@ const (
 	controlReceives = 2
 )
 
-// Links describes links that back credits calls, or leanCredits where pinned memory is scarce. A
-// sendDepth of 0 means the default.
-func Links(credits, leanCredits, inline, sendDepth int) resume.Service {
+// Links describes links that back credits calls, or leanCredits where pinned memory is scarce, and
+// callbacks too if that is set. A sendDepth of 0 means the default.
+func Links(credits, leanCredits, inline, sendDepth int, callbacks bool) resume.Service {
+	backs := func(depth int) int {
+		if !callbacks {
+			return grant(depth)
+		}
+		forward, _ := split(grant(depth))
+		return forward
+	}
 	shape := func(credits int) link.Shape {
 		depth := 4
-		for grant(depth) < credits {
+		for backs(depth) < credits {
 			depth++
 		}
 		return link.Shape{
@@ -38,3 +45,10 @@ func Links(credits, leanCredits, inline, sendDepth int) resume.Service {
 // grant returns the calls that a receive queue backs. Up to a quarter of it may be waiting to be
 // reposted, the message that is being handled included.
 func grant(depth int) int { return depth - max(1, depth/4) - controlReceives }
+
+// split divides a grant between calls and callbacks, which have control messages of their own.
+func split(grant int) (forward, backward int) {
+	grant -= controlReceives
+	backward = max(2, grant/8)
+	return grant - backward, backward
+}

@@ -13,6 +13,7 @@ import (
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/rpcrdma"
+	"github.com/goxprt/xprt/internal/rpcwire"
 	"github.com/goxprt/xprt/transport"
 )
 
@@ -33,11 +34,16 @@ type Client struct {
 	cancel context.CancelFunc
 	tasks  sync.WaitGroup // the dialing, and each session until its resources are freed
 
-	middleware atomic.Pointer[[]Middleware] // replaced under calls.mu
+	middleware atomic.Pointer[[]Middleware] // replaced under mu
 
+	callbacks *shared // nil without Config.Callbacks
+
+	mu    sync.Mutex // see dispatcher.mu
 	calls dispatcher
 
-	// Guarded by calls.mu.
+	// Guarded by mu.
+	traffic   rpcwire.Traffic
+	served    *peer // the server, as the caller of callbacks in this session; or nil
 	dialing   bool
 	history   sessionHistory
 	requester rpcrdma.Requester
@@ -60,9 +66,13 @@ func Dial(ctx context.Context, addr string, cfg *Config) (*Client, error) {
 
 func newClient(addr string, cfg *settings) *Client {
 	c := &Client{addr: addr, cfg: cfg}
-	c.calls.init(cfg, c.redialLocked)
+	c.calls.init(&c.mu, cfg, c.redialLocked)
+	if cfg.Callbacks != nil {
+		c.callbacks = new(shared)
+		c.callbacks.init(cfg, cfg.Callbacks)
+	}
 	c.requester = rpcrdma.Requester{
-		Mu: &c.calls.mu, Caller: &c.calls, Traffic: &c.calls.traffic, MaxPayload: cfg.MaxPayload, ResendTimeout: cfg.ResendTimeout,
+		Mu: &c.mu, Caller: &c.calls, Traffic: &c.traffic, MaxPayload: cfg.MaxPayload, ResendTimeout: cfg.ResendTimeout,
 	}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	return c
@@ -86,9 +96,9 @@ func (c *Client) dial(ctx context.Context) (err error) {
 	if c.cfg.TLS != nil {
 		err = c.dialStream(ctx)
 	} else {
-		err = resume.Dial(ctx, c.addr, c.cfg.links, c.cfg.service, func(s *resume.Session) resume.Protocol {
-			c.calls.mu.Lock()
-			defer c.calls.mu.Unlock()
+		err = resume.Dial(ctx, c.addr, c.cfg.links, c.cfg.service(c.callbacks != nil), func(s *resume.Session) resume.Protocol {
+			c.mu.Lock()
+			defer c.mu.Unlock()
 			c.followLocked(s)
 			return clientSession{client: c, session: s}
 		})
@@ -105,8 +115,8 @@ func (c *Client) followLocked(s session) {
 	c.tasks.Go(func() {
 		<-s.Done()
 		stats := s.Stats()
-		c.calls.mu.Lock()
-		defer c.calls.mu.Unlock()
+		c.mu.Lock()
+		defer c.mu.Unlock()
 		c.history.retire(s, stats)
 	})
 }
@@ -144,9 +154,9 @@ func (c *Client) redial() {
 // Reconnect drops the link now, as a failure would. Calls go on over a new one. It does nothing to a
 // connection from [NewClient], unless that is a [transport.Conn].
 func (c *Client) Reconnect() {
-	c.calls.mu.Lock()
+	c.mu.Lock()
 	s := c.calls.session
-	c.calls.mu.Unlock()
+	c.mu.Unlock()
 	if s != nil {
 		s.Reconnect()
 	}

@@ -4,6 +4,7 @@ import (
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/internal/rpcrdma"
 )
 
 // A clientSession is the [resume.Protocol] of one of a client's sessions on links. Those do not overlap.
@@ -12,7 +13,7 @@ type clientSession struct {
 	session *resume.Session
 }
 
-func (s clientSession) AppendState(b []byte) []byte { return s.client.cfg.state().Append(b) }
+func (s clientSession) AppendState(b []byte) []byte { return s.client.state().Append(b) }
 
 func (s clientSession) Attach(l *link.Link, peer resume.Peer) (resume.Channel, error) {
 	state, err := codec.ParseRPCState(peer.State)
@@ -26,8 +27,18 @@ func (s clientSession) Attach(l *link.Link, peer resume.Peer) (resume.Channel, e
 		return nil, err
 	}
 	channel := s.client.requester.AttachLocked(s.session, l, peer, len(d.slots))
+	var both resume.Channel = channel
+	if p := s.client.serveCallbacksLocked(); p != nil {
+		var back *rpcrdma.ServerChannel
+		if back, both, err = channel.ServeCallbacksLocked(&p.server.responder, p, peer); err != nil {
+			return nil, err
+		}
+		_, remote := l.Addrs()
+		p.resumes = true
+		p.attachLocked(back, remote, false, state)
+	}
 	d.attachLocked(channel)
-	return channel, nil
+	return both, nil
 }
 
 func (s clientSession) End(err error) {
@@ -35,6 +46,6 @@ func (s clientSession) End(err error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.session != nil { // else the dial failed
-		d.endSessionLocked(err)
+		s.client.endSessionLocked(err)
 	}
 }

@@ -62,12 +62,13 @@ func (c *Client) openStream(ctx context.Context, conn net.Conn) error {
 		conn = tls.Client(conn, secure)
 	}
 	session, cfg := newStreamSession(conn, c.cfg)
+	cfg.State = c.state()
 	err := handshake(ctx, conn, c.cfg, func() (err error) {
 		session.stream, err = rpcstream.Greet(conn, cfg)
 		return err
 	})
 	if err == nil {
-		err = c.adoptStream(session)
+		err = c.adoptStream(session, conn)
 	}
 	if err != nil {
 		_ = conn.Close()
@@ -75,17 +76,21 @@ func (c *Client) openStream(ctx context.Context, conn net.Conn) error {
 	return err
 }
 
-func (c *Client) adoptStream(session *streamSession) error {
+func (c *Client) adoptStream(session *streamSession, conn net.Conn) error {
 	d, stream := &c.calls, session.stream
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if err := d.joinLocked(session, stream.Foreign, stream.Peer); err != nil {
 		return err
 	}
-	stream.Bind(&d.mu, &d.traffic)
+	stream.Bind(&c.mu, &c.traffic)
+	if p := c.serveCallbacksLocked(); p != nil {
+		p.identity.tls = tlsState(conn)
+		p.attachLocked(stream.OpenService(p, &p.server.responder.Closing), conn.RemoteAddr(), false, stream.Peer)
+	}
 	d.attachLocked(stream.OpenCalls(d, len(d.slots)))
 	c.followLocked(session)
-	c.tasks.Go(func() { session.run(d.endSessionLocked) })
+	c.tasks.Go(func() { session.run(c.endSessionLocked) })
 	return nil
 }
 
@@ -100,6 +105,14 @@ func handshake(ctx context.Context, conn net.Conn, cfg *settings, talk func() er
 		return context.Cause(ctx)
 	}
 	return err
+}
+
+// tlsState returns the state of conn after its handshake, or nil if it has no TLS.
+func tlsState(conn net.Conn) *tls.ConnectionState {
+	if secure, ok := conn.(*tls.Conn); ok {
+		return new(secure.ConnectionState())
+	}
+	return nil
 }
 
 // hostOf returns the host in an address of package transport.

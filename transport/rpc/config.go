@@ -44,6 +44,9 @@ type Config struct {
 	// they resend: 256 MiB by default, and never more than half of MaxMemory.
 	ReplyCache int64
 
+	// Callbacks is what a client serves to its server, which calls it through [Peer.Call]. The client takes
+	// a copy, and ignores its Admit and OnLeave.
+	Callbacks *Mux
 	// Auth is the credential of a client's calls. The default is AUTH_NONE.
 	Auth *AuthSys
 	// ResendTimeout is how long a server that is not xprt may leave a call unanswered before the
@@ -61,8 +64,8 @@ const (
 // settings is a checked Config with its defaults filled in.
 type settings struct {
 	Config
-	links   *resume.Config
-	service resume.Service
+	links       *resume.Config
+	leanCredits int
 }
 
 func (c *Config) resolve() (*settings, error) {
@@ -101,7 +104,7 @@ func (c *Config) resolve() (*settings, error) {
 	// A grant to a foreign peer cannot be taken back, so RPC links keep receives of their own.
 	s.links.Sharing, s.links.RecvDepth = link.ShareNever, 0
 	s.Inline = cmp.Or(s.Inline, 4<<10)
-	s.service = rpcrdma.Links(cmp.Or(s.Credits, defaultCredits), cmp.Or(s.Credits, leanCredits), s.Inline, s.links.SendDepth)
+	s.leanCredits = cmp.Or(s.Credits, leanCredits)
 	s.Credits = cmp.Or(s.Credits, defaultCredits)
 	s.MaxPayload = cmp.Or(s.MaxPayload, 64<<20)
 	s.ReplyCache = cmp.Or(s.ReplyCache, 256<<20)
@@ -109,6 +112,11 @@ func (c *Config) resolve() (*settings, error) {
 	s.ReplyCache = min(s.ReplyCache, s.MaxMemory/2)
 	s.ResendTimeout = cmp.Or(s.ResendTimeout, time.Minute)
 	return s, nil
+}
+
+// service describes this side's links, which may have to back callbacks.
+func (s *settings) service(callbacks bool) resume.Service {
+	return rpcrdma.Links(s.Credits, s.leanCredits, s.Inline, s.links.SendDepth, callbacks)
 }
 
 // spareMemory returns how much a server keeps in free blocks while it maps others.

@@ -12,18 +12,19 @@ import (
 	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
-// A dispatcher gives a client's calls their slots, and keeps them through links and sessions. This
+// A dispatcher gives a client's calls, or a server's callbacks to one client, their slots,
+// and keeps them through links and sessions. This
 // file has its slots, dispatcher_call.go the caller's side and dispatcher_wire.go the wire's.
 type dispatcher struct {
 	cfg        *settings
 	failures   atomic.Uint64
 	needServer func() // runs under mu when a call waits and there is no session
 
-	// mu comes after the session's lock: no method of the session that locks is called under it.
+	// mu is the client's or the peer's: both directions of a session share one.
+	// It comes after the session's lock: no method of the session that locks is called under it.
 	// The link's handlers take it, so nothing waits, polls or posts under it.
-	mu      sync.Mutex
+	mu      *sync.Mutex
 	closed  bool
-	traffic rpcwire.Traffic
 	lastEnd error                // of the last session
 	line    fifo.Queue[*pending] // the calls that wait for a slot
 	woken   int                  // callers that are about to run, and so to post what is queued
@@ -53,8 +54,8 @@ type callSlot struct {
 	xid   uint32 // of the last call that had a final answer
 }
 
-func (d *dispatcher) init(cfg *settings, needServer func()) {
-	d.cfg, d.needServer, d.maxPayload = cfg, needServer, cfg.MaxPayload
+func (d *dispatcher) init(mu *sync.Mutex, cfg *settings, needServer func()) {
+	d.mu, d.cfg, d.needServer, d.maxPayload = mu, cfg, needServer, cfg.MaxPayload
 	d.lastXID = rand.Uint32()
 	d.poison.retry = func() {
 		d.mu.Lock()

@@ -40,7 +40,9 @@ var (
 	ErrBreaksLink = errors.New("the call breaks every link that carries it")
 	// ErrTooLarge means that the arguments or the results are over [Config].MaxPayload on either side,
 	// or that a call is over another limit, which the error names.
-	ErrTooLarge = errors.New("payload too large")
+	ErrTooLarge = rpcwire.ErrTooLarge
+	// ErrNoCallbacks means that a [Peer] takes no calls: it has no [Config].Callbacks, or is not xprt.
+	ErrNoCallbacks = errors.New("the client serves no callbacks; set its Config.Callbacks")
 	// ErrChunk is ERR_CHUNK: the server could not use the call's chunks.
 	ErrChunk = errors.New("the server could not use the call's chunks; if the reply did not fit, raise Call.MaxResults")
 )

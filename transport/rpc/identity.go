@@ -10,11 +10,14 @@ import (
 // A Peer is a client as its server knows it, from its first link until it has gone for good. A client
 // that outstays the resume window comes back as another Peer, and so does each connection of one that is
 // not xprt. It is safe for concurrent use, and may be kept.
+//
+// In a callback's [Request] it is the server, for as long as that knows this client.
 type Peer struct {
 	id     uint64
 	ctx    context.Context
 	cancel context.CancelCauseFunc
 	tls    *tls.ConnectionState
+	calls  *dispatcher // nil if the peer serves none
 
 	mu    sync.Mutex // nothing is taken under it
 	addr  net.Addr

@@ -22,8 +22,8 @@ func (c *Client) Use(m Middleware) {
 	if m == nil {
 		panic("rpc: the Middleware is nil")
 	}
-	c.calls.mu.Lock()
-	defer c.calls.mu.Unlock()
+	c.mu.Lock()
+	defer c.mu.Unlock()
 	var chain []Middleware
 	if old := c.middleware.Load(); old != nil {
 		chain = slices.Clone(*old)

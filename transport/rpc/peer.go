@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"net"
 	"slices"
@@ -35,7 +36,7 @@ type shared struct {
 }
 
 func (s *shared) init(cfg *settings, mux *Mux) {
-	s.cfg, s.handler, s.hooks, s.cache.limit = cfg, mux.handler(), mux.hooks, cfg.ReplyCache
+	s.cfg, s.handler, s.cache.limit = cfg, mux.handler(), cfg.ReplyCache
 	s.memory.limit, s.responder.SpareMemory = cfg.MaxMemory, cfg.spareMemory()
 	s.responder.Links, s.responder.Credits, s.responder.MaxPayload = cfg.links, cfg.Credits, cfg.MaxPayload
 }
@@ -59,7 +60,7 @@ const (
 )
 
 // A peer is one client as its server sees it: the [rpcwire.Service] of each wire of its session.
-// peer_call.go has the path of a call.
+// peer_call.go has the path of a call. To a client that serves callbacks, its server is a peer too.
 type peer struct {
 	identity Peer
 	memory   memoryAccount
@@ -69,12 +70,13 @@ type peer struct {
 
 	// mu comes after the session's lock: no method of the session that locks is called under it.
 	// The link's handlers take it, so nothing waits, polls or posts under it.
-	mu         sync.Mutex
+	mu         *sync.Mutex
 	state      peerState
 	foreign    bool // it is not xprt, so its errors are not explained
 	resumes    bool // it resends calls on a new wire, so its replies are kept
 	extended   bool // it has codec.RPCExtended
 	admission  admission
+	callbacks  *dispatcher // of a server to this client; nil if it serves none
 	slots      slotTable
 	pool       workerPool
 	argBuffers [][]byte  // free ones, for the inline part of calls; dropped when the client is idle
@@ -85,11 +87,11 @@ type peer struct {
 	remote net.Addr
 }
 
-func newPeer(server *shared, s session, retire func(*peer)) *peer {
-	p := &peer{server: server, session: s, retire: retire}
+func newPeer(mu *sync.Mutex, server *shared, s session, retire func(*peer)) *peer {
+	p := &peer{mu: mu, server: server, session: s, retire: retire}
 	p.identity.init(s.Serial())
-	p.slots = slotTable{mu: &p.mu, cache: &server.cache, session: s}
-	p.pool.mu, p.pool.do = &p.mu, p.doLocked
+	p.slots = slotTable{mu: p.mu, cache: &server.cache, session: s}
+	p.pool.mu, p.pool.do = p.mu, p.doLocked
 	server.cache.tables.Store(&p.slots, nil)
 	return p
 }
@@ -124,6 +126,9 @@ func (p *peer) endLocked(err error) {
 		if s.running != nil {
 			s.running.cancel()
 		}
+	}
+	if p.callbacks != nil {
+		p.callbacks.endSessionLocked(context.Cause(p.identity.ctx))
 	}
 	go p.retire(p)
 }

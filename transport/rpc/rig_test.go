@@ -260,9 +260,11 @@ func (r *rig) ran(id uint32) int {
 }
 
 // count makes a call to procCount with size bytes each way, and checks that the reply is its own.
-func count(ctx context.Context, c *Client, id uint32, size int) error {
+func count(ctx context.Context, c interface {
+	Do(context.Context, *Call) error
+}, id uint32, size int) error {
 	call := Call{Proc: procCount, Args: words(id), Data: seeded(id, size)}
-	if size > 0 && id%2 == 0 {
+	if _, callback := c.(*Peer); size > 0 && id%2 == 0 && !callback {
 		call.Into = make([]byte, size)
 	}
 	if err := c.Do(ctx, &call); err != nil {

@@ -50,7 +50,7 @@ func Listen(addr string, mux *Mux, cfg *Config) (*Server, error) {
 			return nil, err
 		}
 		s.listener = s.acceptStreams(ln)
-	} else if s.listener, err = resume.Listen(addr, s.cfg.links, s.cfg.service, s.welcome); err != nil {
+	} else if s.listener, err = resume.Listen(addr, s.cfg.links, s.cfg.service(true), s.welcome); err != nil {
 		return nil, resume.OpError("listen", addr, err)
 	}
 	return s, nil
@@ -69,6 +69,7 @@ func newServer(mux *Mux, cfg *Config) (*Server, error) {
 	}
 	s := &Server{peers: make(map[*peer]struct{})}
 	s.init(resolved, mux)
+	s.hooks = mux.hooks
 	return s, nil
 }
 

@@ -1,9 +1,12 @@
 package rpc
 
 import (
+	"sync"
+
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/internal/rpcrdma"
 )
 
 // A serverSession is the [resume.Protocol] of a client's session on links.
@@ -14,7 +17,7 @@ type serverSession struct {
 
 // welcome runs in a link's handler, for each new session.
 func (s *Server) welcome(session *resume.Session) resume.Protocol {
-	p := newPeer(&s.shared, session, s.retire)
+	p := newPeer(new(sync.Mutex), &s.shared, session, s.retire)
 	s.enter(p)
 	return serverSession{peer: p, session: session}
 }
@@ -41,11 +44,19 @@ func (s serverSession) Attach(l *link.Link, from resume.Peer) (resume.Channel, e
 	if from.Foreign && p.server.responder.Closing.Load() {
 		return nil, errClosing
 	}
-	channel := p.server.responder.AttachLocked(&p.mu, p, &p.count.traffic, s.session, l, from)
+	channel := p.server.responder.AttachLocked(p.mu, p, &p.count.traffic, s.session, l, from)
 	_, remote := l.Addrs()
 	p.resumes = !from.Foreign
+	var both resume.Channel = channel
+	if d := p.openCallbacksLocked(client); d != nil {
+		var back *rpcrdma.ClientChannel
+		if back, both, err = channel.SendCallbacksLocked(d, len(d.slots), from); err != nil {
+			return nil, err
+		}
+		d.attachLocked(back)
+	}
 	p.attachLocked(channel, remote, from.Foreign, client)
-	return channel, nil
+	return both, nil
 }
 
 func (s serverSession) End(err error) {

@@ -126,14 +126,14 @@ func (l *streamListener) serve(conn net.Conn) {
 	l.sessions.Inc()
 	defer l.sessions.Dec()
 
-	p, stream, remote := newPeer(&s.shared, session, s.retire), session.stream, conn.RemoteAddr()
-	if secure, ok := conn.(*tls.Conn); ok {
-		state := secure.ConnectionState()
-		p.identity.tls = &state
-	}
-	stream.Bind(&p.mu, &p.count.traffic)
+	p, stream, remote := newPeer(new(sync.Mutex), &s.shared, session, s.retire), session.stream, conn.RemoteAddr()
+	p.identity.tls = tlsState(conn)
+	stream.Bind(p.mu, &p.count.traffic)
 	p.mu.Lock()
 	s.enter(p)
+	if d := p.openCallbacksLocked(stream.Peer); d != nil {
+		d.attachLocked(stream.OpenCalls(d, len(d.slots)))
+	}
 	p.attachLocked(stream.OpenService(p, &s.responder.Closing), remote, stream.Foreign, stream.Peer)
 	p.mu.Unlock()
 

@@ -64,7 +64,7 @@ func (c *Client) Stats() ClientStats {
 	d := &c.calls
 	d.mu.Lock()
 	n, sum, live := d.count, c.history.past, slices.Clone(c.history.live)
-	foreign, inFlight, traffic := d.foreign, len(d.slots)-len(d.free), d.traffic
+	foreign, inFlight, traffic := d.foreign, len(d.slots)-len(d.free), c.traffic
 	d.mu.Unlock()
 	for _, s := range live {
 		addSession(&sum, s.Stats())
@@ -93,6 +93,7 @@ type ServerStats struct {
 	BytesReceived uint64 // messages and Read chunks, with headers
 
 	Reconnects    uint64        // links of xprt clients after their first
+	Callbacks     uint64        // begun through a Peer
 	Resends       uint64        // calls that came again after a link failed, and did not run again
 	DrainTime     time.Duration // spent on draining failed links
 	DrainTimeouts uint64        // drains that hit their time limit
@@ -115,6 +116,9 @@ func (p *peer) addTo(sum *ServerStats) {
 	s := p.session.Stats()
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if p.callbacks != nil {
+		sum.Callbacks += p.callbacks.count.calls
+	}
 	sum.add(ServerStats{
 		Running: p.count.running, Calls: p.count.calls, Resends: p.count.resends,
 		BytesSent: p.count.traffic.Sent, BytesReceived: p.count.traffic.Received,
@@ -125,6 +129,7 @@ func (p *peer) addTo(sum *ServerStats) {
 func (s *ServerStats) add(o ServerStats) {
 	s.Running += o.Running
 	s.Calls += o.Calls
+	s.Callbacks += o.Callbacks
 	s.Resends += o.Resends
 	s.BytesSent += o.BytesSent
 	s.BytesReceived += o.BytesReceived

@@ -70,3 +70,41 @@ func ExampleCodec() {
 	// 1.5 <nil>
 	// 0 rpc: call Divide: error 1: "division by zero"
 }
+
+// The server calls its client back, here to tell it of a change.
+func ExampleProc_CallPeer() {
+	subscribe := typed.Proc[string, struct{}]{Program: 0x20000001, Version: 1, Procedure: 3}
+	changed := typed.Proc[string, bool]{Program: 0x40000001, Version: 1, Procedure: 1}
+
+	subscribers := make(chan *rpc.Peer, 1)
+	var mux rpc.Mux
+	subscribe.Handle(&mux, func(ctx context.Context, _ string) (struct{}, error) {
+		subscribers <- typed.Request(ctx).Peer
+		return struct{}{}, nil
+	})
+	server, err := rpc.Listen("mem://callbacks", &mux, nil)
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer server.Close()
+
+	var callbacks rpc.Mux
+	changed.Handle(&callbacks, func(_ context.Context, key string) (bool, error) {
+		fmt.Println("the client forgets", key)
+		return true, nil
+	})
+	ctx := context.Background()
+	client, err := rpc.Dial(ctx, server.URL(), &rpc.Config{Callbacks: &callbacks})
+	if err != nil {
+		log.Panic(err)
+	}
+	defer client.Close()
+
+	if _, err := subscribe.Call(ctx, client, "color"); err != nil {
+		log.Panic(err)
+	}
+	fmt.Println(changed.CallPeer(ctx, <-subscribers, "color"))
+	// Output:
+	// the client forgets color
+	// true <nil>
+}

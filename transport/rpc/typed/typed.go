@@ -76,6 +76,16 @@ func Request(ctx context.Context) *rpc.Request {
 
 // Call calls the procedure, as [rpc.Client.Do] does.
 func (p Proc[A, R]) Call(ctx context.Context, c *rpc.Client, args A) (R, error) {
+	return p.call(ctx, c, nil, args)
+}
+
+// CallPeer makes a callback, as [rpc.Peer.Do] does.
+func (p Proc[A, R]) CallPeer(ctx context.Context, peer *rpc.Peer, args A) (R, error) {
+	return p.call(ctx, nil, peer, args)
+}
+
+// call calls c, or peer if that is nil. Behind an interface, the rpc.Call would cost an allocation.
+func (p Proc[A, R]) call(ctx context.Context, c *rpc.Client, peer *rpc.Peer, args A) (R, error) {
 	var none R
 	in, out := bytebufferpool.Get(), bytebufferpool.Get()
 	defer bytebufferpool.Put(in)
@@ -87,7 +97,13 @@ func (p Proc[A, R]) Call(ctx context.Context, c *rpc.Client, args A) (R, error) 
 		Proc: p.Proc(), Name: p.Name, Args: in.B, Results: out.B,
 		Idempotent: p.Idempotent, NoWait: p.NoWait, MaxResults: p.MaxResults,
 	}
-	if err := c.Do(ctx, &call); err != nil {
+	var err error
+	if c != nil {
+		err = c.Do(ctx, &call)
+	} else {
+		err = peer.Do(ctx, &call)
+	}
+	if err != nil {
 		return none, err
 	}
 	out.B = call.Results

@@ -1,0 +1,101 @@
+package rpcrdma
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/internal/rpcwire"
+	"github.com/goxprt/xprt/sendctx"
+)
+
+var errShortQueues = errors.New("the devices' queues are too short for callbacks; leave Config.Callbacks unset")
+
+// An end is a [ClientChannel] or a [ServerChannel].
+type end interface {
+	resume.Channel
+	link.Source
+}
+
+// A duplex is a link that carries callbacks too, as in RFC 8167. Each side then has both kinds of
+// channel, with one lock and one sender. The backward one has credits of its own, and no chunks.
+type duplex struct {
+	forward, backward end
+	serves            *ServerChannel // whichever of them that is
+}
+
+// ServeCallbacksLocked adds a channel that brings the server's calls to service. It returns that, and
+// what stands for both towards the session.
+func (ch *ClientChannel) ServeCallbacksLocked(r *Responder, service rpcwire.Service, peer resume.Peer) (*ServerChannel, resume.Channel, error) {
+	back := r.AttachLocked(ch.mu, service, ch.traffic, ch.session, ch.link, peer)
+	d := &duplex{forward: ch, backward: back, serves: back}
+	forward, _, err := d.join(&ch.channel, &back.channel, peer)
+	ch.credits = min(ch.credits, forward)
+	return back, d, err
+}
+
+// SendCallbacksLocked adds a channel for the server's own calls, in the given number of slots. It returns
+// that, and what stands for both towards the session.
+func (ch *ServerChannel) SendCallbacksLocked(caller rpcwire.Caller, slots int, peer resume.Peer) (*ClientChannel, resume.Channel, error) {
+	r := &Requester{Mu: ch.mu, Caller: caller, MaxPayload: ch.server.MaxPayload, Traffic: ch.traffic}
+	back := r.AttachLocked(ch.session, ch.link, peer, slots)
+	d := &duplex{forward: ch, backward: back, serves: ch}
+	var err error
+	_, back.credits, err = d.join(&ch.channel, &back.channel, peer)
+	return back, d, err
+}
+
+// join makes two channels share their link, and returns the credits of each. Both sides come to the same.
+func (d *duplex) join(fore, back *channel, peer resume.Peer) (forward, backward int, err error) {
+	forward, backward = split(grant(min(fore.link.InitialCredits(), int(peer.Hello.Credits))))
+	if forward < 1 {
+		return 0, 0, errShortQueues
+	}
+	fore.sender = new(fore.link.Sender(d, fore.mu))
+	back.sender, back.backed, back.backward = fore.sender, backward, true
+	return forward, backward, nil
+}
+
+func (d *duplex) Receive(msg []byte) {
+	if codec.IsBackward(msg, d.serves.backward) {
+		d.backward.Receive(msg)
+	} else {
+		d.forward.Receive(msg)
+	}
+}
+
+// Polled leaves the sending to the service, which may put it off for a batch of replies.
+func (d *duplex) Polled() { d.serves.Polled() }
+
+func (d *duplex) Tick(ping bool) {
+	d.forward.Tick(ping)
+	d.backward.Tick(false)
+}
+
+func (d *duplex) Close() {
+	d.backward.Close()
+	d.forward.Close()
+}
+
+func (d *duplex) Due() bool { return d.forward.Due() || d.backward.Due() }
+
+// Fill lets callbacks go first: their few credits keep them from starving the rest.
+func (d *duplex) Fill(batch *sendctx.Ring) bool {
+	added := d.backward.Due() && d.backward.Fill(batch)
+	return d.forward.Due() && d.forward.Fill(batch) || added
+}
+
+// checkCallback refuses a callback that does not fit one message.
+func (ch *ClientChannel) checkCallback(call *rpcwire.Call) error {
+	if size := codec.RDMAHeaderSize + codec.TimeoutSize + call.Size(); size > ch.sendLimit {
+		return fmt.Errorf("%w: %s", rpcwire.ErrTooLarge, overInline("call", size, ch.sendLimit))
+	}
+	return nil
+}
+
+func overInline(what string, size, limit int) string {
+	return fmt.Sprintf("a callback's %s takes %d bytes with its headers, and must fit one message of %d; raise Config.Inline on both sides",
+		what, size, limit)
+}

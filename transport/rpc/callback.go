@@ -1,0 +1,81 @@
+package rpc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/resume"
+)
+
+// Callbacks are the engine the other way round: a server's peer has a dispatcher, and a client has a peer.
+
+var errCallbackInto = errors.New("a callback has no bulk result; leave Call.Into nil")
+
+// Call calls a procedure of the client's [Config].Callbacks. It is [Peer.Do] without the options.
+func (p *Peer) Call(ctx context.Context, proc Proc, args []byte) ([]byte, error) {
+	call := Call{Proc: proc, Args: args}
+	if err := p.Do(ctx, &call); err != nil {
+		return nil, err
+	}
+	return call.Results, nil
+}
+
+// Do makes a callback, from a handler or from anywhere else, with the guarantees of [Client.Do]. While the
+// client is absent it waits. Once that has gone for good, it fails with [transport.ErrConnLost].
+//
+// Callbacks have credits of their own. Unless they run on a stream, as with TLS, the call and its reply
+// must each fit [Config].Inline. Into must be nil.
+func (p *Peer) Do(ctx context.Context, call *Call) error {
+	var err error
+	switch {
+	case p.calls == nil:
+		err = ErrNoCallbacks
+	case call.Into != nil:
+		err = errCallbackInto
+	default:
+		return p.calls.call(ctx, call)
+	}
+	call.Results, call.ResultData = call.Results[:0], nil
+	return markSent(fmt.Errorf("rpc: call %s: %w", call.label(), err), false)
+}
+
+// openCallbacksLocked returns the dispatcher of a server's callbacks to a client that has said this, or nil.
+func (p *peer) openCallbacksLocked(client codec.RPCState) *dispatcher {
+	if p.state == peerNew && client.Features.Has(codec.RPCCallbacks) {
+		d := new(dispatcher)
+		d.init(p.mu, p.server.cfg, func() {
+			d.failLineLocked(fmt.Errorf("%w: the client has gone (%w)", resume.ErrLost, d.lastEnd))
+		})
+		d.beginSessionLocked(p.session, false, client)
+		p.callbacks, p.identity.calls = d, d
+	}
+	return p.callbacks
+}
+
+// state returns what a client tells an xprt server.
+func (c *Client) state() codec.RPCState {
+	state := c.cfg.state()
+	if c.callbacks != nil {
+		state.Features |= codec.RPCCallbacks
+	}
+	return state
+}
+
+// serveCallbacksLocked returns the peer that runs the callbacks of the current session, or nil if it has none.
+func (c *Client) serveCallbacksLocked() *peer {
+	if c.served == nil && c.callbacks != nil && c.calls.features.Has(codec.RPCExtended) {
+		c.served = newPeer(&c.mu, c.callbacks, c.calls.session, (*peer).awaitEnd)
+		c.served.identity.calls = &c.calls
+	}
+	return c.served
+}
+
+func (c *Client) endSessionLocked(cause error) {
+	c.calls.endSessionLocked(cause)
+	if c.served != nil {
+		c.served.endLocked(cause)
+		c.served = nil
+	}
+}
