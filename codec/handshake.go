@@ -61,6 +61,8 @@ const (
 	FeatureAddresses
 	// FeatureEndings lets a Conn's dialer send FrameReset, and its listener FrameMoved.
 	FeatureEndings
+	// FeatureSharedRPC lets an RPC server take the link's receives from an SRQ.
+	FeatureSharedRPC
 )
 
 // Append appends the encoded hello to b.

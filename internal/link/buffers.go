@@ -14,6 +14,9 @@ import (
 // recycleWait is how long a resumed link waits for a draining link's buffers before it gets new ones.
 const recycleWait = 250 * time.Millisecond
 
+// Unshared is added to the [Role] of a link whose peer cannot be served from an SRQ.
+const Unshared Role = 1 << 7
+
 // linkBuffers are one registration, with the send ring and the receive pool that live in it. They pass
 // from link to link.
 type linkBuffers struct {
@@ -44,15 +47,16 @@ func (d *Domain) stock(shared bool) *bufferStock {
 
 // equip gives l buffers and a place on a CQ. After an error, recycle takes back what l got.
 func (d *Domain) equip(ctx context.Context, l *Link, role Role) (err error) {
+	sharing := d.resources.cfg.Sharing
+	if role == Dialed || role&Unshared != 0 || !d.canShare() {
+		sharing = ShareNever
+	}
+	role &^= Unshared
 	if role == Resumed {
 		d.awaitBuffers(ctx)
 	}
 	d.alloc.Lock()
 	defer d.alloc.Unlock()
-	sharing := d.resources.cfg.Sharing
-	if role == Dialed || !d.canShare() {
-		sharing = ShareNever
-	}
 	shared := sharing == ShareAlways || sharing == ShareAuto && !d.ownReceivesDue()
 	l.buffers, err = d.takeBuffers(shared)
 	if !shared && sharing == ShareAuto && errors.Is(err, mem.ErrLimit) {
@@ -148,7 +152,7 @@ func (d *Domain) addSpare(shared bool, sharing Sharing) {
 func (d *Domain) newBuffers(shared bool) (*linkBuffers, error) {
 	s := d.shape
 	if shared {
-		s.RecvSize, s.CellSize = min(s.RecvSize, sharedSize), min(s.CellSize, sharedCell)
+		s = s.onSRQ()
 	}
 	if err := d.largeSends.prime(); err != nil {
 		return nil, err

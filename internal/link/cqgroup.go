@@ -67,7 +67,7 @@ func (g *cqGroup) full(d *Domain) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for _, p := range g.pollers {
-		if p.room >= d.shape.entries(true) {
+		if p.room >= d.shape.onSRQ().entries(true) {
 			return false
 		}
 	}
@@ -128,7 +128,7 @@ func (d *Domain) addGroup() error {
 		return fmt.Errorf("create a shared receive queue on %s: %w", d.Attr.Name, err)
 	}
 	g := &cqGroup{srq: srq, charge: charge, capacity: capacity}
-	g.pool = recvpool.NewShared(srq, capacity, min(d.shape.RecvSize, sharedSize), g.maxPollers())
+	g.pool = recvpool.NewShared(srq, capacity, min(d.shape.RecvSize, SharedSize), g.maxPollers())
 	d.mu.Lock()
 	d.groups = append(d.groups, g)
 	d.mu.Unlock()
@@ -161,7 +161,7 @@ func (g *cqGroup) grow(d *Domain) error {
 	if n == 0 {
 		return errGroupFull
 	}
-	slab, err := d.New(n*min(d.shape.RecvSize, sharedSize), verbs.AccessLocalWrite)
+	slab, err := d.New(n*min(d.shape.RecvSize, SharedSize), verbs.AccessLocalWrite)
 	if err != nil {
 		return err
 	}

@@ -158,6 +158,9 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 	if c.peer.Hello.Resume {
 		role = link.Resumed
 	}
+	if f := srv.svc.ForSharing; f != 0 && !c.peer.Has(f) {
+		role |= link.Unshared
+	}
 	attr := ep.Device().Attr()
 	err := srv.cfg.fits(attr)
 	if err == nil {

@@ -79,6 +79,8 @@ type Service struct {
 	ReadDepth uint8
 	// Features are the protocol's own, which its hellos state.
 	Features codec.Features
+	// ForSharing, if not zero, is the feature without which a dialer gets receives of its own.
+	ForSharing codec.Features
 	// Plain, if not nil, takes the connections of a listener's plain TCP clients.
 	Plain verbs.PlainTaker
 }
