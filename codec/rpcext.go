@@ -19,6 +19,15 @@ const TimeoutSize = 12
 // Extended reports whether h uses the extension.
 func (h *RDMAHeader) Extended() bool { return h.Timeout != 0 || h.Proc >= procTimed }
 
+// IsControl reports whether a message is a ProcControl or a ProcAck.
+func IsControl(msg []byte) bool {
+	if len(msg) < fixedSize {
+		return false
+	}
+	proc := RDMAProc(be.Uint32(msg[fixedSize-4:]))
+	return proc == ProcControl || proc == ProcAck
+}
+
 // IsBackward reports whether a message on a link with callbacks belongs to those. As in RFC 8167, the
 // direction of its RPC message tells.
 func IsBackward(msg []byte, fromServer bool) bool {
@@ -60,6 +69,11 @@ const (
 	NoticeBye                            // client: it will not come back
 	NoticeClosing                        // server: start no more calls, and say goodbye
 	NoticeRunning                        // server, with RPCExtended: the call runs or waits for memory, so it has no reply yet
+
+	// On a link with shared receives.
+	NoticeStarved // client: it has something to send, and no receive to send it to
+	NoticeRecall  // server: it wants the spare receives back
+	NoticeReturn  // client: it gives back as many receives as XID says
 )
 
 // NoticeSize is the size of an encoded [Notice].

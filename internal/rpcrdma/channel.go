@@ -40,6 +40,11 @@ type channel struct {
 	state    channelState
 	backward bool // it carries callbacks, beside another channel
 
+	// At most one is set, on a link whose server shares its receives. A backward channel has them only
+	// to count the client's messages: the forward one does the talking.
+	borrower *borrower
+	lender   *lender
+
 	sendLimit, recvLimit int // the inline thresholds
 	backed               int // calls that this side has receives for: the credit word of its messages
 }
@@ -75,15 +80,30 @@ func (ch *channel) receiveLocked(p policy, msg []byte) {
 		return
 	}
 	ch.traffic.Received += uint64(len(msg))
-	if err := p.receive(msg); err != nil {
+	var err error
+	if ch.lender != nil && !codec.IsControl(msg) {
+		err = ch.lender.take()
+	}
+	if err == nil {
+		err = p.receive(msg)
+	}
+	if err != nil {
 		ch.state = violated
 		ch.link.Fail(err)
 	}
 }
 
+// creditWord returns that word of a message that is being sent.
+func (ch *channel) creditWord() uint32 {
+	if ch.lender != nil && !ch.backward {
+		return ch.lender.grant()
+	}
+	return uint32(ch.backed)
+}
+
 // stage starts a message in the batch with a header that has only its fixed part.
 func (ch *channel) stage(batch *sendctx.Ring, xid uint32, proc codec.RDMAProc) []byte {
-	h := codec.RDMAHeader{XID: xid, Version: codec.RDMAVersion, Credits: uint32(ch.backed), Proc: proc}
+	h := codec.RDMAHeader{XID: xid, Version: codec.RDMAVersion, Credits: ch.creditWord(), Proc: proc}
 	return h.Append(batch.Stage(0)[:0])
 }
 
@@ -91,4 +111,15 @@ func (ch *channel) stage(batch *sendctx.Ring, xid uint32, proc codec.RDMAProc) [
 func (ch *channel) send(batch *sendctx.Ring, msg []byte) {
 	ch.traffic.Sent += uint64(len(msg))
 	batch.Send(len(msg), nil)
+}
+
+// commonDepth returns the shorter of the two receive queues. An SRQ does not count.
+func (ch *channel) commonDepth(peer resume.Peer) int {
+	switch {
+	case ch.link.Shared():
+		return int(peer.Hello.Credits)
+	case serverShares(peer):
+		return ch.link.InitialCredits()
+	}
+	return min(ch.link.InitialCredits(), int(peer.Hello.Credits))
 }

@@ -69,7 +69,10 @@ func (r *Requester) AttachLocked(s *resume.Session, l *link.Link, peer resume.Pe
 		ch.policy = &towardForeignServer{ch: ch, sentAt: make([]time.Time, slots)}
 	} else {
 		ch.policy = &towardXprtServer{ch: ch, slots: make([]slotNews, slots)}
-		ch.credits = max(1, min(ch.backed, grant(int(peer.Hello.Credits))))
+		ch.credits = max(1, min(ch.backed, grant(ch.commonDepth(peer))))
+		if serverShares(peer) {
+			ch.borrower = &borrower{receives: firstReceives}
+		}
 	}
 	return ch
 }
@@ -146,7 +149,8 @@ func (ch *ClientChannel) Due() bool {
 	if ch.state == closed || caller.CorkedLocked() {
 		return false
 	}
-	return ch.inFlight < ch.credits && caller.WaitingLocked() != nil || ch.windows.Len() > 0 || ch.policy.due()
+	return ch.inFlight < ch.credits && caller.WaitingLocked() != nil && ch.borrower.maySend() ||
+		ch.windows.Len() > 0 || ch.policy.due()
 }
 
 // Fill implements [link.Source].
@@ -165,7 +169,7 @@ func (ch *ClientChannel) addLocked(batch *sendctx.Ring) bool {
 		batch.Add(next.wr, next.done)
 	case ch.policy.due():
 		ch.policy.add(batch)
-	case ch.inFlight >= ch.credits:
+	case ch.inFlight >= ch.credits || ch.borrower != nil && ch.borrower.receives == 0:
 		return false
 	default:
 		call := ch.client.Caller.NextLocked()
@@ -179,6 +183,7 @@ func (ch *ClientChannel) addLocked(batch *sendctx.Ring) bool {
 
 func (ch *ClientChannel) addCallLocked(batch *sendctx.Ring, call *rpcwire.Call) {
 	ch.inFlight++
+	ch.borrower.spend()
 	ch.sent[call.Slot] = call
 	ch.link.Note(link.Sent)
 	timeout := ch.policy.sending(call)

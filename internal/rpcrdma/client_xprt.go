@@ -29,11 +29,16 @@ func (p *towardXprtServer) receive(msg []byte) error {
 	if err != nil {
 		return err
 	}
+	if ch.borrower != nil {
+		if err := ch.borrower.earn(h.Credits); err != nil {
+			return err
+		}
+	}
 	if isControl(h.Proc) {
 		if h.Proc == codec.ProcAck && ch.goodbye == goodbyeSent {
 			ch.goodbye = goodbyeAnswered
 		}
-		return p.control.take(h.Proc, body, ch.client.Caller.NoticeLocked)
+		return p.control.take(h.Proc, body, p.heed)
 	}
 	var call *rpcwire.Call
 	if i := codec.XIDSlot(h.XID); i < len(ch.sent) {
@@ -52,6 +57,14 @@ func (p *towardXprtServer) receive(msg []byte) error {
 	return nil
 }
 
+func (p *towardXprtServer) heed(n codec.Notice) {
+	if n.Kind == codec.NoticeRecall && p.ch.borrower != nil {
+		p.ch.borrower.recalled = true
+	} else {
+		p.ch.client.Caller.NoticeLocked(n)
+	}
+}
+
 func (p *towardXprtServer) notify(n codec.Notice) {
 	switch n.Kind {
 	case codec.NoticeBye:
@@ -66,7 +79,9 @@ func (p *towardXprtServer) notify(n codec.Notice) {
 	}
 }
 
-func (p *towardXprtServer) due() bool { return p.control.due() }
+func (p *towardXprtServer) due() bool {
+	return p.control.due() || p.ch.borrower.hasNews() && !p.control.waiting
+}
 
 func (p *towardXprtServer) add(batch *sendctx.Ring) {
 	p.control.add(&p.ch.channel, batch, p.appendNotices)
@@ -77,6 +92,9 @@ func (p *towardXprtServer) appendNotices(msg []byte) []byte {
 		p.ch.goodbye = goodbyeSent
 		p.ch.session.MarkFinished()
 		return codec.Notice{Kind: codec.NoticeBye}.Append(msg)
+	}
+	if p.ch.borrower != nil {
+		msg = p.ch.borrower.appendNotices(msg)
 	}
 	for i, news := range p.slots {
 		if news.notice.Kind == 0 || news.held {

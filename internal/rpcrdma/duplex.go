@@ -42,19 +42,20 @@ func (ch *ServerChannel) SendCallbacksLocked(caller rpcwire.Caller, slots int, p
 	r := &Requester{Mu: ch.mu, Caller: caller, MaxPayload: ch.server.MaxPayload, Traffic: ch.traffic}
 	back := r.AttachLocked(ch.session, ch.link, peer, slots)
 	d := &duplex{forward: ch, backward: back, serves: ch}
-	var err error
-	_, back.credits, err = d.join(&ch.channel, &back.channel, peer)
+	_, credits, err := d.join(&ch.channel, &back.channel, peer)
+	back.credits = credits
 	return back, d, err
 }
 
 // join makes two channels share their link, and returns the credits of each. Both sides come to the same.
 func (d *duplex) join(fore, back *channel, peer resume.Peer) (forward, backward int, err error) {
-	forward, backward = split(grant(min(fore.link.InitialCredits(), int(peer.Hello.Credits))))
+	forward, backward = split(grant(fore.commonDepth(peer)))
 	if forward < 1 {
 		return 0, 0, errShortQueues
 	}
 	fore.sender = new(fore.link.Sender(d, fore.mu))
 	back.sender, back.backed, back.backward = fore.sender, backward, true
+	back.borrower, back.lender = fore.borrower, fore.lender
 	return forward, backward, nil
 }
 
@@ -79,7 +80,8 @@ func (d *duplex) Close() {
 	d.forward.Close()
 }
 
-func (d *duplex) Due() bool { return d.forward.Due() || d.backward.Due() }
+// Due asks about callbacks first, since the forward channel speaks for them if they lack a receive.
+func (d *duplex) Due() bool { return d.backward.Due() || d.forward.Due() }
 
 // Fill lets callbacks go first: their few credits keep them from starving the rest.
 func (d *duplex) Fill(batch *sendctx.Ring) bool {

@@ -70,6 +70,9 @@ func (r *Responder) AttachLocked(
 	} else {
 		ch.policy = &towardXprtClient{ch: ch}
 	}
+	if l.Shared() {
+		ch.lender = &lender{link: l, granted: firstReceives}
+	}
 	return ch
 }
 
@@ -145,24 +148,26 @@ func (ch *ServerChannel) Close() {
 
 // Due implements [link.Source].
 func (ch *ServerChannel) Due() bool {
-	return ch.state != closed && (ch.outbox.Len() > 0 || ch.policy.due() || ch.armed != ch.service.WaryLocked())
+	return ch.state != closed && (ch.hasWorkLocked() || ch.armed != ch.service.WaryLocked())
 }
 
 // Fill implements [link.Source].
 func (ch *ServerChannel) Fill(batch *sendctx.Ring) (added bool) {
 	ch.armed = ch.service.WaryLocked()
 	ch.link.KeepArmed(ch.armed)
-	for ; batch.Room() > 0; added = true {
-		switch {
-		case ch.policy.due():
+	for ; batch.Room() > 0 && ch.hasWorkLocked(); added = true {
+		ch.borrower.spend() // only callbacks have one, and all their work is messages
+		if ch.policy.due() {
 			ch.policy.add(batch)
-		case ch.outbox.Len() > 0:
+		} else {
 			ch.addLocked(batch, ch.outbox.Peek())
-		default:
-			return added
 		}
 	}
 	return added
+}
+
+func (ch *ServerChannel) hasWorkLocked() bool {
+	return (ch.outbox.Len() > 0 || ch.policy.due()) && ch.borrower.maySend()
 }
 
 // addLocked adds what is next of the first exchange in the outbox.
@@ -174,7 +179,7 @@ func (ch *ServerChannel) addLocked(batch *sendctx.Ring, x *exchange) {
 		}
 		return
 	}
-	x.header.Credits = uint32(ch.backed)
+	x.header.Credits = ch.creditWord()
 	ch.send(batch, append(x.header.Append(batch.Stage(0)[:0]), x.body...))
 	ch.unanswered--
 	if x.Slot != noSlot {

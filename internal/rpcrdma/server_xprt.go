@@ -13,6 +13,7 @@ type towardXprtClient struct {
 	ch      *ServerChannel
 	control control
 	told    bool           // that the server is closing
+	recall  bool           // the client is to be asked for its spare receives
 	notices []codec.Notice // yet to be sent; at most one for each slot
 }
 
@@ -35,9 +36,12 @@ func (p *towardXprtClient) receive(msg []byte) error {
 }
 
 func (p *towardXprtClient) heed(n codec.Notice) {
-	if n.Kind == codec.NoticeBye && !p.ch.backward {
+	switch {
+	case n.Kind == codec.NoticeBye && !p.ch.backward:
 		p.ch.session.MarkFinished()
-	} else {
+	case (n.Kind == codec.NoticeStarved || n.Kind == codec.NoticeReturn) && p.ch.lender != nil:
+		p.ch.lender.heed(n)
+	default:
 		p.ch.service.NoticeLocked(n)
 	}
 }
@@ -52,6 +56,10 @@ func (p *towardXprtClient) appendNotices(msg []byte) []byte {
 	if p.ch.server.Closing.Load() {
 		p.told = true
 		msg = codec.Notice{Kind: codec.NoticeClosing}.Append(msg)
+	}
+	if p.recall {
+		p.recall = false
+		msg = codec.Notice{Kind: codec.NoticeRecall}.Append(msg)
 	}
 	n := min(len(p.notices), (p.ch.sendLimit-len(msg))/codec.NoticeSize)
 	for _, notice := range p.notices[:n] {
@@ -68,7 +76,10 @@ func (p *towardXprtClient) notify(n codec.Notice) {
 	p.control.wanted = true
 }
 
-func (p *towardXprtClient) tick(ping bool) { p.control.wanted = p.control.wanted || ping }
+func (p *towardXprtClient) tick(ping bool) {
+	p.recall = p.ch.lender.tick()
+	p.control.wanted = p.control.wanted || ping || p.recall
+}
 
 func (*towardXprtClient) fault(x *exchange, fault codec.Fault, text []byte) {
 	h := &x.header

@@ -14,6 +14,8 @@ const (
 	// controlReceives are kept on each side for the peer's control message and for the answer to
 	// this side's.
 	controlReceives = 2
+	// sharedSendDepth keeps a link on an SRQ cheap: its send buffers are most of what it pins.
+	sharedSendDepth = 8
 )
 
 // Links describes links that back credits calls, or leanCredits where pinned memory is scarce, and
@@ -34,10 +36,12 @@ func Links(credits, leanCredits, inline, sendDepth int, callbacks bool) resume.S
 		return link.Shape{
 			RecvDepth: depth, RecvSize: inline, RecvBatch: max(1, depth/8),
 			SendDepth: cmp.Or(sendDepth, max(16, credits)), CellSize: inline,
+			SharedSendDepth: cmp.Or(sendDepth, sharedSendDepth),
 		}
 	}
 	return resume.Service{
 		ID: codec.ServiceRPC, ReadDepth: readDepth, Shape: shape(credits), Lean: shape(leanCredits),
+		Features: codec.FeatureSharedRPC, ForSharing: codec.FeatureSharedRPC,
 		Preamble: func(s link.Shape) [8]byte { return codec.InlineSizes{Send: s.CellSize, Recv: s.RecvSize}.Encode() },
 	}
 }

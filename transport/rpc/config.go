@@ -18,7 +18,7 @@ import (
 // default, which suits most uses. The two ends need not agree. Set fields by name: more may be added.
 type Config struct {
 	// Transport has the settings of links: provider, path, polling, time-outs, admission and
-	// logging. Its RecvDepth, BufferSize, Window, MaxMessage and Sharing apply only with TLS.
+	// logging. Its RecvDepth, BufferSize, Window and MaxMessage apply only with TLS.
 	Transport *transport.Config
 	// TLS, if not nil, encrypts all calls. Both sides need it: a server that has it refuses clients
 	// without. ServerName defaults to the dialed host. Calls then travel as a stream on a
@@ -101,9 +101,10 @@ func (c *Config) resolve() (*settings, error) {
 		s.Transport = new(*s.Transport)
 		s.Transport.Alternates = s.links.Alternates
 	}
-	// A grant to a foreign peer cannot be taken back, so RPC links keep receives of their own.
-	s.links.Sharing, s.links.RecvDepth = link.ShareNever, 0
-	s.Inline = cmp.Or(s.Inline, 4<<10)
+	s.Inline, s.links.RecvDepth = cmp.Or(s.Inline, 4<<10), 0
+	if s.Inline > link.SharedSize {
+		s.links.Sharing = link.ShareNever
+	}
 	s.leanCredits = cmp.Or(s.Credits, leanCredits)
 	s.Credits = cmp.Or(s.Credits, defaultCredits)
 	s.MaxPayload = cmp.Or(s.MaxPayload, 64<<20)

@@ -49,9 +49,10 @@ type device struct {
 	addr string
 }
 
-// Devices with these names carry calls on a stream.
+// Devices with these names carry calls in a way of their own.
 const (
 	overTLS = "tls"    // by Config.TLS, on the device
+	overSRQ = "srq"    // the server shares its receives from the first link
 	overTCP = "stream" // by NewClient and NewServer, on loopback
 )
 
@@ -90,7 +91,15 @@ func allDevices() []device {
 }
 
 // wires returns one device for each way in which calls can travel.
-func wires() []device { return []device{devices()[0], tlsDevice(), streamDevice} }
+func wires() []device { return []device{devices()[0], srqDevice(), tlsDevice(), streamDevice} }
+
+func streamWires() []device { return wires()[2:] }
+
+func srqDevice() device {
+	d := devices()[0]
+	d.name = overSRQ
+	return d
+}
 
 func tlsDevice() device {
 	d := devices()[0]
@@ -142,6 +151,9 @@ func newRigWith(t testing.TB, d device, audit func(verbs.Provider) *verbstest.Au
 	t.Cleanup(r.requireBudgetsEmpty)
 	r.auditor = audit(r.faults)
 	r.links.Provider = r.auditor
+	if d.name == overSRQ {
+		r.links.Sharing = transport.ShareAlways
+	}
 	r.mux.Handle(procEcho, echo)
 	r.mux.Handle(procBulk, func(_ context.Context, req *Request, reply *Reply) error {
 		data, _, err := Opaque(req.Args[4:])

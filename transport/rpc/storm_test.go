@@ -21,7 +21,7 @@ import (
 var stormCalls = flag.Int("storm-calls", 0, "calls in TestExactlyOnce on the first two devices, with a link failure for each 100")
 
 func TestExactlyOnce(t *testing.T) {
-	for i, d := range allDevices() {
+	for i, d := range append(allDevices(), srqDevice()) {
 		calls := scaled(3000, 2000)
 		if i < 2 && *stormCalls > 0 {
 			calls = *stormCalls
@@ -155,7 +155,7 @@ func TestEachNamedCallFails(t *testing.T) {
 
 func TestChaos(t *testing.T) {
 	seed := verbstest.Seed(t)
-	each(t, allDevices(), func(t *testing.T, r *rig) {
+	each(t, append(allDevices(), srqDevice()), func(t *testing.T, r *rig) {
 		const callers = 8
 		buf := r.buffer(callers * 20000)
 		c, ctx := r.start(), r.ctx()

@@ -87,7 +87,7 @@ func (w tcpPeer) requireDropped() {
 }
 
 func TestStreamCarriesEverySize(t *testing.T) {
-	each(t, wires()[1:], func(t *testing.T, r *rig) {
+	each(t, streamWires(), func(t *testing.T, r *rig) {
 		c := r.start()
 		for i, size := range []int{0, 1, codec.MaxUnannounced - 48, codec.MaxUnannounced - 47, 65500, 65600, scaled(3<<20, 300<<10)} {
 			require.NoError(t, count(r.ctx(), c, uint32(2*i), size), size)
@@ -107,7 +107,7 @@ func TestStreamCarriesEverySize(t *testing.T) {
 }
 
 func TestStreamPassesOnDeadlinesAndCancellations(t *testing.T) {
-	each(t, wires()[1:], func(t *testing.T, r *rig) {
+	each(t, streamWires(), func(t *testing.T, r *rig) {
 		g := r.gate(echo)
 		c := r.start()
 		for _, size := range []int{0, 100000} {
