@@ -26,6 +26,9 @@ func bare(tb testing.TB, d device) *Client {
 		return reply.WriteData(data)
 	})
 	cfg := &Config{Transport: &transport.Config{Provider: d.make()}}
+	if d.name == overSRQ {
+		cfg.Transport.Sharing = transport.ShareAlways
+	}
 	s, err := Listen(d.addr, &mux, cfg)
 	require.NoError(tb, err)
 	tb.Cleanup(func() { require.NoError(tb, s.Close()) })
@@ -40,7 +43,7 @@ func TestSmallCallAllocations(t *testing.T) {
 	if slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) && !onRDMA() {
 		t.Skip("the race detector makes sync.Pool drop items")
 	}
-	for _, d := range devices() {
+	for _, d := range append(devices(), srqDevice()) {
 		t.Run(d.name, func(t *testing.T) {
 			c := bare(t, d)
 			ctx, cancel := context.WithTimeout(context.Background(), patience)

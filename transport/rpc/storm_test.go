@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -18,22 +19,44 @@ import (
 	"github.com/goxprt/xprt/verbs/verbstest"
 )
 
-var stormCalls = flag.Int("storm-calls", 0, "calls in TestExactlyOnce on the first two devices, with a link failure for each 100")
+var stormCalls = flag.Int("storm-calls", 0, "calls in each of the ExactlyOnce tests, with a link failure for each 100")
 
 func TestExactlyOnce(t *testing.T) {
-	for i, d := range append(allDevices(), srqDevice()) {
-		calls := scaled(3000, 2000)
-		if i < 2 && *stormCalls > 0 {
-			calls = *stormCalls
-		}
-		t.Run(d.name, func(t *testing.T) { exactlyOnce(t, newRig(t, d), calls) })
-	}
+	each(t, allDevices(), func(t *testing.T, r *rig) { exactlyOnce(t, r, cmp.Or(*stormCalls, scaled(3000, 2000)), false) })
 }
 
-func exactlyOnce(t *testing.T, r *rig, calls int) {
+// Each message that is posted is searched for the calls' header and for one call's data.
+func TestExactlyOnceWithCallbacks(t *testing.T) {
+	each(t, []device{devices()[0], srqDevice(), tlsDevice()}, func(t *testing.T, r *rig) {
+		header, data := words(testProgram, 1, procCount.Procedure), seeded(3, 16)
+		var sawHeader, sawData atomic.Bool
+		r.faults.SetHook(func(call verbstest.Call) error {
+			for _, wr := range call.Sends {
+				if wr.Op == verbs.OpSend {
+					sawHeader.CompareAndSwap(false, bytes.Contains(wr.Buf, header))
+					sawData.CompareAndSwap(false, bytes.Contains(wr.Buf, data))
+				}
+			}
+			return nil
+		})
+		exactlyOnce(t, r, cmp.Or(*stormCalls, scaled(3000, 600)), true)
+		require.Equal(t, r.name != overTLS, sawHeader.Load())
+		require.Equal(t, r.name != overTLS, sawData.Load())
+	})
+}
+
+// exactlyOnce makes calls through link failures. With callbacks, every third is one of those.
+func exactlyOnce(t *testing.T, r *rig, calls int, callbacks bool) {
 	const callers, bound = 64, 8 << 20
-	s := r.listen(Config{ReplyCache: bound})
-	c := r.dial(Config{})
+	var c *Client
+	var peer *Peer
+	if callbacks {
+		c, peer = r.startWithCallbacks(Config{ReplyCache: bound})
+	} else {
+		r.listen(Config{ReplyCache: bound})
+		c = r.dial(Config{})
+	}
+	s := r.server
 	breaks := []func(){func() { r.faults.KillLinks() }, c.Reconnect, func() { r.faults.KillLinks() }, s.Reconnect}
 
 	var next atomic.Uint32
@@ -53,6 +76,10 @@ func exactlyOnce(t *testing.T, r *rig, calls int) {
 					}
 					breaking.Unlock()
 				}
+				if callbacks && id%3 == 0 {
+					assert.NoError(t, count(context.Background(), peer, id, 16+int(id%1000)))
+					continue
+				}
 				size := 0
 				if id%37 == 0 {
 					size = 5000 + int(id%20000)
@@ -67,12 +94,12 @@ func exactlyOnce(t *testing.T, r *rig, calls int) {
 	require.EqualValues(t, calls, r.total.Load(), "each call ran once")
 	client, server := c.Stats(), s.Stats()
 	require.GreaterOrEqual(t, client.Reconnects, uint64(calls/100))
-	require.EqualValues(t, calls, server.Calls)
-	require.Positive(t, peak)
+	require.EqualValues(t, calls, server.Calls+server.Callbacks)
+	require.Equal(t, r.name != overTLS, peak > 0, "replies are kept, but for a stream")
 	require.LessOrEqual(t, peak, int64(bound))
 	require.Zero(t, client.DrainTimeouts+server.DrainTimeouts)
-	t.Logf("%d calls, %d reconnects, %d resends of which %d had run, at most %d bytes of replies kept",
-		calls, client.Reconnects, client.Resends, server.Resends, peak)
+	t.Logf("%d calls, %d callbacks, %d reconnects, %d resends of which %d had run, at most %d bytes of replies kept",
+		server.Calls, server.Callbacks, client.Reconnects, client.Resends, server.Resends, peak)
 }
 
 // workload uses every transfer mode, and a cancellation.
