@@ -13,17 +13,15 @@ import (
 // kept to return credits, and one so that returning credits does not itself call for a return.
 const MinCredits = 3
 
-// SharedSize is the most that an SRQ's buffers hold.
-const SharedSize = 8 << 10
-
 const (
 	// maxInline is the most that is sent inline. It makes every slot of a send queue larger.
 	maxInline = 220
 	// leanLimit is the pinned-memory budget below which links use Config.Lean.
 	leanLimit = 256 << 20
 
-	sharedMax  = 48  // the most of an SRQ's buffers that one link may be promised
-	sharedCell = 128 // CellSize on an SRQ, where idle links must be cheap
+	sharedSize = 8 << 10 // an SRQ's buffers
+	sharedMax  = 48      // the most of them that one link may be promised
+	sharedCell = 128     // CellSize on an SRQ, where idle links must be cheap
 )
 
 // Sharing says when accepted links take their receives from an SRQ.
@@ -52,7 +50,7 @@ type Shape struct {
 
 // onSRQ returns the shape of a link whose receives are shared.
 func (s Shape) onSRQ() Shape {
-	s.RecvSize = min(s.RecvSize, SharedSize)
+	s.RecvSize = min(s.RecvSize, sharedSize)
 	if s.SharedSendDepth > 0 {
 		s.SendDepth = min(s.SendDepth, s.SharedSendDepth)
 	} else {

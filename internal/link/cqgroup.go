@@ -93,8 +93,11 @@ func (d *Domain) sharedCapacity() int {
 	return min(d.Attr.MaxSRQWR, d.Attr.MaxCQE/2)
 }
 
-// canShare reports whether the device's SRQs would hold a few links besides the pool's slack.
-func (d *Domain) canShare() bool { return d.sharedCapacity() >= 16 }
+// canShare reports whether the device's SRQs would hold a few links besides the pool's slack,
+// and the messages of a protocol that cannot cut them.
+func (d *Domain) canShare() bool {
+	return d.sharedCapacity() >= 16 && (d.shape.SharedSendDepth == 0 || d.shape.RecvSize <= sharedSize)
+}
 
 // joinShared reserves a link's share of an SRQ, adding buffers or, when all are full, another SRQ.
 // It runs under alloc.
@@ -128,7 +131,7 @@ func (d *Domain) addGroup() error {
 		return fmt.Errorf("create a shared receive queue on %s: %w", d.Attr.Name, err)
 	}
 	g := &cqGroup{srq: srq, charge: charge, capacity: capacity}
-	g.pool = recvpool.NewShared(srq, capacity, min(d.shape.RecvSize, SharedSize), g.maxPollers())
+	g.pool = recvpool.NewShared(srq, capacity, min(d.shape.RecvSize, sharedSize), g.maxPollers())
 	d.mu.Lock()
 	d.groups = append(d.groups, g)
 	d.mu.Unlock()
@@ -161,7 +164,7 @@ func (g *cqGroup) grow(d *Domain) error {
 	if n == 0 {
 		return errGroupFull
 	}
-	slab, err := d.New(n*min(d.shape.RecvSize, SharedSize), verbs.AccessLocalWrite)
+	slab, err := d.New(n*min(d.shape.RecvSize, sharedSize), verbs.AccessLocalWrite)
 	if err != nil {
 		return err
 	}

@@ -77,6 +77,9 @@ func (r *Requester) AttachLocked(s *resume.Session, l *link.Link, peer resume.Pe
 	return ch
 }
 
+// Connected implements [rpcwire.CallWire].
+func (ch *ClientChannel) Connected() bool { return ch.link.Err() == nil }
+
 // SpareCreditsLocked implements [rpcwire.CallWire].
 func (ch *ClientChannel) SpareCreditsLocked() int { return ch.credits - ch.inFlight }
 

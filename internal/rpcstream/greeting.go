@@ -33,12 +33,12 @@ func Greet(conn net.Conn, cfg Config) (*Stream, error) {
 	}
 	s.Peer, err = codec.ParseRPCState(results)
 	s.Foreign = err != nil || reply.Status != codec.Success
-	return s, nil
+	return s, nil //nolint:nilerr // results that are no state only show a foreign server
 }
 
 // Welcome opens a server's stream. It waits for the client's first record, which shows whether that
-// is xprt, and only then asks for the state. After an error the caller closes conn.
-func Welcome(conn net.Conn, cfg Config, state func() codec.RPCState) (*Stream, error) {
+// is xprt. Confirm must follow. After an error the caller closes conn.
+func Welcome(conn net.Conn, cfg Config) (*Stream, error) {
 	s := newStream(conn, cfg)
 	if err := s.readHead(); err != nil {
 		return nil, err
@@ -52,8 +52,17 @@ func Welcome(conn net.Conn, cfg Config, state func() codec.RPCState) (*Stream, e
 		s.Foreign, s.Peer, s.unread = true, codec.RPCState{}, true
 		return s, nil //nolint:nilerr // it is no greeting, so Run judges it
 	}
-	reply := codec.ReplyHeader{XID: call.XID}
-	return s, s.writeRecord(state().Append(reply.Append(nil)))
+	s.greeting = call.XID
+	return s, nil
+}
+
+// Confirm answers an xprt client's greeting with the server's state.
+func (s *Stream) Confirm(state codec.RPCState) error {
+	if s.Foreign {
+		return nil
+	}
+	reply := codec.ReplyHeader{XID: s.greeting}
+	return s.writeRecord(state.Append(reply.Append(nil)))
 }
 
 func (s *Stream) writeRecord(msg []byte) error {

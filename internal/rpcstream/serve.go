@@ -184,7 +184,7 @@ func (v *serveHalf) AnnounceClosingLocked() (inUse bool) {
 		v.told = true
 		v.noticeLocked(codec.Notice{Kind: codec.NoticeClosing})
 	}
-	return v.unanswered > 0 || v.writing || v.stranded || !v.Foreign && v.connected()
+	return v.unanswered > 0 || v.writing || !v.Foreign && v.Connected()
 }
 
 func (v *serveHalf) RequestTickLocked() {

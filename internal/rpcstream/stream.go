@@ -33,7 +33,7 @@ var (
 
 // Config is one side's settings for a stream.
 type Config struct {
-	State    codec.RPCState // what an xprt peer is told; this side keeps to its limits
+	State    codec.RPCState // what Greet tells the server; this side keeps to its limits
 	Serial   uint64         // owns the stream's blocks
 	Blocks   *region.Arena  // for large calls and replies; nil to map each anew
 	Patience time.Duration  // how long the peer may hold up a transfer; 0 for ever
@@ -57,22 +57,22 @@ type Stream struct {
 	conn net.Conn
 
 	// The reader's own.
-	in     recordReader
-	head   []byte // the start of the current record
-	unread bool   // Welcome has left that for Run
+	in       recordReader
+	head     []byte // the start of the current record
+	unread   bool   // Welcome has left that for Run
+	greeting uint32 // the XID for Confirm
 
 	tasks sync.WaitGroup // the closing of conn
 
-	mu       *sync.Mutex // the engine's; it guards the rest, and the halves
-	changed  sync.Cond   // a call has been answered or has changed its phase, or the stream has failed
-	due      sync.Cond   // the writer has something to do
-	traffic  *rpcwire.Traffic
-	cause    error // of the stream's end
-	signals  []codec.RecordHeader
-	writing  bool // answers are on their way to conn
-	stranded bool // the last of them were written while conn had no link
-	calls    *callHalf
-	serves   *serveHalf
+	mu      *sync.Mutex // the engine's; it guards the rest, and the halves
+	changed sync.Cond   // a call has been answered or has changed its phase, or the stream has failed
+	due     sync.Cond   // the writer has something to do
+	traffic *rpcwire.Traffic
+	cause   error // of the stream's end
+	signals []codec.RecordHeader
+	writing bool // answers are on their way to conn
+	calls   *callHalf
+	serves  *serveHalf
 }
 
 func newStream(conn net.Conn, cfg Config) *Stream {
@@ -132,7 +132,7 @@ func (s *Stream) failLocked(cause error) {
 // close may block. Its errors would add nothing to the cause.
 func (s *Stream) close() {
 	orderly := errors.Is(s.cause, errGoodbye) || errors.Is(s.cause, io.EOF)
-	if s.cfg.Carrier != nil && (!orderly || !s.connected()) { // Close would linger for the resume window
+	if s.cfg.Carrier != nil && (!orderly || !s.Connected()) { // Close would linger for the resume window
 		_ = s.cfg.Carrier.Abort()
 	}
 	_ = s.conn.Close()
@@ -161,4 +161,5 @@ func (s *Stream) noticeLocked(n codec.Notice) {
 	s.signalLocked(codec.RecordHeader{Kind: codec.RecordNotice, XID: n.XID, Code: uint32(n.Kind)})
 }
 
-func (s *Stream) connected() bool { return s.cfg.Carrier == nil || s.cfg.Carrier.Connected() }
+// Connected implements [rpcwire.CallWire].
+func (s *Stream) Connected() bool { return s.cfg.Carrier == nil || s.cfg.Carrier.Connected() }

@@ -15,6 +15,9 @@ const (
 	batchSize = 64 << 10
 	// pieceSize is how much the peer must take within the patience.
 	pieceSize = 256 << 10
+	// The pause between looks at a carrier that has no link doubles between these.
+	minLook = 200 * time.Microsecond
+	maxLook = 20 * time.Millisecond
 )
 
 // A batch is what the writer has gathered.
@@ -66,6 +69,10 @@ func (s *Stream) write() error {
 			s.due.Wait()
 			continue
 		}
+		if !s.Connected() {
+			s.awaitLinkLocked()
+			continue
+		}
 		b := batches.Get().(*batch)
 		s.fillLocked(b)
 		s.writing = b.answers
@@ -79,13 +86,21 @@ func (s *Stream) write() error {
 			b.large.lent = false
 			s.changed.Broadcast()
 		}
-		if b.answers {
-			s.writing, s.stranded = false, !s.connected()
-		}
+		s.writing = false
 		*b = batch{bytes: b.bytes[:0]}
 		batches.Put(b)
 	}
 	return s.cause
+}
+
+// awaitLinkLocked keeps calls and replies with the engine while the carrier has no link. So a call can
+// still be taken back or go to the next server, and a reply counts as owed. It releases the lock meanwhile.
+func (s *Stream) awaitLinkLocked() {
+	for pause := minLook; s.cause == nil && !s.Connected(); pause = min(2*pause, maxLook) {
+		s.mu.Unlock()
+		time.Sleep(pause)
+		s.mu.Lock()
+	}
 }
 
 func (s *Stream) writeBatch(b *batch) error {

@@ -30,6 +30,8 @@ type Caller interface {
 // A CallWire carries a [Caller]'s calls.
 type CallWire interface {
 	Wire
+	// Connected reports whether a call could leave now, as far as is known.
+	Connected() bool
 	// SpareCreditsLocked returns how many more calls could be sent now.
 	SpareCreditsLocked() int
 	// PrepareLocked readies a call for one sending. It may release the lock to make a loan, which the

@@ -73,7 +73,7 @@ func (call *Call) label() string {
 	if call.Name != "" {
 		return call.Name
 	}
-	return call.Proc.String()
+	return call.String()
 }
 
 // call is Do without middleware.

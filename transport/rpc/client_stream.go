@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net"
 	"strings"
+	"time"
 
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/rpcstream"
@@ -34,7 +35,9 @@ func NewClient(conn net.Conn, cfg *Config) (*Client, error) {
 		c.calls.failLineLocked(fmt.Errorf("%w (%w); a Client from NewClient cannot dial again",
 			resume.ErrLost, cmp.Or(c.calls.lastEnd, errClosing)))
 	}
-	if err := c.start(context.Background(), func(ctx context.Context) error { return c.openStream(ctx, conn) }); err != nil {
+	ctx, cancel := withHandshakeTimeout(context.Background(), s)
+	defer cancel()
+	if err := c.start(ctx, func(ctx context.Context) error { return c.openStream(ctx, conn) }); err != nil {
 		return nil, fmt.Errorf("rpc: new client: %w", err)
 	}
 	return c, nil
@@ -90,14 +93,25 @@ func (c *Client) adoptStream(session *streamSession, conn net.Conn) error {
 	}
 	d.attachLocked(stream.OpenCalls(d, len(d.slots)))
 	c.followLocked(session)
-	c.tasks.Go(func() { session.run(c.endSessionLocked) })
+	c.tasks.Go(func() { session.run(c.endStreamLocked) })
 	return nil
+}
+
+func (c *Client) endStreamLocked(cause error) {
+	if errors.Is(cause, resume.ErrExpired) { // the Conn has waited out the window, so calls need not again
+		c.calls.lostAt = time.Time{}
+	}
+	c.endSessionLocked(cause)
+}
+
+func withHandshakeTimeout(ctx context.Context, cfg *settings) (context.Context, context.CancelFunc) {
+	late := fmt.Errorf("no answer came within Config.HandshakeTimeout: %w", context.DeadlineExceeded)
+	return context.WithTimeoutCause(ctx, cfg.links.HandshakeTimeout, late)
 }
 
 // handshake runs talk, which uses conn, and interrupts it if ctx ends or its time is up.
 func handshake(ctx context.Context, conn net.Conn, cfg *settings, talk func() error) error {
-	late := fmt.Errorf("no answer came within Config.HandshakeTimeout: %w", context.DeadlineExceeded)
-	ctx, cancel := context.WithTimeoutCause(ctx, cfg.links.HandshakeTimeout, late)
+	ctx, cancel := withHandshakeTimeout(ctx, cfg)
 	defer cancel()
 	stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
 	err := talk()

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/goxprt/xprt/codec"
-	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/rpcrdma"
 	"github.com/goxprt/xprt/transport"
@@ -99,12 +98,9 @@ func (c *Config) resolve() (*settings, error) {
 	s.TLS = s.TLS.Clone()
 	if s.Transport != nil {
 		s.Transport = new(*s.Transport)
-		s.Transport.Alternates = s.links.Alternates
+		s.Transport.Alternates, s.Transport.Plain = s.links.Alternates, false
 	}
 	s.Inline, s.links.RecvDepth = cmp.Or(s.Inline, 4<<10), 0
-	if s.Inline > link.SharedSize {
-		s.links.Sharing = link.ShareNever
-	}
 	s.leanCredits = cmp.Or(s.Credits, leanCredits)
 	s.Credits = cmp.Or(s.Credits, defaultCredits)
 	s.MaxPayload = cmp.Or(s.MaxPayload, 64<<20)

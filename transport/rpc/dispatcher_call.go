@@ -88,7 +88,7 @@ func (d *dispatcher) awaitTurnLocked(ctx context.Context, p *pending) error {
 		case size > d.maxPayload:
 			return tooLarge("arguments", int64(size), d.maxPayload)
 		}
-		if p.noWait && !p.posted && (d.wire == nil || d.leaving && p.slot == nil) {
+		if p.noWait && !p.posted && (d.wire == nil || !d.wire.Connected() || d.leaving && p.slot == nil) {
 			if d.session == nil {
 				d.needServer() // for the next call
 			}

@@ -6,6 +6,9 @@
 // [Dial], and then [Client.Call] or [Client.Do] from any number of goroutines. Arguments and results
 // are bytes; package typed makes them Go values.
 //
+// [Config].TLS encrypts the calls. [NewClient] and [NewServer] run the same service on any [net.Conn], as
+// ONC RPC over TCP. A handler knows its client as a [Peer], and may call that back.
+//
 // Between two xprt peers a handler runs at most once for each call, and the caller gets that run's
 // reply. Where that cannot be known, as after a restart of the server, the call fails with
 // [ErrOutcomeUnknown]. With any other peer a call that was unanswered when its link failed runs again.

@@ -49,7 +49,7 @@ func (r *Request) label() string {
 	if r.Name != "" {
 		return r.Name
 	}
-	return r.Proc.String()
+	return r.String()
 }
 
 // A Mux is the handlers and middleware of a server. The zero Mux is empty and ready to use. Fill it

@@ -10,6 +10,8 @@ import (
 	"sync"
 	"time"
 
+	"go.uber.org/atomic"
+
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/transport"
 )
@@ -29,6 +31,7 @@ type listener interface {
 type Server struct {
 	shared
 	listener listener
+	arriving atomic.Int32 // clients on streams that have been greeted, and are not in peers yet
 
 	// mu comes after the locks of peers and sessions.
 	mu     sync.Mutex
@@ -121,8 +124,8 @@ func (s *Server) Reconnect() {
 func (s *Server) Shutdown(ctx context.Context) error {
 	s.responder.Closing.Store(true)
 	for pause := time.Millisecond; ; pause = min(2*pause, shutdownPoll) {
-		peers := s.snapshot()
-		if len(peers) == 0 {
+		arriving, peers := s.arriving.Load(), s.snapshot()
+		if arriving == 0 && len(peers) == 0 {
 			return s.Close()
 		}
 		for _, p := range peers {

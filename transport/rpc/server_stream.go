@@ -118,7 +118,7 @@ func (l *streamListener) serve(conn net.Conn) {
 	if s.cfg.TLS != nil {
 		conn = tls.Server(conn, s.cfg.TLS)
 	}
-	session, err := l.welcome(conn)
+	p, session, err := l.welcome(conn)
 	if err != nil {
 		l.refuse(conn, err)
 		return
@@ -126,34 +126,23 @@ func (l *streamListener) serve(conn net.Conn) {
 	l.sessions.Inc()
 	defer l.sessions.Dec()
 
-	p, stream, remote := newPeer(new(sync.Mutex), &s.shared, session, s.retire), session.stream, conn.RemoteAddr()
-	p.identity.tls = tlsState(conn)
-	stream.Bind(p.mu, &p.count.traffic)
-	p.mu.Lock()
-	s.enter(p)
-	if d := p.openCallbacksLocked(stream.Peer); d != nil {
-		d.attachLocked(stream.OpenCalls(d, len(d.slots)))
-	}
-	p.attachLocked(stream.OpenService(p, &s.responder.Closing), remote, stream.Foreign, stream.Peer)
-	p.mu.Unlock()
-
 	var cause error
 	session.run(func(err error) {
 		cause = err
 		p.endLocked(err)
 	})
 	if cause != nil && !errors.Is(cause, io.EOF) && l.ctx.Err() == nil {
-		l.warn("xprt: connection failed", remote, cause)
+		l.warn("xprt: connection failed", p.identity.Addr(), cause)
 	}
 }
 
 // welcome does the handshakes. Only that of TLS has a time limit, since other clients than xprt's may
 // connect long before their first call.
-func (l *streamListener) welcome(conn net.Conn) (*streamSession, error) {
+func (l *streamListener) welcome(conn net.Conn) (*peer, *streamSession, error) {
 	s := l.server
 	if secure, ok := conn.(*tls.Conn); ok {
 		if err := handshake(l.ctx, conn, s.cfg, secure.Handshake); err != nil {
-			return nil, err
+			return nil, nil, err
 		}
 	}
 	defer context.AfterFunc(l.ctx, func() { _ = conn.Close() })()
@@ -166,8 +155,35 @@ func (l *streamListener) welcome(conn net.Conn) (*streamSession, error) {
 		}
 	}
 	var err error
-	session.stream, err = rpcstream.Welcome(conn, cfg, s.state)
-	return session, err
+	if session.stream, err = rpcstream.Welcome(conn, cfg); err != nil {
+		return nil, nil, err
+	}
+
+	s.arriving.Inc() // before the state is read: a client that is not told "closing" must be waited for
+	defer s.arriving.Dec()
+	state := s.state()
+	if err := session.stream.Confirm(state); err != nil {
+		return nil, nil, err
+	}
+	if state.Closing {
+		return nil, nil, errClosing
+	}
+	return s.enterStream(session, conn), session, nil
+}
+
+func (s *Server) enterStream(session *streamSession, conn net.Conn) *peer {
+	p, stream := newPeer(new(sync.Mutex), &s.shared, session, s.retire), session.stream
+	p.identity.tls = tlsState(conn)
+	stream.Bind(p.mu, &p.count.traffic)
+	remote := conn.RemoteAddr()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	s.enter(p)
+	if d := p.openCallbacksLocked(stream.Peer); d != nil {
+		d.attachLocked(stream.OpenCalls(d, len(d.slots)))
+	}
+	p.attachLocked(stream.OpenService(p, &s.responder.Closing), remote, stream.Foreign, stream.Peer)
+	return p
 }
 
 func (l *streamListener) URL() string {

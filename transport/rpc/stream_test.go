@@ -324,3 +324,23 @@ func FuzzStreamServer(f *testing.F) {
 		require.NoError(t, count(r.ctx(), r.dial(Config{}), 1, 30000))
 	})
 }
+
+func TestClosingStreamServerRefusesNewClients(t *testing.T) {
+	r := newRig(t, streamDevice)
+	g := r.gate(echo)
+	c, s := r.start(), r.server
+	running := start(r.ctx(), c, &Call{Proc: procTest})
+	await(t, g.entered)
+	stopped := async(func() error { return s.Shutdown(context.Background()) })
+	eventually(t, "the server is closing", s.responder.Closing.Load)
+
+	_, err := r.tryDial(Config{})
+	require.ErrorIs(t, err, transport.ErrRefused)
+	w := r.tcpClient()
+	w.send(callBytes(1, procEcho))
+	w.requireDropped()
+	g.open()
+	require.NoError(t, await(t, running))
+	require.NoError(t, await(t, stopped))
+	require.EqualValues(t, 1, s.Stats().Calls)
+}

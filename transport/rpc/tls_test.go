@@ -87,9 +87,9 @@ func TestMutualTLS(t *testing.T) {
 		_, err = r.tryDial(Config{TLS: anonymous})
 		require.Error(t, err)
 		_, err = r.tryDial(Config{TLS: misled})
-		as[x509.HostnameError](t, err)
+		require.ErrorAs(t, err, new(x509.HostnameError))
 		_, err = r.tryDial(Config{TLS: newAuthority().config("mallory")})
-		as[x509.UnknownAuthorityError](t, err)
+		require.ErrorAs(t, err, new(x509.UnknownAuthorityError))
 		require.EqualValues(t, 1, r.server.Stats().Calls)
 	})
 }
@@ -140,4 +140,33 @@ func TestShutdownDropsAnAbsentTLSClient(t *testing.T) {
 	require.NoError(t, count(r.ctx(), c, 1, 0))
 	cutOff(r, c)
 	require.NoError(t, r.server.Shutdown(r.ctx()))
+}
+
+func TestTLSCallsStayUnsentWithoutALink(t *testing.T) {
+	d := memDevice
+	d.name = overTLS
+	r := newRig(t, d)
+	g := r.gate(echo)
+	c, s := r.start(), r.server
+	owed := start(r.ctx(), c, &Call{Proc: procTest})
+	await(t, g.entered)
+	cutOff(r, c)
+
+	require.ErrorIs(t, c.Do(r.ctx(), &Call{Proc: procEcho, NoWait: true}), errAbsent)
+	ctx, cancel := context.WithCancel(r.ctx())
+	defer cancel()
+	held := start(ctx, c, &Call{Proc: procEcho})
+	eventually(t, "the call has its slot", func() bool { return c.Stats().InFlight == 2 })
+	cancel()
+	require.ErrorIs(t, await(t, held), ErrNotSent)
+
+	g.open()
+	eventually(t, "the handler returns", func() bool { return s.Stats().Running == 0 })
+	p := s.snapshot()[0]
+	p.mu.Lock()
+	require.True(t, p.wire.AnnounceClosingLocked(), "a shutdown waits for the reply that is owed")
+	p.mu.Unlock()
+	r.faults.Restore()
+	require.NoError(t, await(t, owed))
+	require.EqualValues(t, 1, s.Stats().Calls)
 }
