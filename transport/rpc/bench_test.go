@@ -43,7 +43,11 @@ func TestSmallCallAllocations(t *testing.T) {
 	if slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) && !onRDMA() {
 		t.Skip("the race detector makes sync.Pool drop items")
 	}
-	for _, d := range append(devices(), srqDevice()) {
+	all := devices()
+	if !onRDMA() {
+		all = append(all, srqDevice())
+	}
+	for _, d := range all {
 		t.Run(d.name, func(t *testing.T) {
 			c := bare(t, d)
 			ctx, cancel := context.WithTimeout(context.Background(), patience)

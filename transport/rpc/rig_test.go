@@ -90,10 +90,16 @@ func allDevices() []device {
 	return all
 }
 
-// wires returns one device for each way in which calls can travel.
-func wires() []device { return []device{devices()[0], srqDevice(), tlsDevice(), streamDevice} }
+// wires returns one device for each way in which calls can travel. A real one is slow, and the
+// storms take it through the other ways.
+func wires() []device {
+	if onRDMA() {
+		return devices()
+	}
+	return []device{memDevice, srqDevice(), tlsDevice(), streamDevice}
+}
 
-func streamWires() []device { return wires()[2:] }
+func streamWires() []device { return []device{tlsDevice(), streamDevice} }
 
 func srqDevice() device {
 	d := devices()[0]

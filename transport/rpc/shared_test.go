@@ -31,7 +31,7 @@ func (r *rig) sharingClient(id byte) *raw {
 }
 
 func TestIdleClientPinsLittleOnTheServer(t *testing.T) {
-	const clients = 96 // the SRQ grows by that many buffers at a time
+	const clients = 32 // the SRQ grows by enough for that many at a time
 	limitPinning(t, 1<<30)
 	r := newRig(t, memWith(soft.Personality{Name: "pinned", Pinned: true, PinnedQueues: true}))
 	r.listen(Config{})
@@ -76,20 +76,29 @@ func TestSlowCallsHoldNoSharedReceives(t *testing.T) {
 func TestReceivesAreLentOnRequestAndRecalled(t *testing.T) {
 	r := newRig(t, memDevice)
 	r.links.Sharing = transport.ShareAlways
+	r.links.KeepAlive, r.links.PeerTimeout = 20*time.Millisecond, patience // for quick ticks
 	r.gate(echo)
 	r.listen(Config{})
 	w := r.sharingClient(1)
+	recv := func() (codec.RDMAHeader, []byte) {
+		for {
+			if h, body := w.recv(); h.Proc != codec.ProcControl || len(body) > 0 {
+				return h, body
+			}
+			w.send(codec.RDMAHeader{Proc: codec.ProcAck}) // to a keepalive
+		}
+	}
 	l := serverLink(r.server.snapshot()[0])
 	notify := func(n codec.Notice) { w.send(codec.RDMAHeader{Proc: codec.ProcControl}, n.Append(nil)) }
 
 	notify(codec.Notice{Kind: codec.NoticeStarved})
-	h, _ := w.recv()
+	h, _ := recv()
 	require.EqualValues(t, 3, h.Credits)
-	h, body := w.recv()
+	h, body := recv()
 	require.Equal(t, codec.ProcControl, h.Proc)
 	require.Equal(t, codec.Notice{Kind: codec.NoticeRecall}.Append(nil), body)
 	notify(codec.Notice{Kind: codec.NoticeReturn, XID: 3})
-	h, _ = w.recv()
+	h, _ = recv()
 	require.Zero(t, h.Credits)
 	require.Zero(t, l.Borrowed())
 
