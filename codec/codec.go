@@ -2,7 +2,7 @@
 // data. Its functions do no I/O and allocate nothing on the data path. Decoded slices alias the
 // input, so they are valid only until its buffer is reposted. All integers are big-endian.
 //
-// The formats are specified in docs/protocol.md and docs/rpc.md.
+// The formats are specified in docs/protocol.md and docs/rpc-wire.md.
 package codec
 
 import (
