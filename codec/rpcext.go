@@ -11,6 +11,8 @@ const (
 	ProcAck                                      // answers a ProcControl
 	ProcBackControl                              // ProcControl for callbacks
 	ProcBackAck                                  // answers a ProcBackControl
+	ProcPart                                     // a word says how much is still to come, and part of a callback's long message follows
+	ProcMore                                     // asks for the next ProcPart
 )
 
 // TimeoutSize is what a deadline adds to an [RDMAHeader].
@@ -35,7 +37,7 @@ func IsBackward(msg []byte, fromServer bool) bool {
 		return false
 	}
 	switch RDMAProc(be.Uint32(msg[fixedSize-4:])) {
-	case ProcBackControl, ProcBackAck:
+	case ProcBackControl, ProcBackAck, ProcPart, ProcMore:
 		return true
 	case procTimed, ProcAbandon:
 		return fromServer

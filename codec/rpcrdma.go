@@ -181,7 +181,7 @@ func (h *RDMAHeader) Parse(msg []byte) (body []byte, err error) {
 		if h.Fault = Fault(r.word()); h.hasDetail() {
 			h.Detail = [2]uint32{r.word(), r.word()}
 		}
-	case ProcAbandon, ProcControl, ProcAck, ProcBackControl, ProcBackAck:
+	case ProcAbandon, ProcControl, ProcAck, ProcBackControl, ProcBackAck, ProcPart, ProcMore:
 	default:
 		err = malformed("unknown RPC-over-RDMA procedure %d", h.Proc)
 	}

@@ -38,7 +38,8 @@ type channel struct {
 	sender   *link.Sender
 	traffic  *rpcwire.Traffic
 	state    channelState
-	backward bool // it carries callbacks, beside another channel
+	backward bool      // it carries callbacks, beside another channel
+	parts    *splitter // for a backward channel
 
 	// At most one is set, on a link whose server shares its receives. A backward channel has them only
 	// to count the client's messages: the forward one does the talking.
@@ -84,6 +85,12 @@ func (ch *channel) receiveLocked(p policy, msg []byte) {
 	if ch.lender != nil && !codec.IsControl(msg) {
 		err = ch.lender.take()
 	}
+	if err == nil && ch.backward {
+		msg, err = ch.parts.receive(msg)
+		if err == nil && msg == nil {
+			return
+		}
+	}
 	if err == nil {
 		err = p.receive(msg)
 	}
@@ -101,14 +108,31 @@ func (ch *channel) creditWord() uint32 {
 	return uint32(ch.backed)
 }
 
+// buffer returns the memory in which to put together the next message for send.
+func (ch *channel) buffer(batch *sendctx.Ring) []byte {
+	if ch.backward {
+		return ch.parts.scratch[:0]
+	}
+	return batch.Stage(0)[:0]
+}
+
 // stage starts a message in the batch with a header that has only its fixed part.
 func (ch *channel) stage(batch *sendctx.Ring, xid uint32, proc codec.RDMAProc) []byte {
 	h := codec.RDMAHeader{XID: xid, Version: codec.RDMAVersion, Credits: ch.creditWord(), Proc: proc}
-	return h.Append(batch.Stage(0)[:0])
+	return h.Append(ch.buffer(batch))
 }
 
-// send adds the staged message to the batch.
+// send adds a message to the batch.
 func (ch *channel) send(batch *sendctx.Ring, msg []byte) {
+	if ch.backward {
+		ch.parts.send(batch, msg)
+	} else {
+		ch.post(batch, msg)
+	}
+}
+
+// post adds a message that is in the batch's own buffer.
+func (ch *channel) post(batch *sendctx.Ring, msg []byte) {
 	ch.traffic.Sent += uint64(len(msg))
 	batch.Send(len(msg), nil)
 }

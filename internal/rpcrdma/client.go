@@ -98,6 +98,14 @@ func (ch *ClientChannel) Receive(msg []byte) {
 	}
 }
 
+// sentLocked returns the call to an xprt server that waits for an answer with this XID, or nil.
+func (ch *ClientChannel) sentLocked(xid uint32) *rpcwire.Call {
+	if i := codec.XIDSlot(xid); i < len(ch.sent) && ch.sent[i] != nil && ch.sent[i].XID == xid {
+		return ch.sent[i]
+	}
+	return nil
+}
+
 // answerLocked hands a call the message that is being received.
 func (ch *ClientChannel) answerLocked(call *rpcwire.Call, body []byte) {
 	h := &ch.header
@@ -202,7 +210,7 @@ func (ch *ClientChannel) addCallLocked(batch *sendctx.Ring, call *rpcwire.Call) 
 	for _, s := range h.Reads {
 		ch.traffic.Sent += uint64(s.Length)
 	}
-	msg := h.Append(batch.Stage(0)[:0])
+	msg := h.Append(ch.buffer(batch))
 	if h.Proc == codec.ProcMsg {
 		msg = call.AppendMessage(msg, call.XID, len(h.Reads) == 0)
 	}

@@ -34,17 +34,14 @@ func (p *towardXprtServer) receive(msg []byte) error {
 			return err
 		}
 	}
-	if isControl(h.Proc) {
+	if ch.isControl(h.Proc) {
 		if h.Proc == codec.ProcAck && ch.goodbye == goodbyeSent {
 			ch.goodbye = goodbyeAnswered
 		}
 		return p.control.take(h.Proc, body, p.heed)
 	}
-	var call *rpcwire.Call
-	if i := codec.XIDSlot(h.XID); i < len(ch.sent) {
-		call = ch.sent[i]
-	}
-	if call == nil || call.XID != h.XID || h.Proc == codec.ProcAbandon {
+	call := ch.sentLocked(h.XID)
+	if call == nil || h.Proc == codec.ProcAbandon || h.Proc > codec.ProcAck {
 		return rpcwire.ProtocolError("no call waits for a reply with the XID %#x", h.XID)
 	}
 	if h.Fault != codec.FaultRoom {

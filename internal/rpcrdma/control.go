@@ -37,8 +37,9 @@ func (ch *channel) controlProcs() (message, ack codec.RDMAProc) {
 	return codec.ProcControl, codec.ProcAck
 }
 
-func isControl(proc codec.RDMAProc) bool {
-	return proc >= codec.ProcControl && proc <= codec.ProcBackAck
+func (ch *channel) isControl(proc codec.RDMAProc) bool {
+	message, ack := ch.controlProcs()
+	return proc == message || proc == ack
 }
 
 // take takes a control message or an acknowledgement, and passes each notice to heed.

@@ -2,7 +2,6 @@ package rpcrdma
 
 import (
 	"errors"
-	"fmt"
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
@@ -20,17 +19,22 @@ type end interface {
 }
 
 // A duplex is a link that carries callbacks too, as in RFC 8167. Each side then has both kinds of
-// channel, with one lock and one sender. The backward one has credits of its own, and no chunks.
+// channel, with one lock and one sender. The backward one has credits of its own, and in place of chunks a splitter.
 type duplex struct {
 	forward, backward end
 	serves            *ServerChannel // whichever of them that is
+	parts             *splitter
 }
 
 // ServeCallbacksLocked adds a channel that brings the server's calls to service. It returns that, and
 // what stands for both towards the session.
-func (ch *ClientChannel) ServeCallbacksLocked(r *Responder, service rpcwire.Service, peer resume.Peer) (*ServerChannel, resume.Channel, error) {
+func (ch *ClientChannel) ServeCallbacksLocked(
+	r *Responder, service rpcwire.Service, peer resume.Peer, serverMaxPayload int,
+) (*ServerChannel, resume.Channel, error) {
 	back := r.AttachLocked(ch.mu, service, ch.traffic, ch.session, ch.link, peer)
-	d := &duplex{forward: ch, backward: back, serves: back}
+	back.replyLimit = serverMaxPayload
+	back.parts = newSplitter(&back.channel, r.MaxPayload, func(uint32) bool { return true })
+	d := &duplex{forward: ch, backward: back, serves: back, parts: back.parts}
 	forward, _, err := d.join(&ch.channel, &back.channel, peer)
 	ch.credits = min(ch.credits, forward)
 	return back, d, err
@@ -41,7 +45,8 @@ func (ch *ClientChannel) ServeCallbacksLocked(r *Responder, service rpcwire.Serv
 func (ch *ServerChannel) SendCallbacksLocked(caller rpcwire.Caller, slots int, peer resume.Peer) (*ClientChannel, resume.Channel, error) {
 	r := &Requester{Mu: ch.mu, Caller: caller, MaxPayload: ch.server.MaxPayload, Traffic: ch.traffic}
 	back := r.AttachLocked(ch.session, ch.link, peer, slots)
-	d := &duplex{forward: ch, backward: back, serves: ch}
+	back.parts = newSplitter(&back.channel, r.MaxPayload, func(xid uint32) bool { return back.sentLocked(xid) != nil })
+	d := &duplex{forward: ch, backward: back, serves: ch, parts: back.parts}
 	_, credits, err := d.join(&ch.channel, &back.channel, peer)
 	back.credits = credits
 	return back, d, err
@@ -81,23 +86,11 @@ func (d *duplex) Close() {
 }
 
 // Due asks about callbacks first, since the forward channel speaks for them if they lack a receive.
-func (d *duplex) Due() bool { return d.backward.Due() || d.forward.Due() }
+func (d *duplex) Due() bool { return d.parts.due() || d.backward.Due() || d.forward.Due() }
 
 // Fill lets callbacks go first: their few credits keep them from starving the rest.
 func (d *duplex) Fill(batch *sendctx.Ring) bool {
-	added := d.backward.Due() && d.backward.Fill(batch)
+	added := d.parts.fill(batch)
+	added = d.backward.Due() && d.backward.Fill(batch) || added
 	return d.forward.Due() && d.forward.Fill(batch) || added
-}
-
-// checkCallback refuses a callback that does not fit one message.
-func (ch *ClientChannel) checkCallback(call *rpcwire.Call) error {
-	if size := codec.RDMAHeaderSize + codec.TimeoutSize + call.Size(); size > ch.sendLimit {
-		return fmt.Errorf("%w: %s", rpcwire.ErrTooLarge, overInline("call", size, ch.sendLimit))
-	}
-	return nil
-}
-
-func overInline(what string, size, limit int) string {
-	return fmt.Sprintf("a callback's %s takes %d bytes with its headers, and must fit one message of %d; raise Config.Inline on both sides",
-		what, size, limit)
 }

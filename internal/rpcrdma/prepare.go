@@ -33,9 +33,8 @@ type plan struct {
 // PrepareLocked implements [rpcwire.CallWire].
 func (ch *ClientChannel) PrepareLocked(ctx context.Context, call *rpcwire.Call) (loan rpcwire.Loan, ready bool, err error) {
 	call.Loan = rpcwire.NoLoan{}
-	if ch.backward {
-		err = ch.checkCallback(call)
-		return call.Loan, err == nil, err
+	if ch.backward { // it goes in parts if it must
+		return call.Loan, true, nil
 	}
 	pl := ch.planLocked(call)
 	if pl.chunkSizes == (chunkSizes{}) {

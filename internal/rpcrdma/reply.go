@@ -35,8 +35,10 @@ func (ch *ServerChannel) fitLocked(x *exchange, reply *rpcwire.Reply) (write boo
 	h, size := &x.header, x.header.Size()
 	long, bulk := size+len(reply.Stream) > ch.sendLimit, len(reply.Data) > 0
 	switch {
-	case long && ch.backward:
-		ch.policy.fault(x, codec.FaultTooLarge, rpcwire.AppendText(nil, overInline("reply", size+len(reply.Stream), ch.sendLimit)))
+	case ch.backward && len(reply.Stream) > ch.replyLimit+codec.ReplyHeaderSize+rpcwire.PayloadSlack:
+		ch.policy.fault(x, codec.FaultTooLarge, rpcwire.AppendText(nil, rpcwire.OverLimit("results", ch.replyLimit)))
+	case ch.backward:
+		x.body = reply.Stream
 	case size > ch.sendLimit || bulk && len(h.Writes) == 0:
 		ch.policy.fault(x, codec.FaultChunk, nil)
 	case long && h.Reply.Size() < int64(len(reply.Stream)) || bulk && h.Writes[0].Size() < int64(len(reply.Data)):

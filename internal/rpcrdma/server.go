@@ -51,6 +51,7 @@ type ServerChannel struct {
 	unanswered int // exchanges whose answer has not been posted
 	transfers  transferWatch
 	pinned     region.Account
+	replyLimit int  // of a backward channel: the server's MaxPayload
 	armed      bool // as told to the link
 }
 
@@ -88,7 +89,7 @@ func (ch *ServerChannel) holdArena() *region.Arena {
 // Block implements [rpcwire.ServeWire].
 func (ch *ServerChannel) Block(n int) (*region.Block, error) {
 	var arena *region.Arena
-	if !ch.backward { // such a reply is too large to send, and the link's arena is a client's
+	if !ch.backward { // such a reply is copied, and the link's arena is a client's
 		arena = ch.holdArena()
 	}
 	if arena != nil {
@@ -180,7 +181,7 @@ func (ch *ServerChannel) addLocked(batch *sendctx.Ring, x *exchange) {
 		return
 	}
 	x.header.Credits = ch.creditWord()
-	ch.send(batch, append(x.header.Append(batch.Stage(0)[:0]), x.body...))
+	ch.send(batch, append(x.header.Append(ch.buffer(batch)), x.body...))
 	ch.unanswered--
 	if x.Slot != noSlot {
 		ch.service.AnsweredLocked(&x.Exchange, x.header.Fault != codec.FaultRoom)

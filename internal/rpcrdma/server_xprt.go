@@ -23,11 +23,11 @@ func (p *towardXprtClient) receive(msg []byte) error {
 	switch proc := x.header.Proc; {
 	case err != nil:
 		return err
-	case isControl(proc):
+	case p.ch.isControl(proc):
 		x.recycle()
 		return p.control.take(proc, body, p.heed)
-	case proc == codec.ProcError || proc == codec.ProcOutcome:
-		return rpcwire.ProtocolError("a client sent an answer")
+	case proc == codec.ProcError || proc == codec.ProcOutcome || proc > codec.ProcAck:
+		return rpcwire.ProtocolError("a message of the kind %#x is not a call", proc)
 	case p.ch.backward && (x.header.Proc == codec.ProcNoMsg || len(x.header.Reads)+len(x.header.Writes) > 0 || x.header.HasReply):
 		return rpcwire.ProtocolError("a callback has chunks")
 	}
@@ -42,6 +42,9 @@ func (p *towardXprtClient) heed(n codec.Notice) {
 	case (n.Kind == codec.NoticeStarved || n.Kind == codec.NoticeReturn) && p.ch.lender != nil:
 		p.ch.lender.heed(n)
 	default:
+		if p.ch.backward {
+			p.ch.parts.heed(n)
+		}
 		p.ch.service.NoticeLocked(n)
 	}
 }

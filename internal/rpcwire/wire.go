@@ -9,7 +9,6 @@
 package rpcwire
 
 import (
-	"errors"
 	"fmt"
 
 	"github.com/goxprt/xprt/codec"
@@ -24,9 +23,6 @@ const (
 	// CallOverhead is the most by which a call is larger than its payload.
 	CallOverhead = codec.MaxCallHeader + codec.MaxEnvelope + PayloadSlack
 )
-
-// ErrTooLarge is exported by package rpc, which documents it.
-var ErrTooLarge = errors.New("payload too large")
 
 // A Wire is what both ends can do.
 type Wire interface {

@@ -25,8 +25,8 @@ func (p *Peer) Call(ctx context.Context, proc Proc, args []byte) ([]byte, error)
 // Do makes a callback, from a handler or from anywhere else, with the guarantees of [Client.Do]. While the
 // client is absent it waits. Once that has gone for good, it fails with [transport.ErrConnLost].
 //
-// Callbacks have credits of their own. Unless they run on a stream, as with TLS, the call and its reply
-// must each fit [Config].Inline. Into must be nil.
+// Callbacks have credits of their own. They are always copied, and on a link each [Config].Inline of
+// their bytes takes a round trip. Into must be nil.
 func (p *Peer) Do(ctx context.Context, call *Call) error {
 	var err error
 	switch {

@@ -4,12 +4,14 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/transport"
+	"github.com/goxprt/xprt/verbs/verbstest"
 )
 
 // startWithCallbacks returns a client that serves the rig's procedures too, and the server's Peer for it.
@@ -39,7 +41,10 @@ func TestCallbacksAreCalls(t *testing.T) {
 			_, timed := ctx.Deadline()
 			return &Error{Message: fmt.Sprint(req.Metadata["trace"], " ", timed)}
 		})
-		c, peer := r.startWithCallbacks(Config{})
+		peers := r.notePeers()
+		r.listen(Config{MaxPayload: 1 << 19})
+		c := r.dial(Config{Callbacks: &r.mux})
+		peer := await(t, peers)
 		err := c.Do(r.ctx(), &Call{Proc: procTest, Args: words(3), Metadata: map[string]string{"trace": "t"}})
 		require.Equal(t, "t true", as[*Error](t, err).Message)
 		require.EqualValues(t, 2, r.server.Stats().Callbacks)
@@ -50,15 +55,10 @@ func TestCallbacksAreCalls(t *testing.T) {
 		require.ErrorIs(t, peer.Do(r.ctx(), &Call{Proc: Proc{7, 1, 1}}), ErrProgramUnavailable)
 		require.ErrorIs(t, peer.Do(r.ctx(), &Call{Proc: procEcho, Into: []byte{}}), errCallbackInto)
 
-		call, reply := count(r.ctx(), peer, 1, 100000), peer.Do(r.ctx(), &Call{Proc: procFill, Args: words(100000)})
-		for _, err := range []error{call, reply} {
-			if r.name == overTLS || r.name == overTCP {
-				require.NoError(t, err)
-			} else {
-				require.ErrorIs(t, err, ErrTooLarge)
-				require.ErrorContains(t, err, "Config.Inline")
-			}
+		for i, size := range []int{4008, 4009, 4024, 4032, 4036, 8064, scaled(300000, 20000)} { // around the ends of parts
+			require.NoError(t, count(r.ctx(), peer, uint32(10+i), size), size)
 		}
+		require.ErrorIs(t, peer.Do(r.ctx(), &Call{Proc: procFill, Args: words(1 << 20)}), ErrTooLarge)
 		require.NoError(t, count(r.ctx(), c, 2, 100000), "the client's own bulk data still moves")
 	})
 }
@@ -133,16 +133,20 @@ func TestPeersWithoutCallbacksAreNotCalled(t *testing.T) {
 	}
 }
 
+// rawCallee connects a raw xprt client that serves two callbacks at a time, and returns its Peer too.
+func (r *rig) rawCallee(id byte, peers <-chan *Peer) (*raw, *Peer) {
+	w := r.rawClient(codec.Hello{Version: codec.Version, Service: codec.ServiceRPC, RecvSize: rawSize, Credits: 12}.Append(linuxData()))
+	state := codec.RPCState{Slots: 4, MaxPayload: 1 << 20, Features: codec.RPCExtended | codec.RPCCallbacks}
+	w.sendBytes(codec.Commit{ID: [16]byte{id}, Generation: 1, State: state.Append(nil)}.Append(nil))
+	w.recvBytes()
+	return w, await(r.t, peers)
+}
+
 func TestCallbackIsFramedAsInRFC8167(t *testing.T) {
 	r := newRig(t, memDevice)
 	peers := r.notePeers()
 	r.listen(Config{})
-	const depth = 12 // backs two callbacks
-	w := r.rawClient(codec.Hello{Version: codec.Version, Service: codec.ServiceRPC, RecvSize: rawSize, Credits: depth}.Append(linuxData()))
-	state := codec.RPCState{Slots: 4, MaxPayload: 1000, Features: codec.RPCExtended | codec.RPCCallbacks}
-	w.sendBytes(codec.Commit{ID: [16]byte{1}, Generation: 1, State: state.Append(nil)}.Append(nil))
-	w.recvBytes()
-	peer := await(t, peers)
+	w, peer := r.rawCallee(1, peers)
 
 	done := async(func() error { return peer.Do(context.Background(), &Call{Proc: procEcho}) })
 	require.Equal(t, slices.Concat(words(1, 1, 2, 0, 0, 0, 0), callBytes(1, procEcho)), w.recvBytes())
@@ -152,4 +156,55 @@ func TestCallbackIsFramedAsInRFC8167(t *testing.T) {
 	require.Empty(t, done)
 	w.send(codec.RDMAHeader{XID: 1, Credits: 2}, replyBytes(1))
 	require.NoError(t, await(t, done))
+}
+
+func TestBadPartsEndTheLink(t *testing.T) {
+	r := newRig(t, memDevice)
+	peers := r.notePeers()
+	r.listen(Config{MaxPayload: 1 << 16})
+	part := func(xid, left uint32) []byte { return words(xid, 1, 2, uint32(codec.ProcPart), left, 0) }
+	for i, messages := range [][][]byte{
+		{part(2, 4)}, {part(1, 1<<20)}, {part(1, 8), part(1, 8)}, {part(1, 0)[:20]}, {words(1, 1, 2, uint32(codec.ProcMore))},
+	} {
+		w, peer := r.rawCallee(byte(i), peers)
+		async(func() error { return peer.Do(context.Background(), &Call{Proc: procEcho}) }) // ends with the server
+		w.recv()
+		for _, msg := range messages {
+			w.sendBytes(msg)
+		}
+		w.awaitDown()
+	}
+}
+
+func TestCallbackCancelledBetweenItsPartsDoesNotRun(t *testing.T) {
+	r := newRig(t, memDevice)
+	_, peer := r.startWithCallbacks(Config{})
+	ctx, cancel := context.WithCancel(r.ctx())
+	defer cancel()
+	posting, release := make(chan struct{}), make(chan struct{})
+	hold := sync.OnceFunc(func() { close(posting); <-release })
+	r.faults.SetHook(func(call verbstest.Call) error {
+		if len(call.Sends) > 0 && len(call.Sends[0].Buf) == 16 && word(call.Sends[0].Buf, 3) == uint32(codec.ProcMore) {
+			hold()
+		}
+		return nil
+	})
+	done := async(func() error { return count(ctx, peer, 1, 400000) })
+	await(t, posting)
+	cancel()
+	d := peer.calls
+	eventually(t, "the callback is abandoned", func() bool {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		return d.slots[0].call.Abandoned()
+	})
+	close(release)
+	require.ErrorIs(t, await(t, done), context.Canceled)
+	eventually(t, "its slot is free", func() bool {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		return len(d.free) == len(d.slots)
+	})
+	require.Zero(t, r.ran(1))
+	require.NoError(t, count(r.ctx(), peer, 2, 9000))
 }

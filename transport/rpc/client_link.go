@@ -30,7 +30,7 @@ func (s clientSession) Attach(l *link.Link, peer resume.Peer) (resume.Channel, e
 	var both resume.Channel = channel
 	if p := s.client.serveCallbacksLocked(); p != nil {
 		var back *rpcrdma.ServerChannel
-		if back, both, err = channel.ServeCallbacksLocked(&p.server.responder, p, peer); err != nil {
+		if back, both, err = channel.ServeCallbacksLocked(&p.server.responder, p, peer, int(state.MaxPayload)); err != nil {
 			return nil, err
 		}
 		_, remote := l.Addrs()

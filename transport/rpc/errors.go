@@ -39,8 +39,8 @@ var (
 	// The error matches ErrOutcomeUnknown too.
 	ErrBreaksLink = errors.New("the call breaks every link that carries it")
 	// ErrTooLarge means that the arguments or the results are over [Config].MaxPayload on either side,
-	// or that a call is over another limit, which the error names.
-	ErrTooLarge = rpcwire.ErrTooLarge
+	// or that a call's metadata is over its limit.
+	ErrTooLarge = errors.New("payload too large")
 	// ErrNoCallbacks means that a [Peer] takes no calls: it has no [Config].Callbacks, or is not xprt.
 	ErrNoCallbacks = errors.New("the client serves no callbacks; set its Config.Callbacks")
 	// ErrChunk is ERR_CHUNK: the server could not use the call's chunks.

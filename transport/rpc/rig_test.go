@@ -277,10 +277,13 @@ func (r *rig) ran(id uint32) int {
 	return r.runs[id]
 }
 
+// A doer is a Client or a Peer.
+type doer interface {
+	Do(ctx context.Context, call *Call) error
+}
+
 // count makes a call to procCount with size bytes each way, and checks that the reply is its own.
-func count(ctx context.Context, c interface {
-	Do(context.Context, *Call) error
-}, id uint32, size int) error {
+func count(ctx context.Context, c doer, id uint32, size int) error {
 	call := Call{Proc: procCount, Args: words(id), Data: seeded(id, size)}
 	if _, callback := c.(*Peer); size > 0 && id%2 == 0 && !callback {
 		call.Into = make([]byte, size)

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -76,13 +77,13 @@ func exactlyOnce(t *testing.T, r *rig, calls int, callbacks bool) {
 					}
 					breaking.Unlock()
 				}
-				if callbacks && id%3 == 0 {
-					assert.NoError(t, count(context.Background(), peer, id, 16+int(id%1000)))
-					continue
-				}
 				size := 0
 				if id%37 == 0 {
 					size = 5000 + int(id%20000)
+				}
+				if callbacks && id%3 == 0 {
+					assert.NoError(t, count(context.Background(), peer, id, 16+max(size, int(id%1000))))
+					continue
 				}
 				assert.NoError(t, count(context.Background(), c, id, size))
 			}
@@ -196,6 +197,50 @@ func TestChaos(t *testing.T) {
 			})
 		}
 		all.Wait()
+	})
+}
+
+// Several clients call and are called, with every size, with deadlines that end calls at any stage, under
+// a MaxMemory that makes them wait, and through link failures.
+func TestEverythingAtOnce(t *testing.T) {
+	each(t, wires(), func(t *testing.T, r *rig) {
+		peers := r.notePeers()
+		s := r.listen(Config{MaxMemory: 256 << 10, Credits: 4})
+		var next atomic.Uint32
+		var all sync.WaitGroup
+		for range 3 {
+			c := r.dial(Config{Callbacks: &r.mux})
+			for _, to := range slices.Repeat([]doer{c, await(t, peers)}, 3) {
+				all.Go(func() {
+					for range scaled(40, 3) {
+						id := next.Inc()
+						limit := patience
+						if id%3 == 0 {
+							limit = time.Duration(id%100) * 20 * time.Microsecond
+						}
+						if id%41 == 0 {
+							c.Reconnect()
+						}
+						ctx, cancel := context.WithTimeout(context.Background(), limit)
+						err := count(ctx, to, id, []int{0, 100, 5000, 20000, 60000}[id%5])
+						cancel()
+						switch {
+						case err == nil, errors.Is(err, ErrReplyLost):
+							assert.Equal(t, 1, r.ran(id))
+						case assert.Less(t, limit, patience, err) && errors.Is(err, ErrNotSent):
+							assert.Zero(t, r.ran(id))
+						default:
+							assert.ErrorIs(t, err, context.DeadlineExceeded)
+						}
+					}
+				})
+			}
+		}
+		all.Wait()
+		require.NoError(t, s.Shutdown(r.ctx()))
+		for id := range next.Load() {
+			require.LessOrEqual(t, r.ran(id+1), 1)
+		}
 	})
 }
 
