@@ -78,6 +78,7 @@ linters:
           files: ["**/internal/resume/*.go", "!$test"]
           allow:
             - $gostd
+            - golang.org/x/sys
             - go.uber.org/atomic
             - github.com/goxprt/xprt/verbs$
             - github.com/goxprt/xprt/verbs/ibv

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"time"
 
+	"go.uber.org/atomic"
+
 	"github.com/goxprt/xprt/internal/mem"
 	"github.com/goxprt/xprt/recvpool"
 	"github.com/goxprt/xprt/sendctx"
@@ -36,6 +38,7 @@ func (b *linkBuffers) close() {
 type bufferStock struct {
 	free  []*linkBuffers
 	total int
+	kept  atomic.Int32 // places of absent sessions
 }
 
 func (d *Domain) stock(shared bool) *bufferStock {
@@ -48,7 +51,7 @@ func (d *Domain) stock(shared bool) *bufferStock {
 // equip gives l buffers and a place on a CQ. After an error, recycle takes back what l got.
 func (d *Domain) equip(ctx context.Context, l *Link, role Role) (err error) {
 	sharing := d.resources.cfg.Sharing
-	if role == Dialed || role&Unshared != 0 || !d.canShare() {
+	if role.dials() || role&Unshared != 0 || !d.canShare() {
 		sharing = ShareNever
 	}
 	role &^= Unshared
@@ -57,11 +60,11 @@ func (d *Domain) equip(ctx context.Context, l *Link, role Role) (err error) {
 	}
 	d.alloc.Lock()
 	defer d.alloc.Unlock()
-	shared := sharing == ShareAlways || sharing == ShareAuto && !d.ownReceivesDue()
-	l.buffers, err = d.takeBuffers(shared)
+	shared := sharing == ShareAlways || sharing == ShareAuto && !d.ownReceivesDue(role)
+	l.buffers, err = d.takeBuffers(shared, role)
 	if !shared && sharing == ShareAuto && errors.Is(err, mem.ErrLimit) {
 		shared = true
-		l.buffers, err = d.takeBuffers(shared)
+		l.buffers, err = d.takeBuffers(shared, role)
 	}
 	if err != nil {
 		return err
@@ -83,14 +86,14 @@ func (d *Domain) equip(ctx context.Context, l *Link, role Role) (err error) {
 }
 
 // ownReceivesDue reports whether a link on a listener that shares when busy gets its own receives.
-func (d *Domain) ownReceivesDue() bool {
+func (d *Domain) ownReceivesDue(role Role) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	most := 16
 	if d.lean {
 		most = 4
 	}
-	return len(d.stock(false).free) > 0 || d.stock(false).total < most
+	return len(d.stock(false).free) > d.stock(false).keptFrom(role) || d.stock(false).total < most
 }
 
 // awaitBuffers waits briefly while no buffers are free and a drain is about to return some.
@@ -120,10 +123,10 @@ func (d *Domain) awaitBuffers(ctx context.Context) {
 	}
 }
 
-func (d *Domain) takeBuffers(shared bool) (*linkBuffers, error) {
+func (d *Domain) takeBuffers(shared bool, role Role) (*linkBuffers, error) {
 	d.mu.Lock()
 	stock := d.stock(shared)
-	if n := len(stock.free); n > 0 {
+	if n := len(stock.free); n > stock.keptFrom(role) {
 		bufs := stock.free[n-1]
 		stock.free = stock.free[:n-1]
 		d.mu.Unlock()
@@ -141,7 +144,7 @@ func (d *Domain) addSpare(shared bool, sharing Sharing) {
 	if have {
 		return
 	}
-	if bufs, err := d.newBuffers(shared || sharing == ShareAuto && !d.ownReceivesDue()); err == nil {
+	if bufs, err := d.newBuffers(shared || sharing == ShareAuto && !d.ownReceivesDue(Accepted)); err == nil {
 		d.mu.Lock()
 		d.shelveLocked(bufs)
 		d.mu.Unlock()
@@ -210,7 +213,7 @@ func (d *Domain) trimBuffers() {
 	d.mu.Lock()
 	for _, shared := range []bool{true, false} {
 		stock := d.stock(shared)
-		for n := len(stock.free); n > 0 && d.stocks[0].total+d.stocks[1].total > int(d.resources.holds.Load()); n-- {
+		for n := len(stock.free); n > stock.keptFrom(Accepted) && d.stocks[0].total+d.stocks[1].total > int(d.resources.holds.Load()); n-- {
 			surplus = append(surplus, stock.free[n-1])
 			stock.free[n-1], stock.free = nil, stock.free[:n-1]
 			stock.total--

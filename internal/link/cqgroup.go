@@ -148,9 +148,12 @@ func (g *cqGroup) join(d *Domain, role Role) (*recvpool.Member, error) {
 			break // what there is may be enough
 		}
 	}
+	kept := min(MinCredits*d.stock(true).keptFrom(role), g.capacity/2) // the rest find room in other groups
 	for {
-		if m := g.pool.Join(MinCredits); m != nil {
-			return m, nil
+		if _, spare, _ := g.pool.Census(); spare >= kept+MinCredits {
+			if m := g.pool.Join(MinCredits); m != nil {
+				return m, nil
+			}
 		}
 		if err := g.grow(d); err != nil {
 			return nil, err

@@ -203,8 +203,8 @@ func (d *Domain) close() {
 	if d.extension != nil {
 		_ = d.extension.Close()
 	}
-	for _, stock := range d.stocks {
-		for _, bufs := range stock.free {
+	for i := range d.stocks {
+		for _, bufs := range d.stocks[i].free {
 			bufs.close()
 		}
 	}

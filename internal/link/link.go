@@ -78,7 +78,8 @@ type Link struct {
 
 	vigil    vigil
 	activity stdatomic.Uint32
-	share    atomic.Int32 // of the SRQ
+	place    atomic.Uint32 // a placeState
+	share    atomic.Int32  // of the SRQ
 	wanting  atomic.Bool
 	ticking  atomic.Bool
 	watched  atomic.Bool
@@ -183,6 +184,7 @@ func (l *Link) Fail(cause error) {
 	}
 	if first {
 		l.failed.Store(true)
+		l.vacate()
 		l.dom.draining.Inc()
 		go l.teardown()
 	}

@@ -133,7 +133,10 @@ const (
 	Dialed   Role = iota
 	Accepted      // for a new peer
 	Resumed       // accepted, for a peer whose last link may still be draining
+	Redialed      // dialed, in place of a link that was lost
 )
+
+func (r Role) dials() bool { return r == Dialed || r == Redialed }
 
 // Open prepares a link on ep, with its receives posted. The caller holds r. On success the
 // link owns ep, and the caller must go on to Connect or Accept; on an error ep is untouched.
@@ -143,7 +146,7 @@ func (r *Resources) Open(ctx context.Context, ep verbs.Endpoint, role Role, h Ha
 		return nil, err
 	}
 	l := &Link{
-		dom: d, handler: h, ep: ep, epoch: d.epochs.Inc(), accepted: role != Dialed,
+		dom: d, handler: h, ep: ep, epoch: d.epochs.Inc(), accepted: !role.dials(),
 		local: ep.LocalAddr(), remote: ep.RemoteAddr(),
 		ready: make(chan struct{}), progress: make(chan struct{}, 1),
 		unlisted: make(chan struct{}), done: make(chan struct{}),

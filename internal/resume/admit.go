@@ -165,6 +165,9 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 	}
 	attr := ep.Device().Attr()
 	err := srv.cfg.fits(attr)
+	if err == nil && !c.peer.Hello.Resume && c.path.onTCP() {
+		err = srv.spareDescriptors()
+	}
 	if err == nil {
 		c.link, err = srv.resources.Open(c.pending.port.ctx, ep, role, c)
 	}
@@ -196,6 +199,15 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 	c.spokeAt.Store(link.Now())
 	_ = c.link.Accept(params) // a failure takes the link down, like any later one
 	c.link.Arm()
+}
+
+// spareDescriptors fails unless a newcomer on TCP leaves a descriptor for each absent peer, and one with which
+// to turn the next newcomer away.
+func (srv *Server) spareDescriptors() error {
+	if !hasFreeDescriptors(srv.resources.KeptPlaces() + 1) {
+		return errors.New("it is out of file descriptors; try later, or raise its `ulimit -n`")
+	}
+	return nil
 }
 
 // receive takes a message that a listener gets during the handshake. After a refusal the link stays

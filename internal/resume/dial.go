@@ -100,16 +100,19 @@ func (s *Session) dialLocked(a action) {
 	s.candidates = append(s.candidates, c)
 	ctx, cancel := context.WithTimeout(context.Background(), s.cfg.HandshakeTimeout)
 	c.stopDial = cancel
-	hello := codec.Hello{Resume: a.resume}
+	hello, role := codec.Hello{Resume: a.resume}, link.Dialed
+	if a.resume && s.machine.state == absent {
+		role = link.Redialed
+	}
 	go func() {
 		defer cancel()
-		s.dial(ctx, c, hello, draining)
+		s.dial(ctx, c, hello, role, draining)
 	}()
 }
 
 // dial takes one link from nothing to the end of its handshake.
-func (s *Session) dial(ctx context.Context, c *candidate, hello codec.Hello, draining []<-chan struct{}) {
-	l, err := s.open(ctx, c, hello.Resume, draining)
+func (s *Session) dial(ctx context.Context, c *candidate, hello codec.Hello, role link.Role, draining []<-chan struct{}) {
+	l, err := s.open(ctx, c, hello.Resume, role, draining)
 	s.mu.Lock()
 	if err != nil {
 		s.retireLocked(c, event{kind: evFailed, attempt: c.id, err: err})
@@ -146,7 +149,7 @@ func (s *Session) dial(ctx context.Context, c *candidate, hello codec.Hello, dra
 }
 
 // open makes the link's queue pair. It finds the route while earlier links drain, and then takes over their buffers.
-func (s *Session) open(ctx context.Context, c *candidate, resume bool, draining []<-chan struct{}) (*link.Link, error) {
+func (s *Session) open(ctx context.Context, c *candidate, resume bool, role link.Role, draining []<-chan struct{}) (*link.Link, error) {
 	options := s.cfg.pathOptions()
 	options.Source, options.Device = cmp.Or(c.path.source, options.Source), cmp.Or(c.path.device, options.Device)
 	if !resume {
@@ -162,7 +165,7 @@ func (s *Session) open(ctx context.Context, c *candidate, resume bool, draining 
 	for _, recycled := range draining {
 		<-recycled // within a second
 	}
-	l, err := s.resources.Open(ctx, ep, link.Dialed, c)
+	l, err := s.resources.Open(ctx, ep, role, c)
 	if err != nil {
 		return nil, errors.Join(err, ep.Close())
 	}

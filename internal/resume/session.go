@@ -55,6 +55,7 @@ type Session struct {
 	candidates    []*candidate // the links that the machine knows
 	timers        [timerKinds]*time.Timer
 	local, remote net.Addr
+	place         *link.Link  // the latest link, whose resources are kept for the next
 	tallies       []PathStats // of the links that are gone
 
 	awaitsAccept bool // guarded by the server's lock
@@ -232,6 +233,9 @@ func (s *Session) attachLocked(c *candidate, early bool) {
 	if early {
 		return
 	}
+	s.givePlaceUpLocked()
+	s.place = c.link
+	s.place.KeepPlace()
 	c.channel.Store(&c.opened)
 	c.settleLocked()
 	s.stepLocked(event{kind: evAttached, attempt: c.id, peer: c.peer.traits()})
@@ -245,7 +249,15 @@ func (s *Session) finishLocked(c *candidate) {
 	s.stepLocked(event{kind: evEnd, err: err})
 }
 
+func (s *Session) givePlaceUpLocked() {
+	if s.place != nil {
+		s.place.GiveUpPlace()
+		s.place = nil
+	}
+}
+
 func (s *Session) endLocked(err error) {
+	s.givePlaceUpLocked()
 	if s.dialer != nil {
 		s.dialer.cancel()
 	} else {

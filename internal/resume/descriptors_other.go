@@ -1,0 +1,5 @@
+//go:build !linux
+
+package resume
+
+func hasFreeDescriptors(int) bool { return true }
