@@ -31,6 +31,9 @@ type caller func(text string) (string, error)
 func callThroughFailures(t *testing.T, workers int, setUp func(t *testing.T, ln net.Listener, dial func() (net.Conn, error)) caller) {
 	each(t, withDevice(onTCP), func(t *testing.T, r *rig) {
 		calls, failures := sized(10_000, 100), sized[uint64](1000, 10)
+		if testing.Short() {
+			calls, failures = min(calls, 1000), min(failures, 100)
+		}
 		ln := r.listen()
 		var conn atomic.Pointer[transport.Conn]
 		call := setUp(t, ln, func() (net.Conn, error) {

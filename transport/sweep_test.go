@@ -69,10 +69,14 @@ func recoversOrExplains(t *testing.T, r *rig, side string) {
 }
 
 func TestEachVerbsCallFailsInTurn(t *testing.T) {
+	stride := sized(1, 11)
+	if testing.Short() {
+		stride = max(stride, 3)
+	}
 	for _, n := range bothPools(providers()) {
 		for _, side := range []string{"dialer", "listener"} {
 			call := 1
-			for name := "?"; name != "" && !t.Failed(); call += sized(1, 11) {
+			for name := "?"; name != "" && !t.Failed(); call += stride {
 				t.Run(fmt.Sprint(n.name, "/", side, "/", call), func(t *testing.T) {
 					r := newRig(t, n)
 					h := r.side(side)
