@@ -78,6 +78,7 @@ linters:
           files: ["**/internal/resume/*.go", "!$test"]
           allow:
             - $gostd
+            - golang.org/x/sys
             - go.uber.org/atomic
             - github.com/goxprt/xprt/verbs$
             - github.com/goxprt/xprt/verbs/ibv
@@ -112,6 +113,14 @@ linters:
             - github.com/goxprt/xprt/internal/fifo
             - github.com/goxprt/xprt/internal/mem
             - github.com/goxprt/xprt/internal/link
+        rpcwire:
+          list-mode: strict
+          files: ["**/internal/rpcwire/*.go", "!$test"]
+          allow:
+            - $gostd
+            - github.com/goxprt/xprt/codec
+            - github.com/goxprt/xprt/internal/link
+            - github.com/goxprt/xprt/internal/region
         rpcrdma:
           list-mode: strict
           files: ["**/internal/rpcrdma/*.go", "!$test"]
@@ -126,6 +135,18 @@ linters:
             - github.com/goxprt/xprt/internal/link
             - github.com/goxprt/xprt/internal/region
             - github.com/goxprt/xprt/internal/resume
+            - github.com/goxprt/xprt/internal/rpcwire
+        rpcstream:
+          list-mode: strict
+          files: ["**/internal/rpcstream/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/atomic
+            - github.com/goxprt/xprt/codec
+            - github.com/goxprt/xprt/internal/fifo
+            - github.com/goxprt/xprt/internal/link
+            - github.com/goxprt/xprt/internal/region
+            - github.com/goxprt/xprt/internal/rpcwire
         rpc:
           list-mode: strict
           files: ["**/transport/rpc/*.go", "!$test"]
@@ -138,7 +159,9 @@ linters:
             - github.com/goxprt/xprt/internal/link
             - github.com/goxprt/xprt/internal/region
             - github.com/goxprt/xprt/internal/resume
+            - github.com/goxprt/xprt/internal/rpcwire
             - github.com/goxprt/xprt/internal/rpcrdma
+            - github.com/goxprt/xprt/internal/rpcstream
             - github.com/goxprt/xprt/transport$
         typed:
           list-mode: strict

@@ -79,7 +79,9 @@ func TestGoldenFeatures(t *testing.T) {
 	buf := make([]byte, codec.FrameHeaderSize)
 	moved.Put(buf)
 	assert.Equal(t, wire("0100 0000 0000 0708"), buf[:8])
-	assert.Equal(t, []codec.Features{1, 2, 4, 8}, []codec.Features{codec.FeatureProbe, codec.FeatureAddresses, codec.FeatureEndings, codec.FeaturePaths})
+	assert.Equal(t, []codec.Features{1, 2, 4, 8, 16}, []codec.Features{
+		codec.FeatureProbe, codec.FeatureAddresses, codec.FeatureEndings, codec.FeatureSharedRPC, codec.FeaturePaths,
+	})
 }
 
 func TestGoldenFrame(t *testing.T) {

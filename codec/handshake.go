@@ -61,6 +61,8 @@ const (
 	FeatureAddresses
 	// FeatureEndings lets a Conn's dialer send FrameReset, and its listener FrameMoved.
 	FeatureEndings
+	// FeatureSharedRPC lets an RPC server take the link's receives from an SRQ.
+	FeatureSharedRPC
 	// FeaturePaths lets links join a connection beside its first, and data follow a commit at once.
 	FeaturePaths
 )

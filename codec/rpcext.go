@@ -4,11 +4,15 @@ package codec
 
 // The extension's procedures.
 const (
-	procTimed   RDMAProc = 0x78700001 + iota // RDMAHeader.Timeout, and then the call's procedure
-	ProcAbandon                              // stands for a call that its caller has given up
-	ProcOutcome                              // answers a call with a Fault; text may follow
-	ProcControl                              // Notices follow; without any it is a keepalive
-	ProcAck                                  // answers a ProcControl
+	procTimed       RDMAProc = 0x78700001 + iota // RDMAHeader.Timeout, and then the call's procedure
+	ProcAbandon                                  // stands for a call that its caller has given up
+	ProcOutcome                                  // answers a call with a Fault; text may follow
+	ProcControl                                  // Notices follow; without any it is a keepalive
+	ProcAck                                      // answers a ProcControl
+	ProcBackControl                              // ProcControl for callbacks
+	ProcBackAck                                  // answers a ProcBackControl
+	ProcPart                                     // a word says how much is still to come, and part of a callback's long message follows
+	ProcMore                                     // asks for the next ProcPart
 )
 
 // TimeoutSize is what a deadline adds to an [RDMAHeader].
@@ -16,6 +20,35 @@ const TimeoutSize = 12
 
 // Extended reports whether h uses the extension.
 func (h *RDMAHeader) Extended() bool { return h.Timeout != 0 || h.Proc >= procTimed }
+
+// IsControl reports whether a message is a ProcControl or a ProcAck.
+func IsControl(msg []byte) bool {
+	if len(msg) < fixedSize {
+		return false
+	}
+	proc := RDMAProc(be.Uint32(msg[fixedSize-4:]))
+	return proc == ProcControl || proc == ProcAck
+}
+
+// IsBackward reports whether a message on a link with callbacks belongs to those. As in RFC 8167, the
+// direction of its RPC message tells.
+func IsBackward(msg []byte, fromServer bool) bool {
+	if len(msg) < fixedSize {
+		return false
+	}
+	switch RDMAProc(be.Uint32(msg[fixedSize-4:])) {
+	case ProcBackControl, ProcBackAck, ProcPart, ProcMore:
+		return true
+	case procTimed, ProcAbandon:
+		return fromServer
+	case ProcOutcome:
+		return !fromServer
+	case ProcMsg:
+		chunkless := len(msg) >= RDMAHeaderSize+8 && be.Uint32(msg[16:])|be.Uint32(msg[20:])|be.Uint32(msg[24:]) == 0
+		return chunkless && IsCall(msg[RDMAHeaderSize:]) == fromServer
+	}
+	return false
+}
 
 // The faults of a ProcOutcome. All but FaultRoom are final.
 const (
@@ -37,6 +70,12 @@ const (
 	NoticeRelease                        // client: it has the call's reply
 	NoticeBye                            // client: it will not come back
 	NoticeClosing                        // server: start no more calls, and say goodbye
+	NoticeRunning                        // server, with RPCExtended: the call runs or waits for memory, so it has no reply yet
+
+	// On a link with shared receives.
+	NoticeStarved // client: it has something to send, and no receive to send it to
+	NoticeRecall  // server: it wants the spare receives back
+	NoticeReturn  // client: it gives back as many receives as XID says
 )
 
 // NoticeSize is the size of an encoded [Notice].
@@ -77,16 +116,37 @@ func XIDSlot(xid uint32) int { return int(xid >> seqBits) }
 // NextXID returns the XID of the call that follows xid on its slot.
 func NextXID(xid uint32) uint32 { return xid&^seqMask | (xid+1)&seqMask }
 
-// RPCState is the state in an RPC server's [Confirm]. A client's [Commit] has none.
+// RPCFeatures are additions to RPC between xprt peers. Unknown ones are ignored.
+type RPCFeatures uint32
+
+// Features of RPC.
+const (
+	// RPCExtended is used if both sides have it. docs/rpc-wire.md says what it brings.
+	RPCExtended RPCFeatures = 1 << iota
+	// RPCAdmission is a server's: it may refuse a client, which learns that from a call of ProcAdmission.
+	RPCAdmission
+	// RPCCallbacks is a client's: it serves calls from a server that has RPCExtended.
+	RPCCallbacks
+)
+
+// Has reports whether f includes feature.
+func (f RPCFeatures) Has(feature RPCFeatures) bool { return f&feature != 0 }
+
+// RPCState is the state in an RPC server's [Confirm], and in a client's [Commit] unless that is empty.
 type RPCState struct {
-	Slots      uint32 // calls that the client may have unanswered
+	Slots      uint32 // calls that the other side may have unanswered
 	MaxPayload uint32 // the largest arguments and results
 	Closing    bool   // as NoticeClosing
+	Features   RPCFeatures
 }
 
 // Append appends the encoded state to b.
 func (s RPCState) Append(b []byte) []byte {
-	return appendWords(b, s.Slots, s.MaxPayload, uint32(flag(s.Closing)))
+	b = appendWords(b, s.Slots, s.MaxPayload, uint32(flag(s.Closing)))
+	if s.Features != 0 {
+		b = appendWords(b, uint32(s.Features))
+	}
+	return b
 }
 
 // ParseRPCState decodes a state, which may be followed by fields of a later release.
@@ -96,5 +156,6 @@ func ParseRPCState(b []byte) (RPCState, error) {
 	if r.short || s.Slots == 0 || s.Slots > MaxSlots {
 		return RPCState{}, malformed("an RPC state of %d bytes and %d slots is out of range", len(b), s.Slots)
 	}
+	s.Features = RPCFeatures(r.word())
 	return s, nil
 }

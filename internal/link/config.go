@@ -42,6 +42,21 @@ type Shape struct {
 	SendDepth     int
 	CellSize      int // the send buffer that each send context owns
 	LargeSendSize int // the send buffers that links borrow; 0 for none
+
+	// SharedSendDepth, if not zero, replaces SendDepth on an SRQ, and the cells keep their size. That is
+	// for a protocol that cannot cut its messages to fit.
+	SharedSendDepth int
+}
+
+// onSRQ returns the shape of a link whose receives are shared.
+func (s Shape) onSRQ() Shape {
+	s.RecvSize = min(s.RecvSize, sharedSize)
+	if s.SharedSendDepth > 0 {
+		s.SendDepth = min(s.SendDepth, s.SharedSendDepth)
+	} else {
+		s.CellSize = min(s.CellSize, sharedCell)
+	}
+	return s
 }
 
 // Config is what the links of one [Resources] have in common.

@@ -67,7 +67,7 @@ func (g *cqGroup) full(d *Domain) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for _, p := range g.pollers {
-		if p.room >= d.shape.entries(true) {
+		if p.room >= d.shape.onSRQ().entries(true) {
 			return false
 		}
 	}
@@ -93,8 +93,11 @@ func (d *Domain) sharedCapacity() int {
 	return min(d.Attr.MaxSRQWR, d.Attr.MaxCQE/2)
 }
 
-// canShare reports whether the device's SRQs would hold a few links besides the pool's slack.
-func (d *Domain) canShare() bool { return d.sharedCapacity() >= 16 }
+// canShare reports whether the device's SRQs would hold a few links besides the pool's slack,
+// and the messages of a protocol that cannot cut them.
+func (d *Domain) canShare() bool {
+	return d.sharedCapacity() >= 16 && (d.shape.SharedSendDepth == 0 || d.shape.RecvSize <= sharedSize)
+}
 
 // joinShared reserves a link's share of an SRQ, adding buffers or, when all are full, another SRQ.
 // It runs under alloc.
@@ -145,9 +148,12 @@ func (g *cqGroup) join(d *Domain, role Role) (*recvpool.Member, error) {
 			break // what there is may be enough
 		}
 	}
+	kept := min(MinCredits*d.stock(true).keptFrom(role), g.capacity/2) // the rest find room in other groups
 	for {
-		if m := g.pool.Join(MinCredits); m != nil {
-			return m, nil
+		if _, spare, _ := g.pool.Census(); spare >= kept+MinCredits {
+			if m := g.pool.Join(MinCredits); m != nil {
+				return m, nil
+			}
 		}
 		if err := g.grow(d); err != nil {
 			return nil, err

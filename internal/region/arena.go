@@ -16,6 +16,7 @@ type Arena struct {
 	share  *Share
 	access verbs.Access
 	limit  atomic.Int64 // the budget's, which is slow to ask for
+	spare  atomic.Int64 // see KeepAtMost; 0 for no limit
 
 	// Guarded by memory.mu.
 	closed        bool
@@ -51,6 +52,10 @@ func Hold(l *link.Link, s *Share) *Arena {
 	}).(*Arena)
 }
 
+// Unattached returns an arena of no domain, for blocks that no device reaches. Its owner calls Trim about
+// once a second, and Close.
+func Unattached() *Arena { return &Arena{free: make(map[int][]*Block)} }
+
 // Release ends the hold. The last frees the domain, so it is not for a link's handlers.
 func (a *Arena) Release() { a.dom.Release() }
 
@@ -60,19 +65,45 @@ func (a *Arena) HasWindows() bool { return a.dom.Attr.Windows }
 // Get returns a block of at least n bytes, in which no other session's bytes are left. A nil arena
 // gives one that is used once.
 func (a *Arena) Get(n int, owner uint64) (*Block, error) {
-	size := blockSize(n)
+	size := int(BlockSize(int64(n)))
 	if b, dirty := a.reuse(size, owner); b != nil {
 		if dirty {
 			clear(b.mem)
 		}
 		return b, nil
 	}
+	a.shed()
 	buf, err := MapBlock(size)
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrNoMapping, err)
 	}
 	mapped.Add(int64(size))
 	return &Block{mem: buf, home: a, owner: owner}, nil
+}
+
+// KeepAtMost limits the free blocks that the arena keeps when it has to map one of another size.
+func (a *Arena) KeepAtMost(bytes int64) { a.spare.Store(bytes) }
+
+// shed unmaps the free blocks that are over that limit.
+func (a *Arena) shed() {
+	if a == nil || a.spare.Load() == 0 {
+		return
+	}
+	var surplus []*Block
+	room := a.spare.Load()
+	memory.mu.Lock()
+	for size, free := range a.free {
+		keep := int(min(int64(len(free)), room/int64(size)))
+		room -= int64(keep * size)
+		surplus = append(surplus, free[:len(free)-keep]...)
+		a.free[size] = slices.Delete(free, 0, len(free)-keep)
+	}
+	memory.mu.Unlock()
+	for _, b := range surplus {
+		memory.slow.Lock()
+		b.destroy()
+		memory.slow.Unlock()
+	}
 }
 
 func (a *Arena) reuse(size int, owner uint64) (b *Block, dirty bool) {

@@ -43,13 +43,16 @@ type registration struct {
 	*mem.Slab
 	block *Block
 	arena *Arena
-	users int // transfers in progress; guarded by memory.mu
+
+	// Guarded by memory.mu.
+	users int      // transfers in progress
+	payer *Account // of the first of them
 }
 
-// blockSize rounds n up, with four steps between powers of two.
-func blockSize(n int) int {
+// BlockSize returns the size of a block for n bytes. There are four steps between powers of two.
+func BlockSize(n int64) int64 {
 	n = max(n-Headroom, 16<<10)
-	step := 1 << (bits.Len(uint(n-1)) - 3)
+	step := int64(1) << (bits.Len64(uint64(n-1)) - 3)
 	return (n+step-1)&^(step-1) + Headroom
 }
 
@@ -74,6 +77,14 @@ func (b *Block) Release() {
 
 // Bytes returns the whole block.
 func (b *Block) Bytes() []byte { return b.mem }
+
+// Size returns the length of a block, or 0 for nil.
+func (b *Block) Size() int64 {
+	if b == nil {
+		return 0
+	}
+	return int64(len(b.mem))
+}
 
 // Holds reports whether p, which is not empty, lies within the block.
 func (b *Block) Holds(p []byte) bool {

@@ -1,17 +1,14 @@
 package rpcrdma
 
 import (
-	"fmt"
 	"sync"
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/internal/rpcwire"
 	"github.com/goxprt/xprt/sendctx"
 )
-
-// Traffic counts the bytes of messages and chunks, over all links that share it.
-type Traffic struct{ Sent, Received uint64 }
 
 // A policy is what a channel does differently for each kind of peer. It runs under the lock.
 type policy interface {
@@ -35,18 +32,25 @@ const (
 
 // A channel is what the two ends have in common.
 type channel struct {
-	mu      *sync.Mutex
-	session *resume.Session // none of its methods that lock is called under mu
-	link    *link.Link
-	sender  link.Sender
-	traffic *Traffic
-	state   channelState
+	mu       *sync.Mutex
+	session  *resume.Session // none of its methods that lock is called under mu
+	link     *link.Link
+	sender   *link.Sender
+	traffic  *rpcwire.Traffic
+	state    channelState
+	backward bool      // it carries callbacks, beside another channel
+	parts    *splitter // for a backward channel
+
+	// At most one is set, on a link whose server shares its receives. A backward channel has them only
+	// to count the client's messages: the forward one does the talking.
+	borrower *borrower
+	lender   *lender
 
 	sendLimit, recvLimit int // the inline thresholds
 	backed               int // calls that this side has receives for: the credit word of its messages
 }
 
-func newChannel(mu *sync.Mutex, traffic *Traffic, s *resume.Session, l *link.Link, peer resume.Peer, slots int) channel {
+func newChannel(mu *sync.Mutex, traffic *rpcwire.Traffic, s *resume.Session, l *link.Link, peer resume.Peer, slots int) channel {
 	sizes, shape := codec.ParseInlineSizes(peer.Params.Data), l.Shape()
 	return channel{
 		mu: mu, session: s, link: l, traffic: traffic, backed: min(grant(l.InitialCredits()), slots),
@@ -54,8 +58,19 @@ func newChannel(mu *sync.Mutex, traffic *Traffic, s *resume.Session, l *link.Lin
 	}
 }
 
-// Link returns the link, for a goroutine that polls it while it waits.
+// Link returns the link.
 func (ch *channel) Link() *link.Link { return ch.link }
+
+// Wait implements [rpcwire.Wire], by polling.
+func (ch *channel) Wait(s *link.Signal, cancel <-chan struct{}) { s.Wait(ch.link, cancel) }
+
+// Sleep implements [rpcwire.Wire].
+func (ch *channel) Sleep(s *link.Signal, cancel <-chan struct{}) {
+	ch.link.WhileArmed(func() { s.Wait(nil, cancel) })
+}
+
+// RequestTickLocked implements [rpcwire.ServeWire].
+func (ch *channel) RequestTickLocked() { ch.link.RequestTick() }
 
 // PumpLocked posts what is due. It releases the lock while it posts; what others queue meanwhile
 // goes out in its next batch.
@@ -66,25 +81,69 @@ func (ch *channel) receiveLocked(p policy, msg []byte) {
 		return
 	}
 	ch.traffic.Received += uint64(len(msg))
-	if err := p.receive(msg); err != nil {
+	var err error
+	if ch.lender != nil && !codec.IsControl(msg) {
+		err = ch.lender.take()
+	}
+	if err == nil && ch.backward {
+		msg, err = ch.parts.receive(msg)
+		if err == nil && msg == nil {
+			return
+		}
+	}
+	if err == nil {
+		err = p.receive(msg)
+	}
+	if err != nil {
 		ch.state = violated
 		ch.link.Fail(err)
 	}
 }
 
-// stage starts a message in the batch with a header that has only its fixed part.
-func (ch *channel) stage(batch *sendctx.Ring, xid uint32, proc codec.RDMAProc) []byte {
-	h := codec.RDMAHeader{XID: xid, Version: codec.RDMAVersion, Credits: uint32(ch.backed), Proc: proc}
-	return h.Append(batch.Stage(0)[:0])
+// creditWord returns that word of a message that is being sent.
+func (ch *channel) creditWord() uint32 {
+	if ch.lender != nil && !ch.backward {
+		return ch.lender.grant()
+	}
+	return uint32(ch.backed)
 }
 
-// send adds the staged message to the batch.
+// buffer returns the memory in which to put together the next message for send.
+func (ch *channel) buffer(batch *sendctx.Ring) []byte {
+	if ch.backward {
+		return ch.parts.scratch[:0]
+	}
+	return batch.Stage(0)[:0]
+}
+
+// stage starts a message in the batch with a header that has only its fixed part.
+func (ch *channel) stage(batch *sendctx.Ring, xid uint32, proc codec.RDMAProc) []byte {
+	h := codec.RDMAHeader{XID: xid, Version: codec.RDMAVersion, Credits: ch.creditWord(), Proc: proc}
+	return h.Append(ch.buffer(batch))
+}
+
+// send adds a message to the batch.
 func (ch *channel) send(batch *sendctx.Ring, msg []byte) {
+	if ch.backward {
+		ch.parts.send(batch, msg)
+	} else {
+		ch.post(batch, msg)
+	}
+}
+
+// post adds a message that is in the batch's own buffer.
+func (ch *channel) post(batch *sendctx.Ring, msg []byte) {
 	ch.traffic.Sent += uint64(len(msg))
 	batch.Send(len(msg), nil)
 }
 
-// ProtocolError returns the error for something that the peer must not send.
-func ProtocolError(format string, args ...any) error {
-	return fmt.Errorf("%w from the peer: %s", codec.ErrMalformed, fmt.Sprintf(format, args...))
+// commonDepth returns the shorter of the two receive queues. An SRQ does not count.
+func (ch *channel) commonDepth(peer resume.Peer) int {
+	switch {
+	case ch.link.Shared():
+		return int(peer.Hello.Credits)
+	case serverShares(peer):
+		return ch.link.InitialCredits()
+	}
+	return min(ch.link.InitialCredits(), int(peer.Hello.Credits))
 }

@@ -1,9 +1,8 @@
 package rpcrdma
 
 import (
-	"time"
-
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/rpcwire"
 	"github.com/goxprt/xprt/sendctx"
 )
 
@@ -30,23 +29,25 @@ func (p *towardXprtServer) receive(msg []byte) error {
 	if err != nil {
 		return err
 	}
-	if isControl(h.Proc) {
+	if ch.borrower != nil {
+		if err := ch.borrower.earn(h.Credits); err != nil {
+			return err
+		}
+	}
+	if ch.isControl(h.Proc) {
 		if h.Proc == codec.ProcAck && ch.goodbye == goodbyeSent {
 			ch.goodbye = goodbyeAnswered
 		}
 		return p.control.take(h.Proc, body, p.heed)
 	}
-	var call *Call
-	if i := codec.XIDSlot(h.XID); i < len(ch.sent) {
-		call = ch.sent[i]
-	}
-	if call == nil || call.XID != h.XID || h.Proc == codec.ProcAbandon {
-		return ProtocolError("no call waits for a reply with the XID %#x", h.XID)
+	call := ch.sentLocked(h.XID)
+	if call == nil || h.Proc == codec.ProcAbandon || h.Proc > codec.ProcAck {
+		return rpcwire.ProtocolError("no call waits for a reply with the XID %#x", h.XID)
 	}
 	if h.Fault != codec.FaultRoom {
 		p.notify(codec.Notice{Kind: codec.NoticeRelease, XID: h.XID})
 	}
-	if !call.abandoned {
+	if !call.Abandoned() {
 		ch.client.hints.learn(call.Proc, h, ch.client.MaxPayload)
 	}
 	ch.answerLocked(call, body)
@@ -54,8 +55,10 @@ func (p *towardXprtServer) receive(msg []byte) error {
 }
 
 func (p *towardXprtServer) heed(n codec.Notice) {
-	if n.Kind == codec.NoticeClosing {
-		p.ch.client.Caller.ServerClosingLocked()
+	if n.Kind == codec.NoticeRecall && p.ch.borrower != nil {
+		p.ch.borrower.recalled = true
+	} else {
+		p.ch.client.Caller.NoticeLocked(n)
 	}
 }
 
@@ -73,7 +76,9 @@ func (p *towardXprtServer) notify(n codec.Notice) {
 	}
 }
 
-func (p *towardXprtServer) due() bool { return p.control.due() }
+func (p *towardXprtServer) due() bool {
+	return p.control.due() || p.ch.borrower.hasNews() && !p.control.waiting
+}
 
 func (p *towardXprtServer) add(batch *sendctx.Ring) {
 	p.control.add(&p.ch.channel, batch, p.appendNotices)
@@ -84,6 +89,9 @@ func (p *towardXprtServer) appendNotices(msg []byte) []byte {
 		p.ch.goodbye = goodbyeSent
 		p.ch.session.MarkFinished()
 		return codec.Notice{Kind: codec.NoticeBye}.Append(msg)
+	}
+	if p.ch.borrower != nil {
+		msg = p.ch.borrower.appendNotices(msg)
 	}
 	for i, news := range p.slots {
 		if news.notice.Kind == 0 || news.held {
@@ -109,7 +117,7 @@ func (p *towardXprtServer) tick(ping bool) {
 	}
 }
 
-func (p *towardXprtServer) allowance(call *Call) (reply, header int) {
+func (p *towardXprtServer) allowance(call *rpcwire.Call) (reply, header int) {
 	if !call.Deadline.IsZero() {
 		header = codec.TimeoutSize
 	}
@@ -120,18 +128,16 @@ func (p *towardXprtServer) allowance(call *Call) (reply, header int) {
 	return reply, header
 }
 
-func (p *towardXprtServer) sending(call *Call) {
+func (p *towardXprtServer) sending(call *rpcwire.Call) (timeout uint64) {
 	p.slots[call.Slot] = slotNews{} // the call releases the slot's last reply
-	if !call.abandoned && !call.Deadline.IsZero() {
-		call.header.Timeout = uint64(max(1, time.Until(call.Deadline)))
-	}
+	return call.Timeout()
 }
 
 // replyHints remembers how long each procedure's replies are, so that its next call offers a Reply
 // chunk at once. A size falls slowly, and is forgotten at a reply that came inline.
-type replyHints map[Proc]int
+type replyHints map[rpcwire.Proc]int
 
-func (m *replyHints) learn(proc Proc, h *codec.RDMAHeader, maxPayload int) {
+func (m *replyHints) learn(proc rpcwire.Proc, h *codec.RDMAHeader, maxPayload int) {
 	switch {
 	case h.Proc == codec.ProcNoMsg:
 		if *m == nil || len(*m) >= maxHints {

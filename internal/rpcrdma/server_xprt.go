@@ -1,7 +1,10 @@
 package rpcrdma
 
 import (
+	"slices"
+
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/rpcwire"
 	"github.com/goxprt/xprt/sendctx"
 )
 
@@ -9,7 +12,9 @@ import (
 type towardXprtClient struct {
 	ch      *ServerChannel
 	control control
-	told    bool // that the server is closing
+	told    bool           // that the server is closing
+	recall  bool           // the client is to be asked for its spare receives
+	notices []codec.Notice // yet to be sent; at most one for each slot
 }
 
 func (p *towardXprtClient) receive(msg []byte) error {
@@ -18,21 +23,28 @@ func (p *towardXprtClient) receive(msg []byte) error {
 	switch proc := x.header.Proc; {
 	case err != nil:
 		return err
-	case isControl(proc):
+	case p.ch.isControl(proc):
 		x.recycle()
 		return p.control.take(proc, body, p.heed)
-	case proc == codec.ProcError || proc == codec.ProcOutcome:
-		return ProtocolError("a client sent an answer")
+	case proc == codec.ProcError || proc == codec.ProcOutcome || proc > codec.ProcAck:
+		return rpcwire.ProtocolError("a message of the kind %#x is not a call", proc)
+	case p.ch.backward && (x.header.Proc == codec.ProcNoMsg || len(x.header.Reads)+len(x.header.Writes) > 0 || x.header.HasReply):
+		return rpcwire.ProtocolError("a callback has chunks")
 	}
 	p.ch.unanswered++
-	x.Cancelled = x.header.Proc == codec.ProcAbandon
-	return p.ch.service.SlotCallLocked(x, x.inline(body))
+	return p.ch.service.SlotCallLocked(&x.Exchange, x.describe(body))
 }
 
 func (p *towardXprtClient) heed(n codec.Notice) {
-	if n.Kind == codec.NoticeBye {
+	switch {
+	case n.Kind == codec.NoticeBye && !p.ch.backward:
 		p.ch.session.MarkFinished()
-	} else {
+	case (n.Kind == codec.NoticeStarved || n.Kind == codec.NoticeReturn) && p.ch.lender != nil:
+		p.ch.lender.heed(n)
+	default:
+		if p.ch.backward {
+			p.ch.parts.heed(n)
+		}
 		p.ch.service.NoticeLocked(n)
 	}
 }
@@ -44,16 +56,35 @@ func (p *towardXprtClient) add(batch *sendctx.Ring) {
 }
 
 func (p *towardXprtClient) appendNotices(msg []byte) []byte {
-	if !p.ch.server.Closing.Load() {
-		return msg
+	if p.ch.server.Closing.Load() {
+		p.told = true
+		msg = codec.Notice{Kind: codec.NoticeClosing}.Append(msg)
 	}
-	p.told = true
-	return codec.Notice{Kind: codec.NoticeClosing}.Append(msg)
+	if p.recall {
+		p.recall = false
+		msg = codec.Notice{Kind: codec.NoticeRecall}.Append(msg)
+	}
+	n := min(len(p.notices), (p.ch.sendLimit-len(msg))/codec.NoticeSize)
+	for _, notice := range p.notices[:n] {
+		msg = notice.Append(msg)
+	}
+	p.notices = slices.Delete(p.notices, 0, n)
+	p.control.wanted = len(p.notices) > 0
+	return msg
 }
 
-func (p *towardXprtClient) tick(ping bool) { p.control.wanted = p.control.wanted || ping }
+func (p *towardXprtClient) notify(n codec.Notice) {
+	p.notices = slices.DeleteFunc(p.notices, func(old codec.Notice) bool { return codec.XIDSlot(old.XID) == codec.XIDSlot(n.XID) })
+	p.notices = append(p.notices, n)
+	p.control.wanted = true
+}
 
-func (*towardXprtClient) fault(x *Exchange, fault codec.Fault, text []byte) {
+func (p *towardXprtClient) tick(ping bool) {
+	p.recall = p.ch.lender.tick()
+	p.control.wanted = p.control.wanted || ping || p.recall
+}
+
+func (*towardXprtClient) fault(x *exchange, fault codec.Fault, text []byte) {
 	h := &x.header
 	h.Proc, h.Fault, h.Detail, x.body = codec.ProcOutcome, fault, [2]uint32{}, text
 }

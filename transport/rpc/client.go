@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"sync"
@@ -9,7 +10,11 @@ import (
 
 	"go.uber.org/atomic"
 
+	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/internal/rpcrdma"
+	"github.com/goxprt/xprt/internal/rpcwire"
+	"github.com/goxprt/xprt/transport"
 )
 
 const (
@@ -23,56 +28,97 @@ const (
 // A Client calls procedures on one server. It outlives links, and restarts of the server too. It is
 // safe for concurrent use.
 type Client struct {
-	addr     string
-	cfg      *settings
-	ctx      context.Context // ends at Close
-	cancel   context.CancelFunc
-	tasks    sync.WaitGroup // the dialing, and each session until its resources are freed
-	failures atomic.Uint64
+	addr   string
+	cfg    *settings
+	ctx    context.Context // ends at Close
+	cancel context.CancelFunc
+	tasks  sync.WaitGroup // the dialing, and each session until its resources are freed
 
+	middleware atomic.Pointer[[]Middleware] // replaced under mu
+
+	callbacks *shared // nil without Config.Callbacks
+
+	mu    sync.Mutex // see dispatcher.mu
 	calls dispatcher
 
-	// Guarded by calls.mu.
-	dialing bool
-	history sessionHistory
+	// Guarded by mu.
+	traffic   rpcwire.Traffic
+	served    *peer // the server, as the caller of callbacks in this session; or nil
+	dialing   bool
+	history   sessionHistory
+	requester rpcrdma.Requester
 }
 
 // Dial connects to a server. Like [net.Dial] it fails if nobody listens; only a Client that is
-// established tries again. ctx covers the dial alone. Addresses are those of package transport.
+// established tries again. ctx covers the dial alone. Addresses are those of package transport. If
+// the server's [Mux.Admit] refuses the client, the error matches [transport.ErrRefused].
 func Dial(ctx context.Context, addr string, cfg *Config) (*Client, error) {
 	s, err := cfg.resolve()
 	if err != nil {
 		return nil, resume.OpError("dial", addr, err)
 	}
-	c := &Client{addr: addr, cfg: s}
-	c.calls.init(s, c.redialLocked)
-	c.ctx, c.cancel = context.WithCancel(context.Background())
-	if err := c.dial(ctx); err != nil {
-		c.cancel()
-		return nil, err
+	c := newClient(addr, s)
+	if err := c.start(ctx, c.dial); err != nil {
+		return nil, resume.OpError("dial", addr, err)
 	}
 	return c, nil
 }
 
-// dial starts a session. The last one has ended.
-func (c *Client) dial(ctx context.Context) error {
-	err := resume.Dial(ctx, c.addr, c.cfg.links, c.cfg.service, func(s *resume.Session) resume.Protocol {
-		c.calls.mu.Lock()
-		defer c.calls.mu.Unlock()
-		c.history.live = append(c.history.live, s)
-		c.tasks.Go(func() {
-			<-s.Done()
-			stats := s.Stats()
-			c.calls.mu.Lock()
-			defer c.calls.mu.Unlock()
-			c.history.retire(s, stats)
-		})
-		return clientSession{calls: &c.calls, session: s}
-	})
-	if err != nil {
-		return resume.OpError("dial", c.addr, err)
+func newClient(addr string, cfg *settings) *Client {
+	c := &Client{addr: addr, cfg: cfg}
+	c.calls.init(&c.mu, cfg, c.redialLocked)
+	if cfg.Callbacks != nil {
+		c.callbacks = new(shared)
+		c.callbacks.init(cfg, cfg.Callbacks)
 	}
-	return nil
+	c.requester = rpcrdma.Requester{
+		Mu: &c.mu, Caller: &c.calls, Traffic: &c.traffic, MaxPayload: cfg.MaxPayload, ResendTimeout: cfg.ResendTimeout,
+	}
+	c.ctx, c.cancel = context.WithCancel(context.Background())
+	return c
+}
+
+// start opens the first session, and waits until the server has admitted the client.
+func (c *Client) start(ctx context.Context, open func(context.Context) error) error {
+	if err := open(ctx); err != nil {
+		c.cancel()
+		return err
+	}
+	err := c.calls.awaitAdmission(ctx)
+	if err != nil {
+		_ = c.Close()
+	}
+	return err
+}
+
+// dial starts a session. The last one has ended.
+func (c *Client) dial(ctx context.Context) (err error) {
+	if c.cfg.TLS != nil {
+		err = c.dialStream(ctx)
+	} else {
+		err = resume.Dial(ctx, c.addr, c.cfg.links, c.cfg.service(c.callbacks != nil), func(s *resume.Session) resume.Protocol {
+			c.mu.Lock()
+			defer c.mu.Unlock()
+			c.followLocked(s)
+			return clientSession{client: c, session: s}
+		})
+	}
+	if errors.Is(err, transport.ErrForeignPeer) {
+		return fmt.Errorf("%w; or set Config.TLS on both sides, if one has it", err)
+	}
+	return err
+}
+
+// followLocked counts s in the stats, and among the tasks until it is done.
+func (c *Client) followLocked(s session) {
+	c.history.live = append(c.history.live, s)
+	c.tasks.Go(func() {
+		<-s.Done()
+		stats := s.Stats()
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.history.retire(s, stats)
+	})
 }
 
 func (c *Client) redialLocked() {
@@ -90,7 +136,7 @@ func (c *Client) redial() {
 		err := c.dial(c.ctx)
 		d.mu.Lock()
 		if err != nil && time.Since(d.lostAt) >= c.cfg.links.ResumeWindow {
-			d.failLineLocked(err)
+			d.failLineLocked(resume.OpError("dial", c.addr, err))
 		}
 		again := d.session == nil && !d.closed && d.line.Len() > 0
 		c.dialing = again
@@ -105,11 +151,12 @@ func (c *Client) redial() {
 	}
 }
 
-// Reconnect drops the link now, as a failure would. Calls go on over a new one.
+// Reconnect drops the link now, as a failure would. Calls go on over a new one. It does nothing to a
+// connection from [NewClient], unless that is a [transport.Conn].
 func (c *Client) Reconnect() {
-	c.calls.mu.Lock()
+	c.mu.Lock()
 	s := c.calls.session
-	c.calls.mu.Unlock()
+	c.mu.Unlock()
 	if s != nil {
 		s.Reconnect()
 	}
@@ -130,23 +177,22 @@ func (c *Client) Close() error {
 	saysGoodbye := wire != nil && !d.foreign
 	d.pumpAndUnlock()
 
-	done := make(chan struct{})
+	freed, markFreed := context.WithCancel(context.Background())
 	go func() {
 		c.tasks.Wait()
-		close(done)
+		markFreed()
 	}()
-	wait := func() {
-		select {
-		case <-done:
-		case <-time.After(closeWait):
-		}
-	}
 	if saysGoodbye { // the answer to the goodbye ends the session
-		wire.Link().WhileArmed(wait)
+		answered, cancel := context.WithTimeout(freed, closeWait)
+		defer cancel()
+		wire.Sleep(new(link.Signal), answered.Done())
 	}
 	if s != nil {
 		s.End(nil)
 	}
-	wait()
+	select {
+	case <-freed.Done():
+	case <-time.After(closeWait):
+	}
 	return nil
 }

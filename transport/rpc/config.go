@@ -2,11 +2,12 @@ package rpc
 
 import (
 	"cmp"
+	"crypto/tls"
 	"fmt"
+	"math"
 	"time"
 
 	"github.com/goxprt/xprt/codec"
-	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/rpcrdma"
 	"github.com/goxprt/xprt/transport"
@@ -16,8 +17,12 @@ import (
 // default, which suits most uses. The two ends need not agree. Set fields by name: more may be added.
 type Config struct {
 	// Transport has the settings of links: provider, path, polling, time-outs, admission and
-	// logging. Its RecvDepth, BufferSize, Window, MaxMessage and Sharing apply to Conns alone.
+	// logging. Its RecvDepth, BufferSize, Window and MaxMessage apply only with TLS.
 	Transport *transport.Config
+	// TLS, if not nil, encrypts all calls. Both sides need it: a server that has it refuses clients
+	// without. ServerName defaults to the dialed host. Calls then travel as a stream on a
+	// [transport.Conn], so they survive link failures as ever, but bulk data is copied.
+	TLS *tls.Config
 	// Credits is how many calls one client may have in flight: 1 to 2,048, and 64 by default.
 	// Further calls wait their turn. The smaller side's value applies, and a link may allow fewer:
 	// on a device with short queues, and 16 by default on RDMA where ulimit -l is under 256 MiB.
@@ -29,10 +34,18 @@ type Config struct {
 	// default. The length word and the padding of bulk data do not count.
 	MaxPayload int
 
+	// MaxMemory bounds the memory of the calls of all a server's clients: arguments, results and kept
+	// replies. Calls of over 16 KiB wait their turn for it before their data is fetched. Results do not
+	// wait: they may overshoot, and hold back further calls. The default is 1 GiB, or four times
+	// MaxPayload or ReplyCache if that is more.
+	MaxMemory int64
 	// ReplyCache limits the bytes that a server keeps for all its clients, to answer calls that
-	// they resend: 256 MiB by default.
+	// they resend: 256 MiB by default, and never more than half of MaxMemory.
 	ReplyCache int64
 
+	// Callbacks is what a client serves to its server, which calls it through [Peer.Call]. The client takes
+	// a copy, and ignores its Admit and OnLeave.
+	Callbacks *Mux
 	// Auth is the credential of a client's calls. The default is AUTH_NONE.
 	Auth *AuthSys
 	// ResendTimeout is how long a server that is not xprt may leave a call unanswered before the
@@ -50,8 +63,8 @@ const (
 // settings is a checked Config with its defaults filled in.
 type settings struct {
 	Config
-	links   *resume.Config
-	service resume.Service
+	links       *resume.Config
+	leanCredits int
 }
 
 func (c *Config) resolve() (*settings, error) {
@@ -66,6 +79,8 @@ func (c *Config) resolve() (*settings, error) {
 		return nil, invalid("Inline", s.Inline, "a multiple of 1024 up to 262144")
 	case s.MaxPayload < 0 || s.MaxPayload > maxPayload:
 		return nil, invalid("MaxPayload", s.MaxPayload, "1 byte to 1 GiB")
+	case s.MaxMemory < 0:
+		return nil, invalid("MaxMemory", s.MaxMemory, "a number of bytes")
 	case s.ReplyCache < 0:
 		return nil, invalid("ReplyCache", s.ReplyCache, "a number of bytes")
 	}
@@ -79,15 +94,34 @@ func (c *Config) resolve() (*settings, error) {
 	if s.links, err = resume.Resolve((*resume.Options[transport.Change])(s.Transport)); err != nil {
 		return nil, err
 	}
-	// A grant to a foreign peer cannot be taken back, so RPC links keep receives of their own.
-	s.links.Sharing, s.links.RecvDepth = link.ShareNever, 0
-	s.Inline = cmp.Or(s.Inline, 4<<10)
-	s.service = rpcrdma.Links(cmp.Or(s.Credits, defaultCredits), cmp.Or(s.Credits, leanCredits), s.Inline, s.links.SendDepth)
+	// Both are used again at each dial, by when their owner may have changed them.
+	s.TLS = s.TLS.Clone()
+	if s.Transport != nil {
+		s.Transport = new(*s.Transport)
+		s.Transport.Alternates, s.Transport.Plain = s.links.Alternates, false
+	}
+	s.Inline, s.links.RecvDepth = cmp.Or(s.Inline, 4<<10), 0
+	s.leanCredits = cmp.Or(s.Credits, leanCredits)
 	s.Credits = cmp.Or(s.Credits, defaultCredits)
 	s.MaxPayload = cmp.Or(s.MaxPayload, 64<<20)
 	s.ReplyCache = cmp.Or(s.ReplyCache, 256<<20)
+	s.MaxMemory = cmp.Or(s.MaxMemory, 4*max(256<<20, int64(s.MaxPayload), min(s.ReplyCache, math.MaxInt64/8)))
+	s.ReplyCache = min(s.ReplyCache, s.MaxMemory/2)
 	s.ResendTimeout = cmp.Or(s.ResendTimeout, time.Minute)
 	return s, nil
+}
+
+// service describes this side's links, which may have to back callbacks.
+func (s *settings) service(callbacks bool) resume.Service {
+	return rpcrdma.Links(s.Credits, s.leanCredits, s.Inline, s.links.SendDepth, callbacks)
+}
+
+// spareMemory returns how much a server keeps in free blocks while it maps others.
+func (s *settings) spareMemory() int64 { return max(1, s.MaxMemory/8) }
+
+// state returns what this side tells an xprt peer.
+func (s *settings) state() codec.RPCState {
+	return codec.RPCState{Slots: uint32(s.Credits), MaxPayload: uint32(s.MaxPayload), Features: codec.RPCExtended}
 }
 
 func invalid[T int | int64](field string, v T, use string) error {

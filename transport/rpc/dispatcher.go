@@ -5,38 +5,44 @@ import (
 	"sync"
 	"time"
 
+	"go.uber.org/atomic"
+
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/fifo"
-	"github.com/goxprt/xprt/internal/resume"
-	"github.com/goxprt/xprt/internal/rpcrdma"
+	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
-// A dispatcher gives a client's calls their slots, and keeps them through links and sessions. This
-// file has its slots, dispatcher_call.go the caller's side and dispatcher_link.go the link's.
+// A dispatcher gives a client's calls, or a server's callbacks to one client, their slots,
+// and keeps them through links and sessions. This
+// file has its slots, dispatcher_call.go the caller's side and dispatcher_wire.go the wire's.
 type dispatcher struct {
 	cfg        *settings
+	failures   atomic.Uint64
 	needServer func() // runs under mu when a call waits and there is no session
 
-	// mu comes after the session's lock: no method of the session that locks is called under it.
+	// mu is the client's or the peer's: both directions of a session share one.
+	// It comes after the session's lock: no method of the session that locks is called under it.
 	// The link's handlers take it, so nothing waits, polls or posts under it.
-	mu        sync.Mutex
-	closed    bool
-	requester rpcrdma.Requester
-	line      fifo.Queue[*pending] // the calls that wait for a slot
-	woken     int                  // callers that are about to run, and so to post what is queued
-	lostAt    time.Time            // when the last link went
-	count     clientCounters
+	mu      *sync.Mutex
+	closed  bool
+	lastEnd error                // of the last session
+	line    fifo.Queue[*pending] // the calls that wait for a slot
+	woken   int                  // callers that are about to run, and so to post what is queued
+	lostAt  time.Time            // when the last link went
+	lastXID uint32               // for a foreign server
+	count   clientCounters
 
 	// These start anew with each session.
-	session    *resume.Session // has had a link, and has not ended
-	foreign    bool            // the server is not xprt, so it remembers no call
-	leaving    bool            // no more calls start on this session
+	session    session           // has had a link, and has not ended
+	foreign    bool              // the server is not xprt, so it remembers no call
+	leaving    bool              // no more calls start on this session
+	features   codec.RPCFeatures // the server's
 	maxPayload int
 	slots      []callSlot
 	free       []*callSlot // a stack, so that the next call releases the latest reply
 
 	// These start anew with each link.
-	wire   clientWire // nil between links
+	wire   rpcwire.CallWire // nil between links
 	ready  fifo.Queue[*pending]
 	poison poisonDetector
 }
@@ -48,11 +54,9 @@ type callSlot struct {
 	xid   uint32 // of the last call that had a final answer
 }
 
-func (d *dispatcher) init(cfg *settings, needServer func()) {
-	d.cfg, d.needServer, d.maxPayload = cfg, needServer, cfg.MaxPayload
-	d.requester = rpcrdma.Requester{
-		Mu: &d.mu, Caller: d, MaxPayload: cfg.MaxPayload, ResendTimeout: cfg.ResendTimeout, LastXID: rand.Uint32(),
-	}
+func (d *dispatcher) init(mu *sync.Mutex, cfg *settings, needServer func()) {
+	d.mu, d.cfg, d.needServer, d.maxPayload = mu, cfg, needServer, cfg.MaxPayload
+	d.lastXID = rand.Uint32()
 	d.poison.retry = func() {
 		d.mu.Lock()
 		d.pumpAndUnlock()
@@ -100,7 +104,7 @@ func (d *dispatcher) assignLocked(p *pending) {
 	s.call = p
 	p.state, p.slot, p.Slot = stateHeld, s, s.index
 	if d.foreign {
-		p.XID = d.requester.NewXIDLocked()
+		p.XID = d.NewXIDLocked()
 	} else {
 		p.XID = codec.NextXID(s.xid)
 	}
@@ -208,6 +212,10 @@ func (d *dispatcher) wakeAllLocked() {
 			d.wakeLocked(s.call)
 		}
 	}
+	d.wakeLineLocked()
+}
+
+func (d *dispatcher) wakeLineLocked() {
 	for _, p := range d.line.All() {
 		d.wakeLocked(p)
 	}

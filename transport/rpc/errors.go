@@ -8,11 +8,13 @@ import (
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/mem"
-	"github.com/goxprt/xprt/internal/rpcrdma"
+	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
 // The statuses of RFC 5531 that carry no detail, to match with [errors.Is]. A handler returns one,
-// wrapped or not, to answer with that status. Any other error of a handler becomes ErrSystem.
+// wrapped or not, to answer with that status. Any other error of a handler but an [*Error]
+// becomes ErrSystem.
 var (
 	// ErrProgramUnavailable is PROG_UNAVAIL.
 	ErrProgramUnavailable = errors.New("the server does not have the program")
@@ -36,11 +38,30 @@ var (
 	// ErrBreaksLink means that the link failed each time that this call was sent, and only then.
 	// The error matches ErrOutcomeUnknown too.
 	ErrBreaksLink = errors.New("the call breaks every link that carries it")
-	// ErrTooLarge means that the arguments or the results are over [Config].MaxPayload on either side.
+	// ErrTooLarge means that the arguments or the results are over [Config].MaxPayload on either side,
+	// or that a call's metadata is over its limit.
 	ErrTooLarge = errors.New("payload too large")
+	// ErrNoCallbacks means that a [Peer] takes no calls: it has no [Config].Callbacks, or is not xprt.
+	ErrNoCallbacks = errors.New("the client serves no callbacks; set its Config.Callbacks")
 	// ErrChunk is ERR_CHUNK: the server could not use the call's chunks.
 	ErrChunk = errors.New("the server could not use the call's chunks; if the reply did not fit, raise Call.MaxResults")
 )
+
+// An Error is a service's own error. One that a handler returns, wrapped or not, reaches the caller
+// whole, where [errors.As] finds it. Callers that are not xprt, or are older, get [ErrSystem].
+type Error struct {
+	Code    uint32 // the service chooses its meaning
+	Message string
+}
+
+// Error implements error. It quotes Message, which may be a peer's text.
+func (e *Error) Error() string { return fmt.Sprintf("error %d: %q", e.Code, e.Message) }
+
+// Is makes errors with the same Code match.
+func (e *Error) Is(target error) bool {
+	other, ok := target.(*Error)
+	return ok && other != nil && other.Code == e.Code
+}
 
 // A Layer is a protocol that has versions.
 type Layer string
@@ -120,14 +141,20 @@ func errorOf(h *codec.ReplyHeader, rest []byte) error {
 	case codec.RPCMismatch:
 		return &VersionError{Layer: LayerRPC, Low: h.Low, High: h.High}
 	case codec.AuthFailed:
+		if len(rest) > 0 {
+			return withText(resume.ErrRefused, rest)
+		}
 		return AuthError(h.Why)
-	default:
-		return withText(plainStatuses[h.Status], rest)
+	case codec.SystemError:
+		if code, message, ok := codec.ParseServiceError(rest); ok {
+			return &Error{Code: code, Message: message}
+		}
 	}
+	return withText(plainStatuses[h.Status], rest)
 }
 
 // faultError returns the error for a final fault.
-func faultError(a *rpcrdma.Answer) error {
+func faultError(a *rpcwire.Answer) error {
 	switch a.Fault {
 	case codec.FaultVersion:
 		return &VersionError{Layer: LayerTransport, Low: a.Detail[0], High: a.Detail[1]}
@@ -144,13 +171,13 @@ func faultError(a *rpcrdma.Answer) error {
 	case codec.FaultMemory:
 		return withText(fmt.Errorf("%w on the server", mem.ErrLimit), a.Message)
 	default:
-		return rpcrdma.ProtocolError("unknown fault %d", a.Fault)
+		return rpcwire.ProtocolError("unknown fault %d", a.Fault)
 	}
 }
 
 func withText(err error, rest []byte) error {
 	if text, _, _ := codec.ParseOpaque(rest); len(text) > 0 {
-		return fmt.Errorf("%w: %q", err, text[:min(len(text), rpcrdma.MaxText)])
+		return fmt.Errorf("%w: %q", err, text[:min(len(text), rpcwire.MaxText)])
 	}
 	return err
 }

@@ -1,6 +1,9 @@
 package rpc
 
 import (
+	"cmp"
+	"context"
+	"fmt"
 	"net"
 	"slices"
 	"sync"
@@ -9,29 +12,43 @@ import (
 	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/codec"
-	"github.com/goxprt/xprt/internal/link"
-	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/rpcrdma"
+	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
 // How long a server that is shutting down keeps a client that has nothing in progress.
 const (
 	foreignLinger = 100 * time.Millisecond // for the last replies to arrive: nothing acknowledges them
-	absentLinger  = time.Second            // for it to resume, and learn that its last calls never came
+	absentLinger  = time.Second            // for it to resume, for replies that were on their way and calls that never came
 )
+
+var errLeft = fmt.Errorf("the peer has left: %w", net.ErrClosed)
 
 // shared is what a server's peers have in common.
 type shared struct {
 	cfg       *settings
 	handler   Handler
+	hooks     hooks
 	responder rpcrdma.Responder
 	cache     replyCache
+	memory    memoryBudget
 	panics    atomic.Uint64
 }
 
-func (s *shared) init(cfg *settings, handler Handler) {
-	s.cfg, s.handler, s.cache.limit = cfg, handler, cfg.ReplyCache
+func (s *shared) init(cfg *settings, mux *Mux) {
+	s.cfg, s.handler, s.cache.limit = cfg, mux.handler(), cfg.ReplyCache
+	s.memory.limit, s.responder.SpareMemory = cfg.MaxMemory, cfg.spareMemory()
 	s.responder.Links, s.responder.Credits, s.responder.MaxPayload = cfg.links, cfg.Credits, cfg.MaxPayload
+}
+
+// state returns what a server tells an xprt client.
+func (s *shared) state() codec.RPCState {
+	state := s.cfg.state()
+	state.Closing = s.responder.Closing.Load()
+	if s.hooks.admit != nil {
+		state.Features |= codec.RPCAdmission
+	}
+	return state
 }
 
 type peerState uint8
@@ -42,75 +59,76 @@ const (
 	peerEnded
 )
 
-// A peer is one client as its server sees it: the [resume.Protocol] of its session, and the
-// [rpcrdma.Service] of each of its links. peer_call.go has the path of a call.
+// A peer is one client as its server sees it: the [rpcwire.Service] of each wire of its session.
+// peer_call.go has the path of a call. To a client that serves callbacks, its server is a peer too.
 type peer struct {
-	server  *shared
-	session *resume.Session
-	retire  func(*peer) // runs on a goroutine of its own after the session's end
+	identity Peer
+	memory   memoryAccount
+	server   *shared
+	session  session
+	retire   func(*peer) // runs on a goroutine of its own after the session's end
 
 	// mu comes after the session's lock: no method of the session that locks is called under it.
 	// The link's handlers take it, so nothing waits, polls or posts under it.
-	mu         sync.Mutex
+	mu         *sync.Mutex
 	state      peerState
-	resumes    bool // it is an xprt client, so its replies are kept and its errors explained
+	foreign    bool // it is not xprt, so its errors are not explained
+	resumes    bool // it resends calls on a new wire, so its replies are kept
+	extended   bool // it has codec.RPCExtended
+	admission  admission
+	callbacks  *dispatcher // of a server to this client; nil if it serves none
 	slots      slotTable
 	pool       workerPool
 	argBuffers [][]byte  // free ones, for the inline part of calls; dropped when the client is idle
 	idleAt     time.Time // since when dismiss has found nothing in progress
 	count      peerCounters
 
-	wire   serverWire // nil between links
+	wire   rpcwire.ServeWire // nil between links
 	remote net.Addr
 }
 
-func newPeer(server *shared, session *resume.Session, retire func(*peer)) *peer {
-	p := &peer{server: server, session: session, retire: retire}
-	p.slots = slotTable{mu: &p.mu, cache: &server.cache, session: session}
-	p.pool.mu, p.pool.do = &p.mu, p.doLocked
+func newPeer(mu *sync.Mutex, server *shared, s session, retire func(*peer)) *peer {
+	p := &peer{mu: mu, server: server, session: s, retire: retire}
+	p.identity.init(s.Serial())
+	p.slots = slotTable{mu: p.mu, cache: &server.cache, session: s}
+	p.pool.mu, p.pool.do = p.mu, p.doLocked
 	server.cache.tables.Store(&p.slots, nil)
 	return p
 }
 
-func (p *peer) AppendState(b []byte) []byte {
-	cfg, closing := p.server.cfg, p.server.responder.Closing.Load()
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if closing && p.state == peerNew {
-		p.session.MarkFinished() // a new client reads that, and hangs up
-	}
-	return codec.RPCState{Slots: uint32(cfg.Credits), MaxPayload: uint32(cfg.MaxPayload), Closing: closing}.Append(b)
-}
-
-func (p *peer) Attach(l *link.Link, from resume.Peer) (resume.Channel, error) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if from.Foreign && p.server.responder.Closing.Load() {
-		return nil, errClosing
-	}
-	channel := p.server.responder.AttachLocked(&p.mu, p, &p.count.traffic, p.session, l, from)
-	p.state, p.resumes, p.wire, p.idleAt = peerKnown, !from.Foreign, channel, time.Time{}
-	_, p.remote = l.Addrs()
-	p.pool.link = l
+// attachLocked takes a new wire, which may be the first, and what the client has said on it.
+func (p *peer) attachLocked(wire rpcwire.ServeWire, remote net.Addr, foreign bool, client codec.RPCState) {
+	p.wire, p.pool.wire, p.remote, p.idleAt = wire, wire, remote, time.Time{}
+	p.foreign, p.extended = foreign, client.Features.Has(codec.RPCExtended)
+	p.identity.setAddr(remote)
 	p.slots.attachLocked()
-	return channel, nil
+	if p.state == peerNew {
+		p.state = peerKnown
+		p.judgeLocked()
+	}
 }
 
 func (p *peer) DetachedLocked() {
 	p.wire, p.argBuffers = nil, nil
+	for _, s := range p.slots.all {
+		p.dropParkedLocked(s)
+	}
 	p.slots.detachLocked()
 	p.pool.detachLocked()
 }
 
-func (p *peer) End(error) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
+// endLocked follows the end of the session, and of its last wire.
+func (p *peer) endLocked(err error) {
 	p.state = peerEnded
+	p.identity.cancel(cmp.Or(err, errLeft))
 	for _, s := range p.slots.all {
 		p.slots.forgetLocked(s)
 		if s.running != nil {
 			s.running.cancel()
 		}
+	}
+	if p.callbacks != nil {
+		p.callbacks.endSessionLocked(context.Cause(p.identity.ctx))
 	}
 	go p.retire(p)
 }
@@ -130,7 +148,7 @@ func (p *peer) TickLocked() {
 		p.argBuffers = nil
 	}
 	if p.slots.expireFetchesLocked() || busy {
-		p.pool.link.RequestTick()
+		p.wire.RequestTickLocked()
 	}
 }
 
@@ -139,14 +157,15 @@ func (p *peer) TickLocked() {
 func (p *peer) dismiss() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.wire != nil && p.wire.AnnounceClosingLocked() || slices.ContainsFunc(p.slots.all, (*slot).inUse) {
+	if p.wire != nil && p.wire.AnnounceClosingLocked() || slices.ContainsFunc(p.slots.all, (*slot).owes) {
+		p.idleAt = time.Time{}
 		return false
 	}
 	if p.idleAt.IsZero() {
 		p.idleAt = time.Now()
 	}
-	if p.wire == nil {
-		return time.Since(p.idleAt) >= absentLinger
+	if p.foreign {
+		return time.Since(p.idleAt) >= foreignLinger
 	}
-	return !p.resumes && time.Since(p.idleAt) >= foreignLinger
+	return time.Since(p.idleAt) >= absentLinger
 }

@@ -4,11 +4,11 @@ import (
 	"time"
 
 	"github.com/goxprt/xprt/codec"
-	"github.com/goxprt/xprt/internal/rpcrdma"
+	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
-func (p *peer) SlotCallLocked(x *rpcrdma.Exchange, inline []byte) error {
-	xid := x.XID()
+func (p *peer) SlotCallLocked(x *rpcwire.Exchange, inline []byte) error {
+	xid := x.XID
 	s, err := p.slots.namedLocked(xid, p.server.cfg.Credits)
 	if err != nil {
 		return err
@@ -28,7 +28,7 @@ func (p *peer) SlotCallLocked(x *rpcrdma.Exchange, inline []byte) error {
 	return nil
 }
 
-func (p *peer) PlainCallLocked(x *rpcrdma.Exchange, inline []byte) {
+func (p *peer) PlainCallLocked(x *rpcwire.Exchange, inline []byte) {
 	s := p.slots.anyFreeLocked()
 	s.await(x)
 	p.scheduleLocked(s, inline)
@@ -40,10 +40,13 @@ func (p *peer) repeatLocked(s *slot) {
 	if !abandoned && !s.fetching() {
 		p.count.resends++
 	}
-	if s.running == nil {
+	switch {
+	case s.running == nil:
 		p.answerLocked(s, s.kept)
-	} else if abandoned {
+	case abandoned:
 		s.running.cancel()
+	case p.extended:
+		p.wire.NotifyLocked(codec.Notice{Kind: codec.NoticeRunning, XID: s.xid})
 	}
 }
 
@@ -59,10 +62,15 @@ func (p *peer) NoticeLocked(n codec.Notice) {
 			p.slots.forgetLocked(s)
 		}
 	case codec.NoticeCancel, codec.NoticeDeadline:
-		if s.waiter == nil || s.waiter.XID() != n.XID {
+		if s.waiter == nil || s.waiter.XID != n.XID {
 			return
 		}
 		s.waiter.Cancelled = true
+		if s.parked != nil {
+			p.dropParkedLocked(s)
+			s.xid = n.XID
+			p.answerLocked(s, nil)
+		}
 		// A deadline passes here a moment later by itself, and the handler should see it as one.
 		if s.running != nil && (n.Kind == codec.NoticeCancel || s.running.deadline.IsZero()) {
 			s.running.cancel()
@@ -74,27 +82,34 @@ func (p *peer) NoticeLocked(n codec.Notice) {
 func (p *peer) scheduleLocked(s *slot, inline []byte) {
 	x := s.waiter
 	t := task{
-		kind: taskLoad, wire: p.wire, slot: s, exchange: x, takesData: x.TakesData(),
+		kind: taskLoad, wire: p.wire, slot: s, exchange: x, takesData: x.TakesData,
 		inline: append(p.takeArgBufferLocked(), inline...),
 	}
 	t.call, t.credential = newInvocation(inline)
-	t.call.request.XID, t.call.request.Remote = x.XID(), p.remote
-	if timeout := x.Timeout(); timeout != 0 {
-		t.call.ctx.deadline = time.Now().Add(timeout)
+	t.call.request.XID, t.call.request.Remote, t.call.request.Peer = x.XID, p.remote, &p.identity
+	if x.Timeout != 0 {
+		t.call.ctx.deadline = time.Now().Add(x.Timeout)
 	}
-	if !x.Partial() {
+	if x.Footprint == 0 {
 		t.kind = taskRun
+		if p.extended && codec.IsExtensionCall(inline, codec.ProcAdmission) {
+			t.kind = taskGreet
+		}
 		p.beginLocked(&t)
 	}
 	p.pool.noteCallLocked(s.index)
-	p.pool.tasks.Push(t)
+	if t.kind != taskLoad || p.reserveLocked(&t) {
+		p.pool.tasks.Push(t)
+	}
 }
 
 // beginLocked is the moment from which a call counts as having run: all of it has arrived.
 func (p *peer) beginLocked(t *task) {
 	t.slot.xid, t.slot.running = t.call.request.XID, &t.call.ctx
 	p.count.running++
-	p.count.calls++
+	if t.kind != taskGreet {
+		p.count.calls++
+	}
 }
 
 // doLocked does a worker's task. It releases mu meanwhile.
@@ -103,7 +118,9 @@ func (p *peer) doLocked(w *worker) {
 	case taskLoad:
 		p.loadLocked(w)
 	case taskRun:
-		p.runLocked(w, t.inline, nil)
+		p.runLocked(w, t.inline, p.screenLocked(t.call.request.XID))
+	case taskGreet:
+		p.greetLocked(w)
 	case taskWrite:
 		t.wire.WriteLocked(t.exchange, &t.result.Reply)
 		t.result.unrefLocked()
@@ -116,13 +133,18 @@ func (p *peer) doLocked(w *worker) {
 
 func (p *peer) loadLocked(w *worker) {
 	r, t := &w.runner, &w.task
-	load := t.wire.LoadLocked(t.exchange, t.inline)
+	load := rpcwire.Load{Refusal: p.screenLocked(t.call.request.XID)}
+	if load.Refusal == nil {
+		load = t.wire.LoadLocked(t.exchange, t.inline)
+	}
 	r.draft.blocks = append(r.draft.blocks, load.Blocks[:]...)
 	if t.slot.waiter != t.exchange || load.Message == nil && load.Refusal == nil { // the client will send it again
 		r.draft.end(nil)
+		p.server.memory.release(t.memory)
 		p.keepArgBufferLocked(t.inline)
 		return
 	}
+	p.server.memory.shrink(t.memory, t.exchange.Footprint)
 	p.beginLocked(t)
 	if t.exchange.Cancelled {
 		t.call.ctx.cancel()
@@ -131,9 +153,10 @@ func (p *peer) loadLocked(w *worker) {
 }
 
 // runLocked runs the call in msg, unless it has been refused, and answers. It releases mu meanwhile.
-func (p *peer) runLocked(w *worker, msg []byte, refusal *rpcrdma.Reply) {
+func (p *peer) runLocked(w *worker, msg []byte, refusal *rpcwire.Reply) {
 	r, t := &w.runner, &w.task
 	resumes, timed := p.resumes, p.pool.overlap > 0
+	r.server, r.explain, r.extended = p.server, !p.foreign, p.extended
 	p.mu.Unlock()
 	if timed {
 		w.watch.start()
@@ -143,7 +166,11 @@ func (p *peer) runLocked(w *worker, msg []byte, refusal *rpcrdma.Reply) {
 	res := newResult()
 	defer func() { // also if the handler ends its goroutine
 		slow := timed && w.watch.lap() >= slowHandler
+		charged := r.draft.charged
 		r.draft.end(res.DataBlock)
+		res.budget = &p.server.memory
+		res.budget.charge(res.blockBytes() - charged)
+		res.budget.release(t.memory)
 		t.call.ctx.cancel()
 		if resumes {
 			p.server.cache.admit(res)
@@ -158,7 +185,6 @@ func (p *peer) runLocked(w *worker, msg []byte, refusal *rpcrdma.Reply) {
 		res.Fault, res.Stream = refusal.Fault, append(res.Stream, refusal.Stream...)
 		return
 	}
-	r.server, r.explain = p.server, resumes
 	r.run(t, msg, res)
 }
 
@@ -179,7 +205,7 @@ func (p *peer) finishLocked(t *task, res *result) {
 
 // answerLocked starts to answer the slot's waiter with res, which is nil if it is no longer kept.
 func (p *peer) answerLocked(s *slot, res *result) {
-	var reply *rpcrdma.Reply
+	var reply *rpcwire.Reply
 	if res != nil {
 		res.refs++
 		reply = &res.Reply
@@ -192,14 +218,14 @@ func (p *peer) answerLocked(s *slot, res *result) {
 	p.pool.queueFlushLocked()
 }
 
-func (p *peer) AnsweredLocked(x *rpcrdma.Exchange, final bool) {
+func (p *peer) AnsweredLocked(x *rpcwire.Exchange, final bool) {
 	s := p.slots.all[x.Slot]
 	s.dropWaiter()
 	switch {
 	case s.kept == nil:
 	case !final:
 		s.fetchBy = time.Now().Add(p.server.cfg.links.ResumeWindow)
-		p.pool.link.RequestTick()
+		p.wire.RequestTickLocked()
 	case x.Cancelled || s.kept.charged == 0:
 		p.slots.forgetLocked(s)
 	default:

@@ -10,7 +10,7 @@ import (
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/region"
-	"github.com/goxprt/xprt/internal/rpcrdma"
+	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
 // maxRooms limits how often a call may be told to offer more. Once for each run is the rule.
@@ -48,10 +48,13 @@ const (
 // A pending is a call in progress. Its caller's goroutine takes it from state to state, since that
 // may block; the link's handlers only send it and store its answer. Once it is abandoned they do the rest.
 type pending struct {
-	rpcrdma.Call
+	rpcwire.Call
 	signal     link.Signal
 	credential []byte
+	header     []byte
+	enveloped  []byte // the header and the envelope; empty if the call needs none
 	idempotent bool
+	noWait     bool
 	rooms      int // times that it was told to offer more
 
 	// Guarded by the dispatcher's mu.
@@ -59,6 +62,7 @@ type pending struct {
 	exposure exposure
 	caller   callerState
 	slot     *callSlot
+	posted   bool  // to any session
 	stalled  bool  // and counted as a credit stall
 	err      error // a verdict that the caller has yet to see
 	suspicion
@@ -67,9 +71,6 @@ type pending struct {
 var pendings = sync.Pool{New: func() any { return new(pending) }}
 
 func (p *pending) init(ctx context.Context, call *Call, cfg *settings) error {
-	if len(call.Args)%4 != 0 {
-		return fmt.Errorf("arguments of %d bytes are not XDR, whose length is a multiple of 4; pass raw bytes as Call.Data", len(call.Args))
-	}
 	if call.MaxResults < 0 || call.MaxResults > cfg.MaxPayload {
 		return fmt.Errorf("invalid Call.MaxResults %d: use 0 to Config.MaxPayload, %d", call.MaxResults, cfg.MaxPayload)
 	}
@@ -82,11 +83,46 @@ func (p *pending) init(ctx context.Context, call *Call, cfg *settings) error {
 		p.credential = cred.Append(p.credential[:0])
 		h.Flavor, h.Credential = codec.AuthSys, p.credential
 	}
-	p.Proc, p.Head = rpcrdma.Proc(call.Proc), h.Append(p.Head)
+	p.header = h.Append(p.header[:0])
+	p.enveloped = p.enveloped[:0]
+	if len(call.Metadata) > 0 || len(call.Args)%4 != 0 {
+		if err := checkMetadata(call.Metadata); err != nil {
+			return err
+		}
+		h.Verifier = codec.VerifierEnvelope
+		p.enveloped = codec.AppendEnvelope(h.Append(p.enveloped), call.Metadata, len(call.Args))
+	}
+	p.Proc = rpcwire.Proc(call.Proc)
 	p.Args, p.Data, p.Into, p.MaxResults = call.Args, call.Data, call.Into, call.MaxResults
 	p.Deadline, _ = ctx.Deadline()
-	p.idempotent, p.rooms = call.Idempotent, 0
+	p.idempotent, p.noWait, p.rooms = call.Idempotent, call.NoWait, 0
 	p.state, p.exposure, p.stalled, p.err, p.suspicion = stateHeld, neverSent, false, nil, suspicion{}
+	return nil
+}
+
+func checkMetadata(metadata map[string]string) error {
+	size := 0
+	for key, value := range metadata {
+		size += len(key) + len(value)
+	}
+	if size > codec.MaxMetadata {
+		return fmt.Errorf("%w: Call.Metadata of %d bytes is over the limit of %d; move some of it into the arguments",
+			ErrTooLarge, size, codec.MaxMetadata)
+	}
+	return nil
+}
+
+// address chooses the header for a server with the given features.
+func (p *pending) address(server codec.RPCFeatures) error {
+	switch {
+	case len(p.enveloped) > 0 && server.Has(codec.RPCExtended):
+		p.Head = p.enveloped
+	case len(p.Args)%4 != 0:
+		return fmt.Errorf("arguments of %d bytes are not XDR, whose length is a multiple of 4, and this server takes "+
+			"nothing else; pass raw bytes as Call.Data", len(p.Args))
+	default:
+		p.Head = p.header
+	}
 	return nil
 }
 
@@ -94,36 +130,36 @@ func (p *pending) init(ctx context.Context, call *Call, cfg *settings) error {
 func (p *pending) recycle() {
 	if !p.Abandoned() {
 		p.Reset()
+		p.posted = false
 		pendings.Put(p)
 	}
 }
 
 // collect turns the answer into the call's results or its error. If the server wants larger chunks
 // it is not final, and without an error the call is to be sent again.
-func (p *pending) collect(chunks *rpcrdma.Chunks, call *Call, maxPayload int) (final bool, err error) {
-	var answer rpcrdma.Answer
-	err = p.ReadAnswer(&answer, chunks)
+func (p *pending) collect(call *Call, maxPayload int) (final bool, err error) {
+	answer := &p.Answer
 	switch {
-	case err != nil:
-		return true, err
+	case answer.Err != nil:
+		return true, answer.Err
 	case !answer.Faulty:
-		return true, decode(&answer, call, maxPayload)
+		return true, decode(answer, call, maxPayload)
 	case answer.Fault != codec.FaultRoom:
-		return true, faultError(&answer)
+		return true, faultError(answer)
 	}
 	reply, data := int64(answer.Detail[0]), int64(answer.Detail[1])
-	if size := max(0, reply-codec.ReplyHeaderSize) + data; size > int64(maxPayload)+rpcrdma.PayloadSlack {
+	if size := max(0, reply-codec.ReplyHeaderSize) + data; size > int64(maxPayload)+rpcwire.PayloadSlack {
 		return false, tooLarge("results", size, maxPayload)
 	}
 	p.rooms++
 	if p.rooms > maxRooms { // a server that never has enough would keep the call going for ever
-		return false, rpcrdma.ProtocolError("it keeps asking for more room")
+		return false, rpcwire.ProtocolError("it keeps asking for more room")
 	}
-	p.MakeRoom(int(reply), int(data))
+	p.ReplyRoom, p.DataRoom = max(p.ReplyRoom, int(reply)), max(p.DataRoom, int(data))
 	return false, nil
 }
 
-func decode(answer *rpcrdma.Answer, call *Call, maxPayload int) error {
+func decode(answer *rpcwire.Answer, call *Call, maxPayload int) error {
 	var reply codec.ReplyHeader
 	results, err := reply.Parse(answer.Message)
 	data := answer.Data
@@ -131,10 +167,10 @@ func decode(answer *rpcrdma.Answer, call *Call, maxPayload int) error {
 	case err != nil:
 		return err
 	case reply.XID != answer.XID:
-		return rpcrdma.ProtocolError("a reply has the XIDs %#x and %#x", answer.XID, reply.XID)
+		return rpcwire.ProtocolError("a reply has the XIDs %#x and %#x", answer.XID, reply.XID)
 	case reply.Status != codec.Success:
 		return errorOf(&reply, results)
-	case size > int64(maxPayload)+rpcrdma.PayloadSlack:
+	case size > int64(maxPayload)+rpcwire.PayloadSlack:
 		return tooLarge("results", size, maxPayload)
 	}
 	call.Results = append(call.Results[:0], results...)

@@ -4,15 +4,15 @@ import (
 	"sync"
 
 	"github.com/goxprt/xprt/codec"
-	"github.com/goxprt/xprt/internal/region"
-	"github.com/goxprt/xprt/internal/rpcrdma"
+	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
 // A result is what a call came to: an RPC reply, or a fault. It does not change once its handler has
 // returned, and is shared by the slot that keeps it and the answers that send it.
 type result struct {
-	rpcrdma.Reply
-	heap []byte // for a Stream that needs no block
+	rpcwire.Reply
+	heap   []byte        // for a Stream that needs no block
+	budget *memoryBudget // that its blocks are charged to
 
 	// Guarded by the peer's mu.
 	refs    int
@@ -40,14 +40,16 @@ func (r *result) empty() {
 
 func (r *result) fail(fault codec.Fault, text string) {
 	r.empty()
-	r.Fault, r.Stream = fault, rpcrdma.AppendText(r.Stream, text)
+	r.Fault, r.Stream = fault, rpcwire.AppendText(r.Stream, text)
 }
 
 func (r *result) unrefLocked() {
 	r.refs--
 	if r.refs == 0 {
+		charged := r.blockBytes()
 		r.empty()
-		r.Fault = 0
+		r.budget.charge(-charged)
+		r.Fault, r.budget = 0, nil
 		results.Put(r)
 	}
 }
@@ -57,11 +59,7 @@ func (r *result) size() int64 {
 	if r.StreamBlock == nil {
 		r.heap = r.Stream
 	}
-	n := cap(r.heap)
-	for _, b := range [...]*region.Block{r.StreamBlock, r.DataBlock} {
-		if b != nil {
-			n += len(b.Bytes())
-		}
-	}
-	return int64(max(n, 1))
+	return max(int64(cap(r.heap))+r.blockBytes(), 1)
 }
+
+func (r *result) blockBytes() int64 { return r.StreamBlock.Size() + r.DataBlock.Size() }

@@ -21,6 +21,7 @@ import (
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/mem"
 	"github.com/goxprt/xprt/internal/region"
+	"github.com/goxprt/xprt/internal/rpcrdma"
 	"github.com/goxprt/xprt/transport"
 	"github.com/goxprt/xprt/verbs"
 	"github.com/goxprt/xprt/verbs/ibv"
@@ -48,9 +49,17 @@ type device struct {
 	addr string
 }
 
+// Devices with these names carry calls in a way of their own.
+const (
+	overTLS = "tls"    // by Config.TLS, on the device
+	overSRQ = "srq"    // the server shares its receives from the first link
+	overTCP = "stream" // by NewClient and NewServer, on loopback
+)
+
 var (
-	memDevice = device{"mem", func() verbs.Provider { return soft.NewMem(soft.Personality{}) }, "mem://rpc"}
-	tcpDevice = device{"tcp", func() verbs.Provider { return soft.NewTCP(soft.Personality{}) }, "tcp://127.0.0.1:0"}
+	streamDevice = device{overTCP, memDevice.make, "127.0.0.1:0"}
+	memDevice    = device{"mem", func() verbs.Provider { return soft.NewMem(soft.Personality{}) }, "mem://rpc"}
+	tcpDevice    = device{"tcp", func() verbs.Provider { return soft.NewTCP(soft.Personality{}) }, "tcp://127.0.0.1:0"}
 )
 
 func memWith(p soft.Personality) device {
@@ -81,6 +90,29 @@ func allDevices() []device {
 	return all
 }
 
+// wires returns one device for each way in which calls can travel. A real one is slow, and the
+// storms take it through the other ways.
+func wires() []device {
+	if onRDMA() {
+		return devices()
+	}
+	return []device{memDevice, srqDevice(), tlsDevice(), streamDevice}
+}
+
+func streamWires() []device { return []device{tlsDevice(), streamDevice} }
+
+func srqDevice() device {
+	d := devices()[0]
+	d.name = overSRQ
+	return d
+}
+
+func tlsDevice() device {
+	d := devices()[0]
+	d.name = overTLS
+	return d
+}
+
 func onRDMA() bool { return os.Getenv("XPRT_TEST_RDMA") != "" }
 
 // scaled picks a size for the software devices or for the much slower Soft-RoCE.
@@ -101,12 +133,14 @@ func each(t *testing.T, all []device, test func(*testing.T, *rig)) {
 // the end of the test, which then fails if anything has leaked.
 type rig struct {
 	t       testing.TB
+	name    string // of the device
 	addr    string
 	faults  *verbstest.Faults
 	auditor *verbstest.Auditor
 	links   transport.Config
 	mux     Mux
-	server  *Server
+	server  *Server // the latest
+	servers []*Server
 
 	total atomic.Uint32
 	mu    sync.Mutex
@@ -119,9 +153,13 @@ func newRig(t testing.TB, d device) *rig {
 
 func newRigWith(t testing.TB, d device, audit func(verbs.Provider) *verbstest.Auditor) *rig {
 	t.Cleanup(func() { requireNoLeak(t) })
-	r := &rig{t: t, addr: d.addr, faults: verbstest.Inject(d.make()), runs: make(map[uint32]int)}
+	r := &rig{t: t, name: d.name, addr: d.addr, faults: verbstest.Inject(d.make()), runs: make(map[uint32]int)}
+	t.Cleanup(r.requireBudgetsEmpty)
 	r.auditor = audit(r.faults)
 	r.links.Provider = r.auditor
+	if d.name == overSRQ {
+		r.links.Sharing = transport.ShareAlways
+	}
 	r.mux.Handle(procEcho, echo)
 	r.mux.Handle(procBulk, func(_ context.Context, req *Request, reply *Reply) error {
 		data, _, err := Opaque(req.Args[4:])
@@ -159,25 +197,52 @@ func echo(_ context.Context, req *Request, reply *Reply) error {
 func (r *rig) config(cfg Config) *Config {
 	links := r.links
 	cfg.Transport = &links
+	if r.name == overTLS && cfg.TLS == nil {
+		cfg.TLS = testAuthority().config("localhost")
+	}
 	return &cfg
 }
 
 // listen starts a server. A later one takes the same address.
 func (r *rig) listen(cfg Config) *Server {
 	r.t.Helper()
-	s, err := Listen(r.addr, &r.mux, r.config(cfg))
+	s, err := r.tryListen(cfg)
 	require.NoError(r.t, err)
 	r.t.Cleanup(func() { _ = s.Close() })
+	r.servers = append(r.servers, s)
 	r.server, r.addr = s, s.URL()
 	return s
 }
 
+func (r *rig) tryListen(cfg Config) (*Server, error) {
+	if r.name != overTCP {
+		return Listen(r.addr, &r.mux, r.config(cfg))
+	}
+	ln, err := net.Listen("tcp", r.addr)
+	require.NoError(r.t, err)
+	return NewServer(ln, &r.mux, r.config(cfg))
+}
+
 func (r *rig) dial(cfg Config) *Client {
 	r.t.Helper()
-	c, err := Dial(r.ctx(), r.addr, r.config(cfg))
+	c, err := r.tryDial(cfg)
 	require.NoError(r.t, err)
 	r.t.Cleanup(func() { _ = c.Close() })
 	return c
+}
+
+func (r *rig) tryDial(cfg Config) (*Client, error) {
+	if r.name != overTCP {
+		return Dial(r.ctx(), r.addr, r.config(cfg))
+	}
+	return NewClient(r.dialTCP(), r.config(cfg))
+}
+
+func (r *rig) dialTCP() net.Conn {
+	conn, err := net.Dial("tcp", r.addr)
+	require.NoError(r.t, err)
+	r.t.Cleanup(func() { _ = conn.Close() })
+	return conn
 }
 
 func (r *rig) start() *Client {
@@ -203,7 +268,7 @@ func (r *rig) buffer(size int) []byte {
 func hasWindows(c *Client) bool {
 	c.calls.mu.Lock()
 	defer c.calls.mu.Unlock()
-	return c.calls.wire.Link().Domain().Attr.Windows
+	return c.calls.wire.(*rpcrdma.ClientChannel).Link().Domain().Attr.Windows
 }
 
 func (r *rig) ran(id uint32) int {
@@ -212,10 +277,15 @@ func (r *rig) ran(id uint32) int {
 	return r.runs[id]
 }
 
+// A doer is a Client or a Peer.
+type doer interface {
+	Do(ctx context.Context, call *Call) error
+}
+
 // count makes a call to procCount with size bytes each way, and checks that the reply is its own.
-func count(ctx context.Context, c *Client, id uint32, size int) error {
+func count(ctx context.Context, c doer, id uint32, size int) error {
 	call := Call{Proc: procCount, Args: words(id), Data: seeded(id, size)}
-	if size > 0 && id%2 == 0 {
+	if _, callback := c.(*Peer); size > 0 && id%2 == 0 && !callback {
 		call.Into = make([]byte, size)
 	}
 	if err := c.Do(ctx, &call); err != nil {
@@ -286,7 +356,16 @@ func stacks() string {
 	return string(buf[:runtime.Stack(buf, true)])
 }
 
-var engineFrame = regexp.MustCompile(`rpc\.\(\*(peer|workerPool|Client|dispatcher)\)`)
+var engineFrame = regexp.MustCompile(`rpc\.\(\*(peer|workerPool|Client|dispatcher|streamListener)\)`)
+
+func (r *rig) requireBudgetsEmpty() {
+	for _, s := range r.servers {
+		eventually(r.t, "all of MaxMemory is free", func() bool {
+			used, waiting := s.memory.usage()
+			return used == 0 && waiting == 0 || r.t.Failed()
+		})
+	}
+}
 
 func requireNoLeak(t testing.TB) {
 	if t.Failed() {

@@ -10,16 +10,28 @@ import (
 	"sync"
 	"time"
 
+	"go.uber.org/atomic"
+
 	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/transport"
 )
 
 // shutdownPoll is the longest pause between Shutdown's looks at the clients.
 const shutdownPoll = 50 * time.Millisecond
 
+// A listener brings a server its sessions. [resume.Server] documents the methods.
+type listener interface {
+	Addr() net.Addr
+	URL() string
+	Stats() resume.ServerStats
+	Close() error
+}
+
 // A Server serves the procedures of a [Mux] on one address.
 type Server struct {
 	shared
-	listener *resume.Server
+	listener listener
+	arriving atomic.Int32 // clients on streams that have been greeted, and are not in peers yet
 
 	// mu comes after the locks of peers and sessions.
 	mu     sync.Mutex
@@ -31,38 +43,52 @@ type Server struct {
 // Listen starts a server, which serves in the background until it is shut down or closed. Addresses
 // are those of package transport.
 func Listen(addr string, mux *Mux, cfg *Config) (*Server, error) {
-	resolved, err := cfg.resolve()
-	if err == nil && mux == nil {
-		err = errors.New("the Mux is nil; pass one that has the handlers")
-	}
+	s, err := newServer(mux, cfg)
 	if err != nil {
 		return nil, resume.OpError("listen", addr, err)
 	}
-	s := &Server{peers: make(map[*peer]struct{})}
-	s.init(resolved, mux.handler())
-	if s.listener, err = resume.Listen(addr, resolved.links, resolved.service, s.welcome); err != nil {
+	if s.cfg.TLS != nil {
+		ln, err := transport.Listen(addr, s.cfg.Transport)
+		if err != nil {
+			return nil, err
+		}
+		s.listener = s.acceptStreams(ln)
+	} else if s.listener, err = resume.Listen(addr, s.cfg.links, s.cfg.service(true), s.welcome); err != nil {
 		return nil, resume.OpError("listen", addr, err)
 	}
 	return s, nil
 }
 
-// welcome runs in a handler, for each new session.
-func (s *Server) welcome(session *resume.Session) resume.Protocol {
-	p := newPeer(&s.shared, session, s.retire)
+func newServer(mux *Mux, cfg *Config) (*Server, error) {
+	resolved, err := cfg.resolve()
+	if err != nil {
+		return nil, err
+	}
+	if mux == nil {
+		return nil, errors.New("the Mux is nil; pass one that has the handlers")
+	}
+	if c := resolved.TLS; c != nil && len(c.Certificates) == 0 && c.GetCertificate == nil && c.GetConfigForClient == nil {
+		return nil, errors.New("invalid Config.TLS: a server needs Certificates, GetCertificate or GetConfigForClient")
+	}
+	s := &Server{peers: make(map[*peer]struct{})}
+	s.init(resolved, mux)
+	s.hooks = mux.hooks
+	return s, nil
+}
+
+// enter lists a new peer, until retire.
+func (s *Server) enter(p *peer) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.peers[p] = struct{}{}
 	if s.closed {
-		go session.End(net.ErrClosed)
+		go p.session.End(net.ErrClosed)
 	}
-	return p
 }
 
 // retire folds a peer whose session has ended into the totals.
 func (s *Server) retire(p *peer) {
-	<-p.session.Done()
-	p.pool.running.Wait()
-	s.cache.tables.Delete(&p.slots)
+	p.awaitEnd()
 	var sum ServerStats
 	p.addTo(&sum)
 	s.mu.Lock()
@@ -80,10 +106,11 @@ func (s *Server) snapshot() []*peer {
 // Addr returns the address as package net would: a plain host and port, or the name on mem://.
 func (s *Server) Addr() net.Addr { return s.listener.Addr() }
 
-// URL returns what to pass to [Dial].
+// URL returns what to pass to [Dial]. For a server from [NewServer] it is the listener's address.
 func (s *Server) URL() string { return s.listener.URL() }
 
 // Reconnect drops the link of every client now, as a failure would. Clients come back by themselves.
+// It does nothing to the connections of [NewServer], unless they are [transport.Conn]s.
 func (s *Server) Reconnect() {
 	for _, p := range s.snapshot() {
 		p.session.Reconnect()
@@ -93,12 +120,12 @@ func (s *Server) Reconnect() {
 // Shutdown closes the server once the calls in progress have been answered. It refuses new clients,
 // and tells xprt clients to keep further calls for the next server at the address. A client that is
 // owed a reply may still resume, so one that has vanished is waited for until the resume window
-// passes. If ctx ends first, Shutdown closes the server all the same and returns ctx.Err().
+// passes; any other gets a second. If ctx ends first, Shutdown closes the server all the same and returns ctx.Err().
 func (s *Server) Shutdown(ctx context.Context) error {
 	s.responder.Closing.Store(true)
 	for pause := time.Millisecond; ; pause = min(2*pause, shutdownPoll) {
-		peers := s.snapshot()
-		if len(peers) == 0 {
+		arriving, peers := s.arriving.Load(), s.snapshot()
+		if arriving == 0 && len(peers) == 0 {
 			return s.Close()
 		}
 		for _, p := range peers {

@@ -8,12 +8,12 @@ import (
 	"github.com/goxprt/xprt/internal/mem"
 	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/resume"
-	"github.com/goxprt/xprt/internal/rpcrdma"
+	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
 // ClientStats is a snapshot of a [Client].
 type ClientStats struct {
-	Provider  string // "rdma", "tcp" or "mem": of the current link, or of the last
+	Provider  string // "rdma", "tcp" or "mem": of the current link, or of the last; "stream" on another net.Conn
 	Fallback  string // why a plain address is on TCP; empty if it is not
 	Connected bool   // there is a link now
 	Foreign   bool   // the server is not xprt, so a call may run more than once
@@ -39,12 +39,12 @@ type clientCounters struct{ calls, sessions, resends, stalls uint64 }
 
 // sessionHistory adds up the counters of a client's sessions.
 type sessionHistory struct {
-	live []*resume.Session // oldest first
+	live []session // oldest first
 	past resume.Stats
 }
 
-func (h *sessionHistory) retire(s *resume.Session, stats resume.Stats) {
-	h.live = slices.DeleteFunc(h.live, func(o *resume.Session) bool { return o == s })
+func (h *sessionHistory) retire(s session, stats resume.Stats) {
+	h.live = slices.DeleteFunc(h.live, func(o session) bool { return o == s })
 	addSession(&h.past, stats)
 }
 
@@ -64,14 +64,14 @@ func (c *Client) Stats() ClientStats {
 	d := &c.calls
 	d.mu.Lock()
 	n, sum, live := d.count, c.history.past, slices.Clone(c.history.live)
-	foreign, inFlight, traffic := d.foreign, len(d.slots)-len(d.free), d.requester.Traffic
+	foreign, inFlight, traffic := d.foreign, len(d.slots)-len(d.free), c.traffic
 	d.mu.Unlock()
 	for _, s := range live {
 		addSession(&sum, s.Stats())
 	}
 	return ClientStats{
 		Provider: sum.Provider, Fallback: sum.Fallback, Connected: sum.Connected, Foreign: foreign, InFlight: inFlight,
-		Calls: n.calls, Failures: c.failures.Load(), BytesSent: traffic.Sent, BytesReceived: traffic.Received,
+		Calls: n.calls, Failures: d.failures.Load(), BytesSent: traffic.Sent, BytesReceived: traffic.Received,
 		Reconnects: sum.Reconnects + n.sessions - 1, DialAttempts: sum.DialAttempts, Resends: n.resends, CreditStalls: n.stalls,
 		DrainTime: sum.DrainTime, DrainTimeouts: sum.DrainTimeouts, RegisteredBytes: mem.Registered(), BulkBytes: region.Mapped(),
 	}
@@ -84,6 +84,7 @@ type ServerStats struct {
 	Absent     int    // of those, the ones without a link
 	Handshakes int    // pending now
 	Running    int    // calls whose handler has not returned
+	Waiting    int    // calls that wait for Config.MaxMemory
 	Refused    uint64 // connection requests turned away
 
 	Calls         uint64 // begun; a resend from an xprt client does not count again
@@ -92,10 +93,12 @@ type ServerStats struct {
 	BytesReceived uint64 // messages and Read chunks, with headers
 
 	Reconnects    uint64        // links of xprt clients after their first
+	Callbacks     uint64        // begun through a Peer
 	Resends       uint64        // calls that came again after a link failed, and did not run again
 	DrainTime     time.Duration // spent on draining failed links
 	DrainTimeouts uint64        // drains that hit their time limit
 
+	MemoryBytes     int64  // counted against Config.MaxMemory now
 	ReplyCacheBytes int64  // kept now; never more than Config.ReplyCache
 	Evictions       uint64 // replies dropped, or never kept, for want of room
 	RegisteredBytes int64  // by xprt in the whole process
@@ -105,7 +108,7 @@ type ServerStats struct {
 type peerCounters struct {
 	calls, resends uint64
 	running        int
-	traffic        rpcrdma.Traffic
+	traffic        rpcwire.Traffic
 }
 
 // addTo adds the peer's counters to sum. The caller holds no lock.
@@ -113,6 +116,9 @@ func (p *peer) addTo(sum *ServerStats) {
 	s := p.session.Stats()
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if p.callbacks != nil {
+		sum.Callbacks += p.callbacks.count.calls
+	}
 	sum.add(ServerStats{
 		Running: p.count.running, Calls: p.count.calls, Resends: p.count.resends,
 		BytesSent: p.count.traffic.Sent, BytesReceived: p.count.traffic.Received,
@@ -123,6 +129,7 @@ func (p *peer) addTo(sum *ServerStats) {
 func (s *ServerStats) add(o ServerStats) {
 	s.Running += o.Running
 	s.Calls += o.Calls
+	s.Callbacks += o.Callbacks
 	s.Resends += o.Resends
 	s.BytesSent += o.BytesSent
 	s.BytesReceived += o.BytesReceived
@@ -141,6 +148,7 @@ func (s *Server) Stats() ServerStats {
 	}
 	l := s.listener.Stats()
 	sum.Fallback, sum.Clients, sum.Absent, sum.Handshakes, sum.Refused = l.Fallback, l.Sessions, l.Absent, l.Handshakes, l.Refused
+	sum.MemoryBytes, sum.Waiting = s.memory.usage()
 	sum.Panics, sum.Evictions = s.panics.Load(), s.cache.evictions.Load()
 	sum.ReplyCacheBytes, sum.RegisteredBytes, sum.BulkBytes = s.cache.used.Load(), mem.Registered(), region.Mapped()
 	return sum

@@ -6,9 +6,8 @@ import (
 	"time"
 
 	"github.com/goxprt/xprt/codec"
-	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/resume"
-	"github.com/goxprt/xprt/internal/rpcrdma"
+	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
 // maxCorked is how many calls may wait for a woken caller to post them.
@@ -19,53 +18,27 @@ var (
 	errClosing  = fmt.Errorf("%w: the server is shutting down", resume.ErrRefused)
 )
 
-// A clientSession is the [resume.Protocol] of one of a client's sessions. Those do not overlap.
-type clientSession struct {
-	calls   *dispatcher
-	session *resume.Session
-}
-
-func (clientSession) AppendState(b []byte) []byte { return b }
-
-func (s clientSession) Attach(l *link.Link, peer resume.Peer) (resume.Channel, error) {
-	state := codec.RPCState{Slots: codec.MaxSlots, MaxPayload: maxPayload}
-	if !peer.Foreign {
-		var err error
-		state, err = codec.ParseRPCState(peer.State)
-		if err != nil {
-			return nil, err
-		}
+// joinLocked takes what the server has said on a new wire, which may be the first of a session.
+func (d *dispatcher) joinLocked(s session, foreign bool, state codec.RPCState) error {
+	if foreign {
+		state = codec.RPCState{Slots: codec.MaxSlots, MaxPayload: maxPayload}
 	}
-	d := s.calls
-	d.mu.Lock()
-	defer d.mu.Unlock()
 	switch {
 	case d.closed:
-		return nil, net.ErrClosed
-	case d.session != nil && d.foreign != peer.Foreign:
-		return nil, errReplaced
+		return net.ErrClosed
+	case d.session != nil && d.foreign != foreign:
+		return errReplaced
 	case d.session == nil && state.Closing:
-		return nil, errClosing
+		return errClosing
 	case d.session == nil:
-		d.beginSessionLocked(s.session, peer.Foreign, state)
+		d.beginSessionLocked(s, foreign, state)
 	}
 	d.leaving = d.leaving || state.Closing
-	channel := d.requester.AttachLocked(s.session, l, peer, len(d.slots))
-	d.attachLocked(channel)
-	return channel, nil
+	return nil
 }
 
-func (s clientSession) End(err error) {
-	d := s.calls
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.session != nil { // else the dial failed
-		d.endSessionLocked(err)
-	}
-}
-
-func (d *dispatcher) beginSessionLocked(session *resume.Session, foreign bool, state codec.RPCState) {
-	d.session, d.foreign, d.leaving = session, foreign, false
+func (d *dispatcher) beginSessionLocked(s session, foreign bool, state codec.RPCState) {
+	d.session, d.foreign, d.features, d.leaving = s, foreign, state.Features, false
 	d.maxPayload = int(min(uint32(d.cfg.MaxPayload), state.MaxPayload))
 	d.slots = make([]callSlot, min(d.cfg.Credits, int(state.Slots)))
 	for i := len(d.slots) - 1; i >= 0; i-- {
@@ -77,6 +50,7 @@ func (d *dispatcher) beginSessionLocked(session *resume.Session, foreign bool, s
 
 // endSessionLocked fails the calls that may have run, and leaves the others for the next session.
 func (d *dispatcher) endSessionLocked(cause error) {
+	d.lastEnd = cause
 	unknown := ErrOutcomeUnknown
 	if cause != nil {
 		unknown = fmt.Errorf("%w: %w", ErrOutcomeUnknown, cause)
@@ -98,7 +72,7 @@ func (d *dispatcher) endSessionLocked(cause error) {
 	}
 }
 
-func (d *dispatcher) attachLocked(wire clientWire) {
+func (d *dispatcher) attachLocked(wire rpcwire.CallWire) {
 	d.wire = wire
 	d.poison.calm = time.Now()
 	for _, s := range d.slots {
@@ -113,7 +87,7 @@ func (d *dispatcher) attachLocked(wire clientWire) {
 	d.wakeAllLocked()
 }
 
-// The methods below make a dispatcher an [rpcrdma.Caller].
+// The methods below make a dispatcher an [rpcwire.Caller].
 
 func (d *dispatcher) DetachedLocked(deliberate bool) {
 	d.wire, d.lostAt = nil, time.Now()
@@ -136,6 +110,7 @@ func (d *dispatcher) DetachedLocked(deliberate bool) {
 			d.settleLocked(p)
 		}
 	}
+	d.wakeLineLocked()
 	d.poison.reset()
 	d.ready.Reset()
 	if d.closed {
@@ -147,7 +122,7 @@ func (d *dispatcher) DetachedLocked(deliberate bool) {
 // tend to call again at once, and so their calls share one post.
 func (d *dispatcher) CorkedLocked() bool { return d.woken > 0 && d.ready.Len() < maxCorked }
 
-func (d *dispatcher) WaitingLocked() *rpcrdma.Call {
+func (d *dispatcher) WaitingLocked() *rpcwire.Call {
 	switch {
 	case d.ready.Len() > 0:
 		return &d.ready.Peek().Call
@@ -157,7 +132,7 @@ func (d *dispatcher) WaitingLocked() *rpcrdma.Call {
 	return nil
 }
 
-func (d *dispatcher) NextLocked() *rpcrdma.Call {
+func (d *dispatcher) NextLocked() *rpcwire.Call {
 	p := d.poison.next()
 	switch {
 	case p != nil:
@@ -173,11 +148,14 @@ func (d *dispatcher) NextLocked() *rpcrdma.Call {
 	if p.losses > 0 {
 		p.sentAt = time.Now()
 	}
+	if !p.posted { // once it is set, the caller reads it without the lock
+		p.posted = true
+	}
 	p.state, p.exposure = stateSent, sentBefore
 	return &p.Call
 }
 
-func (d *dispatcher) AnsweredLocked(call *rpcrdma.Call, final bool) {
+func (d *dispatcher) AnsweredLocked(call *rpcwire.Call, final bool) {
 	p := d.slots[call.Slot].call
 	if p.losses > 0 {
 		d.poison.remove(p)
@@ -195,7 +173,20 @@ func (d *dispatcher) AnsweredLocked(call *rpcrdma.Call, final bool) {
 	}
 }
 
-func (d *dispatcher) ServerClosingLocked() {
-	d.leaving = true
-	d.admitLocked()
+func (d *dispatcher) NewXIDLocked() uint32 {
+	d.lastXID++
+	return d.lastXID
+}
+
+func (d *dispatcher) NoticeLocked(n codec.Notice) {
+	switch i := codec.XIDSlot(n.XID); {
+	case n.Kind == codec.NoticeClosing:
+		d.leaving = true
+		d.admitLocked()
+		d.wakeLineLocked()
+	case n.Kind == codec.NoticeRunning && i < len(d.slots):
+		if p := d.slots[i].call; p != nil && p.XID == n.XID && p.state == stateSent {
+			d.poison.acquit(p)
+		}
+	}
 }
