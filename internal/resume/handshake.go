@@ -106,6 +106,9 @@ func (c *candidate) receiveAnswer(msg []byte) bool {
 	default:
 		ev.err = verdictError(confirm.Verdict, string(confirm.Body[:min(len(confirm.Body), codec.MaxReason)]))
 	}
+	if early, ok := c.opened.(Refusable); ok && err == nil && confirm.Verdict != codec.Accepted {
+		early.Refused()
+	}
 	s.stepLocked(ev)
 	return true
 }

@@ -58,6 +58,13 @@ type PathChannel interface {
 	Traffic() (sent, received uint64)
 }
 
+// A Refusable is a dialer's [PathChannel] that wants to know when what it sent early has had no effect.
+type Refusable interface {
+	// Refused reports that the listener has turned the commit down, and so discards all that followed it.
+	// It runs under the session's lock, before Close.
+	Refused()
+}
+
 // Peer is what the other side said when a link was set up.
 type Peer struct {
 	Foreign   bool // it sent no hello, so there is no commit and no State
