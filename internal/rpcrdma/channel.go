@@ -36,7 +36,8 @@ type channel struct {
 	session  *resume.Session // none of its methods that lock is called under mu
 	link     *link.Link
 	sender   *link.Sender
-	traffic  *rpcwire.Traffic
+	traffic  *rpcwire.Traffic // of all the session's channels
+	carried  rpcwire.Traffic  // its own part of that
 	state    channelState
 	backward bool      // it carries callbacks, beside another channel
 	parts    *splitter // for a backward channel
@@ -80,7 +81,7 @@ func (ch *channel) receiveLocked(p policy, msg []byte) {
 	if ch.state != open {
 		return
 	}
-	ch.traffic.Received += uint64(len(msg))
+	ch.countReceived(uint64(len(msg)))
 	var err error
 	if ch.lender != nil && !codec.IsControl(msg) {
 		err = ch.lender.take()
@@ -98,6 +99,23 @@ func (ch *channel) receiveLocked(p policy, msg []byte) {
 		ch.state = violated
 		ch.link.Fail(err)
 	}
+}
+
+func (ch *channel) countSent(n uint64) {
+	ch.traffic.Sent += n
+	ch.carried.Sent += n
+}
+
+func (ch *channel) countReceived(n uint64) {
+	ch.traffic.Received += n
+	ch.carried.Received += n
+}
+
+// Traffic implements [resume.PathChannel].
+func (ch *channel) Traffic() (sent, received uint64) {
+	ch.mu.Lock()
+	defer ch.mu.Unlock()
+	return ch.carried.Sent, ch.carried.Received
 }
 
 // creditWord returns that word of a message that is being sent.
@@ -133,7 +151,7 @@ func (ch *channel) send(batch *sendctx.Ring, msg []byte) {
 
 // post adds a message that is in the batch's own buffer.
 func (ch *channel) post(batch *sendctx.Ring, msg []byte) {
-	ch.traffic.Sent += uint64(len(msg))
+	ch.countSent(uint64(len(msg)))
 	batch.Send(len(msg), nil)
 }
 

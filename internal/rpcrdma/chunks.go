@@ -30,7 +30,7 @@ const (
 	bound                       // the binds are queued or posted
 	revoking                    // and so are the invalidates
 	revoked                     // they succeeded
-	flushed                     // they did not: only the end of the link revokes the windows
+	flushed                     // they did not: only the end of the link revokes the chunks
 )
 
 // Chunks are the memory that one sending of one call opens to the server: up to a Read, a Write and
@@ -165,8 +165,12 @@ func (c *Chunks) bindLocked() {
 // Revoke cuts the server off from the caller's own memory. Bounce blocks may stay open until Free, so
 // that it need not wait for a drain or beyond the end of ctx. The caller holds no lock.
 func (c *Chunks) Revoke(ctx context.Context) {
-	if c.state.Load() == bound {
+	switch {
+	case c.state.Load() == bound:
 		c.invalidate()
+	case !c.arena.HasWindows() && c.outlivedChannel():
+		// The queue pair may work for a moment longer, and a key that is freed may be given out again.
+		c.state.Store(flushed)
 	}
 	if c.state.Load() == revoking {
 		c.awaitInvalidates(ctx)
@@ -187,6 +191,12 @@ func (c *Chunks) RevokeUnanswered(ctx context.Context) {
 		c.dropLink()
 	}
 	c.Revoke(ctx)
+}
+
+func (c *Chunks) outlivedChannel() bool {
+	c.ch.mu.Lock()
+	defer c.ch.mu.Unlock()
+	return c.ch.state == closed
 }
 
 func (c *Chunks) dropLink() {
@@ -261,7 +271,7 @@ func (c *Chunks) finishRevoking() {
 		<-c.ch.link.Done()
 		for i, w := range c.windows[:c.n] {
 			c.windows[i] = nil
-			if link.CloseHard(w) != nil {
+			if w != nil && link.CloseHard(w) != nil {
 				c.claims[i].Block.Quarantine()
 			}
 		}

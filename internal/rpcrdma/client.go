@@ -21,6 +21,8 @@ type Requester struct {
 	MaxPayload    int
 	ResendTimeout time.Duration // for a foreign server; negative for none
 	Traffic       *rpcwire.Traffic
+	// ConfirmedLocked takes the server's state for a channel that was attached early.
+	ConfirmedLocked func(state []byte) error
 
 	hints  replyHints
 	pinned region.Account
@@ -50,6 +52,7 @@ type ClientChannel struct {
 	windows  fifo.Queue[windowRequest]
 	header   codec.RDMAHeader // of the message being received
 	goodbye  goodbyeState
+	commit   commitState
 }
 
 type goodbyeState uint8
@@ -78,7 +81,7 @@ func (r *Requester) AttachLocked(s *resume.Session, l *link.Link, peer resume.Pe
 }
 
 // Connected implements [rpcwire.CallWire].
-func (ch *ClientChannel) Connected() bool { return ch.link.Err() == nil }
+func (ch *ClientChannel) Connected() bool { return ch.commit == confirmed && ch.link.Err() == nil }
 
 // SpareCreditsLocked implements [rpcwire.CallWire].
 func (ch *ClientChannel) SpareCreditsLocked() int { return ch.credits - ch.inFlight }
@@ -115,9 +118,9 @@ func (ch *ClientChannel) answerLocked(call *rpcwire.Call, body []byte) {
 	ch.link.Note(link.Delivered)
 	if !call.Abandoned() {
 		for _, chunk := range h.Writes {
-			ch.traffic.Received += uint64(chunk.Size())
+			ch.countReceived(uint64(chunk.Size()))
 		}
-		ch.traffic.Received += uint64(h.Reply.Size())
+		ch.countReceived(uint64(h.Reply.Size()))
 		call.Answer = rpcwire.Answer{XID: h.XID, Message: call.Keep(body)}
 		chunks, _ := call.Loan.(*Chunks)
 		call.Answer.Err = chunks.read(&call.Answer, h)
@@ -147,11 +150,35 @@ func (ch *ClientChannel) Close() {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
 	ch.state = closed
-	cause := ch.link.Err()
-	ch.client.Caller.DetachedLocked(errors.Is(cause, resume.ErrDropped) || errors.Is(cause, errUnanswered) || errors.Is(cause, errFence))
+	ch.client.Caller.DetachedLocked(ch.ending())
 	if ch.goodbye >= goodbyeSent {
 		go ch.session.End(nil) // the caller holds the session's lock
 	}
+}
+
+func (ch *ClientChannel) ending() rpcwire.Ending {
+	switch cause := ch.link.Err(); {
+	case ch.commit == refused:
+		return rpcwire.Refused
+	case errors.Is(cause, resume.ErrDropped), errors.Is(cause, errUnanswered), errors.Is(cause, errFence):
+		return rpcwire.Dropped
+	}
+	return rpcwire.Failed
+}
+
+// Owed implements [resume.PathChannel].
+func (ch *ClientChannel) Owed() (owed bool, bytes int) {
+	ch.mu.Lock()
+	defer ch.mu.Unlock()
+	if ch.state == closed {
+		return false, 0
+	}
+	for _, call := range ch.sent {
+		if call != nil {
+			bytes += call.Volume()
+		}
+	}
+	return ch.inFlight > 0 || ch.goodbye == goodbyeSent, bytes
 }
 
 // Due implements [link.Source].
@@ -208,7 +235,7 @@ func (ch *ClientChannel) addCallLocked(batch *sendctx.Ring, call *rpcwire.Call) 
 	}
 	h.XID, h.Version, h.Credits, h.Timeout = call.XID, codec.RDMAVersion, uint32(ch.backed), timeout
 	for _, s := range h.Reads {
-		ch.traffic.Sent += uint64(s.Length)
+		ch.countSent(uint64(s.Length))
 	}
 	msg := h.Append(ch.buffer(batch))
 	if h.Proc == codec.ProcMsg {

@@ -77,7 +77,8 @@ func (p *towardXprtServer) notify(n codec.Notice) {
 }
 
 func (p *towardXprtServer) due() bool {
-	return p.control.due() || p.ch.borrower.hasNews() && !p.control.waiting
+	wanted := p.control.due() || p.ch.borrower.hasNews() && !p.control.waiting
+	return wanted && p.ch.commit == confirmed
 }
 
 func (p *towardXprtServer) add(batch *sendctx.Ring) {

@@ -14,7 +14,7 @@ var errShortQueues = errors.New("the devices' queues are too short for callbacks
 
 // An end is a [ClientChannel] or a [ServerChannel].
 type end interface {
-	resume.Channel
+	resume.PathChannel
 	link.Source
 }
 
@@ -23,6 +23,7 @@ type end interface {
 type duplex struct {
 	forward, backward end
 	serves            *ServerChannel // whichever of them that is
+	calls             *ClientChannel // the other
 	parts             *splitter
 }
 
@@ -34,7 +35,7 @@ func (ch *ClientChannel) ServeCallbacksLocked(
 	back := r.AttachLocked(ch.mu, service, ch.traffic, ch.session, ch.link, peer)
 	back.replyLimit = serverMaxPayload
 	back.parts = newSplitter(&back.channel, r.MaxPayload, func(uint32) bool { return true })
-	d := &duplex{forward: ch, backward: back, serves: back, parts: back.parts}
+	d := &duplex{forward: ch, backward: back, serves: back, calls: ch, parts: back.parts}
 	forward, _, err := d.join(&ch.channel, &back.channel, peer)
 	ch.credits = min(ch.credits, forward)
 	return back, d, err
@@ -46,7 +47,7 @@ func (ch *ServerChannel) SendCallbacksLocked(caller rpcwire.Caller, slots int, p
 	r := &Requester{Mu: ch.mu, Caller: caller, MaxPayload: ch.server.MaxPayload, Traffic: ch.traffic}
 	back := r.AttachLocked(ch.session, ch.link, peer, slots)
 	back.parts = newSplitter(&back.channel, r.MaxPayload, func(xid uint32) bool { return back.sentLocked(xid) != nil })
-	d := &duplex{forward: ch, backward: back, serves: ch, parts: back.parts}
+	d := &duplex{forward: ch, backward: back, serves: ch, calls: back, parts: back.parts}
 	_, credits, err := d.join(&ch.channel, &back.channel, peer)
 	back.credits = credits
 	return back, d, err
@@ -83,6 +84,14 @@ func (d *duplex) Tick(ping bool) {
 func (d *duplex) Close() {
 	d.backward.Close()
 	d.forward.Close()
+}
+
+func (d *duplex) Owed() (owed bool, bytes int) { return d.calls.Owed() }
+
+func (d *duplex) Traffic() (sent, received uint64) {
+	sent, received = d.forward.Traffic()
+	backSent, backReceived := d.backward.Traffic()
+	return sent + backSent, received + backReceived
 }
 
 // Due asks about callbacks first, since the forward channel speaks for them if they lack a receive.

@@ -147,6 +147,9 @@ func (ch *ServerChannel) Close() {
 	ch.service.DetachedLocked()
 }
 
+// Owed implements [resume.PathChannel]. A client that waits for a transfer watches the link itself.
+func (*ServerChannel) Owed() (owed bool, bytes int) { return false, 0 }
+
 // Due implements [link.Source].
 func (ch *ServerChannel) Due() bool {
 	return ch.state != closed && (ch.hasWorkLocked() || ch.armed != ch.service.WaryLocked())

@@ -125,7 +125,7 @@ func (ch *ServerChannel) move(x *exchange, phase phase) error {
 		size += len(t.wrs[i].Buf)
 	}
 	if phase == writing {
-		ch.traffic.Sent += uint64(size)
+		ch.countSent(uint64(size))
 	}
 	x.phase, t.mu = phase, ch.mu
 	ch.transfers.begin(ch.link, size)
@@ -143,7 +143,7 @@ func (ch *ServerChannel) move(x *exchange, phase phase) error {
 		return sendctx.ErrFlushed
 	}
 	if phase == reading {
-		ch.traffic.Received += uint64(size + codec.Pad(size))
+		ch.countReceived(uint64(size + codec.Pad(size)))
 	}
 	return nil
 }

@@ -101,7 +101,7 @@ func (s *Stream) Run(ended func(cause error)) {
 		s.serves.detachLocked()
 	}
 	if s.calls != nil {
-		s.calls.caller.DetachedLocked(true)
+		s.calls.caller.DetachedLocked(rpcwire.Dropped)
 	}
 	if errors.Is(s.cause, errGoodbye) {
 		ended(nil)

@@ -23,9 +23,19 @@ type Caller interface {
 	AnsweredLocked(call *Call, final bool)
 	// NoticeLocked takes a notice from the server.
 	NoticeLocked(n codec.Notice)
-	// DetachedLocked reports the wire's end. It is deliberate if this side dropped a working wire.
-	DetachedLocked(deliberate bool)
+	// DetachedLocked reports the wire's end.
+	DetachedLocked(how Ending)
 }
+
+// An Ending says how a [CallWire] ended.
+type Ending uint8
+
+// Endings.
+const (
+	Failed  Ending = iota // a call may be to blame
+	Dropped               // by this side, or for no fault of a call
+	Refused               // the server has discarded all that was sent on it
+)
 
 // A CallWire carries a [Caller]'s calls.
 type CallWire interface {
@@ -134,6 +144,11 @@ func (c *Call) Size() int {
 		size += 4 + len(c.Data) + codec.Pad(len(c.Data))
 	}
 	return size
+}
+
+// Volume estimates the bytes that one sending and its answer put on a wire.
+func (c *Call) Volume() int {
+	return c.Size() + max(len(c.Into), c.DataRoom) + max(c.MaxResults, c.ReplyRoom)
 }
 
 // Timeout returns the nanoseconds until the deadline, at least 1; or 0 if there is none.

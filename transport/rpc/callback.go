@@ -65,7 +65,7 @@ func (c *Client) state() codec.RPCState {
 
 // serveCallbacksLocked returns the peer that runs the callbacks of the current session, or nil if it has none.
 func (c *Client) serveCallbacksLocked() *peer {
-	if c.served == nil && c.callbacks != nil && c.calls.features.Has(codec.RPCExtended) {
+	if c.served == nil && c.callbacks != nil && c.calls.server.Features.Has(codec.RPCExtended) {
 		c.served = newPeer(&c.mu, c.callbacks, c.calls.session, (*peer).awaitEnd)
 		c.served.identity.calls = &c.calls
 	}

@@ -73,6 +73,7 @@ func newClient(addr string, cfg *settings) *Client {
 	}
 	c.requester = rpcrdma.Requester{
 		Mu: &c.mu, Caller: &c.calls, Traffic: &c.traffic, MaxPayload: cfg.MaxPayload, ResendTimeout: cfg.ResendTimeout,
+		ConfirmedLocked: c.confirmedLocked,
 	}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	return c
@@ -114,10 +115,10 @@ func (c *Client) followLocked(s session) {
 	c.history.live = append(c.history.live, s)
 	c.tasks.Go(func() {
 		<-s.Done()
-		stats := s.Stats()
+		stats, paths := s.Stats(), s.Paths()
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		c.history.retire(s, stats)
+		c.history.retire(s, stats, paths)
 	})
 }
 

@@ -16,13 +16,15 @@ type clientSession struct {
 func (s clientSession) AppendState(b []byte) []byte { return s.client.state().Append(b) }
 
 func (s clientSession) Attach(l *link.Link, peer resume.Peer) (resume.Channel, error) {
-	state, err := codec.ParseRPCState(peer.State)
-	if err != nil && !peer.Foreign {
-		return nil, err
-	}
 	d := &s.client.calls
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	state, err := d.server, error(nil)
+	if !peer.Early && !peer.Foreign {
+		if state, err = codec.ParseRPCState(peer.State); err != nil {
+			return nil, err
+		}
+	}
 	if err := d.joinLocked(s.session, peer.Foreign, state); err != nil {
 		return nil, err
 	}
@@ -37,8 +39,20 @@ func (s clientSession) Attach(l *link.Link, peer resume.Peer) (resume.Channel, e
 		p.resumes = true
 		p.attachLocked(back, remote, false, state)
 	}
+	if peer.Early {
+		channel.SendEarlyLocked()
+	}
 	d.attachLocked(channel)
 	return both, nil
+}
+
+// confirmedLocked takes what the server has said on a link that was attached early.
+func (c *Client) confirmedLocked(stated []byte) error {
+	state, err := codec.ParseRPCState(stated)
+	if err == nil && state.Closing {
+		c.calls.leaveLocked()
+	}
+	return err
 }
 
 func (s clientSession) End(err error) {

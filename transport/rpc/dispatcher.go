@@ -33,10 +33,10 @@ type dispatcher struct {
 	count   clientCounters
 
 	// These start anew with each session.
-	session    session           // has had a link, and has not ended
-	foreign    bool              // the server is not xprt, so it remembers no call
-	leaving    bool              // no more calls start on this session
-	features   codec.RPCFeatures // the server's
+	session    session        // has had a link, and has not ended
+	foreign    bool           // the server is not xprt, so it remembers no call
+	leaving    bool           // no more calls start on this session
+	server     codec.RPCState // as it was stated first
 	maxPayload int
 	slots      []callSlot
 	free       []*callSlot // a stack, so that the next call releases the latest reply
@@ -188,6 +188,13 @@ func (d *dispatcher) failLineLocked(err error) {
 		p.state, p.err = stateHeld, err
 		d.wakeLocked(p)
 	}
+}
+
+// leaveLocked follows the news that the server is closing.
+func (d *dispatcher) leaveLocked() {
+	d.leaving = true
+	d.admitLocked()
+	d.wakeLineLocked()
 }
 
 // closeLocked fails all calls, and says goodbye.

@@ -57,7 +57,7 @@ func (d *dispatcher) sendLocked(ctx context.Context, p *pending) (rpcwire.Loan, 
 	if err := d.awaitTurnLocked(ctx, p); err != nil {
 		return rpcwire.NoLoan{}, err
 	}
-	if err := p.address(d.features); err != nil {
+	if err := p.address(d.server.Features); err != nil {
 		return rpcwire.NoLoan{}, err
 	}
 	loan, ready, err := d.wire.PrepareLocked(ctx, &p.Call)
@@ -110,7 +110,7 @@ func (d *dispatcher) awaitTurnLocked(ctx context.Context, p *pending) error {
 // awaitAdmission returns a new client's refusal, if the server screens its clients.
 func (d *dispatcher) awaitAdmission(ctx context.Context) error {
 	d.mu.Lock()
-	screens := d.features.Has(codec.RPCAdmission)
+	screens := d.server.Features.Has(codec.RPCAdmission)
 	d.mu.Unlock()
 	if !screens {
 		return nil

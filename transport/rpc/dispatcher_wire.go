@@ -38,7 +38,7 @@ func (d *dispatcher) joinLocked(s session, foreign bool, state codec.RPCState) e
 }
 
 func (d *dispatcher) beginSessionLocked(s session, foreign bool, state codec.RPCState) {
-	d.session, d.foreign, d.features, d.leaving = s, foreign, state.Features, false
+	d.session, d.foreign, d.server, d.leaving = s, foreign, state, false
 	d.maxPayload = int(min(uint32(d.cfg.MaxPayload), state.MaxPayload))
 	d.slots = make([]callSlot, min(d.cfg.Credits, int(state.Slots)))
 	for i := len(d.slots) - 1; i >= 0; i-- {
@@ -89,14 +89,18 @@ func (d *dispatcher) attachLocked(wire rpcwire.CallWire) {
 
 // The methods below make a dispatcher an [rpcwire.Caller].
 
-func (d *dispatcher) DetachedLocked(deliberate bool) {
+func (d *dispatcher) DetachedLocked(how rpcwire.Ending) {
 	d.wire, d.lostAt = nil, time.Now()
 	for i := range d.slots {
 		p := d.slots[i].call
 		if p == nil {
 			continue
 		}
-		if p.state == stateSent && !p.Abandoned() && !deliberate && d.poison.blame(p, d.lostAt) {
+		switch {
+		case p.state != stateSent || p.Abandoned():
+		case how == rpcwire.Refused:
+			p.exposure = p.before
+		case how == rpcwire.Failed && d.poison.blame(p, d.lostAt):
 			p.err = errBreaksLink
 		}
 		if p.exposure == needsRoom {
@@ -151,7 +155,7 @@ func (d *dispatcher) NextLocked() *rpcwire.Call {
 	if !p.posted { // once it is set, the caller reads it without the lock
 		p.posted = true
 	}
-	p.state, p.exposure = stateSent, sentBefore
+	p.state, p.before, p.exposure = stateSent, p.exposure, sentBefore
 	return &p.Call
 }
 
@@ -181,9 +185,7 @@ func (d *dispatcher) NewXIDLocked() uint32 {
 func (d *dispatcher) NoticeLocked(n codec.Notice) {
 	switch i := codec.XIDSlot(n.XID); {
 	case n.Kind == codec.NoticeClosing:
-		d.leaving = true
-		d.admitLocked()
-		d.wakeLineLocked()
+		d.leaveLocked()
 	case n.Kind == codec.NoticeRunning && i < len(d.slots):
 		if p := d.slots[i].call; p != nil && p.XID == n.XID && p.state == stateSent {
 			d.poison.acquit(p)

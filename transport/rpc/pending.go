@@ -60,6 +60,7 @@ type pending struct {
 	// Guarded by the dispatcher's mu.
 	state    callState
 	exposure exposure
+	before   exposure // its latest sending
 	caller   callerState
 	slot     *callSlot
 	posted   bool  // to any session

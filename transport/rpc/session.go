@@ -16,6 +16,7 @@ import (
 type session interface {
 	Serial() uint64
 	Stats() resume.Stats
+	Paths() []resume.PathStats
 	SetHeld(bytes int64)
 	Reconnect()
 	End(err error)
@@ -75,6 +76,15 @@ func (s *streamSession) Reconnect() {
 	if s.carrier != nil {
 		s.carrier.Reconnect()
 	}
+}
+
+func (s *streamSession) Paths() (paths []resume.PathStats) {
+	if s.carrier != nil {
+		for _, p := range s.carrier.Paths() {
+			paths = append(paths, resume.PathStats(p))
+		}
+	}
+	return paths
 }
 
 func (s *streamSession) Stats() resume.Stats {

@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"time"
@@ -9,6 +10,7 @@ import (
 	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/rpcwire"
+	"github.com/goxprt/xprt/transport"
 )
 
 // ClientStats is a snapshot of a [Client].
@@ -39,13 +41,40 @@ type clientCounters struct{ calls, sessions, resends, stalls uint64 }
 
 // sessionHistory adds up the counters of a client's sessions.
 type sessionHistory struct {
-	live []session // oldest first
-	past resume.Stats
+	live  []session // oldest first
+	past  resume.Stats
+	paths []transport.PathStats // of the past ones
 }
 
-func (h *sessionHistory) retire(s session, stats resume.Stats) {
+func (h *sessionHistory) retire(s session, stats resume.Stats, paths []resume.PathStats) {
 	h.live = slices.DeleteFunc(h.live, func(o session) bool { return o == s })
 	addSession(&h.past, stats)
+	h.paths = addPaths(h.paths, paths)
+	h.paths = slices.Delete(h.paths, 0, max(0, len(h.paths)-maxPastPaths))
+}
+
+// maxPastPaths bounds the paths that a client remembers, since a name may stand for ever new ones.
+const maxPastPaths = 64
+
+// addPaths adds the paths of a later session to sum.
+func addPaths(sum []transport.PathStats, paths []resume.PathStats) []transport.PathStats {
+	for _, p := range paths {
+		i := slices.IndexFunc(sum, func(known transport.PathStats) bool { return known.Path == p.Path })
+		if i < 0 {
+			sum = append(sum, transport.PathStats(p))
+			continue
+		}
+		s := &sum[i]
+		s.Active += p.Active
+		s.Standby = s.Standby || p.Standby
+		s.Silent = s.Silent || p.Silent
+		s.Links += p.Links
+		s.Failures += p.Failures
+		s.BytesSent += p.BytesSent
+		s.BytesReceived += p.BytesReceived
+		s.LastError = cmp.Or(p.LastError, s.LastError)
+	}
+	return sum
 }
 
 func addSession(sum *resume.Stats, s resume.Stats) {
@@ -75,6 +104,18 @@ func (c *Client) Stats() ClientStats {
 		Reconnects: sum.Reconnects + n.sessions - 1, DialAttempts: sum.DialAttempts, Resends: n.resends, CreditStalls: n.stalls,
 		DrainTime: sum.DrainTime, DrainTimeouts: sum.DrainTimeouts, RegisteredBytes: mem.Registered(), BulkBytes: region.Mapped(),
 	}
+}
+
+// Paths returns a snapshot of each path that the client knows or has used. It works after Close too. A
+// client from [NewClient] has none, unless its connection is a [transport.Conn].
+func (c *Client) Paths() []transport.PathStats {
+	c.mu.Lock()
+	sum, live := slices.Clone(c.history.paths), slices.Clone(c.history.live)
+	c.mu.Unlock()
+	for _, s := range live {
+		sum = addPaths(sum, s.Paths())
+	}
+	return sum
 }
 
 // ServerStats is a snapshot of a [Server]. Its counters include the clients that have left.
