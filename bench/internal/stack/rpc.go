@@ -5,6 +5,7 @@ import (
 	"io"
 	"sync"
 
+	"github.com/goxprt/xprt/transport"
 	"github.com/goxprt/xprt/transport/rpc"
 )
 
@@ -86,6 +87,8 @@ func (c rpcClient) Call(request, buf []byte) ([]byte, error) {
 
 func (c rpcClient) Break()       { c.c.Reconnect() }
 func (c rpcClient) Close() error { return c.c.Close() }
+
+func (c rpcClient) Paths() []transport.PathStats { return c.c.Paths() }
 
 func (c rpcClient) Counters() Counters { return RPCCounters(c.c.Stats()) }
 

@@ -70,6 +70,7 @@ func (c *churn) openSwitchboard(cfg *transport.Config, clients int) (err error) 
 			return err
 		}
 		b.clients = append(b.clients, client)
+		c.travellers = append(c.travellers, traveller{client.Paths, routes})
 		for range callersPerClient {
 			b.lines = append(b.lines, &line{client: client, id: uint32(len(b.lines))})
 		}
