@@ -76,6 +76,10 @@ const (
 	NoticeStarved // client: it has something to send, and no receive to send it to
 	NoticeRecall  // server: it wants the spare receives back
 	NoticeReturn  // client: it gives back as many receives as XID says
+
+	// NoticeRetire is a caller's, with [FeaturePaths]: it has left the link whose generation ends in the 32
+	// bits of XID. The acknowledgement says that nothing more is taken from that link.
+	NoticeRetire
 )
 
 // NoticeSize is the size of an encoded [Notice].

@@ -297,7 +297,7 @@ func (s *Session) admitLocked(c *candidate, commit codec.Commit) {
 	}
 	c.peer.State, c.peer.direct, c.peer.Early = commit.State, commit.Direct, commit.Early
 	c.peer.Joined = commit.Join && commit.Slot != standbySlot
-	c.beats.standing = false
+	c.peer.Generation, c.beats.standing = commit.Generation, false
 	ev := event{kind: evCommitted, attempt: c.id, path: c.path, peer: c.peer.traits(), generation: commit.Generation}
 	if commit.Join {
 		ev.kind, ev.slot = evJoined, commit.Slot

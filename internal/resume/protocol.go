@@ -12,7 +12,8 @@ import (
 // session's lock. They must not block or run user code, and may call only those methods of the
 // session that take no lock.
 type Protocol interface {
-	// AppendState appends what the peer needs to resume: at most 64 bytes. No channel is open.
+	// AppendState appends what the peer needs to resume: at most 64 bytes. No channel is open, unless a
+	// listener is answering a link that joins.
 	AppendState(b []byte) []byte
 	// Attach opens a channel on l, whose only sender the protocol is from now on. It does not send:
 	// Polled follows. An error, which comes with a nil Channel, ends the session.
@@ -78,6 +79,8 @@ type Peer struct {
 	Early bool
 	// Joined says that the link is active beside the session's others.
 	Joined bool
+	// Generation is that of the link's commit, so both sides know the link by it.
+	Generation uint64
 
 	direct  bool
 	spent   int // messages of the handshake, in each direction

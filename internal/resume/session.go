@@ -205,7 +205,7 @@ func (s *Session) candidateLocked(id attempt) *candidate {
 
 func (s *Session) commitLocked(c *candidate, commit codec.Commit) {
 	commit.ID, commit.Direct = s.id, c.peer.direct
-	c.beats.standing = false
+	c.peer.Generation, c.beats.standing = commit.Generation, false
 	c.spokeAt.Store(link.Now())
 	c.send(commit.Append(nil))
 }
