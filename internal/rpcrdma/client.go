@@ -17,7 +17,6 @@ import (
 // A Requester is what the channels of one client share. Set its fields before the first Attach.
 type Requester struct {
 	Mu            *sync.Mutex
-	Caller        rpcwire.Caller
 	MaxPayload    int
 	ResendTimeout time.Duration // for a foreign server; negative for none
 	Traffic       *rpcwire.Traffic
@@ -38,12 +37,15 @@ type clientPolicy interface {
 	sending(call *rpcwire.Call) (timeout uint64)
 	// notify tells the server something, if it can be told.
 	notify(n codec.Notice)
+	// owed reports whether something waits for the answer to a notice.
+	owed() bool
 }
 
 // A ClientChannel is a client on one link: its [resume.Channel] and its [link.Source].
 type ClientChannel struct {
 	channel
 	client *Requester
+	caller rpcwire.Caller
 	policy clientPolicy
 
 	credits  int             // calls that may be in flight
@@ -65,8 +67,11 @@ const (
 )
 
 // AttachLocked opens a channel on l for calls in the given number of slots.
-func (r *Requester) AttachLocked(s *resume.Session, l *link.Link, peer resume.Peer, slots int) *ClientChannel {
-	ch := &ClientChannel{channel: newChannel(r.Mu, r.Traffic, s, l, peer, slots), client: r, sent: make([]*rpcwire.Call, slots)}
+func (r *Requester) AttachLocked(caller rpcwire.Caller, s *resume.Session, l *link.Link, peer resume.Peer, slots int) *ClientChannel {
+	ch := &ClientChannel{
+		channel: newChannel(r.Mu, r.Traffic, s, l, peer, slots),
+		client:  r, caller: caller, sent: make([]*rpcwire.Call, slots),
+	}
 	ch.sender = new(l.Sender(ch, r.Mu))
 	if peer.Foreign {
 		ch.policy = &towardForeignServer{ch: ch, sentAt: make([]time.Time, slots)}
@@ -125,7 +130,7 @@ func (ch *ClientChannel) answerLocked(call *rpcwire.Call, body []byte) {
 		chunks, _ := call.Loan.(*Chunks)
 		call.Answer.Err = chunks.read(&call.Answer, h)
 	}
-	ch.client.Caller.AnsweredLocked(call, final)
+	ch.caller.AnsweredLocked(call, final)
 }
 
 // Polled implements [resume.Channel].
@@ -149,8 +154,15 @@ func (ch *ClientChannel) Tick(ping bool) {
 func (ch *ClientChannel) Close() {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
+	ch.closeLocked()
+}
+
+func (ch *ClientChannel) closeLocked() {
+	if ch.state == closed {
+		return
+	}
 	ch.state = closed
-	ch.client.Caller.DetachedLocked(ch.ending())
+	ch.caller.DetachedLocked(ch.ending())
 	if ch.goodbye >= goodbyeSent {
 		go ch.session.End(nil) // the caller holds the session's lock
 	}
@@ -178,16 +190,15 @@ func (ch *ClientChannel) Owed() (owed bool, bytes int) {
 			bytes += call.Volume()
 		}
 	}
-	return ch.inFlight > 0 || ch.goodbye == goodbyeSent, bytes
+	return ch.inFlight > 0 || ch.policy.owed(), bytes
 }
 
 // Due implements [link.Source].
 func (ch *ClientChannel) Due() bool {
-	caller := ch.client.Caller
-	if ch.state == closed || caller.CorkedLocked() {
+	if ch.state == closed || ch.caller.CorkedLocked() {
 		return false
 	}
-	return ch.inFlight < ch.credits && caller.WaitingLocked() != nil && ch.borrower.maySend() ||
+	return ch.inFlight < ch.credits && ch.caller.WaitingLocked() != nil && ch.borrower.maySend() ||
 		ch.windows.Len() > 0 || ch.policy.due()
 }
 
@@ -210,7 +221,7 @@ func (ch *ClientChannel) addLocked(batch *sendctx.Ring) bool {
 	case ch.inFlight >= ch.credits || ch.borrower != nil && ch.borrower.receives == 0:
 		return false
 	default:
-		call := ch.client.Caller.NextLocked()
+		call := ch.caller.NextLocked()
 		if call == nil {
 			return false
 		}

@@ -50,14 +50,14 @@ func (p *towardForeignServer) takeReply(h *codec.RDMAHeader, body []byte) {
 }
 
 func (p *towardForeignServer) due() bool {
-	return p.greetedAt.IsZero() && p.ch.client.Caller.WaitingLocked() != nil
+	return p.greetedAt.IsZero() && p.ch.caller.WaitingLocked() != nil
 }
 
 func (p *towardForeignServer) add(batch *sendctx.Ring) {
 	ch := p.ch
-	p.greeting, p.greetedAt = ch.client.Caller.NewXIDLocked(), time.Now()
+	p.greeting, p.greetedAt = ch.caller.NewXIDLocked(), time.Now()
 	ch.link.RequestTick()
-	proc := ch.client.Caller.WaitingLocked().Proc
+	proc := ch.caller.WaitingLocked().Proc
 	h := codec.CallHeader{XID: p.greeting, RPCVersion: codec.RPCVersion, Program: proc.Program, Version: proc.Version}
 	ch.send(batch, h.Append(ch.stage(batch, p.greeting, codec.ProcMsg)))
 }
@@ -94,3 +94,5 @@ func (p *towardForeignServer) sending(call *rpcwire.Call) (timeout uint64) {
 }
 
 func (*towardForeignServer) notify(codec.Notice) {}
+
+func (*towardForeignServer) owed() bool { return false }

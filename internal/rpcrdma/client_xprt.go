@@ -15,6 +15,9 @@ type towardXprtServer struct {
 	ch      *ClientChannel
 	control control
 	slots   []slotNews
+
+	// The other links that the server is to retire: before it is told, and then until it acknowledges.
+	toRetire, retiring []rpcwire.LinkID
 }
 
 // slotNews is what the server has yet to hear about one slot.
@@ -35,8 +38,8 @@ func (p *towardXprtServer) receive(msg []byte) error {
 		}
 	}
 	if ch.isControl(h.Proc) {
-		if h.Proc == codec.ProcAck && ch.goodbye == goodbyeSent {
-			ch.goodbye = goodbyeAnswered
+		if _, ack := ch.controlProcs(); h.Proc == ack {
+			p.acknowledged()
 		}
 		return p.control.take(h.Proc, body, p.heed)
 	}
@@ -54,11 +57,26 @@ func (p *towardXprtServer) receive(msg []byte) error {
 	return nil
 }
 
+// acknowledged follows the server's answer to the last control message.
+func (p *towardXprtServer) acknowledged() {
+	if p.ch.goodbye == goodbyeSent {
+		p.ch.goodbye = goodbyeAnswered
+	}
+	for _, id := range p.retiring {
+		p.ch.caller.RetiredLocked(id)
+	}
+	p.retiring = nil
+}
+
+func (p *towardXprtServer) owed() bool {
+	return p.ch.goodbye == goodbyeSent || len(p.toRetire)+len(p.retiring) > 0
+}
+
 func (p *towardXprtServer) heed(n codec.Notice) {
 	if n.Kind == codec.NoticeRecall && p.ch.borrower != nil {
 		p.ch.borrower.recalled = true
 	} else {
-		p.ch.client.Caller.NoticeLocked(n)
+		p.ch.caller.NoticeLocked(n)
 	}
 }
 
@@ -67,6 +85,10 @@ func (p *towardXprtServer) notify(n codec.Notice) {
 	case codec.NoticeBye:
 		p.ch.goodbye = max(p.ch.goodbye, goodbyeDue)
 		p.control.wanted = p.control.wanted || p.ch.goodbye == goodbyeDue
+	case codec.NoticeRetire:
+		p.toRetire = append(p.toRetire, rpcwire.LinkID(n.XID))
+		p.control.wanted = true
+		p.ch.link.Doubt() // calls wait for the answer, so its absence must be noticed
 	case codec.NoticeRelease:
 		p.slots[codec.XIDSlot(n.XID)] = slotNews{notice: n, held: true}
 		p.ch.link.RequestTick()
@@ -93,6 +115,12 @@ func (p *towardXprtServer) appendNotices(msg []byte) []byte {
 	}
 	if p.ch.borrower != nil {
 		msg = p.ch.borrower.appendNotices(msg)
+	}
+	n := min(len(p.toRetire), (p.ch.sendLimit-len(msg))/codec.NoticeSize)
+	p.retiring, p.toRetire = p.toRetire[:n:n], p.toRetire[n:]
+	p.control.wanted = len(p.toRetire) > 0
+	for _, id := range p.retiring {
+		msg = codec.Notice{Kind: codec.NoticeRetire, XID: uint32(id)}.Append(msg)
 	}
 	for i, news := range p.slots {
 		if news.notice.Kind == 0 || news.held {

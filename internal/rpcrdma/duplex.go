@@ -44,8 +44,8 @@ func (ch *ClientChannel) ServeCallbacksLocked(
 // SendCallbacksLocked adds a channel for the server's own calls, in the given number of slots. It returns
 // that, and what stands for both towards the session.
 func (ch *ServerChannel) SendCallbacksLocked(caller rpcwire.Caller, slots int, peer resume.Peer) (*ClientChannel, resume.Channel, error) {
-	r := &Requester{Mu: ch.mu, Caller: caller, MaxPayload: ch.server.MaxPayload, Traffic: ch.traffic}
-	back := r.AttachLocked(ch.session, ch.link, peer, slots)
+	r := &Requester{Mu: ch.mu, MaxPayload: ch.server.MaxPayload, Traffic: ch.traffic}
+	back := r.AttachLocked(caller, ch.session, ch.link, peer, slots)
 	back.parts = newSplitter(&back.channel, r.MaxPayload, func(xid uint32) bool { return back.sentLocked(xid) != nil })
 	d := &duplex{forward: ch, backward: back, serves: ch, calls: back, parts: back.parts}
 	_, credits, err := d.join(&ch.channel, &back.channel, peer)
@@ -61,6 +61,7 @@ func (d *duplex) join(fore, back *channel, peer resume.Peer) (forward, backward 
 	}
 	fore.sender = new(fore.link.Sender(d, fore.mu))
 	back.sender, back.backed, back.backward = fore.sender, backward, true
+	d.serves.beside = d.calls
 	back.borrower, back.lender = fore.borrower, fore.lender
 	return forward, backward, nil
 }
@@ -82,8 +83,10 @@ func (d *duplex) Tick(ping bool) {
 }
 
 func (d *duplex) Close() {
-	d.backward.Close()
-	d.forward.Close()
+	d.calls.mu.Lock()
+	defer d.calls.mu.Unlock()
+	d.calls.closeLocked()
+	d.serves.closeLocked()
 }
 
 func (d *duplex) Owed() (owed bool, bytes int) { return d.calls.Owed() }

@@ -1,6 +1,7 @@
 package rpcrdma
 
 import (
+	"errors"
 	"sync"
 	"time"
 
@@ -14,6 +15,8 @@ import (
 	"github.com/goxprt/xprt/internal/rpcwire"
 	"github.com/goxprt/xprt/sendctx"
 )
+
+var errRetired = errors.New("the peer has left this link for its others")
 
 // A Responder is what all the channels of one server share. Set its fields before the first Attach.
 type Responder struct {
@@ -45,7 +48,8 @@ type ServerChannel struct {
 	server  *Responder
 	service rpcwire.Service
 	policy  serverPolicy
-	canRead bool // the client serves RDMA Reads
+	beside  *ClientChannel // the other direction on its link, or nil
+	canRead bool           // the client serves RDMA Reads
 
 	outbox     fifo.Queue[*exchange]
 	unanswered int // exchanges whose answer has not been posted
@@ -140,6 +144,23 @@ func (ch *ServerChannel) Tick(ping bool) {
 func (ch *ServerChannel) Close() {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
+	ch.closeLocked()
+}
+
+// RetireLocked closes the channel, and any other on its link, without waiting for the session to. It
+// takes the link down.
+func (ch *ServerChannel) RetireLocked() {
+	ch.link.Fail(errRetired)
+	if ch.beside != nil {
+		ch.beside.closeLocked()
+	}
+	ch.closeLocked()
+}
+
+func (ch *ServerChannel) closeLocked() {
+	if ch.state == closed {
+		return
+	}
 	ch.state = closed
 	for ch.outbox.Len() > 0 {
 		ch.retireLocked()

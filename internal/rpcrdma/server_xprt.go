@@ -39,6 +39,7 @@ func (p *towardXprtClient) heed(n codec.Notice) {
 	switch {
 	case n.Kind == codec.NoticeBye && !p.ch.backward:
 		p.ch.session.MarkFinished()
+		p.ch.service.NoticeLocked(n)
 	case (n.Kind == codec.NoticeStarved || n.Kind == codec.NoticeReturn) && p.ch.lender != nil:
 		p.ch.lender.heed(n)
 	default:

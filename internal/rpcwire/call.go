@@ -23,6 +23,8 @@ type Caller interface {
 	AnsweredLocked(call *Call, final bool)
 	// NoticeLocked takes a notice from the server.
 	NoticeLocked(n codec.Notice)
+	// RetiredLocked reports that the server has acknowledged a [codec.NoticeRetire].
+	RetiredLocked(id LinkID)
 	// DetachedLocked reports the wire's end.
 	DetachedLocked(how Ending)
 }

@@ -35,6 +35,9 @@ type Wire interface {
 	Sleep(s *link.Signal, cancel <-chan struct{})
 }
 
+// A LinkID names one of a session's links to both sides: the low bits of its generation.
+type LinkID uint32
+
 // Traffic counts the bytes of messages and chunks, over all wires that share it.
 type Traffic struct{ Sent, Received uint64 }
 

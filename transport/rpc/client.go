@@ -72,7 +72,7 @@ func newClient(addr string, cfg *settings) *Client {
 		c.callbacks.init(cfg, cfg.Callbacks)
 	}
 	c.requester = rpcrdma.Requester{
-		Mu: &c.mu, Caller: &c.calls, Traffic: &c.traffic, MaxPayload: cfg.MaxPayload, ResendTimeout: cfg.ResendTimeout,
+		Mu: &c.mu, Traffic: &c.traffic, MaxPayload: cfg.MaxPayload, ResendTimeout: cfg.ResendTimeout,
 		ConfirmedLocked: c.confirmedLocked,
 	}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
@@ -152,7 +152,7 @@ func (c *Client) redial() {
 	}
 }
 
-// Reconnect drops the link now, as a failure would. Calls go on over a new one. It does nothing to a
+// Reconnect drops the active links now, as a failure would. Calls go on over new ones. It does nothing to a
 // connection from [NewClient], unless that is a [transport.Conn].
 func (c *Client) Reconnect() {
 	c.mu.Lock()
@@ -174,8 +174,8 @@ func (c *Client) Close() error {
 	}
 	d.closeLocked()
 	c.cancel()
-	s, wire := d.session, d.wire
-	saysGoodbye := wire != nil && !d.foreign
+	s, l := d.session, d.firstLaneLocked()
+	saysGoodbye := l != nil && !d.foreign
 	d.pumpAndUnlock()
 
 	freed, markFreed := context.WithCancel(context.Background())
@@ -186,7 +186,7 @@ func (c *Client) Close() error {
 	if saysGoodbye { // the answer to the goodbye ends the session
 		answered, cancel := context.WithTimeout(freed, closeWait)
 		defer cancel()
-		wire.Sleep(new(link.Signal), answered.Done())
+		l.wire.Sleep(new(link.Signal), answered.Done())
 	}
 	if s != nil {
 		s.End(nil)

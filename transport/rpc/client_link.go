@@ -5,6 +5,7 @@ import (
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/rpcrdma"
+	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
 // A clientSession is the [resume.Protocol] of one of a client's sessions on links. Those do not overlap.
@@ -28,21 +29,28 @@ func (s clientSession) Attach(l *link.Link, peer resume.Peer) (resume.Channel, e
 	if err := d.joinLocked(s.session, peer.Foreign, state); err != nil {
 		return nil, err
 	}
-	channel := s.client.requester.AttachLocked(s.session, l, peer, len(d.slots))
+	id := rpcwire.LinkID(peer.Generation)
+	out := d.newLane(id)
+	channel := s.client.requester.AttachLocked(out, s.session, l, peer, len(d.slots))
 	var both resume.Channel = channel
+	var in *inlet
 	if p := s.client.serveCallbacksLocked(); p != nil {
 		var back *rpcrdma.ServerChannel
-		if back, both, err = channel.ServeCallbacksLocked(&p.server.responder, p, peer, int(state.MaxPayload)); err != nil {
+		in = p.newInlet(id)
+		if back, both, err = channel.ServeCallbacksLocked(&p.server.responder, in, peer, int(state.MaxPayload)); err != nil {
 			return nil, err
 		}
 		_, remote := l.Addrs()
-		p.resumes = true
-		p.attachLocked(back, remote, false, state)
+		p.resumes, in.retire = true, back.RetireLocked
+		p.attachLocked(in, back, remote, false, state)
 	}
 	if peer.Early {
 		channel.SendEarlyLocked()
 	}
-	d.attachLocked(channel)
+	d.attachLocked(out, channel, peer.Joined)
+	if in != nil {
+		in.retireIfLeftLocked()
+	}
 	return both, nil
 }
 

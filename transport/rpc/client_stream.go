@@ -89,9 +89,11 @@ func (c *Client) adoptStream(session *streamSession, conn net.Conn) error {
 	stream.Bind(&c.mu, &c.traffic)
 	if p := c.serveCallbacksLocked(); p != nil {
 		p.identity.tls = tlsState(conn)
-		p.attachLocked(stream.OpenService(p, &p.server.responder.Closing), conn.RemoteAddr(), false, stream.Peer)
+		in := p.newInlet(0)
+		p.attachLocked(in, stream.OpenService(in, &p.server.responder.Closing), conn.RemoteAddr(), false, stream.Peer)
 	}
-	d.attachLocked(stream.OpenCalls(d, len(d.slots)))
+	out := d.newLane(0)
+	d.attachLocked(out, stream.OpenCalls(out, len(d.slots)), false)
 	c.followLocked(session)
 	c.tasks.Go(func() { session.run(c.endStreamLocked) })
 	return nil

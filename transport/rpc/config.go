@@ -27,6 +27,10 @@ type Config struct {
 	// Further calls wait their turn. The smaller side's value applies, and a link may allow fewer:
 	// on a device with short queues, and 16 by default on RDMA where ulimit -l is under 256 MiB.
 	Credits int
+	// Links is how many links a client spreads its calls over: 1 to 16, and 1 by default. They go on
+	// different paths as far as the address and the transport's Alternates give any, and share the Credits.
+	// With TLS, on a stream, or with a server that lacks the feature, one is used. A server ignores it.
+	Links int
 	// Inline is the largest message that travels without chunks, headers included: a multiple of
 	// 1 KiB up to 256 KiB, and 4 KiB by default. The smaller side's value applies.
 	Inline int
@@ -75,6 +79,8 @@ func (c *Config) resolve() (*settings, error) {
 	switch {
 	case s.Credits < 0 || s.Credits > maxCredits:
 		return nil, invalid("Credits", s.Credits, "1 to 2048")
+	case s.Links < 0 || s.Links > codec.MaxLinks:
+		return nil, invalid("Links", s.Links, "1 to 16")
 	case s.Inline < 0 || s.Inline > codec.MaxInline || s.Inline%codec.MinInline != 0:
 		return nil, invalid("Inline", s.Inline, "a multiple of 1024 up to 262144")
 	case s.MaxPayload < 0 || s.MaxPayload > maxPayload:
@@ -101,6 +107,7 @@ func (c *Config) resolve() (*settings, error) {
 		s.Transport.Alternates, s.Transport.Plain = s.links.Alternates, false
 	}
 	s.Inline, s.links.RecvDepth = cmp.Or(s.Inline, 4<<10), 0
+	s.links.MaxActive = s.Links
 	s.leanCredits = cmp.Or(s.Credits, leanCredits)
 	s.Credits = cmp.Or(s.Credits, defaultCredits)
 	s.MaxPayload = cmp.Or(s.MaxPayload, 64<<20)

@@ -14,7 +14,8 @@ import (
 
 // A dispatcher gives a client's calls, or a server's callbacks to one client, their slots,
 // and keeps them through links and sessions. This
-// file has its slots, dispatcher_call.go the caller's side and dispatcher_wire.go the wire's.
+// file has its slots, dispatcher_call.go the caller's side, dispatcher_wire.go its sessions and wires, and
+// lane.go what each wire sees of it.
 type dispatcher struct {
 	cfg        *settings
 	failures   atomic.Uint64
@@ -30,6 +31,7 @@ type dispatcher struct {
 	woken   int                  // callers that are about to run, and so to post what is queued
 	lostAt  time.Time            // when the last link went
 	lastXID uint32               // for a foreign server
+	trials  uint64               // begun by the lanes' poison detectors
 	count   clientCounters
 
 	// These start anew with each session.
@@ -41,10 +43,8 @@ type dispatcher struct {
 	slots      []callSlot
 	free       []*callSlot // a stack, so that the next call releases the latest reply
 
-	// These start anew with each link.
-	wire   rpcwire.CallWire // nil between links
-	ready  fifo.Queue[*pending]
-	poison poisonDetector
+	lanes   []*lane          // empty between links; replaced, never changed in place, since a pump releases mu
+	retired []rpcwire.LinkID // links that have gone with calls on them, and that the server may still be reading
 }
 
 // A callSlot is the right to have one call unanswered.
@@ -52,15 +52,20 @@ type callSlot struct {
 	index int
 	call  *pending
 	xid   uint32 // of the last call that had a final answer
+
+	// A call that was on a lost link is sent on no other until the server has retired that.
+	fenced bool
+	behind rpcwire.LinkID
 }
 
 func (d *dispatcher) init(mu *sync.Mutex, cfg *settings, needServer func()) {
 	d.mu, d.cfg, d.needServer, d.maxPayload = mu, cfg, needServer, cfg.MaxPayload
 	d.lastXID = rand.Uint32()
-	d.poison.retry = func() {
-		d.mu.Lock()
-		d.pumpAndUnlock()
-	}
+}
+
+func (d *dispatcher) pump() {
+	d.mu.Lock()
+	d.pumpAndUnlock()
 }
 
 // pumpAndUnlock is how a caller lets go of mu: others may have left their calls for it to post.
@@ -70,8 +75,8 @@ func (d *dispatcher) pumpAndUnlock() {
 }
 
 func (d *dispatcher) pumpLocked() {
-	if d.wire != nil {
-		d.wire.PumpLocked()
+	for _, l := range d.lanes {
+		l.wire.PumpLocked()
 	}
 }
 
@@ -104,10 +109,15 @@ func (d *dispatcher) assignLocked(p *pending) {
 	s.call = p
 	p.state, p.slot, p.Slot = stateHeld, s, s.index
 	if d.foreign {
-		p.XID = d.NewXIDLocked()
+		p.XID = d.newXIDLocked()
 	} else {
 		p.XID = codec.NextXID(s.xid)
 	}
+}
+
+func (d *dispatcher) newXIDLocked() uint32 {
+	d.lastXID++
+	return d.lastXID
 }
 
 // admitLocked gives free slots to the calls in line, or says goodbye if the session has done its work.
@@ -117,29 +127,22 @@ func (d *dispatcher) admitLocked() {
 		d.assignLocked(p)
 		d.wakeLocked(p)
 	}
-	if d.leaving && d.wire != nil && (d.closed || len(d.free) == len(d.slots)) {
-		d.wire.NotifyLocked(codec.Notice{Kind: codec.NoticeBye})
+	if d.leaving && (d.closed || len(d.free) == len(d.slots)) {
+		d.notifyAllLocked(codec.Notice{Kind: codec.NoticeBye})
+	}
+}
+
+func (d *dispatcher) notifyAllLocked(n codec.Notice) {
+	for _, l := range d.lanes {
+		l.wire.NotifyLocked(n)
 	}
 }
 
 // vacateLocked frees p's slot.
 func (d *dispatcher) vacateLocked(p *pending) {
 	d.free = append(d.free, p.slot)
-	p.slot.call, p.slot = nil, nil
+	p.slot.call, p.slot.fenced, p.slot = nil, false, nil
 	d.admitLocked()
-}
-
-// enqueueLocked offers p to the link.
-func (d *dispatcher) enqueueLocked(p *pending) {
-	p.state = stateQueued
-	if p.losses >= suspectAfter && !p.Abandoned() {
-		d.poison.waiting = append(d.poison.waiting, p)
-		return
-	}
-	if d.ready.Len() >= d.wire.SpareCreditsLocked() {
-		d.noteStallLocked(p)
-	}
-	d.ready.Push(p)
 }
 
 // abandonLocked takes a call from its caller. One that the server may have keeps its slot until the
@@ -150,12 +153,15 @@ func (d *dispatcher) abandonLocked(p *pending, expired bool) {
 		fifo.Remove(&d.line, p)
 	case stateQueued:
 		p.state = stateHeld
-		fifo.Remove(&d.ready, p)
+		fifo.Remove(&p.lane.ready, p)
+		p.lane.poison.remove(p)
+		p.lane.unload(p)
+	case stateSent:
+		p.lane.poison.remove(p)
 	}
 	if p.slot == nil {
 		return
 	}
-	d.poison.remove(p)
 	if p.exposure == neverSent {
 		d.vacateLocked(p)
 		return
@@ -163,21 +169,23 @@ func (d *dispatcher) abandonLocked(p *pending, expired bool) {
 	p.AbandonLocked()
 	switch {
 	case p.state != stateSent:
-		d.settleLocked(p)
+		d.settleLocked(p, d.firstLaneLocked())
 	case expired:
-		d.wire.NotifyLocked(codec.Notice{Kind: codec.NoticeDeadline, XID: p.XID})
+		p.lane.wire.NotifyLocked(codec.Notice{Kind: codec.NoticeDeadline, XID: p.XID})
 	default:
-		d.wire.NotifyLocked(codec.Notice{Kind: codec.NoticeCancel, XID: p.XID})
+		p.lane.wire.NotifyLocked(codec.Notice{Kind: codec.NoticeCancel, XID: p.XID})
 	}
 }
 
-// settleLocked deals with an abandoned call that is not on a link. An xprt server must be told of it.
-func (d *dispatcher) settleLocked(p *pending) {
+// settleLocked deals with an abandoned call that is not on a link. An xprt server must be told of it: on
+// l, or if that is nil, later.
+func (d *dispatcher) settleLocked(p *pending, l *lane) {
 	switch {
 	case d.foreign:
 		d.vacateLocked(p)
-	case d.wire != nil:
-		d.enqueueLocked(p)
+	case l != nil && !p.slot.fenced:
+		l.load(p)
+		l.enqueueLocked(p)
 	}
 }
 

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"time"
 
 	"github.com/goxprt/xprt/codec"
@@ -60,12 +61,16 @@ func (d *dispatcher) sendLocked(ctx context.Context, p *pending) (rpcwire.Loan, 
 	if err := p.address(d.server.Features); err != nil {
 		return rpcwire.NoLoan{}, err
 	}
-	loan, ready, err := d.wire.PrepareLocked(ctx, &p.Call)
+	l := d.chooseLaneLocked()
+	l.load(p)
+	loan, ready, err := l.wire.PrepareLocked(ctx, &p.Call)
 	if err != nil && p.exposure != neverSent {
 		err = fmt.Errorf("%w: %w", ErrOutcomeUnknown, err)
 	}
 	if ready {
-		d.enqueueLocked(p)
+		l.enqueueLocked(p)
+	} else {
+		l.unload(p)
 	}
 	for err == nil && (p.state == stateQueued || p.state == stateSent) {
 		err = d.interruptedLocked(ctx)
@@ -88,7 +93,7 @@ func (d *dispatcher) awaitTurnLocked(ctx context.Context, p *pending) error {
 		case size > d.maxPayload:
 			return tooLarge("arguments", int64(size), d.maxPayload)
 		}
-		if p.noWait && !p.posted && (d.wire == nil || !d.wire.Connected() || d.leaving && p.slot == nil) {
+		if p.noWait && !p.posted && (!slices.ContainsFunc(d.lanes, (*lane).connected) || d.leaving && p.slot == nil) {
 			if d.session == nil {
 				d.needServer() // for the next call
 			}
@@ -100,7 +105,7 @@ func (d *dispatcher) awaitTurnLocked(ctx context.Context, p *pending) error {
 				return p.err
 			}
 		}
-		if p.slot != nil && d.wire != nil {
+		if p.slot != nil && !p.slot.fenced && len(d.lanes) > 0 {
 			return nil
 		}
 		d.waitLocked(p, ctx.Done())
@@ -139,15 +144,18 @@ func (d *dispatcher) waitLocked(p *pending, cancel <-chan struct{}) {
 	p.signal.Reset()
 	p.caller = callerAsleep
 	d.pumpLocked()
-	wire, seated, crowd := d.wire, p.slot != nil, d.woken > 0
+	l, crowd := p.lane, d.woken > 0
+	if l == nil && p.slot != nil { // it waits for a retirement, which any lane may bring
+		l = d.firstLaneLocked()
+	}
 	d.mu.Unlock()
 	switch {
-	case wire == nil || !seated:
+	case l == nil:
 		p.signal.Wait(nil, cancel)
 	case crowd: // spinning would keep the others from their processor
-		wire.Sleep(&p.signal, cancel)
+		l.wire.Sleep(&p.signal, cancel)
 	default:
-		wire.Wait(&p.signal, cancel)
+		l.wire.Wait(&p.signal, cancel)
 	}
 	d.mu.Lock()
 	if p.caller == callerWoken {

@@ -3,15 +3,13 @@ package rpc
 import (
 	"fmt"
 	"net"
+	"slices"
 	"time"
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/rpcwire"
 )
-
-// maxCorked is how many calls may wait for a woken caller to post them.
-const maxCorked = 32
 
 var (
 	errReplaced = fmt.Errorf("%w: another kind of server answers at the address", resume.ErrLost)
@@ -66,129 +64,101 @@ func (d *dispatcher) endSessionLocked(cause error) {
 		}
 		d.wakeLocked(p)
 	}
-	d.session, d.slots, d.free, d.maxPayload = nil, nil, nil, d.cfg.MaxPayload
+	d.session, d.slots, d.free, d.retired, d.maxPayload = nil, nil, nil, nil, d.cfg.MaxPayload
 	if d.line.Len() > 0 {
 		d.needServer()
 	}
 }
 
-func (d *dispatcher) attachLocked(wire rpcwire.CallWire) {
-	d.wire = wire
-	d.poison.calm = time.Now()
-	for _, s := range d.slots {
-		if s.xid != codec.SlotXID(s.index) { // its release may have gone down with the last link
-			wire.NotifyLocked(codec.Notice{Kind: codec.NoticeRelease, XID: s.xid})
-		}
-		if s.call != nil && s.call.Abandoned() {
-			d.settleLocked(s.call)
-		}
+// attachLocked opens l on wire. Unless it has joined others, its commit has retired every earlier link.
+func (d *dispatcher) attachLocked(l *lane, wire rpcwire.CallWire, joined bool) {
+	l.wire, l.poison.calm = wire, time.Now()
+	d.lanes = append(slices.Clip(d.lanes), l)
+	if !joined {
+		d.retired = nil
+	}
+	for _, id := range d.retired {
+		wire.NotifyLocked(codec.Notice{Kind: codec.NoticeRetire, XID: uint32(id)})
+	}
+	for i := range d.slots {
+		s := &d.slots[i]
+		s.fenced = s.fenced && joined
+		d.catchUpLocked(s, l)
 	}
 	d.admitLocked()
 	d.wakeAllLocked()
 }
 
-// The methods below make a dispatcher an [rpcwire.Caller].
+// catchUpLocked has l tell the server what a lost link may have failed to, about a slot that is on no lane.
+func (d *dispatcher) catchUpLocked(s *callSlot, l *lane) {
+	p := s.call
+	if p != nil && p.lane != nil {
+		return
+	}
+	if s.xid != codec.SlotXID(s.index) {
+		l.wire.NotifyLocked(codec.Notice{Kind: codec.NoticeRelease, XID: s.xid})
+	}
+	if p != nil && p.Abandoned() {
+		d.settleLocked(p, l)
+	}
+}
 
-func (d *dispatcher) DetachedLocked(how rpcwire.Ending) {
-	d.wire, d.lostAt = nil, time.Now()
+// detachLocked gives the calls on l back to their callers.
+func (d *dispatcher) detachLocked(l *lane, how rpcwire.Ending) {
+	d.lanes = slices.DeleteFunc(slices.Clone(d.lanes), func(other *lane) bool { return other == l })
+	d.lostAt = time.Now()
+	next, fenced := d.firstLaneLocked(), false
 	for i := range d.slots {
-		p := d.slots[i].call
-		if p == nil {
+		s := &d.slots[i]
+		p := s.call
+		if p == nil || p.lane != l && next != nil {
 			continue
 		}
-		switch {
-		case p.state != stateSent || p.Abandoned():
-		case how == rpcwire.Refused:
-			p.exposure = p.before
-		case how == rpcwire.Failed && d.poison.blame(p, d.lostAt):
-			p.err = errBreaksLink
+		if p.state == stateSent {
+			s.fenced, s.behind, fenced = true, l.id, true
 		}
-		if p.exposure == needsRoom {
-			p.exposure = sentBefore
-		}
-		if p.state != stateAnswered {
-			p.state = stateHeld
-		}
-		d.wakeLocked(p)
+		l.takeBackLocked(p, how)
 		if p.Abandoned() {
-			d.settleLocked(p)
+			d.settleLocked(p, nil)
 		}
 	}
 	d.wakeLineLocked()
-	d.poison.reset()
-	d.ready.Reset()
-	if d.closed {
-		go d.session.End(nil) // the caller holds the session's lock
+	l.poison.reset()
+	if fenced {
+		d.retired = append(d.retired, l.id)
+		d.notifyAllLocked(codec.Notice{Kind: codec.NoticeRetire, XID: uint32(l.id)})
+	}
+	switch { // the caller may hold the session's lock
+	case next != nil:
+		d.carryOnLocked(next)
+		go d.pump()
+	case d.closed:
+		go d.session.End(nil)
 	}
 }
 
-// CorkedLocked leaves posting to the last of the callers that a batch of replies has woken. They
-// tend to call again at once, and so their calls share one post.
-func (d *dispatcher) CorkedLocked() bool { return d.woken > 0 && d.ready.Len() < maxCorked }
-
-func (d *dispatcher) WaitingLocked() *rpcwire.Call {
-	switch {
-	case d.ready.Len() > 0:
-		return &d.ready.Peek().Call
-	case len(d.poison.waiting) > 0:
-		return &d.poison.waiting[0].Call
+// carryOnLocked follows the loss of one lane among several. next is one of the rest.
+func (d *dispatcher) carryOnLocked(next *lane) {
+	for i := range d.slots {
+		d.catchUpLocked(&d.slots[i], next)
 	}
-	return nil
-}
-
-func (d *dispatcher) NextLocked() *rpcwire.Call {
-	p := d.poison.next()
-	switch {
-	case p != nil:
-		d.poison.begin(p)
-	case d.ready.Len() > 0:
-		p = d.ready.Pop()
-	default:
-		return nil
-	}
-	if p.exposure == sentBefore && !p.Abandoned() {
-		d.count.resends++
-	}
-	if p.losses > 0 {
-		p.sentAt = time.Now()
-	}
-	if !p.posted { // once it is set, the caller reads it without the lock
-		p.posted = true
-	}
-	p.state, p.before, p.exposure = stateSent, p.exposure, sentBefore
-	return &p.Call
-}
-
-func (d *dispatcher) AnsweredLocked(call *rpcwire.Call, final bool) {
-	p := d.slots[call.Slot].call
-	if p.losses > 0 {
-		d.poison.remove(p)
-	}
-	d.wakeLocked(p)
-	p.state = stateAnswered
-	switch {
-	case final:
-		p.slot.xid = p.XID
-		d.vacateLocked(p)
-	case p.Abandoned():
-		d.settleLocked(p)
-	default:
-		p.exposure = needsRoom
-	}
-}
-
-func (d *dispatcher) NewXIDLocked() uint32 {
-	d.lastXID++
-	return d.lastXID
-}
-
-func (d *dispatcher) NoticeLocked(n codec.Notice) {
-	switch i := codec.XIDSlot(n.XID); {
-	case n.Kind == codec.NoticeClosing:
-		d.leaveLocked()
-	case n.Kind == codec.NoticeRunning && i < len(d.slots):
-		if p := d.slots[i].call; p != nil && p.XID == n.XID && p.state == stateSent {
-			d.poison.acquit(p)
+	for _, l := range d.lanes {
+		if len(l.poison.waiting) == 0 { // the next suspect's quiet time starts after the loss, as on a new link
+			l.poison.calm = d.lostAt
 		}
+	}
+}
+
+// unfenceLocked lets the calls that were on a link go on, now that the server has said on l that it has retired it.
+func (d *dispatcher) unfenceLocked(id rpcwire.LinkID, l *lane) {
+	d.retired = slices.DeleteFunc(d.retired, func(other rpcwire.LinkID) bool { return other == id })
+	for i := range d.slots {
+		s := &d.slots[i]
+		if !s.fenced || s.behind != id {
+			continue
+		}
+		s.fenced = false
+		d.wakeLocked(s.call)
+		d.catchUpLocked(s, l)
 	}
 }

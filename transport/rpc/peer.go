@@ -59,7 +59,7 @@ const (
 	peerEnded
 )
 
-// A peer is one client as its server sees it: the [rpcwire.Service] of each wire of its session.
+// A peer is one client as its server sees it, with an inlet for each wire of its session.
 // peer_call.go has the path of a call. To a client that serves callbacks, its server is a peer too.
 type peer struct {
 	identity Peer
@@ -83,8 +83,8 @@ type peer struct {
 	idleAt     time.Time // since when dismiss has found nothing in progress
 	count      peerCounters
 
-	wire   rpcwire.ServeWire // nil between links
-	remote net.Addr
+	inlets []*inlet       // empty between links; replaced, never changed in place, since a pump releases mu
+	left   rpcwire.LinkID // the latest link that the client has retired; it may not have been attached yet
 }
 
 func newPeer(mu *sync.Mutex, server *shared, s session, retire func(*peer)) *peer {
@@ -96,11 +96,14 @@ func newPeer(mu *sync.Mutex, server *shared, s session, retire func(*peer)) *pee
 	return p
 }
 
-// attachLocked takes a new wire, which may be the first, and what the client has said on it.
-func (p *peer) attachLocked(wire rpcwire.ServeWire, remote net.Addr, foreign bool, client codec.RPCState) {
-	p.wire, p.pool.wire, p.remote, p.idleAt = wire, wire, remote, time.Time{}
-	p.foreign, p.extended = foreign, client.Features.Has(codec.RPCExtended)
-	p.identity.setAddr(remote)
+// attachLocked opens in on a new wire, which may be the first, and takes what the client has said on it.
+func (p *peer) attachLocked(in *inlet, wire rpcwire.ServeWire, remote net.Addr, foreign bool, client codec.RPCState) {
+	in.wire, in.remote, p.idleAt = wire, remote, time.Time{}
+	p.inlets = append(slices.Clip(p.inlets), in)
+	if p.state == peerNew { // a link that joins states nothing
+		p.foreign, p.extended = foreign, client.Features.Has(codec.RPCExtended)
+	}
+	p.followFirstInletLocked()
 	p.slots.attachLocked()
 	if p.state == peerNew {
 		p.state = peerKnown
@@ -108,13 +111,32 @@ func (p *peer) attachLocked(wire rpcwire.ServeWire, remote net.Addr, foreign boo
 	}
 }
 
-func (p *peer) DetachedLocked() {
-	p.wire, p.argBuffers = nil, nil
+// followFirstInletLocked has the oldest wire stand for all.
+func (p *peer) followFirstInletLocked() {
+	first := p.inlets[0]
+	p.pool.wire = first.wire
+	p.identity.setAddr(first.remote)
+}
+
+func (p *peer) detachLocked(in *inlet) {
+	p.inlets = slices.DeleteFunc(slices.Clone(p.inlets), func(other *inlet) bool { return other == in })
 	for _, s := range p.slots.all {
-		p.dropParkedLocked(s)
+		if s.inlet == in {
+			p.dropParkedLocked(s)
+			p.slots.unwireLocked(s)
+		}
 	}
-	p.slots.detachLocked()
-	p.pool.detachLocked()
+	if p.pool.wire == in.wire {
+		p.pool.detachLocked()
+	}
+	if len(p.inlets) == 0 {
+		p.argBuffers = nil
+		p.slots.detachLocked()
+		return
+	}
+	p.followFirstInletLocked()
+	p.pool.wire.RequestTickLocked()
+	p.pool.rouseLocked() // for the calls that came during the drain
 }
 
 // endLocked follows the end of the session, and of its last wire.
@@ -133,23 +155,13 @@ func (p *peer) endLocked(err error) {
 	go p.retire(p)
 }
 
-func (p *peer) WaryLocked() bool { return p.pool.wary > 0 }
-
-func (p *peer) PolledLocked() {
-	p.pool.rouseLocked()
-	if !p.pool.flushQueued {
-		p.wire.PumpLocked()
-	}
-}
-
-func (p *peer) TickLocked() {
+// tickLocked reports whether another tick is needed.
+func (p *peer) tickLocked() (again bool) {
 	busy := p.pool.trimLocked()
 	if !busy {
 		p.argBuffers = nil
 	}
-	if p.slots.expireFetchesLocked() || busy {
-		p.wire.RequestTickLocked()
-	}
+	return p.slots.expireFetchesLocked() || busy
 }
 
 // dismiss tells the client that the server is closing, and reports whether its session may be ended
@@ -157,7 +169,11 @@ func (p *peer) TickLocked() {
 func (p *peer) dismiss() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.wire != nil && p.wire.AnnounceClosingLocked() || slices.ContainsFunc(p.slots.all, (*slot).owes) {
+	inUse := false
+	for _, in := range p.inlets {
+		inUse = in.wire.AnnounceClosingLocked() || inUse
+	}
+	if inUse || slices.ContainsFunc(p.slots.all, (*slot).owes) {
 		p.idleAt = time.Time{}
 		return false
 	}

@@ -7,13 +7,13 @@ import (
 	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
-func (p *peer) SlotCallLocked(x *rpcwire.Exchange, inline []byte) error {
+func (p *peer) slotCallLocked(in *inlet, x *rpcwire.Exchange, inline []byte) error {
 	xid := x.XID
 	s, err := p.slots.namedLocked(xid, p.server.cfg.Credits)
 	if err != nil {
 		return err
 	}
-	s.await(x)
+	s.await(in, x)
 	if xid == s.xid {
 		p.repeatLocked(s)
 		return nil
@@ -28,12 +28,6 @@ func (p *peer) SlotCallLocked(x *rpcwire.Exchange, inline []byte) error {
 	return nil
 }
 
-func (p *peer) PlainCallLocked(x *rpcwire.Exchange, inline []byte) {
-	s := p.slots.anyFreeLocked()
-	s.await(x)
-	p.scheduleLocked(s, inline)
-}
-
 // repeatLocked takes a resend or an abandonment of the call that the slot has begun.
 func (p *peer) repeatLocked(s *slot) {
 	abandoned := s.waiter.Cancelled
@@ -46,12 +40,12 @@ func (p *peer) repeatLocked(s *slot) {
 	case abandoned:
 		s.running.cancel()
 	case p.extended:
-		p.wire.NotifyLocked(codec.Notice{Kind: codec.NoticeRunning, XID: s.xid})
+		s.inlet.wire.NotifyLocked(codec.Notice{Kind: codec.NoticeRunning, XID: s.xid})
 	}
 }
 
-// NoticeLocked ignores a notice that a reply has overtaken.
-func (p *peer) NoticeLocked(n codec.Notice) {
+// noticeLocked ignores a notice that a reply has overtaken.
+func (p *peer) noticeLocked(n codec.Notice) {
 	i := codec.XIDSlot(n.XID)
 	if i >= len(p.slots.all) {
 		return
@@ -82,11 +76,11 @@ func (p *peer) NoticeLocked(n codec.Notice) {
 func (p *peer) scheduleLocked(s *slot, inline []byte) {
 	x := s.waiter
 	t := task{
-		kind: taskLoad, wire: p.wire, slot: s, exchange: x, takesData: x.TakesData,
+		kind: taskLoad, wire: s.inlet.wire, slot: s, exchange: x, takesData: x.TakesData,
 		inline: append(p.takeArgBufferLocked(), inline...),
 	}
 	t.call, t.credential = newInvocation(inline)
-	t.call.request.XID, t.call.request.Remote, t.call.request.Peer = x.XID, p.remote, &p.identity
+	t.call.request.XID, t.call.request.Remote, t.call.request.Peer = x.XID, s.inlet.remote, &p.identity
 	if x.Timeout != 0 {
 		t.call.ctx.deadline = time.Now().Add(x.Timeout)
 	}
@@ -125,8 +119,8 @@ func (p *peer) doLocked(w *worker) {
 		t.wire.WriteLocked(t.exchange, &t.result.Reply)
 		t.result.unrefLocked()
 	case taskFlush:
-		if p.wire != nil {
-			p.wire.PumpLocked()
+		for _, in := range p.inlets {
+			in.wire.PumpLocked()
 		}
 	}
 }
@@ -210,22 +204,22 @@ func (p *peer) answerLocked(s *slot, res *result) {
 		res.refs++
 		reply = &res.Reply
 	}
-	if p.wire.AnswerLocked(s.waiter, reply) {
-		p.pool.tasks.Push(task{kind: taskWrite, wire: p.wire, exchange: s.waiter, result: res})
+	if s.inlet.wire.AnswerLocked(s.waiter, reply) {
+		p.pool.tasks.Push(task{kind: taskWrite, wire: s.inlet.wire, exchange: s.waiter, result: res})
 		return
 	}
 	s.outgoing = res
 	p.pool.queueFlushLocked()
 }
 
-func (p *peer) AnsweredLocked(x *rpcwire.Exchange, final bool) {
+func (p *peer) answeredLocked(x *rpcwire.Exchange, final bool) {
 	s := p.slots.all[x.Slot]
 	s.dropWaiter()
 	switch {
 	case s.kept == nil:
 	case !final:
 		s.fetchBy = time.Now().Add(p.server.cfg.links.ResumeWindow)
-		p.wire.RequestTickLocked()
+		p.pool.wire.RequestTickLocked()
 	case x.Cancelled || s.kept.charged == 0:
 		p.slots.forgetLocked(s)
 	default:
@@ -246,7 +240,7 @@ func (p *peer) takeArgBufferLocked() []byte {
 }
 
 func (p *peer) keepArgBufferLocked(buf []byte) {
-	if p.wire != nil {
+	if len(p.inlets) > 0 {
 		p.argBuffers = append(p.argBuffers, buf[:0])
 	}
 }

@@ -16,7 +16,7 @@ func (p *peer) reserveLocked(t *task) bool {
 	}
 	t.slot.parked = parked
 	if p.extended {
-		p.wire.NotifyLocked(codec.Notice{Kind: codec.NoticeRunning, XID: t.exchange.XID})
+		t.wire.NotifyLocked(codec.Notice{Kind: codec.NoticeRunning, XID: t.exchange.XID})
 	}
 	return false
 }

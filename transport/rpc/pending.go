@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
@@ -63,9 +64,12 @@ type pending struct {
 	before   exposure // its latest sending
 	caller   callerState
 	slot     *callSlot
-	posted   bool  // to any session
-	stalled  bool  // and counted as a credit stall
-	err      error // a verdict that the caller has yet to see
+	lane     *lane         // that it is prepared for, queued on or sent on; else nil
+	weight   int           // its part of that lane's backlog
+	loadedAt time.Duration // by link.Now, if it has a weight
+	posted   bool          // to any session
+	stalled  bool          // and counted as a credit stall
+	err      error         // a verdict that the caller has yet to see
 	suspicion
 }
 

@@ -38,8 +38,8 @@ func (s *suspicion) trialTime() time.Duration {
 	return max(minTrial, min(2*s.life, allowed))
 }
 
-// A poisonDetector tells a call that breaks links from one that is caught in a storm. It is guarded by
-// the dispatcher's mu.
+// A poisonDetector tells a call that breaks links from one that is caught in a storm. Each lane has
+// one, guarded by the dispatcher's mu.
 //
 // Suspects are resent one at a time, while other calls flow. That the link then fails proves little,
 // so each trial has a control: a quiet time before it, doubled each time, with no suspect on trial.
@@ -53,7 +53,7 @@ type poisonDetector struct {
 	waiting []*pending
 	trial   *pending  // the last sent, while it is unanswered and its time is not up
 	calm    time.Time // since when no suspect has been on trial
-	turns   uint64
+	turns   *uint64   // trials so far, on all the dispatcher's lanes
 	timer   *time.Timer
 	retry   func() // runs when next may have a call
 }
@@ -94,8 +94,8 @@ func (d *poisonDetector) sleep(wait time.Duration) bool {
 // begin starts the trial of the call from next.
 func (d *poisonDetector) begin(p *pending) {
 	d.remove(p)
-	d.turns++
-	d.trial, p.turn = p, d.turns
+	*d.turns++
+	d.trial, p.turn = p, *d.turns
 }
 
 // remove takes out a call that has been sent, answered or abandoned.

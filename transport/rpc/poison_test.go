@@ -60,7 +60,7 @@ func TestRunningCallsAreNeverSuspects(t *testing.T) {
 			eventually(t, "the acquittals", func() bool {
 				c.calls.mu.Lock()
 				defer c.calls.mu.Unlock()
-				require.Zero(t, c.calls.poison.turns, "no call was put on trial")
+				require.Zero(t, c.calls.trials, "no call was put on trial")
 				return !slices.ContainsFunc(c.calls.slots, func(s callSlot) bool { return s.call != nil && s.call.losses > 0 })
 			})
 		}

@@ -268,7 +268,7 @@ func (r *rig) buffer(size int) []byte {
 func hasWindows(c *Client) bool {
 	c.calls.mu.Lock()
 	defer c.calls.mu.Unlock()
-	return c.calls.wire.(*rpcrdma.ClientChannel).Link().Domain().Attr.Windows
+	return c.calls.lanes[0].wire.(*rpcrdma.ClientChannel).Link().Domain().Attr.Windows
 }
 
 func (r *rig) ran(id uint32) int {

@@ -7,6 +7,7 @@ import (
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/rpcrdma"
+	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
 // A serverSession is the [resume.Protocol] of a client's session on links.
@@ -44,18 +45,21 @@ func (s serverSession) Attach(l *link.Link, from resume.Peer) (resume.Channel, e
 	if from.Foreign && p.server.responder.Closing.Load() {
 		return nil, errClosing
 	}
-	channel := p.server.responder.AttachLocked(p.mu, p, &p.count.traffic, s.session, l, from)
+	in := p.newInlet(rpcwire.LinkID(from.Generation))
+	channel := p.server.responder.AttachLocked(p.mu, in, &p.count.traffic, s.session, l, from)
 	_, remote := l.Addrs()
-	p.resumes = !from.Foreign
+	p.resumes, in.retire = !from.Foreign, channel.RetireLocked
 	var both resume.Channel = channel
 	if d := p.openCallbacksLocked(client); d != nil {
 		var back *rpcrdma.ClientChannel
-		if back, both, err = channel.SendCallbacksLocked(d, len(d.slots), from); err != nil {
+		out := d.newLane(in.id)
+		if back, both, err = channel.SendCallbacksLocked(out, len(d.slots), from); err != nil {
 			return nil, err
 		}
-		d.attachLocked(back)
+		d.attachLocked(out, back, from.Joined)
 	}
-	p.attachLocked(channel, remote, from.Foreign, client)
+	p.attachLocked(in, channel, remote, from.Foreign, client)
+	in.retireIfLeftLocked()
 	return both, nil
 }
 

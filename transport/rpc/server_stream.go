@@ -180,9 +180,11 @@ func (s *Server) enterStream(session *streamSession, conn net.Conn) *peer {
 	defer p.mu.Unlock()
 	s.enter(p)
 	if d := p.openCallbacksLocked(stream.Peer); d != nil {
-		d.attachLocked(stream.OpenCalls(d, len(d.slots)))
+		out := d.newLane(0)
+		d.attachLocked(out, stream.OpenCalls(out, len(d.slots)), false)
 	}
-	p.attachLocked(stream.OpenService(p, &s.responder.Closing), remote, stream.Foreign, stream.Peer)
+	in := p.newInlet(0)
+	p.attachLocked(in, stream.OpenService(in, &s.responder.Closing), remote, stream.Foreign, stream.Peer)
 	return p
 }
 

@@ -18,7 +18,7 @@ import (
 func serverLink(p *peer) *link.Link {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.wire.(*rpcrdma.ServerChannel).Link()
+	return p.inlets[0].wire.(*rpcrdma.ServerChannel).Link()
 }
 
 // sharingClient connects a raw xprt client that can be served from an SRQ.

@@ -17,6 +17,7 @@ type slot struct {
 	kept    *result      // and then its result, until the next call, a release or an eviction
 
 	// These start anew with each link.
+	inlet    *inlet            // that brought the last message
 	waiter   *rpcwire.Exchange // the message that is owed an answer
 	parked   *task             // its call, while that waits for memory
 	outgoing *result           // a reference to that answer, while it waits to be posted
@@ -37,7 +38,7 @@ func (s *slot) evictable() bool {
 	return s.kept != nil && s.kept.charged > 0 && s.waiter == nil && !s.fetching()
 }
 
-func (s *slot) await(x *rpcwire.Exchange) { s.waiter, x.Slot = x, s.index }
+func (s *slot) await(in *inlet, x *rpcwire.Exchange) { s.inlet, s.waiter, x.Slot = in, x, s.index }
 
 func (s *slot) dropWaiter() {
 	if s.outgoing != nil {
@@ -117,14 +118,17 @@ func (t *slotTable) attachLocked() {
 	t.session.SetHeld(0)
 }
 
-// detachLocked drops what only the link was waiting for.
-func (t *slotTable) detachLocked() {
-	for _, s := range t.all {
-		s.dropWaiter()
-		if s.kept != nil && s.kept.charged == 0 {
-			t.forgetLocked(s)
-		}
+// unwireLocked drops what only the slot's link was waiting for.
+func (t *slotTable) unwireLocked(s *slot) {
+	s.dropWaiter()
+	s.inlet = nil
+	if s.kept != nil && s.kept.charged == 0 {
+		t.forgetLocked(s)
 	}
+}
+
+// detachLocked follows the end of the last link.
+func (t *slotTable) detachLocked() {
 	t.absent = true
 	t.session.SetHeld(t.held)
 }

@@ -164,7 +164,7 @@ func TestTLSCallsStayUnsentWithoutALink(t *testing.T) {
 	eventually(t, "the handler returns", func() bool { return s.Stats().Running == 0 })
 	p := s.snapshot()[0]
 	p.mu.Lock()
-	require.True(t, p.wire.AnnounceClosingLocked(), "a shutdown waits for the reply that is owed")
+	require.True(t, p.inlets[0].wire.AnnounceClosingLocked(), "a shutdown waits for the reply that is owed")
 	p.mu.Unlock()
 	r.faults.Restore()
 	require.NoError(t, await(t, owed))

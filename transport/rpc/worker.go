@@ -59,7 +59,7 @@ type workerPool struct {
 	running sync.WaitGroup
 
 	mu          *sync.Mutex       // the peer's; it guards the rest
-	wire        rpcwire.ServeWire // nil between links, when workers do not wait for more
+	wire        rpcwire.ServeWire // the oldest; nil between links, when workers do not wait for more
 	tasks       fifo.Queue[task]
 	flushQueued bool      // a taskFlush is in tasks
 	roused      bool      // a worker is on its way to tasks
