@@ -58,7 +58,7 @@ func dialRPC(ctx context.Context, url string, spec Spec, path *Path) (Client, er
 	if err != nil {
 		return nil, err
 	}
-	c, err := rpc.Dial(ctx, url, &rpc.Config{Transport: cfg})
+	c, err := rpc.Dial(ctx, url, &rpc.Config{Transport: cfg, Links: spec.Links})
 	if err != nil {
 		return nil, err
 	}

@@ -64,7 +64,7 @@ func (c *churn) openSwitchboard(cfg *transport.Config, clients int) (err error) 
 	}
 	for i := range clients {
 		ctx, cancel := context.WithTimeout(context.Background(), c.patience)
-		client, err := rpc.Dial(ctx, routes[0], &rpc.Config{Transport: c.dialConfig(cfg, routes, i)})
+		client, err := rpc.Dial(ctx, routes[0], &rpc.Config{Transport: c.dialConfig(cfg, routes, i), Links: c.links})
 		cancel()
 		if err != nil {
 			return err
