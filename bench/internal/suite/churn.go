@@ -78,7 +78,8 @@ func (c *churn) problem(err error) {
 	}
 }
 
-// run goes on for a number of reconnects, or of moves. It returns an error if it cannot start. What goes wrong later is in Problems.
+// run goes on for a number of reconnects, or of moves. It returns an error if it cannot start.
+// What goes wrong later is in Problems.
 func (c *churn) run(goal uint64) error {
 	// The libraries keep some descriptors from their first use.
 	if _, err := c.serve(1, func() {}); err != nil || len(c.Problems) > 0 {

@@ -29,7 +29,7 @@ type crowd struct {
 	failed      atomic.Uint64
 	failure     atomic.Error
 	outages     []OutageCPU  // one for each round
-	movesBefore fabric.Moves // the first round
+	movesBefore fabric.Moves // counted before the first round
 	mishap      error        // of the scenario itself
 
 	mu      sync.Mutex

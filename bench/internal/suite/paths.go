@@ -23,7 +23,7 @@ type wiring struct {
 }
 
 func (w *wiring) declare(fs *flag.FlagSet) {
-	declare(fs, &w.via, "via", "", "`list` of real paths to use in place of simulated ones, each HOST or HOST?source=IP",
+	declare(fs, &w.via, "via", "", "`list` of real paths to use in place of simulated ones, each the server's IP or IP?source=IP",
 		listOf(func(text string) (string, error) { return text, nil }))
 	fs.StringVar(&w.program, "switch", "", "`program` that is run with the index of a path of -via, and silent or up")
 }

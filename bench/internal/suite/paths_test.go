@@ -21,8 +21,11 @@ func TestASilentPathIsLeft(t *testing.T) {
 				require.LessOrEqual(t, s.Pauses.P50, s.Pauses.Max)
 				require.NotNil(t, s.Moves)
 			}
-			// With several links a reply need not wait for a move.
-			require.Positive(t, r.Storms[0].Moves.All)
+			// RPC with several links may get its reply with no move, and a dial under way may slip past an injected silence.
+			require.Positive(t, r.Storms[0].Counters.Reconnects)
+			if r.Storms[0].Counters.Provider == "tcp" {
+				require.Positive(t, r.Storms[0].Moves.All)
+			}
 		})
 	}
 }

@@ -202,7 +202,7 @@ func (s *soaker) printMoves(r SoakReport) {
 
 // warmMoves is how many moves for each Conn a run needs before its memory shows a trend. Until then
 // the pools of each path are still filling.
-const warmMoves = 100
+const warmMoves = 50
 
 // memorySteps is how many samples of memory a run takes.
 const memorySteps = 12

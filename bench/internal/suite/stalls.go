@@ -2,6 +2,7 @@ package suite
 
 import (
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
@@ -42,25 +43,37 @@ func (s *stormer) checkPaths() error {
 
 // silence silences the path that most clients use, until all of those have had a reply.
 func (c *crowd) silence() time.Time {
+	path, users := c.busiest()
+	for deadline := time.Now().Add(c.patience); len(users) == 0; path, users = c.busiest() { // all may be between two links
+		if time.Now().After(deadline) {
+			c.mishap = fmt.Errorf("no client has a link on any of %q", c.fleet.routes)
+			return time.Now()
+		}
+		time.Sleep(time.Millisecond)
+	}
+	if c.mishap = c.fleet.fabric.Set(path, fabric.Silent); c.mishap != nil {
+		return time.Now()
+	}
+	at := c.stall(users)
+	c.mishap = errors.Join(c.await(), c.fleet.fabric.Set(path, fabric.Up))
+	return at
+}
+
+// busiest returns the path on which most clients have an active link, and those clients.
+func (c *crowd) busiest() (path int, _ []*member) {
 	users := make([][]*member, len(c.fleet.routes))
-	busiest := 0
-	for len(users[busiest]) == 0 && c.failed.Load() == 0 { // all may be between two links
-		for _, m := range c.members {
-			paths := m.Client.(stack.Multipath).Paths()
-			for i, route := range c.fleet.routes {
-				if activeOn(paths, route) > 0 {
-					users[i] = append(users[i], m)
-				}
-				if len(users[i]) > len(users[busiest]) {
-					busiest = i
-				}
+	for _, m := range c.members {
+		paths := m.Client.(stack.Multipath).Paths()
+		for i, route := range c.fleet.routes {
+			if activeOn(paths, route) > 0 {
+				users[i] = append(users[i], m)
+			}
+			if len(users[i]) > len(users[path]) {
+				path = i
 			}
 		}
 	}
-	err := c.fleet.fabric.Set(busiest, fabric.Silent)
-	at := c.stall(users[busiest])
-	c.mishap = errors.Join(err, c.await(), c.fleet.fabric.Set(busiest, fabric.Up))
-	return at
+	return path, users[path]
 }
 
 func (c *crowd) pauseServer() time.Time {

@@ -97,11 +97,11 @@ type stormer struct {
 
 // A scenario ends links or server processes, or stalls them.
 type scenario struct {
-	explain func(*stormer) string
-	path    bool // it takes the one path down
-	// multipath gives the clients several paths, of which it silences one or none.
-	multipath, silences bool
-	pauses              bool // the server's process
+	explain   func(*stormer) string
+	path      bool // it takes the one path down
+	multipath bool // the clients have several
+	silences  bool // one of them
+	pauses    bool // the server's process
 	// play breaks links, and returns when the last obstacle to recovery went.
 	play func(*crowd) time.Time
 	// turn plays a round of ending and replacing servers.

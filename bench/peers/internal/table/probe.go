@@ -120,8 +120,8 @@ func storm(name, args string) *probe {
 }
 
 // silent silences the path in use, under traffic.
-func silent(name, args string, wrapper ...string) *probe {
-	return bench(name, "storm -scenario silent "+args, wrapper, func(r suite.StormReport) figures {
+func silent(args string, wrapper ...string) *probe {
+	return bench("xprt", "storm -scenario silent "+args, wrapper, func(r suite.StormReport) figures {
 		p := r.Storms[0].Pauses
 		return figures{pauseMedian: micros(p.P50) / 1e3, pauseTail: micros(p.P99) / 1e3}
 	})

@@ -72,7 +72,7 @@ func hostGroups() []group {
 		return versus(what, bandwidth, limited(first+","+second+" -links 2"), atLeast(0.9),
 			together("the sum of each alone", limited(first), limited(second)))
 	}
-	standbyOne, standbyMany := silent("xprt", "-standby -conns 1 -rounds 100"+tcp), silent("xprt", "-standby -conns 100 -rounds 3"+tcp)
+	standbyOne, standbyMany := silent("-standby -conns 1 -rounds 100"+tcp), silent("-standby -conns 100 -rounds 3"+tcp)
 	const onTCP, onMem = "`tcp://`", "`mem://`"
 	return []group{
 		{"tcp/latency", onTCP, []row{
@@ -104,7 +104,7 @@ func hostGroups() []group {
 			versus("the same, p99", pauseTail, standbyOne, figureAtMost(50)),
 			versus("the same, 100 Conns at once", pauseMedian, standbyMany, figureAtMost(25)),
 			versus("the same, p99", pauseTail, standbyMany, figureAtMost(50)),
-			versus("the same, 100 Conns without standbys, p99", pauseTail, silent("xprt", "-conns 100 -rounds 3"+tcp), figureAtMost(1000)),
+			versus("the same, 100 Conns without standbys, p99", pauseTail, silent("-conns 100 -rounds 3"+tcp), figureAtMost(1000)),
 		}},
 		{"tcp/standby", onTCP, []row{
 			versus("64 B round trip with an idle standby", roundTrip, sweep("xprt", ping+tcp+xprt+" -standby"), atMost(1.03),
@@ -211,7 +211,7 @@ func (d *device) groups(where string) []group {
 	}
 	return append(groups, group{"rdma/silent", where, []row{
 		versus("pause on a silent path, one Conn with a standby", pauseMedian,
-			silent("xprt", "-standby -conns 1 -rounds 9 -traffic 200 -processes 2", "two-paths"), atMost(5), bareOnce),
+			silent("-standby -conns 1 -rounds 9 -traffic 200 -processes 2", "two-paths"), atMost(5), bareOnce),
 	}})
 }
 
