@@ -37,7 +37,7 @@ type clientPolicy interface {
 	sending(call *rpcwire.Call) (timeout uint64)
 	// notify tells the server something, if it can be told.
 	notify(n codec.Notice)
-	// owed reports whether something waits for the answer to a notice.
+	// owed reports whether a notice waits to be acknowledged.
 	owed() bool
 }
 
@@ -79,7 +79,7 @@ func (r *Requester) AttachLocked(caller rpcwire.Caller, s *resume.Session, l *li
 		ch.policy = &towardXprtServer{ch: ch, slots: make([]slotNews, slots)}
 		ch.credits = max(1, min(ch.backed, grant(ch.commonDepth(peer))))
 		if serverShares(peer) {
-			ch.borrower = &borrower{receives: firstReceives}
+			ch.borrower = &borrower{link: l, receives: firstReceives}
 		}
 	}
 	return ch

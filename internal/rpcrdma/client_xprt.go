@@ -69,7 +69,7 @@ func (p *towardXprtServer) acknowledged() {
 }
 
 func (p *towardXprtServer) owed() bool {
-	return p.ch.goodbye == goodbyeSent || len(p.toRetire)+len(p.retiring) > 0
+	return p.control.waiting || p.control.wanted || p.ch.borrower.hasNews()
 }
 
 func (p *towardXprtServer) heed(n codec.Notice) {

@@ -25,6 +25,7 @@ func serverShares(peer resume.Peer) bool {
 
 // A borrower is a client's count of the server's receives. It is nil if they are the link's own.
 type borrower struct {
+	link     *link.Link
 	receives int
 	starved  bool // a message waits for one
 	recalled bool
@@ -36,6 +37,7 @@ func (b *borrower) maySend() bool {
 		return true
 	}
 	b.starved = true
+	b.link.Note(link.Sent) // as good as sent: the link is to be watched for silence
 	return false
 }
 

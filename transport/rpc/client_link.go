@@ -20,7 +20,8 @@ func (s clientSession) Attach(l *link.Link, peer resume.Peer) (resume.Channel, e
 	d := &s.client.calls
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	state, err := d.server, error(nil)
+	var err error
+	state := d.server
 	if !peer.Early && !peer.Foreign {
 		if state, err = codec.ParseRPCState(peer.State); err != nil {
 			return nil, err

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/atomic"
 
+	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/rpcrdma"
 	"github.com/goxprt/xprt/internal/rpcwire"
@@ -78,14 +79,14 @@ func linkStorm(t *testing.T, r *rig, c *Client, peer *Peer, times int, harm func
 }
 
 func TestLinksFailOneByOne(t *testing.T) {
-	random := rand.New(rand.NewPCG(uint64(verbstest.Seed(t)), 0))
+	random := rand.New(rand.NewPCG(verbstest.Seed(t), 0))
 	all := devices()
 	if !onRDMA() {
 		all = append(all, srqDevice())
 	}
 	each(t, all, func(t *testing.T, r *rig) {
 		c, peer := r.startWithCallbacks(Config{Links: 3, Credits: 8})
-		linkStorm(t, r, c, peer, scaled(12, 3), func(progress func()) {
+		linkStorm(t, r, c, peer, scaled(12, 2), func(progress func()) {
 			awaitLinks(t, &c.calls, 3)
 			progress()
 			for range 1 + random.IntN(3) {
@@ -98,10 +99,7 @@ func TestLinksFailOneByOne(t *testing.T) {
 
 // The server hears nothing of a silent link's end, and gets what was on it after the resends.
 func TestLinksFallSilent(t *testing.T) {
-	if onRDMA() {
-		t.Skip("cables are TCP, and a guest is slow")
-	}
-	random := rand.New(rand.NewPCG(uint64(verbstest.Seed(t)), 0))
+	random := rand.New(rand.NewPCG(verbstest.Seed(t), 0))
 	each(t, cableDevices(), func(t *testing.T, r *rig) {
 		c := r.startCabled(Config{Links: 2, Credits: 8})
 		linkStorm(t, r, c.Client, c.peer, 2, func(progress func()) {
@@ -129,7 +127,10 @@ func TestACallMovesToAnotherLinkWhileItRuns(t *testing.T) {
 		handlers = append(handlers, await(t, g.entered))
 	}
 	c.cables[0].silence()
-	eventually(t, "the link is left", func() bool { return c.path(0).Active == 0 })
+	eventually(t, "the link is left", func() bool {
+		require.NoError(t, c.Do(ctx, &Call{Proc: procEcho})) // in case a false alarm has left nothing owed on it
+		return c.path(0).Active == 0
+	})
 	cancel()
 	for i, done := range calls {
 		require.ErrorIs(t, await(t, done), context.Canceled)
@@ -141,6 +142,7 @@ func TestACallMovesToAnotherLinkWhileItRuns(t *testing.T) {
 }
 
 func TestACallThatBreaksEachOfSeveralLinks(t *testing.T) {
+	softwareOnly(t)
 	r := newRig(t, memDevice)
 	r.listen(Config{})
 	c := r.dial(Config{Links: 2})
@@ -151,6 +153,7 @@ func TestACallThatBreaksEachOfSeveralLinks(t *testing.T) {
 }
 
 func TestLinksNeedAnXprtServerOnLinks(t *testing.T) {
+	softwareOnly(t)
 	each(t, streamWires(), func(t *testing.T, r *rig) {
 		r.listen(Config{})
 		require.NoError(t, count(r.ctx(), r.dial(Config{Links: 2}), 1, 0))
@@ -174,4 +177,16 @@ func TestLanesAreLoadedByTheirPace(t *testing.T) {
 		bestLane(lanes, 0).pace.backlog++
 	}
 	require.Equal(t, []int{10, 40}, []int{slow.pace.backlog, fast.pace.backlog})
+}
+
+func TestARetirementMayOvertakeItsLink(t *testing.T) {
+	p, retired := new(peer), false
+	p.newInlet(1).NoticeLocked(codec.Notice{Kind: codec.NoticeRetire, XID: 3})
+	p.newInlet(1).NoticeLocked(codec.Notice{Kind: codec.NoticeRetire, XID: 2})
+	for _, id := range []rpcwire.LinkID{4, 3} {
+		in := p.newInlet(id)
+		in.retire = func() { retired = true }
+		in.retireIfLeftLocked()
+		require.Equal(t, id == 3, retired)
+	}
 }

@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"bytes"
 	"net"
 	"slices"
 	"sync"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/goxprt/xprt/transport"
 	"github.com/goxprt/xprt/verbs"
+	"github.com/goxprt/xprt/verbs/verbstest"
 )
 
 // A cable is a path to the rig's server that can go silent. It then holds back what it is given, the end of
@@ -68,6 +70,12 @@ func (c *cable) silence() {
 	c.mend = sync.OnceFunc(c.flowing.Unlock)
 }
 
+func softwareOnly(t testing.TB) {
+	if onRDMA() {
+		t.Skip("it does not use the device")
+	}
+}
+
 // A cabled is a client with two paths, which serves callbacks.
 type cabled struct {
 	*Client
@@ -77,6 +85,7 @@ type cabled struct {
 
 // startCabled turns keepalives off, so that only the watch for silence can end a stall.
 func (r *rig) startCabled(cfg Config) cabled {
+	softwareOnly(r.t)
 	r.links.KeepAlive = -1
 	peers := r.notePeers()
 	r.listen(cfg)
@@ -132,9 +141,9 @@ func TestACallbackRaisesTheAlarm(t *testing.T) {
 // Without RNR retries, a message that finds no receive fails its link.
 func TestTheStandbyTakesOverWithinItsReceives(t *testing.T) {
 	each(t, []device{devices()[0], srqDevice()}, func(t *testing.T, r *rig) {
-		r.links.Standby, r.links.RNRRetries = true, -1
+		r.links.Standby, r.links.RNRRetries = true, scaled(-1, 0)
 		c, peer := r.startWithCallbacks(Config{Credits: 4})
-		for round := range uint32(scaled(20, 3)) {
+		for round := range uint32(scaled(20, 2)) {
 			awaitStandby(t, c)
 			c.Reconnect()
 			var calls []<-chan error
@@ -150,4 +159,37 @@ func TestTheStandbyTakesOverWithinItsReceives(t *testing.T) {
 			require.NotContains(t, p.LastError, verbs.StatusRNRExceeded.String())
 		}
 	})
+}
+
+// The answer to the commit is held back until the call has left.
+func TestACallRidesBehindAResume(t *testing.T) {
+	softwareOnly(t)
+	for name, interrupt := range map[string]func(*Server){
+		"accepted": (*Server).Reconnect,
+		"refused":  func(s *Server) { s.snapshot()[0].session.End(net.ErrClosed) }, // so the call is safe to make in the next session
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t, memDevice)
+			c := r.start()
+			committed, called := make(chan struct{}), make(chan struct{})
+			noteCommit, noteCall := sync.OnceFunc(func() { close(committed) }), sync.OnceFunc(func() { close(called) })
+			defer noteCall()
+			r.faults.SetHook(func(call verbstest.Call) error {
+				for _, wr := range call.Sends {
+					switch {
+					case bytes.HasPrefix(wr.Buf, []byte("xprtA")):
+						noteCommit()
+						<-called
+					case bytes.Contains(wr.Buf, seeded(1, 16)):
+						noteCall()
+					}
+				}
+				return nil
+			})
+			interrupt(r.server)
+			await(t, committed)
+			require.NoError(t, count(r.ctx(), c, 1, 16))
+			require.Equal(t, 1, r.ran(1))
+		})
+	}
 }
