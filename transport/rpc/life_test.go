@@ -16,6 +16,7 @@ import (
 
 // cutOff keeps the client without a link until the faults are restored.
 func cutOff(r *rig, c *Client) {
+	eventually(r.t, "the link is confirmed", func() bool { return c.Stats().Connected }) // calls may be ahead of that
 	attempts := c.Stats().DialAttempts
 	r.faults.BlackHoleConnects()
 	c.Reconnect()

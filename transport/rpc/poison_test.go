@@ -12,7 +12,7 @@ import (
 // try follows one unanswered call through links. life gives the life of each, from the quiet time
 // that precedes the call on it. It returns the link at which the call is convicted, or 0.
 func try(links int, life func(quiet time.Duration) (total time.Duration)) int {
-	var b poisonDetector
+	b := poisonDetector{turns: new(uint64)}
 	p := new(pending)
 	for n := 1; n <= links; n++ {
 		lasts := life(p.quiet)
