@@ -58,9 +58,11 @@ func (c *churn) strike(random *rand.Rand) (err error) {
 	if random.IntN(len(c.travellers)+1) > users+len(c.travellers)/8 { // mostly strike where the traffic is
 		return nil
 	}
+	// A short run must see a silence that lasts, too.
+	first := !brief && c.fabric.Moves().Silences == 0
 	for _, i := range hit {
 		state := fabric.Dead
-		if random.IntN(silentOneIn) == 0 || brief && random.IntN(2) == 0 {
+		if first || random.IntN(silentOneIn) == 0 || brief && random.IntN(2) == 0 {
 			state = fabric.Silent
 		}
 		err = errors.Join(err, c.fabric.Set(i, state))
