@@ -204,7 +204,7 @@ func TestShutdown(t *testing.T) {
 		_, err := Dial(ctx, r.addr, r.config(Config{}))
 		require.ErrorIs(t, err, transport.ErrRefused)
 		c.Reconnect()
-		eventually(t, "the call is resent", func() bool { return s.Stats().Resends == 1 })
+		eventually(t, "the call is resent", func() bool { return s.Stats().Resends == 1 && c.Stats().Connected })
 		later := async(func() error { return count(ctx, c, 1, 0) })
 		require.NoError(t, handler.Err())
 		require.Empty(t, stopped)
