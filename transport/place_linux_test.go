@@ -39,14 +39,14 @@ func TestAnAbsentPeerKeepsADescriptor(t *testing.T) {
 	r := newRig(t, onTCP)
 	r.listen()
 	var peers []*peer
-	for id := range byte(3) {
+	for id := range byte(10) {
 		p, _ := r.dialingPeer(id)
 		peers = append(peers, p)
 	}
 	for _, p := range peers {
 		p.close()
 	}
-	eventually(t, "they are absent", func() bool { return r.ln.Stats().Absent == 3 && r.server.audit.Stats().Open.Endpoints == 0 })
+	eventually(t, "they are absent", func() bool { return r.ln.Stats().Absent == 10 && r.server.audit.Stats().Open.Endpoints == 0 })
 	ep, err := r.device.Resolve(limited(t), bare(r.url), verbs.PathOptions{})
 	require.NoError(t, err)
 	newPeer(t, ep)
@@ -56,7 +56,7 @@ func TestAnAbsentPeerKeepsADescriptor(t *testing.T) {
 	free()
 	assert.Contains(t, refusal(t, err).Reason, "ulimit -n")
 
-	for id := range byte(3) {
+	for id := range byte(10) {
 		commit := firstCommit(id)
 		commit.Generation, commit.Resume = 2, true
 		p := r.connected()

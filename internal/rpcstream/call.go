@@ -20,6 +20,7 @@ type callHalf struct {
 	sent      map[uint32]*rpcwire.Call // by XID, until they are answered
 	announced map[uint32]bool          // those that wait for a grant
 	granted   fifo.Queue[*rpcwire.Call]
+	bodyWent  bool // since the last new call
 }
 
 // OpenCalls returns the wire for a caller that has the given number of slots.
@@ -57,7 +58,11 @@ func (c *callHalf) dueLocked() bool { return c.granted.Len() > 0 || c.caller.Wai
 // addLocked adds a record to b if there is one, and reports whether there was. It copies the call, whose
 // memory is its caller's again as soon as that gives up.
 func (c *callHalf) addLocked(b *batch) bool {
-	call := c.caller.NextLocked()
+	var call *rpcwire.Call
+	if c.granted.Len() == 0 || c.bodyWent { // bodies and new calls take turns, so that neither starves
+		call = c.caller.NextLocked()
+	}
+	c.bodyWent = call == nil
 	var h codec.RecordHeader
 	switch {
 	case call != nil:

@@ -65,7 +65,7 @@ func (c *Client) Do(ctx context.Context, call *Call) error {
 	if chain := c.middleware.Load(); chain != nil {
 		return c.doThrough(ctx, *chain, call)
 	}
-	return c.calls.call(ctx, call)
+	return c.calls.call(ctx, call, nil)
 }
 
 // label returns what errors call the procedure.
@@ -76,9 +76,10 @@ func (call *Call) label() string {
 	return call.String()
 }
 
-// call is Do without middleware.
-func (d *dispatcher) call(ctx context.Context, call *Call) error {
+// call is Do without middleware. If within is not nil, the call is for that session and no later one.
+func (d *dispatcher) call(ctx context.Context, call *Call, within session) error {
 	p := pendings.Get().(*pending)
+	p.within = within
 	err := p.init(ctx, call, d.cfg)
 	switch {
 	case err != nil:

@@ -11,7 +11,10 @@ import (
 
 // Callbacks are the engine the other way round: a server's peer has a dispatcher, and a client has a peer.
 
-var errCallbackInto = errors.New("a callback has no bulk result; leave Call.Into nil")
+var (
+	errCallbackInto = errors.New("a callback has no bulk result; leave Call.Into nil")
+	errCallerLeft   = fmt.Errorf("%w: the server that called back is shutting down, or has gone", resume.ErrLost)
+)
 
 // Call calls a procedure of the client's [Config].Callbacks. It is [Peer.Do] without the options.
 func (p *Peer) Call(ctx context.Context, proc Proc, args []byte) ([]byte, error) {
@@ -27,6 +30,10 @@ func (p *Peer) Call(ctx context.Context, proc Proc, args []byte) ([]byte, error)
 //
 // Callbacks have credits of their own. They are always copied, and on a link each [Config].Inline of
 // their bytes takes a round trip. Into must be nil.
+//
+// A call that a callback's handler makes needs a credit and, if it is over 16 KiB, room in the server's
+// MaxMemory. Outer calls that wait for their callbacks can hold all of either, so limit how many there are.
+// Through the callback's [Request].Peer, such a call fails once the server is shutting down.
 func (p *Peer) Do(ctx context.Context, call *Call) error {
 	var err error
 	switch {
@@ -35,7 +42,7 @@ func (p *Peer) Do(ctx context.Context, call *Call) error {
 	case call.Into != nil:
 		err = errCallbackInto
 	default:
-		return p.calls.call(ctx, call)
+		return p.calls.call(ctx, call, p.within)
 	}
 	call.Results, call.ResultData = call.Results[:0], nil
 	return markSent(fmt.Errorf("rpc: call %s: %w", call.label(), err), false)
@@ -67,7 +74,7 @@ func (c *Client) state() codec.RPCState {
 func (c *Client) serveCallbacksLocked() *peer {
 	if c.served == nil && c.callbacks != nil && c.calls.server.Features.Has(codec.RPCExtended) {
 		c.served = newPeer(&c.mu, c.callbacks, c.calls.session, (*peer).awaitEnd)
-		c.served.identity.calls = &c.calls
+		c.served.identity.calls, c.served.identity.within = &c.calls, c.calls.session
 	}
 	return c.served
 }

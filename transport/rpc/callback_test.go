@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -207,4 +208,32 @@ func TestCallbackCancelledBetweenItsPartsDoesNotRun(t *testing.T) {
 	})
 	require.Zero(t, r.ran(1))
 	require.NoError(t, count(r.ctx(), peer, 2, 9000))
+}
+
+func TestANestedCallDoesNotHoldUpShutdown(t *testing.T) {
+	r := newRig(t, memDevice)
+	g := r.gate(func(ctx context.Context, req *Request, _ *Reply) error {
+		_, err := req.Peer.Call(ctx, procTest, nil)
+		return err
+	})
+	nested := make(chan error, 1)
+	var callbacks Mux
+	callbacks.Handle(procTest, func(ctx context.Context, req *Request, _ *Reply) error {
+		_, err := req.Peer.Call(ctx, procEcho, nil)
+		nested <- err
+		return nil
+	})
+	s := r.listen(Config{})
+	c := r.dial(Config{Callbacks: &callbacks})
+	outer := start(r.ctx(), c, &Call{Proc: procTest})
+	eventually(t, "the handler runs", func() bool { return len(g.entered) == 1 })
+	stopped := make(chan error, 1)
+	go func() { stopped <- s.Shutdown(r.ctx()) }()
+	eventually(t, "the client knows", func() bool {
+		return errors.Is(c.Do(r.ctx(), &Call{Proc: procEcho, NoWait: true}), ErrNotSent)
+	})
+	g.open()
+	require.ErrorIs(t, await(t, nested), ErrNotSent)
+	require.NoError(t, await(t, outer))
+	require.NoError(t, await(t, stopped))
 }

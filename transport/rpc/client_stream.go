@@ -136,6 +136,7 @@ func hostOf(addr string) string {
 	if _, rest, found := strings.Cut(addr, "://"); found {
 		addr = rest
 	}
+	addr, _, _ = strings.Cut(addr, "?")
 	if host, _, err := net.SplitHostPort(addr); err == nil {
 		return host
 	}

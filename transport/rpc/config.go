@@ -40,8 +40,8 @@ type Config struct {
 
 	// MaxMemory bounds the memory of the calls of all a server's clients: arguments, results and kept
 	// replies. Calls of over 16 KiB wait their turn for it before their data is fetched. Results do not
-	// wait: they may overshoot, and hold back further calls. The default is 1 GiB, or four times
-	// MaxPayload or ReplyCache if that is more.
+	// wait: they may overshoot, and hold back further large calls, so those of small calls are bounded
+	// only by Credits and MaxPayload. The default is 1 GiB, or four times MaxPayload or ReplyCache if that is more.
 	MaxMemory int64
 	// ReplyCache limits the bytes that a server keeps for all its clients, to answer calls that
 	// they resend: 256 MiB by default, and never more than half of MaxMemory.

@@ -92,6 +92,8 @@ func (d *dispatcher) awaitTurnLocked(ctx context.Context, p *pending) error {
 			return p.err
 		case size > d.maxPayload:
 			return tooLarge("arguments", int64(size), d.maxPayload)
+		case p.within != nil && (p.within != d.session || d.leaving && p.slot == nil):
+			return errCallerLeft // the server may be waiting for the callback that makes this call
 		}
 		if p.noWait && !p.posted && (!slices.ContainsFunc(d.lanes, (*lane).connected) || d.leaving && p.slot == nil) {
 			if d.session == nil {

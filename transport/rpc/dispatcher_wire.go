@@ -65,6 +65,7 @@ func (d *dispatcher) endSessionLocked(cause error) {
 		d.wakeLocked(p)
 	}
 	d.session, d.slots, d.free, d.retired, d.maxPayload = nil, nil, nil, nil, d.cfg.MaxPayload
+	d.wakeLineLocked()
 	if d.line.Len() > 0 {
 		d.needServer()
 	}

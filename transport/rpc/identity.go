@@ -18,6 +18,7 @@ type Peer struct {
 	cancel context.CancelCauseFunc
 	tls    *tls.ConnectionState
 	calls  *dispatcher // nil if the peer serves none
+	within session     // on a client, whose dispatcher goes on to other servers
 
 	mu    sync.Mutex // nothing is taken under it
 	addr  net.Addr

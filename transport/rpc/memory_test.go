@@ -2,12 +2,15 @@ package rpc
 
 import (
 	"context"
+	"io"
+	"net"
 	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/region"
 )
 
@@ -107,4 +110,27 @@ func TestFreeBlocksOfOtherSizesAreUnmapped(t *testing.T) {
 		require.NoError(t, c.Do(r.ctx(), &Call{Proc: procTest, Data: buf[:size]}))
 		require.LessOrEqual(t, region.Mapped()-int64(len(buf)), int64(limit))
 	}
+}
+
+func TestAClientGetsNoMemoryBeforeItIsAdmitted(t *testing.T) {
+	r := newRig(t, memDevice)
+	verdict := make(chan struct{})
+	r.mux.Admit(func(*Peer) error {
+		<-verdict
+		return nil
+	})
+	ln := must(net.Listen("tcp", "127.0.0.1:0"))
+	s := must(NewServer(ln, &r.mux, nil))
+	defer s.Close()
+
+	// An xprt client would wait for the verdict before its first call.
+	conn := must(net.Dial("tcp", ln.Addr().String()))
+	defer conn.Close()
+	h := codec.CallHeader{XID: 1, RPCVersion: codec.RPCVersion, Program: procEcho.Program, Version: procEcho.Version}
+	call := append(h.Append(nil), make([]byte, 32<<10)...)
+	must(conn.Write(append(codec.AppendMark(nil, len(call)), call...)))
+	eventually(t, "the call has come", func() bool { return s.Stats().BytesReceived > 0 })
+	assert.Zero(t, s.Stats().MemoryBytes)
+	close(verdict)
+	must(io.ReadFull(conn, make([]byte, codec.MarkSize+codec.ReplyHeaderSize)))
 }

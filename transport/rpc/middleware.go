@@ -38,7 +38,7 @@ func (c *Client) doThrough(ctx context.Context, chain []Middleware, call *Call) 
 	var mayHaveRun atomic.Int32
 	invoke := Invoker(func(ctx context.Context, call *Call) error {
 		mayHaveRun.Inc()
-		err := c.calls.call(ctx, call)
+		err := c.calls.call(ctx, call, nil)
 		if errors.Is(err, ErrNotSent) {
 			mayHaveRun.Dec()
 		}

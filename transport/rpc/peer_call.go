@@ -92,7 +92,7 @@ func (p *peer) scheduleLocked(s *slot, inline []byte) {
 		p.beginLocked(&t)
 	}
 	p.pool.noteCallLocked(s.index)
-	if t.kind != taskLoad || p.reserveLocked(&t) {
+	if t.kind != taskLoad || p.admission.state != admitted || p.reserveLocked(&t) {
 		p.pool.tasks.Push(t)
 	}
 }
@@ -128,7 +128,10 @@ func (p *peer) doLocked(w *worker) {
 func (p *peer) loadLocked(w *worker) {
 	r, t := &w.runner, &w.task
 	load := rpcwire.Load{Refusal: p.screenLocked(t.call.request.XID)}
-	if load.Refusal == nil {
+	if load.Refusal == nil && t.slot.waiter == t.exchange {
+		if t.memory == nil && !p.reserveLocked(t) { // it came before the verdict on its client
+			return
+		}
 		load = t.wire.LoadLocked(t.exchange, t.inline)
 	}
 	r.draft.blocks = append(r.draft.blocks, load.Blocks[:]...)

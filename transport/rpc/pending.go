@@ -56,7 +56,8 @@ type pending struct {
 	enveloped  []byte // the header and the envelope; empty if the call needs none
 	idempotent bool
 	noWait     bool
-	rooms      int // times that it was told to offer more
+	within     session // or nil; see dispatcher.call
+	rooms      int     // times that it was told to offer more
 
 	// Guarded by the dispatcher's mu.
 	state    callState
@@ -135,6 +136,7 @@ func (p *pending) address(server codec.RPCFeatures) error {
 func (p *pending) recycle() {
 	if !p.Abandoned() {
 		p.Reset()
+		p.within = nil
 		p.posted = false
 		pendings.Put(p)
 	}
