@@ -58,7 +58,8 @@ type dialing struct {
 	rdma          rdmaHistory
 	rdmaFailure   string // why RDMA last failed, unless it has worked since
 	upgradeWait   time.Duration
-	nextToImprove int // so that one slot that cannot be improved does not keep the others from it
+	improveAt     time.Time // zero unless a try of a better path is planned
+	nextToImprove int       // so that one slot that cannot be improved does not keep the others from it
 
 	used     path    // of the last link that a commit made active
 	hasty    int     // links in a row that were left for silence, young and under bulk data
@@ -366,7 +367,7 @@ func (m *machine) onDialerUp(l *linkRecord) (switched bool) {
 	d := m.dialing
 	switched, d.used = d.used != l.path, l.path
 	d.home.roundTrip = m.event.peer.roundTrip
-	d.failedRounds = 0
+	d.failedRounds, d.improveAt = 0, time.Time{}
 	if l.path.fallback {
 		m.stats.Fallback = cmp.Or(d.rdmaFailure, fmt.Sprintf("RDMA did not connect within %v", headStart))
 	} else {

@@ -89,13 +89,22 @@ func (m *machine) tendSlots() {
 		}
 		m.setTimer(timerPause, pause)
 	case taskImprove:
+		m.setTimer(timerPause, d.untilImprovement(m.event.now))
+	}
+}
+
+// untilImprovement returns the pause before a better path is tried. Other tasks that come between do not
+// put that off, or a busy session's false alarms would for ever.
+func (d *dialing) untilImprovement(now time.Time) time.Duration {
+	if d.improveAt.IsZero() {
 		limit := upgradeUntried
 		if d.rdma == rdmaWorked {
 			limit = upgradeAgain
 		}
 		d.upgradeWait = min(max(2*d.upgradeWait, upgradeFirst), limit)
-		m.setTimer(timerPause, d.upgradeWait)
+		d.improveAt = now.Add(d.upgradeWait)
 	}
+	return max(d.improveAt.Sub(now), minBackoff)
 }
 
 func (m *machine) nextTask() task {
@@ -176,7 +185,10 @@ func count(yes bool) int {
 
 func (m *machine) onSpareSeated() {
 	d := m.dialing
-	d.round, d.task, d.upgradeWait = round{}, task{}, 0
+	if d.task.kind == taskImprove {
+		d.upgradeWait, d.improveAt = 0, time.Time{}
+	}
+	d.round, d.task = round{}, task{}
 	m.stopTimer(timerSteady)
 }
 
@@ -184,6 +196,7 @@ func (m *machine) onTaskFailed() {
 	d := m.dialing
 	if d.task.kind == taskImprove {
 		d.nextToImprove++
+		d.improveAt = time.Time{}
 	} else {
 		d.spareSteps++
 	}

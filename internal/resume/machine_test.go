@@ -167,3 +167,15 @@ func TestAnOutageIsNotBlamedOnAbsentRDMA(t *testing.T) {
 	s.fire(timerWindow) // while TCP is still connecting
 	assert.ErrorContains(t, s.take(doEnd).err, errBroken.Error())
 }
+
+func TestFalseAlarmsDoNotPutOffABetterPath(t *testing.T) {
+	s := newScript(t, peerTraits{probes: true, joins: true, onTCP: true}, tcpPath)
+	s.paths, s.machine.dialing.known = []path{rdmaPath, tcpPath}, []path{rdmaPath, tcpPath}
+	active := s.machine.active().id
+	for _, left := range []time.Duration{upgradeFirst, upgradeFirst / 2, minBackoff} {
+		s.tell(event{kind: evSilent, attempt: active})
+		s.tell(event{kind: evHeard, attempt: active})
+		assert.Equal(t, left, s.take(doSetTimer).after)
+		s.now = s.now.Add(upgradeFirst / 2)
+	}
+}

@@ -172,6 +172,8 @@ func (ch *ClientChannel) ending() rpcwire.Ending {
 	switch cause := ch.link.Err(); {
 	case ch.commit == refused:
 		return rpcwire.Refused
+	case cause == nil: // the session has left it, as for silence, which a large call can pass for
+		return rpcwire.Dropped
 	case errors.Is(cause, resume.ErrDropped), errors.Is(cause, errUnanswered), errors.Is(cause, errFence):
 		return rpcwire.Dropped
 	}

@@ -41,7 +41,7 @@ func (ch *ClientChannel) PrepareLocked(ctx context.Context, call *rpcwire.Call) 
 		return call.Loan, true, nil
 	}
 	xid := call.XID
-	ch.PumpLocked()
+	ch.caller.FlushLocked() // this call may wait for memory that the queued ones hold
 	ch.mu.Unlock()
 	var chunks *Chunks
 	err = region.ErrStopped

@@ -13,6 +13,8 @@ import (
 type Caller interface {
 	// CorkedLocked reports whether to put sending off, because more calls are about to come.
 	CorkedLocked() bool
+	// FlushLocked sends what others have left to be sent, on all the caller's wires. It may release the lock meanwhile.
+	FlushLocked()
 	// WaitingLocked returns any call that waits to be sent, or nil.
 	WaitingLocked() *Call
 	// NextLocked returns the call to send now, or nil. From then on it counts as sent.

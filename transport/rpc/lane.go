@@ -90,6 +90,8 @@ func (l *lane) RetiredLocked(id rpcwire.LinkID) { l.d.unfenceLocked(id, l) }
 // tend to call again at once, and so their calls share one post.
 func (l *lane) CorkedLocked() bool { return l.d.woken > 0 && l.ready.Len() < maxCorked }
 
+func (l *lane) FlushLocked() { l.d.pumpLocked() }
+
 func (l *lane) WaitingLocked() *rpcwire.Call {
 	switch {
 	case l.ready.Len() > 0:

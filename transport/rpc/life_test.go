@@ -98,7 +98,8 @@ func TestResumeWindowPasses(t *testing.T) {
 	c, ctx := r.start(), r.ctx()
 	done := start(ctx, c, &Call{Proc: procTest})
 	handler := await(t, g.entered)
-	cutOff(r, c)
+	r.faults.BlackHoleConnects() // not cutOff, which could miss so short an absence
+	c.Reconnect()
 	err := await(t, done)
 	require.ErrorIs(t, err, ErrOutcomeUnknown)
 	require.ErrorIs(t, err, transport.ErrResumeExpired)
