@@ -30,7 +30,9 @@ func refusingURL(t testing.TB) string {
 
 // builtIn returns a rig with nil-like Configs, which use the providers that users get.
 func builtIn(t testing.TB, addr string) *rig {
-	r := newRig(t, onMem)
+	n := onMem
+	n.name = "built-in"
+	r := newRig(t, n)
 	r.addr, r.client.cfg, r.server.cfg = addr, transport.Config{}, transport.Config{}
 	return r
 }

@@ -7,6 +7,7 @@ import (
 	"net"
 	"os"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -147,6 +148,9 @@ type rig struct {
 }
 
 func newRig(t testing.TB, n network) *rig {
+	if emulated && (strings.HasPrefix(n.name, "mem-") || strings.HasPrefix(n.name, "tcp-")) {
+		t.Skip("it does not use the device")
+	}
 	checkLeaks(t)
 	r := &rig{network: n, t: t, device: n.provider()}
 	r.client, r.server = r.newHost(), r.newHost()

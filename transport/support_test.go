@@ -11,6 +11,7 @@ import (
 	"os"
 	"runtime"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -117,9 +118,17 @@ func descriptors() int {
 	return len(entries)
 }
 
+// leakChecks is the set of tests that have one.
+var leakChecks sync.Map
+
 // checkLeaks fails the test if it ends with more goroutines, descriptors or registered bytes than
 // it has now. These belong to the process, so no test here is parallel.
 func checkLeaks(t testing.TB) {
+	// The first check covers all. A later one would end while earlier rigs still start goroutines.
+	if _, checked := leakChecks.LoadOrStore(t, nil); checked {
+		return
+	}
+	t.Cleanup(func() { leakChecks.Delete(t) })
 	stacks, fds, registered := goroutines(), descriptors(), mem.Registered()
 	t.Cleanup(func() {
 		var left []string

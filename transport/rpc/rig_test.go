@@ -148,6 +148,9 @@ type rig struct {
 }
 
 func newRig(t testing.TB, d device) *rig {
+	if d.name == overTCP || strings.HasPrefix(d.name, "mem") || strings.HasPrefix(d.name, "tcp") {
+		softwareOnly(t)
+	}
 	return newRigWith(t, d, func(p verbs.Provider) *verbstest.Auditor { return verbstest.Audited(t, p) })
 }
 
