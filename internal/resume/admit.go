@@ -215,6 +215,7 @@ func (srv *Server) spareDescriptors() error {
 func (h *handshake) receive(msg []byte) {
 	c := h.candidate
 	commit, err := codec.ParseCommit(msg)
+	beat := codec.ParseBeat(msg)
 	switch {
 	case c.link.Err() != nil: // a dead link must not displace a live one
 	case h.phase == expectAnything:
@@ -223,11 +224,11 @@ func (h *handshake) receive(msg []byte) {
 	case h.phase == expectProbeOrCommit && codec.IsProbe(msg):
 		h.phase = expectCommit
 		c.sendProbe()
-	case h.phase == expectBeatOrCommit && codec.ParseBeat(msg) != 0:
+	case h.phase == expectBeatOrCommit && beat != 0:
 		s := c.session.Load()
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		s.takeBeatLocked(c, codec.ParseBeat(msg))
+		s.takeBeatLocked(c, beat)
 	case err != nil:
 		c.link.Fail(err)
 	case !h.allows(commit):

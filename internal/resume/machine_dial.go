@@ -110,10 +110,12 @@ func (m *machine) planRound(paths []path, lookupErrs []error) {
 			d.known = append(d.known, p)
 		}
 	}
-	queue := slices.Clone(d.known)
-	slices.SortStableFunc(queue, func(a, b path) int { return d.rank(a) - d.rank(b) })
+	var queue []path
 	if m.state == up {
 		queue = m.betterPaths(d.task.slot)
+	} else {
+		queue = slices.Clone(d.known)
+		slices.SortStableFunc(queue, func(a, b path) int { return d.rank(a) - d.rank(b) })
 	}
 	d.round = round{queue: queue, lookupErrs: lookupErrs}
 	m.dialNext()

@@ -94,8 +94,13 @@ func (d *dispatcher) call(ctx context.Context, call *Call, within session) error
 		return nil
 	}
 	d.failures.Inc()
+	return call.fail(err, posted)
+}
+
+// fail empties the call's results, and returns the error for its caller.
+func (call *Call) fail(cause error, sent bool) error {
 	call.Results, call.ResultData = call.Results[:0], nil
-	return markSent(fmt.Errorf("rpc: call %s: %w", call.label(), err), posted)
+	return markSent(fmt.Errorf("rpc: call %s: %w", call.label(), cause), sent)
 }
 
 // doOnBuffers keeps the Buffers that hold any of the call's memory open while it runs.

@@ -35,17 +35,13 @@ func (p *Peer) Call(ctx context.Context, proc Proc, args []byte) ([]byte, error)
 // MaxMemory. Outer calls that wait for their callbacks can hold all of either, so limit how many there are.
 // Through the callback's [Request].Peer, such a call fails once the server is shutting down.
 func (p *Peer) Do(ctx context.Context, call *Call) error {
-	var err error
 	switch {
 	case p.calls == nil:
-		err = ErrNoCallbacks
+		return call.fail(ErrNoCallbacks, false)
 	case call.Into != nil:
-		err = errCallbackInto
-	default:
-		return p.calls.call(ctx, call, p.within)
+		return call.fail(errCallbackInto, false)
 	}
-	call.Results, call.ResultData = call.Results[:0], nil
-	return markSent(fmt.Errorf("rpc: call %s: %w", call.label(), err), false)
+	return p.calls.call(ctx, call, p.within)
 }
 
 // openCallbacksLocked returns the dispatcher of a server's callbacks to a client that has said this, or nil.
