@@ -187,7 +187,8 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 		hello.To, hello.From = ipAddrs(c.link)
 	}
 	params := c.params(srv.cfg, srv.svc, hello)
-	params.InitiatorDepth = uint8(min(int(srv.svc.ReadDepth), int(c.peer.Params.InitiatorDepth), attr.MaxReadDepth))
+	reads := srv.svc.readDepth(attr)
+	params.InitiatorDepth, params.ResponderDepth = min(reads, c.peer.Params.InitiatorDepth), min(reads, c.peer.Params.ResponderDepth)
 	c.peer.Params.InitiatorDepth = params.InitiatorDepth
 	if c.peer.Foreign { // it will send no commit, so make one up
 		var commit codec.Commit

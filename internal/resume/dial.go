@@ -124,7 +124,8 @@ func (s *Session) dial(ctx context.Context, c *candidate, hello codec.Hello, rol
 	params := c.params(s.cfg, s.dialer.svc, hello)
 	s.mu.Unlock()
 
-	params.ResponderDepth = uint8(min(int(s.dialer.svc.ReadDepth), l.Domain().Attr.MaxReadDepth))
+	reads := s.dialer.svc.readDepth(l.Domain().Attr)
+	params.InitiatorDepth, params.ResponderDepth = reads, reads
 	answer, err := l.Connect(ctx, params)
 	if err != nil {
 		s.step(event{kind: evFailed, attempt: c.id, err: rejectError(err)})

@@ -114,7 +114,7 @@ type Service struct {
 	// Preamble, if not nil, returns the 8 bytes of private data that precede the hello. Such a
 	// service also talks to foreign peers, which send no hello and cannot resume.
 	Preamble func(link.Shape) [preambleSize]byte
-	// ReadDepth is how many RDMA Reads the listener may have in progress on a link.
+	// ReadDepth is how many RDMA Reads either side may have in progress on a link.
 	ReadDepth uint8
 	// Features are the protocol's own, which its hellos state.
 	Features codec.Features
@@ -131,3 +131,8 @@ func (s *Service) features() codec.Features {
 }
 
 const preambleSize = 8
+
+// readDepth returns ReadDepth within a device's limit.
+func (s Service) readDepth(attr verbs.DeviceAttr) uint8 {
+	return uint8(min(int(s.ReadDepth), attr.MaxReadDepth))
+}

@@ -9,7 +9,7 @@ import (
 )
 
 const (
-	// readDepth is how many RDMA Reads a server has in progress on a link.
+	// readDepth is how many RDMA Reads either side has in progress on a link.
 	readDepth = 16
 	// controlReceives are kept on each side for the peer's control message and for the answer to
 	// this side's.
