@@ -181,6 +181,8 @@ linters:
         programs:
           list-mode: lax
           files: ["**/bench/**", "**/cmd/**", "**/examples/**"]
+          allow:
+            - github.com/goxprt/xprt/internal/standin # the card that bench measures on
           deny:
             - pkg: github.com/goxprt/xprt/internal
               desc: programs use the public API alone

@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/connectivity"
+	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/mem"
 
@@ -23,7 +24,7 @@ const grpcWindow = 64 << 20
 func grpcBuffer(spec stack.Spec) int { return min(max(spec.Size, spec.Reply, 32<<10), 256<<10) }
 
 func grpcStack() stack.Stack {
-	return stack.Stack{Name: "grpc", RPC: true, Shared: true, Listen: listenGRPC, Dial: dialGRPC}
+	return stack.Stack{Name: "grpc", RPC: true, Shared: true, TLS: true, Listen: listenGRPC, Dial: dialGRPC}
 }
 
 // rawCodec passes gRPC's own buffers through. Sending a message gives up its references.
@@ -39,13 +40,25 @@ func (rawCodec) Unmarshal(data mem.BufferSlice, v any) error {
 	return nil
 }
 
+func grpcCredentials(spec stack.Spec) (credentials.TransportCredentials, error) {
+	if spec.TLS == nil {
+		return insecure.NewCredentials(), nil
+	}
+	cfg, err := spec.TLS.Config()
+	return credentials.NewTLS(cfg), err
+}
+
 func listenGRPC(spec stack.Spec, h stack.Handler) (stack.Server, error) {
+	creds, err := grpcCredentials(spec)
+	if err != nil {
+		return nil, err
+	}
 	ln, err := spec.ListenTCP()
 	if err != nil {
 		return nil, err
 	}
 	s := grpc.NewServer(
-		grpc.ForceServerCodecV2(rawCodec{}), grpc.MaxRecvMsgSize(stack.MaxSize),
+		grpc.Creds(creds), grpc.ForceServerCodecV2(rawCodec{}), grpc.MaxRecvMsgSize(stack.MaxSize),
 		grpc.StaticStreamWindowSize(grpcWindow), grpc.StaticConnWindowSize(grpcWindow),
 		grpc.ReadBufferSize(grpcBuffer(spec)), grpc.WriteBufferSize(grpcBuffer(spec)),
 		grpc.NumStreamWorkers(uint32(max(64, runtime.GOMAXPROCS(0)))), grpc.WaitForHandlers(true),
@@ -89,10 +102,14 @@ func (s grpcServer) Close() error {
 }
 
 func dialGRPC(ctx context.Context, url string, spec stack.Spec, path *stack.Path) (stack.Client, error) {
+	creds, err := grpcCredentials(spec)
+	if err != nil {
+		return nil, err
+	}
 	socket := stack.NewSocket(url, path)
 	cc, err := grpc.NewClient("passthrough:///"+url,
 		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return socket.Dial(ctx) }),
-		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithTransportCredentials(creds), grpc.WithAuthority(stack.ServerName),
 		grpc.WithDefaultCallOptions(grpc.ForceCodecV2(rawCodec{}), grpc.MaxCallRecvMsgSize(stack.MaxSize), grpc.WaitForReady(true)),
 		grpc.WithStaticStreamWindowSize(grpcWindow), grpc.WithStaticConnWindowSize(grpcWindow),
 		grpc.WithReadBufferSize(grpcBuffer(spec)), grpc.WithWriteBufferSize(grpcBuffer(spec)),

@@ -15,12 +15,14 @@ func TestPeers(t *testing.T) {
 	for _, line := range []string{
 		"rpc -stacks grpc,drpc -size 64,1M -concurrency 2 -rounds 1 -duration 2ms",
 		"rpc -stacks grpc,drpc -size 64k -concurrency 2 -rounds 1 -duration 2ms -shape results",
+		"rpc -stacks xprt-rpc,grpc -tls -size 64,1M -concurrency 2 -rounds 1 -duration 2ms",
+		"latency -size 64,1M -concurrency 1,4 -rounds 1 -duration 2ms",
 		"storm -stacks grpc,drpc,netrpc -conns 10",
 		"storm -stacks grpc,drpc,netrpc -conns 10 -scenario outage -outage 20ms",
 	} {
 		var out, errs bytes.Buffer
 		p := suite.Program{Stacks: stacks(), Out: &out, Err: &errs}
 		require.Zero(t, p.Main(strings.Fields(line)), "%s\n%s", line, &errs)
-		require.Contains(t, out.String(), "drpc")
+		require.Regexp(t, "grpc|tcp-spin", out.String())
 	}
 }

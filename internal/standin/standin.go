@@ -42,12 +42,15 @@ const (
 	Cold DMA = "cold" // as Free, and on x86 the rest is evicted from the caches, at the poster's cost
 )
 
-const profileVariable = "XPRT_STANDIN"
+const (
+	profileVariable = "XPRT_STANDIN"
+	libraryName     = "libibverbs.so.1"
+)
 
 // Running reports whether this process was started on the stand-in.
 func Running() bool { return os.Getenv(profileVariable) != "" }
 
-//go:embed c
+//go:embed c limit
 var sources embed.FS
 
 // A Library is a built stand-in.
@@ -77,7 +80,8 @@ func Build(dir string) (Library, error) {
 			return Library{}, err
 		}
 	}
-	return Library{dir}, nil
+	l := Library{dir}
+	return l, l.linkLimit(headers)
 }
 
 // Env returns the variables to add to the environment of a process that is to run on the stand-in.
@@ -90,6 +94,7 @@ func (l Library) Env(p Profile, dma DMA) []string {
 		"LD_LIBRARY_PATH=" + filepath.Join(l.dir, r.name),
 		profileVariable + "=" + string(p),
 		profileVariable + "_DMA=" + string(dma),
+		limitVariable + "=" + l.limit(),
 	}
 }
 
@@ -123,13 +128,12 @@ func link(object, dir, versionScript string) error {
 	if err := os.WriteFile(script, []byte(versionScript), 0o644); err != nil {
 		return err
 	}
-	const name = "libibverbs.so.1"
-	err := cc("-shared", "-pthread", "-Wl,-soname,"+name, "-Wl,--version-script="+script, "-Wl,--no-undefined-version",
-		"-o", filepath.Join(dir, name), object)
+	err := cc("-shared", "-pthread", "-Wl,-soname,"+libraryName, "-Wl,--version-script="+script, "-Wl,--no-undefined-version",
+		"-o", filepath.Join(dir, libraryName), object)
 	if err != nil {
 		return fmt.Errorf("the stand-in must define every function of verbs/ibv/calls.h: %w", err)
 	}
-	return os.Symlink(name, filepath.Join(dir, "librdmacm.so.1"))
+	return os.Symlink(libraryName, filepath.Join(dir, "librdmacm.so.1"))
 }
 
 func cc(args ...string) error {

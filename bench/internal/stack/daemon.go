@@ -79,7 +79,7 @@ func (d *daemon) Start(spec Spec, url *string) error {
 		return fmt.Errorf("sizes must be from 1 B to %s", meter.Bytes(MaxSize))
 	}
 	d.ledger = new(check.Ledger)
-	server, err := d.stacks[i].Listen(spec, spec.handler(d.ledger))
+	server, err := d.stacks[i].Listen(spec, spec.Handler(d.ledger))
 	if err != nil {
 		return err
 	}

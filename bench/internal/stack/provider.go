@@ -3,9 +3,11 @@ package stack
 import (
 	"context"
 	"fmt"
+	"net/netip"
 
 	"go.uber.org/atomic"
 
+	"github.com/goxprt/xprt/internal/standin"
 	"github.com/goxprt/xprt/transport"
 	"github.com/goxprt/xprt/verbs"
 	"github.com/goxprt/xprt/verbs/ibv"
@@ -28,6 +30,11 @@ func (s Spec) Provider() (verbs.Provider, error) {
 // Config returns xprt's settings: the defaults, unless the spec or a path asks for more.
 func (s Spec) Config(path *Path) (_ *transport.Config, err error) {
 	cfg := &transport.Config{Polling: s.Polling, Sharing: s.Sharing, Standby: s.Standby, Alternates: s.alternates}
+	if standin.Running() && s.Scheme() == "rdma" {
+		// The stand-in has every address, but the routing table may have none that leads there.
+		host, _ := s.Host()
+		cfg.Source, _ = netip.ParseAddr(host) // Listen and Dial report a bad address
+	}
 	if s.fabric != nil {
 		cfg.Provider, cfg.OnChange = s.fabric.Provider, s.fabric.OnChange
 	}

@@ -17,11 +17,15 @@ func plain(size int) bool { return size%4 == 0 && size <= 2<<10 }
 
 // RPC returns the stack of xprt's RPC.
 func RPC() Stack {
-	return Stack{Name: "xprt-rpc", RPC: true, Shared: true, Resumes: true, Listen: listenRPC, Dial: dialRPC, Alloc: allocRPC}
+	return Stack{Name: "xprt-rpc", RPC: true, Shared: true, Resumes: true, TLS: true, Listen: listenRPC, Dial: dialRPC, Alloc: allocRPC}
 }
 
 func listenRPC(spec Spec, h Handler) (Server, error) {
 	cfg, err := spec.Config(nil)
+	if err != nil {
+		return nil, err
+	}
+	secure, err := spec.TLS.Config()
 	if err != nil {
 		return nil, err
 	}
@@ -39,7 +43,7 @@ func listenRPC(spec Spec, h Handler) (Server, error) {
 		_, err = reply.Write(h(request))
 		return err
 	})
-	s, err := rpc.Listen(spec.Addr, &mux, &rpc.Config{Transport: cfg})
+	s, err := rpc.Listen(spec.Addr, &mux, &rpc.Config{Transport: cfg, TLS: secure})
 	if err != nil {
 		return nil, err
 	}
@@ -58,7 +62,11 @@ func dialRPC(ctx context.Context, url string, spec Spec, path *Path) (Client, er
 	if err != nil {
 		return nil, err
 	}
-	c, err := rpc.Dial(ctx, url, &rpc.Config{Transport: cfg, Links: spec.Links})
+	secure, err := spec.TLS.Config()
+	if err != nil {
+		return nil, err
+	}
+	c, err := rpc.Dial(ctx, url, &rpc.Config{Transport: cfg, TLS: secure, Links: spec.Links})
 	if err != nil {
 		return nil, err
 	}

@@ -18,6 +18,9 @@ import (
 // MaxSize is the largest request or reply.
 const MaxSize = 16 << 20
 
+// Token is the size of the small half of a lopsided call.
+const Token = 8
+
 // A Stack is a way to make calls.
 type Stack struct {
 	Name string
@@ -29,6 +32,8 @@ type Stack struct {
 	// Resumes says that a link failure must cost no call. Otherwise a call may fail, and the next
 	// connects again.
 	Resumes bool
+	// TLS says that it heeds Spec.TLS.
+	TLS bool
 
 	Listen func(Spec, Handler) (Server, error)
 	// Dial connects to a Server's URL. The path may be nil.
@@ -68,7 +73,8 @@ type Spec struct {
 	Sharing    transport.Sharing
 	CountPolls bool // count the provider's empty polls
 	Standby    bool
-	Links      int // of an RPC client
+	Links      int       // of an RPC client
+	TLS        *Identity // nil for no encryption
 
 	// These are the clients' alone, and do not travel to a Host.
 	fabric     *fabric.Fabric
@@ -167,7 +173,8 @@ func (c Counters) Plus(o Counters) Counters {
 	}
 }
 
-func (s Spec) handler(ledger *check.Ledger) Handler {
+// Handler returns what a server of s runs. Only the Checked service needs a ledger.
+func (s Spec) Handler(ledger *check.Ledger) Handler {
 	switch s.Service {
 	case Fixed:
 		reply := Payload(s.Reply)
@@ -184,8 +191,12 @@ func (s Spec) handler(ledger *check.Ledger) Handler {
 // Payload returns n bytes, none of them Mark, in pages that have been written to.
 func Payload(n int) []byte {
 	p := make([]byte, n)
-	for i := range p {
-		p[i] = byte(i % 251)
+	const period = 251
+	for i := range min(n, period) {
+		p[i] = byte(i)
+	}
+	for filled := period; filled < n; filled *= 2 {
+		copy(p[filled:], p[:filled])
 	}
 	return p
 }

@@ -65,18 +65,22 @@ func ConnCounters(s transport.Stats) Counters {
 }
 
 // TCP returns the stack of package net's TCP, which has Nagle's algorithm off.
-func TCP() Stack {
+func TCP() Stack { return WrappedTCP("tcp", func(c net.Conn) net.Conn { return c }) }
+
+// WrappedTCP is [TCP] with both ends of each connection passed through wrap.
+func WrappedTCP(name string, wrap func(net.Conn) net.Conn) Stack {
 	return Stack{
-		Name: "tcp",
+		Name: name,
 		Listen: func(spec Spec, h Handler) (Server, error) {
 			ln, err := spec.ListenTCP()
 			if err != nil {
 				return nil, err
 			}
-			return Accept(ln, func(c net.Conn) { serveStream(c, spec, h) }), nil
+			return Accept(ln, func(c net.Conn) { serveStream(wrap(c), spec, h) }), nil
 		},
 		Dial: func(ctx context.Context, url string, _ Spec, path *Path) (Client, error) {
 			return Redial(ctx, NewSocket(url, path), func(c net.Conn) (Call, io.Closer) {
+				c = wrap(c)
 				return func(request, buf []byte) ([]byte, error) { return exchange(c, request, buf) }, c
 			})
 		},

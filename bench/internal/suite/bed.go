@@ -16,6 +16,7 @@ import (
 
 	"github.com/goxprt/xprt/bench/internal/fabric"
 	"github.com/goxprt/xprt/bench/internal/stack"
+	"github.com/goxprt/xprt/internal/standin"
 	"github.com/goxprt/xprt/transport"
 )
 
@@ -147,6 +148,9 @@ func Machine() string {
 			device = "software iWARP"
 		}
 		s += ", " + device + " on an emulated CPU (not hardware)"
+	}
+	if standin.Running() {
+		s += ", RDMA on a stand-in (not hardware)"
 	}
 	return s
 }
@@ -286,7 +290,11 @@ func defineServer(p *Program, fs *flag.FlagSet) func() error {
 		case "":
 			return usagef("-listen is needed, such as -listen 192.0.2.1:7400")
 		case "-":
-			stack.Serve(stack.Duplex{Reader: os.Stdin, WriteCloser: os.Stdout}, p.Stacks)
+			in, err := stack.Stdin()
+			if err != nil {
+				return err
+			}
+			stack.Serve(stack.Duplex{Reader: in, WriteCloser: os.Stdout}, p.Stacks)
 			return nil
 		}
 		ln, err := net.Listen("tcp", *addr)

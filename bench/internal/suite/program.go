@@ -43,6 +43,8 @@ func (p *Program) commands() []Command {
 		{"latency", "round trips on a Conn, beside plain TCP", latencySweep.define},
 		{"throughput", "one-way streaming on a Conn, beside plain TCP", throughputSweep.define},
 		{"rpc", "calls, beside other RPC libraries", rpcSweep.define},
+		{"dial", "a dial, one request and a close, beside plain TCP", dialSweep.define},
+		{"ideal", "xprt's own cost, on a stand-in for a card that takes no time, beside C", defineIdeal},
 		{"storm", "many clients under verified traffic while their links or servers fail", defineStorm},
 		{"idle", "CPU, threads and memory of idle Conns", defineIdle},
 		{"server", "serve the commands above for a client on another host", defineServer},
@@ -70,7 +72,7 @@ func (p *Program) Main(args []string) int {
 	c := commands[i]
 	fs := flag.NewFlagSet(c.Name, flag.ContinueOnError)
 	fs.SetOutput(io.Discard)
-	cpu := fs.String("cpuprofile", "", "write a CPU profile to `file`, and a child server's to file.server")
+	cpu := fs.String("cpuprofile", "", "write a CPU profile to `file`, and a child's to file.server or file.ideal")
 	heap := fs.String("memprofile", "", "write a profile of allocations to `file`, likewise")
 	run := c.Define(p, fs)
 	err := fs.Parse(args[1:])

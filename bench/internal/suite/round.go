@@ -5,7 +5,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"io"
 	"runtime"
 	"time"
 
@@ -40,26 +39,25 @@ func (w *sweeper) round(s stack.Stack, size, concurrency int) (_ *round, err err
 	if s.Shared && !w.pool {
 		clients = 1
 	}
+	if w.dials {
+		s = stack.Brief(s, w.patience)
+	}
 	f, err := w.launch(s, spec, clients, nil)
 	if err != nil {
 		return nil, err
 	}
-	buffers := arena{alloc: s.Alloc}
+	buffers := s.Arena()
 	defer func() {
 		_, closeErr := f.close()
-		err = errors.Join(err, closeErr, buffers.close())
+		err = errors.Join(err, closeErr, buffers.Close())
 	}()
-	callers, payload := make([]caller, concurrency), stack.Payload(spec.Size)
+	callers := make([]caller, concurrency)
 	for i := range callers {
 		c := &callers[i]
 		c.client = f.clients[i%clients]
-		if c.request, err = buffers.get(spec.Size); err != nil {
+		if c.request, c.buf, err = buffers.ForCaller(spec); err != nil {
 			return nil, err
 		}
-		if c.buf, err = buffers.get(spec.Reply); err != nil {
-			return nil, err
-		}
-		copy(c.request, payload)
 	}
 	// want is nil in the timed part, which checks lengths alone.
 	drive := func(d time.Duration, want []byte) error {
@@ -162,28 +160,4 @@ func (c *caller) stream(began time.Time, d time.Duration) error {
 		return fmt.Errorf("the server read %d bytes of %d", got, c.sent)
 	}
 	return nil
-}
-
-// An arena owns the buffers of a round.
-type arena struct {
-	alloc   func(size int) ([]byte, io.Closer, error)
-	closers []io.Closer
-}
-
-func (a *arena) get(size int) ([]byte, error) {
-	if a.alloc == nil {
-		return make([]byte, size), nil
-	}
-	p, closer, err := a.alloc(size)
-	if closer != nil {
-		a.closers = append(a.closers, closer)
-	}
-	return p, err
-}
-
-func (a *arena) close() (err error) {
-	for _, c := range a.closers {
-		err = errors.Join(err, c.Close())
-	}
-	return err
 }

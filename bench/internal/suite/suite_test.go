@@ -17,7 +17,7 @@ import (
 
 // TestMain lets the test binary stand in for bench as its own child.
 func TestMain(m *testing.M) {
-	if len(os.Args) > 1 && os.Args[1] == "server" {
+	if len(os.Args) > 1 && (os.Args[1] == "server" || os.Args[1] == "ideal") {
 		p := Program{Stacks: stack.Builtin(), Out: os.Stdout, Err: os.Stderr}
 		os.Exit(p.Main(os.Args[1:]))
 	}
@@ -40,7 +40,7 @@ func report[R any](t *testing.T, line string) (r R) {
 }
 
 func TestSweeps(t *testing.T) {
-	for _, command := range []string{"latency", "throughput -cgo", "rpc", "rpc -shape results", "rpc -pool -shape arguments"} {
+	for _, command := range []string{"latency", "throughput -cgo", "rpc", "rpc -shape results", "rpc -pool -shape arguments", "dial"} {
 		for _, where := range []string{"-addr mem://sweep", "-processes 2"} {
 			t.Run(command+" "+where, func(t *testing.T) {
 				r := report[SweepReport](t, command+" -size 63,64,64k -concurrency 3 -rounds 1 -duration 2ms "+where)
@@ -54,6 +54,12 @@ func TestSweeps(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestTLS(t *testing.T) {
+	r := report[SweepReport](t, "rpc -tls -stacks xprt-rpc -size 64,64k -concurrency 2 -rounds 1 -duration 2ms -processes 2")
+	require.True(t, r.TLS)
+	require.Positive(t, r.Points[1].PerSecond)
 }
 
 func TestServerOnAnotherHost(t *testing.T) {
@@ -181,6 +187,8 @@ func TestMistakes(t *testing.T) {
 		"storm -scenario pause -processes 1":     "stops a child process",
 		"storm -via a,b":                         "has one path",
 		"rpc -rates 1M -addr mem://a":            "must start with tcp://",
+		"rpc -tls":                               "netrpc has no TLS",
+		"ideal -cases real":                      "want one of",
 		"soak -links 2":                          "need -moves",
 		"soak -moves 1 -reconnects 1":            "not both",
 		"server":                                 "-listen is needed",

@@ -14,19 +14,21 @@ import (
 type sweep struct {
 	name, operation    string
 	sizes, concurrency string // defaults
-	rpc, oneWay        bool
+	rpc, oneWay, dials bool
 }
 
 var (
 	latencySweep    = sweep{name: "latency", operation: "round trip", sizes: "64,4k,64k", concurrency: "1,16"}
 	throughputSweep = sweep{name: "throughput", operation: "write", sizes: "64,4k,64k,1M", concurrency: "1,8", oneWay: true}
 	rpcSweep        = sweep{name: "rpc", operation: "call", sizes: "64,4k,1M", concurrency: "1,64", rpc: true}
+	dialSweep       = sweep{name: "dial", operation: "connection", sizes: "64", concurrency: "1,16", dials: true}
 )
 
-// A SweepReport is the result of latency, throughput or rpc.
+// A SweepReport is the result of latency, throughput, rpc or dial.
 type SweepReport struct {
 	Conditions Conditions `json:"conditions"`
 	Rounds     int        `json:"rounds"`
+	TLS        bool       `json:"tls"`
 	Points     []Point    `json:"points"`
 }
 
@@ -55,13 +57,10 @@ type Point struct {
 // A shape says which way the bytes of a call go.
 type shape func(size int) (service stack.Service, request, reply int)
 
-// token is the size of the small half of a lopsided call.
-const token = 8
-
 var shapes = map[string]shape{
 	"echo":      func(n int) (stack.Service, int, int) { return stack.Echo, n, n },
-	"arguments": func(n int) (stack.Service, int, int) { return stack.Fixed, n, token },
-	"results":   func(n int) (stack.Service, int, int) { return stack.Fixed, token, n },
+	"arguments": func(n int) (stack.Service, int, int) { return stack.Fixed, n, stack.Token },
+	"results":   func(n int) (stack.Service, int, int) { return stack.Fixed, stack.Token, n },
 }
 
 type sweeper struct {
@@ -72,7 +71,7 @@ type sweeper struct {
 	rounds         int
 	duration       time.Duration
 	shape          shape
-	pool           bool
+	pool, tls      bool
 	rates          []int
 }
 
@@ -88,12 +87,16 @@ func (s sweep) define(p *Program, fs *flag.FlagSet) func() error {
 		"the peers use the first", listOf(size(1<<10, 1<<30)))
 	if s.rpc {
 		fs.BoolVar(&w.pool, "pool", false, "give each caller a connection of its own, even where they could share one")
+		fs.BoolVar(&w.tls, "tls", false, "encrypt with TLS, which the stacks xprt-rpc and grpc can")
 		declare(fs, &w.shape, "shape", "echo", "`what` has the size: arguments, results, or echo for both", oneOf(shapes))
 	}
 	if s.oneWay {
 		w.shape = func(n int) (stack.Service, int, int) { return stack.Sink, n, 0 }
 	}
 	return func() error {
+		if err := w.secure(); err != nil {
+			return err
+		}
 		if w.rates != nil {
 			if w.spec.Scheme() != "tcp" {
 				return usagef("-rates limits TCP relays, so -addr must start with tcp://")
@@ -104,8 +107,22 @@ func (s sweep) define(p *Program, fs *flag.FlagSet) func() error {
 	}
 }
 
+// secure carries out -tls.
+func (w *sweeper) secure() (err error) {
+	if !w.tls {
+		return nil
+	}
+	for _, s := range w.stacks {
+		if !s.TLS {
+			return usagef("the stack %s has no TLS; leave it out of -stacks", s.Name)
+		}
+	}
+	w.spec.TLS, err = stack.NewIdentity()
+	return err
+}
+
 func (w *sweeper) measure() error {
-	report := SweepReport{Conditions: w.conditions(), Rounds: w.rounds}
+	report := SweepReport{Conditions: w.conditions(), Rounds: w.rounds, TLS: w.tls}
 	for _, size := range w.sizes {
 		for _, callers := range w.callers {
 			w.Progress("%s: %s, concurrency %d", w.name, meter.Bytes(size), callers)
@@ -159,8 +176,12 @@ func summarize(name string, size, callers int, rounds []*round) Point {
 }
 
 func (w *sweeper) print(r SweepReport) {
+	title := w.name
+	if r.TLS {
+		title += " with TLS"
+	}
 	fmt.Fprintf(w.Out, "%s: %v\nmedians of %d rounds; times and costs are per %s, both ends together\n\n",
-		w.name, r.Conditions, r.Rounds, w.operation)
+		title, r.Conditions, r.Rounds, w.operation)
 	rows := [][]string{{"size", "callers", "stack", "on", "per second", "MB/s", "p50", "p99", "p99.9", "max", "CPU", "allocs", "cgo"}}
 	for _, p := range r.Points {
 		rows = append(rows, []string{
