@@ -10,6 +10,12 @@ const (
 	ProcGreeting = 0
 	// ProcAdmission takes and returns nothing, once the server has admitted the client.
 	ProcAdmission = 1
+	// ProcReadExport takes Extents. It returns an ExportResult, and if that is good their bytes as bulk data.
+	ProcReadExport = 2
+	// ProcWriteExport takes Extents and their bytes as bulk data, and returns an ExportResult.
+	ProcWriteExport = 3
+	// ProcFence takes a link's name, as in NoticeRetire. It returns nothing, once that link has stopped.
+	ProcFence = 4
 )
 
 // IsExtensionCall reports whether msg starts a call of the given procedure of ExtensionProgram.
@@ -21,6 +27,9 @@ func IsExtensionCall(msg []byte, procedure uint32) bool {
 const (
 	// VerifierEnvelope is the verifier of a call whose arguments follow an envelope.
 	VerifierEnvelope = 0x78700001
+	// VerifierSized is VerifierEnvelope with a word before the envelope: the size of the bulk data that
+	// ends the arguments.
+	VerifierSized = 0x78700002
 	// MaxMetadata limits the keys and values of a call, together.
 	MaxMetadata = 8 << 10
 	// MaxEnvelope is more than any envelope takes.

@@ -80,6 +80,12 @@ const (
 	// NoticeRetire is a caller's, with [FeaturePaths]: it has left the link whose generation ends in the 32
 	// bits of XID. The acknowledgement says that nothing more is taken from that link.
 	NoticeRetire
+
+	// These four start a [KeyNotice].
+	NoticeAskKey    // client: it wants a key to an export
+	NoticeKey       // server: the key, or why there is none
+	NoticeRecallKey // server: it wants the key back
+	NoticeReturnKey // client: it has done with the key
 )
 
 // NoticeSize is the size of an encoded [Notice].
@@ -131,6 +137,12 @@ const (
 	RPCAdmission
 	// RPCCallbacks is a client's: it serves calls from a server that has RPCExtended.
 	RPCCallbacks
+	// RPCExports is a server's: it takes the notices and the calls that reach an export.
+	RPCExports
+	// RPCAccess is a client's: it can reach an export.
+	RPCAccess
+	// RPCPlacing is a server's: a call with bulk data is to have VerifierSized.
+	RPCPlacing
 )
 
 // Has reports whether f includes feature.

@@ -12,11 +12,10 @@ import (
 
 // An Arena is RPC's [link.Extension]: the free blocks, the registrations and the windows of one domain.
 type Arena struct {
-	dom    *link.Domain
-	share  *Share
-	access verbs.Access
-	limit  atomic.Int64 // the budget's, which is slow to ask for
-	spare  atomic.Int64 // see KeepAtMost; 0 for no limit
+	dom   *link.Domain
+	share *Share
+	limit atomic.Int64 // the budget's, which is slow to ask for
+	spare atomic.Int64 // see KeepAtMost; 0 for no limit
 
 	// Guarded by memory.mu.
 	closed        bool
@@ -34,13 +33,8 @@ func Hold(l *link.Link, s *Share) *Arena {
 	}
 	return d.Extend(func(d *link.Domain) link.Extension {
 		a := &Arena{
-			dom: d, share: s, access: verbs.AccessLocalWrite,
+			dom: d, share: s,
 			free: make(map[int][]*Block), registrations: make(map[*registration]struct{}),
-		}
-		if s == Servers {
-			a.access |= verbs.AccessReadTarget
-		} else if d.Attr.Windows {
-			a.access |= verbs.AccessBind
 		}
 		memory.mu.Lock()
 		defer memory.mu.Unlock()
@@ -61,6 +55,28 @@ func (a *Arena) Release() { a.dom.Release() }
 
 // HasWindows reports whether the device has memory windows.
 func (a *Arena) HasWindows() bool { return a.dom.Attr.Windows }
+
+// access returns the rights with which to register a claim. On iWARP, which has no windows, the peer learns
+// the key of a Read's target and can write with it. So of whole blocks only a server's own are targets there.
+func (a *Arena) access(c *Claim) verbs.Access {
+	access := verbs.AccessLocalWrite | c.Remote
+	switch {
+	case a.HasWindows():
+		access |= verbs.AccessBind | verbs.AccessReadTarget
+	case a.share == Servers && c.Block.origin == pooled:
+		access |= verbs.AccessReadTarget
+	}
+	return access
+}
+
+// ReadTarget returns a claim on span, in b, for RDMA Reads to fill.
+func (a *Arena) ReadTarget(b *Block, span []byte) Claim {
+	c := Claim{Block: b, Span: span}
+	if a.access(&c)&verbs.AccessReadTarget == 0 {
+		c.Remote = verbs.AccessReadTarget
+	}
+	return c
+}
 
 // Get returns a block of at least n bytes, in which no other session's bytes are left. A nil arena
 // gives one that is used once.

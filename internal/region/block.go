@@ -5,6 +5,8 @@ import (
 	"math/bits"
 	"slices"
 
+	"go.uber.org/atomic"
+
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/mem"
 )
@@ -27,16 +29,26 @@ var MapBlock = mem.Map
 // that, and stays so until the memory is wanted elsewhere. So data that merely waits, such as a
 // slow handler's arguments or a kept reply, holds no pinned memory back.
 type Block struct {
-	mem  []byte
-	home *Arena // takes it back when it is free; nil for a Buffer
+	mem    []byte
+	origin origin
+	home   *Arena      // takes it back when it is free; nil for a Buffer
+	stuck  atomic.Bool // a device would not let go of it, so it is never reused or unmapped
 
 	// Guarded by memory.mu.
 	registrations []*registration
 	owner         uint64 // the session whose bytes it holds
 	free          bool
-	idle          int  // trims since it was freed
-	stuck         bool // a device would not let go of it, so it is never reused or unmapped
+	idle          int // trims since it was freed
 }
+
+// An origin says whose a block's memory is.
+type origin uint8
+
+const (
+	pooled        origin = iota // it is from Get
+	mappedForUser               // it is a Buffer's, and is unmapped with that
+	adopted                     // it is a Buffer's, and outlives that
+)
 
 // A registration makes a whole block usable in one arena.
 type registration struct {
@@ -45,9 +57,13 @@ type registration struct {
 	arena *Arena
 
 	// Guarded by memory.mu.
-	users int      // transfers in progress
-	payer *Account // of the first of them
+	users  int      // transfers in progress
+	payer  *Account // of the first of them
+	billed int64    // to that
+	keys   int      // claims that are kept
 }
+
+func (r *registration) inUse() bool { return r.users > 0 || r.keys > 0 }
 
 // BlockSize returns the size of a block for n bytes. There are four steps between powers of two.
 func BlockSize(n int64) int64 {
@@ -56,14 +72,14 @@ func BlockSize(n int64) int64 {
 	return (n+step-1)&^(step-1) + Headroom
 }
 
-// Release gives back a block from Get, or nil. No transfer uses it. It does not block.
+// Release gives back a block from Get, and ignores any other. No transfer uses it. It does not block.
 func (b *Block) Release() {
-	if b == nil {
+	if b == nil || b.origin != pooled {
 		return
 	}
 	memory.mu.Lock()
 	defer memory.mu.Unlock()
-	if a := b.home; a != nil && !a.closed && !b.stuck {
+	if a := b.home; a != nil && !a.closed && !b.stuck.Load() {
 		b.free, b.idle = true, 0
 		a.free[len(b.mem)] = append(a.free[len(b.mem)], b)
 		return
@@ -78,9 +94,9 @@ func (b *Block) Release() {
 // Bytes returns the whole block.
 func (b *Block) Bytes() []byte { return b.mem }
 
-// Size returns the length of a block, or 0 for nil.
+// Size returns the length of a block from Get, and 0 for any other.
 func (b *Block) Size() int64 {
-	if b == nil {
+	if b == nil || b.origin != pooled {
 		return 0
 	}
 	return int64(len(b.mem))
@@ -102,10 +118,7 @@ func (b *Block) destroy() {
 	for _, r := range registrations {
 		b.deregister(r.Slab)
 	}
-	memory.mu.Lock()
-	stuck := b.stuck
-	memory.mu.Unlock()
-	if !stuck {
+	if b.origin != adopted && !b.stuck.Load() {
 		mapped.Sub(int64(len(b.mem)))
 		_ = mem.Unmap(b.mem) // fails only for what was never mapped
 	}
@@ -121,11 +134,7 @@ func (b *Block) deregister(s *mem.Slab) bool {
 }
 
 // Quarantine keeps a block that a device may still reach from being reused or unmapped.
-func (b *Block) Quarantine() {
-	memory.mu.Lock()
-	defer memory.mu.Unlock()
-	b.stuck = true
-}
+func (b *Block) Quarantine() { b.stuck.Store(true) }
 
 func (b *Block) registrationLocked(a *Arena) *registration {
 	for _, r := range b.registrations {
@@ -150,8 +159,4 @@ func (r *registration) unlistLocked() {
 }
 
 // Pardon undoes Quarantine, for a test that has only pretended that a device held on.
-func (b *Block) Pardon() {
-	memory.mu.Lock()
-	defer memory.mu.Unlock()
-	b.stuck = false
-}
+func (b *Block) Pardon() { b.stuck.Store(false) }

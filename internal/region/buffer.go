@@ -3,27 +3,43 @@ package region
 import (
 	"cmp"
 	"errors"
+	"runtime"
 	"slices"
 	"sync"
+	"unsafe"
 
 	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/internal/mem"
 )
 
-// A Buffer is a block that the user has mapped, and that calls find by address. The methods for
+// ErrExposed means that a device would not let go of a Buffer.
+var ErrExposed = errors.New("the device would not let go of the Buffer, so the peer may still reach it; use another")
+
+// closedBuffer is the count of a Buffer's uses after Close.
+const closedBuffer = -1
+
+// A Buffer is a block that the user owns, and that calls find by address. The methods for
 // calls accept a nil Buffer.
 type Buffer struct {
 	Block
-	closed atomic.Bool
-	calls  atomic.Int32 // in progress, with memory in it
+	uses   atomic.Int64 // by calls, replies and exports
+	pinner runtime.Pinner
 }
 
-// buffers finds the Buffer that holds a slice.
+// buffers finds the Buffer that holds a slice, without a lock.
 var buffers struct {
-	sync.RWMutex
-	open []*Buffer // by address
-	any  atomic.Bool
+	open atomic.Pointer[[]*Buffer] // by address; replaced under mu
+
+	mu    sync.Mutex
+	stuck []*Buffer // closed, and kept from the garbage collector
+}
+
+func openBuffers() []*Buffer {
+	if open := buffers.open.Load(); open != nil {
+		return *open
+	}
+	return nil
 }
 
 // Open maps size bytes, all zero, for a Buffer that is not yet open.
@@ -32,86 +48,120 @@ func (b *Buffer) Open(size int) error {
 	if err != nil {
 		return err
 	}
+	b.mem, b.origin = buf, mappedForUser
+	if err := b.list(); err != nil {
+		return errors.Join(err, mem.Unmap(buf))
+	}
 	mapped.Add(int64(size))
-	b.mem = buf
-	buffers.Lock()
-	defer buffers.Unlock()
-	i, _ := searchBuffersLocked(buf)
-	buffers.open = slices.Insert(buffers.open, i, b)
-	buffers.any.Store(true)
+	return nil
+}
+
+// Adopt is Open for the user's own memory, which is not empty.
+func (b *Buffer) Adopt(p []byte) error {
+	if err := mem.CheckPinnable(p); err != nil {
+		return err
+	}
+	b.mem, b.origin = slices.Clip(p), adopted
+	if err := b.list(); err != nil {
+		return err
+	}
+	b.pinner.Pin(unsafe.SliceData(p))
+	return nil
+}
+
+func (b *Buffer) list() error {
+	buffers.mu.Lock()
+	defer buffers.mu.Unlock()
+	open := openBuffers()
+	i, _ := search(open, b.mem)
+	if i > 0 && open[i-1].Holds(b.mem[:1]) || i < len(open) && b.Holds(open[i].mem[:1]) {
+		return errors.New("the memory overlaps a Buffer that is open; use that one, or close it first")
+	}
+	buffers.open.Store(new(slices.Insert(slices.Clone(open), i, b)))
 	return nil
 }
 
 // Bytes returns the memory, or nil after Close.
 func (b *Buffer) Bytes() []byte {
-	if b.closed.Load() {
+	if b.uses.Load() == closedBuffer {
 		return nil
 	}
 	return b.mem
 }
 
-// Close frees the memory. It fails while a call uses the Buffer, and if it is closed already.
+// Close deregisters the memory, and unmaps what Open has mapped. It fails while the Buffer is in use, and if
+// it is closed already.
 func (b *Buffer) Close() error {
-	buffers.Lock()
-	var err error
-	if i, found := searchBuffersLocked(b.mem); !found || buffers.open[i] != b {
-		err = errors.New("the buffer is closed already")
-	} else if b.calls.Load() > 0 {
-		err = errors.New("a call is using the buffer; close it after the call returns")
-	} else {
-		b.closed.Store(true)
-		buffers.open = slices.Delete(buffers.open, i, i+1)
-		buffers.any.Store(len(buffers.open) > 0)
+	if err := b.unlist(); err != nil {
+		return err
 	}
-	buffers.Unlock()
-	if err == nil {
-		memory.slow.Lock()
-		defer memory.slow.Unlock()
-		b.destroy()
+	memory.slow.Lock()
+	b.destroy()
+	memory.slow.Unlock()
+	if b.origin == adopted && b.Stuck() {
+		buffers.mu.Lock()
+		defer buffers.mu.Unlock()
+		buffers.stuck = append(buffers.stuck, b)
+		return ErrExposed
 	}
-	return err
+	b.pinner.Unpin()
+	return nil
 }
 
-func searchBuffersLocked(p []byte) (int, bool) {
-	return slices.BinarySearchFunc(buffers.open, Address(p), func(b *Buffer, at uintptr) int {
+func (b *Buffer) unlist() error {
+	buffers.mu.Lock()
+	defer buffers.mu.Unlock()
+	open := openBuffers()
+	i, found := search(open, b.mem)
+	switch {
+	case !found || open[i] != b:
+		return errors.New("the buffer is closed already")
+	case !b.uses.CompareAndSwap(0, closedBuffer):
+		return errors.New("a call is using the buffer, or a lent reply or an export is; close it after those have ended")
+	}
+	buffers.open.Store(new(slices.Delete(slices.Clone(open), i, i+1)))
+	return nil
+}
+
+func search(open []*Buffer, p []byte) (int, bool) {
+	return slices.BinarySearchFunc(open, Address(p), func(b *Buffer, at uintptr) int {
 		return cmp.Compare(Address(b.mem), at)
 	})
 }
 
-// AnyBuffer reports, without a lock, whether a Buffer is open.
-func AnyBuffer() bool { return buffers.any.Load() }
+// AnyBuffer reports whether a Buffer is open.
+func AnyBuffer() bool { return len(openBuffers()) > 0 }
 
 // UseBuffer returns the Buffer that holds p, counted as in use until Done, or nil.
 func UseBuffer(p []byte) *Buffer {
 	if len(p) == 0 {
 		return nil
 	}
-	buffers.RLock()
-	defer buffers.RUnlock()
-	i, found := searchBuffersLocked(p)
+	open := openBuffers()
+	i, found := search(open, p)
 	if !found {
 		i--
 	}
-	if i < 0 || !buffers.open[i].Holds(p) {
+	if i < 0 || !open[i].Holds(p) {
 		return nil
 	}
-	buffers.open[i].calls.Inc()
-	return buffers.open[i]
+	for b := open[i]; ; {
+		uses := b.uses.Load()
+		if uses == closedBuffer {
+			return nil
+		}
+		if b.uses.CompareAndSwap(uses, uses+1) {
+			return b
+		}
+	}
 }
 
 // Done ends a use.
 func (b *Buffer) Done() {
 	if b != nil {
-		b.calls.Dec()
+		b.uses.Dec()
 	}
 }
 
 // Stuck reports whether a registration or a window of b could not be closed.
-func (b *Buffer) Stuck() bool {
-	if b == nil {
-		return false
-	}
-	memory.mu.Lock()
-	defer memory.mu.Unlock()
-	return b.stuck
-}
+func (b *Buffer) Stuck() bool { return b != nil && b.stuck.Load() }

@@ -3,6 +3,7 @@ package region
 import (
 	"errors"
 	"os"
+	"slices"
 
 	"github.com/goxprt/xprt/internal/mem"
 	"github.com/goxprt/xprt/verbs"
@@ -26,16 +27,22 @@ type Claim struct {
 
 	// Set by Pin.
 	account      *Account
+	alone        bool // Span is registered for this claim only
 	slab         *mem.Slab
-	registration *registration // whose slab that is, unless Remote is set
+	registration *registration // whose slab that is, unless the claim is alone
 }
 
 // Slab returns the registration that covers a pinned claim.
 func (c *Claim) Slab() *mem.Slab { return c.slab }
 
+// RemoteAddr returns the address by which a peer names the start of a pinned claim's Span.
+func (c *Claim) RemoteAddr() uint64 {
+	return c.slab.Addr() + uint64(Address(c.Span)-Address(c.slab.Bytes()))
+}
+
 // memory returns what the claim registers.
 func (c *Claim) memory() []byte {
-	if c.Remote != 0 {
+	if c.alone {
 		return c.Span
 	}
 	return c.Block.mem
@@ -64,10 +71,14 @@ func (a *Arena) budget() int64 {
 // Pin registers all the claims or none, so that nobody holds some memory and waits for more. It
 // waits for room in the budget, unless stop is closed first, for ErrGaveUp, or gone, for ErrStopped.
 func (a *Arena) Pin(account *Account, claims []Claim, stop, gone <-chan struct{}) error {
-	for i := range claims {
-		claims[i].account = account
-	}
 	limit := a.budget()
+	// Of a Buffer that is too large to pin as a whole, each transfer registers its own part.
+	alone := slices.ContainsFunc(claims, func(c Claim) bool {
+		return c.Remote != 0 || c.Block.origin != pooled && a.cost(c.Block.mem) > limit/4*3
+	})
+	for i := range claims {
+		claims[i].account, claims[i].alone = account, alone
+	}
 	memory.mu.Lock()
 	missing, verdict := a.admitLocked(claims, limit)
 	ready := verdict == admitted && !missing && (limit == mem.Unlimited || !a.share.yieldsLocked(nil))
@@ -88,36 +99,40 @@ func (a *Arena) Pin(account *Account, claims []Claim, stop, gone <-chan struct{}
 
 // need returns what the claims pin when none of them is registered.
 func (a *Arena) need(claims []Claim) (n int64) {
-next:
 	for i := range claims {
-		for _, earlier := range claims[:i] {
-			if earlier.Block == claims[i].Block && earlier.Remote == 0 {
-				continue next
-			}
+		if !repeats(claims, i) {
+			n += a.cost(claims[i].memory())
 		}
-		n += a.cost(claims[i].memory())
 	}
 	return n
+}
+
+// repeats reports whether claim i shares the registration of an earlier one.
+func repeats(claims []Claim, i int) bool {
+	return !claims[i].alone && slices.ContainsFunc(claims[:i], func(c Claim) bool { return c.Block == claims[i].Block })
 }
 
 // useLocked counts the claims whose block is registered in the arena as in progress.
 func (a *Arena) useLocked(claims []Claim) {
 	for i := range claims {
 		c := &claims[i]
-		if r := c.Block.registrationLocked(a); r != nil && c.slab == nil && c.Remote == 0 {
+		if r := c.Block.registrationLocked(a); r != nil && c.slab == nil && !c.alone {
 			c.registration, c.slab = r, r.Slab
 			if r.users == 0 {
-				r.payer = c.account
-				a.billLocked(r.payer, a.cost(c.Block.mem))
+				r.payer, r.billed = c.account, 0
+				if r.keys == 0 { // else it is counted as kept
+					r.billed = a.cost(c.Block.mem)
+				}
+				a.billLocked(r.payer, r.billed)
 			}
 			r.users++
 		}
 	}
 }
 
-// register registers what is missing. Either all the claims are remote or none is.
+// register registers what is missing. Either all the claims are alone or none is.
 func (a *Arena) register(claims []Claim, limit int64) error {
-	if claims[0].Remote != 0 {
+	if claims[0].alone {
 		return a.registerSpans(claims, limit)
 	}
 	memory.slow.Lock()
@@ -174,7 +189,7 @@ func (a *Arena) registerSpans(claims []Claim, limit int64) error {
 	}
 	for i := range claims {
 		c := &claims[i]
-		slab, err := a.dom.Register(c.Span, a.access|c.Remote)
+		slab, err := a.dom.Register(c.Span, a.access(c))
 		if errors.Is(err, mem.ErrLimit) {
 			memory.slow.Lock()
 			slab, err = a.registerEvicting(c)
@@ -192,7 +207,7 @@ func (a *Arena) registerSpans(claims []Claim, limit int64) error {
 	return nil
 }
 
-// chargeLocked counts n more bytes as pinned by remote claims.
+// chargeLocked counts n more bytes as pinned by claims that are alone.
 func (a *Arena) chargeLocked(account *Account, n int64) {
 	a.billLocked(account, n)
 	memory.pinned += n
@@ -207,7 +222,7 @@ func (a *Arena) billLocked(account *Account, n int64) {
 // registerEvicting gives up idle registrations until the claim fits the limit. It runs under memory.slow.
 func (a *Arena) registerEvicting(c *Claim) (*mem.Slab, error) {
 	for {
-		slab, err := a.dom.Register(c.memory(), a.access|c.Remote)
+		slab, err := a.dom.Register(c.memory(), a.access(c))
 		if !errors.Is(err, mem.ErrLimit) || !evict(0) {
 			return slab, err
 		}
@@ -224,7 +239,7 @@ func evict(most int64) bool {
 			continue
 		}
 		for r := range a.registrations {
-			if r.users == 0 && (victim == nil || r.block.free && (!victim.block.free || r.block.idle > victim.block.idle)) {
+			if !r.inUse() && (victim == nil || r.block.free && (!victim.block.free || r.block.idle > victim.block.idle)) {
 				victim = r
 			}
 		}
@@ -255,14 +270,13 @@ func (a *Arena) unpin(claims []Claim, announce bool) (revoked bool) {
 	defer memory.mu.Unlock()
 	for i := range claims {
 		c := &claims[i]
-		cost := a.cost(c.memory())
 		if c.registration != nil {
 			c.registration.users--
 			if c.registration.users == 0 {
-				a.billLocked(c.registration.payer, -cost)
+				a.billLocked(c.registration.payer, -c.registration.billed)
 			}
 		} else if c.slab != nil {
-			a.chargeLocked(c.account, -cost)
+			a.chargeLocked(c.account, -a.cost(c.Span))
 		}
 		c.slab, c.registration = nil, nil
 	}

@@ -22,6 +22,7 @@ var memory struct {
 	mu       sync.Mutex
 	arenas   map[*Arena]struct{}
 	pinned   int64         // registered on devices that pin, in use or not
+	kept     int64         // of that, for keys
 	unpinned chan struct{} // closed when a transfer ends; nil if nobody waits
 }
 
@@ -39,6 +40,7 @@ type Usage struct {
 	Arenas                 int
 	Pinned                 int64 // in use or not
 	ClientBusy, ServerBusy int64 // pinned for transfers in progress
+	Kept                   int64 // pinned for keys
 	Waiting                int   // transfers in line for memory
 }
 
@@ -48,6 +50,6 @@ func Snapshot() Usage {
 	defer memory.mu.Unlock()
 	return Usage{
 		Arenas: len(memory.arenas), Pinned: memory.pinned, ClientBusy: Clients.busy, ServerBusy: Servers.busy,
-		Waiting: Clients.line.Len() + Servers.line.Len(),
+		Kept: memory.kept, Waiting: Clients.line.Len() + Servers.line.Len(),
 	}
 }

@@ -141,14 +141,14 @@ func (a *Arena) admitLocked(claims []Claim, limit int64) (missing bool, verdict 
 	for i := range claims {
 		c := &claims[i]
 		r := c.Block.registrationLocked(a)
-		if r == nil || c.Remote != 0 {
+		if r == nil || c.alone {
 			missing, r = true, nil
 		}
-		if r == nil || r.users == 0 {
+		if (r == nil || !r.inUse()) && !repeats(claims, i) {
 			more += a.cost(c.memory())
 		}
 	}
-	room := limit/4*3 - Clients.busy - Servers.busy
+	room := limit/4*3 - Clients.busy - Servers.busy - memory.kept
 	own := claims[0].account.busy
 	if a.share == Clients {
 		most := limit / 2

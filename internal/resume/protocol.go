@@ -133,6 +133,6 @@ func (s *Service) features() codec.Features {
 const preambleSize = 8
 
 // readDepth returns ReadDepth within a device's limit.
-func (s Service) readDepth(attr verbs.DeviceAttr) uint8 {
+func (s *Service) readDepth(attr verbs.DeviceAttr) uint8 {
 	return uint8(min(int(s.ReadDepth), attr.MaxReadDepth))
 }

@@ -4,6 +4,7 @@ import (
 	"sync"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/fifo"
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/rpcwire"
@@ -39,6 +40,8 @@ type channel struct {
 	traffic  *rpcwire.Traffic // of all the session's channels
 	carried  rpcwire.Traffic  // its own part of that
 	state    channelState
+	windows  fifo.Queue[windowRequest]
+	canRead  bool      // the peer serves RDMA Reads
 	backward bool      // it carries callbacks, beside another channel
 	parts    *splitter // for a backward channel
 
@@ -56,6 +59,7 @@ func newChannel(mu *sync.Mutex, traffic *rpcwire.Traffic, s *resume.Session, l *
 	return channel{
 		mu: mu, session: s, link: l, traffic: traffic, backed: min(grant(l.InitialCredits()), slots),
 		sendLimit: min(shape.CellSize, sizes.Recv), recvLimit: min(shape.RecvSize, sizes.Send),
+		canRead: peer.Params.InitiatorDepth > 0,
 	}
 }
 

@@ -12,7 +12,6 @@ import (
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/rpcwire"
-	"github.com/goxprt/xprt/sendctx"
 	"github.com/goxprt/xprt/verbs"
 )
 
@@ -21,17 +20,6 @@ import (
 const fenceLimit = time.Second
 
 var errFence = errors.New("a call's memory could not be fenced in any other way")
-
-// A windowState says how far the windows of some [Chunks] have come.
-type windowState = uint32
-
-const (
-	unbound  windowState = iota // nothing is posted
-	bound                       // the binds are queued or posted
-	revoking                    // and so are the invalidates
-	revoked                     // they succeeded
-	flushed                     // they did not: only the end of the link revokes the chunks
-)
 
 // Chunks are the memory that one sending of one call opens to the server: up to a Read, a Write and
 // a Reply chunk, each a part of a Buffer or else a bounce block. Each has a window, or on devices
@@ -57,12 +45,6 @@ type Chunks struct {
 	state  atomic.Uint32 // a windowState
 	signal link.Signal
 	fenced bool
-}
-
-// A windowRequest is a bind or an invalidate that waits to be posted.
-type windowRequest struct {
-	wr   verbs.SendWR
-	done sendctx.Completer
 }
 
 // Direct reports whether the server can reach the caller's own memory.
@@ -94,10 +76,7 @@ func (c *Chunks) add(b *region.Block, span []byte, access verbs.Access) {
 
 // open registers the chunks and chooses their keys.
 func (c *Chunks) open(ctx context.Context) error {
-	err := c.arena.Pin(&c.ch.client.pinned, c.claims[:c.n], ctx.Done(), c.ch.link.Done())
-	if errors.Is(err, region.ErrGaveUp) {
-		return fmt.Errorf("%w: %w", ctx.Err(), err)
-	}
+	err := c.ch.pin(ctx, c.arena, c.claims[:c.n])
 	if err != nil || !c.arena.HasWindows() {
 		return err
 	}
@@ -106,22 +85,15 @@ func (c *Chunks) open(ctx context.Context) error {
 		if err != nil {
 			return fmt.Errorf("allocate a memory window: %w", err)
 		}
-		c.windows[i], c.binds[i].Window, c.binds[i].Region = w, w.Window, c.claims[i].Slab().MR
+		c.windows[i] = w
 	}
 	return nil
 }
 
 // segment names chunk i to the server.
 func (c *Chunks) segment(i int) codec.Segment {
-	span, slab := c.claims[i].Span, c.claims[i].Slab()
-	s := codec.Segment{
-		Handle: slab.RKey(), Length: uint32(len(span)),
-		Offset: slab.Addr() + uint64(region.Address(span)-region.Address(slab.Bytes())),
-	}
-	if w := c.windows[i]; w != nil {
-		s.Handle = w.Key
-	}
-	return s
+	claim := &c.claims[i]
+	return codec.Segment{Handle: remoteKey(claim, c.windows[i]), Length: uint32(len(claim.Span)), Offset: claim.RemoteAddr()}
 }
 
 // read completes an answer from its header, which it checks against the chunks. c is nil if none
@@ -154,9 +126,7 @@ func (c *Chunks) read(a *rpcwire.Answer, h *codec.RDMAHeader) error {
 func (c *Chunks) bindLocked() {
 	for i, w := range c.windows[:c.n] {
 		if w != nil {
-			claim := &c.claims[i]
-			wr := verbs.SendWR{Op: verbs.OpBind, Buf: claim.Span, LKey: claim.Slab().LKey(), RKey: w.Key, Bind: &c.binds[i]}
-			c.ch.windows.Push(windowRequest{wr: wr})
+			c.ch.bindLocked(w, &c.claims[i], &c.binds[i])
 			c.state.Store(bound)
 		}
 	}
@@ -219,23 +189,16 @@ func (c *Chunks) invalidate() {
 		return
 	}
 	c.state.Store(revoking)
-	for i, w := range c.windows[:c.n] {
-		next := windowRequest{wr: verbs.SendWR{Op: verbs.OpInvalidate, RKey: w.Key}}
-		if i == c.n-1 {
-			next.done = c
-		}
-		ch.windows.Push(next)
+	for _, w := range c.windows[:c.n-1] {
+		ch.invalidateLocked(w, nil)
 	}
+	ch.invalidateLocked(c.windows[c.n-1], c)
 	ch.PumpLocked()
 }
 
 // Completed implements [sendctx.Completer] for the last invalidate.
 func (c *Chunks) Completed(err error) {
-	if err == nil {
-		c.state.Store(revoked)
-	} else {
-		c.state.Store(flushed)
-	}
+	c.state.Store(afterInvalidate(err))
 	c.signal.Notify()
 }
 
@@ -271,8 +234,8 @@ func (c *Chunks) finishRevoking() {
 		<-c.ch.link.Done()
 		for i, w := range c.windows[:c.n] {
 			c.windows[i] = nil
-			if w != nil && link.CloseHard(w) != nil {
-				c.claims[i].Block.Quarantine()
+			if w != nil {
+				c.claims[i].Block.Discard(w)
 			}
 		}
 	}

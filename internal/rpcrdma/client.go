@@ -48,13 +48,17 @@ type ClientChannel struct {
 	caller rpcwire.Caller
 	policy clientPolicy
 
-	credits  int             // calls that may be in flight
-	inFlight int             // calls that are sent and unanswered
-	sent     []*rpcwire.Call // those, by slot
-	windows  fifo.Queue[windowRequest]
+	credits  int              // calls that may be in flight
+	inFlight int              // calls that are sent and unanswered
+	sent     []*rpcwire.Call  // those, by slot
 	header   codec.RDMAHeader // of the message being received
 	goodbye  goodbyeState
 	commit   commitState
+
+	keys       keyring
+	accesses   []*access // in progress
+	toPost     fifo.Queue[*access]
+	accessWent bool // since the last call
 }
 
 type goodbyeState uint8
@@ -76,7 +80,8 @@ func (r *Requester) AttachLocked(caller rpcwire.Caller, s *resume.Session, l *li
 	if peer.Foreign {
 		ch.policy = &towardForeignServer{ch: ch, sentAt: make([]time.Time, slots)}
 	} else {
-		ch.policy = &towardXprtServer{ch: ch, slots: make([]slotNews, slots)}
+		policy := &towardXprtServer{ch: ch, slots: make([]slotNews, slots)}
+		ch.policy, ch.keys = policy, keyring{ch: ch, control: &policy.control}
 		ch.credits = max(1, min(ch.backed, grant(ch.commonDepth(peer))))
 		if serverShares(peer) {
 			ch.borrower = &borrower{link: l, receives: firstReceives}
@@ -162,6 +167,7 @@ func (ch *ClientChannel) closeLocked() {
 		return
 	}
 	ch.state = closed
+	ch.wakeAccessesLocked()
 	ch.caller.DetachedLocked(ch.ending())
 	if ch.goodbye >= goodbyeSent {
 		go ch.session.End(nil) // the caller holds the session's lock
@@ -192,7 +198,10 @@ func (ch *ClientChannel) Owed() (owed bool, bytes int) {
 			bytes += call.Volume()
 		}
 	}
-	return ch.inFlight > 0 || ch.policy.owed(), bytes
+	for _, a := range ch.accesses {
+		bytes += a.bytes
+	}
+	return ch.inFlight > 0 || len(ch.accesses) > 0 || ch.policy.owed(), bytes
 }
 
 // Due implements [link.Source].
@@ -201,7 +210,7 @@ func (ch *ClientChannel) Due() bool {
 		return false
 	}
 	return ch.inFlight < ch.credits && ch.caller.WaitingLocked() != nil && ch.borrower.maySend() ||
-		ch.windows.Len() > 0 || ch.policy.due()
+		ch.windows.Len() > 0 || ch.toPost.Len() > 0 || ch.policy.due()
 }
 
 // Fill implements [link.Source].
@@ -215,21 +224,30 @@ func (ch *ClientChannel) Fill(batch *sendctx.Ring) (added bool) {
 // addLocked adds one work request to a batch that has room, and reports whether it did.
 func (ch *ClientChannel) addLocked(batch *sendctx.Ring) bool {
 	switch {
-	case ch.windows.Len() > 0: // a call's binds must be ahead of it
-		next := ch.windows.Pop()
-		batch.Add(next.wr, next.done)
+	case ch.windows.Len() > 0:
+		ch.addWindowRequest(batch)
 	case ch.policy.due():
 		ch.policy.add(batch)
-	case ch.inFlight >= ch.credits || ch.borrower != nil && ch.borrower.receives == 0:
-		return false
+	case (ch.accessWent || ch.toPost.Len() == 0) && ch.addNextCallLocked(batch): // calls and accesses take turns
+		ch.accessWent = false
+	case ch.toPost.Len() > 0:
+		ch.addAccessLocked(batch)
+		ch.accessWent = true
 	default:
-		call := ch.caller.NextLocked()
-		if call == nil {
-			return false
-		}
-		ch.addCallLocked(batch, call)
+		return false
 	}
 	return true
+}
+
+func (ch *ClientChannel) addNextCallLocked(batch *sendctx.Ring) (added bool) {
+	if ch.inFlight >= ch.credits || ch.borrower != nil && ch.borrower.receives == 0 {
+		return false
+	}
+	call := ch.caller.NextLocked()
+	if call != nil {
+		ch.addCallLocked(batch, call)
+	}
+	return call != nil
 }
 
 func (ch *ClientChannel) addCallLocked(batch *sendctx.Ring, call *rpcwire.Call) {

@@ -41,7 +41,7 @@ func (p *towardXprtServer) receive(msg []byte) error {
 		if _, ack := ch.controlProcs(); h.Proc == ack {
 			p.acknowledged()
 		}
-		return p.control.take(h.Proc, body, p.heed)
+		return p.control.take(h.Proc, body, p)
 	}
 	call := ch.sentLocked(h.XID)
 	if call == nil || h.Proc == codec.ProcAbandon || h.Proc > codec.ProcAck {
@@ -79,6 +79,8 @@ func (p *towardXprtServer) heed(n codec.Notice) {
 		p.ch.caller.NoticeLocked(n)
 	}
 }
+
+func (p *towardXprtServer) heedKey(n codec.KeyNotice) error { return p.ch.keys.heed(n) }
 
 func (p *towardXprtServer) notify(n codec.Notice) {
 	switch n.Kind {

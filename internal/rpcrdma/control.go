@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/fifo"
 	"github.com/goxprt/xprt/internal/rpcwire"
 	"github.com/goxprt/xprt/sendctx"
 )
@@ -14,9 +15,15 @@ type control struct {
 	wanted  bool // this side has something to say
 	waiting bool // its last message is unanswered
 	ackOwed bool
+	keys    fifo.Queue[codec.KeyNotice] // yet to be sent, in order
 }
 
 func (c *control) due() bool { return c.ackOwed || c.wanted && !c.waiting }
+
+func (c *control) tellKey(n codec.KeyNotice) {
+	c.keys.Push(n)
+	c.wanted = true
+}
 
 // add adds the message that is due. appendNotices fills it, unless it is an acknowledgement.
 func (c *control) add(ch *channel, batch *sendctx.Ring, appendNotices func(msg []byte) []byte) {
@@ -27,7 +34,12 @@ func (c *control) add(ch *channel, batch *sendctx.Ring, appendNotices func(msg [
 		return
 	}
 	c.wanted, c.waiting = false, true
-	ch.send(batch, appendNotices(ch.stage(batch, 0, message)))
+	msg := appendNotices(ch.stage(batch, 0, message))
+	for c.keys.Len() > 0 && len(msg)+codec.KeyNoticeSize <= ch.sendLimit {
+		msg = c.keys.Pop().Append(msg)
+	}
+	c.wanted = c.wanted || c.keys.Len() > 0
+	ch.send(batch, msg)
 }
 
 func (ch *channel) controlProcs() (message, ack codec.RDMAProc) {
@@ -42,8 +54,14 @@ func (ch *channel) isControl(proc codec.RDMAProc) bool {
 	return proc == message || proc == ack
 }
 
-// take takes a control message or an acknowledgement, and passes each notice to heed.
-func (c *control) take(proc codec.RDMAProc, body []byte, heed func(codec.Notice)) error {
+// A hearer takes the notices of a control message. An error ends the link.
+type hearer interface {
+	heed(n codec.Notice)
+	heedKey(n codec.KeyNotice) error
+}
+
+// take takes a control message or an acknowledgement.
+func (c *control) take(proc codec.RDMAProc, body []byte, h hearer) (err error) {
 	if proc == codec.ProcAck || proc == codec.ProcBackAck {
 		c.waiting = false
 		return nil
@@ -53,12 +71,24 @@ func (c *control) take(proc codec.RDMAProc, body []byte, heed func(codec.Notice)
 	}
 	c.ackOwed = true
 	for len(body) > 0 {
-		notice, rest, err := codec.ParseNotice(body)
-		if err != nil {
+		if body, err = takeNotice(body, h); err != nil {
 			return fmt.Errorf("control message: %w", err)
 		}
-		heed(notice)
-		body = rest
 	}
 	return nil
+}
+
+func takeNotice(body []byte, h hearer) (rest []byte, err error) {
+	if codec.IsKeyNotice(body) {
+		notice, rest, err := codec.ParseKeyNotice(body)
+		if err != nil {
+			return nil, err
+		}
+		return rest, h.heedKey(notice)
+	}
+	notice, rest, err := codec.ParseNotice(body)
+	if err == nil {
+		h.heed(notice)
+	}
+	return rest, err
 }

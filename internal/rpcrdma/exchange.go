@@ -4,6 +4,7 @@ import (
 	"sync"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
@@ -16,6 +17,7 @@ type exchange struct {
 	header   codec.RDMAHeader // the call's, and then the answer's
 	body     []byte           // follows the answer's header
 	phase    phase
+	claims   [2]region.Claim
 	transfer transfer
 }
 
@@ -52,7 +54,7 @@ func (x *exchange) describe(body []byte) (inline []byte) {
 	x.TakesData = len(h.Writes) > 0 && len(h.Writes[0]) > 0
 	x.Cancelled = h.Proc == codec.ProcAbandon
 	if len(h.Reads) > 0 {
-		x.Footprint = x.footprint(len(inline))
+		x.Footprint, x.DataSize = x.footprint(len(inline)), x.dataSize(inline)
 	}
 	return inline
 }

@@ -2,6 +2,7 @@ package rpcrdma
 
 import (
 	"cmp"
+	"encoding/binary"
 	"errors"
 	"slices"
 
@@ -14,12 +15,76 @@ import (
 // LoadLocked implements [rpcwire.ServeWire]: it joins inline and x's Read chunks.
 func (ch *ServerChannel) LoadLocked(x *rpcwire.Exchange, inline []byte) rpcwire.Load {
 	ch.mu.Unlock()
-	load := ch.load(x.Outer.(*exchange), inline)
+	return ch.relock(ch.load(x.Outer.(*exchange), inline))
+}
+
+// LandLocked implements [rpcwire.Lander].
+func (ch *ServerChannel) LandLocked(x *rpcwire.Exchange, inline, into []byte, b *region.Buffer) rpcwire.Load {
+	ch.mu.Unlock()
+	return ch.relock(ch.land(x.Outer.(*exchange), inline, into, b))
+}
+
+// relock takes the lock again after a load. Nothing is refused on a link that has failed.
+func (ch *ServerChannel) relock(load rpcwire.Load) rpcwire.Load {
 	ch.mu.Lock()
 	if ch.link.Err() != nil {
 		load.Refusal = nil
 	}
 	return load
+}
+
+// dataSize returns the length word that inline ends in, if the Read list is one chunk that holds those bytes; else 0.
+func (x *exchange) dataSize(inline []byte) int64 {
+	var chunk int64
+	for _, s := range x.header.Reads {
+		if int64(s.Position) != int64(len(inline)) || len(inline) < 4 {
+			return 0
+		}
+		chunk += int64(s.Length)
+	}
+	size := int64(binary.BigEndian.Uint32(inline[len(inline)-4:]))
+	if chunk != size && chunk != size+(-size&3) {
+		return 0
+	}
+	return size
+}
+
+func (ch *ServerChannel) land(x *exchange, inline, into []byte, b *region.Buffer) (load rpcwire.Load) {
+	if !ch.canRead {
+		return rpcwire.Load{Refusal: unsuitableReads()}
+	}
+	arena := ch.holdArena()
+	if arena == nil {
+		return load
+	}
+	defer arena.Release()
+	claims := append(x.claims[:0], arena.ReadTarget(&b.Block, into))
+	if err := ch.pin(arena, claims); err != nil {
+		return rpcwire.Load{Refusal: ch.excuse(x, "the call did not run", err)}
+	}
+	defer arena.Unpin(claims)
+	for _, s := range x.header.Reads {
+		n := int(min(int64(len(into)), int64(s.Length))) // the padding stays behind
+		x.transfer.wrs = appendRequests(x.transfer.wrs, verbs.OpRead, into[:n], claims[0].Slab().LKey(), s.Segment)
+		into = into[n:]
+	}
+	load.Message, load.Refusal = ch.fetch(x, inline)
+	return load
+}
+
+// fetch runs x's Reads, and returns msg if they succeed. With neither result, the link has failed.
+func (ch *ServerChannel) fetch(x *exchange, msg []byte) (_ []byte, refusal *rpcwire.Reply) {
+	switch err := ch.move(x, reading); {
+	case err == nil:
+		return msg, nil
+	case errors.Is(err, errCancelled):
+		return nil, rpcwire.Refusal(codec.FaultCancelled, "")
+	}
+	return nil, nil
+}
+
+func unsuitableReads() *rpcwire.Reply {
+	return rpcwire.Refusal(codec.FaultChunk, "the Read list does not suit the call or the link")
 }
 
 // footprint returns the size of the blocks that load takes.
@@ -54,7 +119,7 @@ func (ch *ServerChannel) load(x *exchange, inline []byte) rpcwire.Load {
 	}
 	long := x.header.Proc == codec.ProcNoMsg
 	if !ch.canRead || long != (atZero > 0) {
-		return rpcwire.Load{Refusal: rpcwire.Refusal(codec.FaultChunk, "the Read list does not suit the call or the link")}
+		return rpcwire.Load{Refusal: unsuitableReads()}
 	}
 	if !long {
 		return ch.read(x, inline, reads)
@@ -86,7 +151,7 @@ func (ch *ServerChannel) read(x *exchange, base []byte, reads []codec.ReadSegmen
 	// The first chunk starts on a page: some processors copy to an odd address several times slower.
 	skip := int(-reads[0].Position % region.Headroom)
 	b, err := arena.Get(skip+int(size), ch.session.Serial())
-	claims := append(x.transfer.claims[:0], region.Claim{Block: b})
+	claims := append(x.claims[:0], region.Claim{Block: b})
 	if err == nil {
 		load.Blocks[0] = b
 		err = ch.pin(arena, claims)
@@ -98,12 +163,7 @@ func (ch *ServerChannel) read(x *exchange, base []byte, reads []codec.ReadSegmen
 	defer arena.Unpin(claims)
 	msg := b.Bytes()[skip:][:size]
 	x.lay(msg, base, reads)
-	switch err := ch.move(x, reading); {
-	case err == nil:
-		load.Message = msg
-	case errors.Is(err, errCancelled):
-		load.Refusal = rpcwire.Refusal(codec.FaultCancelled, "")
-	}
+	load.Message, load.Refusal = ch.fetch(x, msg)
 	return load
 }
 
@@ -124,7 +184,7 @@ func (x *exchange) lay(msg, base []byte, reads []codec.ReadSegment) (size int64,
 		for ; len(reads) > 0 && reads[0].Position == position; reads = reads[1:] {
 			s := reads[0].Segment
 			if msg != nil {
-				t.wrs = appendRequests(t.wrs, verbs.OpRead, msg[size:][:s.Length], t.claims[0].Slab().LKey(), s)
+				t.wrs = appendRequests(t.wrs, verbs.OpRead, msg[size:][:s.Length], x.claims[0].Slab().LKey(), s)
 			}
 			size += int64(s.Length)
 		}

@@ -89,7 +89,7 @@ func (ch *ServerChannel) write(x *exchange, reply *rpcwire.Reply) error {
 		return region.ErrStopped
 	}
 	defer arena.Release()
-	claims := x.transfer.claims[:0]
+	claims := x.claims[:0]
 	var data, stream *region.Claim
 	if len(reply.Data) > 0 {
 		claims = append(claims, region.Claim{Block: reply.DataBlock, Span: reply.Data})

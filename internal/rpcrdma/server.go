@@ -49,7 +49,7 @@ type ServerChannel struct {
 	service rpcwire.Service
 	policy  serverPolicy
 	beside  *ClientChannel // the other direction on its link, or nil
-	canRead bool           // the client serves RDMA Reads
+	keys    keyIssuer
 
 	outbox     fifo.Queue[*exchange]
 	unanswered int // exchanges whose answer has not been posted
@@ -65,7 +65,7 @@ func (r *Responder) AttachLocked(
 ) *ServerChannel {
 	ch := &ServerChannel{
 		channel: newChannel(mu, traffic, s, l, peer, r.Credits),
-		server:  r, service: service, canRead: peer.Params.InitiatorDepth > 0,
+		server:  r, service: service,
 	}
 	ch.sender = new(l.Sender(ch, mu))
 	if peer.Foreign {
@@ -73,7 +73,8 @@ func (r *Responder) AttachLocked(
 		ch.policy = &towardForeignClient{ch: ch, since: time.Now()}
 		l.RequestTick()
 	} else {
-		ch.policy = &towardXprtClient{ch: ch}
+		policy := &towardXprtClient{ch: ch}
+		ch.policy, ch.keys = policy, keyIssuer{ch: ch, control: &policy.control}
 	}
 	if l.Shared() {
 		ch.lender = &lender{link: l, granted: firstReceives}
@@ -165,6 +166,7 @@ func (ch *ServerChannel) closeLocked() {
 	for ch.outbox.Len() > 0 {
 		ch.retireLocked()
 	}
+	ch.keys.closeLocked()
 	ch.service.DetachedLocked()
 }
 
@@ -182,9 +184,12 @@ func (ch *ServerChannel) Fill(batch *sendctx.Ring) (added bool) {
 	ch.link.KeepArmed(ch.armed)
 	for ; batch.Room() > 0 && ch.hasWorkLocked(); added = true {
 		ch.borrower.spend() // only callbacks have one, and all their work is messages
-		if ch.policy.due() {
+		switch {
+		case ch.windows.Len() > 0:
+			ch.addWindowRequest(batch)
+		case ch.policy.due():
 			ch.policy.add(batch)
-		} else {
+		default:
 			ch.addLocked(batch, ch.outbox.Peek())
 		}
 	}
@@ -192,7 +197,7 @@ func (ch *ServerChannel) Fill(batch *sendctx.Ring) (added bool) {
 }
 
 func (ch *ServerChannel) hasWorkLocked() bool {
-	return (ch.outbox.Len() > 0 || ch.policy.due()) && ch.borrower.maySend()
+	return (ch.outbox.Len() > 0 || ch.windows.Len() > 0 || ch.policy.due()) && ch.borrower.maySend()
 }
 
 // addLocked adds what is next of the first exchange in the outbox.

@@ -25,7 +25,7 @@ func (p *towardXprtClient) receive(msg []byte) error {
 		return err
 	case p.ch.isControl(proc):
 		x.recycle()
-		return p.control.take(proc, body, p.heed)
+		return p.control.take(proc, body, p)
 	case proc == codec.ProcError || proc == codec.ProcOutcome || proc > codec.ProcAck:
 		return rpcwire.ProtocolError("a message of the kind %#x is not a call", proc)
 	case p.ch.backward && (x.header.Proc == codec.ProcNoMsg || len(x.header.Reads)+len(x.header.Writes) > 0 || x.header.HasReply):
@@ -49,6 +49,8 @@ func (p *towardXprtClient) heed(n codec.Notice) {
 		p.ch.service.NoticeLocked(n)
 	}
 }
+
+func (p *towardXprtClient) heedKey(n codec.KeyNotice) error { return p.ch.keys.heed(n) }
 
 func (p *towardXprtClient) due() bool { return p.control.due() }
 

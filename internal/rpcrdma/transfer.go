@@ -28,11 +28,10 @@ var (
 	errCancelled = errors.New("the client has given up the call")
 )
 
-// A transfer is the RDMA Reads or Writes of an exchange. A worker pins the memory, waits while they
+// A transfer is the RDMA Reads or Writes of an exchange or an access. A goroutine pins the memory, waits while they
 // run and lets go of it, so memory is pinned only while it moves.
 type transfer struct {
 	signal link.Signal
-	claims [2]region.Claim
 	wrs    []verbs.SendWR
 
 	mu          *sync.Mutex // the channel's; it guards the rest

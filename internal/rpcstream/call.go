@@ -38,6 +38,8 @@ func (*callHalf) PrepareLocked(context.Context, *rpcwire.Call) (rpcwire.Loan, bo
 	return rpcwire.NoLoan{}, true, nil
 }
 
+func (*callHalf) AccessLocked(context.Context, *rpcwire.Access) error { return rpcwire.ErrNoKey }
+
 func (c *callHalf) NotifyLocked(n codec.Notice) {
 	switch {
 	case n.Kind == codec.NoticeBye:

@@ -9,6 +9,10 @@ import (
 	"github.com/goxprt/xprt/internal/region"
 )
 
+// CancelGrace is how long a cancelled call or access on a Buffer waits for the server or the device to be done
+// with it. Fencing memory that is in use costs the link.
+const CancelGrace = 100 * time.Millisecond
+
 // A Caller has the calls that a [CallWire] sends.
 type Caller interface {
 	// CorkedLocked reports whether to put sending off, because more calls are about to come.
@@ -52,6 +56,10 @@ type CallWire interface {
 	// caller must revoke and free whatever else it returns. With neither ready nor an error, ctx or
 	// the wire has ended.
 	PrepareLocked(ctx context.Context, call *Call) (loan Loan, ready bool, err error)
+	// AccessLocked makes an access without the server's help, or fails with ErrNoKey, ErrWireEnded, a
+	// *DeniedError or any other cause. It releases the lock meanwhile. When it returns, the device has done with
+	// the caller's memory, or that is quarantined.
+	AccessLocked(ctx context.Context, a *Access) error
 	// NotifyLocked passes a notice to the server, if it can be told.
 	NotifyLocked(n codec.Notice)
 }

@@ -16,6 +16,8 @@ type Service interface {
 	PlainCallLocked(x *Exchange, inline []byte)
 	// NoticeLocked takes a notice about a call.
 	NoticeLocked(n codec.Notice)
+	// ExportLocked returns the open export that h names, or why there is none.
+	ExportLocked(h codec.Handle) (*Export, codec.ExportStatus)
 	// AnsweredLocked reports that the wire is done with x and its reply. An answer that is not final
 	// asks the caller to come back with more room.
 	AnsweredLocked(x *Exchange, final bool)
@@ -51,12 +53,20 @@ type ServeWire interface {
 	AnnounceClosingLocked() (inUse bool)
 }
 
+// A Lander is a [ServeWire] that can fetch a call's bulk data into any Buffer.
+type Lander interface {
+	// LandLocked is LoadLocked for an exchange with a DataSize: the data goes to into, which lies in b, and the
+	// Message is inline alone.
+	LandLocked(x *Exchange, inline, into []byte, b *region.Buffer) Load
+}
+
 // An Exchange is one message of a caller on one wire, up to its answer. A call that outlives its
 // wire is answered in a later exchange. The Service has it until AnsweredLocked or DetachedLocked.
 type Exchange struct {
 	XID       uint32
 	Timeout   time.Duration // that the caller allows; 0 for no limit
 	Footprint int64         // the memory that LoadLocked needs, which it may lower; 0 if all of the call has arrived
+	DataSize  int64         // of the bulk data that ends the call, if that is all that a Lander has yet to fetch; else 0
 	TakesData bool          // the caller has offered memory for a Reply's Data
 	Cancelled bool          // the caller has given up, so its memory is not to be touched
 

@@ -78,9 +78,19 @@ func (call *Call) label() string {
 
 // call is Do without middleware. If within is not nil, the call is for that session and no later one.
 func (d *dispatcher) call(ctx context.Context, call *Call, within session) error {
+	posted, err := d.attempt(ctx, call, within)
+	if err == nil {
+		return nil
+	}
+	d.failures.Inc()
+	return call.fail(err, posted)
+}
+
+// attempt returns the bare cause of a failure, and whether the call has left the process.
+func (d *dispatcher) attempt(ctx context.Context, call *Call, within session) (posted bool, err error) {
 	p := pendings.Get().(*pending)
 	p.within = within
-	err := p.init(ctx, call, d.cfg)
+	err = p.init(ctx, call, d.cfg)
 	switch {
 	case err != nil:
 	case region.AnyBuffer(): // else none is open in the process, which spares four look-ups
@@ -88,13 +98,9 @@ func (d *dispatcher) call(ctx context.Context, call *Call, within session) error
 	default:
 		err = d.do(ctx, p, call)
 	}
-	posted := p.posted
+	posted = p.posted
 	p.recycle()
-	if err == nil {
-		return nil
-	}
-	d.failures.Inc()
-	return call.fail(err, posted)
+	return posted, err
 }
 
 // fail empties the call's results, and returns the error for its caller.

@@ -13,7 +13,7 @@ import (
 
 var (
 	errCallbackInto = errors.New("a callback has no bulk result; leave Call.Into nil")
-	errCallerLeft   = fmt.Errorf("%w: the server that called back is shutting down, or has gone", resume.ErrLost)
+	errServerLeft   = fmt.Errorf("%w: the server is shutting down, or has gone", resume.ErrLost)
 )
 
 // Call calls a procedure of the client's [Config].Callbacks. It is [Peer.Do] without the options.
@@ -60,8 +60,9 @@ func (p *peer) openCallbacksLocked(client codec.RPCState) *dispatcher {
 // state returns what a client tells an xprt server.
 func (c *Client) state() codec.RPCState {
 	state := c.cfg.state()
+	state.Features |= codec.RPCAccess
 	if c.callbacks != nil {
-		state.Features |= codec.RPCCallbacks
+		state.Features |= codec.RPCCallbacks | c.callbacks.placing()
 	}
 	return state
 }

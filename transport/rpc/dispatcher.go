@@ -33,6 +33,7 @@ type dispatcher struct {
 	lastXID uint32               // for a foreign server
 	trials  uint64               // begun by the lanes' poison detectors
 	count   clientCounters
+	changed chan struct{} // closed for the accesses that wait for a lane; nil if none does
 
 	// These start anew with each session.
 	session    session        // has had a link, and has not ended
@@ -230,7 +231,12 @@ func (d *dispatcher) wakeAllLocked() {
 	d.wakeLineLocked()
 }
 
+// wakeLineLocked wakes those who have no slot.
 func (d *dispatcher) wakeLineLocked() {
+	if d.changed != nil {
+		close(d.changed)
+		d.changed = nil
+	}
 	for _, p := range d.line.All() {
 		d.wakeLocked(p)
 	}

@@ -6,19 +6,13 @@ import (
 	"fmt"
 	"net"
 	"slices"
-	"time"
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
-const (
-	// cancelGrace is how long a cancelled call on a Buffer waits for the server to be done with it.
-	// Fencing a chunk that is in use costs the link.
-	cancelGrace = 100 * time.Millisecond
-	// maxReruns limits how often an idempotent call runs again because its reply was lost.
-	maxReruns = 3
-)
+// maxReruns limits how often an idempotent call runs again because its reply was lost.
+const maxReruns = 3
 
 // do sends the call as often as it takes.
 func (d *dispatcher) do(ctx context.Context, p *pending, call *Call) error {
@@ -93,7 +87,7 @@ func (d *dispatcher) awaitTurnLocked(ctx context.Context, p *pending) error {
 		case size > d.maxPayload:
 			return tooLarge("arguments", int64(size), d.maxPayload)
 		case p.within != nil && (p.within != d.session || d.leaving && p.slot == nil):
-			return errCallerLeft // the server may be waiting for the callback that makes this call
+			return errServerLeft // and it may be waiting for the callback that makes this call
 		}
 		if p.noWait && !p.posted && (!slices.ContainsFunc(d.lanes, (*lane).connected) || d.leaving && p.slot == nil) {
 			if d.session == nil {
@@ -123,11 +117,7 @@ func (d *dispatcher) awaitAdmission(ctx context.Context) error {
 		return nil
 	}
 	call := Call{Proc: Proc{codec.ExtensionProgram, codec.ExtensionVersion, codec.ProcAdmission}, Idempotent: true}
-	p := new(pending)
-	if err := p.init(ctx, &call, d.cfg); err != nil {
-		return err
-	}
-	err := d.do(ctx, p, &call)
+	_, err := d.attempt(ctx, &call, nil)
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.count.calls-- // it was not the user's
@@ -171,7 +161,7 @@ func (d *dispatcher) waitLocked(p *pending, cancel <-chan struct{}) {
 func (d *dispatcher) giveUp(ctx context.Context, p *pending, loan rpcwire.Loan, cause error) error {
 	d.abandonLocked(p, errors.Is(cause, context.DeadlineExceeded))
 	if loan.Direct() && p.state == stateSent {
-		grace, cancel := context.WithTimeout(context.Background(), cancelGrace)
+		grace, cancel := context.WithTimeout(context.Background(), rpcwire.CancelGrace)
 		defer cancel()
 		for p.state == stateSent && grace.Err() == nil {
 			d.waitLocked(p, grace.Done())

@@ -53,15 +53,10 @@ func (d *draft) writeData(p []byte) error {
 		d.result.Stream = codec.AppendOpaque(d.result.Stream, p)
 		return nil
 	}
-	if err := d.grow(4, len(p)); err != nil {
+	if err := d.beginData(len(p)); err != nil || len(p) == 0 {
 		return err
 	}
 	res := d.result
-	d.takesData = false
-	res.Stream = binary.BigEndian.AppendUint32(res.Stream, uint32(len(p)))
-	if len(p) == 0 {
-		return nil
-	}
 	if i := slices.IndexFunc(d.blocks, func(b *region.Block) bool { return b.Holds(p) }); i >= 0 {
 		res.Data, res.DataBlock = p, d.blocks[i]
 		return nil
@@ -72,6 +67,32 @@ func (d *draft) writeData(p []byte) error {
 		res.Data, res.DataBlock = b.Bytes()[:copy(b.Bytes(), p)], b
 	}
 	return err
+}
+
+func (d *draft) lend(p []byte, own lending) error {
+	if d.takesData {
+		own.buffer = region.UseBuffer(p)
+	}
+	if own.buffer == nil {
+		defer own.end()
+		return d.writeData(p)
+	}
+	if err := d.beginData(len(p)); err != nil {
+		own.end()
+		return err
+	}
+	d.result.Data, d.result.DataBlock, d.result.lent = p, &own.buffer.Block, own
+	return nil
+}
+
+// beginData writes the length word of a bulk result of n bytes.
+func (d *draft) beginData(n int) error {
+	if err := d.grow(4, n); err != nil {
+		return err
+	}
+	d.takesData = false
+	d.result.Stream = binary.BigEndian.AppendUint32(d.result.Stream, uint32(n))
+	return nil
 }
 
 // grow makes room for n more bytes in the stream, if they and data more are within the limit.

@@ -13,12 +13,13 @@ import (
 //
 // In a callback's [Request] it is the server, for as long as that knows this client.
 type Peer struct {
-	id     uint64
-	ctx    context.Context
-	cancel context.CancelCauseFunc
-	tls    *tls.ConnectionState
-	calls  *dispatcher // nil if the peer serves none
-	within session     // on a client, whose dispatcher goes on to other servers
+	id      uint64
+	ctx     context.Context
+	cancel  context.CancelCauseFunc
+	tls     *tls.ConnectionState
+	exports *exportTable // nil if the peer can reach none
+	calls   *dispatcher  // nil if the peer serves none
+	within  session      // on a client, whose dispatcher goes on to other servers
 
 	mu    sync.Mutex // nothing is taken under it
 	addr  net.Addr

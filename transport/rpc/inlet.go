@@ -63,6 +63,10 @@ func (in *inlet) retireIfLeftLocked() {
 	}
 }
 
+func (in *inlet) ExportLocked(h codec.Handle) (*rpcwire.Export, codec.ExportStatus) {
+	return in.peer.identity.exports.findLocked(h)
+}
+
 func (in *inlet) AnsweredLocked(x *rpcwire.Exchange, final bool) { in.peer.answeredLocked(x, final) }
 
 // WaryLocked holds with several wires, since an idle worker waits on only one.

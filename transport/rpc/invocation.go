@@ -53,5 +53,5 @@ func (v *invocation) seal() {
 	defer v.mu.Unlock()
 	v.draft = nil
 	// Not nil: a reader that races with this could pair a nil pointer with the old length.
-	v.request.Args = v.request.Args[:0:0]
+	v.request.Args, v.request.Data = v.request.Args[:0:0], v.request.Data[:0:0]
 }

@@ -40,14 +40,14 @@ func (l *lane) connected() bool { return l.wire.Connected() }
 func (l *lane) load(p *pending) {
 	p.lane = l
 	if len(l.d.lanes) > 1 {
-		l.pace.add(p)
+		l.pace.add(&p.burden, p.Volume())
 	}
 }
 
 // unload takes p off the lane, if it is still on it.
 func (l *lane) unload(p *pending) {
-	l.pace.backlog -= p.weight
-	p.lane, p.weight = nil, 0
+	l.pace.remove(&p.burden)
+	p.lane = nil
 }
 
 // enqueueLocked offers p, which is loaded, to the wire.
@@ -131,9 +131,7 @@ func (l *lane) AnsweredLocked(call *rpcwire.Call, final bool) {
 	if p.losses > 0 {
 		l.poison.remove(p)
 	}
-	if p.weight > 0 {
-		l.pace.measure(p)
-	}
+	l.pace.measure(&p.burden)
 	l.unload(p)
 	d.wakeLocked(p)
 	p.state = stateAnswered

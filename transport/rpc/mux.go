@@ -32,6 +32,9 @@ type Request struct {
 	// in memory that goes on to serve any client and is later unmapped: using a kept slice of those
 	// reads or corrupts other clients' data, or crashes the program.
 	Args []byte
+	// Data is the [Call]'s Data where a [Placer] has put it. Args is then the Call's Args alone. Without a
+	// Placer it is nil.
+	Data []byte
 	// Auth is the caller's credential, or nil for AUTH_NONE.
 	Auth *AuthSys
 	// XID is the same in a call and in its resends.
@@ -56,6 +59,7 @@ func (r *Request) label() string {
 // from one goroutine; [Listen] takes a copy.
 type Mux struct {
 	handlers   map[Proc]Handler
+	placers    map[Proc]Placer
 	names      map[Proc]string
 	middleware []func(Handler) Handler
 	hooks      hooks
@@ -71,6 +75,21 @@ func (m *Mux) Handle(proc Proc, h Handler) {
 		m.handlers = make(map[Proc]Handler)
 	}
 	m.handlers[proc] = h
+}
+
+// Place registers the Placer of a procedure. It panics if p is nil or the procedure has one.
+//
+// The Placer runs before the data is fetched, unless that comes with the call: as small data does, and all
+// with TLS or on a stream. It does not run for a call without Data. A client that is not xprt, or is an older
+// one, shows its Data only by sending it as a chunk; otherwise that stays in [Request].Args.
+func (m *Mux) Place(proc Proc, p Placer) {
+	if p == nil || m.placers[proc] != nil {
+		panic(fmt.Sprintf("rpc: the Placer of %v is nil, or is the second", proc))
+	}
+	if m.placers == nil {
+		m.placers = make(map[Proc]Placer)
+	}
+	m.placers[proc] = p
 }
 
 // Use adds middleware, which sees every call, those to unknown procedures too. The first added is
@@ -130,4 +149,17 @@ func (m *Mux) handler() Handler {
 		req.Name = names[req.Proc]
 		return h(ctx, req, reply)
 	}
+}
+
+// namedPlacers returns the Placers as they are now, each of which sees its procedure's name.
+func (m *Mux) namedPlacers() map[Proc]Placer {
+	placers := make(map[Proc]Placer, len(m.placers))
+	for proc, place := range m.placers {
+		name := m.names[proc]
+		placers[proc] = func(ctx context.Context, req *Request, size int) (Placement, error) {
+			req.Name = name
+			return place(ctx, req, size)
+		}
+	}
+	return placers
 }

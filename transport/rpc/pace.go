@@ -25,17 +25,31 @@ type pace struct {
 	lastTook    time.Duration
 }
 
-func (m *pace) add(p *pending) {
-	p.weight, p.loadedAt = callWeight+p.Volume(), link.Now()
-	m.backlog += p.weight
+// A burden is the part that a call or an access has in a lane's backlog. The zero burden is none.
+type burden struct {
+	weight   int
+	loadedAt time.Duration // by link.Now
+}
+
+func (m *pace) add(b *burden, bytes int) {
+	b.weight, b.loadedAt = callWeight+bytes, link.Now()
+	m.backlog += b.weight
+}
+
+func (m *pace) remove(b *burden) {
+	m.backlog -= b.weight
+	b.weight = 0
 }
 
 // measure charges an answered call with the time since the answer before it, so that waiting behind others does not count.
-func (m *pace) measure(p *pending) {
+func (m *pace) measure(b *burden) {
+	if b.weight == 0 {
+		return
+	}
 	now := link.Now()
-	m.lastTook, m.answeredAt = now-max(m.answeredAt, p.loadedAt), now
+	m.lastTook, m.answeredAt = now-max(m.answeredAt, b.loadedAt), now
 	m.busy = paceMemory*m.busy + float64(m.lastTook)
-	m.moved = paceMemory*m.moved + float64(p.weight)
+	m.moved = paceMemory*m.moved + float64(b.weight)
 }
 
 // perByte returns the nanoseconds that a byte takes.

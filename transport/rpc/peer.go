@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"net"
 	"slices"
 	"sync"
@@ -28,6 +29,7 @@ var errLeft = fmt.Errorf("the peer has left: %w", net.ErrClosed)
 type shared struct {
 	cfg       *settings
 	handler   Handler
+	placers   map[Proc]Placer
 	hooks     hooks
 	responder rpcrdma.Responder
 	cache     replyCache
@@ -37,6 +39,7 @@ type shared struct {
 
 func (s *shared) init(cfg *settings, mux *Mux) {
 	s.cfg, s.handler, s.cache.limit = cfg, mux.handler(), cfg.ReplyCache
+	s.placers = mux.namedPlacers()
 	s.memory.limit, s.responder.SpareMemory = cfg.MaxMemory, cfg.spareMemory()
 	s.responder.Links, s.responder.Credits, s.responder.MaxPayload = cfg.links, cfg.Credits, cfg.MaxPayload
 }
@@ -45,10 +48,19 @@ func (s *shared) init(cfg *settings, mux *Mux) {
 func (s *shared) state() codec.RPCState {
 	state := s.cfg.state()
 	state.Closing = s.responder.Closing.Load()
+	state.Features |= codec.RPCExports | s.placing()
 	if s.hooks.admit != nil {
 		state.Features |= codec.RPCAdmission
 	}
 	return state
+}
+
+// placing returns the feature that asks callers for the size of their Data, if that is of use.
+func (s *shared) placing() codec.RPCFeatures {
+	if len(s.placers) == 0 {
+		return 0
+	}
+	return codec.RPCPlacing
 }
 
 type peerState uint8
@@ -102,6 +114,9 @@ func (p *peer) attachLocked(in *inlet, wire rpcwire.ServeWire, remote net.Addr, 
 	p.inlets = append(slices.Clip(p.inlets), in)
 	if p.state == peerNew { // a link that joins states nothing
 		p.foreign, p.extended = foreign, client.Features.Has(codec.RPCExtended)
+		if client.Features.Has(codec.RPCAccess) {
+			p.identity.exports = newExportTable(p.mu)
+		}
 	}
 	p.followFirstInletLocked()
 	p.slots.attachLocked()
@@ -153,6 +168,19 @@ func (p *peer) endLocked(err error) {
 		p.callbacks.endSessionLocked(context.Cause(p.identity.ctx))
 	}
 	go p.retire(p)
+}
+
+// closeExports follows the end of the session.
+func (p *peer) closeExports() {
+	p.mu.Lock()
+	var all []*Export
+	if t := p.identity.exports; t != nil {
+		all = slices.Collect(maps.Values(t.all))
+	}
+	p.mu.Unlock()
+	for _, e := range all {
+		_ = e.Close() // its owner's Close returns the same
+	}
 }
 
 // tickLocked reports whether another tick is needed.

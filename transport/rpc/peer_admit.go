@@ -114,6 +114,7 @@ func (p *peer) greetLocked(w *worker) {
 // awaitEnd returns when the peer's session is done, and its handlers and hooks have returned.
 func (p *peer) awaitEnd() {
 	<-p.session.Done()
+	p.closeExports()
 	p.pool.running.Wait()
 	p.server.cache.tables.Delete(&p.slots)
 	if leave := p.server.hooks.leave; leave != nil && p.admission.state == admitted {

@@ -60,6 +60,7 @@ func (p *peer) noticeLocked(n codec.Notice) {
 			return
 		}
 		s.waiter.Cancelled = true
+		s.cancelPlacing()
 		if s.parked != nil {
 			p.dropParkedLocked(s)
 			s.xid = n.XID
@@ -90,6 +91,8 @@ func (p *peer) scheduleLocked(s *slot, inline []byte) {
 			t.kind = taskGreet
 		}
 		p.beginLocked(&t)
+	} else if x.DataSize > 0 && len(p.server.placers) > 0 {
+		p.planPlacementLocked(&t)
 	}
 	p.pool.noteCallLocked(s.index)
 	if t.kind != taskLoad || p.admission.state != admitted || p.reserveLocked(&t) {
@@ -99,7 +102,7 @@ func (p *peer) scheduleLocked(s *slot, inline []byte) {
 
 // beginLocked is the moment from which a call counts as having run: all of it has arrived.
 func (p *peer) beginLocked(t *task) {
-	t.slot.xid, t.slot.running = t.call.request.XID, &t.call.ctx
+	t.slot.xid, t.slot.running, t.slot.placing = t.call.request.XID, &t.call.ctx, nil
 	p.count.running++
 	if t.kind != taskGreet {
 		p.count.calls++
@@ -111,6 +114,8 @@ func (p *peer) doLocked(w *worker) {
 	switch t := &w.task; t.kind {
 	case taskLoad:
 		p.loadLocked(w)
+	case taskPlace:
+		p.placeLocked(w)
 	case taskRun:
 		p.runLocked(w, t.inline, p.screenLocked(t.call.request.XID))
 	case taskGreet:
@@ -128,10 +133,13 @@ func (p *peer) doLocked(w *worker) {
 func (p *peer) loadLocked(w *worker) {
 	r, t := &w.runner, &w.task
 	load := rpcwire.Load{Refusal: p.screenLocked(t.call.request.XID)}
-	if load.Refusal == nil && t.slot.waiter == t.exchange {
-		if t.memory == nil && !p.reserveLocked(t) { // it came before the verdict on its client
-			return
-		}
+	switch {
+	case load.Refusal != nil || t.slot.waiter != t.exchange:
+	case t.placement.needsNoLoad():
+		load = t.placement.landLocked(t)
+	case t.memory == nil && !p.reserveLocked(t): // it had to wait for its Placer, or for the verdict on its client
+		return
+	default:
 		load = t.wire.LoadLocked(t.exchange, t.inline)
 	}
 	r.draft.blocks = append(r.draft.blocks, load.Blocks[:]...)
@@ -139,6 +147,7 @@ func (p *peer) loadLocked(w *worker) {
 		r.draft.end(nil)
 		p.server.memory.release(t.memory)
 		p.keepArgBufferLocked(t.inline)
+		p.dropPlacementLocked(t)
 		return
 	}
 	p.server.memory.shrink(t.memory, t.exchange.Footprint)
@@ -189,6 +198,7 @@ func (p *peer) runLocked(w *worker, msg []byte, refusal *rpcwire.Reply) {
 func (p *peer) finishLocked(t *task, res *result) {
 	s := t.slot
 	p.keepArgBufferLocked(t.inline)
+	p.dropPlacementLocked(t)
 	p.count.running--
 	s.running = nil
 	p.slots.keepLocked(s, res)

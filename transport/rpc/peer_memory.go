@@ -37,5 +37,6 @@ func (p *peer) dropParkedLocked(s *slot) {
 	if t := s.parked; t != nil {
 		s.parked = nil
 		p.server.memory.release(t.memory)
+		p.dropPlacementLocked(t)
 	}
 }

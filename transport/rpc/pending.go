@@ -3,10 +3,10 @@ package rpc
 import (
 	"cmp"
 	"context"
+	"encoding/binary"
 	"fmt"
 	"slices"
 	"sync"
-	"time"
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
@@ -52,8 +52,9 @@ type pending struct {
 	rpcwire.Call
 	signal     link.Signal
 	credential []byte
+	fields     codec.CallHeader
+	metadata   map[string]string
 	header     []byte
-	enveloped  []byte // the header and the envelope; empty if the call needs none
 	idempotent bool
 	noWait     bool
 	within     session // or nil; see dispatcher.call
@@ -65,12 +66,11 @@ type pending struct {
 	before   exposure // its latest sending
 	caller   callerState
 	slot     *callSlot
-	lane     *lane         // that it is prepared for, queued on or sent on; else nil
-	weight   int           // its part of that lane's backlog
-	loadedAt time.Duration // by link.Now, if it has a weight
-	posted   bool          // to any session
-	stalled  bool          // and counted as a credit stall
-	err      error         // a verdict that the caller has yet to see
+	lane     *lane  // that it is prepared for, queued on or sent on; else nil
+	burden   burden // on that lane
+	posted   bool   // to any session
+	stalled  bool   // and counted as a credit stall
+	err      error  // a verdict that the caller has yet to see
 	suspicion
 }
 
@@ -89,15 +89,10 @@ func (p *pending) init(ctx context.Context, call *Call, cfg *settings) error {
 		p.credential = cred.Append(p.credential[:0])
 		h.Flavor, h.Credential = codec.AuthSys, p.credential
 	}
-	p.header = h.Append(p.header[:0])
-	p.enveloped = p.enveloped[:0]
-	if len(call.Metadata) > 0 || len(call.Args)%4 != 0 {
-		if err := checkMetadata(call.Metadata); err != nil {
-			return err
-		}
-		h.Verifier = codec.VerifierEnvelope
-		p.enveloped = codec.AppendEnvelope(h.Append(p.enveloped), call.Metadata, len(call.Args))
+	if err := checkMetadata(call.Metadata); err != nil {
+		return err
 	}
+	p.fields, p.metadata = h, call.Metadata
 	p.Proc = rpcwire.Proc(call.Proc)
 	p.Args, p.Data, p.Into, p.MaxResults = call.Args, call.Data, call.Into, call.MaxResults
 	p.Deadline, _ = ctx.Deadline()
@@ -107,6 +102,9 @@ func (p *pending) init(ctx context.Context, call *Call, cfg *settings) error {
 }
 
 func checkMetadata(metadata map[string]string) error {
+	if len(metadata) == 0 {
+		return nil
+	}
 	size := 0
 	for key, value := range metadata {
 		size += len(key) + len(value)
@@ -118,22 +116,31 @@ func checkMetadata(metadata map[string]string) error {
 	return nil
 }
 
-// address chooses the header for a server with the given features.
+// address makes the header for a server with the given features.
 func (p *pending) address(server codec.RPCFeatures) error {
+	h, ragged := &p.fields, len(p.Args)%4 != 0
 	switch {
-	case len(p.enveloped) > 0 && server.Has(codec.RPCExtended):
-		p.Head = p.enveloped
-	case len(p.Args)%4 != 0:
+	case p.Data != nil && server.Has(codec.RPCPlacing):
+		h.Verifier = codec.VerifierSized
+		p.header = binary.BigEndian.AppendUint32(h.Append(p.header[:0]), uint32(len(p.Data)))
+		p.header = codec.AppendEnvelope(p.header, p.metadata, len(p.Args))
+	case (ragged || len(p.metadata) > 0) && server.Has(codec.RPCExtended):
+		h.Verifier = codec.VerifierEnvelope
+		p.header = codec.AppendEnvelope(h.Append(p.header[:0]), p.metadata, len(p.Args))
+	case ragged:
 		return fmt.Errorf("arguments of %d bytes are not XDR, whose length is a multiple of 4, and this server takes "+
 			"nothing else; pass raw bytes as Call.Data", len(p.Args))
 	default:
-		p.Head = p.header
+		h.Verifier = codec.AuthNone
+		p.header = h.Append(p.header[:0])
 	}
+	p.Head = p.header
 	return nil
 }
 
 // recycle ends the caller's use of p. An abandoned call stays with the dispatcher.
 func (p *pending) recycle() {
+	p.metadata = nil
 	if !p.Abandoned() {
 		p.Reset()
 		p.within = nil

@@ -49,6 +49,23 @@ func (r *Reply) WriteData(p []byte) error {
 	return d.writeData(p)
 }
 
+// Lend is [Reply.WriteData] for the service's own memory. If p lies in a [Buffer] and is the bulk result,
+// it is sent from where it is, and again if a link fails; otherwise it is copied.
+//
+// Leave p unchanged until done is called. That happens once in every case, errors included, on a goroutine
+// of its own: when the client has acknowledged the reply, which it does with a later call or within about
+// a second, or has gone for good. done may be nil, for memory that never changes.
+func (r *Reply) Lend(p []byte, done func()) error {
+	own := lending{done: done}
+	d := r.lock()
+	if d == nil {
+		own.end()
+		return errReplied
+	}
+	defer r.unlock()
+	return d.lend(p, own)
+}
+
 // lock returns the draft for use until unlock. Outside the handler it returns nil and holds nothing.
 func (r *Reply) lock() *draft {
 	if r.call == nil {

@@ -4,6 +4,7 @@ import (
 	"sync"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
@@ -13,11 +14,26 @@ type result struct {
 	rpcwire.Reply
 	heap   []byte        // for a Stream that needs no block
 	budget *memoryBudget // that its blocks are charged to
+	lent   lending       // of Data, if that is the service's own
 
 	// Guarded by the peer's mu.
 	refs    int
 	charged int64  // to the reply cache
 	rank    uint64 // the lowest is evicted first
+}
+
+// A lending is the service's own memory in a result. The zero lending is none.
+type lending struct {
+	buffer *region.Buffer
+	done   func()
+}
+
+func (l *lending) end() {
+	l.buffer.Done()
+	if l.done != nil {
+		go l.done()
+	}
+	*l = lending{}
 }
 
 var results = sync.Pool{New: func() any { return new(result) }}
@@ -35,6 +51,7 @@ func (r *result) empty() {
 	}
 	r.StreamBlock.Release()
 	r.DataBlock.Release()
+	r.lent.end()
 	r.Stream, r.StreamBlock, r.Data, r.DataBlock = r.heap[:0], nil, nil, nil
 }
 

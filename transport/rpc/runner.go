@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -11,7 +12,14 @@ import (
 	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
-var errPanic = errors.New("the handler panicked")
+var (
+	errPanic     = errors.New("the handler panicked")
+	errNotACall  = errors.New("the chunks do not hold a call with the header's XID")
+	errOverLimit = errors.New("the arguments are too large")
+)
+
+// unsized stands for the size of Data that a caller has not stated.
+const unsized = -1
 
 // A runner turns RPC messages into results, one at a time. Each worker has one.
 type runner struct {
@@ -25,39 +33,61 @@ type runner struct {
 
 // run makes res the result of the call in msg.
 func (r *runner) run(t *task, msg []byte, res *result) {
-	v, cfg := t.call, r.server.cfg
+	v := t.call
 	r.draft.result, r.draft.server, r.draft.wire, r.draft.takesData = res, r.server, t.wire, t.takesData
-	var call codec.CallHeader
-	args, err := call.Parse(msg)
-	if err != nil || call.XID != v.request.XID {
-		res.fail(codec.FaultChunk, "the chunks do not hold a call with the header's XID")
+	dataSize, err := r.parse(t, msg)
+	switch {
+	case err == nil:
+	case errors.Is(err, errNotACall):
+		res.fail(codec.FaultChunk, err.Error())
+		return
+	case errors.Is(err, errOverLimit):
+		res.fail(codec.FaultTooLarge, rpcwire.OverLimit("arguments", r.server.cfg.MaxPayload))
+		return
+	default:
+		r.conclude(v, v.request.XID, err)
 		return
 	}
-	if r.extended && call.Verifier == codec.VerifierEnvelope {
-		v.request.Metadata, args, err = codec.ParseEnvelope(args)
+	if dataSize != unsized && t.placement == nil {
+		if placer := r.server.placers[v.request.Proc]; placer != nil {
+			t.placement = &placement{placer: placer, size: dataSize, call: v}
+		}
+	}
+	header := codec.ReplyHeader{XID: v.request.XID}
+	res.Stream = header.Append(res.Stream)
+	r.invoke(v, t.placement)
+}
+
+// parse fills in the request from msg, unless the call is not to run.
+func (r *runner) parse(t *task, msg []byte) (dataSize int64, err error) {
+	req := &t.call.request
+	var call codec.CallHeader
+	args, err := call.Parse(msg)
+	if err != nil || call.XID != req.XID {
+		return 0, errNotACall
+	}
+	dataSize = unsized
+	if r.extended && call.Verifier == codec.VerifierSized && len(args) >= 4 {
+		dataSize, args = int64(binary.BigEndian.Uint32(args)), args[4:]
+	}
+	if r.extended && (call.Verifier == codec.VerifierEnvelope || call.Verifier == codec.VerifierSized) {
+		req.Metadata, args, err = codec.ParseEnvelope(args)
 	}
 	switch {
 	case err != nil:
 		err = fmt.Errorf("%w: %w", ErrGarbageArgs, err)
-	case len(args) > cfg.MaxPayload+rpcwire.PayloadSlack:
-		res.fail(codec.FaultTooLarge, rpcwire.OverLimit("arguments", cfg.MaxPayload))
-		return
+	case len(args) > r.server.cfg.MaxPayload+rpcwire.PayloadSlack:
+		err = errOverLimit
 	case call.RPCVersion != codec.RPCVersion:
 		err = &VersionError{Layer: LayerRPC, Low: codec.RPCVersion, High: codec.RPCVersion}
 	case call.Flavor != codec.AuthNone:
-		v.request.Auth, err = r.authenticate(&call, t.credential)
-	}
-	if err == nil {
-		err = v.ctx.Err()
+		req.Auth, err = r.authenticate(&call, t.credential)
 	}
 	if err != nil {
-		r.conclude(v, call.XID, err)
-		return
+		return 0, err
 	}
-	v.request.Proc, v.request.Args = Proc{call.Program, call.Version, call.Procedure}, args
-	header := codec.ReplyHeader{XID: call.XID}
-	res.Stream = header.Append(res.Stream)
-	r.invoke(v)
+	req.Proc, req.Args = Proc{call.Program, call.Version, call.Procedure}, args
+	return dataSize, t.call.ctx.Err()
 }
 
 // authenticate decodes the call's credential into room, or into new memory if that is nil.
@@ -78,7 +108,7 @@ func (r *runner) authenticate(call *codec.CallHeader, room *credential) (*AuthSy
 }
 
 // invoke calls the handler. Its panic or its runtime.Goexit fails the call.
-func (r *runner) invoke(v *invocation) {
+func (r *runner) invoke(v *invocation, pl *placement) {
 	xid, returned := v.request.XID, false
 	defer func() {
 		if !returned {
@@ -88,7 +118,15 @@ func (r *runner) invoke(v *invocation) {
 		}
 	}()
 	v.open(&r.draft)
-	err := r.server.handler(&v.ctx, &v.request, &v.reply)
+	var err error
+	switch {
+	case pl != nil:
+		err = pl.serve(r.server.handler)
+	case v.request.Program == codec.ExtensionProgram && r.extended:
+		err = serveExports(&v.ctx, &v.request, &v.reply)
+	default:
+		err = r.server.handler(&v.ctx, &v.request, &v.reply)
+	}
 	v.seal()
 	r.conclude(v, xid, err) // calls the error's methods, which may panic too
 	returned = true

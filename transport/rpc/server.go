@@ -142,8 +142,8 @@ func (s *Server) Shutdown(ctx context.Context) error {
 	}
 }
 
-// Close frees the address, drops all clients and cancels the handlers' contexts. It does not wait
-// for the handlers. To their callers the outcome of calls in progress is unknown.
+// Close frees the address, drops all clients, closes their exports and cancels the handlers' contexts. It
+// does not wait for the handlers. To their callers the outcome of calls in progress is unknown.
 func (s *Server) Close() error {
 	s.mu.Lock()
 	closed := s.closed
@@ -163,6 +163,7 @@ func (s *Server) Close() error {
 	for _, p := range peers {
 		select {
 		case <-p.session.Done():
+			p.closeExports()
 		case <-limit.Done():
 		}
 	}

@@ -12,13 +12,15 @@ import (
 // the next call and answer it without running it. A foreign client's call takes any free one.
 type slot struct {
 	index   int
-	xid     uint32       // of the last call that began to run
-	running *callContext // that call's, until its handler returns
-	kept    *result      // and then its result, until the next call, a release or an eviction
+	xid     uint32          // of the last call that began to run
+	running *callContext    // that call's, until its handler returns
+	kept    *result         // and then its result, until the next call, a release or an eviction
+	placed  <-chan struct{} // closed when the last placement of its data has ended; may be nil
 
 	// These start anew with each link.
 	inlet    *inlet            // that brought the last message
 	waiter   *rpcwire.Exchange // the message that is owed an answer
+	placing  *callContext      // of its call, from the Placer until the handler
 	parked   *task             // its call, while that waits for memory
 	outgoing *result           // a reference to that answer, while it waits to be posted
 	fetchBy  time.Time         // if the client was told to offer more room for kept: how long that is spared
@@ -39,6 +41,13 @@ func (s *slot) evictable() bool {
 }
 
 func (s *slot) await(in *inlet, x *rpcwire.Exchange) { s.inlet, s.waiter, x.Slot = in, x, s.index }
+
+func (s *slot) cancelPlacing() {
+	if s.placing != nil {
+		s.placing.cancel()
+		s.placing = nil
+	}
+}
 
 func (s *slot) dropWaiter() {
 	if s.outgoing != nil {
@@ -121,6 +130,7 @@ func (t *slotTable) attachLocked() {
 // unwireLocked drops what only the slot's link was waiting for.
 func (t *slotTable) unwireLocked(s *slot) {
 	s.dropWaiter()
+	s.cancelPlacing()
 	s.inlet = nil
 	if s.kept != nil && s.kept.charged == 0 {
 		t.forgetLocked(s)

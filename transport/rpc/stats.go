@@ -21,10 +21,11 @@ type ClientStats struct {
 	Foreign   bool   // the server is not xprt, so a call may run more than once
 	InFlight  int    // calls that hold a credit now, cancelled ones included
 
-	Calls         uint64 // begun
-	Failures      uint64 // that returned an error
-	BytesSent     uint64 // messages and Read chunks, with headers
-	BytesReceived uint64 // messages, Write and Reply chunks, with headers
+	Calls         uint64 // begun, with those that reach an export by copying
+	Failures      uint64 // calls that returned an error
+	Accesses      uint64 // reads and writes of exports; a batch is one
+	BytesSent     uint64 // messages, Read chunks and writes, with headers
+	BytesReceived uint64 // messages, Write and Reply chunks and reads, with headers
 
 	Reconnects    uint64        // links after the first
 	DialAttempts  uint64        // connects begun
@@ -37,7 +38,7 @@ type ClientStats struct {
 	BulkBytes       int64 // mapped for RPC's bulk data in the whole process, Buffers included
 }
 
-type clientCounters struct{ calls, sessions, resends, stalls uint64 }
+type clientCounters struct{ calls, accesses, sessions, resends, stalls uint64 }
 
 // sessionHistory adds up the counters of a client's sessions.
 type sessionHistory struct {
@@ -100,7 +101,7 @@ func (c *Client) Stats() ClientStats {
 	}
 	return ClientStats{
 		Provider: sum.Provider, Fallback: sum.Fallback, Connected: sum.Connected, Foreign: foreign, InFlight: inFlight,
-		Calls: n.calls, Failures: d.failures.Load(), BytesSent: traffic.Sent, BytesReceived: traffic.Received,
+		Calls: n.calls, Failures: d.failures.Load(), Accesses: n.accesses, BytesSent: traffic.Sent, BytesReceived: traffic.Received,
 		Reconnects: sum.Reconnects + n.sessions - 1, DialAttempts: sum.DialAttempts, Resends: n.resends, CreditStalls: n.stalls,
 		DrainTime: sum.DrainTime, DrainTimeouts: sum.DrainTimeouts, RegisteredBytes: mem.Registered(), BulkBytes: region.Mapped(),
 	}
@@ -126,6 +127,7 @@ type ServerStats struct {
 	Handshakes int    // pending now
 	Running    int    // calls whose handler has not returned
 	Waiting    int    // calls that wait for Config.MaxMemory
+	Exports    int    // open now
 	Refused    uint64 // connection requests turned away
 
 	Calls         uint64 // begun; a resend from an xprt client does not count again
@@ -159,6 +161,9 @@ func (p *peer) addTo(sum *ServerStats) {
 	defer p.mu.Unlock()
 	if p.callbacks != nil {
 		sum.Callbacks += p.callbacks.count.calls
+	}
+	if exports := p.identity.exports; exports != nil {
+		sum.Exports += len(exports.all)
 	}
 	sum.add(ServerStats{
 		Running: p.count.running, Calls: p.count.calls, Resends: p.count.resends,

@@ -22,6 +22,7 @@ type taskKind uint8
 
 const (
 	taskLoad  taskKind = iota // fetch the rest of a call, then run it
+	taskPlace                 // ask where its data goes, then load it
 	taskRun                   // run a call
 	taskGreet                 // tell the client whether it is admitted
 	taskWrite                 // write a result into the client's memory, and answer
@@ -42,6 +43,7 @@ type task struct {
 	inline     []byte      // a copy of its inline part
 	takesData  bool
 	memory     *reservation // nil for a small call
+	placement  *placement   // nil unless a Placer has a say
 }
 
 // A workerPool is the goroutines that run one client's calls.

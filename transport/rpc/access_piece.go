@@ -1,0 +1,144 @@
+package rpc
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/rpcwire"
+)
+
+// maxAccessLosses is how many links may fail under one piece before it goes as a call, for which the poison
+// detector can tell whether it is to blame.
+const maxAccessLosses = 4
+
+// runPieceLocked makes one piece of an access, on whichever link of the session within it takes. It releases
+// mu meanwhile.
+func (d *dispatcher) runPieceLocked(ctx context.Context, within session, piece *rpcwire.Access) error {
+	for range maxAccessLosses {
+		l, err := d.awaitLaneLocked(ctx, within)
+		if err != nil {
+			return err
+		}
+		var load burden
+		piece.Posted = false
+		if len(d.lanes) > 1 {
+			l.pace.add(&load, piece.Bytes)
+		}
+		if err = l.wire.AccessLocked(ctx, piece); err == nil {
+			l.pace.measure(&load)
+		}
+		l.pace.remove(&load)
+		if errors.Is(err, rpcwire.ErrNoKey) {
+			break
+		}
+		if !errors.Is(err, rpcwire.ErrWireEnded) {
+			return err
+		}
+		if piece.Write && piece.Posted { // it could land after the repeat, and after whatever follows that
+			fence := Call{Args: binary.BigEndian.AppendUint32(nil, uint32(l.id))}
+			if err := d.callExportsLocked(ctx, within, codec.ProcFence, &fence); err != nil {
+				return err
+			}
+		}
+	}
+	return d.copyPieceLocked(ctx, within, piece)
+}
+
+// awaitLaneLocked returns the lane for a piece. It releases mu while there is none.
+func (d *dispatcher) awaitLaneLocked(ctx context.Context, within session) (*lane, error) {
+	for {
+		switch err := d.interruptedLocked(ctx); {
+		case err != nil:
+			return nil, err
+		case within == nil || within != d.session:
+			return nil, d.forgottenLocked()
+		case !d.server.Features.Has(codec.RPCExports):
+			return nil, fmt.Errorf("%w; this server is not xprt, or is an older one", ErrBadHandle)
+		case len(d.lanes) > 0:
+			return d.chooseLaneLocked(), nil
+		}
+		if d.changed == nil {
+			d.changed = make(chan struct{})
+		}
+		changed := d.changed
+		d.mu.Unlock()
+		select {
+		case <-changed:
+		case <-ctx.Done():
+		}
+		d.mu.Lock()
+	}
+}
+
+// forgottenLocked returns the error of an access whose session has ended, and its exports with it.
+func (d *dispatcher) forgottenLocked() error {
+	if d.lastEnd == nil {
+		return fmt.Errorf("%w: %w", ErrBadHandle, errServerLeft)
+	}
+	return fmt.Errorf("%w: %w", ErrBadHandle, d.lastEnd)
+}
+
+// callExportsLocked calls a procedure of the extension within one session. It releases mu meanwhile.
+func (d *dispatcher) callExportsLocked(ctx context.Context, within session, procedure uint32, call *Call) error {
+	call.Proc, call.Idempotent = Proc{codec.ExtensionProgram, codec.ExtensionVersion, procedure}, true
+	d.mu.Unlock()
+	_, err := d.attempt(ctx, call, within)
+	d.mu.Lock()
+	if errors.Is(err, errServerLeft) {
+		return fmt.Errorf("%w: %w", ErrBadHandle, err)
+	}
+	return err
+}
+
+// copyPieceLocked makes a piece by a call. It releases mu meanwhile.
+func (d *dispatcher) copyPieceLocked(ctx context.Context, within session, piece *rpcwire.Access) error {
+	d.mu.Unlock()
+	call, procedure := pieceCall(piece)
+	d.mu.Lock()
+	if err := d.callExportsLocked(ctx, within, procedure, &call); err != nil {
+		return err
+	}
+	d.mu.Unlock()
+	defer d.mu.Lock()
+	switch verdict, err := codec.ParseExportResult(call.Results); {
+	case err != nil:
+		return err
+	case verdict.Status != codec.ExportOK && int64(verdict.Index) < int64(len(piece.Parts)):
+		return &rpcwire.DeniedError{Range: piece.Parts[verdict.Index].Range, Status: verdict.Status}
+	case verdict.Status != codec.ExportOK || len(call.ResultData) != len(call.Into):
+		return rpcwire.ProtocolError("the answer to an access does not fit its ranges")
+	}
+	if rest := call.ResultData; !piece.Write && len(piece.Parts) > 1 {
+		for _, part := range piece.Parts {
+			rest = rest[copy(part.Data, rest):]
+		}
+	}
+	return nil
+}
+
+// pieceCall returns the call that stands for a piece. That of a single part uses the part's own memory.
+func pieceCall(piece *rpcwire.Access) (call Call, procedure uint32) {
+	extents := make([]codec.Extent, len(piece.Parts))
+	for i, part := range piece.Parts {
+		extents[i] = codec.Extent{Handle: part.Handle, Offset: part.Offset, Length: uint32(len(part.Data))}
+	}
+	call.Args = codec.AppendExtents(nil, extents)
+	data := piece.Parts[0].Data
+	if len(piece.Parts) > 1 {
+		data = make([]byte, piece.Bytes)
+	}
+	if !piece.Write {
+		call.Into = data
+		return call, codec.ProcReadExport
+	}
+	if rest := data; len(piece.Parts) > 1 {
+		for _, part := range piece.Parts {
+			rest = rest[copy(rest, part.Data):]
+		}
+	}
+	call.Data = data
+	return call, codec.ProcWriteExport
+}

@@ -1,0 +1,174 @@
+package rpc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"sync"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/region"
+	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/internal/rpcwire"
+)
+
+// Access says what a client may do with an [Export].
+type Access uint8
+
+// The kinds of access.
+const (
+	ReadOnly Access = iota + 1
+	ReadWrite
+)
+
+var errNoAccess = fmt.Errorf("%w: only a server exports, and only to an xprt client of this release or a later one", errors.ErrUnsupported)
+
+// An Export is a range of a server's memory that one client reaches with [Client.ReadAt] and
+// [Client.WriteAt]. It is safe for concurrent use.
+type Export struct {
+	table   *exportTable
+	shared  rpcwire.Export
+	closing bool // guarded by the table's mu
+	once    sync.Once
+	err     error
+}
+
+// An exportTable is one client's exports.
+type exportTable struct {
+	token uint64 // in all its handles
+
+	mu     *sync.Mutex // the peer's; it guards the rest
+	serial uint64      // of the latest export
+	all    map[uint64]*Export
+	links  []exportLink // those that may not have stopped
+}
+
+// An exportLink is a link on which a write to an export may land.
+type exportLink struct {
+	inlet   *inlet
+	stopped <-chan struct{}
+}
+
+// Export opens mem, which lies in a [Buffer], to this client. It lasts through link failures, until it is
+// closed or the client has gone for good; meanwhile the Buffer cannot be closed. Send its Handle to the
+// client in a reply or a callback. Nothing is registered until the client first uses it.
+//
+// It fails with [errors.ErrUnsupported] for a client that is not xprt, or is an older one, and with
+// [transport.ErrConnLost] for one that has gone.
+func (p *Peer) Export(mem []byte, access Access) (*Export, error) {
+	e, err := p.export(mem, access)
+	if err != nil {
+		return nil, fmt.Errorf("rpc: export: %w", err)
+	}
+	return e, nil
+}
+
+func (p *Peer) export(mem []byte, access Access) (*Export, error) {
+	switch {
+	case access != ReadOnly && access != ReadWrite:
+		return nil, fmt.Errorf("invalid access %d: use ReadOnly or ReadWrite", access)
+	case len(mem) == 0:
+		return nil, errors.New("the memory is empty; pass at least 1 byte")
+	case p.exports == nil:
+		return nil, errNoAccess
+	}
+	b := region.UseBuffer(mem)
+	if b == nil {
+		return nil, errors.New("the memory does not lie within one open Buffer; get that from Register or NewBuffer")
+	}
+	t := p.exports
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if err := p.exportable(b); err != nil {
+		b.Done()
+		return nil, err
+	}
+	t.serial++
+	e := &Export{table: t}
+	e.shared.Handle = codec.Handle{Session: t.token, Serial: t.serial, Size: int64(len(mem)), Writable: access == ReadWrite}
+	e.shared.Mem, e.shared.Buffer = slices.Clip(mem), b
+	if t.all == nil {
+		t.all = make(map[uint64]*Export)
+	}
+	t.all[t.serial] = e
+	return e, nil
+}
+
+func (p *Peer) exportable(b *region.Buffer) error {
+	switch {
+	case p.ctx.Err() != nil:
+		return fmt.Errorf("%w: the client has gone (%w)", resume.ErrLost, context.Cause(p.ctx))
+	case b.Stuck():
+		return ErrBufferExposed
+	}
+	return nil
+}
+
+// Handle returns the export's name, 24 bytes that only its own client can use. It is not a key: it stays
+// the same through reconnects, and no later export has it.
+func (e *Export) Handle() []byte { return e.shared.Handle.Append(make([]byte, 0, codec.HandleSize)) }
+
+// Close revokes the export. Once it has returned nil, nobody can read or write the range through it.
+// Accesses in progress end first, or fail.
+//
+// If the client has used the export, Close takes a round trip. A client that does not answer within a
+// second loses its link instead. The only error is [ErrBufferExposed]. Close may be called again, and
+// after the client has gone.
+func (e *Export) Close() error {
+	e.once.Do(e.revoke)
+	return e.err
+}
+
+func (e *Export) revoke() {
+	t := e.table
+	t.mu.Lock()
+	e.closing = true
+	for _, key := range slices.Clone(e.shared.Keys) {
+		key.RecallLocked()
+	}
+	t.mu.Unlock()
+
+	e.shared.Users.Wait()
+	if e.shared.Buffer.Stuck() {
+		e.err = fmt.Errorf("rpc: close export: %w", ErrBufferExposed)
+	}
+	e.shared.Buffer.Done()
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	delete(t.all, e.shared.Handle.Serial)
+}
+
+func newExportTable(mu *sync.Mutex) *exportTable { return &exportTable{mu: mu, token: rand.Uint64()} }
+
+// findLocked returns the open export that h names, or why there is none. t may be nil.
+func (t *exportTable) findLocked(h codec.Handle) (*rpcwire.Export, codec.ExportStatus) {
+	if t == nil || h.Session != t.token || h.Serial == 0 || h.Serial > t.serial {
+		return nil, codec.ExportUnknown
+	}
+	switch e := t.all[h.Serial]; {
+	case e == nil || e.closing:
+		return nil, codec.ExportClosed
+	case e.shared.Handle != h:
+		return nil, codec.ExportUnknown
+	default:
+		return &e.shared, codec.ExportOK
+	}
+}
+
+// addLinkLocked notes a new link of the client's. t may be nil.
+func (t *exportTable) addLinkLocked(in *inlet, stopped <-chan struct{}) {
+	if t != nil {
+		t.links = append(slices.DeleteFunc(t.links, exportLink.hasStopped), exportLink{in, stopped})
+	}
+}
+
+func (l exportLink) hasStopped() bool {
+	select {
+	case <-l.stopped:
+		return true
+	default:
+		return false
+	}
+}

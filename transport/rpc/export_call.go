@@ -1,0 +1,112 @@
+package rpc
+
+import (
+	"context"
+	"encoding/binary"
+	"slices"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/rpcwire"
+)
+
+// This file serves the calls that reach exports where no key can.
+
+// serveExports is the handler of codec.ExtensionProgram.
+func serveExports(ctx context.Context, req *Request, reply *Reply) error {
+	t := req.Peer.exports
+	switch {
+	case t == nil || req.Version != codec.ExtensionVersion:
+		return ErrProgramUnavailable
+	case req.Procedure == codec.ProcReadExport:
+		return t.serveRead(req.Args, reply)
+	case req.Procedure == codec.ProcWriteExport:
+		return t.serveWrite(req.Args, reply)
+	case req.Procedure == codec.ProcFence:
+		return t.serveFence(ctx, req.Args)
+	}
+	return ErrProcedureUnavailable
+}
+
+func (t *exportTable) serveRead(args []byte, reply *Reply) error {
+	extents, rest, err := codec.ParseExtents(args)
+	if err != nil || len(rest) > 0 {
+		return ErrGarbageArgs
+	}
+	return t.withExtents(extents, false, reply, func(spans [][]byte) error {
+		data, err := reply.Alloc(int(min(codec.ExtentsLength(extents), maxPayload+1)))
+		if err != nil {
+			return err
+		}
+		rest := data
+		for _, span := range spans {
+			rest = rest[copy(rest, span):]
+		}
+		return reply.WriteData(data)
+	})
+}
+
+func (t *exportTable) serveWrite(args []byte, reply *Reply) error {
+	extents, rest, err := codec.ParseExtents(args)
+	if err != nil {
+		return ErrGarbageArgs
+	}
+	data, _, err := codec.ParseOpaque(rest)
+	if err != nil || int64(len(data)) != codec.ExtentsLength(extents) {
+		return ErrGarbageArgs
+	}
+	return t.withExtents(extents, true, reply, func(spans [][]byte) error {
+		for _, span := range spans {
+			data = data[copy(span, data):]
+		}
+		return nil
+	})
+}
+
+// withExtents writes the verdict on the extents to reply. If all are good it runs use on their memory, and
+// meanwhile keeps their exports from closing.
+func (t *exportTable) withExtents(extents []codec.Extent, write bool, reply *Reply, use func(spans [][]byte) error) error {
+	var verdict codec.ExportResult
+	spans := make([][]byte, 0, len(extents))
+	t.mu.Lock()
+	for i, extent := range extents {
+		export, status := t.findLocked(extent.Handle)
+		if status == codec.ExportOK {
+			status = extent.Handle.Allows(extent.Offset, int64(extent.Length), write)
+		}
+		if status != codec.ExportOK {
+			verdict = codec.ExportResult{Status: status, Index: uint32(i)}
+			break
+		}
+		export.Users.Add(1)
+		defer export.Users.Done()
+		spans = append(spans, export.Mem[extent.Offset:][:extent.Length])
+	}
+	t.mu.Unlock()
+	if _, err := reply.Write(verdict.Append(nil)); err != nil || verdict.Status != codec.ExportOK {
+		return err
+	}
+	return use(spans)
+}
+
+// serveFence returns once the named link has stopped, so that no write on it can land any more.
+func (t *exportTable) serveFence(ctx context.Context, args []byte) error {
+	if len(args) != 4 {
+		return ErrGarbageArgs
+	}
+	id := rpcwire.LinkID(binary.BigEndian.Uint32(args))
+	t.mu.Lock()
+	i := slices.IndexFunc(t.links, func(l exportLink) bool { return l.inlet.id == id })
+	if i < 0 {
+		t.mu.Unlock()
+		return nil
+	}
+	l := t.links[i]
+	l.inlet.retire()
+	t.mu.Unlock()
+	select {
+	case <-l.stopped:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
