@@ -70,6 +70,7 @@ linters:
             - go.uber.org/atomic
             - github.com/goxprt/xprt/verbs$
             - github.com/goxprt/xprt/internal/epoch
+            - github.com/goxprt/xprt/internal/fifo
             - github.com/goxprt/xprt/internal/mem
             - github.com/goxprt/xprt/recvpool
             - github.com/goxprt/xprt/sendctx

@@ -8,6 +8,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
+	"math/bits"
 
 	"go.uber.org/atomic"
 
@@ -19,14 +21,17 @@ import (
 // which a peer that exceeds its credits can hit, and some devices refuse one without a buffer.
 const sentinelSize = 64
 
+// none stands in for the number of a buffer.
+const none = math.MaxUint32
+
 var errLedger = errors.New("the device completed a receive that does not match what was posted")
 
 // A Pool is the only poster on the receive queue of one QP at a time. That queue needs room for
 // the pool's depth and one sentinel. A pool's life is Open, any number of Completes, Drain, then
 // Open again once that QP is destroyed and its completions are gone.
 //
-// Receives complete in order, so two counters are the whole ledger: the device owns the buffers
-// from completed up to posted, modulo the depth.
+// Receives complete in order, so the ledger is two counters and a list: the device owns the buffers
+// in order from completed up to posted. Each of the others is free, being delivered, or kept.
 type Pool struct {
 	gate  epoch.Gate
 	mem   []byte
@@ -39,7 +44,12 @@ type Pool struct {
 	qp    verbs.QP
 	epoch uint32
 
-	wrs       []verbs.RecvWR // scratch for the poster
+	// These belong to the caller of Complete.
+	order   []uint32       // a ring of buffers, whose length is a power of two
+	freed   uint64         // the free buffers follow the posted ones in order, up to here
+	current uint32         // the buffer being delivered; none once it is kept
+	wrs     []verbs.RecvWR // scratch
+
 	posted    atomic.Uint64
 	completed atomic.Uint64
 	sentinel  atomic.Bool // posted and not completed
@@ -54,7 +64,7 @@ func New(mem []byte, lkey uint32, depth, size, batch int) *Pool {
 	return &Pool{
 		mem: mem[:Size(depth, size)], lkey: lkey,
 		depth: uint64(depth), size: size, batch: uint64(batch),
-		wrs: make([]verbs.RecvWR, 0, depth),
+		order: make([]uint32, 1<<bits.Len(uint(depth-1))), wrs: make([]verbs.RecvWR, depth),
 	}
 }
 
@@ -65,13 +75,17 @@ func (p *Pool) Open(qp verbs.QP, epoch uint32) error {
 	p.posted.Store(0)
 	p.completed.Store(0)
 	p.sentinel.Store(false)
+	p.freed = 0
+	for buffer := range uint32(p.depth) {
+		p.free(buffer)
+	}
 	p.gate.Reopen(epoch)
 	return p.refill()
 }
 
 // Complete handles a completion of the current epoch; one goroutine calls it at a time. It passes
-// a received message to deliver, which must not keep it, and then refills the queue unless a drain
-// has begun. The caller deals with a failed status.
+// a received message to deliver, which must not keep it without Keep, and then refills the queue unless
+// a drain has begun. The caller deals with a failed status.
 func (p *Pool) Complete(wc *verbs.WC, deliver func(msg []byte)) error {
 	kind, _, slot := epoch.Split(wc.ID)
 	next := p.completed.Load()
@@ -92,16 +106,47 @@ func (p *Pool) Complete(wc *verbs.WC, deliver func(msg []byte)) error {
 	if int64(wc.Len) > int64(p.size) {
 		return errLedger
 	}
-	deliver(p.buffer(next)[:wc.Len])
-	if next+1+p.depth-p.posted.Load() < p.batch {
+	p.current = *p.at(next)
+	deliver(p.buffer(p.current)[:wc.Len])
+	if p.current != none {
+		p.free(p.current)
+	}
+	return p.refillIfDue()
+}
+
+// Keep, called by deliver, leaves the message where it is until Return, and returns its buffer's number.
+func (p *Pool) Keep() (buffer uint32) {
+	buffer, p.current = p.current, none
+	return buffer
+}
+
+// Return takes back kept buffers, as it must before the next Open. It must not overlap Complete.
+func (p *Pool) Return(buffers []uint32) error {
+	for _, buffer := range buffers {
+		p.free(buffer)
+	}
+	return p.refillIfDue()
+}
+
+func (p *Pool) at(n uint64) *uint32 { return &p.order[n&uint64(len(p.order)-1)] }
+
+func (p *Pool) free(buffer uint32) {
+	*p.at(p.freed) = buffer
+	p.freed++
+}
+
+func (p *Pool) buffer(n uint32) []byte {
+	at := int(n) * p.size
+	return p.mem[at : at+p.size : at+p.size]
+}
+
+// refillIfDue refills a queue that lacks a batch, with as much as is free.
+func (p *Pool) refillIfDue() error {
+	posted := p.posted.Load()
+	if p.completed.Load()+p.depth-posted < p.batch || p.freed == posted {
 		return nil
 	}
 	return p.refill()
-}
-
-func (p *Pool) buffer(n uint64) []byte {
-	at := int(n%p.depth) * p.size
-	return p.mem[at : at+p.size : at+p.size]
 }
 
 // refill posts every free buffer. The test for a drain and the post are one read section.
@@ -111,9 +156,10 @@ func (p *Pool) refill() error {
 	}
 	defer p.gate.Exit()
 	first := p.posted.Load()
-	wrs := p.wrs[:0]
-	for n, end := first, p.completed.Load()+p.depth; n < end; n++ {
-		wrs = append(wrs, verbs.RecvWR{ID: epoch.ID(epoch.Recv, p.epoch, n), Buf: p.buffer(n), LKey: p.lkey})
+	wrs := p.wrs[:p.freed-first]
+	for i := range wrs {
+		wr, n := &wrs[i], first+uint64(i)
+		wr.ID, wr.Buf, wr.LKey = epoch.ID(epoch.Recv, p.epoch, n), p.buffer(*p.at(n)), p.lkey
 	}
 	// Counted after the post, since Posted backs credits. No Complete can run meanwhile.
 	n, err := p.qp.PostRecv(wrs)

@@ -94,7 +94,8 @@ func TestPoolSlotNumbersWrap(t *testing.T) {
 	q.wrs = nil
 	p.posted.Store(epoch.SlotMask - 4)
 	p.completed.Store(epoch.SlotMask - 4)
-	require.NoError(t, p.refill())
+	p.freed = epoch.SlotMask - 4
+	require.NoError(t, p.Return([]uint32{0, 1, 2}))
 	for range 10 {
 		require.NoError(t, p.Complete(q.receive("x"), func(msg []byte) { require.Equal(t, "x", string(msg)) }))
 	}

@@ -58,7 +58,9 @@ type posting struct {
 
 // A Member is one QP's share of a [Shared] pool.
 type Member struct {
-	pool *Shared
+	pool    *Shared
+	current uint32 // the buffer being delivered; none once it is kept
+
 	// Guarded by pool.mu.
 	share      int
 	borrowed   int
@@ -164,8 +166,8 @@ func (m *Member) Leave() error {
 }
 
 // Complete handles a completion on the QP of m, or with a nil m, on a QP that is no member. It
-// passes a member's message to deliver, which must not keep it, and takes the buffer back in any
-// case. The caller deals with a failed status. After an error the pool backs no credits.
+// passes a member's message to deliver, and takes the buffer back unless that calls [Member.Keep].
+// The caller deals with a failed status. After an error the pool backs no credits.
 func (s *Shared) Complete(wc *verbs.WC, m *Member, deliver func(msg []byte)) error {
 	_, _, slot := epoch.Split(wc.ID)
 	s.mu.Lock()
@@ -179,12 +181,29 @@ func (s *Shared) Complete(wc *verbs.WC, m *Member, deliver func(msg []byte)) err
 	s.mu.Unlock()
 
 	if m != nil && wc.Status == verbs.StatusOK {
+		m.current = uint32(slot)
 		deliver(mem[:wc.Len])
+		if m.current == none {
+			return nil
+		}
 	}
+	return s.takeBack(uint32(slot))
+}
 
+// Keep, called by deliver, leaves the message where it is until Return, and returns its buffer's number.
+// Meanwhile the buffer is part of the member's share, and backs no credit.
+func (m *Member) Keep() (buffer uint32) {
+	buffer, m.current = m.current, none
+	return buffer
+}
+
+// Return takes back kept buffers, as it must before Leave. After an error the pool backs no credits.
+func (m *Member) Return(buffers []uint32) error { return m.pool.takeBack(buffers...) }
+
+func (s *Shared) takeBack(slots ...uint32) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.free = append(s.free, uint32(slot))
+	s.free = append(s.free, slots...)
 	if len(s.free) < s.batch {
 		return nil
 	}

@@ -46,7 +46,7 @@ type Ring struct {
 	cells []byte // a small buffer for each context, so that a link can always speak
 	lkey  uint32
 	cell  int
-	bulk  *Buffers
+	bulk  *shelf // nil if there are no large buffers
 	slots []slot
 
 	// Set by Open, before the gate opens.
@@ -71,7 +71,7 @@ type Ring struct {
 }
 
 type slot struct {
-	buf     *buffer
+	buf     *Buffer
 	done    Completer
 	outcome outcome
 }
@@ -89,7 +89,11 @@ const (
 // New makes a ring of depth contexts that divide mem, registered under lkey, between them. The
 // caller frees mem after the ring's last QP. Larger sends borrow from bulk, which may be nil.
 func New(mem []byte, lkey uint32, depth int, bulk *Buffers) *Ring {
-	return &Ring{cells: mem, lkey: lkey, cell: len(mem) / depth, bulk: bulk, slots: make([]slot, depth)}
+	r := &Ring{cells: mem, lkey: lkey, cell: len(mem) / depth, slots: make([]slot, depth)}
+	if bulk != nil {
+		r.bulk = bulk.nextShelf()
+	}
+	return r
 }
 
 // Open starts an epoch on qp.
@@ -131,8 +135,9 @@ func (r *Ring) Stage(want int) []byte {
 	}
 	i := int(r.head % uint64(len(r.slots)))
 	if want > r.cell && r.bulk != nil {
+		// The more a ring holds, the more it must leave, so that a few dead peers cannot take all.
 		held := int(r.held.Load())
-		if b := r.bulk.get(held); b != nil {
+		if b := r.bulk.get(held / 4); b != nil {
 			r.held.Inc()
 			r.slots[i].buf = b
 			return b.mem
@@ -140,8 +145,23 @@ func (r *Ring) Stage(want int) []byte {
 		if held > 0 {
 			return nil
 		}
+		r.bulk.stock.starved()
 	}
 	return r.cells[i*r.cell : (i+1)*r.cell]
+}
+
+// Borrow takes a large buffer for the caller to fill at leisure, post with Add and keep for as long as it
+// likes. It returns nil, and reports a shortage, rather than leave the stock with fewer than spare.
+// Anyone may call it, at any time.
+func (r *Ring) Borrow(spare int) *Buffer {
+	if r.bulk == nil {
+		return nil
+	}
+	b := r.bulk.get(spare)
+	if b == nil {
+		r.bulk.stock.starved()
+	}
+	return b
 }
 
 // Send adds a Send of the first n bytes of the buffer from Stage, which it must follow. With a
@@ -248,7 +268,7 @@ func (r *Ring) retire(end uint64, over bool) {
 			break
 		}
 		if s.buf != nil {
-			r.bulk.put(s.buf)
+			s.buf.Return()
 			r.held.Dec()
 		}
 		done, outcome := s.done, s.outcome

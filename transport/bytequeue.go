@@ -86,12 +86,6 @@ func (q *byteQueue) drop(n int) {
 	}
 }
 
-func (q *byteQueue) pop(p []byte) int {
-	n := q.peek(p, 0)
-	q.drop(n)
-	return n
-}
-
 // release empties the queue and gives its buffer back.
 func (q *byteQueue) release() {
 	if q.buf != nil {

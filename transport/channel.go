@@ -25,6 +25,7 @@ type channel struct {
 	granted    int // messages that the peer may send
 	owed       int // receives posted that the peer has not been granted
 	maxFrame   int // the peer's receive size, or that of this side's send buffers
+	loanSize   int // the payload of a lent send buffer; 0 if it takes none
 	lowCredits int // so few that the peer is sure to grant more
 
 	toldFlags    codec.FrameFlags // the lasting flags that have been sent
@@ -54,7 +55,9 @@ func newChannel(c *Conn, l *link.Link, peer resume.Peer) *channel {
 		maxFrame:   min(int(min(peer.Hello.RecvSize, codec.MaxFragment)), l.Shape().LargeSendSize),
 		lowCredits: int(peer.Hello.Credits) / 4,
 	}
+	ch.loanSize = loanSize(l.Shape().LargeSendSize, ch.maxFrame)
 	ch.sender = l.Sender(ch, &c.mu)
+	l.LendTo(ch)
 	return ch
 }
 
@@ -65,9 +68,14 @@ func (ch *channel) Close() {
 }
 
 func (ch *channel) closeLocked() {
-	ch.open = false
-	ch.conn.channel = nil
-	ch.conn.tidyHeldLocked()
+	if !ch.open {
+		return
+	}
+	c := ch.conn
+	ch.open, c.channel = false, nil
+	c.in.queue.own()
+	c.out.queue.own()
+	c.tidyHeldLocked()
 }
 
 func (ch *channel) Receive(msg []byte) {
@@ -129,7 +137,7 @@ func (ch *channel) receiveLocked(frame *codec.Frame, payload []byte) error {
 	}
 	// A closed Conn acknowledges nothing more, so that the peer's Flush tells the truth.
 	if fin := frame.Flags&codec.FrameFIN != 0; (len(payload) > 0 || fin) && c.user == userOpen {
-		if err := c.acceptLocked(frame, payload); err != nil {
+		if err := ch.acceptLocked(frame, payload); err != nil {
 			return err
 		}
 		ch.link.Note(link.Advanced)
@@ -185,6 +193,8 @@ func (ch *channel) Tick(ping bool) {
 	if ping {
 		ch.askFlags |= codec.FramePing
 	}
+	c.in.queue.ownIfStuck()
+	c.out.queue.ownIfStuck()
 	if !c.moved {
 		c.trimLocked()
 		ch.repayLocked()

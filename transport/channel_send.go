@@ -108,6 +108,12 @@ func (ch *channel) addFrameLocked(batch *sendctx.Ring) bool {
 		}
 		return false
 	}
+	if out.queue.lent.Len() > 0 && n > 0 && !last {
+		var run *lentRun
+		if run, n = ch.cutLocked(n); run != nil {
+			return ch.addLentLocked(batch, run)
+		}
+	}
 	buf := batch.Stage(codec.FrameHeaderSize + n)
 	if buf == nil && !last && ch.controlDueLocked() { // control must not wait for a large buffer
 		buf, n = batch.Stage(0), 0
@@ -121,14 +127,7 @@ func (ch *channel) addFrameLocked(batch *sendctx.Ring) bool {
 	var done sendctx.Completer
 	if n > 0 {
 		out.queue.peek(buf[codec.FrameHeaderSize:][:n], int(out.sent-out.acked))
-		c.count.replayed += min(uint64(n), out.high-out.sent)
-		out.sent += uint64(n)
-		ch.bytesSent += uint64(n)
-		ch.link.Note(link.Sent)
-		ch.stalled = false
-		if out.mode == modeMessages {
-			frame.Flags |= codec.FrameMessages
-		}
+		ch.carryLocked(&frame, n)
 		if small {
 			ch.burst = min(ch.burst+1, burstLimit)
 		}
@@ -143,6 +142,48 @@ func (ch *channel) addFrameLocked(batch *sendctx.Ring) bool {
 	frame.Put(buf)
 	batch.Send(codec.FrameHeaderSize+n, done)
 	return true
+}
+
+// cutLocked shortens a frame of n bytes so that it ends where a lent run begins or ends, and returns the run
+// if the frame is all of one. While credits are few, full frames matter more than a copy.
+func (ch *channel) cutLocked(n int) (whole *lentRun, cut int) {
+	out := &ch.conn.out
+	left, run, _ := out.queue.locate(int(out.sent - out.acked))
+	switch {
+	case left > n, left < n && left < ch.maxFrame/2 && ch.credits <= ch.lowCredits:
+		return nil, n
+	case run == nil, left < len(run.data):
+		return nil, left
+	case out.fin && left == out.unsent(): // the FIN's frame has a Completer of its own
+		return nil, left
+	}
+	return run, left
+}
+
+// addLentLocked adds the frame that run lies in to the batch, and reports whether there was room.
+func (ch *channel) addLentLocked(batch *sendctx.Ring, run *lentRun) bool {
+	if batch.Room() == 0 {
+		return false
+	}
+	frame := codec.Frame{Seq: ch.conn.out.sent}
+	ch.carryLocked(&frame, len(run.data))
+	ch.fillHeaderLocked(&frame)
+	frame.Put(run.frame)
+	run.loan.Send(batch, run.frame)
+	return true
+}
+
+// carryLocked accounts for the next n bytes as frame's payload.
+func (ch *channel) carryLocked(frame *codec.Frame, n int) {
+	c, out := ch.conn, &ch.conn.out
+	c.count.replayed += min(uint64(n), out.high-out.sent)
+	out.sent += uint64(n)
+	ch.bytesSent += uint64(n)
+	ch.link.Note(link.Sent)
+	ch.stalled = false
+	if out.mode == modeMessages {
+		frame.Flags |= codec.FrameMessages
+	}
 }
 
 // fillHeaderLocked puts into frame all that the peer should know, and spends its credit.

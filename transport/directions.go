@@ -21,10 +21,10 @@ const (
 //
 // Write takes only what the peer has room for, so nothing written waits for the peer's user.
 type outbound struct {
-	queue      byteQueue // from acked up to written: a send's completion does not prove delivery
-	written    uint64    // taken from the user
-	sent       uint64    // posted on this link
-	high       uint64    // posted on any link
+	queue      streamQueue // from acked up to written: a send's completion does not prove delivery
+	written    uint64      // taken from the user
+	sent       uint64      // posted on this link
+	high       uint64      // posted on any link
 	acked      uint64
 	consumed   uint64 // read by the peer's user
 	mode       mode
@@ -56,14 +56,14 @@ func (o *outbound) unsent() int {
 
 // inbound is the receiving direction.
 type inbound struct {
-	queue       byteQueue // received and unread
+	queue       streamQueue // received and unread
 	received    uint64
 	consumed    uint64
 	mode        mode
 	fin         bool
 	refusalSeen bool // the user has closed the Conn, and the peer knows that it takes no more
 
-	direct  []byte // of a Read that waits; the handler fills it rather than the queue
+	direct  []byte // of a Read that waits; the handler fills it with small frames
 	directN int
 	message assembly
 }
@@ -112,8 +112,8 @@ func (in *inbound) dropKnown(frame *codec.Frame, payload []byte) []byte {
 }
 
 // acceptLocked takes a frame's payload and FIN.
-func (c *Conn) acceptLocked(frame *codec.Frame, payload []byte) error {
-	in := &c.in
+func (ch *channel) acceptLocked(frame *codec.Frame, payload []byte) error {
+	c, in := ch.conn, &ch.conn.in
 	m := modeBytes
 	if frame.Flags&codec.FrameMessages != 0 {
 		m = modeMessages
@@ -130,11 +130,7 @@ func (c *Conn) acceptLocked(frame *codec.Frame, payload []byte) error {
 	in.received = end
 	if len(payload) > 0 {
 		in.mode = m
-		if m == modeBytes && in.queue.len == 0 {
-			n := copy(in.direct[in.directN:], payload)
-			in.directN, payload = in.directN+n, payload[n:]
-		}
-		in.queue.push(payload)
+		ch.placeLocked(payload)
 	}
 	if frame.Flags&codec.FrameFIN != 0 {
 		in.received++
@@ -173,7 +169,7 @@ func (c *Conn) noteMovedLocked() {
 
 // trimLocked gives back the buffers of empty queues.
 func (c *Conn) trimLocked() {
-	for _, queue := range []*byteQueue{&c.in.queue, &c.out.queue} {
+	for _, queue := range []*streamQueue{&c.in.queue, &c.out.queue} {
 		if queue.len == 0 {
 			queue.release()
 		}
@@ -192,7 +188,7 @@ func (c *Conn) reportHeldLocked() {
 	c.trimLocked()
 	held := 0
 	if c.unaccepted || c.channel == nil && !c.ended {
-		held = c.out.queue.size() + c.in.queue.size() + c.in.message.savedSize
+		held = c.out.queue.owned.size() + c.in.queue.owned.size() + c.in.message.savedSize
 	}
 	c.session.SetHeld(int64(held))
 }

@@ -43,15 +43,19 @@ func (c *Conn) sendMessageLocked(ctx context.Context, p []byte) error {
 			}
 			return err
 		}
-		n, kind := min(len(rest), room-overhead, piece), codec.FragmentMore
+		n := c.portionLocked(codec.FragmentHeaderSize+min(len(rest), room-overhead)) - codec.FragmentHeaderSize
+		kind := codec.FragmentMore
 		if n == len(rest) {
 			kind = codec.FragmentLast
+		}
+		header := codec.FragmentHeader(kind, n)
+		if !c.queueLocked(modeMessages, header[:], rest[:n]) {
+			continue
+		}
+		if kind == codec.FragmentLast {
 			c.count.messagesSent++
 			c.count.bytesSent += uint64(len(p))
 		}
-		header := codec.FragmentHeader(kind, n)
-		c.queueLocked(modeMessages, header[:])
-		c.queueLocked(modeMessages, rest[:n])
 		rest, c.out.midMessage = rest[n:], kind == codec.FragmentMore
 		c.pumpLocked()
 		if kind == codec.FragmentLast {
@@ -65,7 +69,7 @@ func (c *Conn) abortMessageLocked() {
 	c.out.midMessage = false
 	if !c.out.discarded && !c.ended {
 		header := codec.FragmentHeader(codec.FragmentAbort, 0)
-		c.queueLocked(modeMessages, header[:])
+		c.queueLocked(modeMessages, header[:], nil)
 	}
 }
 
@@ -164,7 +168,7 @@ func (c *Conn) assembleLocked(ctx context.Context, msg []byte) ([]byte, error) {
 			if err := c.awaitInputLocked(ctx, modeMessages, 1); err != nil {
 				return msg, err
 			}
-			n := queue.pop(msg[len(msg):min(cap(msg), len(msg)+min(a.left, piece))])
+			n := c.takeLocked(msg[len(msg):min(cap(msg), len(msg)+min(a.left, piece))])
 			msg, a.left = msg[:len(msg)+n], a.left-n
 			c.consumeLocked(n)
 			if n == piece {
@@ -179,7 +183,7 @@ func (c *Conn) assembleLocked(ctx context.Context, msg []byte) ([]byte, error) {
 func (c *Conn) nextFragmentLocked(msg []byte) []byte {
 	a := &c.in.message
 	var header [codec.FragmentHeaderSize]byte
-	c.in.queue.pop(header[:])
+	c.takeLocked(header[:])
 	kind, n, err := codec.ParseFragmentHeader(header)
 	if err == nil && n > c.maxMessage-a.savedSize-len(msg) {
 		err = fmt.Errorf("%w: the peer's message is larger than the agreed %d bytes", codec.ErrMalformed, c.maxMessage)
@@ -191,11 +195,4 @@ func (c *Conn) nextFragmentLocked(msg []byte) []byte {
 		return msg[:0]
 	}
 	return msg
-}
-
-// unlocked runs a long copy, which must not keep handlers waiting.
-func (c *Conn) unlocked(f func()) {
-	c.mu.Unlock()
-	defer c.mu.Lock()
-	f()
 }

@@ -31,6 +31,7 @@ func (p *protocol) Attach(l *link.Link, peer resume.Peer) (resume.Channel, error
 	c.out.sent = c.out.acked // the rest is framed afresh, for this link's buffers
 	if !early {
 		if err := ch.confirmLocked(peer.State); err != nil {
+			ch.open = false
 			return nil, err
 		}
 	}

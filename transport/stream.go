@@ -7,9 +7,6 @@ import (
 	"net"
 )
 
-// piece bounds what is copied under the lock at a time, and so how long a handler may wait for it.
-const piece = 256 << 10
-
 // Read reads bytes. It returns io.EOF only after the peer has closed its sending direction and
 // everything before that has been read.
 func (c *Conn) Read(p []byte) (int, error) {
@@ -35,7 +32,9 @@ func (c *Conn) readLocked(p []byte) (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	n += in.queue.pop(p[n:])
+	if in.queue.len > 0 {
+		n += c.takeLocked(p[n:])
+	}
 	c.count.bytesReceived += uint64(n)
 	c.consumeLocked(n)
 	return n, nil
@@ -98,8 +97,10 @@ func (c *Conn) writeLocked(p []byte) (n int, err error) {
 		if err != nil || len(p) == 0 {
 			return n, err
 		}
-		take := min(len(p)-n, room, piece)
-		c.queueLocked(modeBytes, p[n:n+take])
+		take := c.portionLocked(min(len(p)-n, room))
+		if !c.queueLocked(modeBytes, nil, p[n:n+take]) {
+			continue
+		}
 		c.count.bytesSent += uint64(take)
 		c.pumpLocked()
 		n += take
@@ -137,13 +138,6 @@ func (c *Conn) awaitRoomLocked(ctx context.Context, want mode, need int) (room i
 		}
 		c.waitLocked(ctx, &c.writers)
 	}
-}
-
-func (c *Conn) queueLocked(m mode, p []byte) {
-	c.out.mode = m
-	c.out.queue.push(p)
-	c.out.written += uint64(len(p))
-	c.noteMovedLocked()
 }
 
 // endWrite unlocks after a write of n bytes, and sees to the completions that it needs.
@@ -211,8 +205,8 @@ func (c *Conn) ReadFrom(r io.Reader) (total int64, err error) {
 	return total, err
 }
 
-// WriteTo writes what it reads to w, until io.EOF or an error. It hands w the Conn's own queue,
-// and holds no buffer while it waits. What w does not take stays to be read.
+// WriteTo writes what it reads to w, until io.EOF or an error. It holds no buffer while it
+// waits for input. What w does not take stays to be read.
 func (c *Conn) WriteTo(w io.Writer) (int64, error) {
 	total, werr, err := c.writeTo(w)
 	if werr != nil || errors.Is(err, io.EOF) {
@@ -242,18 +236,21 @@ func (c *Conn) writeTo(w io.Writer) (total int64, werr, err error) {
 // handOverLocked writes the queue to w with mu released. Handlers go on with a new queue meanwhile,
 // and what was taken counts against the window until it is written.
 func (c *Conn) handOverLocked(w io.Writer) (total int, err error) {
-	taken := c.in.queue
-	c.in.queue = byteQueue{}
+	var taken byteQueue
+	if queue := &c.in.queue; queue.lent.Len() == 0 {
+		taken, *queue = queue.owned, streamQueue{}
+	} else { // w may take for ever, and a link's end waits for its buffers
+		taken.buf = getBuffer(min(queue.len, piece))
+		taken.len = c.takeLocked(taken.buf.B)
+	}
 	c.mu.Unlock()
 	defer func() {
 		c.mu.Lock()
 		if taken.len > 0 && c.user == userOpen {
-			first, second := c.in.queue.spans(0, c.in.queue.len)
-			taken.push(first)
-			taken.push(second)
-			c.in.queue, taken = taken, c.in.queue
+			c.in.queue.putBack(taken)
+		} else {
+			taken.release()
 		}
-		taken.release()
 		c.count.bytesReceived += uint64(total)
 		c.consumeLocked(total)
 	}()

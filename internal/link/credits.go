@@ -4,7 +4,7 @@ package link
 // most credits that it may hold. Call it in a handler or inside a batch.
 func (l *Link) PostedReceives() int {
 	if l.member != nil {
-		return int(l.share.Load())
+		return int(l.share.Load() - l.loans.receives.Load())
 	}
 	return l.buffers.pool.Posted()
 }
@@ -24,8 +24,8 @@ func (l *Link) Borrow() {
 	}
 }
 
-// Borrowed returns how far the link's share of an SRQ is above its reserve.
-func (l *Link) Borrowed() int { return max(0, int(l.share.Load())-MinCredits) }
+// Borrowed returns how far the link's share of an SRQ is above its reserve, less what it has lent.
+func (l *Link) Borrowed() int { return max(0, int(l.share.Load()-l.loans.receives.Load())-MinCredits) }
 
 // Repay gives back n borrowed receives, for which the peer holds no credit. Call it in a handler.
 func (l *Link) Repay(n int) {
@@ -33,4 +33,12 @@ func (l *Link) Repay(n int) {
 		l.share.Sub(int32(n))
 		l.member.Repay(n)
 	}
+}
+
+// Receives returns how many the link has in all, posted or not.
+func (l *Link) Receives() int {
+	if l.member != nil {
+		return int(l.share.Load())
+	}
+	return l.buffers.shape.RecvDepth
 }

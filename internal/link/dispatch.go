@@ -54,6 +54,9 @@ func (p *poller) pollLocked(s *Signal) (n int, more bool) {
 	p.backlog = wcs[n:]
 	for i, l := range p.touched {
 		p.touched[i], l.touched = nil, false
+		if l.loans.queue.Len() > 0 {
+			l.repostLocked()
+		}
 		if l.failed.Load() {
 			l.hint()
 		} else {

@@ -146,7 +146,10 @@ func (d *Domain) maintain() {
 		case <-d.wake:
 			d.largeSends.relieve()
 		case now := <-ticker.C:
-			d.eachLink((*Link).tick)
+			d.eachLink(func(l *Link) {
+				l.tick()
+				l.collectLocked()
+			})
 			d.largeSends.relieve() // if alloc was taken at the nudge
 			if now.Sub(trimmed) > 900*time.Millisecond {
 				trimmed = now

@@ -80,6 +80,7 @@ func (l *Link) teardown() {
 	l.poller.unlist(l)
 
 	l.buffers.ring.Reclaim()
+	l.callLoansIn()
 	l.dom.recycle(l)
 	goDown() // the next link need not wait for the connection manager's farewell
 	err = errors.Join(err, CloseHard(l.ep))

@@ -38,7 +38,8 @@ var (
 // A Handler is the protocol on a link. Receive, Polled and Tick run under the poller's token, one
 // at a time; they must not block, poll, register memory or run user code.
 type Handler interface {
-	// Receive gets each message in order, during the drain too. It must not keep msg.
+	// Receive gets each message in order, during the drain too. It must not keep msg, except by
+	// [Link.LendReceived].
 	Receive(msg []byte)
 	// Polled follows each batch that held completions of the link: the moment to send.
 	Polled()
@@ -77,6 +78,7 @@ type Link struct {
 	quiet   int  // ticks of silence
 
 	vigil    vigil
+	loans    loans
 	activity stdatomic.Uint32
 	place    atomic.Uint32 // a placeState
 	share    atomic.Int32  // of the SRQ
