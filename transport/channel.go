@@ -19,6 +19,7 @@ type channel struct {
 	sender                   link.Sender
 	open                     bool
 	overlaps                 bool // the peer sends from its last acknowledgement, not knowing what has arrived
+	unconfirmed              bool // this side does, and waits for the answer to its commit
 	bytesSent, bytesReceived uint64
 
 	credits    int // messages that this side may send

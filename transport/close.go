@@ -153,11 +153,14 @@ func (c *Conn) shutLocked(how userState, limit time.Duration, cause error) {
 
 // spendsLastCreditLocked reports whether the frame that is due may take the credit that is kept for
 // grants. That is so for a last word that a silent peer would otherwise never get: n bytes and the FIN,
-// or the reset.
+// or the reset. It is also so for the first data behind a commit, when the peer has all its own credits.
 func (ch *channel) spendsLastCreditLocked(n int) bool {
 	c := ch.conn
 	if c.user == userAborted {
 		return ch.toldFlags&codec.FrameReset == 0
+	}
+	if ch.unconfirmed && ch.bytesSent == 0 && n > 0 {
+		return true
 	}
 	return ch.parting && n == c.out.unsent() && c.out.sent <= c.out.written && !c.out.discarded
 }

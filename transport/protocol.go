@@ -46,6 +46,7 @@ func (p *protocol) Attach(l *link.Link, peer resume.Peer) (resume.Channel, error
 		c.listener.offer(c)
 	}
 	if early {
+		ch.unconfirmed = true
 		c.pumpLocked()
 	}
 	return ch, nil
@@ -55,6 +56,7 @@ func (p *protocol) Attach(l *link.Link, peer resume.Peer) (resume.Channel, error
 func (ch *channel) Confirmed(state []byte) error {
 	ch.conn.mu.Lock()
 	defer ch.conn.mu.Unlock()
+	ch.unconfirmed = false
 	err := ch.confirmLocked(state)
 	ch.conn.noteFinishedLocked()
 	return err

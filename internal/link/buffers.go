@@ -76,13 +76,33 @@ func (d *Domain) equip(ctx context.Context, l *Link, role Role) (err error) {
 		}
 		l.share.Store(MinCredits)
 	}
-	if l.poller, err = b.place(d, l.buffers.shape.entries(shared)); err != nil {
-		return err
+	if l.poller == nil {
+		l.entries = l.buffers.shape.entries(shared)
+		if l.poller, err = b.place(d, l.entries); err != nil {
+			return err
+		}
 	}
 	if role == Accepted {
 		d.addSpare(shared, sharing)
 	}
 	return nil
+}
+
+// placeBeside gives a dialer's link what its queue pair needs while the one before it still exists: a place
+// on a CQ, and the charge for its rings. It makes no CQ for that.
+func (d *Domain) placeBeside(l *Link) (_ ringCharge, ok bool) {
+	charge, err := d.chargeRing(d.shape.qpRings(false))
+	if err != nil {
+		return 0, false
+	}
+	d.alloc.Lock()
+	defer d.alloc.Unlock()
+	l.entries = d.shape.entries(false)
+	if l.poller = d.groups[0].reserve(d, l.entries); l.poller == nil {
+		charge.release()
+		return 0, false
+	}
+	return charge, true
 }
 
 // ownReceivesDue reports whether a link on a listener that shares when busy gets its own receives.
@@ -199,7 +219,7 @@ func (d *Domain) recycle(l *Link) {
 	}
 	d.mu.Lock()
 	if l.poller != nil {
-		l.poller.room += l.buffers.shape.entries(l.member != nil)
+		l.poller.room += l.entries
 	}
 	if l.buffers != nil {
 		d.shelveLocked(l.buffers)
@@ -207,13 +227,23 @@ func (d *Domain) recycle(l *Link) {
 	d.mu.Unlock()
 }
 
-// trimBuffers frees the idle buffers that no hold on the Resources accounts for.
-func (d *Domain) trimBuffers() {
+// spareBuffers returns how many links' buffers may outlast their holds until the next trim. With those, short
+// connections map and register nothing. Under a limit on pinned memory, others may need the room.
+func (d *Domain) spareBuffers() int {
+	if d.Budget != nil && d.Budget.Limit() != mem.Unlimited {
+		return 0
+	}
+	return 4
+}
+
+// trimBuffers frees the idle buffers that no hold on the Resources accounts for, but for some spares.
+func (d *Domain) trimBuffers(spares int) {
 	var surplus []*linkBuffers
+	most := int(d.resources.holds.Load()) + spares
 	d.mu.Lock()
 	for _, shared := range []bool{true, false} {
 		stock := d.stock(shared)
-		for n := len(stock.free); n > stock.keptFrom(Accepted) && d.stocks[0].total+d.stocks[1].total > int(d.resources.holds.Load()); n-- {
+		for n := len(stock.free); n > stock.keptFrom(Accepted) && d.stocks[0].total+d.stocks[1].total > most; n-- {
 			surplus = append(surplus, stock.free[n-1])
 			stock.free[n-1], stock.free = nil, stock.free[:n-1]
 			stock.total--

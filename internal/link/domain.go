@@ -188,7 +188,7 @@ func (d *Domain) trim() {
 			d.retire(err)
 		}
 	}
-	d.trimBuffers()
+	d.trimBuffers(0)
 	d.largeSends.trim()
 	if extension != nil {
 		extension.Trim()

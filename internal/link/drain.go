@@ -37,7 +37,7 @@ func (l *Link) teardown() {
 		return
 	}
 	began := time.Now()
-	slow := time.AfterFunc(downAfter, func() { l.handler.Down() })
+	slow := time.AfterFunc(downAfter, l.handler.Down)
 	// Each happens once: early if the link is stuck, and otherwise at the end.
 	down, reported := false, false
 	goDown := func() {
@@ -45,7 +45,7 @@ func (l *Link) teardown() {
 			down = true
 			l.dom.draining.Dec()
 			if slow.Stop() {
-				go l.handler.Down()
+				l.handler.Down()
 			}
 		}
 	}
@@ -64,6 +64,8 @@ func (l *Link) teardown() {
 		report(fmt.Errorf("%w: a post did not return; %w", ErrDrainTimeout, ErrQuarantined))
 		_ = l.seal(context.Background()) // fails only when its context ends
 	}
+	l.poller.pollAll()
+	l.handler.Stopped()
 	err := l.flush(ctx)
 
 	// Some devices purge a destroyed QP's completions, and others keep them.
@@ -113,8 +115,6 @@ func (l *Link) flush(ctx context.Context) error {
 		_ = l.buffers.ring.Drain(ctx) // its gate is closed, so it does not wait
 	}
 	l.runHook()
-	l.poller.pollAll()
-	l.handler.Stopped()
 
 	var emptied time.Time
 	var timer *time.Timer

@@ -46,11 +46,11 @@ type Handler interface {
 	// Tick follows RequestTick within a second. With ping set, the peer has been silent and
 	// should be asked to speak.
 	Tick(ping bool)
-	// Stopped runs once, early in the drain: the queue pair has stopped, and what it had received
-	// until then has been handled. It must not block.
+	// Stopped runs once, as the drain begins: nothing more is posted, and what had arrived has been
+	// handled. The device is told only after it returns, so it may hold the drain up, but briefly.
 	Stopped()
-	// Down runs once, on a goroutine of its own, when the link has failed and its buffers are
-	// recycled, or it has been draining for a second.
+	// Down runs once, when the link has failed and its buffers are recycled, or it has been draining
+	// for a second. It must not block.
 	Down()
 	// Drained reports the end of the drain, just before Done is closed. It must not block.
 	Drained(took time.Duration, err error)
@@ -60,6 +60,7 @@ type Handler interface {
 type Link struct {
 	dom      *Domain
 	poller   *poller
+	entries  int // that it has of the poller's CQ
 	buffers  *linkBuffers
 	member   *recvpool.Member // nil unless receives come from an SRQ
 	handler  Handler
@@ -98,10 +99,7 @@ type Link struct {
 	done     chan struct{}
 }
 
-// start creates the QP and posts its receives. A failure after the QP exists fails the link, so
-// that there is one way to take a QP down.
-func (l *Link) start() error {
-	shape := l.buffers.shape
+func (l *Link) createQP(shape Shape) error {
 	cfg := verbs.QPConfig{
 		CQ: l.poller.cq, OnEvent: l.event,
 		SendDepth: shape.SendDepth + 1, // room for the sentinels, even when the queues are full
@@ -113,10 +111,14 @@ func (l *Link) start() error {
 	}
 	qp, err := l.ep.CreateQP(l.dom.PD, cfg)
 	if err != nil {
-		close(l.ready) // for a teardown that an early event has started
 		return fmt.Errorf("create a queue pair on %s: %w", l.dom.Attr.Name, err)
 	}
 	l.qp, l.num = qp, qp.Num()
+	return nil
+}
+
+// start posts the receives. A failure fails the link, so that there is one way to take back work requests.
+func (l *Link) start() {
 	l.deliver = func(msg []byte) {
 		l.heard = true
 		if l.vigil.ears.Load() != 0 {
@@ -124,11 +126,10 @@ func (l *Link) start() error {
 		}
 		l.handler.Receive(msg)
 	}
-	l.buffers.ring.Open(qp, l.epoch)
-	if err = errors.Join(l.poller.list(l), l.dom.err.Load()); err != nil {
+	l.buffers.ring.Open(l.qp, l.epoch)
+	if err := errors.Join(l.poller.list(l), l.dom.err.Load()); err != nil {
 		l.Fail(err)
 	}
-	return nil
 }
 
 // Connect connects a link from [Resources.Open]. On an error the link has failed.

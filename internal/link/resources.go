@@ -2,6 +2,8 @@ package link
 
 import (
 	"context"
+	"errors"
+	"slices"
 	"sync"
 
 	"go.uber.org/atomic"
@@ -62,7 +64,7 @@ func DialResources(cfg Config, p verbs.Provider) *Resources {
 // Hold adds a hold to resources that are held. It does not block.
 func (r *Resources) Hold() { r.holds.Inc() }
 
-// Release ends a hold and frees what was kept for it. After the last, each domain goes with its
+// Release ends a hold and frees what was kept for it, at once or within a second. After the last, each domain goes with its
 // last link. It may block on the device, so it is not for handlers.
 func (r *Resources) Release() {
 	dialers.Lock()
@@ -83,7 +85,7 @@ func (r *Resources) Release() {
 		if last {
 			r.drop(d)
 		} else {
-			d.trimBuffers()
+			d.trimBuffers(d.spareBuffers())
 		}
 		d.Release()
 	}
@@ -139,8 +141,12 @@ const (
 func (r Role) dials() bool { return r == Dialed || r == Redialed }
 
 // Open prepares a link on ep, with its receives posted. The caller holds r. On success the
-// link owns ep, and the caller must go on to Connect or Accept; on an error ep is untouched.
-func (r *Resources) Open(ctx context.Context, ep verbs.Endpoint, role Role, h Handler) (*Link, error) {
+// link owns ep, and the caller must go on to Connect or Accept; after an error ep can only be
+// rejected or closed.
+//
+// A dialer passes a channel for each of its links that is draining, which is closed at that link's Down. The
+// new link has no buffers before then, but gets its queue pair meanwhile.
+func (r *Resources) Open(ctx context.Context, ep verbs.Endpoint, role Role, h Handler, draining ...<-chan struct{}) (*Link, error) {
 	d, err := r.domain(ep.Device())
 	if err != nil {
 		return nil, err
@@ -151,13 +157,53 @@ func (r *Resources) Open(ctx context.Context, ep verbs.Endpoint, role Role, h Ha
 		ready: make(chan struct{}), progress: make(chan struct{}, 1),
 		unlisted: make(chan struct{}), done: make(chan struct{}),
 	}
-	if err = d.equip(ctx, l, role); err == nil {
-		err = l.start()
+	err = l.awaitDrains(draining)
+	if err == nil {
+		err = d.equip(ctx, l, role)
+	}
+	if err == nil && l.qp == nil {
+		err = l.createQP(l.buffers.shape)
 	}
 	if err != nil {
-		d.recycle(l)
-		d.Release()
-		return nil, err
+		return nil, errors.Join(err, l.abandon())
 	}
+	l.start()
 	return l, nil
+}
+
+// awaitDrains makes the queue pair while it waits, if that takes nothing that is short.
+func (l *Link) awaitDrains(draining []<-chan struct{}) error {
+	if slices.ContainsFunc(draining, isOpen) {
+		if charge, ok := l.dom.placeBeside(l); ok {
+			defer charge.release() // the buffers bring their own
+			if err := l.createQP(l.dom.shape); err != nil {
+				return err
+			}
+		}
+	}
+	for _, down := range draining {
+		<-down // within a second
+	}
+	return nil
+}
+
+func isOpen(ch <-chan struct{}) bool {
+	select {
+	case <-ch:
+		return false
+	default:
+		return true
+	}
+}
+
+// abandon undoes an Open that has failed. Nothing has been posted, so there is nothing to drain.
+func (l *Link) abandon() (err error) {
+	if l.qp != nil {
+		err = CloseHard(l.qp)
+		l.qp = nil
+	}
+	close(l.ready) // for a teardown that an early event has started
+	l.dom.recycle(l)
+	l.dom.Release()
+	return err
 }

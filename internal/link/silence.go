@@ -19,7 +19,9 @@ const (
 	slowestPings = 250 * time.Millisecond
 	// timePerByte allows for an answer that queues behind data: 1 Gbit/s.
 	timePerByte = 8 * time.Nanosecond
-	// maxLag bounds what false alarms add to everyone's patience. That halves each lagHalfLife.
+	// False alarms add to everyone's patience: minLag at first, and twice as much whenever that has not
+	// been enough, up to maxLag. It halves each lagHalfLife.
+	minLag      = 4 * time.Millisecond
 	maxLag      = 500 * time.Millisecond
 	lagHalfLife = time.Second
 )
@@ -74,15 +76,15 @@ type sentry struct {
 	mu      sync.Mutex
 	links   []*Link
 	running bool
-	lag     time.Duration // how late answers have come, as of lagAt
+	lag     time.Duration // added to the wait for an answer, as of lagAt
 	lagAt   time.Duration
 }
 
 // SetWatcher names the link's Watcher, before the link is connected.
 func (l *Link) SetWatcher(w Watcher) { l.vigil.watcher = w }
 
-// WatchSilence has a peer that owes an answer pinged after patience, and reported if it is silent for as
-// long again. With 0 the watch ends.
+// WatchSilence has a peer that owes an answer pinged after half of patience, and reported if it leaves that
+// unanswered for all of it. With 0 the watch ends.
 func (l *Link) WatchSilence(patience time.Duration) {
 	if l.vigil.patience.Swap(patience) != patience && patience > 0 {
 		l.expect()
@@ -128,7 +130,7 @@ func (l *Link) noteHeard() {
 		return
 	}
 	if pingedAt := v.lateAt.Swap(0); pingedAt != 0 {
-		l.dom.resources.sentry.noteLag(Now() - pingedAt)
+		l.dom.resources.sentry.noteLateAnswer(pingedAt)
 		l.expect()
 	}
 	v.watcher.Heard()
@@ -153,10 +155,14 @@ func (l *Link) expect() {
 	}
 }
 
-func (s *sentry) noteLag(took time.Duration) {
+// noteLateAnswer counts a stall once, however long it was and however many links it held up. So a peer
+// that was paused does not delay the finding of a failure just after.
+func (s *sentry) noteLateAnswer(pingedAt time.Duration) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.lag, s.lagAt = max(s.lagLocked(), min(2*took, maxLag)), Now()
+	if pingedAt >= s.lagAt {
+		s.lag, s.lagAt = min(max(2*s.lagLocked(), minLag), maxLag), Now()
+	}
 }
 
 func (s *sentry) lagLocked() time.Duration {
@@ -205,7 +211,7 @@ func (l *Link) look(elapsed, lag time.Duration) {
 	sent := !v.deaf.Swap(true)
 	v.quiet += elapsed
 	if sent {
-		v.interval = patience
+		v.interval = patience / 2
 	}
 	switch {
 	case heard && v.state == vigilPinged && !sent:

@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -171,31 +172,46 @@ func PlainAddress(text string) (hostPort string, ok bool) {
 
 func (a address) offersTCP() bool { return a.scheme == "" || a.scheme == schemeTCP }
 
-// needsLookup reports whether a dialer must ask what a stands for now.
-func (a address) needsLookup() bool {
-	ip, err := netip.ParseAddr(a.host)
-	return a.known == nil || a.scheme != schemeMem && (err != nil || ip.IsUnspecified())
+// needsResolver reports whether it takes more than a's text to tell what it stands for now.
+func (a address) needsResolver() bool {
+	if a.scheme == schemeMem {
+		return false
+	}
+	ip, badHost := netip.ParseAddr(a.host)
+	_, badPort := strconv.Atoi(a.port)
+	return badHost != nil || ip.IsUnspecified() || badPort != nil && a.known == nil
 }
 
 // resolve updates what addrs are known to stand for, each within limit unless that is 0. A silent
 // resolver, likely in an outage, must not use up the round when there is something else to try:
 // another address, or what this one resolved to before.
 func resolve(ctx context.Context, addrs []address, cfg *Config, limit time.Duration) (errs []error) {
-	for i, a := range addrs {
+	for i := range addrs {
+		a := &addrs[i]
 		share := cfg.HandshakeTimeout
 		if len(addrs) > 1 || a.known != nil {
 			share /= time.Duration(2 * len(addrs))
 		}
-		lookup, cancel := context.WithTimeout(ctx, min(share, cmp.Or(limit, share)))
-		paths, err := a.paths(lookup, cfg)
-		cancel()
-		if err != nil {
+		if err := a.refresh(ctx, cfg, min(share, cmp.Or(limit, share))); err != nil {
 			errs = append(errs, err)
-		} else {
-			addrs[i].known = paths
 		}
 	}
 	return errs
+}
+
+func (a *address) refresh(ctx context.Context, cfg *Config, limit time.Duration) error {
+	if a.needsResolver() {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, limit)
+		defer cancel()
+	} else if a.known != nil {
+		return nil
+	}
+	paths, err := a.paths(ctx, cfg)
+	if err == nil {
+		a.known = paths
+	}
+	return err
 }
 
 func knownPaths(addrs []address) (paths []path) {

@@ -304,6 +304,7 @@ func (s *Session) admitLocked(c *candidate, commit codec.Commit) {
 	if commit.Join {
 		ev.kind, ev.slot = evJoined, commit.Slot
 	}
+	s.beginTakeoverLocked(c)
 	s.stepLocked(ev)
 }
 

@@ -28,6 +28,8 @@ type candidate struct {
 	beats  beats
 	cause  error // with which the machine first dropped it
 
+	suspicion *suspicion // on a dialer, while the link is silent
+
 	stopDial context.CancelFunc // on a dialer
 	settled  link.Signal        // on a dialer: the link is attached or dropped
 	recycled chan struct{}      // on a dialer: closed when the next link can have its buffers
@@ -60,10 +62,18 @@ func (c *candidate) Tick(ping bool) {
 }
 
 func (c *candidate) Stopped() {
-	if s := c.session.Load(); s != nil {
-		ev := c.failure()
-		ev.kind = evStopped
-		s.step(ev)
+	s := c.session.Load()
+	if s == nil {
+		return
+	}
+	ev := c.failure()
+	ev.kind = evStopped
+	s.mu.Lock()
+	s.stepLocked(ev)
+	takeover, replaced := s.takeover, c.cause != nil
+	s.mu.Unlock()
+	if takeover != nil && replaced {
+		<-takeover.Done()
 	}
 }
 
@@ -72,10 +82,20 @@ func (c *candidate) Stopped() {
 func (c *candidate) Owed() (owed bool, bytes int) { return (*c.channel.Load()).(PathChannel).Owed() }
 
 func (c *candidate) Silent(bytes int) {
-	c.session.Load().step(event{kind: evSilent, attempt: c.id, bytes: bytes})
+	s := c.session.Load()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	company := s.dialer != nil && c.cause == nil && s.suspectLocked(c)
+	s.stepLocked(event{kind: evSilent, attempt: c.id, bytes: bytes, company: company})
 }
 
-func (c *candidate) Heard() { c.session.Load().step(event{kind: evHeard, attempt: c.id}) }
+func (c *candidate) Heard() {
+	s := c.session.Load()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	c.leaveSuspicionLocked(foundAlive)
+	s.stepLocked(event{kind: evHeard, attempt: c.id})
+}
 
 func (c *candidate) Down() {
 	if c.recycled != nil {
@@ -107,7 +127,7 @@ func (c *candidate) Drained(took time.Duration, err error) {
 	if err != nil {
 		s.announceLocked(DrainFailed, err)
 	}
-	s.retireLocked(c, c.failure()) // Down has a goroutine of its own, and may not have run yet
+	s.retireLocked(c, c.failure()) // Down may be running late, on its timer
 }
 
 // retireLocked tells the machine that a link has failed, unless it knows, and that nothing is left of it.
@@ -132,6 +152,7 @@ func (c *candidate) settleLocked() {
 
 func (c *candidate) dropLocked(cause error) {
 	c.cause, c.beats.standing = cmp.Or(c.cause, cause), false
+	c.leaveSuspicionLocked(foundNothing)
 	if c.link != nil {
 		c.link.Fail(cause)
 	}

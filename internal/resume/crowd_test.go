@@ -47,3 +47,48 @@ func TestAStandbyIsReplacedAfterTheCrowdHasMoved(t *testing.T) {
 	s.establish(standby)
 	assert.Equal(t, afterMove, pause(s))
 }
+
+func TestASilentLinkWaitsForTheVerdictOnItsPath(t *testing.T) {
+	silent := func() (*script, attempt) {
+		s := newScript(t, peerTraits{probes: true, joins: true, onTCP: true}, rdmaPath, otherPath)
+		id := s.machine.active().id
+		s.tell(event{kind: evSilent, attempt: id, company: true})
+		require.Zero(t, s.machine.timers[timerPause], "it looks for a witness of its own")
+		return s, id
+	}
+	s, id := silent()
+	s.tell(event{kind: evConvicted, attempt: id})
+	assert.Equal(t, errPathSilent, s.take(doDrop).err)
+	assert.False(t, s.wants(doConvict), "a verdict is not passed on")
+	assert.Equal(t, otherPath, s.dial().path)
+
+	s, id = silent()
+	s.fire(timerVerdict)
+	assert.Equal(t, otherPath, s.dial().path, "without a verdict it holds its own trial")
+	assert.Equal(t, id, s.machine.active().id)
+}
+
+func TestAVerdictIsSharedOnlyWhileThePathStaysSilent(t *testing.T) {
+	d := &dialer{target: t.Name()}
+	suspect := func(p path) (*candidate, bool) {
+		c, s := &candidate{id: 1, path: p}, &Session{cfg: new(Config), dialer: d}
+		c.session.Store(s)
+		return c, s.suspectLocked(c)
+	}
+	first, company := suspect(rdmaPath)
+	assert.False(t, company)
+	second, company := suspect(rdmaPath)
+	assert.True(t, company)
+	elsewhere, company := suspect(otherPath)
+	assert.False(t, company, "each path has its own")
+
+	second.leaveSuspicionLocked(foundAlive)
+	late, company := suspect(rdmaPath)
+	assert.False(t, company, "the path has spoken since the first fell silent")
+	first.leaveSuspicionLocked(foundSilent)
+	assert.Contains(t, suspicions.byKey, late.suspicion.key, "so the verdict on that one is not for others")
+
+	late.leaveSuspicionLocked(foundNothing)
+	elsewhere.leaveSuspicionLocked(foundNothing)
+	assert.Empty(t, suspicions.byKey)
+}

@@ -68,18 +68,18 @@ func Dial(ctx context.Context, addr string, cfg *Config, svc Service, start func
 	return cmp.Or(err, errFinished)
 }
 
-// lookUpLocked resolves the addresses afresh, unless none of them can have changed.
-func (s *Session) lookUpLocked(a action) {
+// lookUpLocked resolves the addresses afresh.
+func (s *Session) lookUpLocked(a *action) {
 	d := s.dialer
-	result := event{kind: evResolved, attempt: a.attempt}
-	if !slices.ContainsFunc(d.addrs, address.needsLookup) {
-		result.paths = knownPaths(d.addrs)
-		s.stepLocked(result)
+	if !slices.ContainsFunc(d.addrs, address.needsResolver) {
+		errs := resolve(d.ctx, d.addrs, s.cfg, 0)
+		s.stepLocked(event{kind: evResolved, attempt: a.attempt, paths: knownPaths(d.addrs), lookupErrs: errs})
 		return
 	}
-	addrs := slices.Clone(d.addrs)
+	addrs, limit := slices.Clone(d.addrs), a.after
+	result := event{kind: evResolved, attempt: a.attempt}
 	go func() {
-		result.lookupErrs = resolve(d.ctx, addrs, s.cfg, a.after)
+		result.lookupErrs = resolve(d.ctx, addrs, s.cfg, limit)
 		result.paths = knownPaths(addrs)
 		s.mu.Lock()
 		defer s.mu.Unlock()
@@ -88,7 +88,8 @@ func (s *Session) lookUpLocked(a action) {
 	}()
 }
 
-func (s *Session) dialLocked(a action) {
+func (s *Session) dialLocked(a *action) {
+	s.endTakeoverLocked()
 	var draining []<-chan struct{}
 	for _, old := range s.candidates {
 		if old.channel.Load() != nil && old.cause != nil {
@@ -149,7 +150,7 @@ func (s *Session) dial(ctx context.Context, c *candidate, hello codec.Hello, rol
 	s.awaitAnswers(c)
 }
 
-// open makes the link's queue pair. It finds the route while earlier links drain, and then takes over their buffers.
+// open finds the route and makes the link's queue pair while earlier links drain, and then takes over their buffers.
 func (s *Session) open(ctx context.Context, c *candidate, resume bool, role link.Role, draining []<-chan struct{}) (*link.Link, error) {
 	options := s.cfg.pathOptions()
 	options.Source, options.Device = cmp.Or(c.path.source, options.Source), cmp.Or(c.path.device, options.Device)
@@ -163,10 +164,7 @@ func (s *Session) open(ctx context.Context, c *candidate, resume bool, role link
 	if err := s.cfg.fits(ep.Device().Attr()); err != nil {
 		return nil, errors.Join(err, ep.Close())
 	}
-	for _, recycled := range draining {
-		<-recycled // within a second
-	}
-	l, err := s.resources.Open(ctx, ep, role, c)
+	l, err := s.resources.Open(ctx, ep, role, c, draining...)
 	if err != nil {
 		return nil, errors.Join(err, ep.Close())
 	}

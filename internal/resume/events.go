@@ -26,6 +26,7 @@ type event struct {
 	activity   link.Activity // failed
 	slot       slot          // joined
 	bytes      int           // silent: what may have been ahead of the answer
+	company    bool          // silent: so is an earlier link on its path, of any session
 	port       uint16        // listenerClosed, listenerMoved: where the session can resume now; 0 for nowhere
 }
 
@@ -68,6 +69,7 @@ const (
 	evAttached     // the protocol has taken the link
 	evSilent       // an active link has not answered a ping
 	evHeard        // a link has spoken after evSilent or doPing
+	evConvicted    // the trial of another link has shown that a silent link's path is at fault
 	evAlarm        // the listener has sent an alarm on the standby
 	evStopped      // the link has failed, and is still draining
 	evFailed       // the link has failed, or could not be made
@@ -108,6 +110,7 @@ const (
 	doWatch       // for silence
 	doDoubt       // has an active link pinged
 	doPing        // gives evHeard if the peer answers; on a listener's standby it is an alarm
+	doConvict     // gives evConvicted for the other silent links on the path
 	doConfirm     // answers a commit with "accepted"
 	doRefuseStale // answers it with "stale"
 	doTellPort    // has the protocol tell the dialer where to resume
@@ -129,6 +132,7 @@ const (
 	timerWindow                     // the resume window
 	timerGrace                      // for which refusals are waited out
 	timerTrial                      // of a silent link
+	timerVerdict                    // for which a silent link waits for another's trial
 	timerSteady                     // before the return to a preferred path
 	timerKinds
 )

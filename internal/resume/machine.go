@@ -73,13 +73,13 @@ type machine struct {
 	stats      Stats
 
 	// These are of the current step.
-	event   event
+	event   *event
 	actions []action
 }
 
-// step takes an event and returns what to do.
-func (m *machine) step(ev event) []action {
-	m.event, m.actions = ev, nil
+// step takes an event, and appends what to do to actions.
+func (m *machine) step(ev *event, actions []action) []action {
+	m.event, m.actions = ev, actions
 	l := m.link(ev.attempt)
 	switch {
 	case l != nil && ev.kind == evDrained:
@@ -98,8 +98,8 @@ func (m *machine) step(ev event) []action {
 		m.planRound(ev.paths, ev.lookupErrs)
 	default: // the attempt was given up before its result came
 	}
-	actions := m.actions
-	m.event, m.actions = event{}, nil
+	actions = m.actions
+	m.event, m.actions = nil, nil
 	return actions
 }
 
@@ -142,7 +142,7 @@ func (m *machine) onListenerClosed() {
 func (m *machine) onLinkEvent(l *linkRecord) {
 	kind := m.event.kind
 	if kind == evStopped {
-		if m.dialing == nil || !l.peer.joins || !l.placed() {
+		if m.dialing == nil || !l.peer.joins || !l.placed() && !l.isPromoted() {
 			return
 		}
 		kind = evFailed // the next link is made while this one drains
@@ -154,7 +154,7 @@ func (m *machine) onLinkEvent(l *linkRecord) {
 		m.lose(l, m.event.err)
 	case kind == evFailed && l.state == linkStandby:
 		m.loseSpare(l, m.event.err)
-	case kind == evSilent, kind == evHeard, kind == evAlarm:
+	case kind == evSilent, kind == evHeard, kind == evConvicted, kind == evAlarm:
 		if l.placed() {
 			m.onNews(l)
 		}
@@ -174,6 +174,8 @@ func (m *machine) onTimer(kind timerKind) {
 		m.dialNext()
 	case timerTrial:
 		m.onTrialTimer()
+	case timerVerdict:
+		m.review()
 	case timerSteady:
 		m.onSteady()
 	case timerGrace:
@@ -185,7 +187,7 @@ func (m *machine) onTimer(kind timerKind) {
 
 // onCommitted lets the listener take a link. The dialer has decided, so there is nothing to prove.
 func (m *machine) onCommitted(l *linkRecord) {
-	ev := &m.event
+	ev := m.event
 	if l == nil {
 		l = m.addLink(ev.attempt, ev.path)
 	}
@@ -304,6 +306,7 @@ func (m *machine) lose(l *linkRecord, cause error) {
 func (m *machine) becomeAbsent(cause error) {
 	m.state, m.cause = absent, cause
 	m.stopTimer(timerTrial)
+	m.stopTimer(timerVerdict)
 	m.stopTimer(timerSteady)
 	m.setTimer(timerWindow, m.resumeWindow)
 }

@@ -405,7 +405,7 @@ func (m *machine) redial(lost *linkRecord, cause error) {
 }
 
 // judge learns from the failure of the active link.
-func (d *dialing) judge(l *linkRecord, cause error, failed event) {
+func (d *dialing) judge(l *linkRecord, cause error, failed *event) {
 	requested := errors.Is(cause, ErrDropped)
 	sent := failed.activity&link.Sent != 0
 	delivered := failed.activity&link.Delivered != 0

@@ -6,7 +6,7 @@ import "time"
 // has answered twice while the suspect has not: a peer that is paused or overloaded is silent on both.
 
 const (
-	// A link may be silent for its patience before it is pinged, and as long again before it is a suspect.
+	// A link is pinged after a silence of half its patience, and is a suspect if the answer takes all of it.
 	// A standby makes a false alarm cheap.
 	patienceWithSpares = 4 * time.Millisecond
 	patienceAlone      = 50 * time.Millisecond
@@ -17,6 +17,8 @@ const (
 	maxHasty  = 10
 	// witnessLimit is how long a witness may take before it counts as silent itself.
 	witnessLimit = time.Second
+	// A suspect waits this many times its patience for the verdict on an earlier one; see [suspicion].
+	verdictPatience = 8
 )
 
 // A trial is the test of one suspect.
@@ -56,9 +58,9 @@ func (m *machine) watchLinks() {
 	}
 }
 
-// onNews takes evSilent, evHeard and evAlarm.
+// onNews takes evSilent, evHeard, evConvicted and evAlarm.
 func (m *machine) onNews(l *linkRecord) {
-	d, ev := m.dialing, &m.event
+	d, ev := m.dialing, m.event
 	switch {
 	case m.state != up, d == nil && l.state == linkStandby:
 	case d == nil:
@@ -71,9 +73,16 @@ func (m *machine) onNews(l *linkRecord) {
 			}
 		}
 	case ev.kind == evSilent:
+		if ev.company && m.suspect() == nil {
+			m.setTimer(timerVerdict, verdictPatience*m.patience())
+		}
 		l.silent, l.bulk = true, ev.bytes >= bulkBytes
 		d.spareSteps = 0
 		m.review()
+	case ev.kind == evConvicted:
+		if l.state == linkActive && l.silent {
+			m.leave(l)
+		}
 	case l.id == d.trial.witness && !d.trial.askedAt.IsZero():
 		m.onWitnessHeard()
 	case l.id == d.returned && l == m.preferredStandby():
@@ -86,6 +95,14 @@ func (m *machine) onNews(l *linkRecord) {
 
 func (m *machine) suspect() *linkRecord {
 	return m.findLink(func(l *linkRecord) bool { return l.state == linkActive && l.silent })
+}
+
+// triable returns a suspect, unless the session waits for the verdict on another's.
+func (m *machine) triable() *linkRecord {
+	if m.timers[timerVerdict] != 0 {
+		return nil
+	}
+	return m.suspect()
 }
 
 func (m *machine) witness() *linkRecord {
@@ -101,7 +118,10 @@ func (m *machine) tendTrial() {
 	}
 	*t = trial{}
 	m.stopTimer(timerTrial)
-	suspect, witness = m.suspect(), m.witness()
+	if m.suspect() == nil {
+		m.stopTimer(timerVerdict)
+	}
+	suspect, witness = m.triable(), m.witness()
 	if suspect != nil && witness != nil {
 		t.suspect, t.witness = suspect.id, witness.id
 		m.askWitness()
@@ -128,9 +148,8 @@ func (m *machine) onTrialTimer() {
 // onWitnessHeard convicts the suspect if this answer was prompt, and not the first. A slow answer shows a
 // slow peer, which is given twice as long to answer on the suspect too.
 func (m *machine) onWitnessHeard() {
-	d, now := m.dialing, m.event.now
-	t := &d.trial
-	took := now.Sub(t.askedAt)
+	t := &m.dialing.trial
+	took := m.event.now.Sub(t.askedAt)
 	t.askedAt = time.Time{}
 	if t.pause == 0 || took > t.pause {
 		t.pause = max(m.patience(), min(2*took, witnessLimit))
@@ -138,7 +157,16 @@ func (m *machine) onWitnessHeard() {
 		return
 	}
 	suspect := m.link(t.suspect)
-	if suspect.bulk && now.Sub(suspect.since) < 16*m.patience() {
+	if suspect.path != m.link(t.witness).path { // else only the link is at fault
+		m.do(action{kind: doConvict, attempt: suspect.id})
+	}
+	m.leave(suspect)
+}
+
+// leave gives up a link that has been convicted.
+func (m *machine) leave(suspect *linkRecord) {
+	d := m.dialing
+	if suspect.bulk && m.event.now.Sub(suspect.since) < 16*m.patience() {
 		d.hasty = min(d.hasty+1, maxHasty)
 	} else {
 		d.hasty = 0

@@ -108,7 +108,7 @@ func (d *dialing) untilImprovement(now time.Time) time.Duration {
 }
 
 func (m *machine) nextTask() task {
-	if m.suspect() != nil && m.witness() == nil {
+	if m.triable() != nil && m.witness() == nil {
 		return task{taskRescue, standbySlot}
 	}
 	var slots []slot

@@ -37,7 +37,7 @@ func TestEveryOrderOfEvents(t *testing.T) {
 	for _, what := range []string{
 		"a probe", "a working link is displaced", "a stale commit", "the listener has finished", "the window passes",
 		"the listener is gone", "a dial to the private port",
-		"the standby takes over", "a silent link is left", "a return", "three active links", string(Switched),
+		"the standby takes over", "a silent link is left", "a verdict is shared", "a return", "three active links", string(Switched),
 		string(LinkLost), string(Resumed), string(Moved), string(Closed),
 	} {
 		assert.Positive(t, seen[what], "never reached: %s", what)
@@ -64,7 +64,7 @@ func newScript(t *testing.T, peer peerTraits, paths ...path) *script {
 
 func (s *script) tell(ev event) {
 	ev.now = s.now
-	s.actions = s.machine.step(ev)
+	s.actions = s.machine.step(&ev, nil)
 }
 
 func (s *script) wants(kind actionKind) bool {

@@ -21,13 +21,18 @@ type outage struct {
 
 // An outageKey is all that decides what a round of dials finds.
 type outageKey struct {
+	reach
+	home     path
+	refusals refusalState
+}
+
+// A reach is the settings that decide which paths a dialer has.
+type reach struct {
 	resources *link.Resources
 	options   verbs.PathOptions
 	timeout   time.Duration
 	network   string
 	target    string
-	home      path
-	refusals  refusalState
 }
 
 // An outageWait is one session's part in an outage. Its fields are guarded by outages' lock.
@@ -46,10 +51,11 @@ var outages = struct {
 
 func (s *Session) outageKeyLocked() outageKey {
 	d := s.machine.dialing
-	return outageKey{
-		resources: s.resources, options: s.cfg.pathOptions(), timeout: s.cfg.HandshakeTimeout, network: s.cfg.Network,
-		target: s.dialer.target, home: d.home.route(d.home.witness), refusals: d.omens.refusals,
-	}
+	return outageKey{s.reachLocked(), d.home.route(d.home.witness), d.omens.refusals}
+}
+
+func (s *Session) reachLocked() reach {
+	return reach{s.resources, s.cfg.pathOptions(), s.cfg.HandshakeTimeout, s.cfg.Network, s.dialer.target}
 }
 
 // awaitOutage starts a pause that ends with a call of wake. A session that is alone gets the pause that

@@ -10,6 +10,7 @@
 package resume
 
 import (
+	"context"
 	"math/rand/v2"
 	"net"
 	"sync"
@@ -57,6 +58,10 @@ type Session struct {
 	local, remote net.Addr
 	place         *link.Link  // the latest link, whose resources are kept for the next
 	tallies       []PathStats // of the links that are gone
+
+	// Drains wait for takeover to end; see beginTakeoverLocked. Both are nil before the first.
+	takeover    context.Context
+	endTakeover context.CancelFunc
 
 	awaitsAccept bool // guarded by the server's lock
 }
@@ -115,10 +120,20 @@ func (s *Session) step(ev event) {
 	s.stepLocked(ev)
 }
 
+// A stepSpace is the memory of one step, which an idle session should not keep. Steps nest.
+type stepSpace struct {
+	event   event
+	actions []action
+}
+
+var stepSpaces = sync.Pool{New: func() any { return new(stepSpace) }}
+
 func (s *Session) stepLocked(ev event) {
-	ev.now, ev.finished = time.Now(), s.finished.Load()
+	space := stepSpaces.Get().(*stepSpace)
+	space.event = ev
+	space.event.now, space.event.finished = time.Now(), s.finished.Load()
 	before := s.machine.state
-	actions := s.machine.step(ev)
+	actions := s.machine.step(&space.event, space.actions)
 	switch after := s.machine.state; {
 	case after == before:
 	case s.server != nil:
@@ -126,16 +141,19 @@ func (s *Session) stepLocked(ev event) {
 	case before == connecting:
 		close(s.dialer.decided)
 	}
-	for _, a := range actions {
-		s.doLocked(a)
+	for i := range actions {
+		s.doLocked(&actions[i])
 	}
+	clear(actions)
+	*space = stepSpace{actions: actions[:0]}
+	stepSpaces.Put(space)
 	if s.dialer != nil && s.machine.state != absent {
 		s.dialer.endWait()
 	}
 }
 
 // doLocked does not block: what takes time goes to a goroutine, which reports back with an event.
-func (s *Session) doLocked(a action) {
+func (s *Session) doLocked(a *action) {
 	c := s.candidateLocked(a.attempt)
 	switch a.kind {
 	case doLookUp:
@@ -146,6 +164,7 @@ func (s *Session) doLocked(a action) {
 		c.sendProbe()
 	case doCommit:
 		c.peer.Early = a.early
+		s.beginTakeoverLocked(c)
 		s.commitLocked(c, codec.Commit{Generation: a.generation, Resume: a.resume, Early: a.early, State: s.proto.AppendState(nil)})
 	case doJoin:
 		c.peer.Joined = a.slot != standbySlot
@@ -162,6 +181,8 @@ func (s *Session) doLocked(a action) {
 		c.link.Doubt()
 	case doPing:
 		go s.afterCatchingUp(c, c.link.Ping)
+	case doConvict:
+		c.leaveSuspicionLocked(foundSilent)
 	case doConfirm:
 		c.answerCommit(codec.Accepted, s.proto.AppendState(nil))
 	case doRefuseStale:
@@ -265,6 +286,7 @@ func (s *Session) givePlaceUpLocked() {
 
 func (s *Session) endLocked(err error) {
 	s.givePlaceUpLocked()
+	s.endTakeoverLocked()
 	if s.dialer != nil {
 		s.dialer.cancel()
 	} else {
@@ -273,7 +295,7 @@ func (s *Session) endLocked(err error) {
 	s.proto.End(err)
 }
 
-func (s *Session) setTimerLocked(a action) {
+func (s *Session) setTimerLocked(a *action) {
 	s.stopTimerLocked(a.timer)
 	id := a.attempt
 	fire := func() { s.step(event{kind: evTimer, attempt: id}) }

@@ -1,6 +1,9 @@
 package resume
 
 import (
+	"context"
+	"time"
+
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
 )
@@ -80,4 +83,32 @@ func (s *Session) afterCatchingUp(c *candidate, f func()) {
 		l.CatchUp()
 	}
 	f()
+}
+
+// takeoverTime is how long the link that a standby replaces waits for its drain. Stopping and destroying a
+// queue pair costs more than the takeover, and would hold up this session's and those of a crowd.
+const takeoverTime = 25 * time.Millisecond
+
+// beginTakeoverLocked comes with a commit on c. Where peers reach each other's memory, the drain is what
+// takes that back, so it cannot wait.
+func (s *Session) beginTakeoverLocked(c *candidate) {
+	s.endTakeoverLocked()
+	if c.peer.stoodBy && s.service().ReadDepth == 0 {
+		s.takeover, s.endTakeover = context.WithTimeout(context.Background(), takeoverTime)
+	}
+}
+
+// endTakeoverLocked lets the drains go on, since their buffers are wanted.
+func (s *Session) endTakeoverLocked() {
+	if s.takeover != nil {
+		s.endTakeover()
+		s.takeover, s.endTakeover = nil, nil
+	}
+}
+
+func (s *Session) service() *Service {
+	if s.dialer != nil {
+		return &s.dialer.svc
+	}
+	return &s.server.svc
 }

@@ -159,7 +159,10 @@ func (w *world) mishap() {
 		w.fail(s, pick(w, s.attached), errBroken)
 	case n < 50 && len(s.attached) > 0 && w.joins:
 		id := pick(w, s.attached).ids[s]
-		w.tell(s, event{kind: evSilent, attempt: id, bytes: w.random.IntN(2 * bulkBytes)})
+		w.tell(s, event{kind: evSilent, attempt: id, bytes: w.random.IntN(2 * bulkBytes), company: s == w.dialer && w.oneIn(3)})
+		if s == w.dialer && w.oneIn(5) {
+			w.later(func() { w.tell(s, event{kind: evConvicted, attempt: id}) })
+		}
 		if w.oneIn(3) {
 			w.later(func() { w.tell(s, event{kind: evHeard, attempt: id}) })
 		}
@@ -198,8 +201,14 @@ func (w *world) tell(s *side, ev event) {
 	if wr := s.links[ev.attempt]; wr != nil && ev.kind == evHeard {
 		wr.answers++
 	}
+	if l := s.machine.link(ev.attempt); l != nil && ev.kind == evConvicted && l.state == linkActive {
+		defer func(silent bool) {
+			must(silent == (l.state != linkActive), "a verdict on a path took a link that had spoken, or spared a silent one")
+			w.seen["a verdict is shared"] += count(silent)
+		}(l.silent)
+	}
 	wasEnded, wasUp := s.ended, s.machine.state == up
-	actions := s.machine.step(ev)
+	actions := s.machine.step(&ev, nil)
 	if w.trace != nil {
 		w.trace = append(w.trace, fmt.Sprintf("%s: event %d of attempt %d (%v)", s.name, ev.kind, ev.attempt, ev.err))
 	}
@@ -252,6 +261,7 @@ func (w *world) checkState(s *side) {
 		must(busy, "a slot is empty and nothing is done about it")
 	}
 	must((m.state == absent) == (s.timers[timerWindow] != 0), "the resume window does not match the absence")
+	must(s.timers[timerVerdict] == 0 || m.suspect() != nil, "a verdict is awaited with no suspect")
 	must(m.state == absent || s.timers[timerGrace] == 0, "refusals are waited out with a working link")
 	if m.dialing != nil && (m.state == connecting || m.state == absent) {
 		busy := s.lookups > 0 || s.timers[timerPause] != 0 || m.findLink((*linkRecord).inHandshake) != nil
