@@ -2,20 +2,16 @@ package transport
 
 import (
 	"context"
-	"maps"
 	"net"
-	"sync"
 	"time"
+
+	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/internal/resume"
 )
 
-const (
-	// plainAfter is how long a server of unknown kind may leave the greeting unanswered.
-	plainAfter = time.Second
-	// kindMemory is how long a Dialer remembers the kind of a server.
-	kindMemory = time.Minute
-)
+// plainAfter is how long a server of unknown kind may leave the greeting unanswered.
+const plainAfter = time.Second
 
 // A Dialer dials for software that takes a function like [net.Dialer.DialContext], such as package
 // net/http. The zero Dialer is ready to use. It is safe for concurrent use, and must not be copied.
@@ -27,10 +23,8 @@ const (
 type Dialer struct {
 	Config *Config
 
-	mu      sync.Mutex
-	servers map[string]knownServer // by address
-	sweptAt time.Time
-	stats   DialerStats
+	servers      resume.Recent[string, serverKind] // by address
+	conns, plain atomic.Uint64
 }
 
 // DialerStats counts the connections that a [Dialer] has made.
@@ -47,11 +41,6 @@ const (
 	kindXprt
 	kindPlain
 )
-
-type knownServer struct {
-	kind  serverKind
-	until time.Time
-}
 
 // DialContext connects to addr, which is written as for [Dial]. The network is "tcp" or "xprt", which
 // mean the same, or "tcp4" or "tcp6" for one family of addresses. The result is a *[Conn], or a
@@ -71,7 +60,7 @@ func (d *Dialer) DialContext(ctx context.Context, network, addr string) (net.Con
 	}
 	hostPort, mayBePlain := resume.PlainAddress(addr)
 	mayBePlain = mayBePlain && cfg.Plain
-	switch kind := d.kindOf(addr); {
+	switch kind := d.servers.Get(addr, time.Now()); {
 	case !mayBePlain:
 	case kind == kindPlain:
 		return d.dialPlain(ctx, addr, hostPort, cfg)
@@ -81,11 +70,11 @@ func (d *Dialer) DialContext(ctx context.Context, network, addr string) (net.Con
 	c, err := dial(ctx, addr, cfg)
 	switch {
 	case err == nil:
-		d.remember(addr, kindXprt)
-		d.count(&d.stats.Conns)
+		d.servers.Put(addr, kindXprt, time.Now())
+		d.conns.Inc()
 		return c, nil
 	case mayBePlain && resume.NotXprt(err):
-		d.remember(addr, kindPlain)
+		d.servers.Put(addr, kindPlain, time.Now())
 		return d.dialPlain(ctx, addr, hostPort, cfg)
 	}
 	return nil, err
@@ -98,45 +87,14 @@ func (d *Dialer) dialPlain(ctx context.Context, addr, hostPort string, cfg *resu
 	}
 	c, err := plain.DialContext(ctx, cfg.Network, hostPort)
 	if err != nil {
-		d.remember(addr, kindUnknown) // it may be restarting as xprt
+		d.servers.Put(addr, kindUnknown, time.Now()) // it may be restarting as xprt
 		return nil, err
 	}
-	d.count(&d.stats.Plain)
+	d.plain.Inc()
 	return c, nil
-}
-
-func (d *Dialer) kindOf(addr string) serverKind {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if s := d.servers[addr]; time.Now().Before(s.until) {
-		return s.kind
-	}
-	return kindUnknown
-}
-
-func (d *Dialer) remember(addr string, kind serverKind) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	now := time.Now()
-	if d.servers == nil {
-		d.servers = make(map[string]knownServer)
-	}
-	if now.Sub(d.sweptAt) > kindMemory {
-		d.sweptAt = now
-		maps.DeleteFunc(d.servers, func(_ string, s knownServer) bool { return now.After(s.until) })
-	}
-	d.servers[addr] = knownServer{kind, now.Add(kindMemory)}
-}
-
-func (d *Dialer) count(n *uint64) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	*n++
 }
 
 // Stats returns a snapshot of the counters.
 func (d *Dialer) Stats() DialerStats {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	return d.stats
+	return DialerStats{Conns: d.conns.Load(), Plain: d.plain.Load()}
 }

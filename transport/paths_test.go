@@ -13,60 +13,16 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/cable"
 	"github.com/goxprt/xprt/transport"
 	"github.com/goxprt/xprt/verbs/verbstest"
 )
 
-// A cable is a path to the rig's listener that can go silent. It then holds back what it is given, and
-// delivers that late.
-type cable struct {
-	*plainServer
-	flowing sync.RWMutex
-	mend    func()
-}
-
-func (r *rig) newCable() *cable {
-	c := &cable{mend: func() {}}
-	to := r.ln.Addr().String()
-	c.plainServer = servePlain(r.t, func(front net.Conn) {
-		back, err := net.Dial("tcp", to)
-		if err != nil {
-			front.Close()
-			return
-		}
-		var wg sync.WaitGroup
-		wg.Go(func() { c.carry(front, back) })
-		c.carry(back, front)
-		wg.Wait()
-	})
-	r.t.Cleanup(func() { c.mend() })
-	return c
-}
-
-func (c *cable) carry(to, from net.Conn) {
-	defer to.Close()
-	buf := make([]byte, 64<<10)
-	for err := error(nil); err == nil; {
-		var n int
-		n, err = from.Read(buf)
-		c.flowing.RLock()
-		c.flowing.RUnlock() //nolint:staticcheck // it only waits
-		if _, failed := to.Write(buf[:n]); failed != nil {
-			from.Close()
-		}
-	}
-}
-
-func (c *cable) silence() {
-	c.flowing.Lock()
-	c.mend = sync.OnceFunc(c.flowing.Unlock)
-}
-
 // twoCables gives the rig's dialer two paths.
-func (r *rig) twoCables() (first, second *cable) {
+func (r *rig) twoCables() (first, second *cable.Cable) {
 	r.listen()
-	first, second = r.newCable(), r.newCable()
-	r.url, r.client.cfg.Alternates = first.url(), []string{second.url()}
+	first, second = cable.New(r.t, r.ln.Addr().String()), cable.New(r.t, r.ln.Addr().String())
+	r.url, r.client.cfg.Alternates = first.URL, []string{second.URL}
 	return first, second
 }
 
@@ -95,12 +51,12 @@ func TestASilentPathIsLeft(t *testing.T) {
 			r.client.cfg.Standby = standby
 			client, server := r.pair()
 			tr := startTraffic(t, client, server)
-			for _, cables := range [][2]*cable{{first, second}, {second, first}} {
+			for _, cables := range [][2]*cable.Cable{{first, second}, {second, first}} {
 				tr.flows(t)
-				cables[0].silence()
-				eventually(t, "the other path is in use", func() bool { return pathOf(client, cables[1].url()).Active == 1 })
+				cables[0].Silence()
+				eventually(t, "the other path is in use", func() bool { return pathOf(client, cables[1].URL).Active == 1 })
 				tr.flows(t)
-				cables[0].mend() // what arrives late changes nothing
+				cables[0].Mend() // what arrives late changes nothing
 			}
 			tr.finish(t)
 			assert.NotEmpty(t, r.client.seen(transport.Switched))
@@ -114,9 +70,9 @@ func TestTheListenerRaisesTheAlarm(t *testing.T) {
 	r.client.cfg.Standby = true
 	client, server := r.pair()
 	eventually(t, "each cable has its link", func() bool {
-		return pathOf(client, first.url()).Active == 1 && pathOf(client, second.url()).Standby
+		return pathOf(client, first.URL).Active == 1 && pathOf(client, second.URL).Standby
 	})
-	first.silence()
+	first.Silence()
 	write(t, server, []byte("news"))
 	expect(t, client, []byte("news"))
 	eventually(t, "the cause is reported", func() bool {
@@ -124,7 +80,7 @@ func TestTheListenerRaisesTheAlarm(t *testing.T) {
 			return strings.Contains(c.Cause.Error(), "went silent")
 		})
 	})
-	assert.EqualValues(t, len("news"), pathOf(client, second.url()).BytesReceived)
+	assert.EqualValues(t, len("news"), pathOf(client, second.URL).BytesReceived)
 }
 
 func TestTrafficReturnsToThePreferredPath(t *testing.T) {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/goxprt/xprt/transport"
@@ -37,16 +38,18 @@ func (r *report) tryDial(ctx context.Context, rdma verbs.Provider, addr string) 
 		return nil //nolint:nilerr // a failed dial is a finding
 	}
 	stats, paths := conn.Stats(), conn.Paths()
-	used := pathResult{Works: true, From: conn.LocalAddr().String()}
+	from := conn.LocalAddr().String()
 	_ = conn.Close() // the answer is in already
-	for _, p := range paths {
-		used.Path = p.Path
-		if p.Links == 0 {
-			r.Paths = append(r.Paths, tryPath(ctx, p.Path))
+	r.Paths = make([]pathResult, len(paths))
+	var tries sync.WaitGroup
+	for i, p := range paths {
+		if p.Active > 0 {
+			r.Paths[i] = pathResult{Path: p.Path, Works: true, From: from}
 		} else {
-			r.Paths = append(r.Paths, used)
+			tries.Go(func() { r.Paths[i] = tryPath(ctx, p.Path) })
 		}
 	}
+	tries.Wait()
 	d.Connected, d.Provider, d.Reason = true, stats.Provider, why
 	if stats.Fallback != "" {
 		d.Reason = stats.Fallback
@@ -60,7 +63,7 @@ func (r *report) tryDial(ctx context.Context, rdma verbs.Provider, addr string) 
 	return nil
 }
 
-// pathLimit limits the dial on each further path, since a silent one would use up the time of the rest.
+// pathLimit limits the dial on each further path, which may be silent.
 const pathLimit = 3 * time.Second
 
 func tryPath(ctx context.Context, path string) pathResult {

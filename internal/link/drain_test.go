@@ -258,10 +258,8 @@ func TestTheNextQPIsMadeDuringTheDrain(t *testing.T) {
 
 func TestAnEarlyQPGoesIfItGetsNoBuffers(t *testing.T) {
 	bubble(t, soft.Personality{}, testConfig(ShareNever), func(b *fixture) {
-		b.near.Hold()
-		defer b.near.Release()
-		b.connect()
-		b.connect() // takes the spare
+		near, _ := b.connect()
+		near.dom.trimBuffers(0) // frees the spare
 		refuse := b.on(anyCall("PD.Register"), func(*trap) error { return verbstest.ErrInjected })
 		defer refuse.release()
 		before, down := b.audit.Stats(), make(chan struct{})

@@ -177,8 +177,9 @@ type peer struct {
 	down   chan struct{}
 	probes atomic.Int32
 
-	inError    atomic.Bool
-	afterClose func() // runs when the QP has just been destroyed
+	inError     atomic.Bool
+	whenStopped func()
+	afterClose  func() // runs when the QP has just been destroyed
 
 	sending sync.Mutex
 	mu      sync.Mutex
@@ -204,7 +205,11 @@ func (p *peer) Tick(probe bool) {
 	}
 }
 
-func (*peer) Stopped() {}
+func (p *peer) Stopped() {
+	if p.whenStopped != nil {
+		p.whenStopped()
+	}
+}
 
 func (p *peer) Drained(took time.Duration, err error) { p.took, p.result = took, err }
 

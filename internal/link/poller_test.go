@@ -116,6 +116,15 @@ func TestFlushOfEverythingFitsTheCQs(t *testing.T) {
 				}
 			}
 			require.Less(t, len(pollers), links/4, "the links do not share CQs")
+			// Each drain posts its sentinels, runs the device's hook, and then wants the token.
+			var stopped, sentinels atomic.Int32
+			goOn := make(chan struct{})
+			for _, p := range peers {
+				p.qp = hooked{p.qp, func() { sentinels.Inc() }}
+				p.whenStopped = func() { stopped.Inc(); <-goOn }
+				p.Fail(errTest)
+			}
+			b.until("the drains", func() bool { return stopped.Load() == links })
 			for p := range pollers {
 				p.token.Lock()
 			}
@@ -123,12 +132,7 @@ func TestFlushOfEverythingFitsTheCQs(t *testing.T) {
 				_, err := far.PostSend(make([]verbs.SendWR, 255))
 				require.NoError(t, err)
 			}
-			// Each drain posts its sentinels, runs the device's hook, and then wants the token.
-			var sentinels atomic.Int32
-			for _, p := range peers {
-				p.qp = hooked{p.qp, func() { sentinels.Inc() }}
-			}
-			b.faults.KillLinks()
+			close(goOn)
 			b.until("the sentinels", func() bool { return sentinels.Load() >= links })
 			for p := range pollers {
 				p.token.Unlock()

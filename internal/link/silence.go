@@ -129,7 +129,7 @@ func (l *Link) noteHeard() {
 	if v.ears.Swap(0)&earWatcher == 0 {
 		return
 	}
-	if pingedAt := v.lateAt.Swap(0); pingedAt != 0 {
+	if pingedAt := v.lateAt.Swap(0); pingedAt != 0 && !l.failed.Load() { // a path that was left may return
 		l.dom.resources.sentry.noteLateAnswer(pingedAt)
 		l.expect()
 	}

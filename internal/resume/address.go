@@ -170,6 +170,12 @@ func PlainAddress(text string) (hostPort string, ok bool) {
 	return net.JoinHostPort(a.host, a.port), err == nil && a.offersTCP()
 }
 
+// Host returns the host of an address, which on mem:// is its name. The provider may be nil.
+func Host(text string, custom verbs.Provider) string {
+	a, _ := parseAddress(text, custom) // a malformed one has none
+	return a.host
+}
+
 func (a address) offersTCP() bool { return a.scheme == "" || a.scheme == schemeTCP }
 
 // needsResolver reports whether it takes more than a's text to tell what it stands for now.

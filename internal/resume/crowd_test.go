@@ -14,11 +14,11 @@ func TestARoundTripInACrowdDoesNotCount(t *testing.T) {
 	now := time.Now()
 	assert.Equal(t, crowded, table.note(rdmaPath, crowded, now))
 	assert.Equal(t, alone, table.note(rdmaPath, alone, now))
-	assert.Equal(t, alone, table.note(rdmaPath, crowded, now.Add(roundTripLife)))
+	assert.Equal(t, alone, table.note(rdmaPath, crowded, now.Add(recentFor)))
 	assert.Equal(t, crowded, table.note(tcpPath, crowded, now), "each path has its own")
 
-	assert.Equal(t, crowded, table.note(rdmaPath, crowded, now.Add(2*roundTripLife)), "the route may have changed")
-	assert.Len(t, table.best, 1, "paths that are no longer dialed are forgotten")
+	assert.Equal(t, crowded, table.note(rdmaPath, crowded, now.Add(2*recentFor)), "the route may have changed")
+	assert.Len(t, table.entries, 1, "paths that are no longer dialed are forgotten")
 }
 
 func TestAStandbyIsReplacedAfterTheCrowdHasMoved(t *testing.T) {

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"strings"
 	"time"
 
 	"github.com/goxprt/xprt/internal/resume"
@@ -60,7 +59,7 @@ func (c *Client) openStream(ctx context.Context, conn net.Conn) error {
 		secure := c.cfg.TLS
 		if secure.ServerName == "" {
 			secure = secure.Clone()
-			secure.ServerName = hostOf(c.addr)
+			secure.ServerName = cmp.Or(resume.Host(c.addr, c.cfg.links.Provider), c.addr)
 		}
 		conn = tls.Client(conn, secure)
 	}
@@ -129,16 +128,4 @@ func tlsState(conn net.Conn) *tls.ConnectionState {
 		return new(secure.ConnectionState())
 	}
 	return nil
-}
-
-// hostOf returns the host in an address of package transport.
-func hostOf(addr string) string {
-	if _, rest, found := strings.Cut(addr, "://"); found {
-		addr = rest
-	}
-	addr, _, _ = strings.Cut(addr, "?")
-	if host, _, err := net.SplitHostPort(addr); err == nil {
-		return host
-	}
-	return addr
 }

@@ -106,8 +106,8 @@ func TestLinksFallSilent(t *testing.T) {
 			eventually(t, "each cable has a link", func() bool { return c.path(0).Active == 1 && c.path(1).Active == 1 })
 			progress()
 			i := random.IntN(2)
-			c.cables[i].silence()
-			defer c.cables[i].mend()
+			c.cables[i].Silence()
+			defer c.cables[i].Mend()
 			eventually(t, "the link is left", func() bool { return c.path(i).Active == 0 })
 			progress()
 		})
@@ -126,7 +126,7 @@ func TestACallMovesToAnotherLinkWhileItRuns(t *testing.T) {
 		calls = append(calls, start(ctx, c.Client, &Call{Proc: procTest}))
 		handlers = append(handlers, await(t, g.entered))
 	}
-	c.cables[0].silence()
+	c.cables[0].Silence()
 	eventually(t, "the link is left", func() bool {
 		require.NoError(t, c.Do(ctx, &Call{Proc: procEcho})) // in case a false alarm has left nothing owed on it
 		return c.path(0).Active == 0

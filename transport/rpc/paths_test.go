@@ -9,66 +9,11 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/goxprt/xprt/internal/cable"
 	"github.com/goxprt/xprt/transport"
 	"github.com/goxprt/xprt/verbs"
 	"github.com/goxprt/xprt/verbs/verbstest"
 )
-
-// A cable is a path to the rig's server that can go silent. It then holds back what it is given, the end of
-// a connection too, and delivers that late.
-type cable struct {
-	url     string
-	flowing sync.RWMutex
-	mend    func()
-}
-
-func (r *rig) newCable() *cable {
-	ln, err := net.Listen("tcp", "127.0.0.1:0")
-	require.NoError(r.t, err)
-	c, to := &cable{url: "tcp://" + ln.Addr().String(), mend: func() {}}, r.server.Addr().String()
-	var carriers sync.WaitGroup
-	carriers.Go(func() {
-		for {
-			front, err := ln.Accept()
-			if err != nil {
-				return
-			}
-			back, err := net.Dial("tcp", to)
-			if err != nil {
-				_ = front.Close()
-				continue
-			}
-			carriers.Go(func() { c.carry(front, back) })
-			carriers.Go(func() { c.carry(back, front) })
-		}
-	})
-	r.t.Cleanup(func() {
-		c.mend()
-		_ = ln.Close()
-		_ = r.server.Close()
-		carriers.Wait()
-	})
-	return c
-}
-
-func (c *cable) carry(to, from net.Conn) {
-	defer to.Close()
-	buf := make([]byte, 64<<10)
-	for err := error(nil); err == nil; {
-		var n int
-		n, err = from.Read(buf)
-		c.flowing.RLock()
-		c.flowing.RUnlock() //nolint:staticcheck // it only waits
-		if _, failed := to.Write(buf[:n]); failed != nil {
-			_ = from.Close()
-		}
-	}
-}
-
-func (c *cable) silence() {
-	c.flowing.Lock()
-	c.mend = sync.OnceFunc(c.flowing.Unlock)
-}
 
 func softwareOnly(t testing.TB) {
 	if onRDMA() {
@@ -80,7 +25,7 @@ func softwareOnly(t testing.TB) {
 type cabled struct {
 	*Client
 	peer   *Peer
-	cables [2]*cable
+	cables [2]*cable.Cable
 }
 
 // startCabled turns keepalives off, so that only the watch for silence can end a stall.
@@ -89,15 +34,15 @@ func (r *rig) startCabled(cfg Config) cabled {
 	r.links.KeepAlive = -1
 	peers := r.notePeers()
 	r.listen(cfg)
-	cables := [2]*cable{r.newCable(), r.newCable()}
-	r.addr, r.links.Alternates, cfg.Callbacks = cables[0].url, []string{cables[1].url}, &r.mux
+	cables := [2]*cable.Cable{cable.New(r.t, r.server.Addr().String()), cable.New(r.t, r.server.Addr().String())}
+	r.addr, r.links.Alternates, cfg.Callbacks = cables[0].URL, []string{cables[1].URL}, &r.mux
 	c := r.dial(cfg)
 	return cabled{Client: c, peer: await(r.t, peers), cables: cables}
 }
 
 func (c cabled) path(i int) (stats transport.PathStats) {
 	paths := c.Paths()
-	if i := slices.IndexFunc(paths, func(p transport.PathStats) bool { return p.Path == c.cables[i].url }); i >= 0 {
+	if i := slices.IndexFunc(paths, func(p transport.PathStats) bool { return p.Path == c.cables[i].URL }); i >= 0 {
 		stats = paths[i]
 	}
 	return stats
@@ -117,9 +62,9 @@ func TestASilentPathIsLeft(t *testing.T) {
 		each(t, cableDevices(), func(t *testing.T, r *rig) {
 			r.links.Standby = standby
 			c := r.startCabled(Config{})
-			c.cables[0].silence()
+			c.cables[0].Silence()
 			require.NoError(t, count(r.ctx(), c, 2, 20000))
-			c.cables[0].mend() // what arrives late changes nothing
+			c.cables[0].Mend() // what arrives late changes nothing
 			require.NoError(t, count(r.ctx(), c, 3, 0))
 			require.NoError(t, c.Close())
 			require.EqualValues(t, 2, r.total.Load())
@@ -133,7 +78,7 @@ func TestACallbackRaisesTheAlarm(t *testing.T) {
 	r.links.Standby = true
 	c := r.startCabled(Config{})
 	eventually(t, "each cable has its link", func() bool { return c.path(0).Active == 1 && c.path(1).Standby })
-	c.cables[0].silence()
+	c.cables[0].Silence()
 	require.NoError(t, count(r.ctx(), c.peer, 1, 100))
 	require.Equal(t, 1, r.ran(1))
 }

@@ -16,6 +16,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/transport"
 )
 
@@ -46,7 +47,7 @@ func (a *authority) issue(name string) tls.Certificate {
 	public, private, _ := ed25519.GenerateKey(nil)
 	cert := &x509.Certificate{
 		SerialNumber: big.NewInt(1), Subject: pkix.Name{CommonName: name}, NotAfter: time.Now().Add(24 * time.Hour),
-		DNSNames: []string{hostOf(memDevice.addr)}, IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)},
+		DNSNames: []string{resume.Host(memDevice.addr, nil)}, IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)},
 		IsCA: a.cert == nil, BasicConstraintsValid: true,
 	}
 	if ip := net.ParseIP(os.Getenv("XPRT_TEST_RDMA")); ip != nil {

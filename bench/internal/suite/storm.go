@@ -234,17 +234,13 @@ func defineStorm(p *Program, fs *flag.FlagSet) func() error {
 func (s *stormer) measure() error {
 	s.spec.Service, s.spec.Reply = stack.Checked, s.spec.Size
 	report := StormReport{Conditions: s.conditions(), Scenario: s.scenario.explain(s), Conns: s.conns}
-	var problems []error
-	for _, each := range s.stacks {
-		s.Progress("storm: %s: connecting %s", each.Name, meter.Count(s.conns))
-		result, err := s.storm(each)
-		if err != nil {
-			return fmt.Errorf("%s: %w", each.Name, err)
-		}
+	problems, err := s.eachStack(func(st stack.Stack) ([]string, error) {
+		result, err := s.storm(st)
 		report.Storms = append(report.Storms, result)
-		if len(result.Problems) > 0 {
-			problems = append(problems, fmt.Errorf("%s: %s", each.Name, strings.Join(result.Problems, "; ")))
-		}
+		return result.Problems, err
+	})
+	if err != nil {
+		return err
 	}
 	if s.json {
 		problems = append(problems, WriteJSON(s.Out, report))
@@ -257,29 +253,52 @@ func (s *stormer) measure() error {
 	return errors.Join(problems...)
 }
 
-func (s *stormer) storm(st stack.Stack) (Storm, error) {
-	r := Storm{Stack: st.Name}
-	var err error
-	if r.Before, err = s.baseline(st); err != nil {
-		return r, err
+// eachStack plays the scenario on the stacks in turn, and gathers their problems. An error ends it.
+func (s *stormer) eachStack(play func(stack.Stack) ([]string, error)) (problems []error, _ error) {
+	for _, st := range s.stacks {
+		s.Progress("storm: %s: %s clients, %s", st.Name, meter.Count(s.conns), s.scenario.explain(s))
+		found, err := play(st)
+		if err != nil {
+			return nil, fmt.Errorf("%s: %w", st.Name, err)
+		}
+		if len(found) > 0 {
+			problems = append(problems, fmt.Errorf("%s: %s", st.Name, strings.Join(found, "; ")))
+		}
 	}
-	c := &crowd{stormer: s, resumes: st.Resumes}
-	if err := c.weather(st, &r); err != nil {
-		return r, err
+	return problems, nil
+}
+
+// leaksOf returns the resources of both ends before and after play, and what it has left behind.
+func (s *stormer) leaksOf(st stack.Stack, play func() error) (before, after meter.Resources, leaks []string, err error) {
+	if before, err = s.baseline(st); err != nil {
+		return before, after, nil, err
 	}
-	var leaks []string
-	if r.After, leaks, err = settle(s.host.BothHeld, r.Before, s.patience); len(leaks) > 0 {
+	if err := play(); err != nil {
+		return before, after, nil, err
+	}
+	after, leaks, err = settle(s.host.BothHeld, before, s.patience)
+	if len(leaks) > 0 {
 		s.dumpGoroutines()
 	}
-	r.Problems = append(r.Problems, leaks...)
+	return before, after, leaks, err
+}
+
+func (s *stormer) storm(st stack.Stack) (Storm, error) {
+	r := Storm{Stack: st.Name}
+	c := &crowd{stormer: s, resumes: st.Resumes}
+	before, after, leaks, err := s.leaksOf(st, func() error { return c.play(st, &r) })
+	if err != nil {
+		return r, err
+	}
+	r.Before, r.After, r.Problems = before, after, append(r.Problems, leaks...)
 	if paths := c.fleet.fabric; paths != nil { // only now have the goroutines that report moves ended
 		r.Moves = new(paths.Moves().Since(c.movesBefore))
 	}
-	return r, err
+	return r, nil
 }
 
-// weather connects the clients, plays the rounds and closes everything.
-func (c *crowd) weather(st stack.Stack, r *Storm) error {
+// play connects the clients, plays the rounds and closes everything.
+func (c *crowd) play(st stack.Stack, r *Storm) error {
 	s := c.stormer
 	if s.scenario.path {
 		c.path = new(stack.Path)
@@ -299,9 +318,6 @@ func (c *crowd) weather(st stack.Stack, r *Storm) error {
 	var backs []time.Duration
 	var busy time.Duration
 	for len(backs) < s.rounds && stormErr == nil {
-		if len(backs) == 0 {
-			s.Progress("storm: %s: %s", st.Name, s.scenario.explain(s))
-		}
 		if stormErr = s.awaitLinks(f); stormErr != nil {
 			break
 		}

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/goxprt/xprt/bench/internal/meter"
@@ -60,17 +59,13 @@ func (s *stormer) measureTurnover() error {
 	s.spec.Service, s.spec.Reply = stack.Echo, s.spec.Size
 	report := TurnoverReport{Conditions: s.conditions(), Scenario: s.scenario.explain(s), Conns: s.conns, Servers: s.servers}
 	report.Conditions.Layout = "a process for each server"
-	var problems []error
-	for _, each := range s.stacks {
-		s.Progress("storm: %s: %s", each.Name, report.Scenario)
-		result, err := s.turnover(each)
-		if err != nil {
-			return fmt.Errorf("%s: %w", each.Name, err)
-		}
+	problems, err := s.eachStack(func(st stack.Stack) ([]string, error) {
+		result, err := s.turnover(st)
 		report.Storms = append(report.Storms, result)
-		if len(result.Problems) > 0 {
-			problems = append(problems, fmt.Errorf("%s: %s", each.Name, strings.Join(result.Problems, "; ")))
-		}
+		return result.Problems, err
+	})
+	if err != nil {
+		return err
 	}
 	if s.json {
 		problems = append(problems, WriteJSON(s.Out, report))
@@ -81,19 +76,10 @@ func (s *stormer) measureTurnover() error {
 }
 
 func (s *stormer) turnover(st stack.Stack) (Turnover, error) {
-	before, err := s.baseline(st)
-	if err != nil {
-		return Turnover{}, err
-	}
 	c := newCluster(s, st)
-	if err := errors.Join(c.play(), c.close()); err != nil {
-		return Turnover{}, err
-	}
+	defer c.hangUp()
+	_, _, leaks, err := s.leaksOf(st, func() error { return errors.Join(c.play(), c.close()) })
 	r := c.result()
-	_, leaks, err := settle(s.host.BothHeld, before, s.patience)
-	if len(leaks) > 0 {
-		s.dumpGoroutines()
-	}
 	r.Problems = append(r.Problems, leaks...)
 	return r, err
 }
