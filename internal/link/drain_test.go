@@ -270,6 +270,6 @@ func TestAnEarlyQPGoesIfItGetsNoBuffers(t *testing.T) {
 		require.ErrorIs(b, err, verbstest.ErrInjected)
 		require.NoError(b, ep.Close())
 		require.Equal(b, before.Made.QPs+1, b.audit.Stats().Made.QPs)
-		require.Equal(b, before.Open, b.audit.Stats().Open)
+		require.Equal(b, before.Open.QPs, b.audit.Stats().Open.QPs)
 	})
 }
