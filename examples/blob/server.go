@@ -1,0 +1,143 @@
+package main
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/goxprt/xprt/transport/rpc"
+)
+
+const shutdownWait = 5 * time.Second
+
+// A server serves the files below root, through a cache.
+type server struct {
+	*rpc.Server
+	root  *os.Root
+	cache *cache
+}
+
+func listen(addr, dir string, blocks int) (_ *server, err error) {
+	s := new(server)
+	if s.root, err = os.OpenRoot(dir); err != nil {
+		return nil, err
+	}
+	if s.cache, err = newCache(blocks); err != nil {
+		return nil, errors.Join(err, s.root.Close())
+	}
+	var mux rpc.Mux
+	mux.Handle(procList, s.list)
+	mux.Handle(procSums, s.sums)
+	mux.Handle(procOpen, s.open)
+	mux.Handle(procFetch, s.fetch)
+	s.handleUploads(&mux)
+	if s.Server, err = rpc.Listen(addr, &mux, nil); err != nil {
+		return nil, errors.Join(err, s.cache.buffer.Close(), s.root.Close())
+	}
+	return s, nil
+}
+
+func (s *server) close() error {
+	grace, cancel := context.WithTimeout(context.Background(), shutdownWait)
+	defer cancel()
+	if err := s.Shutdown(grace); err != nil {
+		return fmt.Errorf("a client had not finished: %w", err) // so its handlers may still use the rest
+	}
+	return errors.Join(s.cache.buffer.Close(), s.root.Close())
+}
+
+func (s *server) list(_ context.Context, req *rpc.Request, reply *rpc.Reply) error {
+	return fs.WalkDir(s.root.FS(), string(req.Args), func(name string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.Type().IsRegular() && !strings.HasPrefix(name, uploadPrefix) {
+			_, err = io.WriteString(reply, name+"\x00")
+		}
+		return err
+	})
+}
+
+func (s *server) sums(_ context.Context, req *rpc.Request, reply *rpc.Reply) error {
+	file, err := s.root.Open(string(req.Args))
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	return eachBlock(file, make([]byte, blockSize), func(data []byte) error {
+		blockSum := sha256.Sum256(data)
+		_, err := reply.Write(blockSum[:])
+		return err
+	})
+}
+
+// eachBlock reads r into buf, a bufferful at a time.
+func eachBlock(r io.Reader, buf []byte, use func(data []byte) error) error {
+	for {
+		n, err := io.ReadFull(r, buf)
+		switch {
+		case errors.Is(err, io.EOF):
+			return nil
+		case err != nil && !errors.Is(err, io.ErrUnexpectedEOF):
+			return err
+		}
+		if err := use(buf[:n]); err != nil {
+			return err
+		}
+	}
+}
+
+func (s *server) open(ctx context.Context, req *rpc.Request, reply *rpc.Reply) error {
+	b, err := s.load(ctx, req.Args)
+	if err != nil {
+		return err
+	}
+	defer s.cache.release(b)
+	handle, err := s.cache.export(b, req.Peer)
+	if err == nil {
+		_, err = reply.Write(append(binary.BigEndian.AppendUint32(nil, uint32(len(b.data))), handle...))
+	}
+	return err
+}
+
+// fetch replies straight from the cache. The block stays in use for as long as it may have to be sent again.
+func (s *server) fetch(ctx context.Context, req *rpc.Request, reply *rpc.Reply) error {
+	b, err := s.load(ctx, req.Args)
+	if err != nil {
+		return err
+	}
+	return reply.Lend(b.data, func() { s.cache.release(b) })
+}
+
+// load returns the block that args refer to, for use until release.
+func (s *server) load(ctx context.Context, args []byte) (*block, error) {
+	want, err := decodeRef(args)
+	if err != nil {
+		return nil, err
+	}
+	if b := s.cache.find(want.sum); b != nil {
+		return b, nil
+	}
+	file, err := s.root.Open(want.name)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	b, err := s.cache.take(ctx)
+	if err != nil {
+		return nil, err
+	}
+	n, err := file.ReadAt(b.data[:blockSize], int64(want.index)*blockSize)
+	if err == nil || errors.Is(err, io.EOF) {
+		if s.cache.keep(b, n); b.sum == want.sum {
+			return b, nil
+		}
+		err = fmt.Errorf("%q has changed; get it again", want.name)
+	}
+	s.cache.release(b)
+	return nil, err
+}
