@@ -23,9 +23,10 @@ func testAddr() string {
 	return "tcp://127.0.0.1:0"
 }
 
-func startServer(t *testing.T, blocks int) (s *server, dir string) {
+// startServer has a cache of one block.
+func startServer(t *testing.T) (s *server, dir string) {
 	dir = t.TempDir()
-	s, err := listen(testAddr(), dir, blocks)
+	s, err := listen(testAddr(), dir, 1)
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, s.close()) })
 	return s, dir
@@ -64,7 +65,7 @@ func TestRealFilesThroughAHundredFailures(t *testing.T) {
 }
 
 func TestClientsFightOverOneBlock(t *testing.T) {
-	s, dir := startServer(t, 1)
+	s, dir := startServer(t)
 	tree, err := makeTree(filepath.Join(dir, "tree"))
 	require.NoError(t, err)
 	copies := []string{t.TempDir(), t.TempDir(), t.TempDir()}
@@ -81,7 +82,7 @@ func TestClientsFightOverOneBlock(t *testing.T) {
 }
 
 func TestAStaleHandleIsReplacedByACall(t *testing.T) {
-	s, dir := startServer(t, 1)
+	s, dir := startServer(t)
 	c := startClient(t, s)
 	read := func(content string) {
 		require.NoError(t, os.WriteFile(filepath.Join(dir, content), []byte(content), 0o666))
@@ -100,7 +101,7 @@ func TestAStaleHandleIsReplacedByACall(t *testing.T) {
 }
 
 func TestACorruptBlockIsNotWritten(t *testing.T) {
-	s, _ := startServer(t, 1)
+	s, _ := startServer(t)
 	c, local := startClient(t, s), filepath.Join(t.TempDir(), "file")
 	require.NoError(t, os.WriteFile(local, []byte("content"), 0o666))
 	require.NoError(t, c.put(t.Context(), local, "a/b"))
@@ -114,7 +115,7 @@ func TestACorruptBlockIsNotWritten(t *testing.T) {
 }
 
 func TestBadInput(t *testing.T) {
-	s, dir := startServer(t, 1)
+	s, dir := startServer(t)
 	for want, args := range map[string][]string{
 		"use one of":         {"get", "x"},
 		"use 1 to":           {"serve", "-blocks", "0", dir},

@@ -16,7 +16,7 @@ var memoryFileSystems = []string{"tmpfs", "hugetlbfs", "ramfs", "devtmpfs"}
 func CheckPinnable(b []byte) error {
 	maps, err := os.ReadFile("/proc/self/maps")
 	if err != nil {
-		return nil //nolint:nilerr // the device will judge
+		return nil // the device will judge
 	}
 	next := uintptr(unsafe.Pointer(unsafe.SliceData(b)))
 	last := next + uintptr(len(b)) - 1

@@ -15,7 +15,9 @@
 //
 // Small calls are copied into a message. Bulk data moves by RDMA Read and Write: [Call].Data into
 // the handler's [Request].Args, and what the handler passes to [Reply.WriteData] into [Call].Into.
-// With a [Buffer] on one side and [Reply.Alloc] on the other, nothing is copied.
+// Nothing is copied if that memory is in a [Buffer], which [Register] makes of the user's own; a server
+// uses one through [Mux.Place] and [Reply.Lend]. With [Peer.Export] a client reads and writes the server's
+// memory with no handler at all.
 //
-// docs/rpc.md has the guarantees and the limits, and docs/rpc-wire.md the wire format.
+// docs/rpc.md and docs/memory.md have the guarantees and the limits, and docs/rpc-wire.md the wire format.
 package rpc

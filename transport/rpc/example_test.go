@@ -258,3 +258,49 @@ func ExampleConfig_maxMemory() {
 	fmt.Println(err)
 	// Output: <nil>
 }
+
+// A server opens part of its own memory to a client, which reads it with no handler.
+func ExamplePeer_Export() {
+	memory := []byte("a cache that the server owns")
+	cache, err := rpc.Register(memory)
+	if err != nil {
+		log.Panic(err)
+	}
+	defer cache.Close()
+
+	open := rpc.Proc{Program: 0x20000001, Version: 1, Procedure: 1}
+	var mux rpc.Mux
+	mux.Handle(open, func(_ context.Context, req *rpc.Request, reply *rpc.Reply) error {
+		export, err := req.Peer.Export(memory[2:], rpc.ReadOnly) // until it is closed, or the client leaves
+		if err == nil {
+			_, err = reply.Write(export.Handle())
+		}
+		return err
+	})
+	server, err := rpc.Listen("mem://exports", &mux, nil)
+	if err != nil {
+		log.Panic(err)
+	}
+	defer server.Close()
+
+	ctx := context.Background()
+	client, err := rpc.Dial(ctx, server.URL(), nil)
+	if err != nil {
+		log.Panic(err)
+	}
+	defer client.Close()
+	handle, err := client.Call(ctx, open, nil)
+	if err != nil {
+		log.Panic(err)
+	}
+	client.Reconnect() // the handle outlives the link
+	p := make([]byte, 5)
+	if err := client.ReadAt(ctx, handle, p, 0); err != nil {
+		log.Panic(err)
+	}
+	fmt.Printf("%s\n", p)
+	fmt.Println(client.WriteAt(ctx, handle, p, 0))
+	// Output:
+	// cache
+	// rpc: write export: 5 bytes at 0: the export is read-only; the server must make it ReadWrite
+}

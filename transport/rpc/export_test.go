@@ -260,7 +260,7 @@ func TestAccessesOutliveLinks(t *testing.T) {
 					want := seeded(id, []int{size, 100, 9000}[id%3])
 					p := slices.Clone(want)
 					if i%2 == 0 {
-						p = append(own[i*size:][:0], want...)
+						p = own[i*size:][:copy(own[i*size:], want)]
 					}
 					assert.NoError(t, c.WriteAt(ctx, handle, p, int64(i*size)))
 					clear(p)
@@ -338,7 +338,7 @@ func TestNothingIsWrittenAfterClose(t *testing.T) {
 }
 
 // A write that is held up on a silent path must not land on top of a later one.
-func TestALateWriteChangesNothing(t *testing.T) {
+func TestAWriteOnALeftLinkIsFenced(t *testing.T) {
 	r := newRig(t, tcpDevice)
 	c := r.startCabled(Config{})
 	exported := r.buffer(1000)

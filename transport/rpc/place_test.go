@@ -237,7 +237,7 @@ func TestEachLendingEndsOnce(t *testing.T) {
 	})
 }
 
-func TestTheSteadyStateRegistersNothing(t *testing.T) {
+func TestUsersMemoryIsRegisteredOnce(t *testing.T) {
 	each(t, devices()[:1], func(t *testing.T, r *rig) {
 		const size = 100000
 		cache, own := r.register(make([]byte, 4*size)), r.register(pattern(4*size))
@@ -247,7 +247,7 @@ func TestTheSteadyStateRegistersNothing(t *testing.T) {
 		r.mux.Handle(procTest, func(_ context.Context, req *Request, reply *Reply) error { return reply.Lend(req.Data, nil) })
 		c, peer := r.startWithPeer(Config{})
 		if !hasWindows(c) {
-			t.Skip("the device has no windows")
+			t.Skip("the device lacks memory windows")
 		}
 		var warm int64
 		for i := range uint32(10) {
