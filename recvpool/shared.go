@@ -27,9 +27,9 @@ type Shared struct {
 	capacity int
 	batch    int
 	slack    int
-	lendable int // the most that members may borrow between them
 
 	mu        sync.Mutex
+	lendable  int // the most that members may borrow between them
 	buffers   []buffer
 	free      []uint32
 	queue     []posting // from head on, what no QP is known to have taken, oldest first
@@ -98,6 +98,13 @@ func (s *Shared) Census() (buffers, spare, overtaken int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return len(s.buffers), s.spareLocked(), len(s.overtaken)
+}
+
+// SetLendable changes how many receives the members may borrow between them.
+func (s *Shared) SetLendable(n int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.lendable = n
 }
 
 // Low reports whether the pool is too small for its members to borrow all that they may.

@@ -78,7 +78,7 @@ func (d *Domain) equip(ctx context.Context, l *Link, role Role) (err error) {
 	}
 	if l.poller == nil {
 		l.entries = l.buffers.shape.entries(shared)
-		if l.poller, err = b.place(d, l.entries); err != nil {
+		if l.poller, err = b.place(d, l.entries, role); err != nil {
 			return err
 		}
 	}

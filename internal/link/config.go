@@ -1,6 +1,7 @@
 package link
 
 import (
+	"math"
 	"runtime"
 	"time"
 
@@ -14,8 +15,12 @@ import (
 const MinCredits = 3
 
 const (
-	// maxInline is the most that is sent inline. It makes every slot of a send queue larger.
-	maxInline = 220
+	// These are the most that is sent inline, if the device agrees. That makes every slot of a send
+	// queue larger, so it is less for links that must be small.
+	maxInline  = 512
+	leanInline = 220
+	// laneBudget is how much of the pinned-memory budget allows for one more lane.
+	laneBudget = 4 << 20
 	// leanLimit is the pinned-memory budget below which links use Config.Lean.
 	leanLimit = 256 << 20
 
@@ -46,11 +51,13 @@ type Shape struct {
 	// SharedSendDepth, if not zero, replaces SendDepth on an SRQ, and the cells keep their size. That is
 	// for a protocol that cannot cut its messages to fit.
 	SharedSendDepth int
+
+	maxInline int
 }
 
 // onSRQ returns the shape of a link whose receives are shared.
 func (s Shape) onSRQ() Shape {
-	s.RecvSize = min(s.RecvSize, sharedSize)
+	s.RecvSize, s.maxInline = min(s.RecvSize, sharedSize), leanInline
 	if s.SharedSendDepth > 0 {
 		s.SendDepth = min(s.SendDepth, s.SharedSendDepth)
 	} else {
@@ -91,11 +98,21 @@ func lean(attr verbs.DeviceAttr) bool {
 	return attr.Pinned && mem.Process.Limit() < leanLimit
 }
 
+// maxLanes returns how many CQs a domain may make only to spread its links.
+func maxLanes(attr verbs.DeviceAttr) int {
+	if !attr.Pinned {
+		return math.MaxInt32
+	}
+	return int(max(firstPollers, min(mem.Process.Limit()/laneBudget, math.MaxInt32)))
+}
+
 // shape fits the configured shape to a device.
 func (c *Config) shape(attr verbs.DeviceAttr) Shape {
 	s := c.Shape
+	s.maxInline = maxInline
 	if lean(attr) {
 		s = c.Lean
+		s.maxInline = leanInline
 	}
 	most := MaxDepth(attr)
 	if s.RecvDepth > most {
@@ -117,7 +134,7 @@ func (s Shape) entries(shared bool) int {
 	return s.SendDepth + 1 + s.RecvDepth + 1
 }
 
-func (s Shape) inline() int { return min(s.CellSize, maxInline) }
+func (s Shape) inline() int { return min(s.CellSize, s.maxInline) }
 
 // bytes returns the size of the link's own registration.
 func (s Shape) bytes(shared bool) int {
@@ -132,7 +149,8 @@ func (s Shape) bytes(shared bool) int {
 func (c *Config) Pinned() (common, each int64) {
 	attr := verbs.DeviceAttr{Pinned: true, MaxQPWR: 1 << 15, MaxCQE: 1 << 16}
 	s := c.shape(attr)
-	bulk := int64(largeSendLots(lean(attr))) * mem.Pages(largeSendLot*s.LargeSendSize)
-	cqs := int64(min(runtime.GOMAXPROCS(0), firstPollers)) * mem.Pages(cqRing(max(firstRoom, s.entries(false))))
+	lots, later := largeSendLots(s, lean(attr))
+	bulk := mem.Pages(largeSendLot*s.LargeSendSize) + int64(lots)*mem.Pages(later)
+	cqs := int64(min(runtime.GOMAXPROCS(0), maxLanes(attr))) * mem.Pages(cqRing(max(firstRoom, s.entries(false))))
 	return bulk + mem.Pages(MaxZeros) + cqs, mem.Pages(s.bytes(false)) + mem.Pages(s.qpRings(false))
 }

@@ -19,8 +19,16 @@ func (l *Link) InitialCredits() int {
 
 // Borrow tries to double the link's share of an SRQ. Call it in a handler.
 func (l *Link) Borrow() {
-	if share := int(l.share.Load()); l.member != nil && share < sharedMax {
-		l.share.Add(int32(l.member.Borrow(min(share, sharedMax-share))))
+	share := int(l.share.Load())
+	if l.member == nil || share >= sharedMax {
+		return
+	}
+	want := min(share, sharedMax-share)
+	got := l.member.Borrow(want)
+	l.share.Add(int32(got))
+	if lending := &l.poller.group.lending; got < want && lending.Load() == lendingLittle {
+		lending.CompareAndSwap(lendingLittle, lendingWanted)
+		l.dom.nudge()
 	}
 }
 

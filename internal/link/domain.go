@@ -25,6 +25,7 @@ type Domain struct {
 	shape     Shape
 	lean      bool
 	procs     int32
+	maxLanes  int
 
 	holds         atomic.Int32
 	epochs        atomic.Uint32 // unique within the domain, since QP numbers are reused
@@ -70,13 +71,14 @@ func newDomain(r *Resources, dev verbs.Device) (*Domain, error) {
 	d := &Domain{
 		Source: mem.Source{PD: pd}, Attr: attr,
 		resources: r, device: dev, shape: r.cfg.shape(attr), lean: lean(attr),
-		procs: int32(runtime.GOMAXPROCS(0)), groups: []*cqGroup{{}},
+		procs: int32(runtime.GOMAXPROCS(0)), maxLanes: maxLanes(attr), groups: []*cqGroup{{}},
 		wake: make(chan struct{}, 1), stop: make(chan struct{}), exit: make(chan struct{}),
 	}
 	if attr.Pinned {
 		d.Budget = mem.Process
 	}
 	d.holds.Store(1)
+	sizeNeighbourhoods(d.procs)
 	d.largeSends.init(d)
 	go d.maintain()
 	return d, nil
@@ -144,13 +146,13 @@ func (d *Domain) maintain() {
 		case <-d.stop:
 			return
 		case <-d.wake:
-			d.largeSends.relieve()
+			d.relieve()
 		case now := <-ticker.C:
 			d.eachLink(func(l *Link) {
 				l.tick()
 				l.collectLocked()
 			})
-			d.largeSends.relieve() // if alloc was taken at the nudge
+			d.relieve() // if alloc was taken at the nudge
 			if now.Sub(trimmed) > 900*time.Millisecond {
 				trimmed = now
 				d.trim()
@@ -166,6 +168,15 @@ func (d *Domain) maintain() {
 		}
 	}
 }
+
+// relieve registers the buffers that handlers have gone without.
+func (d *Domain) relieve() {
+	d.largeSends.relieve()
+	d.relieveSRQs()
+}
+
+// lanes returns how many CQs the links of each kind spread over.
+func (d *Domain) lanes() int { return min(int(d.procs), d.maxLanes) }
 
 func (d *Domain) eachLink(f func(*Link)) {
 	var pollers []*poller

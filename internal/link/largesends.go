@@ -11,12 +11,14 @@ import (
 // largeSendLot is how many large send buffers are registered at a time: enough for one link at full speed.
 const largeSendLot = 16
 
-// largeSendLots returns the most lots that a domain registers.
-func largeSendLots(lean bool) int {
+// largeSendLots returns how many lots a domain may add to its first, and their size: whole huge pages,
+// unless memory is short.
+func largeSendLots(s Shape, lean bool) (lots, size int) {
+	size = largeSendLot * s.LargeSendSize
 	if lean {
-		return 2
+		return 1, size
 	}
-	return 64
+	return 32, (size + mem.HugePage - 1) / mem.HugePage * mem.HugePage
 }
 
 // largeSendStock sizes a domain's large send buffers: one lot from the first link on, and more while
@@ -46,7 +48,7 @@ func (b *largeSendStock) prime() error {
 	if b.buffers == nil || len(b.slabs) > 0 {
 		return nil
 	}
-	if err := b.grow(MaxZeros); err != nil {
+	if err := b.grow(largeSendLot*b.dom.shape.LargeSendSize, MaxZeros); err != nil {
 		return err
 	}
 	first := b.slabs[0]
@@ -55,8 +57,7 @@ func (b *largeSendStock) prime() error {
 }
 
 // grow registers a lot, with extra bytes behind it.
-func (b *largeSendStock) grow(extra int) error {
-	size := largeSendLot * b.dom.shape.LargeSendSize
+func (b *largeSendStock) grow(size, extra int) error {
 	slab, err := b.dom.New(size+extra, 0)
 	if err != nil {
 		return err
@@ -74,7 +75,8 @@ func (b *largeSendStock) relieve() {
 	}
 	defer b.dom.alloc.Unlock()
 	b.grown = true
-	if len(b.slabs) < largeSendLots(b.dom.lean) && b.grow(0) == nil {
+	lots, size := largeSendLots(b.dom.shape, b.dom.lean)
+	if len(b.slabs) <= lots && b.grow(size, 0) == nil {
 		b.starved.Store(false)
 	}
 }

@@ -22,6 +22,7 @@ const pollBatch = 32
 type poller struct {
 	dom    *Domain
 	group  *cqGroup
+	around *neighbourhood
 	cq     verbs.CQ
 	charge ringCharge
 	size   int
@@ -59,7 +60,7 @@ func newPoller(d *Domain, b *cqGroup, size int) (*poller, error) {
 	}
 	p := &poller{
 		dom: d, group: b, cq: cq, charge: charge, size: size, room: size - b.capacity,
-		exit: make(chan struct{}), links: make(map[uint32]*Link),
+		around: nextNeighbourhood(), exit: make(chan struct{}), links: make(map[uint32]*Link),
 	}
 	p.lease = time.AfterFunc(time.Hour, p.renew)
 	p.lease.Stop()

@@ -138,6 +138,7 @@ const (
 	Redialed      // dialed, in place of a link that was lost
 )
 
+func (r Role) isNew() bool { return r == Dialed || r == Accepted }
 func (r Role) dials() bool { return r == Dialed || r == Redialed }
 
 // Open prepares a link on ep, with its receives posted. The caller holds r. On success the

@@ -20,6 +20,7 @@ type Signal struct {
 	// Set by the waiter before it parks.
 	wake     chan struct{}
 	waitedOn *poller
+	around   *neighbourhood
 }
 
 // Reset forgets earlier notifications.
@@ -31,7 +32,7 @@ func (s *Signal) isSet() bool { return s.state.Load() == signalSet }
 func (s *Signal) Notify() {
 	if !s.isSet() && s.state.Swap(signalSet) == signalParked {
 		s.unpark()
-		woken.Inc()
+		s.around.woken.Inc()
 		s.wake <- struct{}{}
 	}
 }
@@ -55,6 +56,9 @@ func (s *Signal) Wait(l *Link, cancel <-chan struct{}) bool {
 			return true
 		}
 		p.addWaiter()
+		s.around = p.around
+	} else {
+		s.around = anyNeighbourhood()
 	}
 	s.waitedOn = p
 	if s.wake == nil {
@@ -67,7 +71,7 @@ func (s *Signal) Wait(l *Link, cancel <-chan struct{}) bool {
 	if cancel != nil {
 		select {
 		case <-s.wake:
-			woken.Dec()
+			s.around.woken.Dec()
 			return true
 		case <-cancel:
 			if s.state.CompareAndSwap(signalParked, signalClear) {
@@ -77,7 +81,7 @@ func (s *Signal) Wait(l *Link, cancel <-chan struct{}) bool {
 		}
 	}
 	<-s.wake
-	woken.Dec()
+	s.around.woken.Dec()
 	return true
 }
 

@@ -3,8 +3,6 @@ package link
 import (
 	"runtime"
 	"time"
-
-	"go.uber.org/atomic"
 )
 
 // Polling says how a goroutine waits for completions.
@@ -32,10 +30,6 @@ const (
 	// crowdPenalty is how many waits in a row must find no other waiter ready before the next spin.
 	crowdPenalty = 64
 )
-
-// woken counts the waiters of the process that have been notified and do not run yet. While there
-// are any, a spinner would be keeping a processor from them.
-var woken atomic.Int32
 
 var started = time.Now()
 
@@ -78,7 +72,7 @@ func (p *poller) worthSpinning() bool {
 	skip := p.skip.Load()
 	switch {
 	case p.dom.procs < 2:
-	case woken.Load() > 0:
+	case p.around.woken.Load() > 0:
 		if skip < crowdPenalty {
 			p.skip.Store(crowdPenalty)
 		}
@@ -93,7 +87,7 @@ func (p *poller) worthSpinning() bool {
 func (p *poller) spinBriefly(s *Signal) (paid, crowded bool) {
 	for range adaptiveLaps {
 		end, set := p.lap(s)
-		if set || woken.Load() > 0 {
+		if set || p.around.woken.Load() > 0 {
 			return set, false
 		}
 		yieldCore()
@@ -111,7 +105,7 @@ func (p *poller) spinBusily(s *Signal) {
 		if set || end-began > busySpin {
 			return
 		}
-		if end-yielded > busyYield || p.dom.procs < 2 || woken.Load() > 0 {
+		if end-yielded > busyYield || p.dom.procs < 2 || p.around.woken.Load() > 0 {
 			yielded = end
 			runtime.Gosched()
 			yieldCore()

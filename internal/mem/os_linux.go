@@ -14,6 +14,9 @@ func advise(b []byte) {
 	_ = unix.Madvise(b, unix.MADV_NOHUGEPAGE)
 }
 
+// adviseHuge is best effort too.
+func adviseHuge(b []byte) { _ = unix.Madvise(b, unix.MADV_HUGEPAGE) }
+
 // lockLimit returns how many bytes the kernel lets this process pin.
 func lockLimit() int64 {
 	var lim unix.Rlimit

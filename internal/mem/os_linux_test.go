@@ -1,7 +1,12 @@
 package mem
 
 import (
+	"fmt"
+	"os"
+	"regexp"
+	"strings"
 	"testing"
+	"unsafe"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
@@ -23,4 +28,29 @@ func TestProcessBudgetFollowsTheRlimit(t *testing.T) {
 	}
 	require.NoError(t, Unmap(buf))
 	require.Equal(t, want, Process.Limit())
+}
+
+// flagsOf returns the kernel's flags for the mapping that starts at b.
+func flagsOf(t *testing.T, b []byte) []string {
+	maps, err := os.ReadFile("/proc/self/smaps")
+	require.NoError(t, err)
+	found := regexp.MustCompile(fmt.Sprintf(`(?ms)^%x-.*?^VmFlags:(.*?)$`, uintptr(unsafe.Pointer(&b[0])))).FindSubmatch(maps)
+	require.NotNil(t, found)
+	return strings.Fields(string(found[1]))
+}
+
+func TestOnlyPinnedMemoryGetsHugePages(t *testing.T) {
+	if _, err := os.Stat("/sys/kernel/mm/transparent_hugepage"); err != nil {
+		t.Skip("this kernel has no transparent huge pages")
+	}
+	buf, err := Map(HugePage + 1)
+	require.NoError(t, err)
+	defer func() { require.NoError(t, Unmap(buf)) }()
+	require.Zero(t, uintptr(unsafe.Pointer(&buf[0]))%HugePage)
+	buf[HugePage] = 1
+
+	Source{}.Prepare(buf)
+	require.Contains(t, flagsOf(t, buf), "nh")
+	Source{Budget: Process}.Prepare(buf)
+	require.Contains(t, flagsOf(t, buf), "hg")
 }

@@ -4,3 +4,5 @@ package mem
 
 // Only Linux has a provider that pins memory.
 func lockLimit() int64 { return Unlimited }
+
+func adviseHuge([]byte) {}

@@ -14,6 +14,9 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
+// HugePage is the usual size of a transparent huge page.
+const HugePage = 2 << 20
+
 var registered atomic.Int64
 
 // Registered returns the bytes in all open slabs of the process, pinned or not.
@@ -45,12 +48,21 @@ func (s Source) New(size int, access verbs.Access) (*Slab, error) {
 		}
 		return nil, err
 	}
+	s.Prepare(buf)
 	slab, err := s.register(buf, size, access)
 	if err != nil {
 		return nil, errors.Join(err, Unmap(buf))
 	}
 	slab.mapped = true
 	return slab, nil
+}
+
+// Prepare asks for huge pages under memory from [Map] that is about to be registered, if the device pins it.
+// That commits all of it anyway, and the device then has far fewer pages to look up.
+func (s Source) Prepare(mapped []byte) {
+	if s.Budget != nil && len(mapped) >= HugePage {
+		adviseHuge(mapped)
+	}
 }
 
 // Register is New for the caller's memory, which must stay in place until the slab is closed.

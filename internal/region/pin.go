@@ -154,6 +154,9 @@ func (a *Arena) register(claims []Claim, limit int64) error {
 		cost := a.cost(c.memory())
 		for cost > 0 && evict(limit/4*3-cost) {
 		}
+		if !c.alone && c.Block.origin != adopted {
+			a.dom.Prepare(c.Block.mem)
+		}
 		slab, err := a.registerEvicting(c)
 		if err != nil {
 			a.unpin(claims, false)

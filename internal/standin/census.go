@@ -32,6 +32,13 @@ static int cqs_on(int vector)
 
 	return ask ? ask(vector) : -1;
 }
+
+static int relaxed_regions(void)
+{
+	int (*ask)(void) = find("standin_relaxed_regions");
+
+	return ask ? ask() : 0;
+}
 */
 import "C"
 
@@ -65,3 +72,6 @@ func CQsByVector() []int {
 		counts = append(counts, int(n))
 	}
 }
+
+// RelaxedRegions counts the regions that have been registered with relaxed ordering.
+func RelaxedRegions() int { return int(C.relaxed_regions()) }

@@ -18,7 +18,7 @@ import (
 // A device is a profile, with what the provider must find out about it.
 type device struct {
 	profile               standin.Profile
-	inline                int // granted for a wish of 220
+	inline                int // granted for a wish of 512
 	srq, windows, lastWQE bool
 	strands               bool // what is posted after the QP has failed by itself
 	iwarp                 bool
@@ -26,7 +26,7 @@ type device struct {
 }
 
 func connectX(profile standin.Profile) device {
-	return device{profile: profile, inline: 252, srq: true, windows: true, lastWQE: true}
+	return device{profile: profile, inline: 316, srq: true, windows: true, lastWQE: true}
 }
 
 func TestMlx5(t *testing.T)       { connectX(standin.Mlx5).test(t) }
@@ -38,19 +38,19 @@ func TestBnxtRe(t *testing.T) {
 }
 
 func TestIrdmaRoCE(t *testing.T) {
-	device{profile: standin.IrdmaRoCE, inline: 96, strands: true}.test(t)
+	device{profile: standin.IrdmaRoCE, inline: 101, strands: true}.test(t)
 }
 
 func TestIrdmaIWARP(t *testing.T) {
 	// The driver does not pass on the depths that a dialer asks for, and reports a closed port as a
 	// reset.
 	const skip = "//^(ReadDepths|Refused)$"
-	device{profile: standin.IrdmaIWARP, inline: 96, strands: true, iwarp: true, skip: skip}.test(t)
+	device{profile: standin.IrdmaIWARP, inline: 101, strands: true, iwarp: true, skip: skip}.test(t)
 }
 
 func TestIdeal(t *testing.T) {
 	// It checks no keys.
-	device{profile: standin.Ideal, inline: 220, srq: true, windows: true, skip: "//Protection$|//^Window"}.test(t)
+	device{profile: standin.Ideal, inline: 512, srq: true, windows: true, skip: "//Protection$|//^Window"}.test(t)
 }
 
 func (d device) test(t *testing.T) {
@@ -144,7 +144,7 @@ func newQP(t *testing.T, ep verbs.Endpoint) (verbs.QP, verbs.CQ) {
 	closeLater(pd, err)
 	cq, err := ep.Device().CreateCQ(8)
 	closeLater(cq, err)
-	qp, err := ep.CreateQP(pd, verbs.QPConfig{CQ: cq, SendDepth: 4, RecvDepth: 4, MaxInline: 220})
+	qp, err := ep.CreateQP(pd, verbs.QPConfig{CQ: cq, SendDepth: 4, RecvDepth: 4, MaxInline: 512})
 	closeLater(qp, err)
 	return qp, cq
 }
@@ -160,6 +160,27 @@ func TestCQsSpreadOverVectors(t *testing.T) {
 			t.Cleanup(func() { assert.NoError(t, cq.Close()) })
 		}
 		require.Equal(t, []int{2, 2, 2, 2}, standin.CQsByVector())
+	})
+}
+
+func TestOrderingIsRelaxedUnlessAPeerMayWrite(t *testing.T) {
+	onStandin(t, standin.RdmaCore28, standin.Copy, "", func() {
+		ep, err := provider.Resolve(patient(t), host+":7000", verbs.PathOptions{})
+		require.NoError(t, err)
+		defer ep.Close()
+		pd, err := ep.Device().AllocPD()
+		require.NoError(t, err)
+		defer pd.Close()
+		const local = verbs.AccessLocalWrite
+		for access, relaxed := range map[verbs.Access]int{
+			0: 1, local: 1, verbs.AccessRemoteRead: 1, local | verbs.AccessRemoteWrite: 0, local | verbs.AccessBind: 0,
+		} {
+			before := standin.RelaxedRegions()
+			mr, err := pd.Register(make([]byte, 64), access)
+			require.NoError(t, err)
+			assert.Equal(t, relaxed, standin.RelaxedRegions()-before, "access %b", access)
+			require.NoError(t, mr.Close())
+		}
 	})
 }
 

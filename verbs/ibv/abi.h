@@ -63,6 +63,7 @@ enum ibv_access_flags {
 	IBV_ACCESS_REMOTE_WRITE = 2,
 	IBV_ACCESS_REMOTE_READ = 4,
 	IBV_ACCESS_MW_BIND = 16,
+	IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
 };
 
 enum ibv_mw_type {

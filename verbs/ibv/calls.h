@@ -14,7 +14,7 @@ CALL("IBVERBS_1.1", int, ibv_get_async_event, (struct ibv_context *a, struct ibv
 CALL("IBVERBS_1.1", void, ibv_ack_async_event, (struct ibv_async_event *a), (a))
 CALL("IBVERBS_1.1", struct ibv_pd *, ibv_alloc_pd, (struct ibv_context *a), (a))
 CALL("IBVERBS_1.1", int, ibv_dealloc_pd, (struct ibv_pd *a), (a))
-CALL("IBVERBS_1.1", struct ibv_mr *, ibv_reg_mr, (struct ibv_pd *a, void *b, size_t c, int d), (a, b, c, d))
+CALL("IBVERBS_1.8", struct ibv_mr *, ibv_reg_mr_iova2, (struct ibv_pd *a, void *b, size_t c, uint64_t d, unsigned int e), (a, b, c, d, e))
 CALL("IBVERBS_1.1", int, ibv_dereg_mr, (struct ibv_mr *a), (a))
 CALL("IBVERBS_1.0", struct ibv_comp_channel *, ibv_create_comp_channel, (struct ibv_context *a), (a))
 CALL("IBVERBS_1.0", int, ibv_destroy_comp_channel, (struct ibv_comp_channel *a), (a))

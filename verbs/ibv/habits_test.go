@@ -53,8 +53,8 @@ func TestLooseEIOIsNoRemoval(t *testing.T) {
 }
 
 func TestInlineStepsFindKnownLimits(t *testing.T) {
-	for limit, want := range map[int64]int64{216: 128, 101: 96, 96: 96, 80: 80, 48: 48, 32: 0} {
-		inline := int64(220)
+	for limit, want := range map[int64]int64{316: 316, 216: 128, 101: 101, 96: 96, 80: 80, 48: 48, 32: 0} {
+		inline := int64(512)
 		for inline > limit {
 			inline = lessInline(inline)
 		}

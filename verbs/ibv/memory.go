@@ -85,7 +85,7 @@ func (p *pd) Register(buf []byte, access verbs.Access) (verbs.MR, error) {
 	}
 	m := &mr{dev: p.dev, buf: buf}
 	var errno error
-	if m.c, errno = C.xprt_register(p.c, address(buf), C.size_t(len(buf)), C.int(accessFlags(access))); m.c == nil {
+	if m.c, errno = C.xprt_register(p.c, address(buf), C.size_t(len(buf)), C.int(regionFlags(access))); m.c == nil {
 		p.dev.release()
 		if errors.Is(errno, syscall.ENOMEM) || errors.Is(errno, syscall.EPERM) {
 			return nil, lockLimitError(len(buf))
@@ -100,6 +100,16 @@ func (p *pd) Register(buf []byte, access verbs.Access) (verbs.MR, error) {
 // is not on a stack, and the heap does not move.
 func address(buf []byte) C.uint64_t {
 	return C.uint64_t(uintptr(unsafe.Pointer(unsafe.SliceData(buf))))
+}
+
+// regionFlags lets the bus reorder the device's accesses to a region, unless a peer may write there.
+// Anywhere else only a completion announces data, and that is never reordered.
+func regionFlags(access verbs.Access) C.uint {
+	flags := accessFlags(access)
+	if access&(verbs.AccessRemoteWrite|verbs.AccessBind) == 0 {
+		flags |= C.IBV_ACCESS_RELAXED_ORDERING
+	}
+	return flags
 }
 
 func accessFlags(access verbs.Access) (flags C.uint) {

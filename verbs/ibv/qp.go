@@ -17,9 +17,9 @@ import (
 // inlineCeiling is more than any device sends inline.
 const inlineCeiling = 1024
 
-// inlineSteps are the sizes to fall back on. They lie at or just under known limits: 512 on rxe,
-// 101 on the E810, 96 on bnxt_re and erdma, 80 on siw and 48 on the X722.
-var inlineSteps = [...]int64{512, 220, 128, 96, 80, 64, 48}
+// inlineSteps are the sizes to fall back on. They include the known limits: 512 on rxe, what mlx5's send
+// slots of 512 bytes leave, 101 on the E810, 96 on bnxt_re and erdma, 80 on siw and 48 on the X722.
+var inlineSteps = [...]int64{512, 316, 220, 128, 101, 96, 80, 64, 48}
 
 func lessInline(refused int64) int64 {
 	for _, step := range inlineSteps {

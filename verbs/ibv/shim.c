@@ -169,7 +169,8 @@ struct xprt_posted xprt_post_recv(xprt_ref context_ref, xprt_ref qp_ref, xprt_re
 
 struct ibv_mr *xprt_register(struct ibv_pd *pd, uint64_t address, size_t size, int access)
 {
-	return x_ibv_reg_mr(pd, (void *)(uintptr_t)address, size, access);
+	// Unlike ibv_reg_mr, in every release this leaves out the optional flags that the kernel does not know.
+	return x_ibv_reg_mr_iova2(pd, (void *)(uintptr_t)address, size, address, access);
 }
 
 struct ibv_mw *xprt_alloc_window(struct ibv_context *context, struct ibv_pd *pd)

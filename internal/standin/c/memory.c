@@ -25,6 +25,7 @@ struct grant {
 
 static pthread_rwlock_t keys_lock = PTHREAD_RWLOCK_INITIALIZER;
 static struct grant *grants[MAX_KEYS];
+static atomic_int relaxed_regions;
 
 struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 {
@@ -106,8 +107,16 @@ static void commit(char *start, size_t length)
 		__atomic_fetch_or((volatile char *)start + i, 0, __ATOMIC_RELAXED);
 }
 
-struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *start, size_t length, int access)
+// standin_relaxed_regions counts the regions that were registered with relaxed ordering.
+int standin_relaxed_regions(void)
 {
+	return relaxed_regions;
+}
+
+struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *start, size_t length, uint64_t iova, unsigned access)
+{
+	if (iova != (uintptr_t)start)
+		return refuse(EOPNOTSUPP);
 	if (access & IBV_ACCESS_REMOTE_WRITE && !(access & IBV_ACCESS_LOCAL_WRITE))
 		return refuse(EINVAL);
 	struct grant *region = new_grant((struct grant){
@@ -115,6 +124,8 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *start, size_t length, int acc
 
 	if (!region)
 		return NULL;
+	if (access & IBV_ACCESS_RELAXED_ORDERING)
+		relaxed_regions++;
 	if (access & IBV_ACCESS_LOCAL_WRITE)
 		commit(start, length);
 	region->abi.mr.lkey = region->key;
