@@ -39,6 +39,8 @@ type Storm struct {
 	// until every client worked: the median of the rounds.
 	AllBack             time.Duration `json:"all_back_ns"`
 	ReconnectsPerSecond float64       `json:"reconnects_per_second"`
+	// CPU is what both processes used during the rounds, any traffic included, for each break.
+	CPU time.Duration `json:"cpu_ns"`
 	// OutageCPU is nil but in the scenario of that name.
 	OutageCPU *OutageCPU `json:"outage_cpu,omitempty"`
 	Pauses    Pauses     `json:"pauses"`
@@ -315,6 +317,7 @@ func (c *crowd) play(st stack.Stack, r *Storm) error {
 	first := f.counters()
 	c.movesBefore = f.fabric.Moves()
 
+	workBefore, beforeErr := s.host.BothSpent()
 	var backs []time.Duration
 	var busy time.Duration
 	for len(backs) < s.rounds && stormErr == nil {
@@ -332,6 +335,7 @@ func (c *crowd) play(st stack.Stack, r *Storm) error {
 		r.Curve, last = c.endRound()
 		backs, busy = append(backs, max(last.Sub(cleared), 0)), busy+last.Sub(began)
 	}
+	workAfter, afterErr := s.host.BothSpent()
 	r.Recovered, recoveredErr = s.host.BothHeld()
 	sent := c.stop(f.hangUp, stormErr != nil)
 	r.Counters = f.counters()
@@ -345,6 +349,7 @@ func (c *crowd) play(st stack.Stack, r *Storm) error {
 	r.P50, r.P99, r.Max = c.times.Quantile(0.5), c.times.Quantile(0.99), c.times.Quantile(1)
 	r.Pauses = Pauses{c.pauses.Quantile(0.5), c.pauses.Quantile(0.99), c.pauses.Quantile(1)}
 	r.AllBack = meter.Median(backs, func(d time.Duration) time.Duration { return d })
+	r.CPU = workAfter.Since(workBefore).CPU / time.Duration(max(r.Breaks, 1))
 	r.ReconnectsPerSecond = float64(r.Counters.Reconnects) / max(busy, 1).Seconds()
 	if len(c.outages) > 0 {
 		r.OutageCPU = &OutageCPU{
@@ -357,7 +362,7 @@ func (c *crowd) play(st stack.Stack, r *Storm) error {
 		r.Problems = append(r.Problems, stormErr.Error())
 	}
 	r.judge(sent, st.Resumes, c.failure.Load())
-	return errors.Join(connectedErr, recoveredErr, err)
+	return errors.Join(connectedErr, beforeErr, afterErr, recoveredErr, err)
 }
 
 // judge adds the problems that the counts show. A stack that does not resume sends a failed call

@@ -20,20 +20,25 @@ import (
 type metric string
 
 const (
-	roundTrip   metric = "median:µs"
-	halfMedian  metric = "half median:µs"
-	halfMean    metric = "half mean:µs"
-	perSecond   metric = "rate:a second"
-	bandwidth   metric = "bandwidth:MB/s"
-	allocs      metric = "allocs:allocations"
-	cgoCalls    metric = "cgo:calls"
-	allBack     metric = "all back:ms"
-	pauseMedian metric = "median pause:ms"
-	pauseTail   metric = "p99 pause:ms"
-	backEach    metric = "recovery:µs a Conn"
-	memoryEach  metric = "memory:KiB a Conn"
-	idleCPU     metric = "idle:% of a core"
-	section     metric = "section:ns"
+	roundTrip    metric = "median:µs"
+	halfMedian   metric = "half median:µs"
+	halfMean     metric = "half mean:µs"
+	perSecond    metric = "rate:a second"
+	bandwidth    metric = "bandwidth:MB/s"
+	allocs       metric = "allocs:allocations"
+	cgoCalls     metric = "cgo:calls"
+	allBack      metric = "all back:ms"
+	pauseMedian  metric = "median pause:ms"
+	pauseTail    metric = "p99 pause:ms"
+	backEach     metric = "recovery:µs a Conn"
+	memoryEach   metric = "memory:KiB a Conn"
+	idleCPU      metric = "idle:% of a core"
+	nanos        metric = "time:ns"
+	instructions metric = "count:instructions"
+	// period is the mean time of an operation, from which a tool's cpuTime is estimated.
+	period metric = "mean:µs"
+	// cpuTime is that of one operation, at both ends together.
+	cpuTime metric = "CPU:µs"
 )
 
 func (m metric) unit() string {
@@ -61,7 +66,12 @@ type probe struct {
 const probeLimit = 3 * time.Minute
 
 // output runs a command and returns what it prints.
-func output(limit time.Duration, words ...string) ([]byte, error) {
+func output(words ...string) ([]byte, error) {
+	out, _, err := runWithin(probeLimit, words...)
+	return out, err
+}
+
+func runWithin(limit time.Duration, words ...string) (out []byte, cpu time.Duration, _ error) {
 	ctx, cancel := context.WithTimeout(context.Background(), limit)
 	defer cancel()
 	var errs bytes.Buffer
@@ -70,9 +80,36 @@ func output(limit time.Duration, words ...string) ([]byte, error) {
 	out, err := cmd.Output()
 	if err != nil {
 		lines := strings.Split(strings.TrimSpace(errs.String()), "\n")
-		return nil, fmt.Errorf("%s: %w: %q", strings.Join(words, " "), err, lines[max(len(lines)-3, 0):])
+		return nil, 0, fmt.Errorf("%s: %w: %q", strings.Join(words, " "), err, lines[max(len(lines)-3, 0):])
 	}
-	return out, nil
+	return out, cpuOf(cmd), nil
+}
+
+// cpuOf returns the CPU time of a command that has ended.
+func cpuOf(cmd *exec.Cmd) time.Duration {
+	return cmd.ProcessState.UserTime() + cmd.ProcessState.SystemTime()
+}
+
+// printedNumbers runs a command that is to print n numbers.
+func printedNumbers(n int, words ...string) ([]float64, error) {
+	out, err := output(words...)
+	if err != nil {
+		return nil, err
+	}
+	v := numbers(string(out))
+	if len(v) != n {
+		return nil, fmt.Errorf("%s printed %q", strings.Join(words, " "), out)
+	}
+	return v, nil
+}
+
+func numbers(text string) (list []float64) {
+	for word := range strings.FieldsSeq(text) {
+		if v, err := strconv.ParseFloat(word, 64); err == nil {
+			list = append(list, v)
+		}
+	}
+	return list
 }
 
 // bench makes a probe that runs this program, behind the words of a wrapper command.
@@ -83,7 +120,7 @@ func bench[R any](name, args string, wrapper []string, read func(R) figures) *pr
 			return nil, err
 		}
 		words := append(append([]string{}, wrapper...), self)
-		out, err := output(probeLimit, append(words, strings.Fields(args+" -json")...)...)
+		out, err := output(append(words, strings.Fields(args+" -json")...)...)
 		if err != nil {
 			return nil, err
 		}
@@ -97,13 +134,13 @@ func bench[R any](name, args string, wrapper []string, read func(R) figures) *pr
 
 func micros(d time.Duration) float64 { return float64(d) / 1e3 }
 
-// sweep runs one round of latency, throughput or rpc at one point.
+// sweep runs one round of latency, throughput, rpc or dial at one point.
 func sweep(name, args string, wrapper ...string) *probe {
 	return bench(name, args+" -rounds 1", wrapper, func(r suite.SweepReport) figures {
 		p := r.Points[0]
 		return figures{
 			roundTrip: micros(p.P50), halfMedian: micros(p.P50) / 2, halfMean: 1e6 / p.PerSecond / 2,
-			perSecond: p.PerSecond, bandwidth: p.MBPerSec, allocs: p.Allocs, cgoCalls: p.CgoCalls,
+			perSecond: p.PerSecond, bandwidth: p.MBPerSec, allocs: p.Allocs, cgoCalls: p.CgoCalls, cpuTime: micros(p.CPU),
 		}
 	})
 }
@@ -113,7 +150,7 @@ func storm(name, args string) *probe {
 	return bench(name, "storm -traffic 0 "+args, nil, func(r suite.StormReport) figures {
 		s, n := r.Storms[0], float64(r.Conns)
 		return figures{
-			allBack: micros(s.AllBack) / 1e3, backEach: micros(s.AllBack) / n,
+			allBack: micros(s.AllBack) / 1e3, backEach: micros(s.AllBack) / n, cpuTime: micros(s.CPU),
 			memoryEach: float64(s.Recovered.Heap-s.Before.Heap) / 1024 / n,
 		}
 	})
@@ -137,6 +174,7 @@ func together(name string, parts ...*probe) *probe {
 				return nil, err
 			}
 			sum[bandwidth] += f[bandwidth]
+			sum[cpuTime] += f[cpuTime] / float64(len(parts))
 		}
 		return sum, nil
 	}}
@@ -172,7 +210,7 @@ func readSection(name, which string) *probe {
 		if err != nil {
 			return nil, err
 		}
-		out, err := output(probeLimit, "go", "test", "-C", root, "-vet=off", "-run=^$", "-benchtime=200ms",
+		out, err := output("go", "test", "-C", root, "-vet=off", "-run=^$", "-benchtime=200ms",
 			"-bench=^BenchmarkReadSection$/^"+which+"$", "./internal/epoch")
 		if err != nil {
 			return nil, err
@@ -182,12 +220,12 @@ func readSection(name, which string) *probe {
 			return nil, fmt.Errorf("no figure in %q", out)
 		}
 		ns, err := strconv.ParseFloat(string(match[1]), 64)
-		return figures{section: ns}, err
+		return figures{nanos: ns}, err
 	}}
 }
 
 func repository() (string, error) {
-	out, err := output(probeLimit, "go", "list", "-m", "-f", "{{.Dir}}", "github.com/goxprt/xprt")
+	out, err := output("go", "list", "-m", "-f", "{{.Dir}}", "github.com/goxprt/xprt")
 	if err != nil {
 		return "", fmt.Errorf("run this within xprt's repository: %w", err)
 	}

@@ -9,8 +9,8 @@ import (
 	"github.com/goxprt/xprt/bench/internal/meter"
 )
 
-// A bar is a threshold for a row. It shows only in the JSON of -save, whose fields are part of the
-// compatibility promise. The zero bar is for a row without one.
+// A bar is a threshold for a row. It shows in the progress, and in the JSON of -save, whose fields are
+// part of the compatibility promise. The zero bar is for a row without one.
 type bar struct {
 	text string
 	met  func(figure, ratio float64) bool
@@ -35,14 +35,13 @@ func figureAtMost(x float64) bar {
 // linear bounds the cost of each Conn when there are ten times as many.
 func linear(x float64) bar { return bar{"linear: " + atMost(x).text, atMost(x).met} }
 
-func aim(b bar) bar { return bar{"aim: " + b.text, b.met} }
-
 // A Result is a row of the table.
 type Result struct {
 	ID     string    `json:"id"`
 	Where  string    `json:"where"`
 	What   string    `json:"what"`
 	Unit   string    `json:"unit"`
+	Size   int       `json:"size,omitempty"` // of a point of the plot
 	Ours   Measure   `json:"ours"`
 	Peers  []Measure `json:"peers,omitempty"` // the best first
 	Ratio  float64   `json:"ratio,omitempty"`
@@ -56,6 +55,7 @@ type Measure struct {
 	Name   string    `json:"name"`
 	Median float64   `json:"median"`
 	Rounds []float64 `json:"rounds"`
+	CPU    float64   `json:"cpu_us,omitempty"` // of one operation at both ends: the median of the rounds
 }
 
 // An outcome is what a probe gave in each round, until it failed.
@@ -65,23 +65,22 @@ type outcome struct {
 }
 
 func (g group) judge(r row, outcomes map[*probe]outcome) Result {
-	result := Result{ID: g.id, Where: g.where, What: r.what, Unit: r.metric.unit(), Bar: r.bar.text}
-	measure := func(p *probe) Measure {
-		m := Measure{Name: p.name}
-		for _, f := range outcomes[p].rounds {
-			m.Rounds = append(m.Rounds, f[r.metric])
-		}
-		m.Median = meter.Median(m.Rounds, func(v float64) float64 { return v })
+	result := Result{ID: g.id, Where: g.where, What: r.what, Unit: r.metric.unit(), Size: r.size, Bar: r.bar.text}
+	var rounds [][]figures // xprt's, and then each peer's
+	for _, p := range append([]*probe{r.ours}, r.peers...) {
+		rounds = append(rounds, outcomes[p].rounds)
 		if err := outcomes[p].err; err != nil {
 			result.Errors = append(result.Errors, err.Error())
 		}
-		return m
 	}
-	result.Ours = measure(r.ours)
-	for _, p := range r.peers {
-		result.Peers = append(result.Peers, measure(p))
-		if last := len(result.Peers) - 1; r.metric.better(result.Peers[last].Median, result.Peers[0].Median) {
-			result.Peers[0], result.Peers[last] = result.Peers[last], result.Peers[0]
+	if r.only != nil && result.Errors == nil {
+		rounds[0], rounds[1] = r.only(r.metric, rounds[0], rounds[1])
+	}
+	result.Ours = summarize(r.ours.name, r.metric, rounds[0])
+	for i, p := range r.peers {
+		result.Peers = append(result.Peers, summarize(p.name, r.metric, rounds[i+1]))
+		if r.metric.better(result.Peers[i].Median, result.Peers[0].Median) {
+			result.Peers[0], result.Peers[i] = result.Peers[i], result.Peers[0]
 		}
 	}
 	if len(r.peers) > 0 && result.Peers[0].Median > 0 {
@@ -93,19 +92,43 @@ func (g group) judge(r row, outcomes map[*probe]outcome) Result {
 	return result
 }
 
+func summarize(name string, of metric, rounds []figures) Measure {
+	median := func(m metric) float64 { return meter.Median(rounds, func(f figures) float64 { return f[m] }) }
+	m := Measure{Name: name, Median: median(of), CPU: median(cpuTime)}
+	for _, f := range rounds {
+		m.Rounds = append(m.Rounds, f[of])
+	}
+	return m
+}
+
+// writeMarkdown writes a table for each place.
 func writeMarkdown(w io.Writer, results []Result) {
 	line := func(cells ...string) { fmt.Fprintf(w, "| %s |\n", strings.Join(cells, " | ")) }
-	line("where", "what", "xprt", "best peer", "ratio")
-	line(slices.Repeat([]string{"---"}, 5)...)
-	for _, r := range results {
-		if r.Errors != nil {
-			line(r.Where, r.What, "**failed to run**", "", "")
-			continue
+	for i, r := range results {
+		if i == 0 || r.Where != results[i-1].Where {
+			fmt.Fprintf(w, "\n### %s\n\n", r.Where)
+			line("what", "xprt", "best peer", "ratio", "CPU µs: xprt", "peer")
+			line(slices.Repeat([]string{"---"}, 6)...)
 		}
-		var peer, ratio string
-		if len(r.Peers) > 0 {
-			peer, ratio = meter.Number(r.Peers[0].Median)+" ("+r.Peers[0].Name+")", meter.Number(r.Ratio)+"x"
-		}
-		line(r.Where, r.What, meter.Number(r.Ours.Median)+" "+r.Unit, peer, ratio)
+		line(r.cells()...)
 	}
+}
+
+func (r Result) cells() []string {
+	if r.Errors != nil {
+		return []string{r.What, "**failed to run**", "", "", "", ""}
+	}
+	var peer, ratio, peerCPU string
+	if len(r.Peers) > 0 {
+		best := r.Peers[0]
+		peer, ratio, peerCPU = meter.Number(best.Median)+" ("+best.Name+")", meter.Number(r.Ratio)+"x", best.cpuCell()
+	}
+	return []string{r.What, meter.Number(r.Ours.Median) + " " + r.Unit, peer, ratio, r.Ours.cpuCell(), peerCPU}
+}
+
+func (m Measure) cpuCell() string {
+	if m.CPU == 0 {
+		return ""
+	}
+	return meter.Number(m.CPU)
 }

@@ -2,6 +2,7 @@
 package table
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"flag"
@@ -21,12 +22,12 @@ import (
 
 type runner struct {
 	*suite.Program
-	only          *regexp.Regexp
-	rounds        int
-	kernels, save string
-	ip            netip.Addr
-	list          bool
-	dir           string // for temporary files
+	*workshop
+	only               *regexp.Regexp
+	rounds             int
+	kernels, save, svg string
+	ip                 netip.Addr
+	list               bool
 }
 
 // Command returns the command named table.
@@ -35,16 +36,17 @@ func Command() suite.Command {
 }
 
 func define(p *suite.Program, fs *flag.FlagSet) func() error {
-	r := &runner{Program: p, only: regexp.MustCompile("")}
+	r := &runner{Program: p, workshop: newWorkshop(), only: regexp.MustCompile("")}
 	fs.Func("only", "run the groups whose id matches this `regexp`, such as ^tcp or rpc", func(s string) (err error) {
 		r.only, err = regexp.Compile(s)
 		return err
 	})
 	fs.BoolVar(&r.list, "list", false, "list the ids and their rows, and run nothing")
-	fs.IntVar(&r.rounds, "rounds", 5, "`number` of rounds")
+	fs.IntVar(&r.rounds, "rounds", 3, "`number` of rounds, for the groups that have none of their own")
 	fs.StringVar(&r.kernels, "kernels", "6.12,6.1", "`list` of guest kernels for the rdma rows")
 	fs.TextVar(&r.ip, "rdma", netip.Addr{}, "run the rdma rows on this host's device with this `IP`, not in a guest")
 	fs.StringVar(&r.save, "save", "", "also write every round of every peer to `file`, as JSON")
+	fs.StringVar(&r.svg, "svg", "", "also plot the rows of "+sizesID+" in `file`")
 	return r.run
 }
 
@@ -53,7 +55,7 @@ func (r *runner) pick(groups []group) []group {
 }
 
 func (r *runner) run() (err error) {
-	onHost, onDevice := r.pick(hostGroups()), r.pick(new(device).groups(""))
+	onHost, onDevice := r.pick(r.hostGroups()), r.pick(new(device).groups(""))
 	kernels := strings.Split(r.kernels, ",")
 	switch {
 	case r.rounds < 1:
@@ -62,10 +64,12 @@ func (r *runner) run() (err error) {
 		return suite.UsageError("-kernels takes 6.12, 6.1 or 6.12,6.1")
 	case len(onHost)+len(onDevice) == 0:
 		return suite.UsageError("-only matches no id; -list shows them")
+	case r.svg != "" && !r.only.MatchString(sizesID):
+		return suite.UsageError("-svg plots " + sizesID + ", which -only leaves out")
 	case r.list:
 		for _, g := range slices.Concat(onDevice, onHost) {
 			for _, each := range g.rows {
-				fmt.Fprintf(r.Out, "%-15s %s\n", g.id, each.what)
+				fmt.Fprintf(r.Out, "%-19s %s\n", g.id, each.what)
 			}
 		}
 		return nil
@@ -81,9 +85,24 @@ func (r *runner) run() (err error) {
 		results, err = r.rdma(kernels)
 	}
 	results = append(results, r.measure(onHost)...)
-	fmt.Fprintf(r.Out, "Medians of %d rounds, on %s.\n\n", r.rounds, suite.Machine())
-	writeMarkdown(r.Out, results)
 	r.Progress("table: took %v", time.Since(began).Round(time.Second))
+	return errors.Join(err, r.report(results))
+}
+
+func (r *runner) report(results []Result) (err error) {
+	fmt.Fprintf(r.Out, "Medians of %d rounds, unless the method says otherwise, on %s.\n", r.rounds, suite.Machine())
+	writeMarkdown(r.Out, results)
+	for _, each := range results {
+		if each.Bar != "" && !each.Met && os.Getenv("XPRT_TEST_GUEST") == "" { // the host lists a guest's
+			r.Progress("table: misses %q: %s: %s", each.Bar, each.Where, strings.Join(each.cells()[:4], "; "))
+		}
+	}
+	if r.svg != "" {
+		var picture []byte
+		if picture, err = drawSizes(results, "two processes; "+suite.Machine()); err == nil {
+			err = os.WriteFile(r.svg, picture, 0o666)
+		}
+	}
 	if r.save != "" {
 		data, jsonErr := json.MarshalIndent(results, "", "  ")
 		err = errors.Join(err, jsonErr, os.WriteFile(r.save, data, 0o666))
@@ -97,7 +116,7 @@ func (r *runner) run() (err error) {
 func (r *runner) measure(groups []group) (results []Result) {
 	for _, g := range groups {
 		began, outcomes := time.Now(), map[*probe]outcome{}
-		for range r.rounds {
+		for range cmp.Or(g.rounds, r.rounds) {
 			for _, p := range g.probes() {
 				o := outcomes[p]
 				if o.err != nil {
@@ -126,7 +145,7 @@ func (r *runner) rdma(kernels []string) (results []Result, err error) {
 			return nil, fmt.Errorf("%w; on Debian: apt-get install perftest rdmacm-utils", err)
 		}
 	}
-	bare, err := buildBare(r.dir)
+	bare, err := r.bareLoop()
 	if err != nil {
 		return nil, err
 	}
@@ -158,7 +177,7 @@ func (r *runner) guest(kernel, bare string) ([]Result, error) {
 	for _, g := range r.pick(new(device).groups("")) {
 		ids = append(ids, g.id)
 	}
-	job := fmt.Sprintf("bench table -rdma $XPRT_TEST_RDMA -rounds %d -only '%s' -save /out/%s.json >/dev/null",
+	job := fmt.Sprintf("bench table -rdma $XPRT_TEST_RDMA -rounds %d -only '^(%s)$' -save /out/%s.json >/dev/null",
 		r.rounds, strings.Join(ids, "|"), kernel)
 	cmd := exec.Command(filepath.Join(root, "scripts", "softroce"), "-k", kernel, "-t", fmt.Sprint(120+180*r.rounds),
 		"-o", r.dir, "-p", "bench="+self, "-p", bare, "-c", job)
@@ -175,7 +194,7 @@ func (r *runner) guest(kernel, bare string) ([]Result, error) {
 	var results []Result
 	err = json.Unmarshal(data, &results)
 	for i := range results {
-		results[i].Where = "emulated Soft-RoCE, " + kernel
+		results[i].Where = "Soft-RoCE on Linux " + kernel + ": emulated, not hardware"
 	}
 	return results, err
 }

@@ -1,12 +1,8 @@
 package table
 
 import (
-	"context"
-	_ "embed"
 	"fmt"
-	"os"
 	"os/exec"
-	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -17,26 +13,6 @@ import (
 
 // tools are the peers on an RDMA device that come with perftest and rdmacm-utils.
 var tools = []string{"ib_send_lat", "ib_send_bw", "ib_write_bw", "ib_read_bw", "rstream"}
-
-const bareName = "xprt-bare"
-
-//go:embed bare/bare.c
-var bareSource []byte
-
-// buildBare returns the bare connect loop: the one on PATH, or one that it compiles in dir.
-func buildBare(dir string) (string, error) {
-	if path, err := exec.LookPath(bareName); err == nil {
-		return path, nil
-	}
-	path := filepath.Join(dir, bareName)
-	if err := os.WriteFile(path+".c", bareSource, 0o600); err != nil {
-		return "", err
-	}
-	if _, err := output(probeLimit, "cc", "-O2", "-Wall", "-o", path, path+".c", "-lrdmacm", "-libverbs"); err != nil {
-		return "", fmt.Errorf("%w; on Debian: apt-get install gcc librdmacm-dev", err)
-	}
-	return path, nil
-}
 
 // A device is where the RDMA rows run.
 type device struct {
@@ -50,26 +26,13 @@ type device struct {
 
 func (d *device) bareLoop(name string, atOnce, rounds int) *probe {
 	return &probe{name, func() (figures, error) {
-		out, err := output(probeLimit, d.bare, d.ip, strconv.Itoa(atOnce), strconv.Itoa(rounds))
+		v, err := printedNumbers(rounds+1, d.bare, d.ip, strconv.Itoa(atOnce), strconv.Itoa(rounds))
 		if err != nil {
 			return nil, err
 		}
-		times := numbers(string(out))
-		if len(times) != rounds {
-			return nil, fmt.Errorf("%s printed %q", bareName, out)
-		}
-		ms := meter.Median(times, func(ns float64) float64 { return ns / 1e6 })
-		return figures{allBack: ms, pauseMedian: ms}, nil
+		ms := meter.Median(v[:rounds], func(ns float64) float64 { return ns / 1e6 })
+		return figures{allBack: ms, pauseMedian: ms, cpuTime: v[rounds] / 1e3}, nil
 	}}
-}
-
-func numbers(text string) (list []float64) {
-	for word := range strings.FieldsSeq(text) {
-		if v, err := strconv.ParseFloat(word, 64); err == nil {
-			list = append(list, v)
-		}
-	}
-	return list
 }
 
 // perftest runs one of its programs with the connection manager, as xprt connects.
@@ -83,9 +46,9 @@ func readPerftest(out string, size int) figures {
 		switch v := numbers(line); {
 		case len(v) == 0 || v[0] != float64(size):
 		case len(v) == 9 && v[4] > 0: // bytes, iterations, least, most, median, mean, ...
-			return figures{halfMedian: v[4], halfMean: v[5]}
+			return figures{halfMedian: v[4], halfMean: v[5], period: 2 * v[5]}
 		case len(v) == 5 && v[3] > 0: // bytes, iterations, peak and mean MiB/s, millions of messages a second
-			return figures{bandwidth: v[3] * (1 << 20) / 1e6, perSecond: v[4] * 1e6}
+			return figures{bandwidth: v[3] * (1 << 20) / 1e6, perSecond: v[4] * 1e6, period: float64(size) / v[3] * 1e6 / (1 << 20)}
 		}
 	}
 	return nil
@@ -94,15 +57,21 @@ func readPerftest(out string, size int) figures {
 // rstream sends count transfers one way and then count back, iterations times.
 func (d *device) rstream(size, count, iterations int) *probe {
 	words := strings.Fields(fmt.Sprintf("rstream -S %d -C %d -I %d", size, count, iterations*d.scale))
-	return d.pair("rstream", words, []string{"-b", d.ip}, []string{"-s", d.ip},
-		func(out string) figures { return readRstream(out, size) })
+	return d.pair("rstream", words, []string{"-b", d.ip}, []string{"-s", d.ip}, func(out string) figures {
+		f := readRstream(out, size)
+		if f != nil && count == 1 { // an operation is then a round trip
+			f[period] *= 2
+		}
+		return f
+	})
 }
 
 func readRstream(out string, size int) figures {
 	for line := range strings.Lines(out) {
 		// The last column is the microseconds for one transfer in one direction.
 		if v := numbers(line); strings.HasPrefix(line, "custom") && len(v) > 0 && v[len(v)-1] > 0 {
-			return figures{halfMean: v[len(v)-1], bandwidth: float64(size) / v[len(v)-1]}
+			each := v[len(v)-1]
+			return figures{halfMean: each, bandwidth: float64(size) / each, period: each}
 		}
 	}
 	return nil
@@ -116,25 +85,25 @@ func (d *device) pair(name string, words, server, client []string, read func(str
 	attempt := func(headStart time.Duration) (figures, error) {
 		d.port++
 		words := slices.Concat(words, []string{"-p", strconv.Itoa(d.port)})
-		ctx, cancel := context.WithCancel(context.Background())
-		cmd := exec.CommandContext(ctx, words[0], slices.Concat(words[1:], server)...)
+		cmd := exec.Command(words[0], slices.Concat(words[1:], server)...)
 		if err := cmd.Start(); err != nil {
-			cancel()
 			return nil, err
 		}
-		defer func() {
-			cancel()
-			_ = cmd.Wait() // the client's result is what counts
-		}()
 		time.Sleep(headStart)
-		out, err := output(limit, slices.Concat(words, client)...)
+		began := time.Now()
+		out, cpu, err := runWithin(limit, slices.Concat(words, client)...)
+		elapsed := time.Since(began)
+		_, _ = cmd.Process.Kill(), cmd.Wait() // the client's result is what counts
 		if err != nil {
 			return nil, err
 		}
-		if f := read(string(out)); f != nil {
-			return f, nil
+		f := read(string(out))
+		if f == nil {
+			return nil, fmt.Errorf("%s gave no figure: %q", name, out[max(len(out)-300, 0):])
 		}
-		return nil, fmt.Errorf("%s gave no figure: %q", name, out[max(len(out)-300, 0):])
+		// The tools do not say when their timing starts, so this takes their load for steady.
+		f[cpuTime] = f[period] * float64(cpu+cpuOf(cmd)) / float64(elapsed)
+		return f, nil
 	}
 	return &probe{name, func() (f figures, err error) {
 		for i := range attempts {

@@ -3,27 +3,20 @@
 //
 // usage: xprt-bare IP AT_ONCE ROUNDS
 //
-// It prints the nanoseconds of each round, after one that warms up.
+// It prints the nanoseconds of each round, after one that warms up, and then the CPU nanoseconds of one
+// connection at both ends.
 #include <netdb.h>
 #include <rdma/rdma_cma.h>
 #include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
-#include <time.h>
 #include <unistd.h>
+
+#include "peer.h"
 
 enum { RESOLVE_MS = 10000, BACKLOG = 1024, PAUSE_US = 20000 };
 
 static struct rdma_conn_param params = {.retry_count = 6, .rnr_retry_count = 6};
-
-static void must(int ok, const char *what) {
-	if (!ok) {
-		perror(what);
-		exit(1);
-	}
-}
 
 // All queue pairs share one protection domain and one completion queue.
 static void create_qp(struct rdma_cm_id *id) {
@@ -95,12 +88,6 @@ static void serve(struct sockaddr *addr, int pipe) {
 		step(channel, 0);
 }
 
-static long long now(void) {
-	struct timespec t;
-	clock_gettime(CLOCK_MONOTONIC, &t);
-	return t.tv_sec * 1000000000LL + t.tv_nsec;
-}
-
 int main(int argc, char **argv) {
 	struct addrinfo *ip, hints = {.ai_flags = AI_NUMERICHOST};
 	int at_once, rounds, fds[2];
@@ -121,8 +108,11 @@ int main(int argc, char **argv) {
 
 	struct rdma_event_channel *channel = rdma_create_event_channel();
 	must(!!channel, "rdma_create_event_channel");
+	long long before = 0;
 	for (int round = 0; round <= rounds; round++) {
 		usleep(PAUSE_US);
+		if (round == 1)
+			before = cpu_with(&server, 1);
 		long long began = now();
 		for (int i = 0; i < at_once; i++)
 			must(!rdma_resolve_addr(create_id(channel), NULL, (struct sockaddr *)&addr, RESOLVE_MS),
@@ -132,6 +122,7 @@ int main(int argc, char **argv) {
 		if (round > 0)
 			printf("%lld\n", now() - began);
 	}
+	printf("%lld\n", (cpu_with(&server, 1) - before) / rounds / at_once);
 	kill(server, SIGKILL);
 	waitpid(server, NULL, 0);
 	return 0;

@@ -1,0 +1,83 @@
+package table
+
+import (
+	"fmt"
+	"net"
+	"os/exec"
+
+	"github.com/goxprt/xprt/bench/internal/meter"
+)
+
+// lowMemlock returns the words that run a command under a limit of 8 MiB. It does not bind root,
+// so the guest has a command that also changes the user.
+func lowMemlock() []string {
+	if path, err := exec.LookPath("unprivileged"); err == nil {
+		return []string{path}
+	}
+	return []string{"sh", "-c", `ulimit -l 8192 && exec "$@"`, "sh"}
+}
+
+// at returns the flags that put a command on the device.
+func (d *device) at() string { return " -processes 2 -addr rdma://" + net.JoinHostPort(d.ip, "0") }
+
+func (d *device) groups(where string) []group {
+	const (
+		ping  = "latency -stacks xprt -duration 400ms -size 64 -concurrency 1"
+		write = "throughput -stacks xprt -duration 600ms -concurrency 1 -cgo -size "
+	)
+	at := d.at()
+	polling, bulk, small := sweep("xprt, polling", ping+at+" -polling busy"), sweep("xprt", write+"64k"+at), sweep("xprt", write+"64"+at)
+	sendLat, sendBW := d.perftest("ib_send_lat", "ib_send_lat", 64, 1000, ""), d.perftest("ib_send_bw", "ib_send_bw", 64<<10, 300, "-N")
+	bareOnce := d.bareLoop("bare connect and disconnect", 1, 15)
+	reconnects := []row{
+		versus("break to first reply, one Conn", allBack, storm("xprt", "-conns 1 -rounds 15"+at), atMost(1.5), bareOnce),
+		versus("the same, with a standby", allBack, storm("xprt", "-standby -conns 1 -rounds 15"+at), atMost(0.5), bareOnce),
+	}
+	groups := []group{
+		newGroup("rdma/latency", where,
+			versus("half the 64 B round trip, `PollBusy`", halfMedian, polling, atMost(1.5), sendLat),
+			versus("the same, as a mean", halfMean, polling, ahead(halfMean), d.rstream(64, 1, 1000)),
+			versus("half the 64 B round trip, default polling", halfMedian, sweep("xprt", ping+at), atMost(3), sendLat)),
+		newGroup("rdma/bulk", where,
+			versus("bulk, 64 KiB writes", bandwidth, bulk, atLeast(0.9), sendBW),
+			versus("the same", bandwidth, bulk, ahead(bandwidth), d.rstream(64<<10, 150, 1)),
+			versus("the same, memlock 8 MiB", bandwidth, sweep("xprt, memlock 8 MiB", write+"64k"+at, lowMemlock()...), atLeast(0.9), sendBW),
+			versus("cgo per 64 KiB write, both ends", cgoCalls, bulk, bar{})),
+		newGroup("rdma/small", where,
+			versus("64 B writes, streaming", perSecond, small, atLeast(3),
+				d.perftest("ib_send_bw", "ib_send_bw", 64, 4000, "-N"),
+				d.perftest("ib_send_bw, lists of 16", "ib_send_bw", 64, 4000, "-N -t 32 -l 16 -Q 16")),
+			versus("cgo per 64 B write, both ends", cgoCalls, small, figureAtMost(0.25))),
+		newGroup("rdma/rpc-sizes", where, d.sizeRow(4<<10, 2000), d.sizeRow(16<<10, 800), d.sizeRow(64<<10, 300)),
+		newGroup("rdma/rpc", where, d.largeRows()...),
+		newGroup("rdma/reconnect", where, reconnects...),
+		newGroup("rdma/storm", where,
+			versus("storm, 240 Conns at once", allBack, storm("xprt", "-conns 240"+at), atMost(1.5),
+				d.bareLoop("240 bare connects and disconnects", 240, 1))),
+	}
+	if d.ownHardware {
+		return groups
+	}
+	return append(groups, newGroup("rdma/silent", where,
+		versus("pause on a silent path, one Conn with a standby", pauseMedian,
+			silent("-standby -conns 1 -rounds 9 -traffic 200 -processes 2", "two-paths"), atMost(5), bareOnce)))
+}
+
+func (d *device) calls(size, callers int, more string) *probe {
+	return sweep("xprt-rpc", fmt.Sprintf("rpc -stacks xprt-rpc -duration 600ms -size %d -concurrency %d %s", size, callers, more)+d.at())
+}
+
+func (d *device) sizeRow(size, iterations int) row {
+	return versus("RPC, "+meter.Bytes(size)+" of arguments, 16 at once", bandwidth, d.calls(size, 16, "-shape arguments"), atLeast(0.75),
+		d.perftest("ib_send_bw", "ib_send_bw", size, iterations, "-N -t 16"))
+}
+
+func (d *device) largeRows() []row {
+	ours := func(more string) *probe { return d.calls(1<<20, 4, more) }
+	transfer := func(program string) *probe { return d.perftest(program, program, 1<<20, 24, "-N -t 4") }
+	write, read := transfer("ib_write_bw"), transfer("ib_read_bw")
+	return []row{
+		versus("RPC, 1 MiB of results, 4 at once", bandwidth, ours("-shape results"), atLeast(0.85), write),
+		versus("RPC, 1 MiB of arguments, 4 at once", bandwidth, ours("-shape arguments"), atLeast(0.85), read),
+	}
+}
