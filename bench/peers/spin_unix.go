@@ -3,6 +3,7 @@
 package main
 
 import (
+	"errors"
 	"io"
 	"net"
 	"runtime"
@@ -43,13 +44,13 @@ func (c *spinningConn) Read(p []byte) (int, error) {
 		if err := c.raw.Control(c.attempt); err != nil {
 			return 0, err
 		}
-		switch c.err { //nolint:errorlint // a bare errno, in a hot loop
-		case nil:
+		switch {
+		case c.err == nil:
 			if c.n == 0 && len(p) > 0 {
 				return 0, io.EOF
 			}
 			return c.n, nil
-		case syscall.EAGAIN, syscall.EINTR:
+		case errors.Is(c.err, syscall.EAGAIN), errors.Is(c.err, syscall.EINTR):
 			if attempts%attemptsPerTurn == 0 {
 				runtime.Gosched()
 			}
