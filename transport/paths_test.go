@@ -2,15 +2,18 @@ package transport_test
 
 import (
 	"bytes"
+	"errors"
 	"net"
 	"slices"
 	"strings"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/cable"
@@ -61,6 +64,36 @@ func TestASilentPathIsLeft(t *testing.T) {
 			tr.finish(t)
 			assert.NotEmpty(t, r.client.seen(transport.Switched))
 		})
+	}
+}
+
+// A witness is proven by a probe, and here only one probe gets through.
+func TestACrowdLeavesOnOneVerdict(t *testing.T) {
+	r := newRig(t, onTCP)
+	first, second := r.twoCables()
+	var clients, servers []*transport.Conn
+	for range 8 {
+		client, server := r.pair()
+		clients, servers = append(clients, client), append(servers, server)
+	}
+	var mayProbe atomic.Bool
+	r.client.SetHook(func(c verbstest.Call) error {
+		if len(c.Sends) > 0 && codec.IsProbe(c.Sends[0].Buf) && !mayProbe.Swap(false) {
+			return verbstest.ErrInjected
+		}
+		return nil
+	})
+	first.Silence()
+	for _, client := range clients {
+		write(t, client, []byte("once"))
+	}
+	for _, client := range clients {
+		eventually(t, "the silence is noticed", func() bool { return pathOf(client, first.URL).Silent })
+	}
+	mayProbe.Store(true)
+	for i, client := range clients {
+		expect(t, servers[i], []byte("once"))
+		assert.EqualValues(t, len("once"), pathOf(client, second.URL).BytesSent)
 	}
 }
 
@@ -127,6 +160,54 @@ func TestAStandbyNeedsNoDial(t *testing.T) {
 		tr.finish(t)
 		assert.NotZero(t, client.Stats().Reconnects)
 	})
+}
+
+// The clock is virtual, so no timer can be what ends the takeover.
+func TestATakeoverWaitsForNothing(t *testing.T) {
+	for _, n := range bothPools([]network{onMem}) {
+		synctest.Test(t, func(t *testing.T) {
+			device := verbstest.Inject(n.provider())
+			cfg := &transport.Config{Provider: device, Standby: true, Sharing: n.sharing, Polling: transport.PollEvents}
+			ln, err := transport.Listen(n.addr, cfg)
+			require.NoError(t, err)
+			defer ln.Close()
+			client, err := transport.Dial(t.Context(), n.addr, cfg)
+			require.NoError(t, err)
+			server, err := ln.Accept()
+			require.NoError(t, err)
+			time.Sleep(time.Second)
+
+			var stopped, sent atomic.Bool
+			device.SetHook(func(c verbstest.Call) error {
+				if c.Name == "QP.SetError" {
+					stopped.Store(true)
+				} else if len(c.Sends) > 0 && bytes.HasSuffix(c.Sends[0].Buf, []byte("at once")) {
+					sent.Store(true)
+				}
+				return nil
+			})
+			takeOver := func() {
+				client.Reconnect()
+				synctest.Wait()
+				write(t, client, []byte("at once"))
+			}
+			device.BlackHoleLinks()
+			takeOver()
+			assert.True(t, sent.Load(), "%s: the data waited for the answer to the commit", n.name)
+			device.Restore()
+			expect(t, server.(*transport.Conn), []byte("at once"))
+			time.Sleep(time.Minute) // for a new standby
+
+			stopped.Store(false)
+			takeOver()
+			expect(t, server.(*transport.Conn), []byte("at once"))
+			assert.False(t, stopped.Load(), "%s: the old link's drain went first", n.name)
+			began := time.Now()
+			require.NoError(t, errors.Join(client.Close(), server.Close()))
+			assert.Less(t, time.Since(began), 10*time.Millisecond, "%s: Close sat out the takeover", n.name)
+			time.Sleep(time.Second) // for the sentry's last look
+		})
+	}
 }
 
 func TestAPausedPeerMovesNothing(t *testing.T) {

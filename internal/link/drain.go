@@ -31,6 +31,7 @@ const (
 // teardown is the one way that a link ends, on a goroutine of its own. Nothing that the device
 // might still touch is recycled before the QP is destroyed, however the drain went.
 func (l *Link) teardown() {
+	GrowStack()
 	<-l.ready
 	if l.qp == nil {
 		l.dom.draining.Dec()

@@ -156,6 +156,7 @@ func (srv *Server) reject(ep verbs.Endpoint, verdict codec.Verdict, why error) {
 }
 
 func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
+	link.GrowStack()
 	role := link.Accepted
 	if c.peer.Hello.Resume {
 		role = link.Resumed
@@ -196,6 +197,8 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 		if verdict, why := srv.commit(c, commit); verdict != codec.Accepted {
 			c.link.Fail(errors.New(string(why)))
 		}
+	} else {
+		c.link.KeepArmed(true) // no goroutine waits for the commit, which must not sit out another's lease
 	}
 	c.spokeAt.Store(link.Now())
 	_ = c.link.Accept(params) // a failure takes the link down, like any later one
@@ -255,6 +258,7 @@ func (h *handshake) allows(commit codec.Commit) bool {
 
 func (h *handshake) take(commit codec.Commit) {
 	c := h.candidate
+	c.link.KeepArmed(false)
 	verdict, body := h.srv.commit(c, commit)
 	if verdict != codec.Accepted && h.phase == expectBeatOrCommit { // the session's end drops its standby
 		return

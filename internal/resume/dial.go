@@ -107,6 +107,7 @@ func (s *Session) dialLocked(a *action) {
 	}
 	go func() {
 		defer cancel()
+		link.GrowStack()
 		s.dial(ctx, c, hello, role, draining)
 	}()
 }
