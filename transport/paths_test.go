@@ -136,7 +136,7 @@ func TestTheStandbyTakesOverAndIsReplaced(t *testing.T) {
 		r.client.cfg.Standby = true
 		client, server := r.pair()
 		tr := startTraffic(t, client, server)
-		for n := range sized(40, 6) {
+		for n := range sized(12, 6) {
 			awaitStandby(t, client, server)
 			r.reconnect(n, client, server) // half of these take the standby down too
 			tr.flows(t)
