@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"math"
 	"math/bits"
+	"slices"
 
 	"go.uber.org/atomic"
 
@@ -33,12 +34,13 @@ var errLedger = errors.New("the device completed a receive that does not match w
 // Receives complete in order, so the ledger is two counters and a list: the device owns the buffers
 // in order from completed up to posted. Each of the others is free, being delivered, or kept.
 type Pool struct {
-	gate  epoch.Gate
-	mem   []byte
-	lkey  uint32
-	depth uint64
-	size  int
-	batch uint64
+	gate    epoch.Gate
+	mem     []byte
+	buffers [][]byte // the parts of mem
+	lkey    uint32
+	depth   uint64
+	size    int
+	batch   uint64
 
 	// Set by Open, before the gate opens.
 	qp    verbs.QP
@@ -62,7 +64,7 @@ func Size(depth, size int) int { return depth*size + sentinelSize }
 // caller frees after the pool's last QP. The pool reposts once batch buffers are free.
 func New(mem []byte, lkey uint32, depth, size, batch int) *Pool {
 	return &Pool{
-		mem: mem[:Size(depth, size)], lkey: lkey,
+		mem: mem[:Size(depth, size)], buffers: slices.Collect(slices.Chunk(mem[:depth*size], size)), lkey: lkey,
 		depth: uint64(depth), size: size, batch: uint64(batch),
 		order: make([]uint32, 1<<bits.Len(uint(depth-1))), wrs: make([]verbs.RecvWR, depth),
 	}
@@ -107,11 +109,14 @@ func (p *Pool) Complete(wc *verbs.WC, deliver func(msg []byte)) error {
 		return errLedger
 	}
 	p.current = *p.at(next)
-	deliver(p.buffer(p.current)[:wc.Len])
+	deliver(p.buffers[p.current][:wc.Len])
 	if p.current != none {
 		p.free(p.current)
 	}
-	return p.refillIfDue()
+	if !p.refillDue() {
+		return nil
+	}
+	return p.refill()
 }
 
 // Keep, called by deliver, leaves the message where it is until Return, and returns its buffer's number.
@@ -125,7 +130,10 @@ func (p *Pool) Return(buffers []uint32) error {
 	for _, buffer := range buffers {
 		p.free(buffer)
 	}
-	return p.refillIfDue()
+	if !p.refillDue() {
+		return nil
+	}
+	return p.refill()
 }
 
 func (p *Pool) at(n uint64) *uint32 { return &p.order[n&uint64(len(p.order)-1)] }
@@ -135,18 +143,10 @@ func (p *Pool) free(buffer uint32) {
 	p.freed++
 }
 
-func (p *Pool) buffer(n uint32) []byte {
-	at := int(n) * p.size
-	return p.mem[at : at+p.size : at+p.size]
-}
-
-// refillIfDue refills a queue that lacks a batch, with as much as is free.
-func (p *Pool) refillIfDue() error {
+// refillDue reports whether the queue lacks a batch, and any buffer is free.
+func (p *Pool) refillDue() bool {
 	posted := p.posted.Load()
-	if p.completed.Load()+p.depth-posted < p.batch || p.freed == posted {
-		return nil
-	}
-	return p.refill()
+	return p.completed.Load()+p.depth-posted >= p.batch && p.freed > posted
 }
 
 // refill posts every free buffer. The test for a drain and the post are one read section.
@@ -159,7 +159,7 @@ func (p *Pool) refill() error {
 	wrs := p.wrs[:p.freed-first]
 	for i := range wrs {
 		wr, n := &wrs[i], first+uint64(i)
-		wr.ID, wr.Buf, wr.LKey = epoch.ID(epoch.Recv, p.epoch, n), p.buffer(*p.at(n)), p.lkey
+		wr.ID, wr.Buf, wr.LKey = epoch.ID(epoch.Recv, p.epoch, n), p.buffers[*p.at(n)], p.lkey
 	}
 	// Counted after the post, since Posted backs credits. No Complete can run meanwhile.
 	n, err := p.qp.PostRecv(wrs)

@@ -29,7 +29,7 @@ type shelf struct {
 
 	mu   sync.Mutex
 	free []*Buffer // a stack, so that the warmest is used next
-	_    [64]byte // keeps shelves out of each other's cache lines
+	_    [64]byte  // keeps shelves out of each other's cache lines
 }
 
 // A Buffer is one of a stock's.

@@ -56,7 +56,9 @@ type Ring struct {
 
 	// The producer's.
 	head    uint64
-	quiet   int // contexts since the last signalled one
+	at      int    // head, modulo the depth
+	quiet   int    // contexts since the last signalled one
+	staged  []byte // by Stage
 	wrs     []verbs.SendWR
 	lent    bool // the batch holds a borrowed buffer
 	refused bool // a post failed; what follows it must not be sent
@@ -99,7 +101,7 @@ func New(mem []byte, lkey uint32, depth int, bulk *Buffers) *Ring {
 // Open starts an epoch on qp.
 func (r *Ring) Open(qp verbs.QP, epoch uint32) {
 	r.qp, r.epoch, r.inline = qp, epoch, qp.MaxInline()
-	r.head, r.quiet, r.refused, r.reached = 0, 0, false, 0
+	r.head, r.at, r.quiet, r.refused, r.reached = 0, 0, 0, false, 0
 	r.posted.Store(0)
 	r.awaited.Store(0)
 	r.tail.Store(0)
@@ -133,13 +135,12 @@ func (r *Ring) Stage(want int) []byte {
 	if r.Room() == 0 {
 		return nil
 	}
-	i := int(r.head % uint64(len(r.slots)))
 	if want > r.cell && r.bulk != nil {
 		// The more a ring holds, the more it must leave, so that a few dead peers cannot take all.
 		held := int(r.held.Load())
 		if b := r.bulk.get(held / 4); b != nil {
 			r.held.Inc()
-			r.slots[i].buf = b
+			r.slots[r.at].buf, r.staged = b, b.mem
 			return b.mem
 		}
 		if held > 0 {
@@ -147,7 +148,8 @@ func (r *Ring) Stage(want int) []byte {
 		}
 		r.bulk.stock.starved()
 	}
-	return r.cells[i*r.cell : (i+1)*r.cell]
+	r.staged = r.cells[r.at*r.cell:][:r.cell]
+	return r.staged
 }
 
 // Borrow takes a large buffer for the caller to fill at leisure, post with Add and keep for as long as it
@@ -167,44 +169,61 @@ func (r *Ring) Borrow(spare int) *Buffer {
 // Send adds a Send of the first n bytes of the buffer from Stage, which it must follow. With a
 // Completer the Send is signalled.
 func (r *Ring) Send(n int, done Completer) {
-	i := int(r.head % uint64(len(r.slots)))
-	wr := verbs.SendWR{Op: verbs.OpSend}
-	if b := r.slots[i].buf; b != nil {
-		wr.Buf, wr.LKey, r.lent = b.mem[:n], b.lkey, true
-	} else {
-		wr.Buf, wr.LKey = r.cells[i*r.cell:][:n], r.lkey
+	r.wrs = append(r.wrs, verbs.SendWR{})
+	wr := &r.wrs[len(r.wrs)-1]
+	wr.Op, wr.Buf, wr.LKey = verbs.OpSend, r.staged[:n], r.lkey
+	if b := r.slots[r.at].buf; b != nil {
+		wr.LKey, r.lent = b.lkey, true
 	}
 	if n <= r.inline {
 		wr.Flags = verbs.SendInline
 	}
-	r.Add(wr, done)
+	r.enter(wr, done)
 }
 
 // Add adds a work request on the caller's own memory; there must be Room. With a Completer it is
 // signalled, as is any Read. Without one, its memory is free once a later request's Completer has run.
 func (r *Ring) Add(wr verbs.SendWR, done Completer) {
+	r.wrs = append(r.wrs, wr)
+	r.enter(&r.wrs[len(r.wrs)-1], done)
+}
+
+// enter gives the batch's last work request the next context.
+func (r *Ring) enter(wr *verbs.SendWR, done Completer) {
 	if r.Room() == 0 {
 		panic("sendctx: Add to a full ring")
 	}
 	wr.ID = epoch.ID(epoch.Send, r.epoch, r.head)
 	own := done != nil || wr.Op == verbs.OpRead
 	if own {
-		s := &r.slots[r.head%uint64(len(r.slots))]
+		s := &r.slots[r.at]
 		s.done, s.outcome = done, awaited
 	}
 	r.head++
+	r.at = r.after(r.at)
 	r.quiet++
 	// A queue full of unsignalled requests would never free a slot.
 	if own || r.quiet >= len(r.slots)/2 || len(wr.Buf) >= lentSize && wr.Op != verbs.OpBind {
 		wr.Flags |= verbs.SendSignaled
 		r.quiet = 0
 	}
-	r.wrs = append(r.wrs, wr)
+}
+
+func (r *Ring) after(slot int) int {
+	if slot+1 == len(r.slots) {
+		return 0
+	}
+	return slot + 1
 }
 
 // End posts the batch in one call and leaves the gate. After an error the link must be drained.
 func (r *Ring) End() error {
-	defer r.gate.Exit()
+	err := r.post()
+	r.gate.Exit()
+	return err
+}
+
+func (r *Ring) post() error {
 	wrs := r.wrs
 	if len(wrs) == 0 {
 		return nil
@@ -213,12 +232,12 @@ func (r *Ring) End() error {
 		wrs[len(wrs)-1].Flags |= verbs.SendSignaled
 		r.quiet, r.lent = 0, false
 	}
-	r.wrs = wrs[:0]
+	r.wrs = r.wrs[:0]
 	// Counted before the post, since the consumer may see a completion before it returns.
 	first := r.head - uint64(len(wrs))
 	r.posted.Store(r.head)
 	n, err := r.qp.PostSend(wrs)
-	for i := n; i > 0; i-- {
+	for i := n; i > 0 && r.quiet < len(wrs); i-- { // or else none of them is signalled
 		if wrs[i-1].Flags&verbs.SendSignaled != 0 {
 			r.awaited.Store(first + uint64(i))
 			break
@@ -262,10 +281,13 @@ func (r *Ring) Complete(wc *verbs.WC) error {
 // it stops at one that awaits its own.
 func (r *Ring) retire(end uint64, over bool) {
 	n := r.tail.Load()
-	for ; n < end; n++ {
-		s := &r.slots[n%uint64(len(r.slots))]
+	for at := int(n % uint64(len(r.slots))); n < end; n, at = n+1, r.after(at) {
+		s := &r.slots[at]
 		if s.outcome == awaited && !over {
 			break
+		}
+		if s.outcome == implied && s.buf == nil {
+			continue
 		}
 		if s.buf != nil {
 			s.buf.Return()

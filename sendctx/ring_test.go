@@ -209,6 +209,7 @@ func TestRingAgainstAModel(t *testing.T) {
 		bulk := newBulk(3, func() {})
 		r, q := openRing(depth, bulk)
 		r.head = epoch.SlotMask - 5
+		r.at = int(r.head % uint64(depth))
 		r.posted.Store(r.head)
 		r.tail.Store(r.head)
 		var done results

@@ -38,15 +38,21 @@ func (q *byteQueue) push(p []byte) {
 		return
 	}
 	if q.buf == nil || q.len+len(p) > len(q.buf.B) {
-		larger := getBuffer(q.len + len(p))
-		n := q.peek(larger.B, 0)
-		q.release()
-		q.buf, q.len = larger, n
+		q.grow(len(p))
 	}
 	b := q.buf.B
-	n := copy(b[(q.start+q.len)&(len(b)-1):], p)
-	copy(b, p[n:])
+	at := (q.start + q.len) & (len(b) - 1)
 	q.len += len(p)
+	if n := copy(b[at:], p); n < len(p) {
+		copy(b, p[n:])
+	}
+}
+
+func (q *byteQueue) grow(more int) {
+	larger := getBuffer(q.len + more)
+	n := q.peek(larger.B, 0)
+	q.release()
+	q.buf, q.len = larger, n
 }
 
 // size returns the memory that the queue holds.

@@ -21,11 +21,13 @@ type channel struct {
 	overlaps                 bool // the peer sends from its last acknowledgement, not knowing what has arrived
 	unconfirmed              bool // this side does, and waits for the answer to its commit
 	bytesSent, bytesReceived uint64
+	noted                    link.Activity
 
 	credits    int // messages that this side may send
 	granted    int // messages that the peer may send
 	owed       int // receives posted that the peer has not been granted
 	maxFrame   int // the peer's receive size, or that of this side's send buffers
+	maxAtOnce  int // the payload of a small send buffer
 	loanSize   int // the payload of a lent send buffer; 0 if it takes none
 	lowCredits int // so few that the peer is sure to grant more
 
@@ -56,9 +58,11 @@ func newChannel(c *Conn, l *link.Link, peer resume.Peer) *channel {
 		maxFrame:   min(int(min(peer.Hello.RecvSize, codec.MaxFragment)), l.Shape().LargeSendSize),
 		lowCredits: int(peer.Hello.Credits) / 4,
 	}
+	ch.maxAtOnce = min(l.Shape().CellSize, ch.maxFrame) - codec.FrameHeaderSize
 	ch.loanSize = loanSize(l.Shape().LargeSendSize, ch.maxFrame)
 	ch.sender = l.Sender(ch, &c.mu)
 	l.LendTo(ch)
+	c.moved = false // this link has not been asked for a tick
 	return ch
 }
 
@@ -98,6 +102,10 @@ func (ch *channel) Receive(msg []byte) {
 	if err == nil && ch.credits == 0 && ch.granted == 0 {
 		err = errNoCredits // a new link brings new ones
 	}
+	if err == nil && frame.Flags&(codec.FrameReset|codec.FrameBye|codec.FrameMoved) == 0 {
+		c.mu.Unlock()
+		return
+	}
 	finished := c.finishedLocked()
 	c.mu.Unlock()
 	switch {
@@ -127,7 +135,7 @@ func (ch *channel) receiveLocked(frame *codec.Frame, payload []byte) error {
 		return protocolError("%d credits are more than %d", uint64(ch.credits), resume.MaxDepth)
 	}
 	if frame.Ack > c.out.acked {
-		ch.link.Note(link.Delivered)
+		ch.noteLocked(link.Delivered)
 	}
 	if err := c.acknowledgeLocked(frame.Ack, frame.Consumed); err != nil {
 		return err
@@ -141,10 +149,11 @@ func (ch *channel) receiveLocked(frame *codec.Frame, payload []byte) error {
 		if err := ch.acceptLocked(frame, payload); err != nil {
 			return err
 		}
-		ch.link.Note(link.Advanced)
+		ch.noteLocked(link.Advanced)
 		ch.answerDue = ch.answerDue || fin
 	}
 	switch {
+	case !ch.link.Shared():
 	case len(payload) > 0 && 2*ch.granted <= ch.link.PostedReceives():
 		ch.link.Borrow()
 	case frame.Return > 0:
@@ -155,6 +164,14 @@ func (ch *channel) receiveLocked(frame *codec.Frame, payload []byte) error {
 	}
 	c.noteFinishedLocked()
 	return nil
+}
+
+// noteLocked tells the link of a kind of progress, the first time.
+func (ch *channel) noteLocked(a link.Activity) {
+	if ch.noted&a == 0 {
+		ch.noted |= a
+		ch.link.Note(a)
+	}
 }
 
 func (ch *channel) heedLocked(flags codec.FrameFlags) {
@@ -175,11 +192,13 @@ func (ch *channel) heedLocked(flags codec.FrameFlags) {
 
 func (ch *channel) Polled() {
 	ch.conn.mu.Lock()
-	defer ch.conn.mu.Unlock()
 	if ch.open {
 		ch.owed = max(0, ch.link.PostedReceives()-ch.granted)
-		ch.sender.PumpLocked()
+		if ch.Due() {
+			ch.sender.PumpLocked()
+		}
 	}
+	ch.conn.mu.Unlock()
 }
 
 // Tick sends the acknowledgement that nothing else has carried, and makes an idle Conn cheap.

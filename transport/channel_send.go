@@ -51,7 +51,16 @@ func (ch *channel) Fill(batch *sendctx.Ring) (added bool) {
 // controlDueLocked reports whether a frame is due even if it carries no data.
 func (ch *channel) controlDueLocked() bool {
 	return ch.owed >= 2 && ch.owed >= ch.granted || ch.answerDue || ch.askFlags != 0 ||
-		ch.windowDueLocked() || ch.conn.finDueLocked() || ch.flushDueLocked() || ch.conn.lastingFlagsLocked() != ch.toldFlags
+		ch.windowDueLocked() || ch.flushDueLocked() || !ch.conn.steadyLocked() && ch.endingDueLocked()
+}
+
+// steadyLocked reports whether nothing has begun to end, so that there is no FIN and no lasting flag.
+func (c *Conn) steadyLocked() bool {
+	return c.user == userOpen && !c.out.fin && !c.out.peerClosed && c.movedTo == 0
+}
+
+func (ch *channel) endingDueLocked() bool {
+	return ch.conn.finDueLocked() || ch.conn.lastingFlagsLocked() != ch.toldFlags
 }
 
 func (ch *channel) windowDueLocked() bool {
@@ -189,19 +198,15 @@ func (ch *channel) carryLocked(frame *codec.Frame, n int) {
 // fillHeaderLocked puts into frame all that the peer should know, and spends its credit.
 func (ch *channel) fillHeaderLocked(frame *codec.Frame) {
 	c, out := ch.conn, &ch.conn.out
-	if c.finDueLocked() {
-		frame.Flags |= codec.FrameFIN
-		out.sent++
-		ch.link.Note(link.Sent)
+	if !c.steadyLocked() {
+		ch.addEndingLocked(frame)
 	}
 	out.high = max(out.high, out.sent)
 	if ch.flushDueLocked() {
 		frame.Flags |= codec.FramePing
 		ch.flushAsked = out.sent
 	}
-	ch.toldFlags = c.lastingFlagsLocked()
-	frame.Flags |= ch.toldFlags | ch.askFlags
-	frame.Port = c.movedTo
+	frame.Flags |= ch.askFlags
 	ch.askFlags, ch.answerDue = 0, false
 
 	frame.Ack, frame.Consumed = c.in.received, c.in.consumed
@@ -217,4 +222,16 @@ func (ch *channel) fillHeaderLocked(frame *codec.Frame) {
 		ch.credits -= spare
 		ch.recalled = false
 	}
+}
+
+func (ch *channel) addEndingLocked(frame *codec.Frame) {
+	c := ch.conn
+	if c.finDueLocked() {
+		frame.Flags |= codec.FrameFIN
+		c.out.sent++
+		ch.link.Note(link.Sent)
+	}
+	ch.toldFlags = c.lastingFlagsLocked()
+	frame.Flags |= ch.toldFlags
+	frame.Port = c.movedTo
 }

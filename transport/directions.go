@@ -160,6 +160,12 @@ func (c *Conn) noteFinishedLocked() {
 
 // noteMovedLocked notes that data has moved, so that the queues are tidied up when it stops.
 func (c *Conn) noteMovedLocked() {
+	if !c.moved || c.channel == nil || c.unaccepted {
+		c.attendToQueuesLocked()
+	}
+}
+
+func (c *Conn) attendToQueuesLocked() {
 	c.moved = true
 	if c.channel != nil {
 		c.channel.link.RequestTick()

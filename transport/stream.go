@@ -10,8 +10,13 @@ import (
 // Read reads bytes. It returns io.EOF only after the peer has closed its sending direction and
 // everything before that has been read.
 func (c *Conn) Read(p []byte) (int, error) {
+	p = p[:min(len(p), 4*piece)]
 	c.mu.Lock()
-	n, err := c.readLocked(p[:min(len(p), 4*piece)])
+	if n := c.readNextLocked(p); n > 0 {
+		c.mu.Unlock()
+		return n, nil
+	}
+	n, err := c.readLocked(p)
 	c.mu.Unlock()
 	return n, c.opError("read", err)
 }
@@ -24,20 +29,25 @@ func (c *Conn) readLocked(p []byte) (int, error) {
 	if len(p) == 0 {
 		return 0, nil
 	}
-	in := &c.in
-	in.direct, in.directN = p, 0
-	err := c.awaitInputLocked(context.Background(), modeBytes, 1)
-	n := in.directN
-	in.direct, in.directN = nil, 0
-	if err != nil {
+	c.in.direct = p
+	if err := c.awaitInputLocked(context.Background(), modeBytes, 1); err != nil {
+		c.in.direct = nil
 		return 0, err
 	}
+	return c.endReadLocked(p), nil
+}
+
+// endReadLocked adds what is queued to what handlers have put into p, and returns the count of both.
+func (c *Conn) endReadLocked(p []byte) int {
+	in := &c.in
+	n := in.directN
+	in.direct, in.directN = nil, 0
 	if in.queue.len > 0 {
 		n += c.takeLocked(p[n:])
 	}
 	c.count.bytesReceived += uint64(n)
 	c.consumeLocked(n)
-	return n, nil
+	return n
 }
 
 // awaitInputLocked waits until need bytes of the given mode can be read.
@@ -82,6 +92,10 @@ func (c *Conn) consumeLocked(n int) {
 // the bytes, which it keeps until the peer does. After an error, exactly the first n will be sent.
 func (c *Conn) Write(p []byte) (n int, err error) {
 	c.mu.Lock()
+	if c.writeAtOnceLocked(p) {
+		c.mu.Unlock()
+		return len(p), nil
+	}
 	n, err = c.writeLocked(p)
 	c.endWrite(n)
 	return n, c.opError("write", err)

@@ -83,7 +83,9 @@ func (c *Conn) enterLocked(ctx context.Context, s *turns) error {
 
 func (s *turns) leave() {
 	s.busy = false
-	s.callNext()
+	if s.line.Len() > 0 {
+		s.callNext()
+	}
 }
 
 // waitLocked is the wait of the caller whose turn it is, who meanwhile polls. It releases mu.

@@ -30,8 +30,7 @@ func (p *poller) pollLocked(s *Signal) (n int, more bool) {
 	if p.closed {
 		return 0, false
 	}
-	wcs := p.backlog
-	more = len(wcs) > 0
+	more = p.handled < p.polled
 	if !more {
 		polled, err := p.cq.Poll(p.wcs[:])
 		if err != nil {
@@ -40,31 +39,24 @@ func (p *poller) pollLocked(s *Signal) (n int, more bool) {
 		if polled == 0 {
 			return 0, false
 		}
-		wcs, more = p.wcs[:polled], polled == pollBatch
+		p.handled, p.polled, more = 0, polled, polled == pollBatch
 	}
-	for n < len(wcs) {
-		wc := &wcs[n]
+	first := p.handled
+	for p.handled < p.polled {
+		wc := &p.wcs[p.handled]
+		p.handled++
 		p.dispatchLocked(wc)
 		// No notification will come for a backlog, so an armed CQ must not have one.
-		n++
-		if s != nil && wc.Len >= largeMessage && s.isSet() && !p.armed.Load() && p.waiting.Load() == 0 {
+		if wc.Len >= largeMessage && s != nil && s.isSet() && !p.armed.Load() && p.waiting.Load() == 0 {
 			break
 		}
 	}
-	p.backlog = wcs[n:]
-	for i, l := range p.touched {
-		p.touched[i], l.touched = nil, false
-		if l.loans.queue.Len() > 0 {
-			l.repostLocked()
-		}
-		if l.failed.Load() {
-			l.hint()
-		} else {
-			l.handler.Polled()
-		}
+	for i := 0; i < p.touches; i++ {
+		p.touched[i].polledLocked()
+		p.touched[i] = nil
 	}
-	p.touched = p.touched[:0]
-	return n, more
+	p.touches = 0
+	return p.handled - first, more
 }
 
 func (p *poller) dispatchLocked(wc *verbs.WC) {
@@ -93,10 +85,26 @@ func (p *poller) dispatchLocked(wc *verbs.WC) {
 	default:
 		l.complete(wc, kind)
 	}
-	l.check(wc)
+	if wc.Status != verbs.StatusOK {
+		l.failBy(wc)
+	}
 	if !l.touched {
 		l.touched = true
-		p.touched = append(p.touched, l)
+		p.touched[p.touches] = l
+		p.touches++
+	}
+}
+
+// polledLocked follows a batch that held completions of the link.
+func (l *Link) polledLocked() {
+	l.touched = false
+	if l.loans.queue.Len() > 0 {
+		l.repostLocked()
+	}
+	if l.failed.Load() {
+		l.hint()
+	} else {
+		l.handler.Polled()
 	}
 }
 

@@ -240,11 +240,10 @@ func (l *Link) complete(wc *verbs.WC, kind epoch.Kind) {
 	}
 }
 
-// check fails the link on a failed completion. A flush says nothing of the cause, which may still
+// failBy fails the link on a failed completion. A flush says nothing of the cause, which may still
 // be on its way from the other queue.
-func (l *Link) check(wc *verbs.WC) {
+func (l *Link) failBy(wc *verbs.WC) {
 	switch wc.Status {
-	case verbs.StatusOK:
 	case verbs.StatusFlushed:
 		l.Fail(errQPFailed)
 	case verbs.StatusRetryExceeded:

@@ -33,9 +33,11 @@ type poller struct {
 	closed  bool
 	links   map[uint32]*Link // by QP number
 	last    *Link            // saves most look-ups
-	touched []*Link
+	touched [pollBatch]*Link // by the current batch
+	touches int
 	wcs     [pollBatch]verbs.WC
-	backlog []verbs.WC // polled and not yet handled; to everyone else, still in the CQ
+	// Those from handled up to polled are a backlog. To everyone else, they are still in the CQ.
+	handled, polled int
 
 	armed    atomic.Bool
 	spinning atomic.Bool
@@ -122,9 +124,10 @@ func (p *poller) removeWaiter() { p.waiting.Dec() }
 
 // leave follows a user's turn at polling.
 func (p *poller) leave() {
-	if p.waiting.Load() > 0 {
+	switch {
+	case p.waiting.Load() > 0:
 		p.arm()
-	} else {
+	case !p.used.Load() || !p.leased.Load():
 		p.extendLease()
 	}
 }

@@ -21,6 +21,7 @@ type Sender struct {
 	source  Source
 	mu      *sync.Mutex // the protocol's; it guards posting too
 	posting bool
+	asked   bool // PumpLocked has been called during the post
 }
 
 // Sender returns the sender for source, whose state mu guards. Keep it in place: do not copy it once
@@ -32,6 +33,7 @@ func (l *Link) Sender(source Source, mu *sync.Mutex) Sender {
 // PumpLocked posts batches until nothing is due or fits. It releases the lock while it posts. A call
 // made meanwhile returns at once, and leaves its work to the next batch.
 func (s *Sender) PumpLocked() {
+	s.asked = true
 	for !s.posting && s.source.Due() {
 		batch := s.link.beginBatch()
 		if batch == nil {
@@ -41,11 +43,37 @@ func (s *Sender) PumpLocked() {
 			s.link.postBatch()
 			return
 		}
-		s.posting = true
-		s.mu.Unlock()
+		s.postLocked()
+	}
+}
+
+func (s *Sender) postLocked() {
+	s.posting, s.asked = true, false
+	s.mu.Unlock()
+	s.link.postBatch()
+	s.mu.Lock()
+	s.posting = false
+}
+
+// BeginLocked starts a batch for a protocol that knows what it has to send, and so needs no Fill. It returns nil
+// if a post is in progress, the queue is full or the link is over. Otherwise PostLocked must follow.
+func (s *Sender) BeginLocked() *sendctx.Ring {
+	if s.posting {
+		return nil
+	}
+	batch := s.link.beginBatch()
+	if batch != nil && batch.Room() == 0 {
 		s.link.postBatch()
-		s.mu.Lock()
-		s.posting = false
+		return nil
+	}
+	return batch
+}
+
+// PostLocked posts that batch, and then what others have left to it. It releases the lock meanwhile.
+func (s *Sender) PostLocked() {
+	s.postLocked()
+	if s.asked {
+		s.PumpLocked()
 	}
 }
 

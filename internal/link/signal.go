@@ -1,6 +1,6 @@
 package link
 
-import "go.uber.org/atomic"
+import "sync/atomic"
 
 // States of a Signal.
 const (
@@ -30,7 +30,13 @@ func (s *Signal) isSet() bool { return s.state.Load() == signalSet }
 
 // Notify ends the current or next Wait. It never blocks.
 func (s *Signal) Notify() {
-	if !s.isSet() && s.state.Swap(signalSet) == signalParked {
+	if s.state.Load() != signalSet {
+		s.set()
+	}
+}
+
+func (s *Signal) set() {
+	if s.state.Swap(signalSet) == signalParked {
 		s.unpark()
 		s.around.woken.Inc()
 		s.wake <- struct{}{}
@@ -51,7 +57,7 @@ func (s *Signal) Wait(l *Link, cancel <-chan struct{}) bool {
 	var p *poller
 	if l != nil {
 		p = l.poller
-		if p.spin(s) || p.pollOnce(s) {
+		if p.pollOnce(s) || p.spin(s) {
 			p.leave()
 			return true
 		}

@@ -3,10 +3,6 @@
 package ibv
 
 /*
-#cgo noescape xprt_poll
-#cgo nocallback xprt_poll
-#cgo noescape xprt_arm
-#cgo nocallback xprt_arm
 #cgo noescape xprt_take_notification
 #cgo nocallback xprt_take_notification
 #include "shim.h"
@@ -16,7 +12,6 @@ import "C"
 import (
 	"errors"
 	"fmt"
-	"math"
 	"sync"
 	"unsafe"
 
@@ -103,22 +98,30 @@ func (c *cq) failed() error {
 }
 
 func (c *cq) Poll(wcs []verbs.WC) (int, error) {
+	var polled C.struct_xprt_polled
 	c.mu.RLock()
-	defer c.mu.RUnlock()
-	if err := c.failed(); err != nil || len(wcs) == 0 {
-		return 0, err
+	if c.err.Load() == nil {
+		polled = C.xprt_poll(ref(c.c), (*C.struct_xprt_wc)(unsafe.Pointer(unsafe.SliceData(wcs))), C.size_t(len(wcs)))
 	}
-	n := int(C.xprt_poll(ref(c.c), (*C.struct_xprt_wc)(unsafe.Pointer(&wcs[0])), C.int(min(len(wcs), math.MaxInt32))))
-	if n < 0 {
+	if polled.count < 0 {
 		c.dev.overrun(c.c)
+	}
+	c.mu.RUnlock()
+	if polled.count <= 0 {
 		return 0, c.failed()
 	}
-	for i := range wcs[:n] {
+	if polled.failures != 0 {
+		translateFailures(wcs[:polled.count])
+	}
+	return int(polled.count), nil
+}
+
+func translateFailures(wcs []verbs.WC) {
+	for i := range wcs {
 		if wcs[i].Status != C.IBV_WC_SUCCESS {
 			wcs[i].Status = status(uint8(wcs[i].Status))
 		}
 	}
-	return n, nil
 }
 
 // Poll lets C write into a []verbs.WC. This compiles only while the two layouts agree.

@@ -3,10 +3,6 @@
 package ibv
 
 /*
-#cgo noescape xprt_post_send
-#cgo nocallback xprt_post_send
-#cgo noescape xprt_post_recv
-#cgo nocallback xprt_post_recv
 #include <stdlib.h>
 #include "shim.h"
 */
@@ -55,10 +51,7 @@ func newSlots[T C.struct_xprt_send_slot | C.struct_xprt_recv_slot](depth int) []
 }
 
 func (d *device) postError(errno C.int) error {
-	switch syscall.Errno(errno) {
-	case 0:
-		return nil
-	case syscall.ENOMEM:
+	if syscall.Errno(errno) == syscall.ENOMEM {
 		return verbs.ErrQueueFull
 	}
 	return d.failure("post a work request", syscall.Errno(errno))
@@ -88,45 +81,55 @@ func (s *sendQueue) close() {
 	s.qp, s.slots = nil, nil
 }
 
-func (s *sendQueue) post(wrs []verbs.SendWR) (int, error) {
+func (q *qp) PostSend(wrs []verbs.SendWR) (int, error) {
+	s := &q.send
 	s.mu.Lock()
-	defer s.mu.Unlock()
+	done, err := s.postChain(wrs)
+	for done < len(wrs) && err == nil {
+		var n int
+		n, err = s.postChain(wrs[done:])
+		done += n
+	}
+	s.mu.Unlock()
+	return done, err
+}
+
+// postChain posts as many of wrs as can go in one chain. An invalid request ends the chain, and its error
+// matters once it comes first.
+func (s *sendQueue) postChain(wrs []verbs.SendWR) (int, error) {
 	if s.slots == nil {
 		return 0, verbs.ErrClosed
 	}
-	done := 0
-	for done < len(wrs) {
-		n, windows, invalid := s.fill(wrs[done:])
-		if n == 0 {
-			return done, invalid
-		}
-		result := C.xprt_post_send(ref(s.qp), ref(&s.slots[0]), C.int(n))
-		runtime.KeepAlive(wrs) // the driver has copied the inline buffers, which it knew only by address
-		if windows {
-			s.pd.windows.posted(s.qp, s.slots[:result.count])
-		}
-		done += int(result.count)
-		if result.error != 0 {
-			return done, s.pd.dev.postError(result.error)
-		}
-	}
-	return done, nil
-}
-
-// fill translates as many of wrs as can go in one chain, and says whether any concerns a window.
-// An invalid request ends the chain, and its error matters once it comes first.
-func (s *sendQueue) fill(wrs []verbs.SendWR) (n int, windows bool, invalid error) {
-	for ; n < min(len(wrs), len(s.slots)); n++ {
-		if invalid = s.translate(&s.slots[n], &wrs[n]); invalid != nil {
+	n, windows := 0, false
+	var invalid error
+	for i := range wrs {
+		if i == len(s.slots) {
 			break
 		}
-		op := wrs[n].Op
-		if op == verbs.OpBind && windows && s.rebinds(n) {
+		wr := &wrs[i]
+		if invalid = s.translate(&s.slots[i], wr); invalid != nil {
 			break
 		}
-		windows = windows || op == verbs.OpBind || op == verbs.OpInvalidate
+		if wr.Op == verbs.OpBind || wr.Op == verbs.OpInvalidate {
+			if wr.Op == verbs.OpBind && windows && s.rebinds(n) {
+				break
+			}
+			windows = true
+		}
+		n++
 	}
-	return n, windows, invalid
+	if n == 0 {
+		return 0, invalid
+	}
+	result := C.xprt_post_send(ref(s.qp), ref(&s.slots[0]), C.int(n))
+	runtime.KeepAlive(wrs) // the driver has copied the inline buffers, which it knew only by address
+	if windows {
+		s.pd.windows.posted(s.qp, s.slots[:result.count])
+	}
+	if result.error != 0 {
+		return int(result.count), s.pd.dev.postError(result.error)
+	}
+	return int(result.count), nil
 }
 
 // rebinds reports whether slot n binds a window that an earlier slot does. It must then wait for the

@@ -130,8 +130,6 @@ func (d *device) queueFailure(op string, errno error) error {
 func (q *qp) Num() uint32    { return q.num }
 func (q *qp) MaxInline() int { return q.send.maxInline }
 
-func (q *qp) PostSend(wrs []verbs.SendWR) (int, error) { return q.send.post(wrs) }
-
 var errOnSRQ = errors.New("post a receive: the queue pair takes its receives from an SRQ")
 
 func (q *qp) PostRecv(wrs []verbs.RecvWR) (int, error) {

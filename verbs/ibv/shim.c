@@ -80,26 +80,25 @@ struct xprt_port xprt_query_port(struct ibv_context *context, uint8_t port)
 	return (struct xprt_port){out.attr.max_msg_sz, out.attr.lid};
 }
 
-int xprt_poll(xprt_ref cq_ref, struct xprt_wc *out, int room)
+struct xprt_polled xprt_poll(xprt_ref cq_ref, struct xprt_wc *out, size_t room)
 {
 	enum { batch = 64 };
 	struct ibv_cq *cq = (void *)cq_ref;
 	struct ibv_wc wcs[batch];
-	int total = 0;
+	struct xprt_polled polled = {0, 0};
 
-	while (total < room) {
-		int want = room - total < batch ? room - total : batch;
-		int got = cq->context->ops__poll_cq(cq, want, wcs);
-
+	for (int got = batch; got == batch && room > 0; room -= got) {
+		got = cq->context->ops__poll_cq(cq, room < batch ? room : batch, wcs);
 		// A short count would say that the queue is empty, and a driver need not repeat its error.
 		if (got < 0)
-			return -1;
-		for (struct ibv_wc *wc = wcs; wc < wcs + got; wc++)
-			out[total++] = (struct xprt_wc){wc->wr_id, wc->qp_num, wc->byte_len, wc->vendor_err, wc->status};
-		if (got < want)
-			break;
+			return (struct xprt_polled){-1, 0};
+		for (struct ibv_wc *wc = wcs; wc < wcs + got; wc++) {
+			*out++ = (struct xprt_wc){wc->wr_id, wc->qp_num, wc->byte_len, wc->vendor_err, wc->status};
+			polled.failures |= wc->status;
+		}
+		polled.count += got;
 	}
-	return total;
+	return polled;
 }
 
 int xprt_arm(xprt_ref cq_ref)

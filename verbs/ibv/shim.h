@@ -38,9 +38,13 @@ struct xprt_wc {
 // before the call begins, and only pointers move with it.
 typedef uintptr_t xprt_ref;
 
-// xprt_poll returns the number of completions, or -1 if the queue is broken. out is Go memory, which
-// cgo does not check because it holds no pointers.
-int xprt_poll(xprt_ref cq_ref, struct xprt_wc *out, int room);
+struct xprt_polled {
+	int count;    // -1 if the queue is broken
+	int failures; // not 0 if any of them has failed
+};
+
+// out is Go memory, which cgo does not check because it holds no pointers.
+struct xprt_polled xprt_poll(xprt_ref cq_ref, struct xprt_wc *out, size_t room);
 int xprt_arm(xprt_ref cq_ref);
 // xprt_take_notification reads and acknowledges one notification. It returns an errno.
 int xprt_take_notification(struct ibv_comp_channel *channel);
