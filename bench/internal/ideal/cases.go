@@ -8,6 +8,7 @@ import (
 	"net"
 	"time"
 
+	"github.com/goxprt/xprt/bench/internal/meter"
 	"github.com/goxprt/xprt/bench/internal/stack"
 	"github.com/goxprt/xprt/transport"
 )
@@ -22,24 +23,24 @@ func check(got, want []byte) error {
 }
 
 // withPair runs f on the two ends of a new Conn.
-func withPair(spec stack.Spec, f func(client, server net.Conn) (Cost, error)) (Cost, error) {
+func withPair(spec stack.Spec, f func(client, server net.Conn) (meter.Cost, error)) (meter.Cost, error) {
 	cfg, err := spec.Config(nil)
 	if err != nil {
-		return Cost{}, err
+		return meter.Cost{}, err
 	}
 	ln, err := transport.Listen(spec.Addr, cfg)
 	if err != nil {
-		return Cost{}, err
+		return meter.Cost{}, err
 	}
 	defer ln.Close()
 	client, err := transport.Dial(context.Background(), ln.URL(), cfg)
 	if err != nil {
-		return Cost{}, err
+		return meter.Cost{}, err
 	}
 	defer client.Close()
 	server, err := ln.Accept()
 	if err != nil {
-		return Cost{}, err
+		return meter.Cost{}, err
 	}
 	defer server.Close()
 	return f(client, server)
@@ -54,28 +55,28 @@ func pass(from, to net.Conn, out, in []byte) error {
 }
 
 // lockstep never waits, so its time is all work.
-func lockstep(spec stack.Spec, length time.Duration) (Cost, error) {
-	return withPair(spec, func(client, server net.Conn) (Cost, error) {
+func lockstep(spec stack.Spec, length time.Duration) (meter.Cost, error) {
+	return withPair(spec, func(client, server net.Conn) (meter.Cost, error) {
 		out, there, back := stack.Payload(small), make([]byte, small), make([]byte, small)
-		cost, err := whole(func() error {
+		cost, err := meter.Whole(func() error {
 			if err := pass(client, server, out, there); err != nil {
 				return err
 			}
 			return pass(server, client, there, back)
-		}).measure(length)
+		}).Measure(length)
 		return cost, errors.Join(err, check(back, out))
 	})
 }
 
 // stream writes and reads in turn from one goroutine, and so can time either.
-func stream(pick func(write, read time.Duration) time.Duration) func(stack.Spec, time.Duration) (Cost, error) {
-	return func(spec stack.Spec, length time.Duration) (Cost, error) {
-		return withPair(spec, func(client, server net.Conn) (Cost, error) {
+func stream(pick func(write, read time.Duration) time.Duration) run {
+	return func(spec stack.Spec, length time.Duration) (meter.Cost, error) {
+		return withPair(spec, func(client, server net.Conn) (meter.Cost, error) {
 			out, in := stack.Payload(block), make([]byte, block)
-			return batch(func() (counted time.Duration, _ error) {
+			return meter.Batch(func() (counted time.Duration, _ error) {
 				began := time.Now()
 				var last time.Duration
-				for range batchSize {
+				for range meter.BatchSize {
 					if _, err := client.Write(out); err != nil {
 						return 0, err
 					}
@@ -88,39 +89,34 @@ func stream(pick func(write, read time.Duration) time.Duration) func(stack.Spec,
 					last = read
 				}
 				return counted, check(in, out)
-			}).measure(length)
+			}).Measure(length)
 		})
 	}
 }
 
-// calls has one caller, and a server with goroutines of its own.
-func calls(s stack.Stack, service stack.Service, size, replySize int) func(stack.Spec, time.Duration) (Cost, error) {
-	return func(spec stack.Spec, length time.Duration) (_ Cost, err error) {
-		spec.Service, spec.Size, spec.Reply = service, size, replySize
-		buffers := s.Arena()
-		defer func() { err = errors.Join(err, buffers.Close()) }()
-		request, buf, err := buffers.ForCaller(spec)
-		if err != nil {
-			return Cost{}, err
-		}
+// echoes has one caller, and a server with goroutines of its own.
+func echoes(s stack.Stack) run {
+	return func(spec stack.Spec, length time.Duration) (meter.Cost, error) {
+		spec.Service, spec.Size, spec.Reply = stack.Echo, small, small
+		request, buf := stack.Payload(small), make([]byte, small)
 		server, err := s.Listen(spec, spec.Handler(nil))
 		if err != nil {
-			return Cost{}, err
+			return meter.Cost{}, err
 		}
 		defer server.Close()
 		client, err := s.Dial(context.Background(), server.URL(), spec, nil)
 		if err != nil {
-			return Cost{}, err
+			return meter.Cost{}, err
 		}
 		defer client.Close()
 		var reply []byte
-		cost, err := whole(func() (err error) {
+		cost, err := meter.Whole(func() (err error) {
 			reply, err = client.Call(request, buf)
 			return err
-		}).measure(length)
+		}).Measure(length)
 		if err != nil {
-			return Cost{}, err
+			return meter.Cost{}, err
 		}
-		return cost, check(reply, stack.Payload(replySize))
+		return cost, check(reply, request)
 	}
 }

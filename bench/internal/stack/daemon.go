@@ -43,7 +43,7 @@ var gauge = sync.OnceValue(func() *transport.Listener {
 
 // Serve runs servers for the Host at the other end of c, until that ends.
 func Serve(c io.ReadWriteCloser, stacks []Stack) {
-	d, s := &daemon{stacks: stacks}, rpc.NewServer()
+	d, s := &daemon{stacks: append(slices.Clip(stacks), ReadAt())}, rpc.NewServer()
 	if err := s.RegisterName("Host", d); err != nil {
 		panic(err)
 	}

@@ -9,8 +9,8 @@ import (
 	"github.com/goxprt/xprt/transport/rpc"
 )
 
-// proc is in the range of program numbers that is free for local use.
-var proc = rpc.Proc{Program: 0x2000_0b0b, Version: 1, Procedure: 1}
+// Proc is in the range of program numbers that is free for local use.
+var Proc = rpc.Proc{Program: 0x2000_0b0b, Version: 1, Procedure: 1}
 
 // plain reports whether a payload travels as XDR words. Otherwise it is a bulk opaque.
 func plain(size int) bool { return size%4 == 0 && size <= 2<<10 }
@@ -20,17 +20,38 @@ func RPC() Stack {
 	return Stack{Name: "xprt-rpc", RPC: true, Shared: true, Resumes: true, TLS: true, Listen: listenRPC, Dial: dialRPC, Alloc: allocRPC}
 }
 
+func (s Spec) rpcConfig(path *Path) (*rpc.Config, error) {
+	cfg, err := s.Config(path)
+	if err != nil {
+		return nil, err
+	}
+	secure, err := s.TLS.Config()
+	return &rpc.Config{Transport: cfg, TLS: secure, Links: s.Links}, err
+}
+
+func (s Spec) serveRPC(mux *rpc.Mux) (Server, error) {
+	cfg, err := s.rpcConfig(nil)
+	if err != nil {
+		return nil, err
+	}
+	server, err := rpc.Listen(s.Addr, mux, cfg)
+	if err != nil {
+		return nil, err
+	}
+	return rpcServer{server}, nil
+}
+
+func (s Spec) dialRPC(ctx context.Context, url string, path *Path) (*rpc.Client, error) {
+	cfg, err := s.rpcConfig(path)
+	if err != nil {
+		return nil, err
+	}
+	return rpc.Dial(ctx, url, cfg)
+}
+
 func listenRPC(spec Spec, h Handler) (Server, error) {
-	cfg, err := spec.Config(nil)
-	if err != nil {
-		return nil, err
-	}
-	secure, err := spec.TLS.Config()
-	if err != nil {
-		return nil, err
-	}
 	var mux rpc.Mux
-	mux.Handle(proc, func(_ context.Context, req *rpc.Request, reply *rpc.Reply) (err error) {
+	mux.Handle(Proc, func(_ context.Context, req *rpc.Request, reply *rpc.Reply) (err error) {
 		request := req.Args
 		if !plain(spec.Size) {
 			if request, _, err = rpc.Opaque(request); err != nil {
@@ -43,11 +64,7 @@ func listenRPC(spec Spec, h Handler) (Server, error) {
 		_, err = reply.Write(h(request))
 		return err
 	})
-	s, err := rpc.Listen(spec.Addr, &mux, &rpc.Config{Transport: cfg, TLS: secure})
-	if err != nil {
-		return nil, err
-	}
-	return rpcServer{s}, nil
+	return spec.serveRPC(&mux)
 }
 
 type rpcServer struct{ *rpc.Server }
@@ -58,15 +75,7 @@ func (s rpcServer) Counters() Counters {
 }
 
 func dialRPC(ctx context.Context, url string, spec Spec, path *Path) (Client, error) {
-	cfg, err := spec.Config(path)
-	if err != nil {
-		return nil, err
-	}
-	secure, err := spec.TLS.Config()
-	if err != nil {
-		return nil, err
-	}
-	c, err := rpc.Dial(ctx, url, &rpc.Config{Transport: cfg, TLS: secure, Links: spec.Links})
+	c, err := spec.dialRPC(ctx, url, path)
 	if err != nil {
 		return nil, err
 	}
@@ -80,7 +89,7 @@ var rpcCalls = sync.Pool{New: func() any { return new(rpc.Call) }}
 func (c rpcClient) Call(request, buf []byte) ([]byte, error) {
 	call := rpcCalls.Get().(*rpc.Call)
 	defer rpcCalls.Put(call)
-	*call = rpc.Call{Proc: proc, Args: request, Results: call.Results[:0]}
+	*call = rpc.Call{Proc: Proc, Args: request, Results: call.Results[:0]}
 	if !plain(len(request)) {
 		call.Args, call.Data = nil, request
 	}
@@ -109,6 +118,10 @@ func allocRPC(size int) ([]byte, io.Closer, error) {
 	if plain(size) {
 		return make([]byte, size), nil, nil
 	}
+	return allocBuffer(size)
+}
+
+func allocBuffer(size int) ([]byte, io.Closer, error) {
 	b, err := rpc.NewBuffer(size)
 	if err != nil {
 		return nil, nil, err

@@ -26,7 +26,7 @@ type IdealReport struct {
 // An IdealPoint holds the medians of one case's rounds.
 type IdealPoint struct {
 	Case string `json:"case"`
-	ideal.Cost
+	meter.Cost
 }
 
 type idealBench struct {
@@ -96,7 +96,7 @@ func (b *idealBench) startOver() (err error) {
 }
 
 func (b *idealBench) measure() error {
-	costs := make([][]ideal.Cost, len(b.cases))
+	costs := make([][]meter.Cost, len(b.cases))
 	for range b.rounds {
 		for i, c := range b.cases {
 			cost, err := c.Run(b.spec, b.duration)
@@ -109,9 +109,9 @@ func (b *idealBench) measure() error {
 	report := IdealReport{Machine: Machine(), Polling: b.flags.Lookup("polling").Value.String(), Rounds: b.rounds}
 	rows := [][]string{{"case", "what", "ns", "CPU ns"}}
 	for i, c := range b.cases {
-		cost := ideal.Cost{
-			Nanos:    meter.Median(costs[i], func(c ideal.Cost) float64 { return c.Nanos }),
-			CPUNanos: meter.Median(costs[i], func(c ideal.Cost) float64 { return c.CPUNanos }),
+		cost := meter.Cost{
+			Nanos:    meter.Median(costs[i], func(c meter.Cost) float64 { return c.Nanos }),
+			CPUNanos: meter.Median(costs[i], func(c meter.Cost) float64 { return c.CPUNanos }),
 		}
 		report.Points = append(report.Points, IdealPoint{c.Name, cost})
 		rows = append(rows, []string{c.Name, c.What, meter.Number(cost.Nanos), meter.Number(cost.CPUNanos)})

@@ -43,6 +43,8 @@ func (p *Program) commands() []Command {
 		{"latency", "round trips on a Conn, beside plain TCP", latencySweep.define},
 		{"throughput", "one-way streaming on a Conn, beside plain TCP", throughputSweep.define},
 		{"rpc", "calls, beside other RPC libraries", rpcSweep.define},
+		{"readat", "one-sided reads of an export", readSweep.define},
+		{"exports", "the cost of one export and of one read, among many or in a large Buffer", defineExports},
 		{"dial", "a dial, one request and a close, beside plain TCP", dialSweep.define},
 		{"ideal", "xprt's own cost, on a stand-in for a card that takes no time, beside C", defineIdeal},
 		{"storm", "many clients under verified traffic while their links or servers fail", defineStorm},

@@ -56,6 +56,19 @@ func TestSweeps(t *testing.T) {
 	}
 }
 
+func TestReadAt(t *testing.T) {
+	for _, where := range []string{"-addr mem://readat", "-processes 2"} {
+		r := report[SweepReport](t, "readat -size 63,1M -concurrency 3 -rounds 1 -duration 2ms "+where)
+		require.Len(t, r.Points, 2)
+		require.Positive(t, r.Points[1].PerSecond)
+	}
+}
+
+func TestExports(t *testing.T) {
+	r := report[ExportsReport](t, "exports -exports 50 -duration 2ms")
+	require.Positive(t, min(r.Cycle.Nanos, r.Again.Nanos, r.InTurn.Nanos))
+}
+
 func TestTLS(t *testing.T) {
 	r := report[SweepReport](t, "rpc -tls -stacks xprt-rpc -size 64,64k -concurrency 2 -rounds 1 -duration 2ms -processes 2")
 	require.True(t, r.TLS)
@@ -187,6 +200,7 @@ func TestMistakes(t *testing.T) {
 		"storm -scenario pause -processes 1":     "stops a child process",
 		"storm -via a,b":                         "has one path",
 		"rpc -rates 1M -addr mem://a":            "must start with tcp://",
+		"exports -exports 1000000":               "larger -buffer",
 		"rpc -tls":                               "netrpc has no TLS",
 		"ideal -cases real":                      "want one of",
 		"soak -links 2":                          "need -moves",

@@ -12,9 +12,9 @@ import (
 
 // A sweep is a command that measures every pair of a size and a concurrency.
 type sweep struct {
-	name, operation    string
-	sizes, concurrency string // defaults
-	rpc, oneWay, dials bool
+	name, operation           string
+	sizes, concurrency        string // defaults
+	rpc, oneWay, dials, reads bool
 }
 
 var (
@@ -22,9 +22,10 @@ var (
 	throughputSweep = sweep{name: "throughput", operation: "write", sizes: "64,4k,64k,1M", concurrency: "1,8", oneWay: true}
 	rpcSweep        = sweep{name: "rpc", operation: "call", sizes: "64,4k,1M", concurrency: "1,64", rpc: true}
 	dialSweep       = sweep{name: "dial", operation: "connection", sizes: "64", concurrency: "1,16", dials: true}
+	readSweep       = sweep{name: "readat", operation: "read", sizes: "64,4k,1M", concurrency: "1,4", reads: true}
 )
 
-// A SweepReport is the result of latency, throughput, rpc or dial.
+// A SweepReport is the result of latency, throughput, rpc, readat or dial.
 type SweepReport struct {
 	Conditions Conditions `json:"conditions"`
 	Rounds     int        `json:"rounds"`
@@ -77,7 +78,11 @@ type sweeper struct {
 
 func (s sweep) define(p *Program, fs *flag.FlagSet) func() error {
 	w := &sweeper{bed: newBed(p, fs, "auto"), sweep: s, shape: shapes["echo"]}
-	w.declareStacks(&w.stacks, "", func(t stack.Stack) bool { return t.RPC == s.rpc })
+	if s.reads {
+		w.stacks, w.shape = []stack.Stack{stack.ReadAt()}, shapes["results"]
+	} else {
+		w.declareStacks(&w.stacks, "", func(t stack.Stack) bool { return t.RPC == s.rpc })
+	}
 	declare(fs, &w.sizes, "size", s.sizes, "`list` of sizes", listOf(size(1, stack.MaxSize)))
 	declare(fs, &w.callers, "concurrency", s.concurrency, "`list` of numbers of callers", listOf(count(1, 10_000)))
 	declare(fs, &w.rounds, "rounds", "5", "`number` of rounds", count(1, 1000))

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/goxprt/xprt/bench/internal/meter"
 	"github.com/goxprt/xprt/bench/internal/stack"
 	"github.com/goxprt/xprt/bench/internal/suite"
 )
@@ -35,6 +36,9 @@ const (
 	idleCPU      metric = "idle:% of a core"
 	nanos        metric = "time:ns"
 	instructions metric = "count:instructions"
+	exportCycle  metric = "export:µs"
+	readAgain    metric = "read again:µs"
+	readInTurn   metric = "read in turn:µs"
 	// period is the mean time of an operation, from which a tool's cpuTime is estimated.
 	period metric = "mean:µs"
 	// cpuTime is that of one operation, at both ends together.
@@ -53,6 +57,9 @@ func (m metric) better(a, b float64) bool {
 	}
 	return a < b
 }
+
+// cpu returns the metric of the CPU time that goes with m, for a probe that times several operations.
+func (m metric) cpu() metric { return "CPU of " + m }
 
 type figures map[metric]float64
 
@@ -134,7 +141,7 @@ func bench[R any](name, args string, wrapper []string, read func(R) figures) *pr
 
 func micros(d time.Duration) float64 { return float64(d) / 1e3 }
 
-// sweep runs one round of latency, throughput, rpc or dial at one point.
+// sweep runs one round of latency, throughput, rpc, readat or dial at one point.
 func sweep(name, args string, wrapper ...string) *probe {
 	return bench(name, args+" -rounds 1", wrapper, func(r suite.SweepReport) figures {
 		p := r.Points[0]
@@ -142,6 +149,16 @@ func sweep(name, args string, wrapper ...string) *probe {
 			roundTrip: micros(p.P50), halfMedian: micros(p.P50) / 2, halfMean: 1e6 / p.PerSecond / 2,
 			perSecond: p.PerSecond, bandwidth: p.MBPerSec, allocs: p.Allocs, cgoCalls: p.CgoCalls, cpuTime: micros(p.CPU),
 		}
+	})
+}
+
+func exports(name, args string) *probe {
+	return bench(name, "exports "+args, nil, func(r suite.ExportsReport) figures {
+		f := figures{}
+		for m, cost := range map[metric]meter.Cost{exportCycle: r.Cycle, readAgain: r.Again, readInTurn: r.InTurn} {
+			f[m], f[m.cpu()] = cost.Nanos/1e3, cost.CPUNanos/1e3
+		}
+		return f
 	})
 }
 

@@ -1,6 +1,7 @@
 package table
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"slices"
@@ -94,7 +95,7 @@ func (g group) judge(r row, outcomes map[*probe]outcome) Result {
 
 func summarize(name string, of metric, rounds []figures) Measure {
 	median := func(m metric) float64 { return meter.Median(rounds, func(f figures) float64 { return f[m] }) }
-	m := Measure{Name: name, Median: median(of), CPU: median(cpuTime)}
+	m := Measure{Name: name, Median: median(of), CPU: cmp.Or(median(of.cpu()), median(cpuTime))}
 	for _, f := range rounds {
 		m.Rounds = append(m.Rounds, f[of])
 	}
@@ -121,7 +122,10 @@ func (r Result) cells() []string {
 	var peer, ratio, peerCPU string
 	if len(r.Peers) > 0 {
 		best := r.Peers[0]
-		peer, ratio, peerCPU = meter.Number(best.Median)+" ("+best.Name+")", meter.Number(r.Ratio)+"x", best.cpuCell()
+		peer, ratio = meter.Number(best.Median)+" ("+best.Name+")", meter.Number(r.Ratio)+"x"
+		if r.Ours.CPU > 0 {
+			peerCPU = best.cpuCell()
+		}
 	}
 	return []string{r.What, meter.Number(r.Ours.Median) + " " + r.Unit, peer, ratio, r.Ours.cpuCell(), peerCPU}
 }

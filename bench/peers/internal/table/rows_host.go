@@ -205,11 +205,24 @@ func memGroups() []group {
 			versus("per 64 KiB Write and its Reads", allocs, stream, noAllocations)),
 		newGroup("mem/rpc", memSection,
 			versus("per small RPC, both ends", allocs, sweep("xprt-rpc", "rpc -stacks xprt-rpc -size 64 -concurrency 1"+onMem), figureAtMost(2))),
+		newGroup("mem/exports", memSection, exportRows()...),
 		newGroup("mem/storm", memSection,
 			versus("storm recovery, 1,000 Conns", backEach, storms[1], linear(2), storms[0]),
 			versus("storm recovery, 10,000 Conns", backEach, storms[2], linear(2), storms[1]),
 			versus("heap after a storm, 1,000 Conns", memoryEach, storms[1], linear(1.25), storms[0]),
 			versus("heap after a storm, 10,000 Conns", memoryEach, storms[2], linear(1.25), storms[1])),
 		newGroup("mem/spin", memSection, spinRows(onMem)...),
+	}
+}
+
+func exportRows() []row {
+	flat := atMost(1.25)
+	few, many, huge := exports("100, in 8 MiB", ""), exports("xprt", "-exports 100000"), exports("xprt", "-buffer 4096")
+	return []row{
+		versus("an export, its first read and `Close`, among 100,000", exportCycle, many, flat, few),
+		versus("the same among 100, in a `Buffer` of 4 GiB", exportCycle, huge, flat, few),
+		versus("reading one export, among 100,000", readAgain, many, flat, few),
+		versus("the same among 100, in a `Buffer` of 4 GiB", readAgain, huge, flat, few),
+		versus("reading each of 100,000 in turn, which needs a new key", readInTurn, many, bar{}, few),
 	}
 }

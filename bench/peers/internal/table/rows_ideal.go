@@ -13,8 +13,8 @@ const idealSection = "The ideal card: a stand-in, not hardware"
 func (w *workshop) idealGroups() []group {
 	ours := func(which string) *probe { return w.ideal("xprt", which) }
 	memcpy, ping, fresh := w.ideal("memcpy", "memcpy"), w.ideal("a Conn's round trip", "roundtrip"), w.ideal("their median", "roundtrip")
-	flat := func(what, shape string) row {
-		return versus("CPU of an RPC with 1 MiB of "+what, cpuTime, ours(shape+"-1m"), atMost(1.25), w.ideal("64 KiB", shape+"-64k"))
+	flat := func(shape string) row {
+		return versus("CPU of an RPC with 1 MiB of "+shape+", between users' memory", cpuTime, ours(shape+"-1m"), atMost(1.25), w.ideal("64 KiB", shape+"-64k"))
 	}
 	inGo, inC := w.instructions()
 	return []group{
@@ -33,7 +33,7 @@ func (w *workshop) idealGroups() []group {
 			versus("`Write` of 64 KiB", nanos, ours("write"), atMost(1.35), memcpy),
 			versus("`Read` of 64 KiB", nanos, ours("read"), atMost(1.25), memcpy),
 		).times(9),
-		newGroup("ideal/in-place", idealSection, flat("arguments", "arguments"), flat("results", "results")).times(9),
+		newGroup("ideal/in-place", idealSection, flat("arguments"), flat("results")).times(9),
 	}
 }
 

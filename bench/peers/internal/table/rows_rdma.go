@@ -23,16 +23,13 @@ func (d *device) at() string { return " -processes 2 -addr rdma://" + net.JoinHo
 func (d *device) groups(where string) []group {
 	const (
 		ping  = "latency -stacks xprt -duration 400ms -size 64 -concurrency 1"
+		read  = "-duration 400ms -size 64 -concurrency 1"
 		write = "throughput -stacks xprt -duration 600ms -concurrency 1 -cgo -size "
 	)
 	at := d.at()
 	polling, bulk, small := sweep("xprt, polling", ping+at+" -polling busy"), sweep("xprt", write+"64k"+at), sweep("xprt", write+"64"+at)
 	sendLat, sendBW := d.perftest("ib_send_lat", "ib_send_lat", 64, 1000, ""), d.perftest("ib_send_bw", "ib_send_bw", 64<<10, 300, "-N")
-	bareOnce := d.bareLoop("bare connect and disconnect", 1, 15)
-	reconnects := []row{
-		versus("break to first reply, one Conn", allBack, storm("xprt", "-conns 1 -rounds 15"+at), atMost(1.5), bareOnce),
-		versus("the same, with a standby", allBack, storm("xprt", "-standby -conns 1 -rounds 15"+at), atMost(0.5), bareOnce),
-	}
+	readLat, bareOnce := d.readLatency(64, 1000), d.bareLoop("bare connect and disconnect", 1, 15)
 	groups := []group{
 		newGroup("rdma/latency", where,
 			versus("half the 64 B round trip, `PollBusy`", halfMedian, polling, atMost(1.5), sendLat),
@@ -50,7 +47,12 @@ func (d *device) groups(where string) []group {
 			versus("cgo per 64 B write, both ends", cgoCalls, small, figureAtMost(0.25))),
 		newGroup("rdma/rpc-sizes", where, d.sizeRow(4<<10, 2000), d.sizeRow(16<<10, 800), d.sizeRow(64<<10, 300)),
 		newGroup("rdma/rpc", where, d.largeRows()...),
-		newGroup("rdma/reconnect", where, reconnects...),
+		newGroup("rdma/readat", where,
+			versus("`ReadAt` of 64 B, `PollBusy`", roundTrip, d.reads(read+" -polling busy"), atMost(1.5), readLat),
+			versus("the same, default polling", roundTrip, d.reads(read), atMost(1.5), readLat)),
+		newGroup("rdma/reconnect", where,
+			versus("break to first reply, one Conn", allBack, storm("xprt", "-conns 1 -rounds 15"+at), atMost(1.5), bareOnce),
+			versus("the same, with a standby", allBack, storm("xprt", "-standby -conns 1 -rounds 15"+at), atMost(0.5), bareOnce)),
 		newGroup("rdma/storm", where,
 			versus("storm, 240 Conns at once", allBack, storm("xprt", "-conns 240"+at), atMost(1.5),
 				d.bareLoop("240 bare connects and disconnects", 240, 1))),
@@ -60,12 +62,15 @@ func (d *device) groups(where string) []group {
 	}
 	return append(groups, newGroup("rdma/silent", where,
 		versus("pause on a silent path, one Conn with a standby", pauseMedian,
-			silent("-standby -conns 1 -rounds 9 -traffic 200 -processes 2", "two-paths"), atMost(5), bareOnce)))
+			silent("-standby -conns 1 -rounds 9 -traffic 200 -processes 2", "two-paths"), atMost(5), bareOnce),
+	).times(1))
 }
 
 func (d *device) calls(size, callers int, more string) *probe {
 	return sweep("xprt-rpc", fmt.Sprintf("rpc -stacks xprt-rpc -duration 600ms -size %d -concurrency %d %s", size, callers, more)+d.at())
 }
+
+func (d *device) reads(args string) *probe { return sweep("xprt", "readat "+args+d.at()) }
 
 func (d *device) sizeRow(size, iterations int) row {
 	return versus("RPC, "+meter.Bytes(size)+" of arguments, 16 at once", bandwidth, d.calls(size, 16, "-shape arguments"), atLeast(0.75),
@@ -79,5 +84,6 @@ func (d *device) largeRows() []row {
 	return []row{
 		versus("RPC, 1 MiB of results, 4 at once", bandwidth, ours("-shape results"), atLeast(0.85), write),
 		versus("RPC, 1 MiB of arguments, 4 at once", bandwidth, ours("-shape arguments"), atLeast(0.85), read),
+		versus("`ReadAt` of 1 MiB, 4 at once", bandwidth, d.reads("-duration 600ms -size 1M -concurrency 4"), atLeast(0.9), read),
 	}
 }

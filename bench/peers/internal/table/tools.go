@@ -12,7 +12,7 @@ import (
 )
 
 // tools are the peers on an RDMA device that come with perftest and rdmacm-utils.
-var tools = []string{"ib_send_lat", "ib_send_bw", "ib_write_bw", "ib_read_bw", "rstream"}
+var tools = []string{"ib_send_lat", "ib_send_bw", "ib_write_bw", "ib_read_bw", "ib_read_lat", "rstream"}
 
 // A device is where the RDMA rows run.
 type device struct {
@@ -39,6 +39,15 @@ func (d *device) bareLoop(name string, atOnce, rounds int) *probe {
 func (d *device) perftest(name, program string, size, iterations int, options string) *probe {
 	words := strings.Fields(fmt.Sprintf("%s -R -F -s %d -n %d %s", program, size, iterations*d.scale, options))
 	return d.pair(name, words, nil, []string{d.ip}, func(out string) figures { return readPerftest(out, size) })
+}
+
+// readLatency runs ib_read_lat, whose figures are of a whole round trip, where the others' are of half.
+func (d *device) readLatency(size, iterations int) *probe {
+	p := d.perftest("ib_read_lat", "ib_read_lat", size, iterations, "")
+	return &probe{p.name, func() (figures, error) {
+		f, err := p.run()
+		return figures{roundTrip: f[halfMedian], cpuTime: f[cpuTime] / 2}, err
+	}}
 }
 
 func readPerftest(out string, size int) figures {
