@@ -183,7 +183,9 @@ func (k *issuedKey) RecallLocked() {
 func (k *issuedKey) revoke() {
 	l := k.issuer.ch.link
 	k.invalidate()
-	for k.state.Load() == revoking && k.signal.Wait(l, l.Done()) {
+	if k.state.Load() == revoking {
+		// Polling here would leave the CQ unarmed for a goroutine that never comes back.
+		k.issuer.ch.Sleep(&k.signal, l.Done())
 	}
 	if k.state.Load() != revoked {
 		// Until the queue pair is gone an access may be on its way, and a freed key may be given out again.
