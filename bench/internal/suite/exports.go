@@ -6,7 +6,10 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"sync"
 	"time"
+
+	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/bench/internal/meter"
 	"github.com/goxprt/xprt/bench/internal/stack"
@@ -24,8 +27,12 @@ type ExportsReport struct {
 	InTurn meter.Cost `json:"in_turn"` // a read of the one that was read longest ago
 }
 
-// exportSize is small, so that no copy hides the cost of the bookkeeping.
-const exportSize = 64
+const (
+	// exportSize is small, so that no copy hides the cost of the bookkeeping.
+	exportSize = 64
+	// warmReads is more than the keys that a client holds on a link.
+	warmReads = 5000
+)
 
 // An exporter holds both ends. Its exports are spread evenly over one Buffer, and each starts with its number.
 type exporter struct {
@@ -106,6 +113,11 @@ func (e *exporter) measure(r *ExportsReport) (err error) {
 		}
 		handles[i] = export.Handle()
 	}
+	for i := max(e.count-warmReads, 0); i < e.count; i++ {
+		if err := e.read(handles[i], i); err != nil {
+			return err
+		}
+	}
 	turn := 0
 	inTurn := func() error {
 		turn = (turn + 1) % e.count
@@ -117,25 +129,37 @@ func (e *exporter) measure(r *ExportsReport) (err error) {
 	if r.Again, err = meter.Whole(func() error { return e.read(handles[0], 0) }).Measure(e.duration); err != nil {
 		return err
 	}
-	r.Cycle, err = meter.Whole(func() error {
-		export, err := e.open(e.count - 1)
-		if err != nil {
-			return err
-		}
-		return export.Close()
-	}).Measure(e.duration)
+	r.Cycle, err = e.cycles()
 	return err
 }
 
-// open exports range i, and reads it.
+// cycles closes each export while the next is read. A client that has just fallen idle takes a
+// millisecond or two to notice a recall, and that wait would be all that showed.
+func (e *exporter) cycles() (meter.Cost, error) {
+	var closing sync.WaitGroup
+	var closeErr atomic.Error
+	last := e.count - 1
+	cost, err := meter.Whole(func() error {
+		export, err := e.open(last)
+		if err != nil {
+			return err
+		}
+		defer closing.Go(func() {
+			if err := export.Close(); err != nil {
+				closeErr.Store(err)
+			}
+		})
+		return e.read(export.Handle(), last)
+	}).Measure(e.duration)
+	closing.Wait()
+	return cost, errors.Join(err, closeErr.Load())
+}
+
+// open exports range i.
 func (e *exporter) open(i int) (*rpc.Export, error) {
 	mem := e.mem[i*(len(e.mem)/e.count):][:exportSize]
 	binary.LittleEndian.PutUint64(mem, uint64(i)+1)
-	export, err := e.peer.Export(mem, rpc.ReadOnly)
-	if err != nil {
-		return nil, err
-	}
-	return export, e.read(export.Handle(), i)
+	return e.peer.Export(mem, rpc.ReadOnly)
 }
 
 func (e *exporter) read(handle []byte, i int) error {
