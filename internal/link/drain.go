@@ -66,7 +66,11 @@ func (l *Link) teardown() {
 		_ = l.seal(context.Background()) // fails only when its context ends
 	}
 	l.poller.pollAll()
+	heldFrom := time.Now()
 	l.handler.Stopped()
+	began = began.Add(time.Since(heldFrom)) // that time is not the device's
+	ctx, cancel = context.WithDeadline(context.Background(), began.Add(l.dom.resources.cfg.DrainTimeout))
+	defer cancel()
 	err := l.flush(ctx)
 
 	// Some devices purge a destroyed QP's completions, and others keep them.

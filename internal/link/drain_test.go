@@ -273,3 +273,15 @@ func TestAnEarlyQPGoesIfItGetsNoBuffers(t *testing.T) {
 		require.Equal(b, before.Open.QPs, b.audit.Stats().Open.QPs)
 	})
 }
+
+func TestTimeHeldUpIsNotTheDrains(t *testing.T) {
+	bubble(t, soft.Personality{NeverFlush: true}, testConfig(ShareNever), func(b *fixture) {
+		near, _ := b.stalled()
+		near.whenStopped = func() { time.Sleep(lag) }
+		began := time.Now()
+		took, err := near.finish()
+		require.ErrorIs(b, err, ErrDrainTimeout)
+		require.Equal(b, b.near.cfg.DrainTimeout, took)
+		require.Equal(b, lag+took, time.Since(began))
+	})
+}
