@@ -90,8 +90,8 @@ func verdictError(v codec.Verdict, reason string) error {
 
 // rejectError explains a failed Connect with the listener's refusal, if it gave one.
 func rejectError(err error) error {
-	var reject *verbs.RejectError
-	if !errors.As(err, &reject) {
+	reject, ok := errors.AsType[*verbs.RejectError](err)
+	if !ok {
 		return err
 	}
 	if r, bad := codec.ParseRefusal(reject.Data); bad == nil {

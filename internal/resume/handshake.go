@@ -11,6 +11,11 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
+const (
+	maxState      = 64 // of a [Protocol]
+	handshakeRoom = 32 + maxState
+)
+
 // params returns what this side states when it connects or accepts, completing hello.
 func (c *candidate) params(cfg *Config, svc Service, hello codec.Hello) verbs.ConnParams {
 	p := verbs.ConnParams{Retries: uint8(max(cfg.Retries, 0)), RNRRetries: uint8(max(cfg.RNRRetries, 0))}
@@ -69,7 +74,7 @@ func (c *candidate) send(msg []byte) {
 }
 
 func (c *candidate) answerCommit(verdict codec.Verdict, body []byte) {
-	c.send(codec.Confirm{Verdict: verdict, Body: body}.Append(nil))
+	c.send(codec.Confirm{Verdict: verdict, Body: body}.Append(make([]byte, 0, handshakeRoom)))
 }
 
 // sendProbe sends a probe or its answer.

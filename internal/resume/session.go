@@ -165,7 +165,7 @@ func (s *Session) doLocked(a *action) {
 	case doCommit:
 		c.peer.Early = a.early
 		s.beginTakeoverLocked(c)
-		s.commitLocked(c, codec.Commit{Generation: a.generation, Resume: a.resume, Early: a.early, State: s.proto.AppendState(nil)})
+		s.commitLocked(c, codec.Commit{Generation: a.generation, Resume: a.resume, Early: a.early, State: s.stateLocked()})
 	case doJoin:
 		c.peer.Joined = a.slot != standbySlot
 		s.commitLocked(c, codec.Commit{Generation: a.generation, Resume: true, Join: true, Slot: a.slot})
@@ -184,7 +184,7 @@ func (s *Session) doLocked(a *action) {
 	case doConvict:
 		c.leaveSuspicionLocked(foundSilent)
 	case doConfirm:
-		c.answerCommit(codec.Accepted, s.proto.AppendState(nil))
+		c.answerCommit(codec.Accepted, s.stateLocked())
 	case doRefuseStale:
 		c.answerCommit(codec.Stale, []byte("a later commit has been seen"))
 	case doAttach:
@@ -227,11 +227,13 @@ func (s *Session) candidateLocked(id attempt) *candidate {
 	return nil
 }
 
+func (s *Session) stateLocked() []byte { return s.proto.AppendState(make([]byte, 0, maxState)) }
+
 func (s *Session) commitLocked(c *candidate, commit codec.Commit) {
 	commit.ID, commit.Direct = s.id, c.peer.direct
 	c.peer.Generation, c.beats.standing = commit.Generation, false
 	c.spokeAt.Store(link.Now())
-	c.send(commit.Append(nil))
+	c.send(commit.Append(make([]byte, 0, handshakeRoom)))
 }
 
 // attachLocked opens the link's channel, or confirms one that was opened early.
