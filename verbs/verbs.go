@@ -47,6 +47,9 @@ type DeviceAttr struct {
 	NoLateFlush bool
 	// PinnedQueues says that the rings of queue pairs, SRQs and CQs count against RLIMIT_MEMLOCK.
 	PinnedQueues bool
+	// InKernel says that the host's kernel does the device's work, as with Soft-RoCE. Its answers and
+	// its notifications then take many times as long as an adapter's.
+	InKernel bool
 }
 
 // A PD is a protection domain: the keys of its regions are valid on its queue pairs alone.

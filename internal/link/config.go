@@ -85,15 +85,6 @@ func (c *Config) tick() time.Duration {
 	return max(time.Millisecond, min(time.Second, c.KeepAlive/2))
 }
 
-// lease returns how long a CQ may go unarmed and unpolled after a user's poll; at worst twice that.
-// Its timer wakes a thread, which disturbs a busy poller.
-func (c *Config) lease() time.Duration {
-	if c.Polling == PollBusy {
-		return 10 * time.Millisecond
-	}
-	return time.Millisecond
-}
-
 func lean(attr verbs.DeviceAttr) bool {
 	return attr.Pinned && mem.Process.Limit() < leanLimit
 }

@@ -26,6 +26,7 @@ type Domain struct {
 	lean      bool
 	procs     int32
 	maxLanes  int
+	stretch   time.Duration // a factor
 
 	holds         atomic.Int32
 	epochs        atomic.Uint32 // unique within the domain, since QP numbers are reused
@@ -71,7 +72,7 @@ func newDomain(r *Resources, dev verbs.Device) (*Domain, error) {
 	d := &Domain{
 		Source: mem.Source{PD: pd}, Attr: attr,
 		resources: r, device: dev, shape: r.cfg.shape(attr), lean: lean(attr),
-		procs: int32(runtime.GOMAXPROCS(0)), maxLanes: maxLanes(attr), groups: []*cqGroup{{}},
+		procs: int32(runtime.GOMAXPROCS(0)), maxLanes: maxLanes(attr), stretch: stretch(attr), groups: []*cqGroup{{}},
 		wake: make(chan struct{}, 1), stop: make(chan struct{}), exit: make(chan struct{}),
 	}
 	if attr.Pinned {

@@ -132,20 +132,34 @@ func (p *poller) leave() {
 	}
 }
 
+// lease returns how long a CQ may go unarmed and unpolled after a user's poll; at worst twice that. Its
+// timer wakes a thread, which disturbs a busy poller. But a peer that watches for silence expects prompt
+// answers, and with several paths both sides watch.
+func (d *Domain) lease() time.Duration {
+	lease := time.Millisecond
+	if d.resources.cfg.Polling == PollBusy {
+		lease *= 10
+	}
+	if d.resources.watched.Load() {
+		return lease
+	}
+	return max(lease, d.stretch*time.Millisecond)
+}
+
 // extendLease starts or extends the lease, for a goroutine that is likely to poll again soon.
 func (p *poller) extendLease() {
 	if !p.used.Load() {
 		p.used.Store(true)
 	}
 	if !p.leased.Load() && !p.leased.Swap(true) {
-		p.lease.Reset(p.dom.resources.cfg.lease())
+		p.lease.Reset(p.dom.lease())
 	}
 }
 
 // renew runs when the lease is up, and takes the CQ back unless the lease was used meanwhile.
 func (p *poller) renew() {
 	if p.used.Swap(false) && p.waiting.Load() == 0 {
-		p.lease.Reset(p.dom.resources.cfg.lease())
+		p.lease.Reset(p.dom.lease())
 		return
 	}
 	p.leased.Store(false)

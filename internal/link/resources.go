@@ -17,10 +17,11 @@ import (
 // Whatever may need a link holds them, also between links, and a domain keeps one link's buffers for
 // each hold. So a reconnect finds its buffers registered, and a listener's own hold is a spare.
 type Resources struct {
-	cfg    Config
-	key    dialKey // zero unless listed in dialers
-	holds  atomic.Int32
-	sentry sentry
+	cfg     Config
+	key     dialKey // zero unless listed in dialers
+	holds   atomic.Int32
+	sentry  sentry
+	watched atomic.Bool // some link has been watched for silence
 
 	mu      sync.Mutex
 	domains map[verbs.Device]*Domain

@@ -87,6 +87,7 @@ func (l *Link) SetWatcher(w Watcher) { l.vigil.watcher = w }
 // unanswered for all of it. With 0 the watch ends.
 func (l *Link) WatchSilence(patience time.Duration) {
 	if l.vigil.patience.Swap(patience) != patience && patience > 0 {
+		l.dom.resources.watched.Store(true)
 		l.expect()
 	}
 }

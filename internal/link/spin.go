@@ -3,6 +3,8 @@ package link
 import (
 	"runtime"
 	"time"
+
+	"github.com/goxprt/xprt/verbs"
 )
 
 // Polling says how a goroutine waits for completions.
@@ -16,8 +18,8 @@ const (
 )
 
 // A spin is a series of laps: poll for lapTime, then offer the core to another thread, which may be
-// the peer or the device. Counting laps makes the spin as long as a few dozen system calls, which
-// is about what parking costs, on slow machines too.
+// the peer or the device. The whole is a few times what parking costs. All the times but busySpin
+// stretch on a slow device.
 const (
 	lapTime      = 1500 * time.Nanosecond
 	adaptiveLaps = 40
@@ -29,7 +31,18 @@ const (
 	maxPenalty = 1023
 	// crowdPenalty is how many waits in a row must find no other waiter ready before the next spin.
 	crowdPenalty = 64
+	// kernelStretch is for a device that the kernel emulates. Its work needs the same processors, so a sleep, a
+	// yield or a timer there costs more than a whole round trip.
+	kernelStretch = 16
 )
+
+// stretch returns the factor by which the times of polling are longer on a device.
+func stretch(attr verbs.DeviceAttr) time.Duration {
+	if attr.InKernel {
+		return kernelStretch
+	}
+	return 1
+}
 
 var started = time.Now()
 
@@ -91,7 +104,7 @@ func (p *poller) spinBriefly(s *Signal) (paid, crowded bool) {
 			return set, false
 		}
 		yieldCore()
-		if Now()-end > crowdedLap {
+		if Now()-end > crowdedLap*p.dom.stretch {
 			return false, true
 		}
 	}
@@ -105,7 +118,7 @@ func (p *poller) spinBusily(s *Signal) {
 		if set || end-began > busySpin {
 			return
 		}
-		if end-yielded > busyYield || p.dom.procs < 2 || p.around.woken.Load() > 0 {
+		if end-yielded > busyYield*p.dom.stretch || p.dom.procs < 2 || p.around.woken.Load() > 0 {
 			yielded = end
 			runtime.Gosched()
 			yieldCore()
@@ -126,7 +139,7 @@ func (p *poller) lap(s *Signal) (end time.Duration, set bool) {
 		end = Now()
 		if began == 0 {
 			began = end
-		} else if end-began >= lapTime {
+		} else if end-began >= lapTime*p.dom.stretch {
 			return end, false
 		}
 	}

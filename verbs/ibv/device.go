@@ -116,6 +116,7 @@ func newDevice(key deviceKey, id *C.struct_rdma_cm_id) (*device, error) {
 		// siw and erdma flush a late post only for the kernel's own QPs, and irdma not reliably.
 		NoLateFlush:  d.iwarp || d.strandsLatePosts,
 		PinnedQueues: !d.pagedQueues,
+		InKernel:     d.inKernel,
 		// To librdmacm a depth of 255 means "choose for me".
 		MaxReadDepth: int(min(a.max_qp_rd_atom, a.max_qp_init_rd_atom, math.MaxUint8-1)),
 	}

@@ -22,6 +22,7 @@ const (
 // Each comment names where Linux's drivers/infiniband or rdma-core's providers show the habit.
 type habits struct {
 	softRoCE bool
+	inKernel bool // there is no adapter
 	// pagedQueues: the rings are the kernel's own memory, not the process's pinned pages.
 	pagedQueues bool
 	// lastWQE: the driver passes on Last WQE Reached for every QP on an SRQ. qedr never does, and
@@ -60,9 +61,9 @@ func habitsOf(vendor uint32, iwarp bool) habits {
 	var h habits
 	switch vendor {
 	case vendorSoftRoCE, vendorOldSoftRoCE:
-		h = habits{softRoCE: !iwarp, pagedQueues: true}
+		h = habits{softRoCE: !iwarp, inKernel: true, pagedQueues: true}
 	case vendorSoftIWARP:
-		h = habits{pagedQueues: true, badOffset: true, depths: depthsCrossed}
+		h = habits{inKernel: true, pagedQueues: true, badOffset: true, depths: depthsCrossed}
 	case vendorMellanox, vendorMellanoxPCI, vendorHiSilicon:
 		h = habits{lastWQE: true}
 	case vendorOmniPath:
