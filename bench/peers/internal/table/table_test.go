@@ -96,7 +96,7 @@ func TestPlotShowsEachLibraryAtItsBest(t *testing.T) {
 
 func TestLibtirpc(t *testing.T) {
 	if _, err := os.Stat("/usr/include/tirpc"); err != nil {
-		t.Skip("needs libtirpc-dev, and it does not use the device")
+		t.Skip("needs libtirpc-dev")
 	}
 	w := newWorkshop()
 	w.dir = t.TempDir()
