@@ -2,7 +2,6 @@ package region
 
 import (
 	"fmt"
-	"slices"
 
 	"go.uber.org/atomic"
 
@@ -17,25 +16,17 @@ type Arena struct {
 	limit atomic.Int64 // the budget's, which is slow to ask for
 	spare atomic.Int64 // see KeepAtMost; 0 for no limit
 
-	// Guarded by memory.mu.
-	closed        bool
-	free          map[int][]*Block // by size, the warmest last
-	registrations map[*registration]struct{}
-	windows       []*Window
-	lent          bool // a window, since the last trim
+	shelves       [shelfCount]shelf
+	registrations map[*registration]struct{} // guarded by memory.mu
 }
 
-// Hold returns the arena of l's domain, which it holds, or nil if the domain is gone.
-func Hold(l *link.Link, s *Share) *Arena {
-	d := l.Domain()
+// hold returns the arena of d, which it holds, or nil if that is gone.
+func hold(d *link.Domain, s *Share) *Arena {
 	if !d.TryHold() {
 		return nil
 	}
 	return d.Extend(func(d *link.Domain) link.Extension {
-		a := &Arena{
-			dom: d, share: s,
-			free: make(map[int][]*Block), registrations: make(map[*registration]struct{}),
-		}
+		a := &Arena{dom: d, share: s, registrations: make(map[*registration]struct{})}
 		memory.mu.Lock()
 		defer memory.mu.Unlock()
 		if memory.arenas == nil {
@@ -48,10 +39,7 @@ func Hold(l *link.Link, s *Share) *Arena {
 
 // Unattached returns an arena of no domain, for blocks that no device reaches. Its owner calls Trim about
 // once a second, and Close.
-func Unattached() *Arena { return &Arena{free: make(map[int][]*Block)} }
-
-// Release ends the hold. The last frees the domain, so it is not for a link's handlers.
-func (a *Arena) Release() { a.dom.Release() }
+func Unattached() *Arena { return new(Arena) }
 
 // HasWindows reports whether the device has memory windows.
 func (a *Arena) HasWindows() bool { return a.dom.Attr.Windows }
@@ -82,8 +70,9 @@ func (a *Arena) ReadTarget(b *Block, span []byte) Claim {
 // gives one that is used once.
 func (a *Arena) Get(n int, owner uint64) (*Block, error) {
 	size := int(BlockSize(int64(n)))
-	if b, dirty := a.reuse(size, owner); b != nil {
-		if dirty {
+	if b := a.reuse(size, owner); b != nil {
+		if b.owner != owner {
+			b.owner = owner
 			clear(b.mem)
 		}
 		return b, nil
@@ -98,7 +87,11 @@ func (a *Arena) Get(n int, owner uint64) (*Block, error) {
 }
 
 // KeepAtMost limits the free blocks that the arena keeps when it has to map one of another size.
-func (a *Arena) KeepAtMost(bytes int64) { a.spare.Store(bytes) }
+func (a *Arena) KeepAtMost(bytes int64) {
+	if a.spare.Load() != bytes { // a store would pass its cache line around
+		a.spare.Store(bytes)
+	}
+}
 
 // shed unmaps the free blocks that are over that limit.
 func (a *Arena) shed() {
@@ -107,14 +100,15 @@ func (a *Arena) shed() {
 	}
 	var surplus []*Block
 	room := a.spare.Load()
-	memory.mu.Lock()
-	for size, free := range a.free {
-		keep := int(min(int64(len(free)), room/int64(size)))
-		room -= int64(keep * size)
-		surplus = append(surplus, free[:len(free)-keep]...)
-		a.free[size] = slices.Delete(free, 0, len(free)-keep)
+	for i := range a.shelves {
+		surplus = a.shelves[i].remove(surplus, func(b *Block) bool {
+			fits := b.Size() <= room
+			if fits {
+				room -= b.Size()
+			}
+			return !fits
+		})
 	}
-	memory.mu.Unlock()
 	for _, b := range surplus {
 		memory.slow.Lock()
 		b.destroy()
@@ -122,28 +116,17 @@ func (a *Arena) shed() {
 	}
 }
 
-func (a *Arena) reuse(size int, owner uint64) (b *Block, dirty bool) {
+// reuse returns a free block from owner's shelf, or else from any; or nil.
+func (a *Arena) reuse(size int, owner uint64) *Block {
 	if a == nil {
-		return nil, false
+		return nil
 	}
-	memory.mu.Lock()
-	defer memory.mu.Unlock()
-	free := a.free[size]
-	if len(free) == 0 {
-		return nil, false
-	}
-	pick := len(free) - 1
-	for i := pick; i >= max(0, len(free)-16); i-- {
-		if free[i].owner == owner {
-			pick = i
-			break
+	for i := range uint64(shelfCount) {
+		if b := a.shelfOf(owner+i).take(size, owner); b != nil {
+			return b
 		}
 	}
-	b = free[pick]
-	a.free[size] = slices.Delete(free, pick, pick+1)
-	dirty = b.owner != owner
-	b.free, b.owner = false, owner
-	return b, dirty
+	return nil
 }
 
 // Trim implements [link.Extension].
@@ -169,30 +152,20 @@ func (a *Arena) sweep(closing bool) {
 	var blocks []*Block
 	var registrations []*registration
 	var windows []*Window
-	memory.mu.Lock()
-	for size, free := range a.free {
-		a.free[size] = slices.DeleteFunc(free, func(b *Block) bool {
-			b.idle++
-			if closing || b.idle > idleTrims {
-				blocks = append(blocks, b)
-				return true
-			}
-			return false
-		})
+	for i := range a.shelves {
+		s := &a.shelves[i]
+		windows = append(windows, s.sweep(closing)...)
+		blocks = s.remove(blocks, func(b *Block) bool { return b.idle.Inc() > 1+idleTrims || closing })
 	}
-	if closing || !a.lent {
-		windows, a.windows = a.windows, nil
-	}
-	a.lent = false
 	if closing {
-		a.closed = true
+		memory.mu.Lock()
 		delete(memory.arenas, a)
 		for r := range a.registrations {
 			r.unlistLocked()
 			registrations = append(registrations, r)
 		}
+		memory.mu.Unlock()
 	}
-	memory.mu.Unlock()
 	for _, w := range windows {
 		_ = link.CloseHard(w) // unbound, so a failure leaks it and no more
 	}

@@ -2,6 +2,7 @@ package region
 
 import (
 	"errors"
+	"math"
 	"math/bits"
 	"slices"
 
@@ -31,14 +32,12 @@ var MapBlock = mem.Map
 type Block struct {
 	mem    []byte
 	origin origin
-	home   *Arena      // takes it back when it is free; nil for a Buffer
-	stuck  atomic.Bool // a device would not let go of it, so it is never reused or unmapped
+	home   *Arena       // takes it back when it is free; nil for a Buffer
+	stuck  atomic.Bool  // a device would not let go of it, so it is never reused or unmapped
+	owner  uint64       // the session whose bytes it holds
+	idle   atomic.Int32 // 0 while it is in use; else 1, and 1 more for each trim since
 
-	// Guarded by memory.mu.
-	registrations []*registration
-	owner         uint64 // the session whose bytes it holds
-	free          bool
-	idle          int // trims since it was freed
+	registrations atomic.Pointer[[]*registration] // replaced under memory.mu
 }
 
 // An origin says whose a block's memory is.
@@ -56,6 +55,8 @@ type registration struct {
 	block *Block
 	arena *Arena
 
+	unbilled atomic.Int32 // transfers in progress that no limit applies to; or evicted
+
 	// Guarded by memory.mu.
 	users  int      // transfers in progress
 	payer  *Account // of the first of them
@@ -63,7 +64,10 @@ type registration struct {
 	keys   int      // claims that are kept
 }
 
-func (r *registration) inUse() bool { return r.users > 0 || r.keys > 0 }
+// evicted is the count of a registration's unbilled transfers once it is going.
+const evicted = math.MinInt32 / 2
+
+func (r *registration) inUse() bool { return r.users > 0 || r.keys > 0 || r.unbilled.Load() > 0 }
 
 // BlockSize returns the size of a block for n bytes. There are four steps between powers of two.
 func BlockSize(n int64) int64 {
@@ -77,11 +81,7 @@ func (b *Block) Release() {
 	if b == nil || b.origin != pooled {
 		return
 	}
-	memory.mu.Lock()
-	defer memory.mu.Unlock()
-	if a := b.home; a != nil && !a.closed && !b.stuck.Load() {
-		b.free, b.idle = true, 0
-		a.free[len(b.mem)] = append(a.free[len(b.mem)], b)
+	if b.home != nil && !b.stuck.Load() && b.home.shelfOf(b.owner).put(b) {
 		return
 	}
 	go func() {
@@ -110,7 +110,7 @@ func (b *Block) Holds(p []byte) bool {
 // destroy deregisters and unmaps a block that nobody else has. It runs under memory.slow.
 func (b *Block) destroy() {
 	memory.mu.Lock()
-	registrations := slices.Clone(b.registrations)
+	registrations := b.registered()
 	for _, r := range registrations {
 		r.unlistLocked()
 	}
@@ -136,8 +136,15 @@ func (b *Block) deregister(s *mem.Slab) bool {
 // Quarantine keeps a block that a device may still reach from being reused or unmapped.
 func (b *Block) Quarantine() { b.stuck.Store(true) }
 
-func (b *Block) registrationLocked(a *Arena) *registration {
-	for _, r := range b.registrations {
+func (b *Block) registered() []*registration {
+	if all := b.registrations.Load(); all != nil {
+		return *all
+	}
+	return nil
+}
+
+func (b *Block) registrationIn(a *Arena) *registration {
+	for _, r := range b.registered() {
 		if r.arena == a {
 			return r
 		}
@@ -147,14 +154,15 @@ func (b *Block) registrationLocked(a *Arena) *registration {
 
 func (r *registration) listLocked() {
 	r.arena.registrations[r] = struct{}{}
-	r.block.registrations = append(r.block.registrations, r)
+	r.block.registrations.Store(new(append(slices.Clip(r.block.registered()), r)))
 	memory.pinned += r.arena.cost(r.block.mem)
 }
 
 // unlistLocked makes the registration the caller's to deregister. The caller also holds memory.slow.
 func (r *registration) unlistLocked() {
 	delete(r.arena.registrations, r)
-	r.block.registrations = slices.DeleteFunc(r.block.registrations, func(o *registration) bool { return o == r })
+	rest := slices.DeleteFunc(slices.Clone(r.block.registered()), func(o *registration) bool { return o == r })
+	r.block.registrations.Store(&rest)
 	memory.pinned -= r.arena.cost(r.block.mem)
 }
 

@@ -43,7 +43,7 @@ func (a *Arena) Keep(c *Claim) error {
 func (a *Arena) reserveKept(c *Claim, most int64) (*registration, error) {
 	memory.mu.Lock()
 	defer memory.mu.Unlock()
-	r, more := c.Block.registrationLocked(a), a.cost(c.Block.mem)
+	r, more := c.Block.registrationIn(a), a.cost(c.Block.mem)
 	if r != nil && r.keys > 0 {
 		more = 0
 	}

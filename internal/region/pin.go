@@ -27,6 +27,7 @@ type Claim struct {
 
 	// Set by Pin.
 	account      *Account
+	unbilled     bool
 	alone        bool // Span is registered for this claim only
 	slab         *mem.Slab
 	registration *registration // whose slab that is, unless the claim is alone
@@ -72,6 +73,9 @@ func (a *Arena) budget() int64 {
 // waits for room in the budget, unless stop is closed first, for ErrGaveUp, or gone, for ErrStopped.
 func (a *Arena) Pin(account *Account, claims []Claim, stop, gone <-chan struct{}) error {
 	limit := a.budget()
+	if limit == mem.Unlimited && a.pinUnbilled(claims) {
+		return nil
+	}
 	// Of a Buffer that is too large to pin as a whole, each transfer registers its own part.
 	alone := slices.ContainsFunc(claims, func(c Claim) bool {
 		return c.Remote != 0 || c.Block.origin != pooled && a.cost(c.Block.mem) > limit/4*3
@@ -97,6 +101,29 @@ func (a *Arena) Pin(account *Account, claims []Claim, stop, gone <-chan struct{}
 	return a.await(claims, limit, stop, gone)
 }
 
+// pinUnbilled is Pin without a lock, where there is no budget to share. It reports whether all the
+// claims' blocks were registered.
+func (a *Arena) pinUnbilled(claims []Claim) bool {
+	for i := range claims {
+		c := &claims[i]
+		r := c.Block.registrationIn(a)
+		if r == nil || c.Remote != 0 || r.unbilled.Inc() < 0 {
+			unpinUnbilled(claims[:i])
+			return false
+		}
+		c.registration, c.slab, c.unbilled = r, r.Slab, true
+	}
+	return true
+}
+
+func unpinUnbilled(claims []Claim) {
+	for i := range claims {
+		c := &claims[i]
+		c.registration.unbilled.Dec()
+		c.registration, c.slab, c.unbilled = nil, nil, false
+	}
+}
+
 // need returns what the claims pin when none of them is registered.
 func (a *Arena) need(claims []Claim) (n int64) {
 	for i := range claims {
@@ -116,7 +143,7 @@ func repeats(claims []Claim, i int) bool {
 func (a *Arena) useLocked(claims []Claim) {
 	for i := range claims {
 		c := &claims[i]
-		if r := c.Block.registrationLocked(a); r != nil && c.slab == nil && !c.alone {
+		if r := c.Block.registrationIn(a); r != nil && c.slab == nil && !c.alone {
 			c.registration, c.slab = r, r.Slab
 			if r.users == 0 {
 				r.payer, r.billed = c.account, 0
@@ -232,8 +259,8 @@ func (a *Arena) registerEvicting(c *Claim) (*mem.Slab, error) {
 	}
 }
 
-// evict deregisters one idle registration if more than most bytes are pinned, and reports whether it did.
-// It runs under memory.slow.
+// evict deregisters one idle registration if more than most bytes are pinned, and reports whether there
+// was one. It runs under memory.slow.
 func evict(most int64) bool {
 	var victim *registration
 	memory.mu.Lock()
@@ -242,16 +269,17 @@ func evict(most int64) bool {
 			continue
 		}
 		for r := range a.registrations {
-			if !r.inUse() && (victim == nil || r.block.free && (!victim.block.free || r.block.idle > victim.block.idle)) {
+			if !r.inUse() && (victim == nil || r.block.idle.Load() > victim.block.idle.Load()) {
 				victim = r
 			}
 		}
 	}
-	if victim != nil {
+	claimed := victim != nil && victim.unbilled.CompareAndSwap(0, evicted)
+	if claimed {
 		victim.unlistLocked()
 	}
 	memory.mu.Unlock()
-	if victim != nil {
+	if claimed {
 		victim.block.deregister(victim.Slab)
 	}
 	return victim != nil
@@ -259,7 +287,13 @@ func evict(most int64) bool {
 
 // Unpin ends the transfer that Pin began. It reports whether every registration that the peer could
 // use is gone.
-func (a *Arena) Unpin(claims []Claim) (revoked bool) { return a.unpin(claims, true) }
+func (a *Arena) Unpin(claims []Claim) (revoked bool) {
+	if len(claims) > 0 && claims[0].unbilled {
+		unpinUnbilled(claims)
+		return true
+	}
+	return a.unpin(claims, true)
+}
 
 // unpin wakes those who wait for memory only if announce is set: a failed attempt has freed none.
 func (a *Arena) unpin(claims []Claim, announce bool) (revoked bool) {

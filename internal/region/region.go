@@ -12,8 +12,8 @@ import (
 	"go.uber.org/atomic"
 )
 
-// memory has the locks of all blocks, registrations and arenas. They are one family because they compete
-// for one budget, and because a block outlives domains.
+// memory has the locks of all registrations. They are one family because they compete for one budget, and
+// because a block outlives domains. Without a limit on locked memory, the steady state takes neither.
 var memory struct {
 	// slow comes first. It serialises registering, deregistering and unmapping,
 	// so handlers never take it.

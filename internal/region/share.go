@@ -140,7 +140,7 @@ func (a *Arena) admitLocked(claims []Claim, limit int64) (missing bool, verdict 
 	var more int64
 	for i := range claims {
 		c := &claims[i]
-		r := c.Block.registrationLocked(a)
+		r := c.Block.registrationIn(a)
 		if r == nil || c.alone {
 			missing, r = true, nil
 		}

@@ -5,32 +5,34 @@ import "github.com/goxprt/xprt/verbs"
 // A Window is a memory window with the key of its latest bind.
 type Window struct {
 	verbs.Window
-	Key uint32
+	Key   uint32
+	shelf *shelf
 }
 
-// TakeWindow returns an unbound window with a new key.
-func (a *Arena) TakeWindow() (*Window, error) {
+// TakeWindow returns an unbound window with a new key, for the session owner.
+func (a *Arena) TakeWindow(owner uint64) (*Window, error) {
 	var w *Window
-	memory.mu.Lock()
-	if n := len(a.windows); n > 0 {
-		w, a.windows = a.windows[n-1], a.windows[:n-1]
+	s := a.shelfOf(owner)
+	s.mu.Lock()
+	if n := len(s.windows); n > 0 {
+		w, s.windows = s.windows[n-1], s.windows[:n-1]
 	}
-	a.lent = true
-	memory.mu.Unlock()
+	s.lent = true
+	s.mu.Unlock()
 	if w == nil {
 		made, err := a.dom.PD.(verbs.WindowAllocator).AllocWindow()
 		if err != nil {
 			return nil, err
 		}
-		w = &Window{Window: made, Key: made.RKey()}
+		w = &Window{Window: made, Key: made.RKey(), shelf: s}
 	}
 	w.Key = w.Key&^0xff | (w.Key+1)&0xff
 	return w, nil
 }
 
-// PutWindow takes back a window that is known to be unbound.
-func (a *Arena) PutWindow(w *Window) {
-	memory.mu.Lock()
-	defer memory.mu.Unlock()
-	a.windows = append(a.windows, w)
+// Release gives back a window that is known to be unbound. Its arena is still held.
+func (w *Window) Release() {
+	w.shelf.mu.Lock()
+	defer w.shelf.mu.Unlock()
+	w.shelf.windows = append(w.shelf.windows, w)
 }

@@ -20,6 +20,7 @@ import (
 // step. A Write may complete before its bytes have landed, as on iWARP, so a Read of the last byte follows.
 type access struct {
 	transfer
+	signal link.Signal
 	ch     *ClientChannel
 	arena  *region.Arena  // held until free
 	claims []region.Claim // one for each part in a Buffer, and then the bounce block's if there is one
@@ -38,7 +39,7 @@ func (ch *ClientChannel) AccessLocked(ctx context.Context, asked *rpcwire.Access
 		return rpcwire.ErrNoKey
 	}
 	a := accesses.Get().(*access)
-	a.ch, a.mu, a.bytes = ch, ch.mu, asked.Bytes
+	a.ch, a.mu, a.owner, a.bytes = ch, ch.mu, a, asked.Bytes
 	ch.caller.FlushLocked() // this may wait for memory that queued calls hold
 	ch.mu.Unlock()
 	err := a.pin(ctx, asked)
@@ -61,7 +62,7 @@ func (ch *ClientChannel) AccessLocked(ctx context.Context, asked *rpcwire.Access
 
 // pin finds registered memory for each part, and fills it for a write.
 func (a *access) pin(ctx context.Context, asked *rpcwire.Access) (err error) {
-	if a.arena = region.Hold(a.ch.link, region.Clients); a.arena == nil {
+	if a.arena = a.ch.memory.Hold(); a.arena == nil {
 		return region.ErrStopped
 	}
 	bounced := 0
@@ -224,6 +225,8 @@ func (a *access) waitLocked(cancel <-chan struct{}) (woken bool) {
 	return a.signal.Wait(a.ch.link, cancel)
 }
 
+func (a *access) settledLocked() { a.signal.Notify() }
+
 // settleLocked waits for the posted work requests until cancel is closed, and reports whether all have completed.
 func (a *access) settleLocked(cancel <-chan struct{}) bool {
 	for a.outstanding > 0 {
@@ -275,7 +278,7 @@ func (a *access) free() {
 	}
 	a.bounce.Release()
 	if a.arena != nil {
-		a.arena.Release()
+		a.ch.memory.Release()
 	}
 	a.reset()
 	clear(a.claims)

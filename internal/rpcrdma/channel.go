@@ -6,6 +6,7 @@ import (
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/fifo"
 	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/rpcwire"
 	"github.com/goxprt/xprt/sendctx"
@@ -37,6 +38,7 @@ type channel struct {
 	session  *resume.Session // none of its methods that lock is called under mu
 	link     *link.Link
 	sender   *link.Sender
+	memory   *region.Holder
 	traffic  *rpcwire.Traffic // of all the session's channels
 	carried  rpcwire.Traffic  // its own part of that
 	state    channelState

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"go.uber.org/atomic"
@@ -26,6 +27,12 @@ var errFence = errors.New("a call's memory could not be fenced in any other way"
 // without them a registration of its own. One goroutine at a time owns them. They are the
 // call's [rpcwire.Loan].
 type Chunks struct {
+	chunkSet
+	state  atomic.Uint32 // a windowState
+	signal link.Signal   // may be notified late, in the next use
+}
+
+type chunkSet struct {
 	ch    *ClientChannel
 	arena *region.Arena // held until Free
 
@@ -42,9 +49,15 @@ type Chunks struct {
 	writes   [1]codec.Chunk
 	segments [2]codec.Segment
 
-	state  atomic.Uint32 // a windowState
-	signal link.Signal
 	fenced bool
+}
+
+var freeChunks = sync.Pool{New: func() any { return new(Chunks) }}
+
+func newChunks(ch *ClientChannel, arena *region.Arena) *Chunks {
+	c := freeChunks.Get().(*Chunks)
+	c.ch, c.arena = ch, arena
+	return c
 }
 
 // Direct reports whether the server can reach the caller's own memory.
@@ -81,7 +94,7 @@ func (c *Chunks) open(ctx context.Context) error {
 		return err
 	}
 	for i := range c.n {
-		w, err := c.arena.TakeWindow()
+		w, err := c.arena.TakeWindow(c.ch.session.Serial())
 		if err != nil {
 			return fmt.Errorf("allocate a memory window: %w", err)
 		}
@@ -188,12 +201,22 @@ func (c *Chunks) invalidate() {
 		c.state.Store(flushed)
 		return
 	}
+	c.invalidateLocked()
+	ch.PumpLocked()
+}
+
+// invalidateLocked queues the invalidates of any bound windows. c may be nil.
+func (c *Chunks) invalidateLocked() {
+	if c == nil || c.state.Load() != bound {
+		return
+	}
+	ch := c.ch
 	c.state.Store(revoking)
 	for _, w := range c.windows[:c.n-1] {
 		ch.invalidateLocked(w, nil)
 	}
 	ch.invalidateLocked(c.windows[c.n-1], c)
-	ch.PumpLocked()
+	ch.revoking = true
 }
 
 // Completed implements [sendctx.Completer] for the last invalidate.
@@ -264,11 +287,14 @@ func (c *Chunks) Free() {
 func (c *Chunks) release() {
 	for i, w := range c.windows[:c.n] {
 		if w != nil {
-			c.arena.PutWindow(w)
+			w.Release()
 		}
 		if !c.borrowed[i] {
 			c.claims[i].Block.Release()
 		}
 	}
-	c.arena.Release()
+	c.ch.memory.Release()
+	c.chunkSet = chunkSet{}
+	c.state.Store(unbound)
+	freeChunks.Put(c)
 }

@@ -54,6 +54,7 @@ type ClientChannel struct {
 	header   codec.RDMAHeader // of the message being received
 	goodbye  goodbyeState
 	commit   commitState
+	revoking bool // invalidates are queued, which callers will wait for
 
 	keys       keyring
 	accesses   []*access // in progress
@@ -76,7 +77,7 @@ func (r *Requester) AttachLocked(caller rpcwire.Caller, s *resume.Session, l *li
 		channel: newChannel(r.Mu, r.Traffic, s, l, peer, slots),
 		client:  r, caller: caller, sent: make([]*rpcwire.Call, slots),
 	}
-	ch.sender = new(l.Sender(ch, r.Mu))
+	ch.sender, ch.memory = new(l.Sender(ch, r.Mu)), &region.Holder{Link: l, Share: region.Clients}
 	if peer.Foreign {
 		ch.policy = &towardForeignServer{ch: ch, sentAt: make([]time.Time, slots)}
 	} else {
@@ -134,6 +135,7 @@ func (ch *ClientChannel) answerLocked(call *rpcwire.Call, body []byte) {
 		call.Answer = rpcwire.Answer{XID: h.XID, Message: call.Keep(body)}
 		chunks, _ := call.Loan.(*Chunks)
 		call.Answer.Err = chunks.read(&call.Answer, h)
+		chunks.invalidateLocked() // so that they are done by the time that the caller runs
 	}
 	ch.caller.AnsweredLocked(call, final)
 }
@@ -168,6 +170,7 @@ func (ch *ClientChannel) closeLocked() {
 	}
 	ch.state = closed
 	ch.wakeAccessesLocked()
+	ch.memory.Close()
 	ch.caller.DetachedLocked(ch.ending())
 	if ch.goodbye >= goodbyeSent {
 		go ch.session.End(nil) // the caller holds the session's lock
@@ -206,7 +209,7 @@ func (ch *ClientChannel) Owed() (owed bool, bytes int) {
 
 // Due implements [link.Source].
 func (ch *ClientChannel) Due() bool {
-	if ch.state == closed || ch.caller.CorkedLocked() {
+	if ch.state == closed || !ch.revoking && ch.caller.CorkedLocked() {
 		return false
 	}
 	return ch.inFlight < ch.credits && ch.caller.WaitingLocked() != nil && ch.borrower.maySend() ||
@@ -218,6 +221,7 @@ func (ch *ClientChannel) Fill(batch *sendctx.Ring) (added bool) {
 	for batch.Room() > 0 && ch.addLocked(batch) {
 		added = true
 	}
+	ch.revoking = ch.revoking && ch.windows.Len() > 0
 	return added
 }
 

@@ -146,12 +146,12 @@ func (k *issuedKey) prepare() (err error) {
 		k.claim.Remote = k.bind.Access
 	}
 	if err := arena.Keep(&k.claim); err != nil {
-		arena.Release()
+		k.issuer.ch.memory.Release()
 		return err
 	}
 	k.arena = arena
 	if k.claim.Remote == 0 {
-		k.window, err = arena.TakeWindow()
+		k.window, err = arena.TakeWindow(k.issuer.ch.session.Serial())
 	}
 	return err
 }
@@ -224,10 +224,10 @@ func (k *issuedKey) Completed(err error) {
 func (k *issuedKey) free() {
 	if k.arena != nil {
 		if k.window != nil {
-			k.arena.PutWindow(k.window)
+			k.window.Release()
 		}
 		k.arena.Unkeep(&k.claim)
-		k.arena.Release()
+		k.issuer.ch.memory.Release()
 	}
 	ch, export := k.issuer.ch, k.export
 	ch.mu.Lock()

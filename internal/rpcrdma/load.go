@@ -13,21 +13,50 @@ import (
 )
 
 // LoadLocked implements [rpcwire.ServeWire]: it joins inline and x's Read chunks.
-func (ch *ServerChannel) LoadLocked(x *rpcwire.Exchange, inline []byte) rpcwire.Load {
+func (ch *ServerChannel) LoadLocked(asked *rpcwire.Exchange, inline []byte) rpcwire.Load {
+	x := asked.Outer.(*exchange)
 	ch.mu.Unlock()
-	return ch.relock(ch.load(x.Outer.(*exchange), inline))
-}
-
-// LandLocked implements [rpcwire.Lander].
-func (ch *ServerChannel) LandLocked(x *rpcwire.Exchange, inline, into []byte, b *region.Buffer) rpcwire.Load {
-	ch.mu.Unlock()
-	return ch.relock(ch.land(x.Outer.(*exchange), inline, into, b))
-}
-
-// relock takes the lock again after a load. Nothing is refused on a link that has failed.
-func (ch *ServerChannel) relock(load rpcwire.Load) rpcwire.Load {
+	ch.planLoad(x, inline)
 	ch.mu.Lock()
-	if ch.link.Err() != nil {
+	return ch.fetchLocked(x)
+}
+
+// LandLocked implements [rpcwire.Mover].
+func (ch *ServerChannel) LandLocked(asked *rpcwire.Exchange, inline, into []byte, b *region.Buffer) rpcwire.Load {
+	x := asked.Outer.(*exchange)
+	ch.mu.Unlock()
+	ch.planLanding(x, inline, into, b)
+	ch.mu.Lock()
+	return ch.fetchLocked(x)
+}
+
+// fetchLocked starts the Reads that are planned, if there are any.
+func (ch *ServerChannel) fetchLocked(x *exchange) rpcwire.Load {
+	if x.load.Message != nil && ch.beginLocked(x, reading) {
+		return rpcwire.Load{Moving: true}
+	}
+	return ch.FinishLoadLocked(&x.Exchange)
+}
+
+// FinishLoadLocked implements [rpcwire.Mover]. Nothing is refused on a link that has failed.
+func (ch *ServerChannel) FinishLoadLocked(asked *rpcwire.Exchange) rpcwire.Load {
+	x := asked.Outer.(*exchange)
+	err := ch.endLocked(x)
+	load, later := x.load, x.later
+	x.load, x.later = rpcwire.Load{}, nil
+	switch {
+	case errors.Is(err, errCancelled):
+		load.Message, load.Refusal = nil, rpcwire.Refusal(codec.FaultCancelled, "")
+	case err != nil:
+		load.Message = nil
+	case load.Message != nil && len(later) > 0:
+		x.load.Blocks[1] = load.Blocks[0]
+		ch.mu.Unlock()
+		ch.planReads(x, load.Message, later)
+		ch.mu.Lock()
+		return ch.fetchLocked(x)
+	}
+	if load.Refusal != nil && ch.link.Err() != nil {
 		load.Refusal = nil
 	}
 	return load
@@ -49,45 +78,31 @@ func (x *exchange) dataSize(inline []byte) int64 {
 	return size
 }
 
-func (ch *ServerChannel) land(x *exchange, inline, into []byte, b *region.Buffer) (load rpcwire.Load) {
+func (ch *ServerChannel) planLanding(x *exchange, inline, into []byte, b *region.Buffer) {
 	if !ch.canRead {
-		return rpcwire.Load{Refusal: unsuitableReads()}
+		x.load.Refusal = unsuitableReads()
+		return
 	}
-	arena := ch.holdArena()
-	if arena == nil {
-		return load
+	if x.arena = ch.holdArena(); x.arena == nil {
+		return
 	}
-	defer arena.Release()
-	claims := append(x.claims[:0], arena.ReadTarget(&b.Block, into))
-	if err := ch.pin(arena, claims); err != nil {
-		return rpcwire.Load{Refusal: ch.excuse(x, "the call did not run", err)}
+	if err := ch.pin(x, x.arena.ReadTarget(&b.Block, into)); err != nil {
+		x.load.Refusal = ch.excuse(x, "the call did not run", err)
+		return
 	}
-	defer arena.Unpin(claims)
 	for _, s := range x.header.Reads {
 		n := int(min(int64(len(into)), int64(s.Length))) // the padding stays behind
-		x.transfer.wrs = appendRequests(x.transfer.wrs, verbs.OpRead, into[:n], claims[0].Slab().LKey(), s.Segment)
+		x.transfer.wrs = appendRequests(x.transfer.wrs, verbs.OpRead, into[:n], x.claims[0].Slab().LKey(), s.Segment)
 		into = into[n:]
 	}
-	load.Message, load.Refusal = ch.fetch(x, inline)
-	return load
-}
-
-// fetch runs x's Reads, and returns msg if they succeed. With neither result, the link has failed.
-func (ch *ServerChannel) fetch(x *exchange, msg []byte) (_ []byte, refusal *rpcwire.Reply) {
-	switch err := ch.move(x, reading); {
-	case err == nil:
-		return msg, nil
-	case errors.Is(err, errCancelled):
-		return nil, rpcwire.Refusal(codec.FaultCancelled, "")
-	}
-	return nil, nil
+	x.load.Message = inline
 }
 
 func unsuitableReads() *rpcwire.Reply {
 	return rpcwire.Refusal(codec.FaultChunk, "the Read list does not suit the call or the link")
 }
 
-// footprint returns the size of the blocks that load takes.
+// footprint returns the size of the blocks that a load takes.
 func (x *exchange) footprint(inline int) int64 {
 	var base, rest int64
 	first := ^uint32(0)
@@ -109,7 +124,7 @@ func (x *exchange) footprint(inline int) int64 {
 	return region.BlockSize(base) + region.BlockSize(whole)
 }
 
-func (ch *ServerChannel) load(x *exchange, inline []byte) rpcwire.Load {
+func (ch *ServerChannel) planLoad(x *exchange, inline []byte) {
 	reads := x.header.Reads
 	// Chunks may come in any order, but the segments of one are joined in the order of the list.
 	slices.SortStableFunc(reads, func(a, b codec.ReadSegment) int { return cmp.Compare(a.Position, b.Position) })
@@ -117,54 +132,44 @@ func (ch *ServerChannel) load(x *exchange, inline []byte) rpcwire.Load {
 	if atZero < 0 {
 		atZero = len(reads)
 	}
-	long := x.header.Proc == codec.ProcNoMsg
-	if !ch.canRead || long != (atZero > 0) {
-		return rpcwire.Load{Refusal: unsuitableReads()}
+	switch long := x.header.Proc == codec.ProcNoMsg; {
+	case !ch.canRead || long != (atZero > 0):
+		x.load.Refusal = unsuitableReads()
+	case long: // the chunk at position zero stands for the inline part
+		x.later = reads[atZero:]
+		ch.planReads(x, nil, reads[:atZero])
+	default:
+		ch.planReads(x, inline, reads)
 	}
-	if !long {
-		return ch.read(x, inline, reads)
-	}
-	// The chunk at position zero stands for the inline part.
-	base := ch.read(x, nil, reads[:atZero])
-	if base.Message == nil || atZero == len(reads) {
-		return base
-	}
-	whole := ch.read(x, base.Message, reads[atZero:])
-	whole.Blocks[1] = base.Blocks[0]
-	return whole
 }
 
-// read makes one block of base with the chunks of reads put in, each in its place and padded.
-func (ch *ServerChannel) read(x *exchange, base []byte, reads []codec.ReadSegment) (load rpcwire.Load) {
+// planReads makes one block of base with room for the chunks of reads, each in its place and padded.
+func (ch *ServerChannel) planReads(x *exchange, base []byte, reads []codec.ReadSegment) {
 	size, ok := x.lay(nil, base, reads)
 	switch limit := ch.server.MaxPayload; {
 	case !ok:
-		return rpcwire.Load{Refusal: rpcwire.Refusal(codec.FaultChunk, "the Read chunks overlap, or lie outside the call")}
+		x.load.Refusal = rpcwire.Refusal(codec.FaultChunk, "the Read chunks overlap, or lie outside the call")
+		return
 	case size > int64(limit)+rpcwire.CallOverhead:
-		return rpcwire.Load{Refusal: rpcwire.Refusal(codec.FaultTooLarge, rpcwire.OverLimit("arguments", limit))}
+		x.load.Refusal = rpcwire.Refusal(codec.FaultTooLarge, rpcwire.OverLimit("arguments", limit))
+		return
 	}
-	arena := ch.holdArena()
-	if arena == nil {
-		return load
+	if x.arena = ch.holdArena(); x.arena == nil {
+		return
 	}
-	defer arena.Release()
 	// The first chunk starts on a page: some processors copy to an odd address several times slower.
 	skip := int(-reads[0].Position % region.Headroom)
-	b, err := arena.Get(skip+int(size), ch.session.Serial())
-	claims := append(x.claims[:0], region.Claim{Block: b})
+	b, err := x.arena.Get(skip+int(size), ch.session.Serial())
 	if err == nil {
-		load.Blocks[0] = b
-		err = ch.pin(arena, claims)
+		x.load.Blocks[0] = b
+		err = ch.pin(x, region.Claim{Block: b})
 	}
 	if err != nil {
-		load.Refusal = ch.excuse(x, "the call did not run", err)
-		return load
+		x.load.Refusal = ch.excuse(x, "the call did not run", err)
+		return
 	}
-	defer arena.Unpin(claims)
-	msg := b.Bytes()[skip:][:size]
-	x.lay(msg, base, reads)
-	load.Message, load.Refusal = ch.fetch(x, msg)
-	return load
+	x.load.Message = b.Bytes()[skip:][:size]
+	x.lay(x.load.Message, base, reads)
 }
 
 // lay works out where base and the chunks go in the message, and returns its size. With msg not nil

@@ -45,8 +45,8 @@ func (ch *ClientChannel) PrepareLocked(ctx context.Context, call *rpcwire.Call) 
 	ch.mu.Unlock()
 	var chunks *Chunks
 	err = region.ErrStopped
-	if arena := region.Hold(ch.link, region.Clients); arena != nil {
-		chunks = &Chunks{ch: ch, arena: arena}
+	if arena := ch.memory.Hold(); arena != nil {
+		chunks = newChunks(ch, arena)
 		call.Loan = chunks
 		err = chunks.offer(ctx, call, xid, pl)
 	}

@@ -63,15 +63,26 @@ func (ch *ServerChannel) fitLocked(x *exchange, reply *rpcwire.Reply) (write boo
 }
 
 // WriteLocked implements [rpcwire.ServeWire].
-func (ch *ServerChannel) WriteLocked(asked *rpcwire.Exchange, reply *rpcwire.Reply) {
+func (ch *ServerChannel) WriteLocked(asked *rpcwire.Exchange, reply *rpcwire.Reply) (moving bool) {
 	x := asked.Outer.(*exchange)
 	ch.mu.Unlock()
-	err := ch.write(x, reply)
+	x.err = ch.planWrites(x, reply)
 	ch.mu.Lock()
-	switch {
+	if x.err == nil && ch.beginLocked(x, writing) {
+		return true
+	}
+	ch.FinishWriteLocked(asked)
+	return false
+}
+
+// FinishWriteLocked implements [rpcwire.Mover].
+func (ch *ServerChannel) FinishWriteLocked(asked *rpcwire.Exchange) {
+	x := asked.Outer.(*exchange)
+	switch err := ch.endLocked(x); {
 	case ch.state == closed || ch.link.Err() != nil:
 	case err == nil:
 		x.recycle()
+		return
 	case x.Cancelled:
 		ch.answerLocked(x, nil)
 	default:
@@ -82,38 +93,36 @@ func (ch *ServerChannel) WriteLocked(asked *rpcwire.Exchange, reply *rpcwire.Rep
 	ch.PumpLocked()
 }
 
-// write returns nil if x has been answered.
-func (ch *ServerChannel) write(x *exchange, reply *rpcwire.Reply) error {
-	arena := ch.holdArena()
-	if arena == nil {
+func (ch *ServerChannel) planWrites(x *exchange, reply *rpcwire.Reply) (err error) {
+	if x.arena = ch.holdArena(); x.arena == nil {
 		return region.ErrStopped
 	}
-	defer arena.Release()
-	claims := x.claims[:0]
-	var data, stream *region.Claim
-	if len(reply.Data) > 0 {
+	claims := make([]region.Claim, 0, 2)
+	bulk, long := len(reply.Data) > 0, x.header.Proc == codec.ProcNoMsg
+	if bulk {
 		claims = append(claims, region.Claim{Block: reply.DataBlock, Span: reply.Data})
-		data = &claims[0]
 	}
-	if x.header.Proc == codec.ProcNoMsg {
-		claim := region.Claim{Block: reply.StreamBlock, Span: reply.Stream}
-		if claim.Block == nil { // only just too long
-			b, err := arena.Get(len(reply.Stream), ch.session.Serial())
-			if err != nil {
-				return err
-			}
-			defer b.Release()
-			claim = region.Claim{Block: b, Span: append(b.Bytes()[:0], reply.Stream...)}
+	switch {
+	case long && reply.StreamBlock == nil: // only just too long
+		if x.copied, err = x.arena.Get(len(reply.Stream), ch.session.Serial()); err != nil {
+			return err
 		}
-		claims = append(claims, claim)
-		stream = &claims[len(claims)-1]
+		claims = append(claims, region.Claim{Block: x.copied, Span: append(x.copied.Bytes()[:0], reply.Stream...)})
+	case long:
+		claims = append(claims, region.Claim{Block: reply.StreamBlock, Span: reply.Stream})
 	}
-	if err := ch.pin(arena, claims); err != nil {
+	if err := ch.pin(x, claims...); err != nil {
 		return err
 	}
-	defer arena.Unpin(claims)
+	var data, stream *region.Claim
+	if bulk {
+		data = &x.claims[0]
+	}
+	if long {
+		stream = &x.claims[len(claims)-1]
+	}
 	x.scatter(data, stream)
-	return ch.move(x, writing)
+	return nil
 }
 
 // scatter lists the Writes that put data in the first Write chunk and stream in the Reply chunk,

@@ -67,7 +67,7 @@ func (r *Responder) AttachLocked(
 		channel: newChannel(mu, traffic, s, l, peer, r.Credits),
 		server:  r, service: service,
 	}
-	ch.sender = new(l.Sender(ch, mu))
+	ch.sender, ch.memory = new(l.Sender(ch, mu)), &region.Holder{Link: l, Share: region.Servers}
 	if peer.Foreign {
 		r.floor.Measure(l) // only a foreign client's answer depends on it
 		ch.policy = &towardForeignClient{ch: ch, since: time.Now()}
@@ -82,9 +82,9 @@ func (r *Responder) AttachLocked(
 	return ch
 }
 
-// holdArena returns the link's arena, which it holds, or nil if the domain is gone.
+// holdArena returns the link's arena for use until ch.memory.Release, or nil if the domain is gone.
 func (ch *ServerChannel) holdArena() *region.Arena {
-	arena := region.Hold(ch.link, region.Servers)
+	arena := ch.memory.Hold()
 	if arena != nil {
 		arena.KeepAtMost(ch.server.SpareMemory)
 	}
@@ -98,7 +98,7 @@ func (ch *ServerChannel) Block(n int) (*region.Block, error) {
 		arena = ch.holdArena()
 	}
 	if arena != nil {
-		defer arena.Release()
+		defer ch.memory.Release()
 	}
 	return arena.Get(n, ch.session.Serial())
 }
@@ -167,6 +167,7 @@ func (ch *ServerChannel) closeLocked() {
 		ch.retireLocked()
 	}
 	ch.keys.closeLocked()
+	ch.memory.Close()
 	ch.service.DetachedLocked()
 }
 
@@ -218,13 +219,13 @@ func (ch *ServerChannel) addLocked(batch *sendctx.Ring, x *exchange) {
 	ch.retireLocked()
 }
 
-// retireLocked takes the first exchange out of the outbox, and hands it back if a worker waits for it.
+// retireLocked takes the first exchange out of the outbox, and passes it on if it has a transfer.
 func (ch *ServerChannel) retireLocked() {
 	x := ch.outbox.Pop()
 	switch {
-	case x.phase != idle:
-		x.phase = idle
-		x.transfer.signal.Notify()
+	case x.queued:
+		x.queued = false
+		x.settledLocked()
 	case ch.state != closed:
 		x.recycle()
 	}

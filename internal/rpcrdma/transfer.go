@@ -28,11 +28,10 @@ var (
 	errCancelled = errors.New("the client has given up the call")
 )
 
-// A transfer is the RDMA Reads or Writes of an exchange or an access. A goroutine pins the memory, waits while they
-// run and lets go of it, so memory is pinned only while it moves.
+// A transfer is the RDMA Reads or Writes of an exchange or an access. Their memory is pinned only while they run.
 type transfer struct {
-	signal link.Signal
-	wrs    []verbs.SendWR
+	wrs   []verbs.SendWR
+	owner interface{ settledLocked() } // is told when no completion is to come
 
 	mu          *sync.Mutex // the channel's; it guards the rest
 	posted      int         // of wrs
@@ -50,6 +49,13 @@ func appendRequests(wrs []verbs.SendWR, op verbs.Opcode, buf []byte, lkey uint32
 }
 
 func (t *transfer) unposted() bool { return t.posted < len(t.wrs) }
+
+func (t *transfer) size() (n int) {
+	for i := range t.wrs {
+		n += len(t.wrs[i].Buf)
+	}
+	return n
+}
 
 // addTo adds the work requests that fit, each with a completion of its own. A later one does not show
 // that a Read's data has arrived, nor on siw that an unsignalled Write's source is free: TCP goes on
@@ -72,7 +78,7 @@ func (t *transfer) Completed(err error) {
 	t.failed = t.failed || err != nil
 	t.outstanding--
 	if t.outstanding == 0 {
-		t.signal.Notify()
+		t.owner.settledLocked()
 	}
 }
 
@@ -81,10 +87,14 @@ func (t *transfer) reset() {
 	t.wrs, t.mu, t.posted, t.failed = t.wrs[:0], nil, 0, false
 }
 
-// pin registers claims. An error other than the limit on locked memory takes the link down, so that
-// the client tries again on another.
-func (ch *ServerChannel) pin(arena *region.Arena, claims []region.Claim) error {
-	err := arena.Pin(&ch.pinned, claims, nil, ch.link.Done())
+// pin registers x's claims, until endLocked. An error other than the limit on locked memory takes the link
+// down, so that the client tries again on another.
+func (ch *ServerChannel) pin(x *exchange, claims ...region.Claim) error {
+	x.claims = append(x.room[:0], claims...)
+	err := x.arena.Pin(&ch.pinned, x.claims, nil, ch.link.Done())
+	if err != nil {
+		x.claims = nil
+	}
 	if err != nil && !errors.Is(err, mem.ErrLimit) {
 		ch.link.Fail(err)
 	}
@@ -104,60 +114,67 @@ func (ch *ServerChannel) excuse(x *exchange, outcome string, shortage error) *rp
 	return rpcwire.Refusal(codec.FaultMemory, text)
 }
 
-// move posts x's work requests, and after Writes the answer. When it returns the device owns none of
-// their memory. After any error but errCancelled the link has failed. The caller holds no lock.
-func (ch *ServerChannel) move(x *exchange, phase phase) error {
-	ch.mu.Lock()
-	defer ch.mu.Unlock()
+// beginLocked queues x's work requests, and after Writes the answer. It reports whether it has. Either way
+// endLocked follows.
+func (ch *ServerChannel) beginLocked(x *exchange, phase phase) (moving bool) {
 	t := &x.transfer
-	defer t.reset()
 	switch {
 	case x.Cancelled:
-		return errCancelled
+		x.err = errCancelled
+		return false
 	case ch.state == closed:
-		return sendctx.ErrFlushed
+		x.err = sendctx.ErrFlushed
+		return false
 	case len(t.wrs) == 0: // every Read segment is empty
-		return nil
-	}
-	size := 0
-	for i := range t.wrs {
-		size += len(t.wrs[i].Buf)
+		return false
 	}
 	if phase == writing {
-		ch.countSent(uint64(size))
+		ch.countSent(uint64(t.size()))
 	}
-	x.phase, t.mu = phase, ch.mu
-	ch.transfers.begin(ch.link, size)
+	x.phase, x.queued, t.mu, t.owner = phase, true, ch.mu, x
+	ch.transfers.begin(ch.link, t.size())
 	ch.outbox.Push(x)
-	ch.PumpLocked()
-	for x.phase != idle || t.outstanding > 0 {
-		t.signal.Reset()
+	return true
+}
+
+// endLocked lets go of x's memory, which the device has done with. After errCancelled and the errors of
+// pin the link may still be up. It releases the lock meanwhile.
+func (ch *ServerChannel) endLocked(x *exchange) error {
+	t, err := &x.transfer, x.err
+	if x.phase != idle {
+		ch.transfers.end()
+		if t.unposted() || t.failed {
+			err = sendctx.ErrFlushed
+			ch.link.Fail(err) // its poller may not have got that far
+		} else if x.phase == reading {
+			ch.countReceived(uint64(t.size() + codec.Pad(t.size())))
+		}
+	}
+	t.reset()
+	x.phase, x.err = idle, nil
+	if x.arena != nil {
 		ch.mu.Unlock()
-		t.signal.Wait(ch.link, nil)
+		x.arena.Unpin(x.claims)
+		x.copied.Release()
+		ch.memory.Release()
+		x.arena, x.claims, x.copied, x.room = nil, nil, nil, [2]region.Claim{}
 		ch.mu.Lock()
 	}
-	ch.transfers.end()
-	if t.unposted() || t.failed {
-		ch.link.Fail(sendctx.ErrFlushed) // its poller may not have got that far
-		return sendctx.ErrFlushed
-	}
-	if phase == reading {
-		ch.countReceived(uint64(size + codec.Pad(size)))
-	}
-	return nil
+	return err
 }
 
 // A transferWatch drops a link on which transfers hold pinned memory and none ends, as when the
 // client posts no receive. Keepalives do not show that.
 type transferWatch struct {
 	running int
-	movedAt time.Time // when one last ended, or the first began
+	moved   bool      // one has ended, or the first has begun, since the last tick
+	movedAt time.Time // the last tick that found it so
 	largest int       // in bytes
 }
 
 func (w *transferWatch) begin(l *link.Link, size int) {
 	if w.running == 0 {
-		w.movedAt, w.largest = time.Now(), 0
+		w.moved, w.largest = true, 0
 	}
 	w.running++
 	w.largest = max(w.largest, size)
@@ -166,10 +183,13 @@ func (w *transferWatch) begin(l *link.Link, size int) {
 
 func (w *transferWatch) end() {
 	w.running--
-	w.movedAt = time.Now()
+	w.moved = true
 }
 
 func (w *transferWatch) tick(l *link.Link, cfg *resume.Config) {
+	if w.moved {
+		w.moved, w.movedAt = false, time.Now()
+	}
 	switch {
 	case w.running == 0 || cfg.KeepAlive < 0:
 	case time.Since(w.movedAt)-time.Duration(w.largest/slowestRate)*time.Second > cfg.PeerTimeout:

@@ -145,13 +145,14 @@ func (v *serveHalf) fault(x *exchange, fault codec.Fault, text []byte) {
 	x.stream = reply.Append(nil)
 }
 
-func (v *serveHalf) WriteLocked(asked *rpcwire.Exchange, _ *rpcwire.Reply) {
+func (v *serveHalf) WriteLocked(asked *rpcwire.Exchange, _ *rpcwire.Reply) (moving bool) {
 	x := asked.Outer.(*exchange)
 	v.outbox.Push(x)
 	v.PumpLocked()
 	for x.lent && !v.detached {
 		v.changed.Wait()
 	}
+	return false
 }
 
 // addLocked adds an answer to b if there is one, and reports whether there was.

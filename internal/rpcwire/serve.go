@@ -41,11 +41,12 @@ type ServeWire interface {
 	// Block returns memory for a reply that is likely to be sent on this wire. The caller holds no lock.
 	Block(n int) (*region.Block, error)
 	// AnswerLocked answers x with reply, which is nil if it is no longer kept. It reports whether that
-	// takes a call of WriteLocked, which needs reply until it returns. If not, the answer is queued for
+	// takes a call of WriteLocked, which needs reply until it has finished. If not, the answer is queued for
 	// the next pump, and needs reply until AnsweredLocked or DetachedLocked.
 	AnswerLocked(x *Exchange, reply *Reply) (write bool)
-	// WriteLocked writes reply into the caller's memory, and answers. It releases the lock meanwhile.
-	WriteLocked(x *Exchange, reply *Reply)
+	// WriteLocked writes reply into the caller's memory, and answers. It releases the lock meanwhile. A [Mover]
+	// may return with that under way.
+	WriteLocked(x *Exchange, reply *Reply) (moving bool)
 	// NotifyLocked passes a notice about a call to an xprt peer.
 	NotifyLocked(n codec.Notice)
 	// AnnounceClosingLocked tells the client that the server is closing. It reports whether the
@@ -53,12 +54,19 @@ type ServeWire interface {
 	AnnounceClosingLocked() (inUse bool)
 }
 
-// A Lander is a [ServeWire] that can fetch a call's bulk data into any Buffer.
-type Lander interface {
+// A Mover is a [ServeWire] whose device moves bulk data, so that no goroutine waits for that. When a load or
+// a write returns as moving, it is queued for the next pump. The Service sets the exchange's Then before it
+// releases the lock, and calls the Finish method after that has run. These release the lock meanwhile.
+type Mover interface {
 	// LandLocked is LoadLocked for an exchange with a DataSize: the data goes to into, which lies in b, and the
 	// Message is inline alone.
 	LandLocked(x *Exchange, inline, into []byte, b *region.Buffer) Load
+	FinishLoadLocked(x *Exchange) Load
+	FinishWriteLocked(x *Exchange)
 }
+
+// A Sequel is told, once, that the device has done with an exchange's data. It must not block.
+type Sequel interface{ MovedLocked() }
 
 // An Exchange is one message of a caller on one wire, up to its answer. A call that outlives its
 // wire is answered in a later exchange. The Service has it until AnsweredLocked or DetachedLocked.
@@ -66,19 +74,21 @@ type Exchange struct {
 	XID       uint32
 	Timeout   time.Duration // that the caller allows; 0 for no limit
 	Footprint int64         // the memory that LoadLocked needs, which it may lower; 0 if all of the call has arrived
-	DataSize  int64         // of the bulk data that ends the call, if that is all that a Lander has yet to fetch; else 0
+	DataSize  int64         // of the bulk data that ends the call, if that is all that a Mover has yet to fetch; else 0
 	TakesData bool          // the caller has offered memory for a Reply's Data
 	Cancelled bool          // the caller has given up, so its memory is not to be touched
 
-	Slot  int // for the Service's own use
-	Outer any // for the wire's: what it keeps the Exchange in
+	Then  Sequel // see Mover
+	Slot  int    // for the Service's own use
+	Outer any    // for the wire's: what it keeps the Exchange in
 }
 
 // Timeout converts the nanoseconds that a peer has stated.
 func Timeout(ns uint64) time.Duration { return time.Duration(min(ns, 1<<62)) }
 
-// A Load is the outcome of fetching a call. With neither Message nor Refusal, the wire has failed.
+// A Load is the outcome of fetching a call. With none of its first three, the wire has failed.
 type Load struct {
+	Moving  bool             // see Mover
 	Message []byte           // the whole RPC message
 	Refusal *Reply           // the answer to a call that cannot run; it has no blocks
 	Blocks  [2]*region.Block // for the caller to release, in any case; either may be nil

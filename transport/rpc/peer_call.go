@@ -114,6 +114,8 @@ func (p *peer) doLocked(w *worker) {
 	switch t := &w.task; t.kind {
 	case taskLoad:
 		p.loadLocked(w)
+	case taskLoaded:
+		p.takeLoadLocked(w, t.wire.(rpcwire.Mover).FinishLoadLocked(t.exchange))
 	case taskPlace:
 		p.placeLocked(w)
 	case taskRun:
@@ -121,7 +123,13 @@ func (p *peer) doLocked(w *worker) {
 	case taskGreet:
 		p.greetLocked(w)
 	case taskWrite:
-		t.wire.WriteLocked(t.exchange, &t.result.Reply)
+		if moving := t.wire.WriteLocked(t.exchange, &t.result.Reply); moving {
+			p.pool.suspendLocked(t, taskWritten)
+		} else {
+			t.result.unrefLocked()
+		}
+	case taskWritten:
+		t.wire.(rpcwire.Mover).FinishWriteLocked(t.exchange)
 		t.result.unrefLocked()
 	case taskFlush:
 		for _, in := range p.inlets {
@@ -131,7 +139,7 @@ func (p *peer) doLocked(w *worker) {
 }
 
 func (p *peer) loadLocked(w *worker) {
-	r, t := &w.runner, &w.task
+	t := &w.task
 	load := rpcwire.Load{Refusal: p.screenLocked(t.call.request.XID)}
 	switch {
 	case load.Refusal != nil || t.slot.waiter != t.exchange:
@@ -141,6 +149,16 @@ func (p *peer) loadLocked(w *worker) {
 		return
 	default:
 		load = t.wire.LoadLocked(t.exchange, t.inline)
+	}
+	p.takeLoadLocked(w, load)
+}
+
+// takeLoadLocked runs a call if all of it has come. It releases mu meanwhile.
+func (p *peer) takeLoadLocked(w *worker, load rpcwire.Load) {
+	r, t := &w.runner, &w.task
+	if load.Moving {
+		p.pool.suspendLocked(t, taskLoaded)
+		return
 	}
 	r.draft.blocks = append(r.draft.blocks, load.Blocks[:]...)
 	if t.slot.waiter != t.exchange || load.Message == nil && load.Refusal == nil { // the client will send it again

@@ -199,5 +199,5 @@ func (pl *placement) landLocked(t *task) rpcwire.Load {
 	if pl.err != nil {
 		return rpcwire.Load{Message: t.inline}
 	}
-	return t.wire.(rpcwire.Lander).LandLocked(t.exchange, t.inline, pl.Into, pl.buffer)
+	return t.wire.(rpcwire.Mover).LandLocked(t.exchange, t.inline, pl.Into, pl.buffer)
 }

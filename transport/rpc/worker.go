@@ -21,12 +21,14 @@ const (
 type taskKind uint8
 
 const (
-	taskLoad  taskKind = iota // fetch the rest of a call, then run it
-	taskPlace                 // ask where its data goes, then load it
-	taskRun                   // run a call
-	taskGreet                 // tell the client whether it is admitted
-	taskWrite                 // write a result into the client's memory, and answer
-	taskFlush                 // post the answers that are queued
+	taskLoad    taskKind = iota // fetch the rest of a call, then run it
+	taskPlace                   // ask where its data goes, then load it
+	taskLoaded                  // run a call whose rest has been fetched
+	taskRun                     // run a call
+	taskGreet                   // tell the client whether it is admitted
+	taskWrite                   // write a result into the client's memory, and answer
+	taskWritten                 // let go of that result
+	taskFlush                   // post the answers that are queued
 )
 
 // A task is a piece of work that may block.
@@ -34,7 +36,7 @@ type task struct {
 	kind     taskKind
 	wire     rpcwire.ServeWire // that brought the exchange
 	exchange *rpcwire.Exchange // not for taskRun, which may outlive it
-	result   *result           // a reference, for taskWrite
+	result   *result           // a reference, for taskWrite and taskWritten
 
 	// For a call.
 	slot       *slot
@@ -50,8 +52,8 @@ type task struct {
 //
 // While tasks wait, some worker is on its way to them. A worker that takes a task and leaves others
 // rouses the next, so a slow handler holds nothing up, while quick ones all run on the first worker
-// before the second has woken. Posting the replies is a task too, behind the calls that came with
-// them: so a batch of calls is answered with one post.
+// before the second has woken. Posting is a task too, behind the calls that came together: so a batch
+// of calls is fetched with one post, and answered with another.
 //
 // A worker that stops polling to run a handler leaves the CQ unwatched for up to a lease, which
 // saves the cost of notifications. Where calls overlap and a handler has been slow, the CQ is kept
@@ -101,6 +103,33 @@ func (p *workerPool) queueFlushLocked() {
 		p.flushQueued = true
 		p.tasks.Push(task{kind: taskFlush})
 	}
+}
+
+// A suspension is a task that waits for the device, without a goroutine. It is an [rpcwire.Sequel].
+type suspension struct {
+	pool *workerPool
+	task task
+}
+
+var suspensions = sync.Pool{New: func() any { return new(suspension) }}
+
+// suspendLocked has a worker's task go on as next, when its exchange's data has moved. The transfer is
+// posted together with those of the tasks that are waiting.
+func (p *workerPool) suspendLocked(t *task, next taskKind) {
+	s := suspensions.Get().(*suspension)
+	s.pool, s.task = p, *t
+	s.task.kind, t.exchange.Then = next, s
+	p.running.Add(1)
+	p.queueFlushLocked()
+}
+
+func (s *suspension) MovedLocked() {
+	p := s.pool
+	p.tasks.Push(s.task)
+	p.rouseLocked()
+	p.running.Done()
+	*s = suspension{}
+	suspensions.Put(s)
 }
 
 // rouseLocked sees to it that a worker is on its way, if there are tasks.

@@ -1,0 +1,98 @@
+package region
+
+import (
+	"slices"
+	"sync"
+
+	"go.uber.org/atomic"
+)
+
+const (
+	// shelfCount is how many shelves an arena has. Sessions are spread over them by their serial.
+	shelfCount = 64
+	// ownReach is how far down a shelf a session looks for a block that needs no clearing.
+	ownReach = 16
+)
+
+// A shelf has the free blocks and windows that some sessions have left.
+type shelf struct {
+	blocks atomic.Int32 // in free
+
+	mu      sync.Mutex // nothing is taken under it
+	closed  bool
+	free    map[int][]*Block // by size, the warmest last
+	windows []*Window
+	lent    bool // a window, since the last trim
+
+	_ [64]byte // keeps neighbours off each other's cache line
+}
+
+func (a *Arena) shelfOf(owner uint64) *shelf { return &a.shelves[owner%shelfCount] }
+
+// take returns a free block, if possible one of owner's; or nil.
+func (s *shelf) take(size int, owner uint64) *Block {
+	if s.blocks.Load() == 0 {
+		return nil
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	free := s.free[size]
+	if len(free) == 0 {
+		return nil
+	}
+	pick := len(free) - 1
+	for i := pick; i >= max(0, len(free)-ownReach); i-- {
+		if free[i].owner == owner {
+			pick = i
+			break
+		}
+	}
+	b := free[pick]
+	s.free[size] = slices.Delete(free, pick, pick+1)
+	s.blocks.Dec()
+	b.idle.Store(0)
+	return b
+}
+
+// put reports whether the shelf has taken b.
+func (s *shelf) put(b *Block) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closed {
+		return false
+	}
+	if s.free == nil {
+		s.free = make(map[int][]*Block)
+	}
+	b.idle.Store(1)
+	s.free[len(b.mem)] = append(s.free[len(b.mem)], b)
+	s.blocks.Inc()
+	return true
+}
+
+// remove appends the blocks that match to gone. It asks about the warmest of each size first.
+func (s *shelf) remove(gone []*Block, match func(*Block) bool) []*Block {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for size, free := range s.free {
+		for i, b := range slices.Backward(free) {
+			if match(b) {
+				gone, free[i] = append(gone, b), nil
+				s.blocks.Dec()
+			}
+		}
+		s.free[size] = slices.DeleteFunc(free, func(b *Block) bool { return b == nil })
+	}
+	return gone
+}
+
+// sweep returns the windows if none has been asked for lately, or the shelf is closing.
+func (s *shelf) sweep(closing bool) (idle []*Window) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if closing || !s.lent {
+		idle, s.windows = s.windows, nil
+	}
+	s.lent, s.closed = false, s.closed || closing
+	return idle
+}
