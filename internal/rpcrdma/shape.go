@@ -9,8 +9,9 @@ import (
 )
 
 const (
-	// readDepth is how many RDMA Reads either side has in progress on a link.
-	readDepth = 16
+	// readDepth is how many RDMA Reads either side has in progress on a link, if the device allows: one
+	// for each call of the default credits.
+	readDepth = 64
 	// controlReceives are kept on each side for the peer's control message and for the answer to
 	// this side's.
 	controlReceives = 2

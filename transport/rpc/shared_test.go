@@ -16,6 +16,7 @@ import (
 
 // serverLink returns the server's end of a peer's link.
 func serverLink(p *peer) *link.Link {
+	p.session.Stats() // waits for the attachment, which follows the confirmation under the session's lock
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.inlets[0].wire.(*rpcrdma.ServerChannel).Link()

@@ -19,6 +19,7 @@ type receiver struct {
 	lkey    uint32 // its key
 	landing []byte // and where its bytes go first
 	bulk    bool   // the last payload was large
+	kick    bool   // a frame has given the transmitter work, which one write will do for all
 	partial [paddedHeader]byte
 	have    int    // bytes in partial
 	stalled bool   // frame waits for a receive; changed under both locks
@@ -42,6 +43,7 @@ func (l *tcpLink) readable(stage []byte, hungUp bool) (more bool) {
 		n, filled := l.readLocked(stage)
 		got, more = got+n, filled || hungUp && n > 0
 	}
+	l.kickLocked()
 	q.rq.mu.Unlock()
 	q.settle()
 	return more
@@ -77,10 +79,19 @@ func (l *tcpLink) readLocked(stage []byte) (n int, filled bool) {
 	return n, n == len(direct)+len(stage)
 }
 
-// consumeLocked works through staged bytes, and then answers the Reads among them.
+// kickLocked answers the peer's Reads, and sends those of this side's that others had held up.
+func (l *tcpLink) kickLocked() {
+	if l.rx.kick {
+		l.rx.kick = false
+		l.q.sq.mu.Lock()
+		l.transmitLocked()
+		l.q.sq.mu.Unlock()
+	}
+}
+
+// consumeLocked works through staged bytes.
 func (l *tcpLink) consumeLocked(b []byte) {
 	q, rx := l.q, &l.rx
-	kick := false
 	for len(b) > 0 && l.sock != nil {
 		switch {
 		case q.failed.Load():
@@ -97,15 +108,10 @@ func (l *tcpLink) consumeLocked(b []byte) {
 		default:
 			n, whole := l.headerLocked(b)
 			if b = b[n:]; whole {
-				kick = kick || rx.frame.kind == frameRead
+				rx.kick = rx.kick || rx.frame.kind == frameRead
 				l.beginLocked()
 			}
 		}
-	}
-	if kick {
-		q.sq.mu.Lock()
-		l.transmitLocked()
-		q.sq.mu.Unlock()
 	}
 }
 
@@ -241,12 +247,11 @@ func (l *tcpLink) placedLocked(n int) {
 	case frameSend:
 		q.completeRecvLocked(verbs.StatusOK, rx.placed)
 	case frameResponse:
-		rx.into, rx.landing = nil, nil
+		rx.into, rx.landing, rx.kick = nil, nil, true
 		q.sq.mu.Lock()
 		l.tx.reads--
 		q.completeSendLocked(verbs.StatusOK)
 		l.completeSentLocked()
-		l.transmitLocked()
 		q.sq.mu.Unlock()
 	default:
 	}
@@ -265,6 +270,7 @@ func (l *tcpLink) resume() {
 			held := rx.held
 			rx.held = nil
 			l.consumeLocked(held)
+			l.kickLocked()
 		}
 	}
 	q.rq.mu.Unlock()
