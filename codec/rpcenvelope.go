@@ -14,8 +14,6 @@ const (
 	ProcReadExport = 2
 	// ProcWriteExport takes Extents and their bytes as bulk data, and returns an ExportResult.
 	ProcWriteExport = 3
-	// ProcFence takes a link's name, as in NoticeRetire. It returns nothing, once that link has stopped.
-	ProcFence = 4
 )
 
 // IsExtensionCall reports whether msg starts a call of the given procedure of ExtensionProgram.

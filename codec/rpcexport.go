@@ -139,7 +139,7 @@ type KeyNotice struct {
 func IsKeyNotice(b []byte) bool {
 	r := xdrReader{b: b}
 	kind := NoticeKind(r.word())
-	return kind >= NoticeAskKey && kind <= NoticeReturnKey
+	return kind >= NoticeAskKey && kind <= NoticeFenced
 }
 
 // Append appends the encoded notice to b.

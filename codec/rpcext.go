@@ -81,11 +81,13 @@ const (
 	// bits of XID. The acknowledgement says that nothing more is taken from that link.
 	NoticeRetire
 
-	// These four start a [KeyNotice].
+	// These start a [KeyNotice].
 	NoticeAskKey    // client: it wants a key to an export
 	NoticeKey       // server: the key, or why there is none
 	NoticeRecallKey // server: it wants the key back
 	NoticeReturnKey // client: it has done with the key
+	NoticeFence     // client: no key of the link that the ticket names is to work any more
+	NoticeFenced    // server: none does
 )
 
 // NoticeSize is the size of an encoded [Notice].

@@ -76,14 +76,11 @@ func (a *Arena) Pin(account *Account, claims []Claim, stop, gone <-chan struct{}
 	if limit == mem.Unlimited && a.pinUnbilled(claims) {
 		return nil
 	}
-	// Of a Buffer that is too large to pin as a whole, each transfer registers its own part.
-	alone := slices.ContainsFunc(claims, func(c Claim) bool {
-		return c.Remote != 0 || c.Block.origin != pooled && a.cost(c.Block.mem) > limit/4*3
-	})
+	memory.mu.Lock()
+	alone := slices.ContainsFunc(claims, func(c Claim) bool { return c.Remote != 0 }) || a.oversizeLocked(claims, limit)
 	for i := range claims {
 		claims[i].account, claims[i].alone = account, alone
 	}
-	memory.mu.Lock()
 	missing, verdict := a.admitLocked(claims, limit)
 	ready := verdict == admitted && !missing && (limit == mem.Unlimited || !a.share.yieldsLocked(nil))
 	if ready {
@@ -99,6 +96,19 @@ func (a *Arena) Pin(account *Account, claims []Claim, stop, gone <-chan struct{}
 		return &shortageError{overWholeLimit(need, limit), need, limit}
 	}
 	return a.await(claims, limit, stop, gone)
+}
+
+// oversizeLocked reports whether the claims are on Buffers that are too large to pin whole, beside what keys hold.
+// Each then registers its own part.
+func (a *Arena) oversizeLocked(claims []Claim, limit int64) bool {
+	whole, onBuffer := memory.kept, false
+	for i, c := range claims {
+		onBuffer = onBuffer || c.Block.origin != pooled
+		if r := c.Block.registrationIn(a); (r == nil || r.keys == 0) && !repeats(claims, i) {
+			whole += a.cost(c.Block.mem)
+		}
+	}
+	return onBuffer && whole > limit/4*3
 }
 
 // pinUnbilled is Pin without a lock, where there is no budget to share. It reports whether all the

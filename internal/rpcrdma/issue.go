@@ -20,6 +20,8 @@ const (
 	RecallGrace = time.Second
 	// MaxKeys is how many keys a client holds on one link. A server allows as many again that it is revoking.
 	MaxKeys = 4096
+	// maxTwins is how many keys an export has on one link: the one that is held, and those being revoked.
+	maxTwins = 4
 	// maxWindow is the most that every device binds a window to: mlx5 takes no more.
 	maxWindow = 1 << 31
 )
@@ -32,6 +34,8 @@ type keyIssuer struct {
 	control  *control
 	byTicket map[uint32]*issuedKey // those that the client has asked for and not returned
 	live     int                   // those, and the ones that are being revoked
+	revoked  chan struct{}         // closed when the last has gone; nil unless a fence waits for that
+	fences   int                   // of other links, that the client waits for
 }
 
 // An issuedKey opens one export on one link: by a window, or else by a registration of its own. A goroutine
@@ -42,8 +46,9 @@ type issuedKey struct {
 	export *rpcwire.Export
 
 	// Guarded by the channel's lock.
-	held   bool        // by the client; before that and after it, a goroutine owns the rest
-	recall *time.Timer // nil unless the export is closing
+	held    bool        // by the client; before that and after it, a goroutine owns the rest
+	closing bool        // its export is
+	recall  *time.Timer // nil unless it was held then
 
 	arena  *region.Arena // held while the claim is kept
 	claim  region.Claim
@@ -56,8 +61,10 @@ type issuedKey struct {
 func (s *keyIssuer) heed(n codec.KeyNotice) error {
 	k := s.byTicket[n.Ticket]
 	switch {
-	case s.control.keys.Len() > 4*MaxKeys:
+	case s.control.keys.Len()+s.fences > 4*MaxKeys:
 		return rpcwire.ProtocolError("it asks for keys and takes no answers")
+	case n.Kind == codec.NoticeFence:
+		s.fence(n.Ticket)
 	case n.Kind == codec.NoticeAskKey && k == nil:
 		s.ask(n.Ticket, n.Handle)
 	case n.Kind == codec.NoticeReturnKey && k != nil && k.held:
@@ -71,7 +78,7 @@ func (s *keyIssuer) heed(n codec.KeyNotice) error {
 
 func (s *keyIssuer) ask(ticket uint32, h codec.Handle) {
 	export, status := s.ch.service.ExportLocked(h)
-	if status == codec.ExportOK && s.live >= 2*MaxKeys {
+	if status == codec.ExportOK && (s.live >= 2*MaxKeys || s.keysTo(export) >= maxTwins) {
 		status = codec.ExportNoKey
 	}
 	if status != codec.ExportOK {
@@ -87,6 +94,15 @@ func (s *keyIssuer) ask(ticket uint32, h codec.Handle) {
 	export.Keys = append(export.Keys, k)
 	export.Users.Add(1)
 	go k.issue()
+}
+
+func (s *keyIssuer) keysTo(export *rpcwire.Export) (n int) {
+	for _, k := range export.Keys {
+		if k.(*issuedKey).issuer == s {
+			n++
+		}
+	}
+	return n
 }
 
 func (s *keyIssuer) deny(ticket uint32, status codec.ExportStatus) {
@@ -115,7 +131,7 @@ func (k *issuedKey) issue() {
 		status = codec.ExportNoKey
 	}
 	ch.mu.Lock()
-	if k.recall != nil || ch.state == closed {
+	if k.closing || ch.state == closed {
 		status = codec.ExportClosed
 	}
 	if status == codec.ExportOK {
@@ -169,11 +185,12 @@ func (k *issuedKey) handOverLocked() {
 // RecallLocked implements [rpcwire.Key].
 func (k *issuedKey) RecallLocked() {
 	s, l := k.issuer, k.issuer.ch.link
-	if !slices.Contains(k.export.Keys, rpcwire.Key(k)) { // it has been freed while the lock was released
+	k.closing = true
+	if !k.held || !slices.Contains(k.export.Keys, rpcwire.Key(k)) { // it is still being made, or has been freed
 		return
 	}
 	k.recall = time.AfterFunc(RecallGrace, func() { l.Fail(errRecall) })
-	if k.held && s.byTicket[k.ticket] == k {
+	if s.byTicket[k.ticket] == k {
 		s.control.tellKey(codec.KeyNotice{Kind: codec.NoticeRecallKey, Ticket: k.ticket})
 		s.ch.PumpLocked()
 	}
@@ -235,7 +252,12 @@ func (k *issuedKey) free() {
 	if k.recall != nil {
 		k.recall.Stop()
 	}
-	k.issuer.live--
+	s := k.issuer
+	s.live--
+	if s.live == 0 && s.revoked != nil {
+		close(s.revoked)
+		s.revoked = nil
+	}
 	export.Keys = slices.DeleteFunc(export.Keys, func(other rpcwire.Key) bool { return other == k })
 	export.Users.Done()
 }

@@ -12,6 +12,7 @@ type keyring struct {
 	byHandle   map[codec.Handle]*heldKey // those that new accesses may use
 	byTicket   map[uint32]*heldKey       // those, and the recalled ones that are still in use
 	lastTicket uint32
+	fences     map[uint32]bool // asked for and unanswered, by link
 }
 
 type keyState uint8
@@ -103,6 +104,9 @@ func (r *keyring) heed(n codec.KeyNotice) error {
 	case n.Kind == codec.NoticeRecallKey && (k == nil || k.state == keyRecalled): // it has crossed the return
 	case n.Kind == codec.NoticeRecallKey && k.state == keyHeld:
 		r.withdraw(k)
+	case n.Kind == codec.NoticeFenced && r.fences[n.Ticket]:
+		delete(r.fences, n.Ticket)
+		r.ch.wakeAccessesLocked()
 	default:
 		return rpcwire.ProtocolError("the notice %d about the key %d is out of turn", n.Kind, n.Ticket)
 	}

@@ -40,6 +40,9 @@ func (*callHalf) PrepareLocked(context.Context, *rpcwire.Call) (rpcwire.Loan, bo
 
 func (*callHalf) AccessLocked(context.Context, *rpcwire.Access) error { return rpcwire.ErrNoKey }
 
+// FenceLocked has nothing to do: a stream has no keys.
+func (*callHalf) FenceLocked(context.Context, rpcwire.LinkID) error { return nil }
+
 func (c *callHalf) NotifyLocked(n codec.Notice) {
 	switch {
 	case n.Kind == codec.NoticeBye:

@@ -60,6 +60,9 @@ type CallWire interface {
 	// *DeniedError or any other cause. It releases the lock meanwhile. When it returns, the device has done with
 	// the caller's memory, or that is quarantined.
 	AccessLocked(ctx context.Context, a *Access) error
+	// FenceLocked returns nil once no write that was posted on another link, which has ended here, can land. Else it
+	// fails with ErrWireEnded or ctx's error. It releases the lock meanwhile.
+	FenceLocked(ctx context.Context, id LinkID) error
 	// NotifyLocked passes a notice to the server, if it can be told.
 	NotifyLocked(n codec.Notice)
 }

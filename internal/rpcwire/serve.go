@@ -18,6 +18,9 @@ type Service interface {
 	NoticeLocked(n codec.Notice)
 	// ExportLocked returns the open export that h names, or why there is none.
 	ExportLocked(h codec.Handle) (*Export, codec.ExportStatus)
+	// FenceLocked ends another of the peer's links. It returns what is closed when that has no keys left, or
+	// nil if it has none.
+	FenceLocked(id LinkID) <-chan struct{}
 	// AnsweredLocked reports that the wire is done with x and its reply. An answer that is not final
 	// asks the caller to come back with more room.
 	AnsweredLocked(x *Exchange, final bool)

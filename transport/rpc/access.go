@@ -55,8 +55,7 @@ func (c *Client) ReadAt(ctx context.Context, handle, p []byte, off int64) error 
 // none of it is still on its way.
 //
 // A link failure can make it write the same bytes twice, over what another writer has put there in between.
-// After an error any part of p may have been written, and after the end of ctx may still be, until the
-// export is closed.
+// After an error any part of p may have been written, or may still be, until the export is closed.
 func (c *Client) WriteAt(ctx context.Context, handle, p []byte, off int64) error {
 	return c.calls.access(ctx, []Range{{handle, off, p}}, true)
 }
@@ -152,6 +151,9 @@ func (d *dispatcher) runBatch(ctx context.Context, b *batch, write bool) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.count.accesses++
+	if err := d.interruptedLocked(ctx); err != nil {
+		return err
+	}
 	size, within := maxPiece, d.session
 	if len(d.lanes) > 1 {
 		size = maxSpreadPiece

@@ -2,7 +2,6 @@ package rpc
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 
@@ -38,13 +37,25 @@ func (d *dispatcher) runPieceLocked(ctx context.Context, within session, piece *
 			return err
 		}
 		if piece.Write && piece.Posted { // it could land after the repeat, and after whatever follows that
-			fence := Call{Args: binary.BigEndian.AppendUint32(nil, uint32(l.id))}
-			if err := d.callExportsLocked(ctx, within, codec.ProcFence, &fence); err != nil {
+			if err := d.fenceLocked(ctx, within, l.id); err != nil {
 				return err
 			}
 		}
 	}
 	return d.copyPieceLocked(ctx, within, piece)
+}
+
+// fenceLocked waits until nothing can land through a link that has ended. It releases mu meanwhile.
+func (d *dispatcher) fenceLocked(ctx context.Context, within session, id rpcwire.LinkID) error {
+	for {
+		l, err := d.awaitLaneLocked(ctx, within)
+		if err == nil {
+			err = l.wire.FenceLocked(ctx, id)
+		}
+		if !errors.Is(err, rpcwire.ErrWireEnded) {
+			return err
+		}
+	}
 }
 
 // awaitLaneLocked returns the lane for a piece. It releases mu while there is none.
@@ -81,28 +92,16 @@ func (d *dispatcher) forgottenLocked() error {
 	return fmt.Errorf("%w: %w", ErrBadHandle, d.lastEnd)
 }
 
-// callExportsLocked calls a procedure of the extension within one session. It releases mu meanwhile.
-func (d *dispatcher) callExportsLocked(ctx context.Context, within session, procedure uint32, call *Call) error {
-	call.Proc, call.Idempotent = Proc{codec.ExtensionProgram, codec.ExtensionVersion, procedure}, true
-	d.mu.Unlock()
-	_, err := d.attempt(ctx, call, within)
-	d.mu.Lock()
-	if errors.Is(err, errServerLeft) {
-		return fmt.Errorf("%w: %w", ErrBadHandle, err)
-	}
-	return err
-}
-
 // copyPieceLocked makes a piece by a call. It releases mu meanwhile.
 func (d *dispatcher) copyPieceLocked(ctx context.Context, within session, piece *rpcwire.Access) error {
 	d.mu.Unlock()
-	call, procedure := pieceCall(piece)
-	d.mu.Lock()
-	if err := d.callExportsLocked(ctx, within, procedure, &call); err != nil {
+	defer d.mu.Lock()
+	call := pieceCall(piece)
+	if _, err := d.attempt(ctx, &call, within); errors.Is(err, errServerLeft) {
+		return fmt.Errorf("%w: %w", ErrBadHandle, err)
+	} else if err != nil {
 		return err
 	}
-	d.mu.Unlock()
-	defer d.mu.Lock()
 	switch verdict, err := codec.ParseExportResult(call.Results); {
 	case err != nil:
 		return err
@@ -120,7 +119,8 @@ func (d *dispatcher) copyPieceLocked(ctx context.Context, within session, piece 
 }
 
 // pieceCall returns the call that stands for a piece. That of a single part uses the part's own memory.
-func pieceCall(piece *rpcwire.Access) (call Call, procedure uint32) {
+func pieceCall(piece *rpcwire.Access) Call {
+	call := Call{Proc: Proc{codec.ExtensionProgram, codec.ExtensionVersion, codec.ProcReadExport}, Idempotent: true}
 	extents := make([]codec.Extent, len(piece.Parts))
 	for i, part := range piece.Parts {
 		extents[i] = codec.Extent{Handle: part.Handle, Offset: part.Offset, Length: uint32(len(part.Data))}
@@ -132,13 +132,13 @@ func pieceCall(piece *rpcwire.Access) (call Call, procedure uint32) {
 	}
 	if !piece.Write {
 		call.Into = data
-		return call, codec.ProcReadExport
+		return call
 	}
 	if rest := data; len(piece.Parts) > 1 {
 		for _, part := range piece.Parts {
 			rest = rest[copy(rest, part.Data):]
 		}
 	}
-	call.Data = data
-	return call, codec.ProcWriteExport
+	call.Procedure, call.Data = codec.ProcWriteExport, data
+	return call
 }

@@ -15,8 +15,7 @@ const unsent = 1 << 63
 // still sent on the link that waits for it, and is dropped after that.
 type replyCache struct {
 	limit     int64
-	used      atomic.Int64
-	clock     atomic.Uint64
+	used      atomic.Int64 // with the tables' spare room
 	evictions atomic.Uint64
 	evicting  sync.Mutex // comes before the tables' locks
 	tables    sync.Map   // a set of *slotTable
@@ -38,7 +37,6 @@ func (c *replyCache) take(n int64) bool {
 // nobody else has r yet.
 func (c *replyCache) admit(r *result) {
 	n := r.size()
-	r.rank = unsent | c.clock.Inc()
 	if !c.take(n) && (n > c.limit || !c.evictFor(n)) {
 		c.evictions.Inc()
 		return
@@ -64,6 +62,7 @@ func (c *replyCache) evictFor(n int64) bool {
 	for key := range c.tables.Range {
 		t := key.(*slotTable)
 		t.mu.Lock()
+		t.returnSpareLocked()
 		for _, sl := range t.all {
 			if sl.evictable() {
 				victims = append(victims, victim{t, sl, sl.kept.rank})
@@ -83,6 +82,7 @@ func (c *replyCache) evictFor(n int64) bool {
 		v.table.mu.Lock()
 		if v.slot.evictable() && v.slot.kept.rank == v.rank {
 			v.table.forgetLocked(v.slot)
+			v.table.returnSpareLocked()
 			c.evictions.Inc()
 		}
 		v.table.mu.Unlock()

@@ -134,10 +134,10 @@ func TestPeersWithoutCallbacksAreNotCalled(t *testing.T) {
 	}
 }
 
-// rawCallee connects a raw xprt client that serves two callbacks at a time, and returns its Peer too.
-func (r *rig) rawCallee(id byte, peers <-chan *Peer) (*raw, *Peer) {
+// rawExtended connects a raw xprt client that has the given features.
+func (r *rig) rawExtended(id byte, peers <-chan *Peer, features codec.RPCFeatures) (*raw, *Peer) {
 	w := r.rawClient(codec.Hello{Version: codec.Version, Service: codec.ServiceRPC, RecvSize: rawSize, Credits: 12}.Append(linuxData()))
-	state := codec.RPCState{Slots: 4, MaxPayload: 1 << 20, Features: codec.RPCExtended | codec.RPCCallbacks}
+	state := codec.RPCState{Slots: 4, MaxPayload: 1 << 20, Features: codec.RPCExtended | features}
 	w.sendBytes(codec.Commit{ID: [16]byte{id}, Generation: 1, State: state.Append(nil)}.Append(nil))
 	w.recvBytes()
 	return w, await(r.t, peers)
@@ -147,7 +147,7 @@ func TestCallbackIsFramedAsInRFC8167(t *testing.T) {
 	r := newRig(t, memDevice)
 	peers := r.notePeers()
 	r.listen(Config{})
-	w, peer := r.rawCallee(1, peers)
+	w, peer := r.rawExtended(1, peers, codec.RPCCallbacks)
 
 	done := async(func() error { return peer.Do(context.Background(), &Call{Proc: procEcho}) })
 	require.Equal(t, slices.Concat(words(1, 1, 2, 0, 0, 0, 0), callBytes(1, procEcho)), w.recvBytes())
@@ -167,7 +167,7 @@ func TestBadPartsEndTheLink(t *testing.T) {
 	for i, messages := range [][][]byte{
 		{part(2, 4)}, {part(1, 1<<20)}, {part(1, 8), part(1, 8)}, {part(1, 0)[:20]}, {words(1, 1, 2, uint32(codec.ProcMore))},
 	} {
-		w, peer := r.rawCallee(byte(i), peers)
+		w, peer := r.rawExtended(byte(i), peers, codec.RPCCallbacks)
 		async(func() error { return peer.Do(context.Background(), &Call{Proc: procEcho}) }) // ends with the server
 		w.recv()
 		for _, msg := range messages {

@@ -11,6 +11,7 @@ import (
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/internal/rpcrdma"
 	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
@@ -42,13 +43,13 @@ type exportTable struct {
 	mu     *sync.Mutex // the peer's; it guards the rest
 	serial uint64      // of the latest export
 	all    map[uint64]*Export
-	links  []exportLink // those that may not have stopped
+	links  []exportLink // those that may have keys
 }
 
 // An exportLink is a link on which a write to an export may land.
 type exportLink struct {
-	inlet   *inlet
-	stopped <-chan struct{}
+	id      rpcwire.LinkID
+	channel *rpcrdma.ServerChannel
 }
 
 // Export opens mem, which lies in a [Buffer], to this client. It lasts through link failures, until it is
@@ -158,17 +159,22 @@ func (t *exportTable) findLocked(h codec.Handle) (*rpcwire.Export, codec.ExportS
 }
 
 // addLinkLocked notes a new link of the client's. t may be nil.
-func (t *exportTable) addLinkLocked(in *inlet, stopped <-chan struct{}) {
+func (t *exportTable) addLinkLocked(id rpcwire.LinkID, channel *rpcrdma.ServerChannel) {
 	if t != nil {
-		t.links = append(slices.DeleteFunc(t.links, exportLink.hasStopped), exportLink{in, stopped})
+		t.links = slices.DeleteFunc(t.links, func(l exportLink) bool { return l.channel.SpentLocked() })
+		t.links = append(t.links, exportLink{id, channel})
 	}
 }
 
-func (l exportLink) hasStopped() bool {
-	select {
-	case <-l.stopped:
-		return true
-	default:
-		return false
+// fenceLocked is as in [rpcwire.Service]. t may be nil.
+func (t *exportTable) fenceLocked(id rpcwire.LinkID) <-chan struct{} {
+	if t == nil {
+		return nil
 	}
+	for _, l := range t.links {
+		if l.id == id {
+			return l.channel.RevokeKeysLocked()
+		}
+	}
+	return nil
 }

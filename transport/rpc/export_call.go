@@ -1,18 +1,13 @@
 package rpc
 
 import (
-	"context"
-	"encoding/binary"
-	"slices"
-
 	"github.com/goxprt/xprt/codec"
-	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
 // This file serves the calls that reach exports where no key can.
 
-// serveExports is the handler of codec.ExtensionProgram.
-func serveExports(ctx context.Context, req *Request, reply *Reply) error {
+// serveExports serves codec.ExtensionProgram.
+func serveExports(req *Request, reply *Reply) error {
 	t := req.Peer.exports
 	switch {
 	case t == nil || req.Version != codec.ExtensionVersion:
@@ -21,8 +16,6 @@ func serveExports(ctx context.Context, req *Request, reply *Reply) error {
 		return t.serveRead(req.Args, reply)
 	case req.Procedure == codec.ProcWriteExport:
 		return t.serveWrite(req.Args, reply)
-	case req.Procedure == codec.ProcFence:
-		return t.serveFence(ctx, req.Args)
 	}
 	return ErrProcedureUnavailable
 }
@@ -86,27 +79,4 @@ func (t *exportTable) withExtents(extents []codec.Extent, write bool, reply *Rep
 		return err
 	}
 	return use(spans)
-}
-
-// serveFence returns once the named link has stopped, so that no write on it can land any more.
-func (t *exportTable) serveFence(ctx context.Context, args []byte) error {
-	if len(args) != 4 {
-		return ErrGarbageArgs
-	}
-	id := rpcwire.LinkID(binary.BigEndian.Uint32(args))
-	t.mu.Lock()
-	i := slices.IndexFunc(t.links, func(l exportLink) bool { return l.inlet.id == id })
-	if i < 0 {
-		t.mu.Unlock()
-		return nil
-	}
-	l := t.links[i]
-	l.inlet.retire()
-	t.mu.Unlock()
-	select {
-	case <-l.stopped:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
 }

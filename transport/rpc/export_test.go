@@ -10,12 +10,14 @@ import (
 	"slices"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/mem"
 	"github.com/goxprt/xprt/internal/rpcrdma"
 	"github.com/goxprt/xprt/transport"
@@ -189,7 +191,7 @@ func TestTheServerChecksExtents(t *testing.T) {
 	require.Equal(t, codec.ExportOutOfRange, status)
 	status, _ = try(codec.ProcWriteExport, codec.Extent{Handle: h, Length: 2}, []byte("ab"))
 	require.Equal(t, codec.ExportReadOnly, status)
-	for _, procedure := range []uint32{codec.ProcReadExport, codec.ProcWriteExport, codec.ProcFence} {
+	for _, procedure := range []uint32{codec.ProcReadExport, codec.ProcWriteExport} {
 		_, err := try(procedure, codec.Extent{Handle: h, Length: 2}, []byte("abc"))
 		require.ErrorIs(t, err, ErrGarbageArgs)
 	}
@@ -337,21 +339,42 @@ func TestNothingIsWrittenAfterClose(t *testing.T) {
 	})
 }
 
-// A write that is held up on a silent path must not land on top of a later one.
+// A write that is held up on a silent path must not land on top of a later one. With two links nothing
+// but the fence tells the server to leave the old one, and a handler has the only credit.
 func TestAWriteOnALeftLinkIsFenced(t *testing.T) {
 	r := newRig(t, tcpDevice)
-	c := r.startCabled(Config{})
-	exported := r.buffer(1000)
+	g := r.gate(echo)
+	c := r.startCabled(Config{Links: 2, Credits: 1})
+	eventually(t, "each cable has a link", func() bool { return c.path(0).Active == 1 && c.path(1).Active == 1 })
+	exported := r.buffer(4 * maxSpreadPiece)
 	e := r.export(c.peer, exported, ReadWrite)
-	require.NoError(t, c.WriteAt(r.ctx(), e.Handle(), seeded(1, 1000), 0))
-	used := c.cables[1-c.path(0).Active]
-	used.Silence()
-	require.NoError(t, c.WriteAt(r.ctx(), e.Handle(), seeded(2, 1000), 0))
-	require.EqualValues(t, 1, r.server.Stats().Calls, "the fence")
-	require.NoError(t, c.WriteAt(r.ctx(), e.Handle(), seeded(3, 1000), 0))
-	used.Mend()
-	require.NoError(t, r.server.Shutdown(r.ctx()))
-	requireSame(t, seeded(3, 1000), exported)
+	write := func(seed uint32) { require.NoError(t, c.WriteAt(r.ctx(), e.Handle(), seeded(seed, len(exported)), 0)) }
+	eventually(t, "each link has a key", func() bool {
+		write(1)
+		return min(c.path(0).BytesSent, c.path(1).BytesSent) >= maxSpreadPiece
+	})
+	sent := c.path(0).BytesSent
+	blocked := start(r.ctx(), c.Client, &Call{Proc: procTest, Args: make([]byte, 2000)})
+	await(t, g.entered)
+	idle := 0 // the cable without that call
+	if c.path(0).BytesSent >= sent+2000 {
+		idle = 1
+	}
+	before := linksOf(c.peer.calls)
+
+	c.cables[idle].Silence()
+	eventually(t, "the link is left", func() bool {
+		write(2)
+		return c.path(idle).Active == 0
+	})
+	write(3)
+	c.cables[idle].Mend()
+	eventually(t, "the server's end of it has gone", func() bool {
+		return slices.ContainsFunc(before, func(l *link.Link) bool { return l.Err() != nil })
+	})
+	requireSame(t, seeded(3, len(exported)), settled(t, e, exported), "a late write has landed")
+	g.open()
+	require.NoError(t, await(t, blocked))
 }
 
 func TestCloseDropsAClientThatKeepsItsKey(t *testing.T) {
@@ -454,6 +477,63 @@ func TestExportsOverTheLockedLimit(t *testing.T) {
 		clear(got)
 		require.NoError(t, c.ReadAt(r.ctx(), r.export(peer, exported, ReadOnly).Handle(), got, 0))
 		requireSame(t, exported, got)
+
+		// Buffers that would fit by themselves do not fit together, or beside those keys.
+		require.NoError(t, c.Do(r.ctx(), &Call{Proc: procEcho, Data: r.buffer(5 * size)[:100000]}))
+		var ranges []Range
+		for handle := r.export(peer, exported[:1], ReadOnly).Handle(); len(ranges) < 9; {
+			ranges = append(ranges, Range{handle, 0, r.buffer(size)[:1]})
+		}
+		require.NoError(t, c.ReadRanges(r.ctx(), ranges))
 		require.Zero(t, c.Stats().Reconnects)
 	})
+}
+
+func TestASlowRegistrationCostsNoLink(t *testing.T) {
+	r := newRig(t, memDevice)
+	c, peer := r.startWithPeer(Config{})
+	e, own := r.export(peer, r.buffer(100), ReadOnly), r.buffer(100)
+	require.NoError(t, c.ReadAt(r.ctx(), r.export(peer, r.buffer(1), ReadOnly).Handle(), own[:1], 0))
+	registering := make(chan struct{})
+	r.faults.SetHook(func(call verbstest.Call) error {
+		if call.Name == "PD.Register" {
+			close(registering)
+			time.Sleep(rpcrdma.RecallGrace + 100*time.Millisecond)
+		}
+		return nil
+	})
+	read := async(func() error { return c.ReadAt(r.ctx(), e.Handle(), own, 0) })
+	await(t, registering)
+	require.NoError(t, e.Close())
+	require.ErrorIs(t, await(t, read), ErrExportClosed)
+	require.Zero(t, c.Stats().Reconnects)
+}
+
+func TestAClientGetsFewKeysToOneExport(t *testing.T) {
+	r := newRig(t, memDevice)
+	peers := r.notePeers()
+	r.listen(Config{})
+	w, peer := r.rawExtended(1, peers, codec.RPCAccess)
+	handle := r.export(peer, r.buffer(1), ReadOnly).shared.Handle
+	const asked = 10
+	var asks []byte
+	for ticket := range uint32(asked) {
+		asks = codec.KeyNotice{Kind: codec.NoticeAskKey, Ticket: ticket, Handle: handle}.Append(asks)
+	}
+	w.send(codec.RDMAHeader{Proc: codec.ProcControl}, asks)
+	answers := map[codec.ExportStatus]int{}
+	for answers[codec.ExportOK]+answers[codec.ExportNoKey] < asked {
+		h, body := w.recv()
+		for answer := range slices.Chunk(body, codec.KeyNoticeSize) {
+			n, _, err := codec.ParseKeyNotice(answer)
+			require.NoError(t, err)
+			answers[n.Status]++
+		}
+		if h.Proc == codec.ProcControl {
+			w.send(codec.RDMAHeader{Proc: codec.ProcAck})
+		}
+	}
+	require.Equal(t, 4, answers[codec.ExportOK])
+	w.send(codec.RDMAHeader{Proc: codec.ProcControl}, codec.KeyNotice{Kind: codec.NoticeReturnKey, Ticket: asked}.Append(nil))
+	await(t, w.down)
 }

@@ -67,6 +67,10 @@ func (in *inlet) ExportLocked(h codec.Handle) (*rpcwire.Export, codec.ExportStat
 	return in.peer.identity.exports.findLocked(h)
 }
 
+func (in *inlet) FenceLocked(id rpcwire.LinkID) <-chan struct{} {
+	return in.peer.identity.exports.fenceLocked(id)
+}
+
 func (in *inlet) AnsweredLocked(x *rpcwire.Exchange, final bool) { in.peer.answeredLocked(x, final) }
 
 // WaryLocked holds with several wires, since an idle worker waits on only one.

@@ -116,7 +116,7 @@ func (p *peer) awaitEnd() {
 	<-p.session.Done()
 	p.closeExports()
 	p.pool.running.Wait()
-	p.server.cache.tables.Delete(&p.slots)
+	p.slots.leave()
 	if leave := p.server.hooks.leave; leave != nil && p.admission.state == admitted {
 		p.runHook("OnLeave", func() { leave(&p.identity) })
 	}

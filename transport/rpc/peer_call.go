@@ -179,7 +179,7 @@ func (p *peer) takeLoadLocked(w *worker, load rpcwire.Load) {
 // runLocked runs the call in msg, unless it has been refused, and answers. It releases mu meanwhile.
 func (p *peer) runLocked(w *worker, msg []byte, refusal *rpcwire.Reply) {
 	r, t := &w.runner, &w.task
-	resumes, timed := p.resumes, p.pool.overlap > 0
+	timed := p.pool.overlap > 0
 	r.server, r.explain, r.extended = p.server, !p.foreign, p.extended
 	p.mu.Unlock()
 	if timed {
@@ -196,10 +196,10 @@ func (p *peer) runLocked(w *worker, msg []byte, refusal *rpcwire.Reply) {
 		res.budget.charge(res.blockBytes() - charged)
 		res.budget.release(t.memory)
 		t.call.ctx.cancel()
-		if resumes {
-			p.server.cache.admit(res)
-		}
 		p.mu.Lock()
+		if p.resumes {
+			p.slots.admitLocked(res)
+		}
 		if slow {
 			p.pool.wary = waryCalls
 		}

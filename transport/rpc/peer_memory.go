@@ -8,8 +8,12 @@ func (p *peer) reserveLocked(t *task) bool {
 	if t.exchange.Footprint <= smallCall {
 		return true
 	}
+	t.memory = &reservation{account: &p.memory, size: t.exchange.Footprint}
+	if p.server.memory.reserveNow(t.memory) {
+		return true
+	}
 	parked := new(task)
-	t.memory = &reservation{account: &p.memory, size: t.exchange.Footprint, granted: func() { p.unpark(parked) }}
+	t.memory.granted = func() { p.unpark(parked) }
 	*parked = *t
 	if p.server.memory.reserve(t.memory) {
 		return true

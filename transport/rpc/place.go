@@ -22,8 +22,8 @@ var (
 // [Handler] would. req is the handler's, without Data. A Placer runs before all middleware, so it must check
 // the caller's rights itself.
 //
-// It may run again for the same call, if a link fails while the data is fetched; that is after the first
-// placement's Done.
+// It may run again for the same call, if a link fails while the data is fetched. With an xprt client that
+// is after the first placement's Done.
 type Placer func(ctx context.Context, req *Request, size int) (Placement, error)
 
 // A Placement is a [Placer]'s choice.
@@ -48,7 +48,8 @@ type placement struct {
 	Placement
 	state  placementState
 	err    error          // refuses the call
-	buffer *region.Buffer // holds Into, and the data is fetched into it; or nil
+	buffer *region.Buffer // holds Into, or nil
+	direct bool           // the data is fetched into that
 }
 
 type placementState uint8
@@ -71,11 +72,12 @@ func (pl *placement) ask() {
 		pl.err = fmt.Errorf("the Placer gave %d bytes for Data of %d", len(choice.Into), pl.size)
 	} else if choice.Into != nil {
 		pl.Into = choice.Into[:pl.size:pl.size]
+		pl.buffer = region.UseBuffer(pl.Into)
 	}
 }
 
 // needsNoLoad reports whether the call runs on its inline part. pl may be nil.
-func (pl *placement) needsNoLoad() bool { return pl != nil && (pl.err != nil || pl.buffer != nil) }
+func (pl *placement) needsNoLoad() bool { return pl != nil && (pl.err != nil || pl.direct) }
 
 // serve completes the request, and passes it to next unless it is refused.
 func (pl *placement) serve(next Handler) error {
@@ -189,9 +191,7 @@ func (r *runner) place(t *task) {
 		return
 	}
 	pl.ask()
-	if pl.err == nil {
-		pl.buffer = region.UseBuffer(pl.Into)
-	}
+	pl.direct = pl.buffer != nil
 }
 
 // landLocked is the load of a call that needsNoLoad. It releases mu meanwhile.

@@ -265,3 +265,17 @@ func TestUsersMemoryIsRegisteredOnce(t *testing.T) {
 		require.Equal(t, warm, r.auditor.Stats().Made.MRs)
 	})
 }
+
+func TestAPlacementKeepsItsBufferOpen(t *testing.T) {
+	each(t, wires(), func(t *testing.T, r *rig) {
+		b, err := NewBuffer(100000)
+		require.NoError(t, err)
+		r.mux.Place(procTest, func(context.Context, *Request, int) (Placement, error) { return Placement{Into: b.Bytes()}, nil })
+		r.mux.Handle(procTest, func(context.Context, *Request, *Reply) error { return b.Close() })
+		c := r.start()
+		for _, size := range []int{10, 100000} {
+			require.ErrorContains(t, c.Do(r.ctx(), &Call{Proc: procTest, Data: make([]byte, size)}), "using the buffer")
+		}
+		require.NoError(t, b.Close())
+	})
+}

@@ -123,7 +123,7 @@ func (r *runner) invoke(v *invocation, pl *placement) {
 	case pl != nil:
 		err = pl.serve(r.server.handler)
 	case v.request.Program == codec.ExtensionProgram && r.extended:
-		err = serveExports(&v.ctx, &v.request, &v.reply)
+		err = serveExports(&v.request, &v.reply)
 	default:
 		err = r.server.handler(&v.ctx, &v.request, &v.reply)
 	}

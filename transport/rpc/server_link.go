@@ -59,7 +59,7 @@ func (s serverSession) Attach(l *link.Link, from resume.Peer) (resume.Channel, e
 		d.attachLocked(out, back, from.Joined)
 	}
 	p.attachLocked(in, channel, remote, from.Foreign, client)
-	p.identity.exports.addLinkLocked(in, l.Done())
+	p.identity.exports.addLinkLocked(in.id, channel)
 	in.retireIfLeftLocked()
 	return both, nil
 }

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
@@ -64,7 +65,8 @@ type slotTable struct {
 	mu     *sync.Mutex // the peer's; it guards the rest, and the slots
 	all    []*slot
 	held   int64 // the charges of the kept replies
-	absent bool  // so they count against the listener's limit too
+	spare  int64 // the charges of dropped ones, for the next, so that a call touches no shared counter
+	absent bool  // so the kept ones count against the listener's limit too
 }
 
 func (t *slotTable) growLocked() *slot {
@@ -99,6 +101,32 @@ func (t *slotTable) anyFreeLocked() *slot {
 	return t.growLocked()
 }
 
+// admitLocked charges a new result to the cache, if there is room or it can make some. It may release mu meanwhile.
+func (t *slotTable) admitLocked(res *result) {
+	res.rank = unsent | uint64(link.Now())
+	if n := res.size(); n <= t.spare {
+		t.spare, res.charged = t.spare-n, n
+		return
+	}
+	t.returnSpareLocked()
+	t.mu.Unlock()
+	defer t.mu.Lock()
+	t.cache.admit(res)
+}
+
+func (t *slotTable) returnSpareLocked() {
+	t.cache.used.Sub(t.spare)
+	t.spare = 0
+}
+
+// leave takes the table of a peer that has ended out of the cache.
+func (t *slotTable) leave() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.returnSpareLocked()
+	t.cache.tables.Delete(t)
+}
+
 // keepLocked takes over a reference to res.
 func (t *slotTable) keepLocked(s *slot, res *result) {
 	s.kept = res
@@ -108,7 +136,7 @@ func (t *slotTable) keepLocked(s *slot, res *result) {
 // forgetLocked drops the reply that s keeps, if any.
 func (t *slotTable) forgetLocked(s *slot) {
 	if res := s.kept; res != nil {
-		t.cache.used.Sub(res.charged)
+		t.spare += res.charged
 		t.chargeLocked(-res.charged)
 		s.kept, s.fetchBy, res.charged = nil, time.Time{}, 0
 		res.unrefLocked()

@@ -162,6 +162,7 @@ func (p *peer) addTo(sum *ServerStats) {
 	if p.callbacks != nil {
 		sum.Callbacks += p.callbacks.count.calls
 	}
+	sum.ReplyCacheBytes += p.slots.held
 	if exports := p.identity.exports; exports != nil {
 		sum.Exports += len(exports.all)
 	}
@@ -196,6 +197,7 @@ func (s *Server) Stats() ServerStats {
 	sum.Fallback, sum.Clients, sum.Absent, sum.Handshakes, sum.Refused = l.Fallback, l.Sessions, l.Absent, l.Handshakes, l.Refused
 	sum.MemoryBytes, sum.Waiting = s.memory.usage()
 	sum.Panics, sum.Evictions = s.panics.Load(), s.cache.evictions.Load()
-	sum.ReplyCacheBytes, sum.RegisteredBytes, sum.BulkBytes = s.cache.used.Load(), mem.Registered(), region.Mapped()
+	sum.ReplyCacheBytes = min(sum.ReplyCacheBytes, s.cache.used.Load()) // the clients were not all seen at one moment
+	sum.RegisteredBytes, sum.BulkBytes = mem.Registered(), region.Mapped()
 	return sum
 }
