@@ -185,7 +185,7 @@ func (s *sentry) run() {
 		next := slowestPings
 		for _, l := range links {
 			l.look(period, lag)
-			next = min(next, l.vigil.patience.Load()/2)
+			next = min(next, l.vigil.patience.Load()/4)
 		}
 		period = max(next, minLook)
 	}

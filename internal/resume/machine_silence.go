@@ -11,6 +11,8 @@ const (
 	patienceWithSpares = 4 * time.Millisecond
 	patienceAlone      = 50 * time.Millisecond
 	patientTrips       = 4
+	// Once a witness has shown that the peer is awake, the suspect's answer has only the way back to make.
+	lastTrips = 2
 	// bulkBytes can take longer to cross a slow path than any patience. So patience doubles, up to
 	// maxHasty times, while young links are left with that much on them.
 	bulkBytes = 64 << 10
@@ -28,7 +30,10 @@ type trial struct {
 	pause            time.Duration // between its first answer and the second ping; 0 before that answer
 }
 
-func (m *machine) patience() time.Duration {
+func (m *machine) patience() time.Duration { return m.patienceFor(patientTrips) }
+
+// patienceFor returns a wait that spans a number of round trips at least.
+func (m *machine) patienceFor(trips time.Duration) time.Duration {
 	d := m.dialing
 	if d == nil {
 		return patienceWithSpares
@@ -37,7 +42,7 @@ func (m *machine) patience() time.Duration {
 	if m.keepsStandby() || m.activeLimit() > 1 {
 		least = patienceWithSpares
 	}
-	return max(least, patientTrips*d.home.roundTrip) << d.hasty
+	return max(least, trips*d.home.roundTrip) << d.hasty
 }
 
 // watchLinks has the active links watched for silence, if that could lead anywhere.
@@ -152,7 +157,7 @@ func (m *machine) onWitnessHeard() {
 	took := m.event.now.Sub(t.askedAt)
 	t.askedAt = time.Time{}
 	if t.pause == 0 || took > t.pause {
-		t.pause = max(m.patience(), min(2*took, witnessLimit))
+		t.pause = max(m.patienceFor(lastTrips), min(2*took, witnessLimit))
 		m.setTimer(timerTrial, t.pause)
 		return
 	}
