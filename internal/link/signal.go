@@ -57,7 +57,8 @@ func (s *Signal) Wait(l *Link, cancel <-chan struct{}) bool {
 	var p *poller
 	if l != nil {
 		p = l.poller
-		if p.pollOnce(s) || p.spin(s) {
+		// Spinning on a failed link would only keep a processor from its drain and from the next dial.
+		if p.pollOnce(s) || !l.failed.Load() && p.spin(s) {
 			p.leave()
 			return true
 		}
