@@ -154,10 +154,12 @@ func (ch *channel) receiveLocked(frame *codec.Frame, payload []byte) error {
 	}
 	switch {
 	case !ch.link.Shared():
+	case ch.link.Excess() > 0:
+		ch.repayLocked(ch.link.Excess())
 	case len(payload) > 0 && 2*ch.granted <= ch.link.PostedReceives():
 		ch.link.Borrow()
 	case frame.Return > 0:
-		ch.repayLocked()
+		ch.repayLocked(ch.link.Borrowed())
 	}
 	if frame.Flags&^codec.FrameMessages != 0 {
 		ch.heedLocked(frame.Flags)
@@ -217,7 +219,7 @@ func (ch *channel) Tick(ping bool) {
 	c.out.queue.ownIfStuck()
 	if !c.moved {
 		c.trimLocked()
-		ch.repayLocked()
+		ch.repayLocked(ch.link.Borrowed())
 		if ch.link.Borrowed() > 0 {
 			ch.askFlags |= codec.FrameRecall
 		}
@@ -245,10 +247,10 @@ func (ch *channel) Traffic() (sent, received uint64) {
 	return ch.bytesSent, ch.bytesReceived
 }
 
-// repayLocked gives back what the link has borrowed from the SRQ and the peer has no credit for.
-func (ch *channel) repayLocked() {
-	if l := ch.link; l.Borrowed() > 0 {
-		l.Repay(min(l.Borrowed(), l.PostedReceives()-ch.granted))
+// repayLocked gives back up to most receives that the link has borrowed from the SRQ and the peer has no credit for.
+func (ch *channel) repayLocked(most int) {
+	if l := ch.link; most > 0 {
+		l.Repay(min(most, l.PostedReceives()-ch.granted))
 		ch.owed = l.PostedReceives() - ch.granted
 	}
 }

@@ -46,7 +46,10 @@ func (q *streamQueue) pushLent(loan *link.Loan, data, frame []byte) {
 // it returns the run, and otherwise their offset among the owned bytes.
 func (q *streamQueue) locate(offset int) (n int, run *lentRun, ownedOffset int) {
 	runs, at := q.lent.All(), q.front+int64(offset)
-	i := sort.Search(len(runs), func(i int) bool { return runs[i].end() > at })
+	i := 0
+	if offset > 0 {
+		i = sort.Search(len(runs), func(i int) bool { return runs[i].end() > at })
+	}
 	if i == len(runs) {
 		n = q.len - offset
 		return n, nil, q.owned.len - n

@@ -213,6 +213,7 @@ func (d *Domain) shelveLocked(bufs *linkBuffers) {
 // recycle takes back what l has. Its QP is destroyed and unlisted, or never was.
 func (d *Domain) recycle(l *Link) {
 	if l.member != nil {
+		l.changeShare(MinCredits - int(l.share.Load()))
 		if err := l.member.Leave(); err != nil {
 			d.retire(err)
 		}

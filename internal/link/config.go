@@ -25,7 +25,6 @@ const (
 	leanLimit = 256 << 20
 
 	sharedSize = 8 << 10 // an SRQ's buffers
-	sharedMax  = 48      // the most of them that one link may be promised
 	sharedCell = 128     // CellSize on an SRQ, where idle links must be cheap
 )
 

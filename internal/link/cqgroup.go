@@ -29,6 +29,7 @@ type cqGroup struct {
 	pool     *recvpool.Shared
 	capacity int           // of the SRQ
 	slabs    []*mem.Slab   // guarded by alloc
+	heavy    atomic.Int32  // links whose share is heavyShare or more
 	lending  atomic.Uint32 // a lendingState
 }
 

@@ -1,5 +1,13 @@
 package link
 
+// A link's share of an SRQ may grow to usualShare. While few links want that much it may grow further, up
+// to a Conn's window and a little more.
+const (
+	heavyShare   = 24
+	usualShare   = 48
+	largestShare = 136
+)
+
 // PostedReceives returns how many messages the peer could send now without finding the queue empty: the
 // most credits that it may hold. Call it in a handler or inside a batch.
 func (l *Link) PostedReceives() int {
@@ -17,15 +25,34 @@ func (l *Link) InitialCredits() int {
 	return l.buffers.shape.RecvDepth
 }
 
+// fairShare leaves one more heavy link about as much as the others have.
+func (l *Link) fairShare() int {
+	heavy := int(l.poller.group.heavy.Load())
+	return max(usualShare, min(largestShare, l.dom.lendable()/(heavy+1)+2*receiveReserve))
+}
+
+func (l *Link) changeShare(by int) {
+	now := int(l.share.Add(int32(by)))
+	switch was := now - by; {
+	case was < heavyShare && now >= heavyShare:
+		l.poller.group.heavy.Inc()
+	case was >= heavyShare && now < heavyShare:
+		l.poller.group.heavy.Dec()
+	}
+}
+
 // Borrow tries to double the link's share of an SRQ. Call it in a handler.
 func (l *Link) Borrow() {
-	share := int(l.share.Load())
-	if l.member == nil || share >= sharedMax {
+	if l.member == nil {
 		return
 	}
-	want := min(share, sharedMax-share)
+	share := int(l.share.Load())
+	want := min(share, l.fairShare()-share)
+	if want <= 0 {
+		return
+	}
 	got := l.member.Borrow(want)
-	l.share.Add(int32(got))
+	l.changeShare(got)
 	if lending := &l.poller.group.lending; got < want && lending.Load() == lendingLittle {
 		lending.CompareAndSwap(lendingLittle, lendingWanted)
 		l.dom.nudge()
@@ -35,10 +62,19 @@ func (l *Link) Borrow() {
 // Borrowed returns how far the link's share of an SRQ is above its reserve, less what it has lent.
 func (l *Link) Borrowed() int { return max(0, int(l.share.Load()-l.loans.receives.Load())-MinCredits) }
 
+// Excess returns how much of that it should repay even though it is busy, since others have become so.
+func (l *Link) Excess() int {
+	share := int(l.share.Load())
+	if share <= usualShare {
+		return 0
+	}
+	return max(0, min(share-l.fairShare(), l.Borrowed()))
+}
+
 // Repay gives back n borrowed receives, for which the peer holds no credit. Call it in a handler.
 func (l *Link) Repay(n int) {
 	if n > 0 {
-		l.share.Sub(int32(n))
+		l.changeShare(-n)
 		l.member.Repay(n)
 	}
 }
