@@ -109,7 +109,7 @@ func (c *callHalf) takeLocked(h codec.RecordHeader, body []byte) error {
 		if codec.Fault(h.Code) == codec.FaultRoom {
 			return rpcwire.ProtocolError("it asks for chunks on a stream")
 		}
-		return c.deliverLocked(rpcwire.Answer{XID: h.XID, Faulty: true, Fault: codec.Fault(h.Code), Message: body}, 0, false)
+		return c.deliverLocked(rpcwire.Answer{XID: h.XID, Faulty: true, Fault: codec.Fault(h.Code), Message: body}, 0, nil)
 	}
 	return nil
 }
@@ -124,9 +124,11 @@ func (c *callHalf) takePlain() error {
 
 // takeReply reads the rest of a reply that starts with msg.
 func (c *callHalf) takeReply(h codec.RecordHeader, msg []byte) (err error) {
-	long := !c.in.ended()
-	if long {
-		msg, err = c.in.appendUpTo(slices.Clone(msg), math.MaxInt)
+	var long *rpcwire.LongAnswer
+	if !c.in.ended() {
+		long = rpcwire.NewLongAnswer()
+		msg, err = c.in.appendUpTo(append(long.Bytes, msg...), math.MaxInt)
+		long.Bytes = msg
 	}
 	switch {
 	case errors.Is(err, errOversize):
@@ -146,7 +148,7 @@ func (c *callHalf) takeReply(h codec.RecordHeader, msg []byte) (err error) {
 func (c *callHalf) refuse(xid uint32, oversize error) error {
 	text := rpcwire.AppendText(nil, oversize.Error())
 	c.mu.Lock()
-	err := c.deliverLocked(rpcwire.Answer{XID: xid, Faulty: true, Fault: codec.FaultTooLarge, Message: text}, 0, true)
+	err := c.deliverLocked(rpcwire.Answer{XID: xid, Faulty: true, Fault: codec.FaultTooLarge, Message: text}, 0, nil)
 	c.mu.Unlock()
 	if err != nil {
 		return err
@@ -154,9 +156,9 @@ func (c *callHalf) refuse(xid uint32, oversize error) error {
 	return c.in.skip()
 }
 
-// deliverLocked answers a call with a message that ends in bulk bytes of data. Unless the call may own
-// that memory, it gets a copy.
-func (c *callHalf) deliverLocked(answer rpcwire.Answer, bulk int, owned bool) error {
+// deliverLocked answers a call with a message that ends in bulk bytes of data. The call takes over long,
+// which holds that; or if that is nil, gets a copy.
+func (c *callHalf) deliverLocked(answer rpcwire.Answer, bulk int, long *rpcwire.LongAnswer) error {
 	call := c.sent[answer.XID]
 	switch {
 	case call == nil && c.Foreign:
@@ -164,7 +166,8 @@ func (c *callHalf) deliverLocked(answer rpcwire.Answer, bulk int, owned bool) er
 	case call == nil:
 		return rpcwire.ProtocolError("no call waits for a reply with the XID %#x", answer.XID)
 	case !call.Abandoned():
-		if !owned {
+		answer.Long = long
+		if long == nil {
 			answer.Message = call.Keep(answer.Message)
 		}
 		if end := len(answer.Message) - bulk; !c.Foreign && call.Into != nil {

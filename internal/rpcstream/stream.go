@@ -140,7 +140,7 @@ func (s *Stream) close() {
 
 // PumpLocked implements [rpcwire.Wire].
 func (s *Stream) PumpLocked() {
-	if s.dueLocked() {
+	if s.dueLocked() && (s.calls == nil || !s.calls.caller.CorkedLocked()) {
 		s.due.Signal()
 	}
 }

@@ -29,6 +29,11 @@ type batch struct {
 
 var batches = sync.Pool{New: func() any { return new(batch) }}
 
+func (b *batch) recycle() {
+	*b = batch{bytes: b.bytes[:0]}
+	batches.Put(b)
+}
+
 func (b *batch) full() bool { return len(b.bytes) >= batchSize || b.large != nil }
 
 // startRecord starts a record whose header, unless the peer is foreign, is followed by size bytes.
@@ -87,8 +92,7 @@ func (s *Stream) write() error {
 			s.changed.Broadcast()
 		}
 		s.writing = false
-		*b = batch{bytes: b.bytes[:0]}
-		batches.Put(b)
+		b.recycle()
 	}
 	return s.cause
 }
@@ -113,6 +117,7 @@ func (s *Stream) writeBatch(b *batch) error {
 			if s.cfg.Patience > 0 {
 				_ = s.conn.SetWriteDeadline(time.Now().Add(s.cfg.Patience)) // a conn without deadlines just waits
 			}
+			gathererOf(s.conn).expect(len(piece))
 			if _, err := s.conn.Write(piece); errors.Is(err, os.ErrDeadlineExceeded) {
 				return errStalled
 			} else if err != nil {

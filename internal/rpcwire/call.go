@@ -3,6 +3,7 @@ package rpcwire
 import (
 	"context"
 	"encoding/binary"
+	"sync"
 	"time"
 
 	"github.com/goxprt/xprt/codec"
@@ -130,12 +131,27 @@ type Answer struct {
 	Fault   codec.Fault
 	Detail  [2]uint32
 	XID     uint32
-	Message []byte // the RPC reply, or what explains the fault
-	Data    []byte // the bulk result; nil unless it travelled apart
+	Message []byte      // the RPC reply, or what explains the fault
+	Data    []byte      // the bulk result; nil unless it travelled apart
+	Long    *LongAnswer // holds those two, or nil
 }
 
+// A LongAnswer is memory for a large answer that is not in a loan. It is reused once its call is Reset.
+type LongAnswer struct{ Bytes []byte }
+
+var longAnswers = sync.Pool{New: func() any { return new(LongAnswer) }}
+
+// NewLongAnswer returns one that is empty.
+func NewLongAnswer() *LongAnswer { return longAnswers.Get().(*LongAnswer) }
+
 // Reset readies a Call that was not abandoned for another use, and lets go of its caller's memory.
-func (c *Call) Reset() { c.Content, c.Answer = Content{}, Answer{} }
+func (c *Call) Reset() {
+	if long := c.Answer.Long; long != nil {
+		long.Bytes = long.Bytes[:0]
+		longAnswers.Put(long)
+	}
+	c.Content, c.Answer = Content{}, Answer{}
+}
 
 // AbandonLocked lets go of the caller's memory. From now on the call is sent as an abandonment, and
 // its answer is not kept.

@@ -61,7 +61,7 @@ func (c *Client) openStream(ctx context.Context, conn net.Conn) error {
 			secure = secure.Clone()
 			secure.ServerName = cmp.Or(resume.Host(c.addr, c.cfg.links.Provider), c.addr)
 		}
-		conn = tls.Client(conn, secure)
+		conn = rpcstream.Secure(conn, secure, tls.Client)
 	}
 	session, cfg := newStreamSession(conn, c.cfg)
 	cfg.State = c.state()

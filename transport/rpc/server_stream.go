@@ -116,7 +116,7 @@ func (l *streamListener) serve(conn net.Conn) {
 	defer l.open.Dec()
 	s := l.server
 	if s.cfg.TLS != nil {
-		conn = tls.Server(conn, s.cfg.TLS)
+		conn = rpcstream.Secure(conn, s.cfg.TLS, tls.Server)
 	}
 	p, session, err := l.welcome(conn)
 	if err != nil {

@@ -1,7 +1,6 @@
 package rpc
 
 import (
-	"crypto/tls"
 	"net"
 
 	"go.uber.org/atomic"
@@ -44,12 +43,9 @@ func (c carrierConn) Connected() bool { return c.Stats().Connected }
 
 // newStreamSession returns a session on conn, and the settings for its stream.
 func newStreamSession(conn net.Conn, cfg *settings) (*streamSession, rpcstream.Config) {
-	if secure, ok := conn.(*tls.Conn); ok {
-		conn = secure.NetConn()
-	}
 	s := &streamSession{done: make(chan struct{})}
 	stream := rpcstream.Config{State: cfg.state()}
-	if carrier, ok := conn.(*transport.Conn); ok {
+	if carrier, ok := rpcstream.Bare(conn).(*transport.Conn); ok {
 		s.carrier, s.serial = carrier, carrier.Stats().ID
 		stream.Carrier = carrierConn{carrier}
 	} else {
