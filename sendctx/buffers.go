@@ -19,12 +19,13 @@ type Buffers struct {
 	shelves []shelf
 	rings   atomic.Uint32 // counted to spread them over the shelves
 
-	mu   sync.Mutex // held while buffers change shelves, and taken before a shelf's
+	mu   sync.Mutex // taken before a shelf's
 	lots []int      // buffers in each Add
 }
 
 type shelf struct {
 	stock *Buffers
+	index int
 	count atomic.Int32 // of free, for a look without the lock
 
 	mu   sync.Mutex
@@ -50,11 +51,11 @@ func (b *Buffer) LKey() uint32 { return b.lkey }
 func (b *Buffer) Return() { b.home.put(b) }
 
 // NewBuffers makes an empty stock of buffers of size bytes. It calls starved, which must not
-// block, when a ring that holds none gets none.
+// block, when a ring that holds none gets none, or a Borrow finds few.
 func NewBuffers(size int, starved func()) *Buffers {
 	b := &Buffers{size: size, starved: starved, shelves: make([]shelf, runtime.GOMAXPROCS(0))}
 	for i := range b.shelves {
-		b.shelves[i].stock = b
+		b.shelves[i].stock, b.shelves[i].index = b, i
 	}
 	return b
 }
@@ -101,26 +102,25 @@ func (b *Buffers) Remove() bool {
 
 func (b *Buffers) nextShelf() *shelf { return &b.shelves[b.rings.Inc()%uint32(len(b.shelves))] }
 
-// restock moves buffers from other shelves to s until it has want of them, unless the whole stock has fewer.
-func (b *Buffers) restock(s *shelf, want int) bool {
-	total := 0
+// count returns about how many buffers are free.
+func (b *Buffers) count() (free int) {
 	for i := range b.shelves {
-		total += int(b.shelves[i].count.Load())
+		free += int(b.shelves[i].count.Load())
 	}
-	if total < want {
-		return false
-	}
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	for i := range b.shelves {
-		other := &b.shelves[i]
-		for other != s && other.count.Load() > 0 && int(s.count.Load()) < want {
-			if buf := other.take(0); buf != nil {
+	return free
+}
+
+// gather moves buffers to s until it has want, and reports whether it has. It leaves spare on each other shelf.
+func (b *Buffers) gather(s *shelf, want, spare int) bool {
+	for i := 1; i < len(b.shelves); i++ {
+		other := &b.shelves[(s.index+i)%len(b.shelves)]
+		for int(other.count.Load()) > spare && int(s.count.Load()) < want {
+			if buf := other.take(spare); buf != nil {
 				s.put(buf)
 			}
 		}
 	}
-	return true
+	return int(s.count.Load()) >= want
 }
 
 // get lends a buffer if that leaves the stock with spare of them.
@@ -129,9 +129,10 @@ func (s *shelf) get(spare int) *Buffer {
 		if buf := s.take(spare); buf != nil {
 			return buf
 		}
-		if !s.stock.restock(s, spare+1) {
+		if s.stock.count() <= spare {
 			return nil
 		}
+		s.stock.gather(s, spare+1, 0)
 	}
 }
 

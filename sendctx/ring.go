@@ -153,17 +153,17 @@ func (r *Ring) Stage(want int) []byte {
 }
 
 // Borrow takes a large buffer for the caller to fill at leisure, post with Add and keep for as long as it
-// likes. It returns nil, and reports a shortage, rather than leave the stock with fewer than spare.
+// likes. It returns nil rather than leave the stock with fewer than spare.
 // Anyone may call it, at any time.
 func (r *Ring) Borrow(spare int) *Buffer {
 	if r.bulk == nil {
 		return nil
 	}
-	b := r.bulk.get(spare)
-	if b == nil {
-		r.bulk.stock.starved()
+	// Taking what another shelf will miss is a shortage too, or the two would go on trading buffers.
+	if s := r.bulk; int(s.count.Load()) <= spare && !s.stock.gather(s, spare+1, spare+1) {
+		s.stock.starved()
 	}
-	return b
+	return r.bulk.get(spare)
 }
 
 // Send adds a Send of the first n bytes of the buffer from Stage, which it must follow. With a

@@ -4,9 +4,12 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"runtime"
+	"sync"
 	"testing"
 	"testing/synctest"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
 
@@ -306,4 +309,25 @@ func TestLargeRequestsAreSignalled(t *testing.T) {
 	for _, wr := range q.wrs {
 		require.Equal(t, len(wr.Buf) == 4096, signaled(wr), "a page may be reused while it is on its way")
 	}
+}
+
+func TestShelvesLendEachBufferOnce(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(4))
+	bulk := newBulk(12, func() {})
+	var all sync.WaitGroup
+	for id := range byte(8) {
+		r, _ := openRing(4, bulk)
+		all.Go(func() {
+			for range 2000 {
+				if b := r.Borrow(2); b != nil {
+					b.Bytes()[0] = id
+					runtime.Gosched()
+					assert.Equal(t, id, b.Bytes()[0])
+					b.Return()
+				}
+			}
+		})
+	}
+	all.Wait()
+	require.True(t, bulk.Remove(), "a buffer was lost between the shelves")
 }

@@ -36,7 +36,7 @@ func (b *largeSendStock) init(d *Domain) {
 	b.dom = d
 	if d.shape.LargeSendSize > 0 {
 		b.buffers = sendctx.NewBuffers(d.shape.LargeSendSize, func() {
-			if !b.starved.Swap(true) {
+			if !b.starved.Load() && !b.starved.Swap(true) {
 				d.nudge()
 			}
 		})
