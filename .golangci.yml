@@ -96,6 +96,7 @@ linters:
             - github.com/goxprt/xprt/verbs$
             - github.com/goxprt/xprt/codec
             - github.com/goxprt/xprt/sendctx
+            - github.com/goxprt/xprt/internal/fifo
             - github.com/goxprt/xprt/internal/mem
             - github.com/goxprt/xprt/internal/link
             - github.com/goxprt/xprt/internal/resume

@@ -119,7 +119,7 @@ func (p *Pool) Complete(wc *verbs.WC, deliver func(msg []byte)) error {
 	return p.refill()
 }
 
-// Keep, called by deliver, leaves the message where it is until Return, and returns its buffer's number.
+// Keep is for deliver. It leaves the message where it is until Return, and returns its buffer's number.
 func (p *Pool) Keep() (buffer uint32) {
 	buffer, p.current = p.current, none
 	return buffer

@@ -197,7 +197,7 @@ func (s *Shared) Complete(wc *verbs.WC, m *Member, deliver func(msg []byte)) err
 	return s.takeBack(uint32(slot))
 }
 
-// Keep, called by deliver, leaves the message where it is until Return, and returns its buffer's number.
+// Keep is for deliver. It leaves the message where it is until Return, and returns its buffer's number.
 // Meanwhile the buffer is part of the member's share, and backs no credit.
 func (m *Member) Keep() (buffer uint32) {
 	buffer, m.current = m.current, none

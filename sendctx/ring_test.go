@@ -3,8 +3,8 @@ package sendctx
 import (
 	"context"
 	"errors"
-	"slices"
 	"runtime"
+	"slices"
 	"sync"
 	"testing"
 	"testing/synctest"

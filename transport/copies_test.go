@@ -171,11 +171,14 @@ func TestCloseDuringLargeCopies(t *testing.T) {
 		for range sized(30, 3) {
 			client, server := r.pair()
 			var written int64
-			writing := start(func() (err error) {
-				for data, n := make([]byte, 300<<10), 0; err == nil; written += int64(n) {
-					n, err = client.Write(data)
+			writing := start(func() error {
+				for data := make([]byte, 300<<10); ; {
+					n, err := client.Write(data)
+					written += int64(n)
+					if err != nil {
+						return nil //nolint:nilerr // the close has come
+					}
 				}
-				return nil
 			})
 			first, err := io.CopyN(io.Discard, server, 1<<20)
 			require.NoError(t, err)

@@ -85,7 +85,7 @@ func (l *Link) LendSend() *Loan {
 	return loan
 }
 
-// LendReceived, called in the handler's Receive, lends the message's buffer, held once. It returns nil
+// LendReceived lends the buffer of the message that the handler is receiving, held once. It returns nil
 // if the link cannot spare it. After the release the buffer backs a credit again once the link is next
 // polled, ticked or collected.
 func (l *Link) LendReceived() *Loan {
