@@ -250,33 +250,39 @@ func TestAccessesOutliveLinks(t *testing.T) {
 		c, peer := r.startWithPeer(Config{Links: 2})
 		exported, own, ctx := r.buffer(writers*size), r.buffer(writers*size), r.ctx()
 		handle := r.export(peer, exported, ReadWrite).Handle()
-		var rounds atomic.Uint32
-		var stop atomic.Bool
-		var running sync.WaitGroup
-		defer running.Wait()
-		defer stop.Store(true)
-		for i := range writers {
-			running.Go(func() {
-				for !stop.Load() {
-					id := rounds.Inc()
-					want := seeded(id, []int{size, 100, 9000}[id%3])
-					p := slices.Clone(want)
-					if i%2 == 0 {
-						p = own[i*size:][:copy(own[i*size:], want)]
-					}
-					assert.NoError(t, c.WriteAt(ctx, handle, p, int64(i*size)))
-					clear(p)
-					assert.NoError(t, c.ReadAt(ctx, handle, p, int64(i*size)))
-					assert.True(t, bytes.Equal(want, p))
-				}
-			})
-		}
-		for i := range scaled(6, 4) {
-			goal := rounds.Load() + 2*writers
-			eventually(t, "accesses go on", func() bool { return rounds.Load() >= goal })
-			[]func(){c.Reconnect, r.server.Reconnect, func() { r.faults.KillLinks() }}[i%3]()
-		}
+		r.breakLinksUnder(c, scaled(6, 4), writers, func(writer int, id uint32) {
+			want := seeded(id, []int{size, 100, 9000}[id%3])
+			p := slices.Clone(want)
+			if writer%2 == 0 {
+				p = own[writer*size:][:copy(own[writer*size:], want)]
+			}
+			assert.NoError(t, c.WriteAt(ctx, handle, p, int64(writer*size)))
+			clear(p)
+			assert.NoError(t, c.ReadAt(ctx, handle, p, int64(writer*size)))
+			assert.True(t, bytes.Equal(want, p))
+		})
 	})
+}
+
+// breakLinksUnder has some goroutines take one step after another, and meanwhile breaks c's links so many times.
+func (r *rig) breakLinksUnder(c *Client, times, goroutines int, step func(goroutine int, id uint32)) {
+	var steps atomic.Uint32
+	var stop atomic.Bool
+	var running sync.WaitGroup
+	defer running.Wait()
+	defer stop.Store(true)
+	for i := range goroutines {
+		running.Go(func() {
+			for !stop.Load() {
+				step(i, steps.Inc())
+			}
+		})
+	}
+	for i := range times {
+		goal := steps.Load() + uint32(2*goroutines)
+		eventually(r.t, "the work goes on", func() bool { return steps.Load() >= goal })
+		[]func(){c.Reconnect, r.server.Reconnect, func() { r.faults.KillLinks() }}[i%3]()
+	}
 }
 
 func TestUsersMemoryOutlivesItsDevice(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -277,5 +278,56 @@ func TestAPlacementKeepsItsBufferOpen(t *testing.T) {
 			require.ErrorContains(t, c.Do(r.ctx(), &Call{Proc: procTest, Data: make([]byte, size)}), "using the buffer")
 		}
 		require.NoError(t, b.Close())
+	})
+}
+
+// A server takes each placement and each lent reply from one pool, and wipes it as soon as it is told that it may.
+// Calls are cut short and links fail. Any later access by the device shows as wrong data.
+func TestMemoryIsLeftAloneOnceItIsBack(t *testing.T) {
+	all := devices()
+	if !onRDMA() {
+		all = append(all, srqDevice())
+	}
+	each(t, all, func(t *testing.T, r *rig) {
+		const size, pieces, callers = 30000, 48, 6
+		pool, wiped := make(chan []byte, pieces), make([]byte, size)
+		for piece := range slices.Chunk(r.buffer(pieces*size), size) {
+			pool <- piece
+		}
+		take := func() []byte {
+			piece := <-pool
+			assert.True(t, bytes.Equal(wiped, piece))
+			return piece
+		}
+		giveBack := func(piece []byte) {
+			clear(piece)
+			pool <- piece
+		}
+		r.mux.Place(procTest, func(context.Context, *Request, int) (Placement, error) {
+			piece := take()
+			return Placement{Into: piece, Done: func(error) { giveBack(piece) }}, nil
+		})
+		r.mux.Handle(procTest, func(_ context.Context, req *Request, reply *Reply) error {
+			piece := take()
+			copy(piece, req.Data)
+			return reply.Lend(piece, func() { giveBack(piece) })
+		})
+		r.listen(Config{Credits: 8})
+		c := r.dial(Config{Links: 2})
+		r.breakLinksUnder(c, scaled(30, 6), callers, func(_ int, id uint32) {
+			limit := patience
+			if id%4 == 0 {
+				limit = time.Duration(id%100) * 10 * time.Microsecond
+			}
+			ctx, cancel := context.WithTimeout(context.Background(), limit)
+			defer cancel()
+			call := Call{Proc: procTest, Data: seeded(id, size), Into: make([]byte, size)}
+			if err := c.Do(ctx, &call); limit == patience || !errors.Is(err, context.DeadlineExceeded) {
+				assert.NoError(t, err)
+				assert.True(t, bytes.Equal(call.Data, call.ResultData))
+			}
+		})
+		require.NoError(t, r.server.Shutdown(r.ctx()))
+		eventually(t, "all is back", func() bool { return len(pool) == pieces })
 	})
 }

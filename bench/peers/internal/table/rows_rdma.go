@@ -29,7 +29,7 @@ func (d *device) groups(where string) []group {
 	at := d.at()
 	polling, bulk, small := sweep("xprt, polling", ping+at+" -polling busy"), sweep("xprt", write+"64k"+at), sweep("xprt", write+"64"+at)
 	sendLat, sendBW := d.perftest("ib_send_lat", "ib_send_lat", 64, 1000, ""), d.perftest("ib_send_bw", "ib_send_bw", 64<<10, 300, "-N")
-	readLat, bareOnce := d.readLatency(64, 1000), d.bareLoop("bare connect and disconnect", 1, 15)
+	readLat, bareOnce := d.readLatency(64, 3000), d.bareLoop("bare connect and disconnect", 1, 15)
 	groups := []group{
 		newGroup("rdma/latency", where,
 			versus("half the 64 B round trip, `PollBusy`", halfMedian, polling, atMost(1.5), sendLat),
