@@ -18,8 +18,7 @@ const (
 )
 
 // A spin is a series of laps: poll for lapTime, then offer the core to another thread, which may be
-// the peer or the device. The whole is a few times what parking costs. All the times but busySpin
-// stretch on a slow device.
+// the peer or the device. The whole is a few times what parking costs. Laps stretch on a slow device.
 const (
 	lapTime      = 1500 * time.Nanosecond
 	adaptiveLaps = 40
@@ -27,6 +26,9 @@ const (
 	busySpin     = 20 * time.Millisecond
 	// A lap that takes crowdedLap has lost the core to a thread with long work.
 	crowdedLap = time.Millisecond
+	// A waiter that has been ready for more than patientLaps lacks a processor. Any other may be the peer, on
+	// its way to an idle one: to give up for that would keep both ends of a rally asleep.
+	patientLaps = 3
 	// maxPenalty is the most waits between two spins, where spinning keeps failing.
 	maxPenalty = 1023
 	// crowdPenalty is how many waits in a row must find no other waiter ready before the next spin.
@@ -98,9 +100,14 @@ func (p *poller) worthSpinning() bool {
 }
 
 func (p *poller) spinBriefly(s *Signal) (paid, crowded bool) {
+	waited := 0 // laps in a row in which another waiter was ready
 	for range adaptiveLaps {
 		end, set := p.lap(s)
-		if set || p.around.woken.Load() > 0 {
+		waited++
+		if p.around.woken.Load() == 0 {
+			waited = 0
+		}
+		if set || waited > patientLaps {
 			return set, false
 		}
 		yieldCore()
@@ -118,7 +125,7 @@ func (p *poller) spinBusily(s *Signal) {
 		if set || end-began > busySpin {
 			return
 		}
-		if end-yielded > busyYield*p.dom.stretch || p.dom.procs < 2 || p.around.woken.Load() > 0 {
+		if end-yielded > busyYield || p.dom.procs < 2 || p.around.woken.Load() > 0 {
 			yielded = end
 			runtime.Gosched()
 			yieldCore()
