@@ -18,7 +18,6 @@ import (
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
-	"github.com/goxprt/xprt/internal/mem"
 	"github.com/goxprt/xprt/internal/rpcrdma"
 	"github.com/goxprt/xprt/transport"
 	"github.com/goxprt/xprt/verbs"
@@ -462,17 +461,7 @@ func TestMoreExportsThanKeys(t *testing.T) {
 // Under a small limit on locked memory, keys take half at most. What has no key is copied.
 func TestExportsOverTheLockedLimit(t *testing.T) {
 	const limit, size = 8 << 20, 1 << 20
-	all := []device{
-		memWith(soft.Personality{Name: "pinned", Pinned: true}),
-		memWith(soft.Personality{Name: "windowless", Pinned: true, NoWindows: true}),
-	}
-	if onRDMA() {
-		all = devices()
-	}
-	if mem.Process.Limit() != limit {
-		limitPinning(t, limit)
-	}
-	each(t, all, func(t *testing.T, r *rig) {
+	each(t, devicesPinning(t, limit), func(t *testing.T, r *rig) {
 		c, peer := r.startWithPeer(Config{})
 		exported, got := r.register(pattern(limit+size)), r.buffer(limit+size)
 		for at := 0; at < len(exported); at += size {

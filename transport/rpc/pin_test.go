@@ -50,18 +50,23 @@ func TestStuckServerLeavesPinnedMemoryForOthers(t *testing.T) {
 	})
 }
 
-func TestSmallBudget(t *testing.T) {
-	const limit = 8 << 20
-	all := []device{
-		memWith(soft.Personality{Name: "pinned", Pinned: true}),
-		memWith(soft.Personality{Name: "windowless", Pinned: true, NoWindows: true}),
-	}
-	if onRDMA() {
-		all = devices()
-	}
+// devicesPinning returns devices on which the process may pin limit bytes.
+func devicesPinning(t *testing.T, limit int64) []device {
 	if mem.Process.Limit() != limit {
 		limitPinning(t, limit)
 	}
+	if onRDMA() {
+		return devices()
+	}
+	return []device{
+		memWith(soft.Personality{Name: "pinned", Pinned: true}),
+		memWith(soft.Personality{Name: "windowless", Pinned: true, NoWindows: true}),
+	}
+}
+
+func TestSmallBudget(t *testing.T) {
+	const limit = 8 << 20
+	all := devicesPinning(t, limit)
 	each(t, all, func(t *testing.T, r *rig) {
 		g := r.gate(echo)
 		c, ctx := r.start(), r.ctx()
