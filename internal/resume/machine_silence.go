@@ -27,7 +27,7 @@ const (
 type trial struct {
 	suspect, witness attempt
 	askedAt          time.Time     // zero unless the witness owes an answer
-	pause            time.Duration // between its first answer and the second ping; 0 before that answer
+	prompt           time.Duration // the most that its next answer may take; 0 before the first
 }
 
 func (m *machine) patience() time.Duration { return m.patienceFor(patientTrips) }
@@ -137,7 +137,7 @@ func (m *machine) askWitness() {
 	t := &m.dialing.trial
 	t.askedAt = m.event.now
 	m.do(action{kind: doPing, attempt: t.witness})
-	m.setTimer(timerTrial, witnessLimit+t.pause)
+	m.setTimer(timerTrial, witnessLimit+t.prompt)
 }
 
 func (m *machine) onTrialTimer() {
@@ -151,14 +151,15 @@ func (m *machine) onTrialTimer() {
 }
 
 // onWitnessHeard convicts the suspect if this answer was prompt, and not the first. A slow answer shows a
-// slow peer, which is given twice as long to answer on the suspect too.
+// slow peer, which is given as long again to answer on the suspect, before the witness is asked once more.
 func (m *machine) onWitnessHeard() {
 	t := &m.dialing.trial
 	took := m.event.now.Sub(t.askedAt)
 	t.askedAt = time.Time{}
-	if t.pause == 0 || took > t.pause {
-		t.pause = max(m.patienceFor(lastTrips), min(2*took, witnessLimit))
-		m.setTimer(timerTrial, t.pause)
+	if t.prompt == 0 || took > t.prompt {
+		least := m.patienceFor(lastTrips)
+		t.prompt = max(least, min(2*took, witnessLimit))
+		m.setTimer(timerTrial, max(least, min(took, witnessLimit)))
 		return
 	}
 	suspect := m.link(t.suspect)

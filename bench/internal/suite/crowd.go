@@ -30,7 +30,8 @@ type crowd struct {
 	failure     atomic.Error
 	outages     []OutageCPU  // one for each round
 	movesBefore fabric.Moves // counted before the first round
-	mishap      error        // of the scenario itself
+	silentRoute atomic.String
+	mishap      error // of the scenario itself
 
 	mu      sync.Mutex
 	began   time.Time // of the round; zero outside one
@@ -43,8 +44,12 @@ type crowd struct {
 
 type member struct {
 	stack.Client
-	wake chan struct{}
-	sent uint64 // its goroutine's
+	wake        chan struct{}
+	linksBefore atomic.Uint64 // that it had made on a path when that went silent
+
+	// Its goroutine's.
+	sent      uint64
+	lingering bool
 
 	// Guarded by crowd.mu.
 	breaks  int
@@ -96,13 +101,14 @@ func (c *crowd) broke(m *member, at time.Time) {
 	hint(m.wake)
 }
 
-// answered counts m as recovered, unless it broke again since the call began.
+// answered counts m as recovered, unless it broke again since the call began, or lingers.
 func (c *crowd) answered(m *member, breaks int, asked time.Time) {
 	now := time.Now()
+	m.lingering = c.fleet.links > 1 && c.lingers(m)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	m.longest = max(m.longest, now.Sub(asked))
-	if m.brokeAt.IsZero() || m.breaks != breaks {
+	if m.brokeAt.IsZero() || m.breaks != breaks || m.lingering {
 		return
 	}
 	if !c.began.IsZero() {
@@ -132,8 +138,13 @@ func (c *crowd) work(m *member, id uint32) {
 		if !c.call(m, request, buf) {
 			return
 		}
-		if pace.Stop(); c.traffic > 0 {
+		switch {
+		case m.lingering:
+			pace.Reset(lingerPace)
+		case c.traffic > 0:
 			pace.Reset(rand.N(2*time.Second*time.Duration(c.conns)/time.Duration(c.traffic) + 1))
+		default:
+			pace.Stop()
 		}
 	}
 }

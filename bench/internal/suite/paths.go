@@ -56,12 +56,12 @@ func (w *wiring) lay(base verbs.Provider, n int, failing bool) *fabric.Fabric {
 	return fabric.Injected(base, n)
 }
 
-// activeOn returns how many active links there are on a route.
-func activeOn(paths []transport.PathStats, route string) int {
+// statsOf returns a route's entry among paths, which is zero if there is none.
+func statsOf(paths []transport.PathStats, route string) transport.PathStats {
 	if i := slices.IndexFunc(paths, func(p transport.PathStats) bool { return p.Path == route }); i >= 0 {
-		return paths[i].Active
+		return paths[i]
 	}
-	return 0
+	return transport.PathStats{}
 }
 
 // settled reports whether a client has all its links, spread over its routes.

@@ -11,7 +11,7 @@ import (
 )
 
 func TestASilentPathIsLeft(t *testing.T) {
-	for _, flags := range []string{"-standby", "-addr mem://silent", "-standby -links 2 -addr mem://silent"} {
+	for _, flags := range []string{"-standby", "-links 2", "-addr mem://silent", "-standby -links 2 -addr mem://silent"} {
 		t.Run(flags, func(t *testing.T) {
 			r := report[StormReport](t, "storm -scenario silent -conns 2 -stacks xprt,xprt-rpc "+flags)
 			require.Len(t, r.Storms, 2)
@@ -21,10 +21,10 @@ func TestASilentPathIsLeft(t *testing.T) {
 				require.LessOrEqual(t, s.Pauses.P50, s.Pauses.Max)
 				require.NotNil(t, s.Moves)
 			}
-			// RPC with several links may get its reply with no move, and a dial under way may slip past an injected silence.
 			require.Positive(t, r.Storms[0].Counters.Reconnects)
-			if r.Storms[0].Counters.Provider == "tcp" {
+			if r.Storms[0].Counters.Provider == "tcp" { // a dial under way may slip past an injected silence
 				require.Positive(t, r.Storms[0].Moves.All)
+				require.Positive(t, r.Storms[1].Moves.All)
 			}
 		})
 	}

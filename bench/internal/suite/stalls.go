@@ -8,6 +8,7 @@ import (
 
 	"github.com/goxprt/xprt/bench/internal/fabric"
 	"github.com/goxprt/xprt/bench/internal/stack"
+	"github.com/goxprt/xprt/transport"
 )
 
 // In these scenarios replies stop and no link reports an error. Clients have two paths or more.
@@ -41,7 +42,7 @@ func (s *stormer) checkPaths() error {
 	return s.wiring.check(s.spec.Scheme(), sc.silences)
 }
 
-// silence silences the path that most clients use, until all of those have had a reply.
+// silence silences the path that most clients use, until all of those have left it and had a reply.
 func (c *crowd) silence() time.Time {
 	path, users := c.busiest()
 	for deadline := time.Now().Add(c.patience); len(users) == 0; path, users = c.busiest() { // all may be between two links
@@ -51,12 +52,35 @@ func (c *crowd) silence() time.Time {
 		}
 		time.Sleep(time.Millisecond)
 	}
+	for _, m := range users {
+		m.linksBefore.Store(m.statsOf(c.fleet.routes[path]).Links)
+	}
 	if c.mishap = c.fleet.fabric.Set(path, fabric.Silent); c.mishap != nil {
 		return time.Now()
 	}
+	c.silentRoute.Store(c.fleet.routes[path])
+	defer c.silentRoute.Store("")
 	at := c.stall(users)
 	c.mishap = errors.Join(c.await(), c.fleet.fabric.Set(path, fabric.Up))
 	return at
+}
+
+// lingerPace is the time between the calls of a client that has yet to notice a silence.
+const lingerPace = 20 * time.Millisecond
+
+// lingers reports whether m still has its link on the silent path. With several links, its calls can take
+// the others for a while. A later link does not count: a dial under way may slip past an injected silence.
+func (c *crowd) lingers(m *member) bool {
+	route := c.silentRoute.Load()
+	if route == "" {
+		return false
+	}
+	stats := m.statsOf(route)
+	return stats.Active > 0 && stats.Links == m.linksBefore.Load()
+}
+
+func (m *member) statsOf(route string) transport.PathStats {
+	return statsOf(m.Client.(stack.Multipath).Paths(), route)
 }
 
 // busiest returns the path on which most clients have an active link, and those clients.
@@ -65,7 +89,7 @@ func (c *crowd) busiest() (path int, _ []*member) {
 	for _, m := range c.members {
 		paths := m.Client.(stack.Multipath).Paths()
 		for i, route := range c.fleet.routes {
-			if activeOn(paths, route) > 0 {
+			if statsOf(paths, route).Active > 0 {
 				users[i] = append(users[i], m)
 			}
 			if len(users[i]) > len(users[path]) {

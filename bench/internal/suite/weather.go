@@ -97,7 +97,7 @@ func (c *churn) dependOn(indexes []int) (dialers int) {
 		paths, elsewhere := t.paths(), 0
 		for i, route := range t.routes {
 			if !slices.Contains(indexes, i) {
-				elsewhere += activeOn(paths, route)
+				elsewhere += statsOf(paths, route).Active
 			}
 		}
 		if elsewhere == 0 {
