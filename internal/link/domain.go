@@ -105,6 +105,13 @@ func (d *Domain) Release() {
 	}
 }
 
+// ReleaseSoon is Release for those who must not block: it leaves the freeing to a goroutine.
+func (d *Domain) ReleaseSoon() {
+	if d.holds.Dec() == 0 {
+		go d.close()
+	}
+}
+
 // Extend returns the domain's extension, which the first call makes. The caller holds the domain.
 // create must not block.
 func (d *Domain) Extend(create func(*Domain) Extension) Extension {

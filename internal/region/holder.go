@@ -49,7 +49,7 @@ func (h *Holder) Close() {
 
 func (h *Holder) letGoLocked() {
 	if h.closed && h.users == 0 && h.arena != nil {
-		go h.arena.dom.Release() // the last frees the domain
+		h.arena.dom.ReleaseSoon()
 		h.arena = nil
 	}
 }

@@ -101,7 +101,7 @@ func (ch *channel) receiveLocked(p policy, msg []byte) {
 	if err == nil {
 		err = p.receive(msg)
 	}
-	if err != nil {
+	if err != nil && ch.state == open {
 		ch.state = violated
 		ch.link.Fail(err)
 	}

@@ -24,8 +24,8 @@ var errFence = errors.New("a call's memory could not be fenced in any other way"
 
 // Chunks are the memory that one sending of one call opens to the server: up to a Read, a Write and
 // a Reply chunk, each a part of a Buffer or else a bounce block. Each has a window, or on devices
-// without them a registration of its own. One goroutine at a time owns them. They are the
-// call's [rpcwire.Loan].
+// without them a registration of its own. One goroutine at a time owns them, but the link's
+// handler queues their invalidates with the answer. They are the call's [rpcwire.Loan].
 type Chunks struct {
 	chunkSet
 	state  atomic.Uint32 // a windowState
@@ -294,6 +294,9 @@ func (c *Chunks) release() {
 		}
 	}
 	c.ch.memory.Release()
+	if !c.unreachable() { // the ring of a link that could not be torn down may yet call Completed
+		return
+	}
 	c.chunkSet = chunkSet{}
 	c.state.Store(unbound)
 	freeChunks.Put(c)

@@ -29,22 +29,29 @@ func (ch *ClientChannel) FenceLocked(ctx context.Context, id rpcwire.LinkID) err
 }
 
 // fence answers a NoticeFence, now or when it is true.
-func (s *keyIssuer) fence(ticket uint32) {
+func (s *keyIssuer) fence(ticket uint32) error {
+	if s.fences[ticket] {
+		return rpcwire.ProtocolError("it repeats the fence of link %d", ticket)
+	}
 	ch, answer := s.ch, codec.KeyNotice{Kind: codec.NoticeFenced, Ticket: ticket}
 	revoked := ch.service.FenceLocked(rpcwire.LinkID(ticket))
 	if revoked == nil {
 		s.control.tellKey(answer)
-		return
+		return nil
 	}
-	s.fences++
+	if s.fences == nil {
+		s.fences = make(map[uint32]bool)
+	}
+	s.fences[ticket] = true
 	go func() {
 		<-revoked
 		ch.mu.Lock()
 		defer ch.mu.Unlock()
-		s.fences--
+		delete(s.fences, ticket)
 		s.control.tellKey(answer)
 		ch.PumpLocked()
 	}()
+	return nil
 }
 
 // RevokeKeysLocked retires the channel. It returns what is closed when its last key is revoked, or nil if it has none.

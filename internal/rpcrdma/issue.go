@@ -35,7 +35,7 @@ type keyIssuer struct {
 	byTicket map[uint32]*issuedKey // those that the client has asked for and not returned
 	live     int                   // those, and the ones that are being revoked
 	revoked  chan struct{}         // closed when the last has gone; nil unless a fence waits for that
-	fences   int                   // of other links, that the client waits for
+	fences   map[uint32]bool       // that the client waits for, by link
 }
 
 // An issuedKey opens one export on one link: by a window, or else by a registration of its own. A goroutine
@@ -61,10 +61,10 @@ type issuedKey struct {
 func (s *keyIssuer) heed(n codec.KeyNotice) error {
 	k := s.byTicket[n.Ticket]
 	switch {
-	case s.control.keys.Len()+s.fences > 4*MaxKeys:
+	case s.control.keys.Len() > 4*MaxKeys:
 		return rpcwire.ProtocolError("it asks for keys and takes no answers")
 	case n.Kind == codec.NoticeFence:
-		s.fence(n.Ticket)
+		return s.fence(n.Ticket)
 	case n.Kind == codec.NoticeAskKey && k == nil:
 		s.ask(n.Ticket, n.Handle)
 	case n.Kind == codec.NoticeReturnKey && k != nil && k.held:

@@ -72,7 +72,8 @@ type Mover interface {
 type Sequel interface{ MovedLocked() }
 
 // An Exchange is one message of a caller on one wire, up to its answer. A call that outlives its
-// wire is answered in a later exchange. The Service has it until AnsweredLocked or DetachedLocked.
+// wire is answered in a later exchange. The Service has it until AnsweredLocked or DetachedLocked, and
+// one that is moving until it has finished that.
 type Exchange struct {
 	XID       uint32
 	Timeout   time.Duration // that the caller allows; 0 for no limit

@@ -71,6 +71,9 @@ func (c *replyCache) evictFor(n int64) bool {
 		}
 		t.mu.Unlock()
 	}
+	if c.take(n) { // spare room was in the way
+		return true
+	}
 	if c.used.Load()-gain+n > c.limit {
 		return false
 	}

@@ -68,6 +68,9 @@ func (in *inlet) ExportLocked(h codec.Handle) (*rpcwire.Export, codec.ExportStat
 }
 
 func (in *inlet) FenceLocked(id rpcwire.LinkID) <-chan struct{} {
+	if id == in.id { // no client asks that; its keys work as long as it can hear the answer
+		return nil
+	}
 	return in.peer.identity.exports.fenceLocked(id)
 }
 

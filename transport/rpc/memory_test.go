@@ -134,3 +134,18 @@ func TestAClientGetsNoMemoryBeforeItIsAdmitted(t *testing.T) {
 	close(verdict)
 	must(io.ReadFull(conn, make([]byte, codec.MarkSize+codec.ReplyHeaderSize)))
 }
+
+func TestRoomThatAClientHasFreedServesOthers(t *testing.T) {
+	r := newRig(t, memDevice)
+	s := r.listen(Config{ReplyCache: 1 << 20})
+	fill := func(c *Client, n int) {
+		require.NoError(t, c.Do(r.ctx(), &Call{Proc: procFill, Args: words(uint32(n)), Into: make([]byte, n)}))
+	}
+	first := r.dial(Config{})
+	fill(first, 400<<10)
+	fill(first, 0)
+	for _, n := range []int{250 << 10, 250 << 10, 310 << 10} {
+		fill(r.dial(Config{}), n)
+	}
+	require.Zero(t, s.Stats().Evictions)
+}

@@ -185,6 +185,7 @@ func (p *peer) closeExports() {
 
 // tickLocked reports whether another tick is needed.
 func (p *peer) tickLocked() (again bool) {
+	p.slots.returnSpareLocked()
 	busy := p.pool.trimLocked()
 	if !busy {
 		p.argBuffers = nil

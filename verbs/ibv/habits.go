@@ -81,10 +81,17 @@ func habitsOf(vendor uint32, iwarp bool) habits {
 	return h
 }
 
+// presumedDepth is how many Reads a dialer is taken to serve where the driver does not tell. Every release of xprt
+// serves that many, and so does Linux's NFS client.
+const presumedDepth = 16
+
 // request corrects the depths of a connection request.
 func (r depthReport) request(p verbs.ConnParams) verbs.ConnParams {
 	if r == depthsOwn {
 		p.ResponderDepth = p.InitiatorDepth
+	}
+	if r == depthsOwn || r == depthsAbsent {
+		p.InitiatorDepth = min(p.InitiatorDepth, presumedDepth)
 	}
 	return p
 }

@@ -39,7 +39,8 @@ func TestDepthsAreCorrected(t *testing.T) {
 	} {
 		assert.Equal(t, c.want, c.habits.depths.answer(c.reported, asked), c.name)
 	}
-	assert.Equal(t, depths(64, 64), habitsOf(vendorIntel, true).depths.request(depths(64, 0)))
+	assert.Equal(t, depths(16, 64), habitsOf(vendorIntel, true).depths.request(depths(64, 0)))
+	assert.Equal(t, depths(16, 64), habitsOf(vendorAlibaba, true).depths.request(depths(64, 64)))
 	assert.Equal(t, depths(64, 0), habitsOf(vendorIntel, false).depths.request(depths(64, 0)))
 }
 
