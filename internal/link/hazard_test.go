@@ -10,6 +10,7 @@ import (
 
 	"github.com/goxprt/xprt/verbs"
 	"github.com/goxprt/xprt/verbs/soft"
+	"github.com/goxprt/xprt/verbs/verbstest"
 )
 
 // These tests force each hazard of docs/drain.md. Time is virtual, so durations are exact and
@@ -30,7 +31,8 @@ func TestHazardA_DrainBetweenCheckAndRepost(t *testing.T) {
 		far.send(make([]string, batch)...)
 		b.await(handler.reached, "the repost")
 
-		drain := b.park(near.call("QP.SetError"))
+		// The drain stops at its sentinel. Its next step wants the handler's token, and Wait would hang on that.
+		drain := b.park(func(c verbstest.Call) bool { return near.call("QP.PostRecv")(c) && c.Recvs[0].Sentinel })
 		near.Fail(errTest)
 		synctest.Wait()
 		assert.False(b, isClosed(drain.reached), "the drain did not wait for the handler")
