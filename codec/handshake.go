@@ -44,6 +44,10 @@ type Hello struct {
 	Instance uint16 // a listener's, random: another value means another listener
 	Features Features
 
+	// With FeatureResize. A dialer asks for a Roomy link. A listener says that the link is one, or that it is
+	// Cramped and one may be asked for.
+	Roomy, Cramped bool
+
 	// The rest is a listener's, with FeatureAddresses. An address that is not IP is zero.
 	OnTCP    bool           // it listens on TCP at this address, whatever the link runs on
 	From, To netip.AddrPort // the dialer's address and its own, as it sees them
@@ -65,12 +69,14 @@ const (
 	FeatureSharedRPC
 	// FeaturePaths lets links join a connection beside its first, and data follow a commit at once.
 	FeaturePaths
+	// FeatureResize lets a Conn's dialer trade a link on an SRQ for one with receives of its own.
+	FeatureResize
 )
 
 // Append appends the encoded hello to b.
 func (h Hello) Append(b []byte) []byte {
 	start := len(b)
-	b = append(append(b, magic...), h.Version, helloSize, byte(h.Service), flag(h.Resume)|flag(h.OnTCP)<<1)
+	b = append(append(b, magic...), h.Version, helloSize, byte(h.Service), flag(h.Resume)|flag(h.OnTCP)<<1|flag(h.Roomy)<<2|flag(h.Cramped)<<3)
 	b = be.AppendUint32(b, h.RecvSize)
 	b = be.AppendUint16(be.AppendUint16(b, h.Credits), h.Instance)
 	if h.Features != 0 {
@@ -111,6 +117,9 @@ func ParseHello(b []byte) (Hello, error) {
 	more := b[helloSize:b[5]]
 	if len(more) >= featuresSize {
 		h.Features, more = Features(be.Uint32(more)), more[featuresSize:]
+	}
+	if h.Features&FeatureResize != 0 {
+		h.Roomy, h.Cramped = b[7]&4 != 0, b[7]&8 != 0
 	}
 	if h.Features&FeatureAddresses != 0 && len(more) >= 2*addrSize {
 		h.From, h.To = parseAddr(more), parseAddr(more[addrSize:])

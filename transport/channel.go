@@ -22,6 +22,7 @@ type channel struct {
 	unconfirmed              bool // this side does, and waits for the answer to its commit
 	bytesSent, bytesReceived uint64
 	noted                    link.Activity
+	gauge                    gauge
 
 	credits    int // messages that this side may send
 	granted    int // messages that the peer may send
@@ -29,7 +30,7 @@ type channel struct {
 	maxFrame   int // the peer's receive size, or that of this side's send buffers
 	maxAtOnce  int // the payload of a small send buffer
 	loanSize   int // the payload of a lent send buffer; 0 if it takes none
-	lowCredits int // so few that the peer is sure to grant more
+	lowCredits int // so few that the peer grants more, as soon as it has reposted its receives
 
 	toldFlags    codec.FrameFlags // the lasting flags that have been sent
 	askFlags     codec.FrameFlags // flags to send once
@@ -60,6 +61,13 @@ func newChannel(c *Conn, l *link.Link, peer resume.Peer) *channel {
 	}
 	ch.maxAtOnce = min(l.Shape().CellSize, ch.maxFrame) - codec.FrameHeaderSize
 	ch.loanSize = loanSize(l.Shape().LargeSendSize, ch.maxFrame)
+	size := peer.Size()
+	if c.listener != nil { // the dialer decides
+		size = resume.Fixed
+	}
+	if ch.gauge = newGauge(size, link.Now()); size == resume.Roomy {
+		l.RequestTick()
+	}
 	ch.sender = l.Sender(ch, &c.mu)
 	l.LendTo(ch)
 	c.moved = false // this link has not been asked for a tick
@@ -200,17 +208,29 @@ func (ch *channel) Polled() {
 			ch.sender.PumpLocked()
 		}
 	}
+	tooSmall := ch.gauge.tooSmall(ch.bytesSent)
 	ch.conn.mu.Unlock()
+	if tooSmall {
+		ch.conn.session.Unsuited(resume.Cramped)
+	}
 }
 
-// Tick sends the acknowledgement that nothing else has carried, and makes an idle Conn cheap.
 func (ch *channel) Tick(ping bool) {
 	c := ch.conn
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	if !ch.open {
-		return
+	if ch.open {
+		ch.tickLocked(ping)
 	}
+	tooLarge := ch.gauge.tick(ch.bytesSent, link.Now())
+	c.mu.Unlock()
+	if tooLarge {
+		c.session.Unsuited(resume.Roomy)
+	}
+}
+
+// tickLocked sends the acknowledgement that nothing else has carried, and makes an idle Conn cheap.
+func (ch *channel) tickLocked(ping bool) {
+	c := ch.conn
 	ch.answerDue = ch.answerDue || ch.ackSent != c.in.received
 	if ping {
 		ch.askFlags |= codec.FramePing
@@ -224,7 +244,7 @@ func (ch *channel) Tick(ping bool) {
 			ch.askFlags |= codec.FrameRecall
 		}
 	}
-	if c.moved || c.in.queue.len+c.out.queue.len > 0 {
+	if c.moved || c.in.queue.len+c.out.queue.len > 0 || ch.gauge.size == resume.Roomy {
 		ch.link.RequestTick()
 	}
 	c.moved = false

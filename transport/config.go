@@ -119,6 +119,8 @@ type Sharing = link.Sharing
 // Values of [Config].Sharing. On a device without SRQs, links never share.
 const (
 	// ShareAuto shares from the 17th link on, or from the 5th where ulimit -l is under 256 MiB.
+	// Above that limit, up to 16 more Conns have buffers of their own while their dialers send over 64 MiB a
+	// second. They get them, and give them back, by a reconnect.
 	ShareAuto = link.ShareAuto
 	// ShareAlways serves every link from the SRQ.
 	ShareAlways = link.ShareAlways
@@ -142,7 +144,8 @@ func service(cfg *resume.Config) resume.Service {
 			CellSize:  512, LargeSendSize: size,
 		}
 	}
-	return resume.Service{ID: codec.ServiceConn, Features: codec.FeatureEndings | codec.FeaturePaths, Shape: shape(64 << 10), Lean: shape(32 << 10)}
+	features := codec.FeatureEndings | codec.FeaturePaths | codec.FeatureResize
+	return resume.Service{ID: codec.ServiceConn, Features: features, Shape: shape(64 << 10), Lean: shape(32 << 10)}
 }
 
 // Capacity returns how many Conns this process could dial over RDMA with cfg under its limit on

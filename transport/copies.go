@@ -13,8 +13,11 @@ const (
 	// Writes are worth a loan from lendWrites bytes on; smaller ones may coalesce. Frames that arrive are from lendFrames on.
 	lendWrites = smallFrame
 	lendFrames = 4 << 10
-	// piece bounds what is copied under the lock at a time, and so how long a handler may wait for it.
+	// piece bounds what a Read or a Write copies under the lock at a time, and so how long a handler may wait for it.
 	piece = 256 << 10
+	// lendBehind is the longest backlog that a loan may join. Behind more it would get stuck again and again,
+	// and each time the whole queue would be copied to free it.
+	lendBehind = 4 << 20
 )
 
 // portionLocked returns how many of n bytes to queue at once. A short tail goes along, to share the post.
@@ -42,7 +45,7 @@ func loanSize(buffer, frame int) int {
 // the stream or the link has ended meanwhile it adds nothing, and returns false.
 func (c *Conn) queueLocked(m mode, head, body []byte) bool {
 	var loan *link.Loan
-	if len(body) >= lendWrites && c.channel != nil && c.channel.loanSize > 0 {
+	if len(body) >= lendWrites && c.channel != nil && c.channel.loanSize > 0 && c.out.queue.owned.len <= lendBehind {
 		loan = c.channel.link.LendSend()
 	}
 	if loan == nil {
@@ -89,7 +92,7 @@ func (ch *channel) frameLocked(loan *link.Loan, head, body []byte) bool {
 // placeLocked puts payload, which is the link's until the handler returns, into the inbound stream.
 func (ch *channel) placeLocked(payload []byte) {
 	in := &ch.conn.in
-	if len(payload) >= lendFrames && !ch.conn.unaccepted {
+	if len(payload) >= lendFrames && !ch.conn.unaccepted && in.queue.owned.len <= lendBehind {
 		if loan := ch.link.LendReceived(); loan != nil {
 			in.queue.pushLent(loan, payload, nil)
 			return
@@ -122,11 +125,16 @@ func (c *Conn) takeLocked(p []byte) (n int) {
 		}
 		n += len(into)
 	}
-	// Otherwise frames are sure to come, and the buffers are reposted then.
+	c.collectLocked()
+	return n
+}
+
+// collectLocked has the receives reposted that a reader has given back, if the peer may be waiting for them.
+// Otherwise frames are sure to come, which do that. It may release mu.
+func (c *Conn) collectLocked() {
 	if ch := c.channel; ch != nil && 2*ch.granted <= ch.link.Receives() {
 		c.unlocked(ch.link.Collect)
 	}
-	return n
 }
 
 // popUnlocked moves the first bytes of the inbound stream, which are from, into p with mu released.

@@ -9,6 +9,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/transport"
@@ -93,4 +94,34 @@ func TestAnnouncedSizeIsNotAllocated(t *testing.T) {
 	assert.Less(t, liveHeap()-before, int64(1<<20))
 	p.close()
 	failsWith(t, receiving.wait(t), transport.ErrResumeExpired)
+}
+
+// A redial makes its queue pair while its last drains, but not with the room that another has just given back.
+func TestAStormMakesNoCQ(t *testing.T) {
+	if emulated {
+		t.Skip("it does not use the device")
+	}
+	r := newRig(t, onMem)
+	var clients []*transport.Conn
+	for range 40 {
+		client, _ := r.pair()
+		clients = append(clients, client)
+	}
+	var calls atomic.Int64
+	r.client.SetHook(func(c verbstest.Call) error {
+		if c.Name == "QP.Close" || c.Name == "Provider.Resolve" {
+			time.Sleep(time.Duration(calls.Inc()*5%8) * time.Millisecond)
+		}
+		return nil
+	})
+	made := r.client.audit.Stats().Made.CQs
+	for storm := range uint64(5) {
+		for _, c := range clients {
+			c.Reconnect()
+		}
+		for _, c := range clients {
+			eventually(t, "it is back", func() bool { return c.Stats().Reconnects > storm })
+		}
+	}
+	assert.Equal(t, made, r.client.audit.Stats().Made.CQs)
 }

@@ -1,6 +1,7 @@
 package transport_test
 
 import (
+	"bytes"
 	"sync"
 	"testing"
 	"time"
@@ -174,5 +175,41 @@ func TestAllLinksFailAtOnce(t *testing.T) {
 			works(t, ends.a, ends.b)
 		}
 		assert.EqualValues(t, 1, r.server.audit.Stats().Made.PDs, "an overrun would have cost the domain")
+	})
+}
+
+// Places with receives of their own are taken by idle Conns.
+func TestAHeavySenderLeavesTheSRQ(t *testing.T) {
+	if emulated {
+		t.Skip("it does not use the device")
+	}
+	each(t, providers(), func(t *testing.T, r *rig) {
+		r.configure(func(c *transport.Config) { c.Sharing = transport.ShareAuto })
+		for range 20 {
+			r.pair()
+		}
+		client, server := r.pair()
+		require.True(t, server.Stats().Shared)
+		registered := client.Stats().RegisteredBytes
+		block := noiseBytes(1, 1<<20)
+		eventually(t, "it has receives of its own", func() bool {
+			sending := start(func() error { return writeError(client, bytes.Repeat(block, 16)) })
+			for range 16 {
+				expect(t, server, block)
+			}
+			require.NoError(t, sending.wait(t))
+			return !server.Stats().Shared
+		})
+		works(t, client, server)
+		assert.EqualValues(t, 1, client.Stats().Reconnects)
+		assert.Empty(t, r.client.seen(transport.LinkLost), "it was never without a link")
+
+		roomy := client.Stats().RegisteredBytes
+		require.Greater(t, roomy, registered)
+		client.Reconnect()
+		works(t, client, server)
+		eventually(t, "the receives are freed, and not passed on", func() bool {
+			return server.Stats().Shared && client.Stats().RegisteredBytes < roomy
+		})
 	})
 }

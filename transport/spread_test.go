@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/goxprt/xprt/internal/mem"
 	"github.com/goxprt/xprt/transport"
 	"github.com/goxprt/xprt/verbs"
 	"github.com/goxprt/xprt/verbs/soft"
@@ -149,6 +150,34 @@ func TestManyProcessorsAddLittleToAnIdleConn(t *testing.T) {
 			registered[procs] = newCrowd(t, procs, conns).ends[0][0].Stats().RegisteredBytes
 		})
 	}
-	assert.LessOrEqual(t, (registered[64]-registered[2])/conns, int64(5<<10), "more bytes for each Conn")
+	assert.LessOrEqual(t, (registered[64]-registered[2])/conns, int64(1<<10), "more bytes for each Conn")
 	t.Log("registered bytes, by processors:", registered)
+}
+
+// The least busy SRQ would have to grow, while the Conn's own has its place free.
+func TestAConnResumesAtTheLimitAmongSeveralSRQs(t *testing.T) {
+	if emulated {
+		t.Skip("it does not use the device")
+	}
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(16))
+	each(t, []network{memNetwork(soft.Personality{Name: "pinned", Pinned: true}).shared()}, func(t *testing.T, r *rig) {
+		r.configure(func(c *transport.Config) { c.BufferSize, c.Polling = 8<<10, transport.PollEvents })
+		whole := mem.Process
+		t.Cleanup(func() { mem.Process = whole })
+		mem.Process = mem.NewBudget(200 << 20)
+		r.pair() // so that this budget is the dialers'
+		listeners := mem.NewBudget(64 << 20)
+		mem.Process, r.ln, r.url, r.addr = listeners, nil, "", "mem://second"
+
+		client, server := r.pair()
+		for range 70 {
+			r.pair()
+		}
+		require.NoError(t, listeners.Take(int(listeners.Limit()-listeners.Used()-90<<10)))
+		for _, err := r.tryDial(); err == nil; _, err = r.tryDial() {
+			r.accept()
+		}
+		client.Reconnect()
+		works(t, client, server)
+	})
 }

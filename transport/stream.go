@@ -262,6 +262,7 @@ func (c *Conn) handOverLocked(w io.Writer) (total int, err error) {
 		c.mu.Lock()
 		if taken.len > 0 && c.user == userOpen {
 			c.in.queue.putBack(taken)
+			defer c.collectLocked()
 		} else {
 			taken.release()
 		}

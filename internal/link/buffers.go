@@ -16,8 +16,14 @@ import (
 // recycleWait is how long a resumed link waits for a draining link's buffers before it gets new ones.
 const recycleWait = 250 * time.Millisecond
 
-// Unshared is added to the [Role] of a link whose peer cannot be served from an SRQ.
-const Unshared Role = 1 << 7
+// These may be added to the [Role] of an accepted link.
+const (
+	Unshared Role = 1 << 7 // its peer cannot be served from an SRQ
+	Heavy    Role = 1 << 6 // its peer sends much, so it is to be roomy if it would otherwise share
+)
+
+// maxRoomy is how many links of a crowded domain have receives of their own for as long as they are heavy.
+const maxRoomy = 16
 
 // linkBuffers are one registration, with the send ring and the receive pool that live in it. They pass
 // from link to link.
@@ -26,6 +32,7 @@ type linkBuffers struct {
 	shape Shape
 	ring  *sendctx.Ring
 	pool  *recvpool.Pool // nil for links on an SRQ
+	roomy bool           // they are for one link alone
 	// charge covers the rings of whichever QP uses the buffers, so that a reconnect needs no budget.
 	charge ringCharge
 }
@@ -54,14 +61,20 @@ func (d *Domain) equip(ctx context.Context, l *Link, role Role) (err error) {
 	if role.dials() || role&Unshared != 0 || !d.canShare() {
 		sharing = ShareNever
 	}
-	role &^= Unshared
+	heavy := role&Heavy != 0
+	role &^= Unshared | Heavy
 	if role == Resumed {
 		d.awaitBuffers(ctx)
 	}
 	d.alloc.Lock()
 	defer d.alloc.Unlock()
 	shared := sharing == ShareAlways || sharing == ShareAuto && !d.ownReceivesDue(role)
-	l.buffers, err = d.takeBuffers(shared, role)
+	if shared && heavy && d.resizes() && d.roomy.Load() < maxRoomy {
+		shared = false
+		l.buffers, err = d.newRoomyBuffers()
+	} else {
+		l.buffers, err = d.takeBuffers(shared, role)
+	}
 	if !shared && sharing == ShareAuto && errors.Is(err, mem.ErrLimit) {
 		shared = true
 		l.buffers, err = d.takeBuffers(shared, role)
@@ -89,7 +102,7 @@ func (d *Domain) equip(ctx context.Context, l *Link, role Role) (err error) {
 }
 
 // placeBeside gives a dialer's link what its queue pair needs while the one before it still exists: a place
-// on a CQ, and the charge for its rings. It makes no CQ for that.
+// on a CQ, and the charge for its rings. It makes no CQ for that, and leaves room for the other absent sessions.
 func (d *Domain) placeBeside(l *Link) (_ ringCharge, ok bool) {
 	charge, err := d.chargeRing(d.shape.qpRings(false))
 	if err != nil {
@@ -98,7 +111,10 @@ func (d *Domain) placeBeside(l *Link) (_ ringCharge, ok bool) {
 	d.alloc.Lock()
 	defer d.alloc.Unlock()
 	l.entries = d.shape.entries(false)
-	if l.poller = d.groups[0].reserve(d, l.entries); l.poller == nil {
+	if g := d.groups[0]; g.places(d, l.entries) >= int(d.stock(false).kept.Load()) {
+		l.poller = g.reserve(d, l.entries)
+	}
+	if l.poller == nil {
 		charge.release()
 		return 0, false
 	}
@@ -201,6 +217,25 @@ func (d *Domain) newBuffers(shared bool) (*linkBuffers, error) {
 	return bufs, nil
 }
 
+// newRoomyBuffers runs under alloc.
+func (d *Domain) newRoomyBuffers() (*linkBuffers, error) {
+	bufs, err := d.newBuffers(false)
+	if err == nil {
+		bufs.roomy = true
+		d.roomy.Inc()
+	}
+	return bufs, err
+}
+
+// resizes reports whether heavy links may be roomy: not if the user has chosen, or pinned memory is scarce.
+func (d *Domain) resizes() bool { return d.resources.cfg.Sharing == ShareAuto && !d.lean }
+
+// Cramped reports whether the link is on an SRQ, and a [Heavy] one in its place might not be.
+func (l *Link) Cramped() bool { return l.Shared() && l.dom.resizes() }
+
+// Roomy reports whether the link has receives of its own only because it is [Heavy].
+func (l *Link) Roomy() bool { return l.buffers.roomy }
+
 func (d *Domain) shelveLocked(bufs *linkBuffers) {
 	stock := d.stock(bufs.pool == nil)
 	stock.free = append(stock.free, bufs)
@@ -222,10 +257,18 @@ func (d *Domain) recycle(l *Link) {
 	if l.poller != nil {
 		l.poller.room += l.entries
 	}
-	if l.buffers != nil {
+	roomy := l.buffers != nil && l.buffers.roomy
+	switch {
+	case roomy: // in the stock they would go to an idle link, for good
+		d.stock(false).total--
+	case l.buffers != nil:
 		d.shelveLocked(l.buffers)
 	}
 	d.mu.Unlock()
+	if roomy {
+		l.buffers.close()
+		d.roomy.Dec()
+	}
 }
 
 // spareBuffers returns how many links' buffers may outlast their holds until the next trim. With those, short

@@ -31,6 +31,7 @@ type Domain struct {
 	holds         atomic.Int32
 	epochs        atomic.Uint32 // unique within the domain, since QP numbers are reused
 	draining      atomic.Int32
+	roomy         atomic.Int32 // links that are
 	raisedLastWQE atomic.Bool
 	err           atomic.Error // why the domain takes no more links
 	dead          atomic.Bool  // and why nothing more will complete

@@ -13,12 +13,15 @@ import (
 
 const pollBatch = 32
 
+// dormantAfter is how many turns at polling show that those who wait on a CQ are idle.
+const dormantAfter = 64
+
 // A poller dispatches the completions of one CQ to the links that share it. Whoever holds the
 // token polls and runs the handlers: a user's goroutine, a drain, or the background goroutine.
 //
 // At all times the CQ is armed, or a waiter is spinning, or the lease timer is running. So no
 // completion depends on a user's call. The lease spares a goroutine that will soon poll again the
-// cost of notifications, and is used only while nobody else waits.
+// cost of notifications, and is used only while nobody else waits, or those who do are idle.
 type poller struct {
 	dom    *Domain
 	group  *cqGroup
@@ -39,12 +42,13 @@ type poller struct {
 	// Those from handled up to polled are a backlog. To everyone else, they are still in the CQ.
 	handled, polled int
 
-	armed    atomic.Bool
-	spinning atomic.Bool
-	waiting  atomic.Int32 // parked waiters, and links with work that waits for a completion
-	leased   atomic.Bool
-	used     atomic.Bool // since the lease timer was set
-	lease    *time.Timer
+	armed       atomic.Bool
+	spinning    atomic.Bool
+	waiting     atomic.Int32 // parked waiters, and links with work that waits for a completion
+	lonelyTurns atomic.Int32 // users' turns since they last changed
+	leased      atomic.Bool
+	used        atomic.Bool // since the lease timer was set
+	lease       *time.Timer
 
 	skip    atomic.Int32 // waits to pass before the next spin
 	penalty int32        // what skip is set to after a spin in vain; only the spinning goroutine uses it
@@ -117,15 +121,30 @@ func (p *poller) arm() {
 // addWaiter counts someone who waits for a completion without polling, until removeWaiter.
 func (p *poller) addWaiter() {
 	p.waiting.Inc()
+	p.noteWaiters()
 	p.arm()
 }
 
 func (p *poller) removeWaiter() { p.waiting.Dec() }
 
+// noteWaiters follows a change among those who wait.
+func (p *poller) noteWaiters() {
+	if p.lonelyTurns.Load() != 0 {
+		p.lonelyTurns.Store(0)
+	}
+}
+
+// waitersAreLively counts a turn, and reports whether a waiter has come or gone lately. If none has, they are
+// an idle crowd, and arming for them after each turn would cost the one busy user a notification each time. They
+// then wait out one lease at most.
+func (p *poller) waitersAreLively() bool {
+	return p.lonelyTurns.Load() < dormantAfter && p.lonelyTurns.Inc() < dormantAfter
+}
+
 // leave follows a user's turn at polling.
 func (p *poller) leave() {
 	switch {
-	case p.waiting.Load() > 0:
+	case p.waiting.Load() > 0 && p.waitersAreLively():
 		p.arm()
 	case !p.used.Load() || !p.leased.Load():
 		p.extendLease()

@@ -81,6 +81,31 @@ func TestLeaseEnds(t *testing.T) {
 	})
 }
 
+func TestIdleWaitersCostABusyUserFewNotifications(t *testing.T) {
+	quietly(t, func(b *fixture, near, far *peer) {
+		p := near.poller
+		leavesItArmed := func() bool {
+			p.spinning.Store(true)
+			far.send("uses up any notification")
+			synctest.Wait()
+			p.pollAll()
+			p.spinning.Store(false)
+			p.leave()
+			return p.armed.Load()
+		}
+		p.addWaiter()
+		defer p.removeWaiter()
+		for range dormantAfter - 1 {
+			require.True(t, leavesItArmed())
+		}
+		require.False(t, leavesItArmed())
+		far.send("is for the waiter")
+		b.until("the lease to end", func() bool { return near.count() == dormantAfter+1 })
+
+		near.WhileArmed(func() { require.True(t, leavesItArmed(), "a new waiter counts") })
+	})
+}
+
 // With one message in flight and no keepalives, a single lost wake-up stops the rally.
 func TestRally(t *testing.T) {
 	for name, polling := range map[string]Polling{"Adaptive": PollAdaptive, "Busy": PollBusy, "Events": PollEvents} {

@@ -46,7 +46,12 @@ func (s *Signal) set() {
 // unpark counts the waiter out. If it was the only one, it is the likeliest to poll next, so the
 // CQ need not be armed again on its way there.
 func (s *Signal) unpark() {
-	if p := s.waitedOn; p != nil && p.waiting.Dec() == 0 {
+	p := s.waitedOn
+	if p == nil {
+		return
+	}
+	p.noteWaiters()
+	if p.waiting.Dec() == 0 {
 		p.extendLease()
 	}
 }
@@ -101,6 +106,7 @@ func (l *Link) KeepArmed(on bool) {
 	}
 	if on {
 		l.poller.waiting.Inc()
+		l.poller.noteWaiters()
 	} else {
 		l.poller.waiting.Dec()
 	}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/goxprt/xprt/internal/mem"
 	"github.com/goxprt/xprt/recvpool"
 	"github.com/goxprt/xprt/verbs"
 )
@@ -15,13 +16,13 @@ const (
 	// smallSRQ is the capacity of an SRQ where memory is short, or links spread over several.
 	smallSRQ = 1023
 	// firstLendable is what links may borrow of an SRQ that has no buffers for more yet.
-	firstLendable = 16
+	firstLendable = 8
 )
 
 var errGroupFull = errors.New("no room on the shared receive queue")
 
 // A lendingState says whether an SRQ has the buffers that its links may borrow. It cannot shed them again, so
-// of several SRQs only the first gets them before they are wanted.
+// where there may be several SRQs none gets them before they are wanted.
 type lendingState = uint32
 
 const (
@@ -65,15 +66,31 @@ func (d *Domain) joinShared(role Role) (*cqGroup, *recvpool.Member, error) {
 	if n := len(groups); n > 0 && n < d.laneSRQs() && role.isNew() && loads[groups[0]] >= busy && d.addGroup() == nil {
 		groups = slices.Insert(groups, 0, d.groups[n+1])
 	}
+	if role == Resumed { // its place is free on its last SRQ at least
+		for _, g := range groups {
+			if g.full(d) {
+				continue
+			}
+			if m := g.joinAsItIs(d, role); m != nil {
+				return g, m, nil
+			}
+		}
+	}
+	var short error
 	for i := 0; ; i++ {
 		if i == len(groups) {
+			if short != nil {
+				return nil, nil, short
+			}
 			if err := d.addGroup(); err != nil {
 				return nil, nil, err
 			}
 			groups = append(groups, d.groups[i+1])
 		}
-		m, err := groups[i].join(d, role)
-		if !errors.Is(err, errGroupFull) {
+		switch m, err := groups[i].join(d, role); {
+		case errors.Is(err, mem.ErrLimit): // another may need no more memory
+			short = err
+		case !errors.Is(err, errGroupFull):
 			return groups[i], m, err
 		}
 	}
@@ -104,7 +121,7 @@ func (d *Domain) addGroup() error {
 	}
 	g := &cqGroup{srq: srq, charge: charge, capacity: capacity}
 	g.pool = recvpool.NewShared(srq, capacity, min(d.shape.RecvSize, sharedSize), g.maxPollers())
-	if len(d.groups) > 1 {
+	if len(d.groups) > 1 || d.laneSRQs() > 1 {
 		g.lending.Store(lendingLittle)
 		g.pool.SetLendable(min(firstLendable, capacity/4))
 	} else {
@@ -136,17 +153,23 @@ func (g *cqGroup) join(d *Domain, role Role) (*recvpool.Member, error) {
 	if role == Accepted {
 		g.topUp(d)
 	}
-	kept := min(MinCredits*d.stock(true).keptFrom(role), g.capacity/2) // the rest find room in other groups
 	for {
-		if _, spare, _ := g.pool.Census(); spare >= kept+MinCredits {
-			if m := g.pool.Join(MinCredits); m != nil {
-				return m, nil
-			}
+		if m := g.joinAsItIs(d, role); m != nil {
+			return m, nil
 		}
 		if err := g.grow(d); err != nil {
 			return nil, err
 		}
 	}
+}
+
+// joinAsItIs returns nil if the pool would have to grow.
+func (g *cqGroup) joinAsItIs(d *Domain, role Role) *recvpool.Member {
+	kept := min(MinCredits*d.stock(true).keptFrom(role), g.capacity/2) // the rest find room in other groups
+	if _, spare, _ := g.pool.Census(); spare < kept+MinCredits {
+		return nil
+	}
+	return g.pool.Join(MinCredits)
 }
 
 // topUp adds the buffers that links may borrow, as far as it can: what there is may be enough.

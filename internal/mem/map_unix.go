@@ -33,7 +33,7 @@ func Map(size int) ([]byte, error) {
 	return b, nil
 }
 
-// Unmap frees what Map returned.
+// Unmap frees the whole of what Map returned, once. Nothing checks that.
 func Unmap(b []byte) error {
 	return unix.MunmapPtr(unsafe.Pointer(unsafe.SliceData(b)), uintptr(len(b)))
 }

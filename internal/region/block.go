@@ -120,7 +120,7 @@ func (b *Block) destroy() {
 	}
 	if b.origin != adopted && !b.stuck.Load() {
 		mapped.Sub(int64(len(b.mem)))
-		_ = mem.Unmap(b.mem) // fails only for what was never mapped
+		_ = mem.Unmap(b.mem) // a failure leaks it, and no more
 	}
 }
 

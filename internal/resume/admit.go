@@ -164,6 +164,9 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 	if f := srv.svc.ForSharing; f != 0 && !c.peer.Has(f) {
 		role |= link.Unshared
 	}
+	if c.peer.Size() == Roomy && c.peer.Hello.Resume {
+		role |= link.Heavy
+	}
 	attr := ep.Device().Attr()
 	err := srv.cfg.fits(attr)
 	if err == nil && !c.peer.Hello.Resume && c.path.onTCP() {
@@ -186,6 +189,9 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 	if c.peer.Has(codec.FeatureAddresses) {
 		hello.OnTCP = srv.at.offersTCP()
 		hello.To, hello.From = ipAddrs(c.link)
+	}
+	if c.peer.Has(codec.FeatureResize) {
+		hello.Roomy, hello.Cramped = c.link.Roomy(), c.link.Cramped()
 	}
 	params := c.params(srv.cfg, srv.svc, hello)
 	reads := srv.svc.readDepth(attr)

@@ -66,12 +66,18 @@ func TestASilentLinkWaitsForTheVerdictOnItsPath(t *testing.T) {
 	s.fire(timerVerdict)
 	assert.Equal(t, otherPath, s.dial().path, "without a verdict it holds its own trial")
 	assert.Equal(t, id, s.machine.active().id)
+
+	s, id = silent()
+	s.tell(event{kind: evUntried, attempt: id})
+	assert.Equal(t, otherPath, s.dial().path, "at once, if none is to come")
 }
 
 func TestAVerdictIsSharedOnlyWhileThePathStaysSilent(t *testing.T) {
 	d := &dialer{target: t.Name()}
+	var listener uint16
 	suspect := func(p path) (*candidate, bool) {
 		c, s := &candidate{id: 1, path: p}, &Session{cfg: new(Config), dialer: d}
+		c.peer.Hello.Instance = listener
 		c.session.Store(s)
 		return c, s.suspectLocked(c)
 	}
@@ -88,7 +94,15 @@ func TestAVerdictIsSharedOnlyWhileThePathStaysSilent(t *testing.T) {
 	first.leaveSuspicionLocked(foundSilent)
 	assert.Contains(t, suspicions.byKey, late.suspicion.key, "so the verdict on that one is not for others")
 
+	heir, _ := suspect(rdmaPath)
 	late.leaveSuspicionLocked(foundNothing)
-	elsewhere.leaveSuspicionLocked(foundNothing)
+	assert.Same(t, heir, heir.suspicion.tried, "a trial does not end with its link")
+
+	listener++
+	balanced, company := suspect(rdmaPath)
+	assert.False(t, company, "another listener at the address may only be paused")
+	for _, c := range []*candidate{heir, balanced, elsewhere} {
+		c.leaveSuspicionLocked(foundNothing)
+	}
 	assert.Empty(t, suspicions.byKey)
 }

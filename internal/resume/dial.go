@@ -101,7 +101,7 @@ func (s *Session) dialLocked(a *action) {
 	s.candidates = append(s.candidates, c)
 	ctx, cancel := context.WithTimeout(context.Background(), s.cfg.HandshakeTimeout)
 	c.stopDial = cancel
-	hello, role := codec.Hello{Resume: a.resume}, link.Dialed
+	hello, role := codec.Hello{Resume: a.resume, Roomy: a.roomy}, link.Dialed
 	if a.resume && s.machine.state == absent {
 		role = link.Redialed
 	}

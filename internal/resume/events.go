@@ -38,6 +38,7 @@ type peerTraits struct {
 	onTCP     bool // a listener serves TCP at its address
 	follows   bool // a dialer can be told of another port
 	joins     bool // both have codec.FeaturePaths
+	size      Size // of a dialer's link
 	instance  uint16
 	roundTrip time.Duration
 }
@@ -52,6 +53,7 @@ const (
 	evEnd                                 // the user or the protocol ends the session
 	evListenerClosed                      // the listener has given up its address
 	evListenerMoved                       // the dialer has been told so
+	evUnsuited                            // the protocol's traffic does not suit a link of the size in peer
 
 	// A commit or a join has arrived on a standby, or on a new link that the listener has named with newAttempt.
 	evCommitted
@@ -70,6 +72,7 @@ const (
 	evSilent       // an active link has not answered a ping
 	evHeard        // a link has spoken after evSilent or doPing
 	evConvicted    // the trial of another link has shown that a silent link's path is at fault
+	evUntried      // that other link has gone without a verdict
 	evAlarm        // the listener has sent an alarm on the standby
 	evStopped      // the link has failed, and is still draining
 	evFailed       // the link has failed, or could not be made
@@ -84,6 +87,7 @@ type action struct {
 	err        error
 	path       path          // dial
 	resume     bool          // dial, commit: the listener has confirmed the session before
+	roomy      bool          // dial
 	generation uint64        // commit, join
 	slot       slot          // join
 	early      bool          // commit, attach

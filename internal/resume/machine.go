@@ -42,6 +42,7 @@ type linkRecord struct {
 	attached bool          // the protocol has a channel on it
 	patience time.Duration // with which it is watched for silence; 0 if it is not
 	silent   bool
+	unsuited bool // it is to be replaced by one of another size
 	bulk     bool // much data was on it when it fell silent
 }
 
@@ -57,8 +58,8 @@ func (l *linkRecord) placed() bool { return l.state == linkActive || l.state == 
 
 // A machine makes every decision in the life of a session. It does no I/O, reads no clock and draws
 // no random number, so a test can play any order of events against it. This file has what both ends
-// share. The dialer's part is in machine_dial.go, and in three files on what it does when
-// the listener is gone, when a link is silent, and to keep spare links.
+// share. The dialer's part is in machine_dial.go, and in four files on what it does when
+// the listener is gone, when a link is silent, to keep spare links, and to resize one.
 type machine struct {
 	resumeWindow time.Duration
 	dialing      *dialing // nil on the listening side
@@ -124,6 +125,8 @@ func (m *machine) onRequest() {
 		m.onListenerClosed()
 	case evListenerMoved:
 		m.dialing.home.move(m.event.port)
+	case evUnsuited:
+		m.onUnsuited()
 	}
 }
 
@@ -154,7 +157,7 @@ func (m *machine) onLinkEvent(l *linkRecord) {
 		m.lose(l, m.event.err)
 	case kind == evFailed && l.state == linkStandby:
 		m.loseSpare(l, m.event.err)
-	case kind == evSilent, kind == evHeard, kind == evConvicted, kind == evAlarm:
+	case kind == evSilent, kind == evHeard, kind == evConvicted, kind == evUntried, kind == evAlarm:
 		if l.placed() {
 			m.onNews(l)
 		}

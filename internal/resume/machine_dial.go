@@ -61,6 +61,9 @@ type dialing struct {
 	improveAt     time.Time // zero unless a try of a better path is planned
 	nextToImprove int       // so that one slot that cannot be improved does not keep the others from it
 
+	resizeWait time.Duration
+	resizeAt   time.Time // the earliest that a link is resized
+
 	used     path    // of the last link that a commit made active
 	hasty    int     // links in a row that were left for silence, young and under bulk data
 	returns  int     // to a preferred path, in a row, that did not last
@@ -111,9 +114,12 @@ func (m *machine) planRound(paths []path, lookupErrs []error) {
 		}
 	}
 	var queue []path
-	if m.state == up {
+	switch {
+	case d.task.kind == taskResize:
+		queue = []path{m.active().path}
+	case m.state == up:
 		queue = m.betterPaths(d.task.slot)
-	} else {
+	default:
 		queue = slices.Clone(d.known)
 		slices.SortStableFunc(queue, func(a, b path) int { return d.rank(a) - d.rank(b) })
 	}
@@ -146,7 +152,7 @@ func (m *machine) dialNext() {
 	l := m.addLink(m.newAttempt(), r.queue[0])
 	r.queue = r.queue[1:]
 	m.stats.DialAttempts++
-	m.do(action{kind: doDial, attempt: l.id, path: m.dialing.home.route(l.path), resume: m.state != connecting})
+	m.do(action{kind: doDial, attempt: l.id, path: m.dialing.home.route(l.path), resume: m.state != connecting, roomy: m.wantsRoom()})
 	m.giveHeadStart()
 }
 
@@ -215,6 +221,8 @@ func (m *machine) onConnected(l *linkRecord) {
 	}
 	m.forgetOmens()
 	switch {
+	case m.wantsRoom() && l.peer.size == Cramped:
+		m.failDial(l, errNoRoom)
 	case l.peer.probes && (m.state == up || m.dialing.fruitless >= fruitlessLimit):
 		l.state = linkProbing
 		m.do(action{kind: doProbe, attempt: l.id})
@@ -369,7 +377,7 @@ func (m *machine) onDialerUp(l *linkRecord) (switched bool) {
 	d := m.dialing
 	switched, d.used = d.used != l.path, l.path
 	d.home.roundTrip = m.event.peer.roundTrip
-	d.failedRounds, d.improveAt = 0, time.Time{}
+	d.failedRounds, d.improveAt, d.resizeWait = 0, time.Time{}, 0
 	if l.path.fallback {
 		m.stats.Fallback = cmp.Or(d.rdmaFailure, fmt.Sprintf("RDMA did not connect within %v", headStart))
 	} else {

@@ -63,7 +63,7 @@ func (m *machine) watchLinks() {
 	}
 }
 
-// onNews takes evSilent, evHeard, evConvicted and evAlarm.
+// onNews takes evSilent, evHeard, evConvicted, evUntried and evAlarm.
 func (m *machine) onNews(l *linkRecord) {
 	d, ev := m.dialing, m.event
 	switch {
@@ -88,6 +88,9 @@ func (m *machine) onNews(l *linkRecord) {
 		if l.state == linkActive && l.silent {
 			m.leave(l)
 		}
+	case ev.kind == evUntried:
+		m.stopTimer(timerVerdict)
+		m.review()
 	case l.id == d.trial.witness && !d.trial.askedAt.IsZero():
 		m.onWitnessHeard()
 	case l.id == d.returned && l == m.preferredStandby():

@@ -39,6 +39,7 @@ const (
 	taskRescue           // a standby, to tell whether a silent link's path or its peer is at fault
 	taskFill             // an empty slot
 	taskImprove          // a better path than the slot has
+	taskResize           // a link of another size, on the same path
 )
 
 // review follows each change to the links of a session that is up.
@@ -90,6 +91,8 @@ func (m *machine) tendSlots() {
 		m.setTimer(timerPause, pause)
 	case taskImprove:
 		m.setTimer(timerPause, d.untilImprovement(m.event.now))
+	case taskResize:
+		m.setTimer(timerPause, minBackoff)
 	}
 }
 
@@ -122,6 +125,9 @@ func (m *machine) nextTask() task {
 		if m.holder(s) == nil {
 			return task{taskFill, s}
 		}
+	}
+	if l := m.holder(0); l.unsuited && !l.silent {
+		return task{taskResize, 0}
 	}
 	if m.keepsStandby() && m.activeLimit() == 1 { // the active link moves by way of the standby
 		slots = slots[1:]
@@ -194,10 +200,13 @@ func (m *machine) onSpareSeated() {
 
 func (m *machine) onTaskFailed() {
 	d := m.dialing
-	if d.task.kind == taskImprove {
+	switch d.task.kind {
+	case taskImprove:
 		d.nextToImprove++
 		d.improveAt = time.Time{}
-	} else {
+	case taskResize:
+		m.onResizeFailed()
+	default:
 		d.spareSteps++
 	}
 	d.task = task{}

@@ -98,11 +98,23 @@ func (p Peer) Left(credits int) int {
 // Has reports whether both sides have a feature.
 func (p Peer) Has(f codec.Features) bool { return p.Hello.Features&f != 0 }
 
+// Size returns what a listener has said of the link.
+func (p Peer) Size() Size {
+	switch {
+	case !p.Has(codec.FeatureResize):
+	case p.Hello.Roomy:
+		return Roomy
+	case p.Hello.Cramped:
+		return Cramped
+	}
+	return Fixed
+}
+
 func (p Peer) traits() peerTraits {
 	return peerTraits{
 		foreign: p.Foreign, probes: p.Has(codec.FeatureProbe), direct: p.direct, onTCP: p.Hello.OnTCP,
 		follows: p.direct && p.Has(codec.FeatureEndings), joins: p.Has(codec.FeaturePaths), instance: p.Hello.Instance,
-		roundTrip: p.RoundTrip,
+		roundTrip: p.RoundTrip, size: p.Size(),
 	}
 }
 

@@ -59,7 +59,7 @@ type Session struct {
 	place         *link.Link  // the latest link, whose resources are kept for the next
 	tallies       []PathStats // of the links that are gone
 
-	// Drains wait for takeover to end; see beginTakeoverLocked. Both are nil before the first.
+	// Drains wait for takeover to end; see beginTakeoverLocked. Both are nil if none has begun, or it was cut short.
 	takeover    context.Context
 	endTakeover context.CancelFunc
 

@@ -151,6 +151,8 @@ func (w *world) mishap() {
 		w.tell(w.listener, event{kind: evListenerClosed, port: private})
 	case n == 3:
 		s.finished = len(s.attached) > 0
+	case n < 6 && s == w.dialer && w.joins && s.machine.dialing.maxActive <= 1:
+		w.tell(s, event{kind: evUnsuited, peer: peerTraits{size: Cramped + Size(w.random.IntN(2))}})
 	case n < 9:
 		w.tell(s, event{kind: evReconnect})
 	case n < 18 && len(s.attached) > 0:
@@ -161,7 +163,7 @@ func (w *world) mishap() {
 		id := pick(w, s.attached).ids[s]
 		w.tell(s, event{kind: evSilent, attempt: id, bytes: w.random.IntN(2 * bulkBytes), company: s == w.dialer && w.oneIn(3)})
 		if s == w.dialer && w.oneIn(5) {
-			w.later(func() { w.tell(s, event{kind: evConvicted, attempt: id}) })
+			w.later(func() { w.tell(s, event{kind: pick(w, []eventKind{evConvicted, evUntried}), attempt: id}) })
 		}
 		if w.oneIn(3) {
 			w.later(func() { w.tell(s, event{kind: evHeard, attempt: id}) })
@@ -386,7 +388,7 @@ func (w *world) dial(a action) {
 				w.fail(s, wr, pick(w, dialErrors))
 				return
 			}
-			peer := peerTraits{probes: w.probes, direct: w.direct, onTCP: true, joins: w.joins, instance: 1}
+			peer := peerTraits{probes: w.probes, direct: w.direct, onTCP: true, joins: w.joins, instance: 1, size: Size(w.random.IntN(3))}
 			if a.resume && w.oneIn(30) {
 				peer.instance++
 			}

@@ -67,7 +67,8 @@ type sendQueue struct {
 	slots []C.struct_xprt_send_slot // nil once closed
 	// fenced is set by the first Read on iWARP. siw completes a Send or a Write as soon as it has left,
 	// ahead of earlier Reads, so from then on those that complete must wait for the Reads.
-	fenced bool
+	fenced      bool
+	invalidates uint64 // posted so far
 }
 
 func (s *sendQueue) open(p *pd, qp *C.struct_ibv_qp, depth, maxInline int) {
@@ -124,7 +125,7 @@ func (s *sendQueue) postChain(wrs []verbs.SendWR) (int, error) {
 	result := C.xprt_post_send(ref(s.qp), ref(&s.slots[0]), C.int(n))
 	runtime.KeepAlive(wrs) // the driver has copied the inline buffers, which it knew only by address
 	if windows {
-		s.pd.windows.posted(s.qp, s.slots[:result.count])
+		s.pd.windows.posted(s.qp, &s.invalidates, s.slots[:result.count])
 	}
 	if result.error != 0 {
 		return int(result.count), s.pd.dev.postError(result.error)

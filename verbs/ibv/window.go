@@ -21,20 +21,25 @@ type window struct {
 	closing sync.Mutex       // both its owner and a closing queue pair may free it
 	c       *C.struct_ibv_mw // nil once closed; drivers name the window by c.rkey, the key of its latest bind
 
-	// Guarded by the table's mu.
+	// Guarded by its shard's mu.
 	qp      *C.struct_ibv_qp // where it was last bound
-	revoked uint64           // when the invalidate was posted, by the table's clock; notRevoked before that
+	revoked uint64           // when the invalidate was posted, by its send queue's clock; notRevoked before that
 }
 
 const notRevoked = math.MaxUint64
 
 // A windowTable follows the binds and invalidates of a domain's windows, because some devices,
 // Soft-RoCE among them, cannot destroy a queue pair that a window is bound to.
-type windowTable struct {
-	mu    sync.Mutex
-	all   map[uint32]*window // by the part of the key that binds do not change
-	clock uint64
+type windowTable [64]windowShard
+
+// A windowShard has some of them, so that links share no one lock.
+type windowShard struct {
+	mu  sync.Mutex
+	all map[uint32]*window // by the part of the key that binds do not change
+	_   [48]byte           // fills a cache line
 }
+
+func (t *windowTable) shard(rkey uint32) *windowShard { return &t[windowIndex(rkey)%uint32(len(t))] }
 
 func windowIndex(rkey uint32) uint32 { return rkey >> 8 }
 
@@ -48,7 +53,8 @@ func (p *pd) AllocWindow() (verbs.Window, error) {
 		p.dev.release()
 		return nil, p.dev.failure("allocate a memory window", errno)
 	}
-	w, t := &window{pd: p, c: c, rkey: uint32(c.rkey)}, &p.windows
+	w := &window{pd: p, c: c, rkey: uint32(c.rkey)}
+	t := p.windows.shard(w.rkey)
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.all == nil {
@@ -71,7 +77,7 @@ func (w *window) free() error {
 	if w.c == nil {
 		return nil
 	}
-	t := &w.pd.windows
+	t := w.pd.windows.shard(w.rkey)
 	t.mu.Lock()
 	delete(t.all, windowIndex(w.rkey))
 	t.mu.Unlock()
@@ -83,23 +89,33 @@ func (w *window) free() error {
 	return nil
 }
 
-// posted records the binds and invalidates among slots, which qp has taken.
-func (t *windowTable) posted(qp *C.struct_ibv_qp, slots []C.struct_xprt_send_slot) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
+// posted records the binds and invalidates among slots, which qp has taken. clock counts its invalidates.
+func (t *windowTable) posted(qp *C.struct_ibv_qp, clock *uint64, slots []C.struct_xprt_send_slot) {
 	for i := range slots {
 		switch wr := &slots[i].wr; wr.opcode {
 		case C.IBV_WR_BIND_MW:
-			// A window that is bound already stays where it is: this bind will fail.
-			if w := t.all[windowIndex(uint32(wr.bind_mw__rkey))]; w != nil && w.revoked != notRevoked {
-				w.qp, w.revoked, w.c.rkey = qp, notRevoked, wr.bind_mw__rkey
-			}
+			t.shard(uint32(wr.bind_mw__rkey)).bound(qp, wr.bind_mw__rkey)
 		case C.IBV_WR_LOCAL_INV:
-			if w := t.all[windowIndex(uint32(wr.invalidate_rkey))]; w != nil && w.qp == qp && w.c.rkey == wr.invalidate_rkey {
-				t.clock++
-				w.revoked = t.clock
-			}
+			*clock++
+			t.shard(uint32(wr.invalidate_rkey)).invalidated(qp, wr.invalidate_rkey, *clock)
 		}
+	}
+}
+
+func (s *windowShard) bound(qp *C.struct_ibv_qp, rkey C.uint32_t) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	// A window that is bound already stays where it is: this bind will fail.
+	if w := s.all[windowIndex(uint32(rkey))]; w != nil && w.revoked != notRevoked {
+		w.qp, w.revoked, w.c.rkey = qp, notRevoked, rkey
+	}
+}
+
+func (s *windowShard) invalidated(qp *C.struct_ibv_qp, rkey C.uint32_t, now uint64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if w := s.all[windowIndex(uint32(rkey))]; w != nil && w.qp == qp && w.c.rkey == rkey {
+		w.revoked = now
 	}
 }
 
@@ -107,28 +123,33 @@ func (t *windowTable) posted(qp *C.struct_ibv_qp, slots []C.struct_xprt_send_slo
 // invalidate. Those in doubtful have, and come newest first: a queue runs in order, so any whose
 // invalidate never ran are in front.
 func (t *windowTable) detach(qp *C.struct_ibv_qp) (bound, doubtful []*window) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	for _, w := range t.all {
-		switch {
-		case w.qp != qp:
-			continue
-		case w.revoked == notRevoked:
-			bound = append(bound, w)
-		default:
-			doubtful = append(doubtful, w)
+	revoked := make(map[*window]uint64)
+	for i := range t {
+		s := &t[i]
+		s.mu.Lock()
+		for _, w := range s.all {
+			switch {
+			case w.qp != qp:
+				continue
+			case w.revoked == notRevoked:
+				bound = append(bound, w)
+			default:
+				doubtful, revoked[w] = append(doubtful, w), w.revoked
+			}
+			w.qp = nil
 		}
-		w.qp = nil
+		s.mu.Unlock()
 	}
-	slices.SortFunc(doubtful, func(a, b *window) int { return cmp.Compare(b.revoked, a.revoked) })
+	slices.SortFunc(doubtful, func(a, b *window) int { return cmp.Compare(revoked[b], revoked[a]) })
 	return bound, doubtful
 }
 
 // freeDetached frees a window that detach returned, unless it has since been bound elsewhere.
 func (t *windowTable) freeDetached(w *window) {
-	t.mu.Lock()
+	s := t.shard(w.rkey)
+	s.mu.Lock()
 	idle := w.qp == nil
-	t.mu.Unlock()
+	s.mu.Unlock()
 	if idle {
 		_ = w.free() // if this fails, so does destroying the queue pair, which is reported
 	}

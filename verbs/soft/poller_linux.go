@@ -16,9 +16,13 @@ import (
 const havePoller = true
 
 const (
-	pollsToUnwatch = 4                    // polls of an unarmed CQ that show someone to be spinning on it
-	pollsPerRound  = 4                    // a CQ that always has completions still looks at its sockets this often
-	neglect        = 3 * time.Millisecond // without a poll, after which the watcher takes over
+	pollsToUnwatch = 4 // polls of an unarmed CQ that show someone to be spinning on it
+	pollsPerRound  = 4 // a CQ that always has completions still looks at its sockets this often
+	// A socket that was the only ready one favourAfter times in a row is read without asking epoll, but for
+	// every lookAround-th time.
+	favourAfter = 8
+	lookAround  = 8
+	neglect     = 3 * time.Millisecond // without a poll, after which the watcher takes over
 )
 
 // A poller drives the sockets of one CQ: from Poll while somebody polls, and otherwise from its
@@ -56,6 +60,9 @@ type poller struct {
 		mu     sync.Mutex
 		stage  []byte
 		events [64]unix.EpollEvent
+		last   *rawSocket // that was ready
+		streak int        // times in a row that it alone was
+		looks  uint       // by poll
 	}
 }
 
@@ -125,13 +132,25 @@ func (p *poller) poll(empty bool) bool {
 	if !empty && n%pollsPerRound != 0 || !p.round.mu.TryLock() {
 		return false
 	}
-	if s := p.sole.Load(); s != nil && !s.choosy.Load() {
+	if s := p.favouriteLocked(); s != nil && !s.choosy.Load() {
 		s.link.readable(p.stageLocked(), false) // one system call rather than two
 	} else {
 		p.driveLocked()
 	}
 	p.round.mu.Unlock()
 	return true
+}
+
+// favouriteLocked returns the socket that is likely to be the only one with news, or nil.
+func (p *poller) favouriteLocked() *rawSocket {
+	if s := p.sole.Load(); s != nil {
+		return s
+	}
+	r := &p.round
+	if r.looks++; r.streak < favourAfter || r.looks%lookAround == 0 {
+		return nil
+	}
+	return r.last
 }
 
 func (p *poller) stageLocked() []byte {
@@ -152,6 +171,10 @@ func (p *poller) driveLocked() (more bool) {
 		if s == nil {
 			continue
 		}
+		if s != p.round.last {
+			p.round.last, p.round.streak = s, 0
+		}
+		p.round.streak = min(p.round.streak+1, favourAfter)
 		if ev.Events&^unix.EPOLLOUT != 0 {
 			hungUp := ev.Events&(unix.EPOLLRDHUP|unix.EPOLLHUP|unix.EPOLLERR) != 0
 			more = s.link.readable(p.stageLocked(), hungUp) || more

@@ -42,7 +42,7 @@ func (w *sweeper) round(s stack.Stack, size, concurrency int) (_ *round, err err
 	if w.dials {
 		s = stack.Brief(s, w.patience)
 	}
-	f, err := w.launch(s, spec, clients, nil)
+	f, err := w.launch(s, spec, w.idle+clients, nil)
 	if err != nil {
 		return nil, err
 	}
@@ -54,7 +54,7 @@ func (w *sweeper) round(s stack.Stack, size, concurrency int) (_ *round, err err
 	callers := make([]caller, concurrency)
 	for i := range callers {
 		c := &callers[i]
-		c.client = f.clients[i%clients]
+		c.client = f.clients[w.idle+i%clients]
 		if c.request, c.buf, err = buffers.ForCaller(spec); err != nil {
 			return nil, err
 		}

@@ -69,7 +69,7 @@ type sweeper struct {
 	sweep
 	stacks         []stack.Stack
 	sizes, callers []int
-	rounds         int
+	rounds, idle   int
 	duration       time.Duration
 	shape          shape
 	pool, tls      bool
@@ -85,6 +85,7 @@ func (s sweep) define(p *Program, fs *flag.FlagSet) func() error {
 	}
 	declare(fs, &w.sizes, "size", s.sizes, "`list` of sizes", listOf(size(1, stack.MaxSize)))
 	declare(fs, &w.callers, "concurrency", s.concurrency, "`list` of numbers of callers", listOf(count(1, 10_000)))
+	declare(fs, &w.idle, "idle", "0", "`number` of idle clients that connect first", count(0, 10_000))
 	declare(fs, &w.rounds, "rounds", "5", "`number` of rounds", count(1, 1000))
 	declare(fs, &w.duration, "duration", "200ms", "`time` of one round, after a warm-up of a quarter of it", span(time.Millisecond))
 	fs.BoolVar(&w.spec.CountPolls, "cgo", false, "count empty polls, and leave them out of the cgo calls")

@@ -15,6 +15,7 @@ const (
 	crowdArgs  = "latency -duration 300ms -size 64 -concurrency 64"
 	streamArgs = "throughput -duration 300ms -concurrency 1 -size "
 	ofXprt     = " -stacks xprt"
+	crowded    = ofXprt + " -idle 1000"
 )
 
 const (
@@ -71,6 +72,9 @@ func connGroups() []group {
 		newGroup("tcp/bulk", tcpSection,
 			versus("bulk, 64 KiB writes", bandwidth, stream, atLeast(0.95), plainTCP(bulk)),
 			versus("the same", bandwidth, stream, bar{}, spinningTCP(bulk))),
+		newGroup("tcp/crowded", tcpSection,
+			versus("bulk beside 1,000 idle Conns", bandwidth, sweep("xprt", bulk+crowded), noSlower, sweep("no others", bulk+ofXprt)),
+			versus("64 B round trip beside them", roundTrip, sweep("xprt", apart+crowded), atMost(1.05), sweep("no others", apart+ofXprt))),
 		newGroup("tcp/dial", tcpSection,
 			versus("dial, one request and close", perSecond, sweep("xprt", dial+ofXprt), atLeast(0.4), plainTCP(dial))),
 		newGroup("tcp/spin", tcpSection, spinRows(onTCP)...),
