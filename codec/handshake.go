@@ -44,8 +44,8 @@ type Hello struct {
 	Instance uint16 // a listener's, random: another value means another listener
 	Features Features
 
-	// With FeatureResize. A dialer asks for a Roomy link. A listener says that the link is one, or that it is
-	// Cramped and one may be asked for.
+	// With FeatureResize. A listener says that the link is Roomy, or that it is Cramped and a roomy one
+	// may be asked for. A dialer asks for either in place of a healthy link.
 	Roomy, Cramped bool
 
 	// The rest is a listener's, with FeatureAddresses. An address that is not IP is zero.

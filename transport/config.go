@@ -144,7 +144,10 @@ func service(cfg *resume.Config) resume.Service {
 			CellSize:  512, LargeSendSize: size,
 		}
 	}
-	features := codec.FeatureEndings | codec.FeaturePaths | codec.FeatureResize
+	features := codec.FeatureEndings | codec.FeaturePaths
+	if cfg.Resizes() {
+		features |= codec.FeatureResize
+	}
 	return resume.Service{ID: codec.ServiceConn, Features: features, Shape: shape(64 << 10), Lean: shape(32 << 10)}
 }
 

@@ -1,7 +1,6 @@
 package transport_test
 
 import (
-	"bytes"
 	"sync"
 	"testing"
 	"time"
@@ -178,28 +177,68 @@ func TestAllLinksFailAtOnce(t *testing.T) {
 	})
 }
 
-// Places with receives of their own are taken by idle Conns.
-func TestAHeavySenderLeavesTheSRQ(t *testing.T) {
+// pairInACrowd returns a Conn that has found the places with receives of their own taken by idle ones.
+func (r *rig) pairInACrowd() (client, server *transport.Conn) {
 	if emulated {
-		t.Skip("it does not use the device")
+		r.t.Skip("it does not use the device")
 	}
+	r.configure(func(c *transport.Config) { c.Sharing = transport.ShareAuto })
+	for range 20 {
+		r.pair()
+	}
+	client, server = r.pair()
+	require.True(r.t, server.Stats().Shared)
+	return client, server
+}
+
+func sendUntil(t *testing.T, from, to *transport.Conn, done func() bool) {
+	data := noiseBytes(1, 16<<20)
+	eventually(t, "enough is sent", func() bool {
+		sending := start(func() error { return writeError(from, data) })
+		expect(t, to, data)
+		require.NoError(t, sending.wait(t))
+		return done()
+	})
+}
+
+func TestAListenerMayCloseDuringAResize(t *testing.T) {
 	each(t, providers(), func(t *testing.T, r *rig) {
-		r.configure(func(c *transport.Config) { c.Sharing = transport.ShareAuto })
-		for range 20 {
-			r.pair()
-		}
-		client, server := r.pair()
-		require.True(t, server.Stats().Shared)
-		registered := client.Stats().RegisteredBytes
-		block := noiseBytes(1, 1<<20)
-		eventually(t, "it has receives of its own", func() bool {
-			sending := start(func() error { return writeError(client, bytes.Repeat(block, 16)) })
-			for range 16 {
-				expect(t, server, block)
-			}
-			require.NoError(t, sending.wait(t))
-			return !server.Stats().Shared
+		client, server := r.pairInACrowd()
+		var closing task
+		var begun atomic.Bool
+		closeOnce := sync.OnceFunc(func() {
+			closing = start(r.ln.Close)
+			begun.Store(true)
+			holdsWithin(50*time.Millisecond, func() bool { return r.ln.Stats().Handshakes == 0 })
 		})
+		r.client.SetHook(func(c verbstest.Call) error {
+			for _, wr := range c.Sends {
+				if commit, err := codec.ParseCommit(wr.Buf); err == nil && commit.Resume {
+					closeOnce() // the dialer has left its old link
+				}
+			}
+			return nil
+		})
+		sendUntil(t, client, server, begun.Load)
+		require.NoError(t, closing.wait(t))
+		works(t, client, server)
+	})
+}
+
+func TestAShortResumeWindowRulesOutAResize(t *testing.T) {
+	each(t, providers()[:1], func(t *testing.T, r *rig) {
+		r.configure(func(c *transport.Config) { c.ResumeWindow = time.Millisecond })
+		client, server := r.pairInACrowd()
+		sendUntil(t, client, server, func() bool { return client.Stats().BytesSent > 128<<20 })
+		assert.EqualValues(t, 1, client.Stats().DialAttempts)
+	})
+}
+
+func TestAHeavySenderLeavesTheSRQ(t *testing.T) {
+	each(t, providers(), func(t *testing.T, r *rig) {
+		client, server := r.pairInACrowd()
+		registered := client.Stats().RegisteredBytes
+		sendUntil(t, client, server, func() bool { return !server.Stats().Shared })
 		works(t, client, server)
 		assert.EqualValues(t, 1, client.Stats().Reconnects)
 		assert.Empty(t, r.client.seen(transport.LinkLost), "it was never without a link")

@@ -22,7 +22,7 @@ const (
 	Heavy    Role = 1 << 6 // its peer sends much, so it is to be roomy if it would otherwise share
 )
 
-// maxRoomy is how many links of a crowded domain have receives of their own for as long as they are heavy.
+// maxRoomy is how many links of a crowded domain have receives of their own on loan, until their dialers give them back.
 const maxRoomy = 16
 
 // linkBuffers are one registration, with the send ring and the receive pool that live in it. They pass

@@ -35,7 +35,8 @@ func (l *Link) vacate() {
 	}
 }
 
-func (l *Link) keptCount() *atomic.Int32 { return &l.dom.stock(l.Shared()).kept }
+// keptCount has a roomy link's session keep a place on the SRQ, which is where it resumes.
+func (l *Link) keptCount() *atomic.Int32 { return &l.dom.stock(l.Shared() || l.Roomy()).kept }
 
 // keptFrom returns how many of a stock's places a link in this role must leave alone.
 func (s *bufferStock) keptFrom(role Role) int {

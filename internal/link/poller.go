@@ -45,6 +45,7 @@ type poller struct {
 	armed       atomic.Bool
 	spinning    atomic.Bool
 	waiting     atomic.Int32 // parked waiters, and links with work that waits for a completion
+	wanting     atomic.Int32 // of those, the links
 	lonelyTurns atomic.Int32 // users' turns since they last changed
 	leased      atomic.Bool
 	used        atomic.Bool // since the lease timer was set
@@ -144,7 +145,7 @@ func (p *poller) waitersAreLively() bool {
 // leave follows a user's turn at polling.
 func (p *poller) leave() {
 	switch {
-	case p.waiting.Load() > 0 && p.waitersAreLively():
+	case p.waiting.Load() > 0 && (p.wanting.Load() > 0 || p.waitersAreLively()):
 		p.arm()
 	case !p.used.Load() || !p.leased.Load():
 		p.extendLease()

@@ -106,8 +106,9 @@ func (l *Link) KeepArmed(on bool) {
 	}
 	if on {
 		l.poller.waiting.Inc()
-		l.poller.noteWaiters()
+		l.poller.wanting.Inc()
 	} else {
+		l.poller.wanting.Dec()
 		l.poller.waiting.Dec()
 	}
 }
@@ -124,7 +125,7 @@ func (l *Link) Poll() {
 	l.poller.leave()
 }
 
-// WhileArmed keeps the CQ armed while wait runs, for a goroutine that waits on something other than a
+// WhileArmed counts a waiter on the CQ while wait runs, for a goroutine that waits on something other than a
 // [Signal]. A nil link just waits.
 func (l *Link) WhileArmed(wait func()) {
 	if l != nil {

@@ -23,6 +23,7 @@ type handshake struct {
 	candidate *candidate
 	phase     handshakePhase // guarded by the poller's token
 	timer     *time.Timer    // guarded by srv.mu
+	over      chan struct{}  // closed when a resize leaves; nil for other handshakes
 }
 
 // A handshakePhase says what a listener expects from the dialer.
@@ -40,6 +41,9 @@ const (
 func (h *handshake) leave() {
 	h.srv.mu.Lock()
 	defer h.srv.mu.Unlock()
+	if _, listed := h.srv.handshakes[h]; listed && h.over != nil {
+		close(h.over)
+	}
 	delete(h.srv.handshakes, h)
 	if h.timer != nil {
 		h.timer.Stop()
@@ -74,6 +78,12 @@ func (srv *Server) enter(h *handshake) error {
 		if err := srv.roomLocked(); err != nil {
 			return err
 		}
+	}
+	if h.candidate.peer.Size() != Fixed {
+		if srv.closed && h.port == srv.public {
+			return net.ErrClosed
+		}
+		h.over = make(chan struct{})
 	}
 	srv.handshakes[h] = struct{}{}
 	return nil

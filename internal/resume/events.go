@@ -38,7 +38,7 @@ type peerTraits struct {
 	onTCP     bool // a listener serves TCP at its address
 	follows   bool // a dialer can be told of another port
 	joins     bool // both have codec.FeaturePaths
-	size      Size // of a dialer's link
+	size      Size // of a dialer's link; to a listener, what a resize has asked for
 	instance  uint16
 	roundTrip time.Duration
 }
@@ -87,7 +87,7 @@ type action struct {
 	err        error
 	path       path          // dial
 	resume     bool          // dial, commit: the listener has confirmed the session before
-	roomy      bool          // dial
+	size       Size          // dial: what a resize asks for
 	generation uint64        // commit, join
 	slot       slot          // join
 	early      bool          // commit, attach

@@ -246,7 +246,7 @@ func (m *machine) makeWayFor(next *linkRecord) {
 		m.drop(l, errDisplaced)
 	}
 	m.becomeAbsent(errDisplaced)
-	if m.dialing == nil && old.path.provider == next.path.provider { // this is often the first news of a loss
+	if m.dialing == nil && old.path.provider == next.path.provider && next.peer.size == Fixed { // this is often the first news of a loss
 		m.do(action{kind: doAnnounce, attempt: old.id, change: LinkLost, err: errDisplaced})
 	}
 }

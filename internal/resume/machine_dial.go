@@ -152,7 +152,7 @@ func (m *machine) dialNext() {
 	l := m.addLink(m.newAttempt(), r.queue[0])
 	r.queue = r.queue[1:]
 	m.stats.DialAttempts++
-	m.do(action{kind: doDial, attempt: l.id, path: m.dialing.home.route(l.path), resume: m.state != connecting, roomy: m.wantsRoom()})
+	m.do(action{kind: doDial, attempt: l.id, path: m.dialing.home.route(l.path), resume: m.state != connecting, size: m.wantedSize()})
 	m.giveHeadStart()
 }
 
@@ -221,7 +221,7 @@ func (m *machine) onConnected(l *linkRecord) {
 	}
 	m.forgetOmens()
 	switch {
-	case m.wantsRoom() && l.peer.size == Cramped:
+	case m.wantedSize() == Roomy && l.peer.size == Cramped:
 		m.failDial(l, errNoRoom)
 	case l.peer.probes && (m.state == up || m.dialing.fruitless >= fruitlessLimit):
 		l.state = linkProbing
@@ -305,7 +305,7 @@ func (m *machine) failDial(l *linkRecord, err error) {
 	}
 	m.drop(l, err)
 	// Of several failures on RDMA, one that got as far as a device says the most.
-	if !l.path.fallback && (len(d.round.failures) == 0 || !errors.Is(err, verbs.ErrNoDevice)) {
+	if !l.path.fallback && d.task.kind != taskResize && (len(d.round.failures) == 0 || !errors.Is(err, verbs.ErrNoDevice)) {
 		d.rdmaFailure = err.Error()
 		if errors.Is(err, verbs.ErrUnsupported) {
 			d.rdma = rdmaImpossible

@@ -14,6 +14,9 @@ const (
 	resizeLongest = time.Minute
 )
 
+// resizeTime is ample for a resize. It counts against the resume window, so a session with less has none.
+const resizeTime = time.Second
+
 var errNoRoom = errors.New("the listener has no roomy link to spare")
 
 // A Size says how a link's receives at the listener could be changed.
@@ -26,6 +29,9 @@ const (
 	Roomy               // they are lent for heavy traffic
 )
 
+// Resizes reports whether sessions with these settings can afford a resize.
+func (c *Config) Resizes() bool { return c.ResumeWindow >= resizeTime }
+
 // Unsuited tells a dialer's session that its traffic does not suit a link of that size. The caller holds no
 // lock of the protocol.
 func (s *Session) Unsuited(size Size) { s.step(event{kind: evUnsuited, peer: peerTraits{size: size}}) }
@@ -37,9 +43,15 @@ func (m *machine) onUnsuited() {
 	}
 }
 
-// wantsRoom reports whether the links of the current round are to be roomy.
-func (m *machine) wantsRoom() bool {
-	return m.dialing.task.kind == taskResize && m.active().peer.size == Cramped
+// wantedSize returns what the links of the current round ask for; Fixed unless it is a resize.
+func (m *machine) wantedSize() Size {
+	switch {
+	case m.dialing.task.kind != taskResize:
+		return Fixed
+	case m.active().peer.size == Cramped:
+		return Roomy
+	}
+	return Cramped
 }
 
 func (m *machine) onResizeFailed() {

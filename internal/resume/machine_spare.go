@@ -114,6 +114,9 @@ func (m *machine) nextTask() task {
 	if m.triable() != nil && m.witness() == nil {
 		return task{taskRescue, standbySlot}
 	}
+	if l := m.active(); l.unsuited && !l.silent {
+		return task{taskResize, 0}
+	}
 	var slots []slot
 	for s := range slot(m.activeLimit()) {
 		slots = append(slots, s)
@@ -125,9 +128,6 @@ func (m *machine) nextTask() task {
 		if m.holder(s) == nil {
 			return task{taskFill, s}
 		}
-	}
-	if l := m.holder(0); l.unsuited && !l.silent {
-		return task{taskResize, 0}
 	}
 	if m.keepsStandby() && m.activeLimit() == 1 { // the active link moves by way of the standby
 		slots = slots[1:]

@@ -196,7 +196,7 @@ func TestALinkIsResized(t *testing.T) {
 	}
 	require.False(t, unsuited(Roomy), "that is news of an earlier link")
 	require.True(t, unsuited(Cramped))
-	require.True(t, replace(Cramped).roomy)
+	require.Equal(t, Roomy, replace(Cramped).size)
 	require.False(t, s.wants(doProbe), "a link that is no better is dropped")
 	require.False(t, unsuited(Cramped), "it waits before it asks again")
 
@@ -204,7 +204,7 @@ func TestALinkIsResized(t *testing.T) {
 	for _, sizes := range [][2]Size{{Cramped, Roomy}, {Roomy, Cramped}} {
 		require.True(t, unsuited(sizes[0]))
 		dial := replace(sizes[1])
-		require.Equal(t, sizes[1] == Roomy, dial.roomy)
+		require.Equal(t, sizes[1], dial.size)
 		s.tell(event{kind: evProven, attempt: dial.attempt})
 		s.establish(dial)
 	}

@@ -98,7 +98,7 @@ func (p Peer) Left(credits int) int {
 // Has reports whether both sides have a feature.
 func (p Peer) Has(f codec.Features) bool { return p.Hello.Features&f != 0 }
 
-// Size returns what a listener has said of the link.
+// Size returns what a listener has said of the link, or what a dialer asks for.
 func (p Peer) Size() Size {
 	switch {
 	case !p.Has(codec.FeatureResize):

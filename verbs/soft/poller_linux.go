@@ -18,10 +18,10 @@ const havePoller = true
 const (
 	pollsToUnwatch = 4 // polls of an unarmed CQ that show someone to be spinning on it
 	pollsPerRound  = 4 // a CQ that always has completions still looks at its sockets this often
-	// A socket that was the only ready one favourAfter times in a row is read without asking epoll, but for
-	// every lookAround-th time.
+	// A socket that was the only ready one favourAfter times in a row is read without asking epoll, unless
+	// that was last asked lookAround ago.
 	favourAfter = 8
-	lookAround  = 8
+	lookAround  = 10 * time.Microsecond
 	neglect     = 3 * time.Millisecond // without a poll, after which the watcher takes over
 )
 
@@ -62,7 +62,7 @@ type poller struct {
 		events [64]unix.EpollEvent
 		last   *rawSocket // that was ready
 		streak int        // times in a row that it alone was
-		looks  uint       // by poll
+		looked time.Time  // at all of them
 	}
 }
 
@@ -147,7 +147,11 @@ func (p *poller) favouriteLocked() *rawSocket {
 		return s
 	}
 	r := &p.round
-	if r.looks++; r.streak < favourAfter || r.looks%lookAround == 0 {
+	if r.streak < favourAfter {
+		return nil
+	}
+	if now := time.Now(); now.Sub(r.looked) >= lookAround {
+		r.looked = now
 		return nil
 	}
 	return r.last
