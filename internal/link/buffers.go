@@ -16,10 +16,14 @@ import (
 // recycleWait is how long a resumed link waits for a draining link's buffers before it gets new ones.
 const recycleWait = 250 * time.Millisecond
 
-// These may be added to the [Role] of an accepted link.
+// A Need says which receives suit a link's peer. A dialed link has its own in any case.
+type Need uint8
+
+// Needs of a peer.
 const (
-	Unshared Role = 1 << 7 // its peer cannot be served from an SRQ
-	Heavy    Role = 1 << 6 // its peer sends much, so it is to be roomy if it would otherwise share
+	AnyReceives Need = iota
+	OwnReceives      // it cannot be served from an SRQ
+	Heavy            // it sends much, so its link is to be roomy if it would otherwise share
 )
 
 // maxRoomy is how many links of a crowded domain have receives of their own on loan, until their dialers give them back.
@@ -56,20 +60,18 @@ func (d *Domain) stock(shared bool) *bufferStock {
 }
 
 // equip gives l buffers and a place on a CQ. After an error, recycle takes back what l got.
-func (d *Domain) equip(ctx context.Context, l *Link, role Role) (err error) {
+func (d *Domain) equip(ctx context.Context, l *Link, role Role, need Need) (err error) {
 	sharing := d.resources.cfg.Sharing
-	if role.dials() || role&Unshared != 0 || !d.canShare() {
+	if role.dials() || need == OwnReceives || !d.canShare() {
 		sharing = ShareNever
 	}
-	heavy := role&Heavy != 0
-	role &^= Unshared | Heavy
 	if role == Resumed {
 		d.awaitBuffers(ctx)
 	}
 	d.alloc.Lock()
 	defer d.alloc.Unlock()
 	shared := sharing == ShareAlways || sharing == ShareAuto && !d.ownReceivesDue(role)
-	if shared && heavy && d.resizes() && d.roomy.Load() < maxRoomy {
+	if shared && need == Heavy && d.resizes() && d.roomy.Load() < maxRoomy {
 		shared = false
 		l.buffers, err = d.newRoomyBuffers()
 	} else {
@@ -230,10 +232,10 @@ func (d *Domain) newRoomyBuffers() (*linkBuffers, error) {
 // resizes reports whether heavy links may be roomy: not if the user has chosen, or pinned memory is scarce.
 func (d *Domain) resizes() bool { return d.resources.cfg.Sharing == ShareAuto && !d.lean }
 
-// Cramped reports whether the link is on an SRQ, and a [Heavy] one in its place might not be.
+// Cramped reports whether the link is on an SRQ, and a [Heavy] peer's next link might not be.
 func (l *Link) Cramped() bool { return l.Shared() && l.dom.resizes() }
 
-// Roomy reports whether the link has receives of its own only because it is [Heavy].
+// Roomy reports whether the link has receives of its own only because its peer is [Heavy].
 func (l *Link) Roomy() bool { return l.buffers.roomy }
 
 func (d *Domain) shelveLocked(bufs *linkBuffers) {

@@ -241,7 +241,7 @@ func TestTheNextQPIsMadeDuringTheDrain(t *testing.T) {
 		ep, opened := b.resolve(b.faults, b.ln.Addr().String()), make(chan error, 1)
 		go func() {
 			var err error
-			next.Link, err = b.near.Open(b.Context(), ep, Redialed, next, old.down)
+			next.Link, err = b.near.Open(b.Context(), ep, Redialed, OwnReceives, next, old.down)
 			opened <- err
 		}()
 		synctest.Wait()
@@ -266,7 +266,7 @@ func TestAnEarlyQPGoesIfItGetsNoBuffers(t *testing.T) {
 		time.AfterFunc(downAfter, func() { close(down) })
 
 		ep := b.resolve(b.faults, b.ln.Addr().String())
-		_, err := b.near.Open(b.Context(), ep, Redialed, nil, down)
+		_, err := b.near.Open(b.Context(), ep, Redialed, OwnReceives, nil, down)
 		require.ErrorIs(b, err, verbstest.ErrInjected)
 		require.NoError(b, ep.Close())
 		require.Equal(b, before.Made.QPs+1, b.audit.Stats().Made.QPs)

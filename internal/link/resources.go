@@ -148,7 +148,9 @@ func (r Role) dials() bool { return r == Dialed || r == Redialed }
 //
 // A dialer passes a channel for each of its links that is draining, which is closed at that link's Down. The
 // new link has no buffers before then, but gets its queue pair meanwhile.
-func (r *Resources) Open(ctx context.Context, ep verbs.Endpoint, role Role, h Handler, draining ...<-chan struct{}) (*Link, error) {
+func (r *Resources) Open(
+	ctx context.Context, ep verbs.Endpoint, role Role, need Need, h Handler, draining ...<-chan struct{},
+) (*Link, error) {
 	d, err := r.domain(ep.Device())
 	if err != nil {
 		return nil, err
@@ -161,7 +163,7 @@ func (r *Resources) Open(ctx context.Context, ep verbs.Endpoint, role Role, h Ha
 	}
 	err = l.awaitDrains(draining)
 	if err == nil {
-		err = d.equip(ctx, l, role)
+		err = d.equip(ctx, l, role, need)
 	}
 	if err == nil && l.qp == nil {
 		err = l.createQP(l.buffers.shape)

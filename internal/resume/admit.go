@@ -171,19 +171,13 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 	if c.peer.Hello.Resume {
 		role = link.Resumed
 	}
-	if f := srv.svc.ForSharing; f != 0 && !c.peer.Has(f) {
-		role |= link.Unshared
-	}
-	if c.peer.Size() == Roomy && c.peer.Hello.Resume {
-		role |= link.Heavy
-	}
 	attr := ep.Device().Attr()
 	err := srv.cfg.fits(attr)
 	if err == nil && !c.peer.Hello.Resume && c.path.onTCP() {
 		err = srv.spareDescriptors()
 	}
 	if err == nil {
-		c.link, err = srv.resources.Open(c.pending.port.ctx, ep, role, c)
+		c.link, err = srv.resources.Open(c.pending.port.ctx, ep, role, srv.needOf(&c.peer), c)
 	}
 	if err != nil {
 		c.pending.leave()
@@ -219,6 +213,16 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 	c.spokeAt.Store(link.Now())
 	_ = c.link.Accept(params) // a failure takes the link down, like any later one
 	c.link.Arm()
+}
+
+func (srv *Server) needOf(peer *Peer) link.Need {
+	switch f := srv.svc.ForSharing; {
+	case f != 0 && !peer.Has(f):
+		return link.OwnReceives
+	case peer.Size() == Roomy && peer.Hello.Resume:
+		return link.Heavy
+	}
+	return link.AnyReceives
 }
 
 // spareDescriptors fails unless a newcomer on TCP leaves a descriptor for each absent peer, and one with which

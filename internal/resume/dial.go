@@ -165,7 +165,7 @@ func (s *Session) open(ctx context.Context, c *candidate, resume bool, role link
 	if err := s.cfg.fits(ep.Device().Attr()); err != nil {
 		return nil, errors.Join(err, ep.Close())
 	}
-	l, err := s.resources.Open(ctx, ep, role, c, draining...)
+	l, err := s.resources.Open(ctx, ep, role, link.OwnReceives, c, draining...)
 	if err != nil {
 		return nil, errors.Join(err, ep.Close())
 	}
