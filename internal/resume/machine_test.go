@@ -180,6 +180,33 @@ func TestFalseAlarmsDoNotPutOffABetterPath(t *testing.T) {
 	}
 }
 
+func TestAPeerThatSlowsDownIsNoSilentPath(t *testing.T) {
+	s := newScript(t, peerTraits{probes: true, joins: true, onTCP: true}, rdmaPath, otherPath)
+	s.now = s.now.Add(time.Second) // to a trial, the zero time means that nothing is asked
+	suspect := s.machine.active().id
+	s.tell(event{kind: evSilent, attempt: suspect})
+	witness := s.connect().attempt
+	s.take(doProbe)
+	s.tell(event{kind: evProven, attempt: witness})
+	s.tell(event{kind: evConfirmed, attempt: witness})
+	answerAfter := func(took time.Duration) {
+		require.Equal(t, witness, s.take(doPing).attempt)
+		s.now = s.now.Add(took)
+		s.tell(event{kind: evHeard, attempt: witness})
+	}
+
+	const stall = 4 * patienceAlone
+	answerAfter(time.Millisecond)
+	s.fire(timerTrial)
+	answerAfter(stall)
+	require.False(t, s.wants(doDrop), "a slow answer convicted the link")
+	assert.Equal(t, stall, s.take(doSetTimer).after, "the suspect gets as long as the witness took")
+
+	s.fire(timerTrial)
+	answerAfter(stall)
+	assert.Equal(t, suspect, s.take(doDrop).attempt, "a peer that is always slow must not hide a silent path")
+}
+
 func TestALinkIsResized(t *testing.T) {
 	s := newScript(t, peerTraits{probes: true, size: Cramped}, rdmaPath, otherPath)
 	unsuited := func(size Size) bool {

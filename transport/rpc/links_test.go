@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -177,6 +178,71 @@ func TestLanesAreLoadedByTheirPace(t *testing.T) {
 		bestLane(lanes, 0).pace.backlog++
 	}
 	require.Equal(t, []int{10, 40}, []int{slow.pace.backlog, fast.pace.backlog})
+}
+
+// An idleWire sends nothing by itself, and notes the links that it is to have retired.
+type idleWire struct {
+	liveWire
+	retiring []rpcwire.LinkID
+}
+
+func (*idleWire) PumpLocked()             {}
+func (*idleWire) SpareCreditsLocked() int { return 1 }
+
+func (*idleWire) Wait(s *link.Signal, cancel <-chan struct{}) { s.Wait(nil, cancel) }
+
+func (*idleWire) PrepareLocked(context.Context, *rpcwire.Call) (rpcwire.Loan, bool, error) {
+	return rpcwire.NoLoan{}, true, nil
+}
+
+func (w *idleWire) NotifyLocked(n codec.Notice) {
+	if n.Kind == codec.NoticeRetire {
+		w.retiring = append(w.retiring, rpcwire.LinkID(n.XID))
+	}
+}
+
+func TestAResendWaitsUntilItsLastLinkIsRetired(t *testing.T) {
+	cfg, err := new(Config).resolve()
+	require.NoError(t, err)
+	var d dispatcher
+	d.init(new(sync.Mutex), cfg, nil)
+	lost, other, wire := d.newLane(1), d.newLane(2), new(idleWire)
+	require.NoError(t, d.joinLocked(new(streamSession), false, cfg.state()))
+	d.attachLocked(lost, new(idleWire), false)
+	done := async(func() error { return d.call(t.Context(), &Call{Proc: procEcho}, nil) })
+	whenAsleep := func(f func()) {
+		eventually(t, "the caller waits", func() bool {
+			d.mu.Lock()
+			defer d.mu.Unlock()
+			return slices.ContainsFunc(d.slots, func(s callSlot) bool { return s.call != nil && s.call.caller == callerAsleep })
+		})
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		f()
+	}
+
+	var xid uint32
+	whenAsleep(func() {
+		xid = lost.NextLocked().XID
+		d.attachLocked(other, wire, true)
+		lost.DetachedLocked(rpcwire.Dropped)
+	})
+	whenAsleep(func() {
+		assert.Equal(t, []rpcwire.LinkID{lost.id}, wire.retiring)
+		other.RetiredLocked(lost.id + 7)
+	})
+	whenAsleep(func() {
+		assert.Nil(t, other.WaitingLocked(), "it was resent while the server could still read it on the lost link")
+		other.RetiredLocked(lost.id)
+	})
+	whenAsleep(func() {
+		call := other.NextLocked()
+		require.NotNil(t, call)
+		reply := codec.ReplyHeader{XID: xid}
+		call.Answer = rpcwire.Answer{XID: call.XID, Message: reply.Append(nil)}
+		other.AnsweredLocked(call, true)
+	})
+	require.NoError(t, await(t, done))
 }
 
 func TestARetirementMayOvertakeItsLink(t *testing.T) {

@@ -2,12 +2,17 @@ package rpc
 
 import (
 	"bytes"
+	"errors"
 	"net"
 	"slices"
 	"sync"
 	"testing"
+	"testing/synctest"
+	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/internal/cable"
 	"github.com/goxprt/xprt/transport"
@@ -103,6 +108,34 @@ func TestTheStandbyTakesOverWithinItsReceives(t *testing.T) {
 		for _, p := range c.Paths() {
 			require.NotContains(t, p.LastError, verbs.StatusRNRExceeded.String())
 		}
+	})
+}
+
+// A Conn puts the old link's drain off. Here that is what takes back the memory that was open on the link.
+func TestATakeoverDoesNotHoldUpTheDrain(t *testing.T) {
+	softwareOnly(t)
+	synctest.Test(t, func(t *testing.T) {
+		device := verbstest.Inject(memDevice.make())
+		cfg := &Config{Transport: &transport.Config{Provider: device, Standby: true, Polling: transport.PollEvents}}
+		server, err := Listen(memDevice.addr, new(Mux), cfg)
+		require.NoError(t, err)
+		c, err := Dial(t.Context(), server.URL(), cfg)
+		require.NoError(t, err)
+		time.Sleep(time.Second)
+		awaitStandby(t, c)
+
+		var stopped atomic.Int32
+		device.SetHook(func(call verbstest.Call) error {
+			if call.Name == "QP.SetError" {
+				stopped.Inc()
+			}
+			return nil
+		})
+		c.Reconnect()
+		synctest.Wait()
+		assert.EqualValues(t, 2, stopped.Load(), "an end of the old link still works")
+		require.NoError(t, errors.Join(c.Close(), server.Close()))
+		time.Sleep(time.Second) // for the sentry's last look
 	})
 }
 
