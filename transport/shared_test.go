@@ -3,6 +3,7 @@ package transport_test
 import (
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -191,9 +192,10 @@ func (r *rig) pairInACrowd() (client, server *transport.Conn) {
 	return client, server
 }
 
-func sendUntil(t *testing.T, from, to *transport.Conn, done func() bool) {
-	data := noiseBytes(1, 16<<20)
+func sendHeavilyUntil(t *testing.T, from, to *transport.Conn, done func() bool) {
+	data := noiseBytes(1, 1<<20)
 	eventually(t, "enough is sent", func() bool {
+		from.PassForHeavy()
 		sending := start(func() error { return writeError(from, data) })
 		expect(t, to, data)
 		require.NoError(t, sending.wait(t))
@@ -219,7 +221,7 @@ func TestAListenerMayCloseDuringAResize(t *testing.T) {
 			}
 			return nil
 		})
-		sendUntil(t, client, server, begun.Load)
+		sendHeavilyUntil(t, client, server, begun.Load)
 		require.NoError(t, closing.wait(t))
 		works(t, client, server)
 	})
@@ -228,9 +230,38 @@ func TestAListenerMayCloseDuringAResize(t *testing.T) {
 func TestAShortResumeWindowRulesOutAResize(t *testing.T) {
 	each(t, providers()[:1], func(t *testing.T, r *rig) {
 		r.configure(func(c *transport.Config) { c.ResumeWindow = time.Millisecond })
-		client, server := r.pairInACrowd()
-		sendUntil(t, client, server, func() bool { return client.Stats().BytesSent > 128<<20 })
-		assert.EqualValues(t, 1, client.Stats().DialAttempts)
+		client, _ := r.pairInACrowd()
+		assert.False(t, client.PassForHeavy())
+	})
+}
+
+// The clock is virtual, so the commit always arrives before the old link is drained.
+func TestAListenerSeesNoLossInAResize(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var lost atomic.Int32
+		cfg := &transport.Config{Provider: onMem.provider(), Polling: transport.PollEvents}
+		cfg.OnChange = func(c transport.Change) {
+			if c.Kind == transport.LinkLost {
+				lost.Inc()
+			}
+		}
+		defer time.Sleep(patience) // for the last timers
+		ln, err := transport.Listen(onMem.addr, cfg)
+		require.NoError(t, err)
+		defer ln.Close()
+		var client, server *transport.Conn
+		for server == nil || !server.Stats().Shared {
+			client, err = transport.Dial(t.Context(), onMem.addr, cfg)
+			require.NoError(t, err)
+			defer client.Close()
+			accepted, err := ln.Accept()
+			require.NoError(t, err)
+			defer accepted.Close()
+			server = accepted.(*transport.Conn)
+		}
+		sendHeavilyUntil(t, client, server, func() bool { return !server.Stats().Shared })
+		time.Sleep(time.Second)
+		assert.Zero(t, lost.Load())
 	})
 }
 
@@ -238,7 +269,7 @@ func TestAHeavySenderLeavesTheSRQ(t *testing.T) {
 	each(t, providers(), func(t *testing.T, r *rig) {
 		client, server := r.pairInACrowd()
 		registered := client.Stats().RegisteredBytes
-		sendUntil(t, client, server, func() bool { return !server.Stats().Shared })
+		sendHeavilyUntil(t, client, server, func() bool { return !server.Stats().Shared })
 		works(t, client, server)
 		assert.EqualValues(t, 1, client.Stats().Reconnects)
 		assert.Empty(t, r.client.seen(transport.LinkLost), "it was never without a link")

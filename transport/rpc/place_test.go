@@ -131,6 +131,7 @@ func TestEachPlacementEndsOnce(t *testing.T) {
 				<-ctx.Done()
 			}
 			return Placement{Into: place, Done: func(err error) {
+				time.Sleep(20 * time.Millisecond) // the Placer of a resend must wait this out
 				held.Store(false)
 				ends <- err
 			}}, nil
