@@ -5,7 +5,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"math"
-	"slices"
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/fifo"
@@ -21,6 +20,7 @@ type callHalf struct {
 	announced map[uint32]bool          // those that wait for a grant
 	granted   fifo.Queue[*rpcwire.Call]
 	bodyWent  bool // since the last new call
+	tail      tail
 }
 
 // OpenCalls returns the wire for a caller that has the given number of slots.
@@ -51,6 +51,7 @@ func (c *callHalf) NotifyLocked(n codec.Notice) {
 	case c.Foreign: // it grants no credits and may never answer, so the slot need not wait
 		c.answerLocked(c.sent[n.XID])
 	default:
+		c.tail.letGoOf(c.sent[n.XID])
 		// If the call has only been announced, the notice stands for its body.
 		delete(c.announced, n.XID)
 		fifo.Remove(&c.granted, c.sent[n.XID])
@@ -58,11 +59,16 @@ func (c *callHalf) NotifyLocked(n codec.Notice) {
 	}
 }
 
-func (c *callHalf) dueLocked() bool { return c.granted.Len() > 0 || c.caller.WaitingLocked() != nil }
+func (c *callHalf) dueLocked() bool {
+	return c.tail.pending() || c.granted.Len() > 0 || c.caller.WaitingLocked() != nil
+}
 
-// addLocked adds a record to b if there is one, and reports whether there was. It copies the call, whose
-// memory is its caller's again as soon as that gives up.
+// addLocked adds a record, or a piece of one, to b if there is one, and reports whether there was.
 func (c *callHalf) addLocked(b *batch) bool {
+	if c.tail.pending() {
+		c.tail.addTo(b)
+		return true
+	}
 	var call *rpcwire.Call
 	if c.granted.Len() == 0 || c.bodyWent { // bodies and new calls take turns, so that neither starves
 		call = c.caller.NextLocked()
@@ -90,7 +96,9 @@ func (c *callHalf) addLocked(b *batch) bool {
 		return true
 	}
 	c.startRecord(b, h, size)
-	b.bytes = call.AppendMessage(slices.Grow(b.bytes, size), call.XID, true)
+	b.bytes = call.AppendMessage(b.bytes, call.XID, false)
+	c.tail.begin(call)
+	c.tail.addTo(b)
 	return true
 }
 
@@ -124,6 +132,9 @@ func (c *callHalf) takePlain() error {
 
 // takeReply reads the rest of a reply that starts with msg.
 func (c *callHalf) takeReply(h codec.RecordHeader, msg []byte) (err error) {
+	if call, front := c.landing(h, len(msg)); call != nil {
+		return c.land(call, msg[:front], msg[front:])
+	}
 	var long *rpcwire.LongAnswer
 	if !c.in.ended() {
 		long = rpcwire.NewLongAnswer()
@@ -180,6 +191,7 @@ func (c *callHalf) deliverLocked(answer rpcwire.Answer, bulk int, long *rpcwire.
 }
 
 func (c *callHalf) answerLocked(call *rpcwire.Call) {
+	c.tail.letGoOf(call)
 	delete(c.sent, call.XID)
 	delete(c.announced, call.XID)
 	fifo.Remove(&c.granted, call)

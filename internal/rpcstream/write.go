@@ -11,10 +11,9 @@ import (
 )
 
 const (
-	// batchSize is how much is gathered for one write. A larger reply is written from its own memory.
-	batchSize = 64 << 10
-	// pieceSize is how much the peer must take within the patience.
-	pieceSize = 256 << 10
+	// batchSize is how much is gathered for one write, which the peer must take within the patience. With what
+	// TLS adds, it fits one frame of a Conn and one TCP packet on loopback. A larger reply is written from its own memory.
+	batchSize = 63 << 10
 	// The pause between looks at a carrier that has no link doubles between these.
 	minLook = 200 * time.Microsecond
 	maxLook = 20 * time.Millisecond
@@ -53,16 +52,24 @@ func (s *Stream) dueLocked() bool {
 
 // fillLocked takes from the two halves in turn, so that neither starves the other.
 func (s *Stream) fillLocked(b *batch) {
+	for added := true; added && !b.full(); {
+		if s.betweenRecordsLocked() {
+			s.addSignalsLocked(b)
+		}
+		added = s.calls != nil && s.calls.addLocked(b)
+		if s.serves != nil && s.betweenRecordsLocked() && s.serves.addLocked(b) {
+			added = true
+		}
+	}
+}
+
+func (s *Stream) betweenRecordsLocked() bool { return s.calls == nil || !s.calls.tail.pending() }
+
+func (s *Stream) addSignalsLocked(b *batch) {
 	for _, h := range s.signals {
 		s.startRecord(b, h, 0)
 	}
 	s.signals = s.signals[:0]
-	for added := true; added && !b.full(); {
-		added = s.calls != nil && s.calls.addLocked(b)
-		if s.serves != nil && s.serves.addLocked(b) {
-			added = true
-		}
-	}
 }
 
 // write sends what is due until the stream fails.
@@ -113,7 +120,7 @@ func (s *Stream) writeBatch(b *batch) error {
 		parts[1], parts[2] = x.stream, x.data
 	}
 	for _, part := range parts {
-		for piece := range slices.Chunk(part, pieceSize) {
+		for piece := range slices.Chunk(part, batchSize) {
 			if s.cfg.Patience > 0 {
 				_ = s.conn.SetWriteDeadline(time.Now().Add(s.cfg.Patience)) // a conn without deadlines just waits
 			}

@@ -39,7 +39,17 @@ func (r *rig) tcpXprtClient() tcpPeer {
 }
 
 // tcpServer returns a client of a server that has refused the greeting.
-func (r *rig) tcpServer(cfg Config) (c *Client, w tcpPeer) {
+func (r *rig) tcpServer(cfg Config) (*Client, tcpPeer) {
+	return r.tcpServerSaying(cfg, words(1, 0, 0, 0, 1))
+}
+
+// tcpXprtServer returns a client of a server that speaks the extension.
+func (r *rig) tcpXprtServer() (*Client, tcpPeer) {
+	state := codec.RPCState{Slots: 4, MaxPayload: 1 << 20, Features: codec.RPCExtended}
+	return r.tcpServerSaying(Config{}, state.Append(words(1, 0, 0, 0, 0)))
+}
+
+func (r *rig) tcpServerSaying(cfg Config, afterXID []byte) (c *Client, w tcpPeer) {
 	near, far := net.Pipe()
 	w = tcpPeer{r.t, far}
 	require.NoError(r.t, w.SetDeadline(time.Now().Add(patience)))
@@ -49,7 +59,7 @@ func (r *rig) tcpServer(cfg Config) (c *Client, w tcpPeer) {
 	})
 	greeting := w.recv()
 	require.Zero(r.t, word(greeting, 5), "it is a NULL call")
-	w.send(words(word(greeting, 0), 1, 0, 0, 0, 1))
+	w.send(append(words(word(greeting, 0)), afterXID...))
 	require.NoError(r.t, await(r.t, made))
 	r.t.Cleanup(func() { _ = c.Close() })
 	return c, w
@@ -70,13 +80,18 @@ func (w tcpPeer) send(fragments ...[]byte) {
 
 func (w tcpPeer) recv() []byte {
 	w.t.Helper()
-	mark := make([]byte, 4)
-	_, err := io.ReadFull(w, mark)
+	return w.read(w.recvMark())
+}
+
+// recvMark returns the size of the next record.
+func (w tcpPeer) recvMark() int { return int(word(w.read(4), 0) - 1<<31) }
+
+func (w tcpPeer) read(n int) []byte {
+	w.t.Helper()
+	p := make([]byte, n)
+	_, err := io.ReadFull(w, p)
 	require.NoError(w.t, err)
-	msg := make([]byte, word(mark, 0)-1<<31)
-	_, err = io.ReadFull(w, msg)
-	require.NoError(w.t, err)
-	return msg
+	return p
 }
 
 // requireDropped reads to the end of the stream, which may come as a reset.
