@@ -20,14 +20,18 @@ const (
 	lendBehind = 4 << 20
 )
 
-// portionLocked returns how many of n bytes to queue at once. A short tail goes along, to share the post.
+// portionLocked returns how many of n bytes to queue at once. A short tail goes along, to share the post. A longer one
+// that is not worth a loan is evened out with the portion before it.
 func (c *Conn) portionLocked(n int) int {
 	most := piece
 	if c.channel != nil && c.channel.loanSize > 0 {
 		most = c.channel.loanSize
 	}
-	if n < most+lendFrames {
+	switch {
+	case n < most+lendFrames:
 		return n
+	case n < most+lendWrites:
+		return n / 2
 	}
 	return most
 }

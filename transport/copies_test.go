@@ -48,6 +48,11 @@ func TestLargeDataIsCopiedOnceEachWay(t *testing.T) {
 			synctest.Wait()
 			expect(t, to, data)
 		},
+		"a little over one frame": func(t *testing.T, from, to *transport.Conn) {
+			write(t, from, data[:70000])
+			synctest.Wait()
+			expect(t, to, data[:70000])
+		},
 		"a waiting Read": func(t *testing.T, from, to *transport.Conn) {
 			reading := start(func() error { _, err := io.ReadFull(to, make([]byte, len(data))); return err })
 			synctest.Wait()
