@@ -5,7 +5,7 @@ import "sync"
 const (
 	batchFrames  = 128
 	batchBuffers = 64
-	batchScratch = 8 << 10
+	batchScratch = 32 << 10
 	batchBytes   = 1 << 20 // bounds the time for which a write holds its locks
 	copyBelow    = 512     // smaller payloads are cheaper to copy than to give a buffer of their own
 )
@@ -27,17 +27,16 @@ type batch struct {
 	vec     vector
 	frames  []batchFrame
 	pins    []*grant
-	scratch []byte
-	sealed  int // bytes of scratch that are in vec
+	scratch []byte // grows with the batches; what is in vec stays where it was
+	sealed  int    // bytes of scratch that are in vec
 	size    int
 }
 
 var batches = sync.Pool{New: func() any {
 	return &batch{
-		vec:     vector{bufs: make([][]byte, 0, batchBuffers)},
-		frames:  make([]batchFrame, 0, batchFrames),
-		pins:    make([]*grant, 0, batchBuffers),
-		scratch: make([]byte, 0, batchScratch),
+		vec:    vector{bufs: make([][]byte, 0, batchBuffers)},
+		frames: make([]batchFrame, 0, batchFrames),
+		pins:   make([]*grant, 0, batchBuffers),
 	}
 }}
 
