@@ -21,7 +21,7 @@ const (
 )
 
 // portionLocked returns how many of n bytes to queue at once. A short tail goes along, to share the post. A longer one
-// that is not worth a loan is evened out with the portion before it.
+// that is not worth a loan is evened out with the portion before it, if then both are.
 func (c *Conn) portionLocked(n int) int {
 	most := piece
 	if c.channel != nil && c.channel.loanSize > 0 {
@@ -30,7 +30,7 @@ func (c *Conn) portionLocked(n int) int {
 	switch {
 	case n < most+lendFrames:
 		return n
-	case n < most+lendWrites:
+	case n < most+lendWrites && n/2 >= lendWrites+codec.FragmentHeaderSize:
 		return n / 2
 	}
 	return most
