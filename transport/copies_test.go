@@ -195,3 +195,24 @@ func TestCloseDuringLargeCopies(t *testing.T) {
 		}
 	})
 }
+
+func TestACopyInThatOutlastsItsLinkOrStreamIsNotQueued(t *testing.T) {
+	for name, end := range map[string]func(*transport.Conn){
+		"link":   func(c *transport.Conn) { c.Reconnect() },
+		"stream": func(c *transport.Conn) { _ = c.CloseWrite() },
+	} {
+		t.Run(name, func(t *testing.T) {
+			inVirtualTime(t, transport.ShareNever, func(t *testing.T, client, server *transport.Conn) {
+				write(t, client, []byte("before"))
+				taken := client.WriteAround(noiseBytes(1, 32<<10), func() {
+					end(client)
+					time.Sleep(100 * time.Millisecond)
+				})
+				require.False(t, taken, "the copy was queued after the end")
+				require.NoError(t, client.CloseWrite())
+				expect(t, server, []byte("before"))
+				expectEOF(t, server)
+			})
+		})
+	}
+}

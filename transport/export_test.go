@@ -1,6 +1,10 @@
 package transport
 
-import "github.com/goxprt/xprt/internal/resume"
+import (
+	"runtime/debug"
+
+	"github.com/goxprt/xprt/internal/resume"
+)
 
 // Queued returns how many runs of a Conn's data lie in the link's buffers, and the size of the memory in which
 // it keeps the rest. That is not zero for a second after any byte has passed through there.
@@ -20,4 +24,34 @@ func (c *Conn) PassForHeavy() bool {
 	}
 	c.channel.gauge.heavyAt = c.channel.bytesSent
 	return true
+}
+
+// WriteAround queues a large p as a Write would if event came in the middle of its copy, and reports whether p was taken.
+func (c *Conn) WriteAround(p []byte, event func()) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	ch := c.channel
+	loan := ch.link.LendSend()
+	c.unlocked(event)
+	return ch.frameLocked(loan, nil, p)
+}
+
+// StallRead leaves a reader in the middle of its copy out of a lent buffer, by a fault on unwritable. It returns
+// what the reader copies from, and a function that ends the copy with nothing read, or nil if no copy stalled.
+func (c *Conn) StallRead(unwritable []byte) (source []byte, end func()) {
+	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
+	c.mu.Lock()
+	if c.in.queue.lent.Len() == 0 {
+		c.mu.Unlock()
+		return nil, nil
+	}
+	run := c.in.queue.lent.Peek()
+	defer func() {
+		if recover() != nil {
+			source, end = run.data, run.loan.Release
+		}
+	}()
+	c.popUnlocked(unwritable, run.loan, run.data)
+	c.mu.Unlock()
+	return nil, nil
 }
