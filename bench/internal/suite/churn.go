@@ -36,6 +36,8 @@ type churn struct {
 	stopping atomic.Bool
 	kills    atomic.Uint64
 
+	heap, registered []int64 // the two parts of Memory
+
 	// These are used if the soak counts moves.
 	fabric     *fabric.Fabric
 	travellers []traveller
@@ -94,8 +96,9 @@ func (c *churn) run(goal uint64) error {
 	if n := c.Counters.DrainTimeouts; n > 0 {
 		c.problem(fmt.Errorf("%d drains hit their time limit", n))
 	}
-	if grew(c.Memory) && (c.moves == 0 || goal >= uint64(warmMoves*c.conns)) {
-		c.problem(fmt.Errorf("memory grows; in bytes: %v", c.Memory))
+	warm := c.moves == 0 || goal >= uint64(warmMoves*c.conns)
+	if warm && (grew(c.heap) || climbed(c.registered)) {
+		c.problem(fmt.Errorf("memory grows; in bytes, the heap: %v, and registered: %v", c.heap, c.registered))
 	}
 	if len(c.Problems) == 0 {
 		held := func() (meter.Resources, error) { return stack.Held(), nil }
@@ -288,6 +291,7 @@ func (c *churn) watch(goal uint64, failed, done <-chan struct{}) error {
 		if step := uint64(len(c.Memory)) + 1; step <= memorySteps && count >= goal*step/memorySteps {
 			held := stack.Held()
 			c.Memory = append(c.Memory, held.Heap+held.Registered)
+			c.heap, c.registered = append(c.heap, held.Heap), append(c.registered, held.Registered)
 		}
 		c.stopping.Store(count >= goal)
 		if time.Since(shown) > 5*time.Second {

@@ -131,3 +131,16 @@ func TestGrowthIsToldFromNoise(t *testing.T) {
 	}
 	require.Equal(t, []bool{false, false, true}, []bool{grew(steady), grew(spiky), grew(leaking)})
 }
+
+func TestALeakIsToldFromAPoolThatFills(t *testing.T) {
+	in := func(unit int64, samples ...int64) []int64 {
+		for i := range samples {
+			samples[i] *= unit
+		}
+		return samples
+	}
+	require.False(t, climbed(in(1<<20, 15, 15, 15, 15, 15, 15, 15, 17, 17, 19, 19, 19)), "two late peaks")
+	require.False(t, climbed(in(1<<20, 19, 19, 20, 20, 21, 23, 25, 27, 27, 27, 27, 27)), "a pool that fills")
+	require.False(t, climbed(in(1<<10, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26)), "a few pages")
+	require.True(t, climbed(in(1<<20, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26)), "a leak")
+}

@@ -216,10 +216,21 @@ func trend(samples []int64) (early, late int64) {
 	return slices.Max(samples[:(len(samples)+1)/2]), slices.Min(samples[len(samples)*3/4:])
 }
 
-// grew reports whether memory rose by more than a pool's high-water mark explains.
+// grew reports whether memory rose by more than its noise explains.
 func grew(samples []int64) bool {
 	early, late := trend(samples)
 	return len(samples) == memorySteps && late-early > max(2<<20, early/10)
+}
+
+// climbed reports whether memory grew, and at every step of the run's second half. Pools of registered memory
+// take megabytes at each new peak of load, which may come at any time; only a leak never rests.
+func climbed(samples []int64) bool {
+	for i := memorySteps / 2; i < len(samples); i++ {
+		if samples[i] <= samples[i-1] {
+			return false
+		}
+	}
+	return grew(samples)
 }
 
 // settle waits for what is closed in the background, and returns the resources and the leaks.
