@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"os"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -18,32 +17,38 @@ func TestACopyOutKeepsItsBuffer(t *testing.T) {
 	require.NoError(t, err)
 	defer func() { assert.NoError(t, unix.Munmap(unwritable)) }()
 
-	for _, sharing := range []transport.Sharing{transport.ShareNever, transport.ShareAlways} {
-		inVirtualTime(t, sharing, func(t *testing.T, client, server *transport.Conn) {
-			useEveryBuffer := func() {
-				for seed := 1; seed <= 16; seed++ {
-					data := noiseBytes(seed, 512<<10)
-					write(t, client, data)
-					expect(t, server, data)
+	for name, sharing := range map[string]transport.Sharing{"own": transport.ShareNever, "srq": transport.ShareAlways} {
+		t.Run(name, func(t *testing.T) {
+			inVirtualTime(t, sharing, func(t *testing.T, client, server *transport.Conn) {
+				useEveryBuffer := func() {
+					for seed := 1; seed <= 16; seed++ {
+						data := noiseBytes(seed, 512<<10)
+						write(t, client, data)
+						expect(t, server, data)
+					}
 				}
-			}
-			useEveryBuffer() // a new link's share of an SRQ is too small to lend from
-			first := noiseBytes(0, 32<<10)
-			write(t, client, first)
-			require.NoError(t, client.Flush(t.Context()))
-			source, endCopy := server.StallRead(unwritable)
-			require.NotEmpty(t, source)
-			before := bytes.Clone(source)
+				useEveryBuffer() // a new link's share of an SRQ is too small to lend from
+				first := noiseBytes(0, 32<<10)
+				write(t, client, first)
+				require.NoError(t, client.Flush(t.Context()))
+				source, endCopy := server.StallRead(unwritable)
+				require.NotEmpty(t, source)
+				before := bytes.Clone(source)
+				defer func() {
+					if bytes.Equal(before, source) { // or else there is no hold to end
+						endCopy()
+					}
+				}()
 
-			expect(t, server, first) // the queue gives its own hold back
-			useEveryBuffer()
-			require.True(t, bytes.Equal(before, source), "the buffer was reused under the reader")
+				expect(t, server, first) // the queue gives its own hold back
+				useEveryBuffer()
+				require.True(t, bytes.Equal(before, source), "the buffer was reused under the reader")
 
-			server.Reconnect()
-			time.Sleep(100 * time.Millisecond)
-			require.True(t, bytes.Equal(before, source), "the buffer was recycled under the reader")
-			endCopy()
-			works(t, client, server)
+				server.Reconnect()
+				useEveryBuffer() // on the next link, which comes although the drain waits
+				require.Positive(t, client.Stats().Reconnects)
+				require.True(t, bytes.Equal(before, source), "the buffer was recycled under the reader")
+			})
 		})
 	}
 }

@@ -26,12 +26,15 @@ func (c *Conn) PassForHeavy() bool {
 	return true
 }
 
-// WriteAround queues a large p as a Write would if event came in the middle of its copy, and reports whether p was taken.
+// WriteAround borrows a buffer for a large p, runs event, and then copies and queues p. It reports whether p was taken.
 func (c *Conn) WriteAround(p []byte, event func()) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	ch := c.channel
 	loan := ch.link.LendSend()
+	if loan == nil {
+		panic("the link has no send buffer to lend")
+	}
 	c.unlocked(event)
 	return ch.frameLocked(loan, nil, p)
 }

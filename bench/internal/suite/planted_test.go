@@ -143,4 +143,5 @@ func TestALeakIsToldFromAPoolThatFills(t *testing.T) {
 	require.False(t, climbed(in(1<<20, 19, 19, 20, 20, 21, 23, 25, 27, 27, 27, 27, 27)), "a pool that fills")
 	require.False(t, climbed(in(1<<10, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26)), "a few pages")
 	require.True(t, climbed(in(1<<20, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26)), "a leak")
+	require.True(t, climbed(in(1<<20, 15, 17, 19, 21, 23, 25, 27, 29, 29, 31, 33, 35)), "a leak that rests")
 }

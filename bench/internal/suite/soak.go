@@ -222,15 +222,17 @@ func grew(samples []int64) bool {
 	return len(samples) == memorySteps && late-early > max(2<<20, early/10)
 }
 
-// climbed reports whether memory grew, and at every step of the run's second half. Pools of registered memory
-// take megabytes at each new peak of load, which may come at any time; only a leak never rests.
+// climbed reports whether memory grew, and rested at most once in the run's second half. Pools of registered
+// memory take megabytes at each new peak of load, which may come at any time, but seldom.
 func climbed(samples []int64) bool {
+	const leastRise = 512 << 10
+	rests := 0
 	for i := memorySteps / 2; i < len(samples); i++ {
-		if samples[i] <= samples[i-1] {
-			return false
+		if samples[i]-samples[i-1] < leastRise {
+			rests++
 		}
 	}
-	return grew(samples)
+	return rests <= 1 && grew(samples)
 }
 
 // settle waits for what is closed in the background, and returns the resources and the leaks.
