@@ -22,14 +22,14 @@ func wire(fields string) []byte {
 	return b
 }
 
-// These bytes are version 1 of the protocol. A change to any of them breaks peers.
+// These bytes are version 2 of the protocol. A change to any of them needs a new version.
 var (
-	goldenHello     = wire("78707274 01 10 01 01 00010040 0010 5152")
-	goldenRefusal   = wire("78707274 01 01 04 66756c6c")
+	goldenHello     = wire("78707274 02 10 01 01 00010040 0010 5152")
+	goldenRefusal   = wire("78707274 02 01 04 66756c6c")
 	goldenState     = wire("0102030405060708 1112131415161718 00100000 04000000")
 	goldenCommit    = wire("78707274 43 01 0000 000102030405060708090a0b0c0d0e0f 2122232425262728 aabb")
 	goldenConfirm   = wire("78707274 41 06 0000 aabb")
-	goldenAddresses = wire("78707274 01 38 01 02 00010040 0010 5152 00000002" +
+	goldenAddresses = wire("78707274 02 34 01 02 00010040 0010 5152" +
 		"00000000000000000000ffffc0000201 0102 20010db8000000000000000000000002 0304")
 	goldenFrame = wire("0012 0304 0506 0000 1112131415161718 2122232425262728 3132333435363738 aabb")
 )
@@ -49,8 +49,8 @@ func pinned[T interface{ Append([]byte) []byte }](t *testing.T, value T, golden 
 }
 
 func TestGoldenHandshake(t *testing.T) {
-	pinned(t, codec.Hello{Version: 1, Service: codec.ServiceConn, Resume: true, RecvSize: 65600, Credits: 16, Instance: 0x5152}, goldenHello, 16, codec.ParseHello)
-	pinned(t, codec.Refusal{Version: 1, Verdict: codec.Busy, Reason: "full"}, goldenRefusal, 11, codec.ParseRefusal)
+	pinned(t, codec.Hello{Version: 2, Service: codec.ServiceConn, Resume: true, RecvSize: 65600, Credits: 16, Instance: 0x5152}, goldenHello, 16, codec.ParseHello)
+	pinned(t, codec.Refusal{Version: 2, Verdict: codec.Busy, Reason: "full"}, goldenRefusal, 11, codec.ParseRefusal)
 	pinned(t, codec.StreamState{Ack: 0x0102030405060708, Consumed: 0x1112131415161718, Window: 1 << 20, MaxMessage: 64 << 20},
 		goldenState, 24, codec.ParseStreamState)
 	pinned(t, codec.Commit{
@@ -59,9 +59,11 @@ func TestGoldenHandshake(t *testing.T) {
 	pinned(t, codec.Confirm{Verdict: codec.Finished, Body: []byte{0xaa, 0xbb}}, goldenConfirm, 8, codec.ParseConfirm)
 }
 
-func TestGoldenFeatures(t *testing.T) {
+func TestGoldenPaths(t *testing.T) {
+	pinned(t, codec.Hello{Version: 2, Resizes: true, Roomy: true}, wire("78707274 02 10 00 14 00000000 0000 0000"), 16, codec.ParseHello)
+	pinned(t, codec.Hello{Version: 2, Resizes: true, Cramped: true}, wire("78707274 02 10 00 18 00000000 0000 0000"), 16, codec.ParseHello)
 	pinned(t, codec.Hello{
-		Version: 1, Service: codec.ServiceConn, RecvSize: 65600, Credits: 16, Instance: 0x5152, Features: codec.FeatureAddresses,
+		Version: 2, Service: codec.ServiceConn, RecvSize: 65600, Credits: 16, Instance: 0x5152,
 		OnTCP: true, From: netip.MustParseAddrPort("192.0.2.1:258"), To: netip.MustParseAddrPort("[2001:db8::2]:772"),
 	}, goldenAddresses, len(goldenAddresses), codec.ParseHello)
 	pinned(t, codec.Commit{Direct: true, State: []byte{}},
@@ -79,9 +81,6 @@ func TestGoldenFeatures(t *testing.T) {
 	buf := make([]byte, codec.FrameHeaderSize)
 	moved.Put(buf)
 	assert.Equal(t, wire("0100 0000 0000 0708"), buf[:8])
-	assert.Equal(t, []codec.Features{1, 2, 4, 8, 16}, []codec.Features{
-		codec.FeatureProbe, codec.FeatureAddresses, codec.FeatureEndings, codec.FeatureSharedRPC, codec.FeaturePaths,
-	})
 }
 
 func TestGoldenFrame(t *testing.T) {
@@ -135,25 +134,20 @@ func TestGoldenNumbers(t *testing.T) {
 	})
 }
 
-func TestHelloLeavesRoomToGrow(t *testing.T) {
+func TestHelloWithPaddingOrAnotherVersion(t *testing.T) {
 	want, err := codec.ParseHello(goldenHello)
 	require.NoError(t, err)
-	longer, err := codec.ParseHello(wire("78707274 01 18 01 fd 00010040 0010 5152 00000000 01020304 0000"))
+	longer, err := codec.ParseHello(wire("78707274 02 10 01 e1 00010040 0010 5152 00000000 01020304 0000"))
 	require.NoError(t, err)
 	assert.Equal(t, want, longer)
 
-	want.Features = codec.FeatureProbe
-	featured := wire("78707274 01 14 01 01 00010040 0010 5152 00000001")
-	assert.Equal(t, featured, want.Append(nil))
-	parsed, err := codec.ParseHello(featured)
-	require.NoError(t, err)
-	assert.Equal(t, want, parsed)
+	for golden, version := range map[string]uint8{"78707274 01 14 01 00 00010040 0010 0000 00000037": 1, "78707274 03": 3} {
+		other, err := codec.ParseHello(wire(golden))
+		require.NoError(t, err)
+		assert.Equal(t, codec.Hello{Version: version}, other)
+	}
 
-	later, err := codec.ParseHello(wire("78707274 02"))
-	require.NoError(t, err)
-	assert.Equal(t, codec.Hello{Version: 2}, later)
-
-	for _, bad := range []string{"78707274 01 0f 01 01 00010040 0010 0000", "78707274 01 11 01 01 00010040 0010 0000"} {
+	for _, bad := range []string{"78707274 02 0f 01 01 00010040 0010 0000", "78707274 02 11 01 01 00010040 0010 0000"} {
 		_, err = codec.ParseHello(wire(bad))
 		assert.ErrorIs(t, err, codec.ErrMalformed)
 	}

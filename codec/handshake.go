@@ -7,16 +7,15 @@ import (
 )
 
 // Version is the version of the protocol that this package speaks.
-const Version = 1
+const Version = 2
 
 const (
-	magic        = "xprt"
-	helloSize    = 16
-	featuresSize = 4
-	addrSize     = 18
-	refusalHead  = 7
-	commitHead   = 32
-	confirmHead  = 8
+	magic       = "xprt"
+	helloSize   = 16
+	addrSize    = 18
+	refusalHead = 7
+	commitHead  = 32
+	confirmHead = 8
 
 	// MaxReason is the longest text in a Refusal. Longer text is cut.
 	MaxReason = 140
@@ -42,47 +41,25 @@ type Hello struct {
 	RecvSize uint32 // the largest message that the sender can receive
 	Credits  uint16 // messages that the peer may send before it is granted more
 	Instance uint16 // a listener's, random: another value means another listener
-	Features Features
 
-	// With FeatureResize. A listener says that the link is Roomy, or that it is Cramped and a roomy one
-	// may be asked for. A dialer asks for either in place of a healthy link.
-	Roomy, Cramped bool
+	// Resizes says that a Conn's dialer may trade a link on an SRQ for one with receives of its own.
+	// If both sides have it, a listener says that the link is Roomy, or that it is Cramped and a roomy
+	// one may be asked for, and a dialer asks for either in place of a healthy link.
+	Resizes, Roomy, Cramped bool
 
-	// The rest is a listener's, with FeatureAddresses. An address that is not IP is zero.
+	// The rest is a listener's. An address that is not IP is zero.
 	OnTCP    bool           // it listens on TCP at this address, whatever the link runs on
 	From, To netip.AddrPort // the dialer's address and its own, as it sees them
 }
 
-// Features are additions to version 1. One is used only if both hellos have it.
-type Features uint32
-
-// Features. Unknown ones are ignored.
-const (
-	// FeatureProbe lets the dialer send a probe ahead of its commit; see [IsProbe].
-	FeatureProbe Features = 1 << iota
-	// FeatureAddresses has the listener state the addresses that it sees, and the dialer say in its
-	// commit whether it sees the same.
-	FeatureAddresses
-	// FeatureEndings lets a Conn's dialer send FrameReset, and its listener FrameMoved.
-	FeatureEndings
-	// FeatureSharedRPC lets an RPC server take the link's receives from an SRQ.
-	FeatureSharedRPC
-	// FeaturePaths lets links join a connection beside its first, and data follow a commit at once.
-	FeaturePaths
-	// FeatureResize lets a Conn's dialer trade a link on an SRQ for one with receives of its own.
-	FeatureResize
-)
-
 // Append appends the encoded hello to b.
 func (h Hello) Append(b []byte) []byte {
 	start := len(b)
-	b = append(append(b, magic...), h.Version, helloSize, byte(h.Service), flag(h.Resume)|flag(h.OnTCP)<<1|flag(h.Roomy)<<2|flag(h.Cramped)<<3)
+	flags := flag(h.Resume) | flag(h.OnTCP)<<1 | flag(h.Roomy)<<2 | flag(h.Cramped)<<3 | flag(h.Resizes)<<4
+	b = append(append(b, magic...), h.Version, helloSize, byte(h.Service), flags)
 	b = be.AppendUint32(b, h.RecvSize)
 	b = be.AppendUint16(be.AppendUint16(b, h.Credits), h.Instance)
-	if h.Features != 0 {
-		b = be.AppendUint32(b, uint32(h.Features))
-	}
-	if h.Features&FeatureAddresses != 0 && h.To.IsValid() {
+	if h.To.IsValid() {
 		b = appendAddr(appendAddr(b, h.From), h.To)
 	}
 	b[start+5] = byte(len(b) - start)
@@ -98,7 +75,7 @@ func parseAddr(b []byte) netip.AddrPort {
 	return netip.AddrPortFrom(netip.AddrFrom16([16]byte(b)).Unmap(), be.Uint16(b[16:]))
 }
 
-// ParseHello decodes a hello, which may be followed by padding or by fields of a later release.
+// ParseHello decodes a hello, which may be followed by padding.
 // Of a hello with another version it decodes only Version.
 func ParseHello(b []byte) (Hello, error) {
 	if !hasMagic(b) || len(b) < 5 {
@@ -112,16 +89,10 @@ func ParseHello(b []byte) (Hello, error) {
 	}
 	h := Hello{
 		Version: Version, Service: Service(b[6]), Resume: b[7]&1 != 0, OnTCP: b[7]&2 != 0,
+		Roomy: b[7]&4 != 0, Cramped: b[7]&8 != 0, Resizes: b[7]&16 != 0,
 		RecvSize: be.Uint32(b[8:]), Credits: be.Uint16(b[12:]), Instance: be.Uint16(b[14:]),
 	}
-	more := b[helloSize:b[5]]
-	if len(more) >= featuresSize {
-		h.Features, more = Features(be.Uint32(more)), more[featuresSize:]
-	}
-	if h.Features&FeatureResize != 0 {
-		h.Roomy, h.Cramped = b[7]&4 != 0, b[7]&8 != 0
-	}
-	if h.Features&FeatureAddresses != 0 && len(more) >= 2*addrSize {
+	if more := b[helloSize:b[5]]; len(more) >= 2*addrSize {
 		h.From, h.To = parseAddr(more), parseAddr(more[addrSize:])
 	}
 	return h, nil
@@ -183,7 +154,6 @@ type Commit struct {
 	State      []byte   // the service's own
 	Direct     bool     // both sides see the same addresses, so no proxy or NAT is between them
 
-	// With FeaturePaths.
 	Early bool  // the service's messages follow without waiting for the answer
 	Join  bool  // the link does not displace the others
 	Slot  uint8 // with Join, the place that it takes, from whichever link has it: below MaxLinks, or StandbySlot

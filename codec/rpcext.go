@@ -77,7 +77,7 @@ const (
 	NoticeRecall  // server: it wants the spare receives back
 	NoticeReturn  // client: it gives back as many receives as XID says
 
-	// NoticeRetire is a caller's, with [FeaturePaths]: it has left the link whose generation ends in the 32
+	// NoticeRetire is a caller's: it has left the link whose generation ends in the 32
 	// bits of XID. The acknowledgement says that nothing more is taken from that link.
 	NoticeRetire
 

@@ -62,14 +62,6 @@ func TestAbortAfterCloseTakesNothingBack(t *testing.T) {
 	expectEOF(t, server)
 }
 
-// A listener of the first release knows no reset, and must not be told of a clean end.
-func TestAbortTowardsAnOlderListenerOnlyHangsUp(t *testing.T) {
-	r := newRig(t, onMem)
-	p, c := r.listeningPeer(r.listenByHand())
-	require.NoError(t, c.Abort())
-	assert.Nil(t, p.receive())
-}
-
 // The peer here grants no credits, as a paused one would not.
 func TestSmallWritesAndTheEndReachAPausedPeer(t *testing.T) {
 	for credits, writes := range map[uint16]int{3: 100, 4: 100, 16: 500} {

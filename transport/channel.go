@@ -251,7 +251,7 @@ func (ch *channel) tickLocked(ping bool) {
 	ch.sender.PumpLocked()
 }
 
-// Owed implements [resume.PathChannel].
+// Owed implements [resume.Channel].
 func (ch *channel) Owed() (owed bool, bytes int) {
 	ch.conn.mu.Lock()
 	defer ch.conn.mu.Unlock()
@@ -260,7 +260,7 @@ func (ch *channel) Owed() (owed bool, bytes int) {
 	return ch.open && (out.end() > out.acked || blocked) && !out.discarded, int(out.sent - out.acked)
 }
 
-// Traffic implements [resume.PathChannel].
+// Traffic implements [resume.Channel].
 func (ch *channel) Traffic() (sent, received uint64) {
 	ch.conn.mu.Lock()
 	defer ch.conn.mu.Unlock()

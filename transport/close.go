@@ -122,16 +122,9 @@ func (c *Conn) Abort() error {
 	c.shutLocked(userAborted, closeWait, errAborted)
 	c.out.discard()
 	c.tidyHeldLocked()
-	// A listener of the first release would take the reset for a peer that has only stopped reading.
-	canTell := c.listener != nil || c.peerEndings
-	if canTell {
-		c.session.MarkFinished()
-		c.pumpLocked()
-	}
+	c.session.MarkFinished()
+	c.pumpLocked()
 	c.mu.Unlock()
-	if !canTell {
-		c.session.End(errAborted)
-	}
 	return nil
 }
 

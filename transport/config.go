@@ -144,11 +144,7 @@ func service(cfg *resume.Config) resume.Service {
 			CellSize:  512, LargeSendSize: size,
 		}
 	}
-	features := codec.FeatureEndings | codec.FeaturePaths
-	if cfg.Resizes() {
-		features |= codec.FeatureResize
-	}
-	return resume.Service{ID: codec.ServiceConn, Features: features, Shape: shape(64 << 10), Lean: shape(32 << 10)}
+	return resume.Service{ID: codec.ServiceConn, Resizes: cfg.Resizes(), Shape: shape(64 << 10), Lean: shape(32 << 10)}
 }
 
 // Capacity returns how many Conns this process could dial over RDMA with cfg under its limit on

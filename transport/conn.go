@@ -31,18 +31,17 @@ type Conn struct {
 	writers turns
 	changed chan struct{} // closed at the next change that Flush may wait for
 
-	window      uint64 // agreed with the peer; 0 before the first link
-	maxMessage  int
-	peerEndings bool          // the peer has codec.FeatureEndings
-	roundTrip   time.Duration // of the last handshake that measured one
-	movedTo     uint16        // the private port of its closed Listener, or 0
-	unaccepted  bool          // it waits for Accept
-	user        userState
-	ended       bool  // the session is over
-	err         error // why, unless its end was clean
-	linger      *time.Timer
-	moved       bool // data has moved since the last tick
-	count       counters
+	window     uint64 // agreed with the peer; 0 before the first link
+	maxMessage int
+	roundTrip  time.Duration // of the last handshake that measured one
+	movedTo    uint16        // the private port of its closed Listener, or 0
+	unaccepted bool          // it waits for Accept
+	user       userState
+	ended      bool  // the session is over
+	err        error // why, unless its end was clean
+	linger     *time.Timer
+	moved      bool // data has moved since the last tick
+	count      counters
 }
 
 // A userState says whether the Conn's user is done with it.

@@ -85,7 +85,7 @@ func TestResumeMeetsAnotherVersion(t *testing.T) {
 		ep, _, err := ln.Next()
 		require.NoError(t, err)
 		defer ep.Close()
-		require.NoError(t, ep.Reject(codec.Refusal{Version: 2, Verdict: codec.WrongVersion, Reason: "only 2"}.Append(nil)))
+		require.NoError(t, ep.Reject(codec.Refusal{Version: codec.Version + 1, Verdict: codec.WrongVersion, Reason: "upgraded"}.Append(nil)))
 		endsWith(t, c, transport.ErrVersion)
 	})
 }

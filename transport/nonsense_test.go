@@ -157,6 +157,7 @@ var badHellos = []struct {
 	{"few credits", changedHello(func(h *codec.Hello) { h.Credits = 2 }), codec.WrongService, transport.ErrForeignPeer},
 	{"many credits", changedHello(func(h *codec.Hello) { h.Credits = 65535 }), codec.WrongService, transport.ErrForeignPeer},
 	{"small buffers", changedHello(func(h *codec.Hello) { h.RecvSize = 32 }), codec.WrongService, transport.ErrForeignPeer},
+	{"earlier version", []byte("xprt\x01\x14\x01\x00\x00\x01\x00\x40\x00\x10\x00\x00\x00\x00\x00\x37"), codec.WrongVersion, transport.ErrVersion},
 	{"later version", changedHello(func(h *codec.Hello) { h.Version++ }), codec.WrongVersion, transport.ErrVersion},
 }
 

@@ -264,13 +264,11 @@ func TestAStaleCommitEndsAStandby(t *testing.T) {
 	r := newRig(t, onMem)
 	r.listen()
 	active, _ := r.dialingPeer(1)
-	standby, err := r.connect(changedHello(func(h *codec.Hello) { h.Features = codec.FeaturePaths }))
-	require.NoError(t, err)
+	standby := r.connected()
 	commit := codec.Commit{ID: [16]byte{1}, Generation: 2, Resume: true, Join: true, Slot: codec.StandbySlot}
 	require.Equal(t, codec.Accepted, standby.commit(commit).Verdict)
 
-	late, err := r.connect(changedHello(func(h *codec.Hello) { h.Features = codec.FeaturePaths }))
-	require.NoError(t, err)
+	late := r.connected()
 	assert.Equal(t, codec.Stale, late.commit(commit).Verdict, "a join that comes late displaces nothing")
 
 	commit.Join = false
@@ -281,7 +279,7 @@ func TestAStaleCommitEndsAStandby(t *testing.T) {
 }
 
 func TestDataRidesBehindAResume(t *testing.T) {
-	hello := changedHello(func(h *codec.Hello) { h.Features = codec.FeaturePaths })
+	hello := goodHello.Append(nil)
 	r := newRig(t, onMem)
 	ln := r.listenByHand()
 	var c *transport.Conn
@@ -305,23 +303,18 @@ func TestDataRidesBehindAResume(t *testing.T) {
 func TestTheListenerDropsWhatItHas(t *testing.T) {
 	r := newRig(t, onMem)
 	r.listen()
-	connect := func() *peer {
-		p, err := r.connect(changedHello(func(h *codec.Hello) { h.Features = codec.FeaturePaths }))
-		require.NoError(t, err)
-		return p
-	}
 	resume := func(generation uint64) []byte {
 		commit := firstCommit(1)
 		commit.Generation, commit.Resume, commit.Early = generation, true, true
 		return commit.Append(nil)
 	}
-	p := connect()
+	p := r.connected()
 	p.commit(firstCommit(1))
 	c := r.accept()
 	p.send(frame(codec.Frame{}, []byte("one ")))
 	expect(t, c, []byte("one "))
 
-	stale := connect()
+	stale := r.connected()
 	stale.send(resume(1))
 	stale.send(frame(codec.Frame{Seq: 4}, []byte("never")))
 	confirm, err := codec.ParseConfirm(stale.receive())
@@ -330,7 +323,7 @@ func TestTheListenerDropsWhatItHas(t *testing.T) {
 	assert.False(t, stale.poll(), "the link stays up, for the dialer to read that")
 
 	for generation := range uint64(2) {
-		p = connect()
+		p = r.connected()
 		p.send(resume(2 + generation))
 		p.send(frame(codec.Frame{}, []byte("on")))
 		p.send(frame(codec.Frame{Seq: 2, Flags: codec.FrameFIN}, []byte("e two")))

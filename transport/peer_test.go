@@ -200,10 +200,15 @@ func (r *rig) answer(ln verbs.Listener, data []byte) *peer {
 	return p
 }
 
-// confirm reads the commit and answers it.
+// confirm answers the commit, and a probe ahead of it.
 func (p *peer) confirm(verdict codec.Verdict, body []byte) codec.Commit {
 	p.t.Helper()
-	commit, err := codec.ParseCommit(p.receive())
+	msg := p.receive()
+	if codec.IsProbe(msg) {
+		p.send(msg)
+		msg = p.receive()
+	}
+	commit, err := codec.ParseCommit(msg)
 	require.NoError(p.t, err)
 	p.send(codec.Confirm{Verdict: verdict, Body: body}.Append(nil))
 	return commit

@@ -91,7 +91,6 @@ func TestProbeIsAnsweredOnce(t *testing.T) {
 		expect(t, client, data)
 
 		p := r.connected()
-		require.NotZero(t, p.hello.Features&codec.FeatureProbe)
 		p.send(make([]byte, 1<<10))
 		want := make([]byte, peerSize)
 		require.Equal(t, want, p.receive(), "the answer is of full size, and holds no data")

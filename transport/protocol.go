@@ -36,7 +36,6 @@ func (p *protocol) Attach(l *link.Link, peer resume.Peer) (resume.Channel, error
 		}
 	}
 	c.channel, c.roundTrip = ch, cmp.Or(peer.RoundTrip, c.roundTrip)
-	c.peerEndings = peer.Has(codec.FeatureEndings)
 	c.reportHeldLocked()
 	c.noteMovedLocked()
 	c.noteFinishedLocked()
@@ -52,7 +51,7 @@ func (p *protocol) Attach(l *link.Link, peer resume.Peer) (resume.Channel, error
 	return ch, nil
 }
 
-// Confirmed implements [resume.PathChannel].
+// Confirmed implements [resume.Channel].
 func (ch *channel) Confirmed(state []byte) error {
 	ch.conn.mu.Lock()
 	defer ch.conn.mu.Unlock()

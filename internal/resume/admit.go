@@ -177,7 +177,7 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 		err = srv.spareDescriptors()
 	}
 	if err == nil {
-		c.link, err = srv.resources.Open(c.pending.port.ctx, ep, role, srv.needOf(&c.peer), c)
+		c.link, err = srv.resources.Open(c.pending.port.ctx, ep, role, c.peer.need(), c)
 	}
 	if err != nil {
 		c.pending.leave()
@@ -189,12 +189,9 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 	c.pending.timer = time.AfterFunc(srv.cfg.HandshakeTimeout, func() { c.link.Fail(errHandshakeTimeout) })
 	srv.mu.Unlock()
 
-	hello := codec.Hello{Instance: srv.instance}
-	if c.peer.Has(codec.FeatureAddresses) {
-		hello.OnTCP = srv.at.offersTCP()
-		hello.To, hello.From = ipAddrs(c.link)
-	}
-	if c.peer.Has(codec.FeatureResize) {
+	hello := codec.Hello{Instance: srv.instance, OnTCP: srv.at.offersTCP()}
+	hello.To, hello.From = ipAddrs(c.link)
+	if c.peer.Hello.Resizes {
 		hello.Roomy, hello.Cramped = c.link.Roomy(), c.link.Cramped()
 	}
 	params := c.params(srv.cfg, srv.svc, hello)
@@ -215,11 +212,12 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 	c.link.Arm()
 }
 
-func (srv *Server) needOf(peer *Peer) link.Need {
-	switch f := srv.svc.ForSharing; {
-	case f != 0 && !peer.Has(f):
+// need says which receives a listener may give the peer's link.
+func (p Peer) need() link.Need {
+	switch {
+	case p.Foreign:
 		return link.OwnReceives
-	case peer.Size() == Roomy && peer.Hello.Resume:
+	case p.Size() == Roomy && p.Hello.Resume:
 		return link.Heavy
 	}
 	return link.AnyReceives
@@ -266,7 +264,7 @@ func (h *handshake) receive(msg []byte) {
 func (h *handshake) allows(commit codec.Commit) bool {
 	c := h.candidate
 	switch {
-	case (commit.Early || commit.Join) && (!commit.Resume || !c.peer.Has(codec.FeaturePaths)):
+	case (commit.Early || commit.Join) && !commit.Resume:
 		return false
 	case h.phase == expectBeatOrCommit:
 		return commit.ID == c.session.Load().id && commit.Resume && !commit.Join

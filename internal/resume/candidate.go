@@ -80,7 +80,7 @@ func (c *candidate) Stopped() {
 
 // Owed, Silent and Heard make a candidate its link's [link.Watcher].
 
-func (c *candidate) Owed() (owed bool, bytes int) { return (*c.channel.Load()).(PathChannel).Owed() }
+func (c *candidate) Owed() (owed bool, bytes int) { return (*c.channel.Load()).Owed() }
 
 func (c *candidate) Silent(bytes int) {
 	s := c.session.Load()

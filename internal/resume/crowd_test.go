@@ -33,7 +33,7 @@ func TestAStandbyIsReplacedAfterTheCrowdHasMoved(t *testing.T) {
 	}
 	s := &script{
 		T: t, machine: machine{resumeWindow: time.Minute, dialing: &dialing{standby: true}},
-		paths: []path{rdmaPath, tcpPath}, peer: peerTraits{probes: true, joins: true},
+		paths: []path{rdmaPath, tcpPath}, peer: peerTraits{},
 	}
 	s.tell(event{kind: evStart})
 	s.establish(s.connect())
@@ -50,7 +50,7 @@ func TestAStandbyIsReplacedAfterTheCrowdHasMoved(t *testing.T) {
 
 func TestASilentLinkWaitsForTheVerdictOnItsPath(t *testing.T) {
 	silent := func() (*script, attempt) {
-		s := newScript(t, peerTraits{probes: true, joins: true, onTCP: true}, rdmaPath, otherPath)
+		s := newScript(t, peerTraits{onTCP: true}, rdmaPath, otherPath)
 		id := s.machine.active().id
 		s.tell(event{kind: evSilent, attempt: id, company: true})
 		require.Zero(t, s.machine.timers[timerPause], "it looks for a witness of its own")

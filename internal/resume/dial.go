@@ -139,7 +139,7 @@ func (s *Session) dial(ctx context.Context, c *candidate, hello codec.Hello, rol
 		return
 	}
 	local, remote := ipAddrs(l)
-	peer.direct = peer.Has(codec.FeatureAddresses) && peer.Hello.From == local && peer.Hello.To == remote
+	peer.direct = !peer.Foreign && peer.Hello.From == local && peer.Hello.To == remote
 	s.mu.Lock()
 	c.peer = peer
 	s.stepLocked(event{kind: evConnected, attempt: c.id, peer: peer.traits()})

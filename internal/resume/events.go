@@ -32,12 +32,9 @@ type event struct {
 
 // peerTraits are what the other side's hello says of it.
 type peerTraits struct {
-	foreign   bool // it sent none, so it knows no commit and cannot resume
-	probes    bool // it answers a probe
+	foreign   bool // it sent none, so it knows no probe, commit or join, and cannot resume
 	direct    bool // both sides see the same addresses, so a refusal comes from the peer's own host
 	onTCP     bool // a listener serves TCP at its address
-	follows   bool // a dialer can be told of another port
-	joins     bool // both have codec.FeaturePaths
 	size      Size // of a dialer's link; to a listener, what a resize has asked for
 	instance  uint16
 	roundTrip time.Duration

@@ -31,6 +31,9 @@ func (*stub) End(error)                    {}
 func (*stub) Polled()                      {}
 func (*stub) Tick(bool)                    {}
 func (*stub) Close()                       {}
+func (*stub) Confirmed([]byte) error       { return nil }
+func (*stub) Owed() (bool, int)            { return false, 0 }
+func (*stub) Traffic() (_, _ uint64)       { return 0, 0 }
 func (*stub) Down()                        {}
 func (*stub) Stopped()                     {}
 func (*stub) Drained(time.Duration, error) {}

@@ -25,8 +25,7 @@ func (c *candidate) params(cfg *Config, svc Service, hello codec.Hello) verbs.Co
 		p.Data = preamble[:]
 	}
 	if !c.peer.Foreign {
-		hello.Version, hello.Service = codec.Version, svc.ID
-		hello.Features = svc.features()
+		hello.Version, hello.Service, hello.Resizes = codec.Version, svc.ID, svc.Resizes
 		hello.RecvSize, hello.Credits = uint32(shape.RecvSize), uint16(c.link.InitialCredits())
 		p.Data = hello.Append(p.Data)
 	}
@@ -63,7 +62,7 @@ func readPeer(p verbs.ConnParams, svc Service) (Peer, codec.Verdict, error) {
 	case hello.Credits < link.MinCredits || hello.Credits > MaxDepth || hello.RecvSize < MinBufferSize:
 		return Peer{}, codec.WrongService, fmt.Errorf("a hello with %d credits of %d bytes is out of range", hello.Credits, hello.RecvSize)
 	}
-	hello.Features &= svc.features()
+	hello.Resizes = hello.Resizes && svc.Resizes
 	return Peer{Hello: hello, Params: p}, codec.Accepted, nil
 }
 

@@ -182,8 +182,9 @@ func (s *Session) canMove() bool {
 }
 
 func (s *Session) canMoveLocked() bool {
+	_, moves := s.proto.(Mover)
 	l := s.machine.active()
-	return l != nil && l.peer.follows && s.candidateLocked(l.id).link.Err() == nil
+	return moves && l != nil && l.peer.direct && s.candidateLocked(l.id).link.Err() == nil
 }
 
 func (s *Session) onListenerClosed(privatePort uint16) {

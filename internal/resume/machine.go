@@ -145,7 +145,7 @@ func (m *machine) onListenerClosed() {
 func (m *machine) onLinkEvent(l *linkRecord) {
 	kind := m.event.kind
 	if kind == evStopped {
-		if m.dialing == nil || !l.peer.joins || !l.placed() && !l.isPromoted() {
+		if m.dialing == nil || l.peer.foreign || !l.placed() && !l.isPromoted() {
 			return
 		}
 		kind = evFailed // the next link is made while this one drains

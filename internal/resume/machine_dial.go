@@ -223,7 +223,7 @@ func (m *machine) onConnected(l *linkRecord) {
 	switch {
 	case m.wantedSize() == Roomy && l.peer.size == Cramped:
 		m.failDial(l, errNoRoom)
-	case l.peer.probes && (m.state == up || m.dialing.fruitless >= fruitlessLimit):
+	case !l.peer.foreign && (m.state == up || m.dialing.fruitless >= fruitlessLimit):
 		l.state = linkProbing
 		m.do(action{kind: doProbe, attempt: l.id})
 	default:
@@ -261,7 +261,7 @@ func (m *machine) commit(l *linkRecord) {
 		m.setTimer(timerPause, 2*headStart)
 	}
 	// After a long absence the listener may have given up, and what rides behind the commit would count as sent.
-	early := resume && l.peer.joins && d.failedRounds == 0
+	early := resume && d.failedRounds == 0
 	m.generation++
 	m.do(action{kind: doCommit, attempt: l.id, generation: m.generation, resume: resume, early: early})
 	if early {
@@ -425,13 +425,13 @@ func (d *dialing) judge(l *linkRecord, cause error, failed *event) {
 		d.backoffSteps = min(d.backoffSteps+1, flapLimit)
 	}
 	switch {
-	case delivered, moved && (!sent || !l.peer.probes):
+	case delivered, moved && (!sent || l.peer.foreign):
 		d.fruitless = 0
-	case !requested && (sent || l.peer.probes): // a probe costs little, so even an idle link counts
+	case !requested && (sent || !l.peer.foreign): // a probe costs little, so even an idle link counts
 		d.fruitless++
 	}
-	// A listener that answers no probe leaves only the evidence of the dialer's own data.
-	if !l.peer.probes && d.fruitless > fruitlessLimit {
+	// A foreign listener answers no probe, which leaves only the evidence of the dialer's own data.
+	if l.peer.foreign && d.fruitless > fruitlessLimit {
 		d.fruitless, d.shunLast = 0, true
 		if !l.path.fallback {
 			d.rdmaFailure = fmt.Sprintf("%v connects but carries no data: %v", l.path, cause)

@@ -49,7 +49,7 @@ func (m *machine) patienceFor(trips time.Duration) time.Duration {
 func (m *machine) watchLinks() {
 	watch := m.holder(standbySlot) != nil
 	if d := m.dialing; d != nil {
-		watch = d.home.joins && (d.standby || d.maxActive > 1 || len(d.usablePaths()) > 1)
+		watch = !d.home.foreign && (d.standby || d.maxActive > 1 || len(d.usablePaths()) > 1)
 	}
 	var patience time.Duration
 	if watch {

@@ -59,13 +59,13 @@ func (m *machine) review() {
 
 // activeLimit returns how many links should be active.
 func (m *machine) activeLimit() int {
-	if m.dialing.home.joins {
-		return max(1, m.dialing.maxActive)
+	if m.dialing.home.foreign {
+		return 1
 	}
-	return 1
+	return max(1, m.dialing.maxActive)
 }
 
-func (m *machine) keepsStandby() bool { return m.dialing.standby && m.dialing.home.joins }
+func (m *machine) keepsStandby() bool { return m.dialing.standby && !m.dialing.home.foreign }
 
 func (m *machine) tendSlots() {
 	d := m.dialing

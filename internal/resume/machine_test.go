@@ -104,8 +104,11 @@ func (s *script) connect() action {
 
 func (s *script) establish(dial action) {
 	s.Helper()
-	s.take(doCommit)
-	s.tell(event{kind: evConfirmed, attempt: dial.attempt})
+	if !s.peer.foreign {
+		s.take(doCommit)
+		s.tell(event{kind: evConfirmed, attempt: dial.attempt})
+	}
+	s.take(doAttach)
 	s.tell(event{kind: evAttached, attempt: dial.attempt})
 	require.Equal(s, up, s.machine.state)
 }
@@ -123,7 +126,7 @@ func TestWhichFailuresBringAProbe(t *testing.T) {
 		link.Advanced:              false,
 		link.Sent | link.Delivered: false,
 	} {
-		s := newScript(t, peerTraits{probes: true}, rdmaPath)
+		s := newScript(t, peerTraits{}, rdmaPath)
 		s.lose(activity)
 		s.establish(s.connect()) // one failure shows nothing
 		s.lose(activity)
@@ -133,7 +136,7 @@ func TestWhichFailuresBringAProbe(t *testing.T) {
 }
 
 func TestAnUnansweredProbeNamesTheMTU(t *testing.T) {
-	s := newScript(t, peerTraits{probes: true}, rdmaPath)
+	s := newScript(t, peerTraits{}, rdmaPath)
 	s.lose(0)
 	s.establish(s.connect())
 	s.lose(0)
@@ -144,9 +147,9 @@ func TestAnUnansweredProbeNamesTheMTU(t *testing.T) {
 	assert.ErrorContains(t, err, "MTU")
 }
 
-// A listener of the first release knows no probe.
+// A foreign listener knows no probe.
 func TestWithoutProbesAPathThatCarriesNothingGoesLast(t *testing.T) {
-	s := newScript(t, peerTraits{}, rdmaPath, tcpPath)
+	s := newScript(t, peerTraits{foreign: true}, rdmaPath, tcpPath)
 	for range 3 { // the failure of an idle link says nothing of the path
 		s.lose(0)
 		s.establish(s.connect())
@@ -161,7 +164,7 @@ func TestWithoutProbesAPathThatCarriesNothingGoesLast(t *testing.T) {
 }
 
 func TestAnOutageIsNotBlamedOnAbsentRDMA(t *testing.T) {
-	s := newScript(t, peerTraits{probes: true}, rdmaPath, tcpPath)
+	s := newScript(t, peerTraits{}, rdmaPath, tcpPath)
 	s.lose(link.Delivered)
 	s.tell(event{kind: evFailed, attempt: s.dial().attempt, err: verbs.ErrNoDevice})
 	s.fire(timerWindow) // while TCP is still connecting
@@ -169,7 +172,7 @@ func TestAnOutageIsNotBlamedOnAbsentRDMA(t *testing.T) {
 }
 
 func TestFalseAlarmsDoNotPutOffABetterPath(t *testing.T) {
-	s := newScript(t, peerTraits{probes: true, joins: true, onTCP: true}, tcpPath)
+	s := newScript(t, peerTraits{onTCP: true}, tcpPath)
 	s.paths, s.machine.dialing.known = []path{rdmaPath, tcpPath}, []path{rdmaPath, tcpPath}
 	active := s.machine.active().id
 	for _, left := range []time.Duration{upgradeFirst, upgradeFirst / 2, minBackoff} {
@@ -181,7 +184,7 @@ func TestFalseAlarmsDoNotPutOffABetterPath(t *testing.T) {
 }
 
 func TestAPeerThatSlowsDownIsNoSilentPath(t *testing.T) {
-	s := newScript(t, peerTraits{probes: true, joins: true, onTCP: true}, rdmaPath, otherPath)
+	s := newScript(t, peerTraits{onTCP: true}, rdmaPath, otherPath)
 	s.now = s.now.Add(time.Second) // to a trial, the zero time means that nothing is asked
 	suspect := s.machine.active().id
 	s.tell(event{kind: evSilent, attempt: suspect})
@@ -208,7 +211,7 @@ func TestAPeerThatSlowsDownIsNoSilentPath(t *testing.T) {
 }
 
 func TestALinkIsResized(t *testing.T) {
-	s := newScript(t, peerTraits{probes: true, size: Cramped}, rdmaPath, otherPath)
+	s := newScript(t, peerTraits{size: Cramped}, rdmaPath, otherPath)
 	unsuited := func(size Size) bool {
 		s.tell(event{kind: evUnsuited, peer: peerTraits{size: size}})
 		return s.machine.dialing.task.kind == taskResize

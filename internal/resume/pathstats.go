@@ -59,8 +59,8 @@ func entry(list *[]PathStats, p path) *PathStats {
 
 func (c *candidate) addTo(stats *PathStats) {
 	stats.Links += uint64(count(c.channel.Load() != nil || c.peer.stoodBy))
-	if channel, ok := c.opened.(PathChannel); ok {
-		sent, received := channel.Traffic()
+	if c.opened != nil {
+		sent, received := c.opened.Traffic()
 		stats.BytesSent += sent
 		stats.BytesReceived += received
 	}

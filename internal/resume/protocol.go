@@ -37,19 +37,14 @@ type Mover interface {
 }
 
 // A Channel is a protocol's state on one link. Receive, Polled and Tick are as in [link.Handler].
-// They may still come after Close, and then do nothing.
+// They may still come after Close, and then do nothing. A dialer's channel may be attached early, and
+// a protocol has several at once if its [Service] spreads.
 type Channel interface {
 	Receive(msg []byte)
 	Polled()
 	Tick(ping bool)
 	// Close follows the link's failure or displacement. It runs under the session's lock.
 	Close()
-}
-
-// A PathChannel is the Channel of a [Service] that has [codec.FeaturePaths]. Such a protocol may be
-// attached to a link early, and a listener's to several at once if the Service says so.
-type PathChannel interface {
-	Channel
 	// Confirmed brings the listener's state to a dialer's channel that was attached early. It runs under
 	// the session's lock, before any Receive. An error ends the session.
 	Confirmed(state []byte) error
@@ -59,7 +54,7 @@ type PathChannel interface {
 	Traffic() (sent, received uint64)
 }
 
-// A Refusable is a dialer's [PathChannel] that wants to know when what it sent early has had no effect.
+// A Refusable is a dialer's [Channel] that wants to know when what it sent early has had no effect.
 type Refusable interface {
 	// Refused reports that the listener has turned the commit down, and so discards all that followed it.
 	// It runs under the session's lock, before Close.
@@ -95,13 +90,10 @@ func (p Peer) Left(credits int) int {
 	return credits - p.spent
 }
 
-// Has reports whether both sides have a feature.
-func (p Peer) Has(f codec.Features) bool { return p.Hello.Features&f != 0 }
-
 // Size returns what a listener has said of the link, or what a dialer asks for.
 func (p Peer) Size() Size {
 	switch {
-	case !p.Has(codec.FeatureResize):
+	case !p.Hello.Resizes:
 	case p.Hello.Roomy:
 		return Roomy
 	case p.Hello.Cramped:
@@ -112,8 +104,7 @@ func (p Peer) Size() Size {
 
 func (p Peer) traits() peerTraits {
 	return peerTraits{
-		foreign: p.Foreign, probes: p.Has(codec.FeatureProbe), direct: p.direct, onTCP: p.Hello.OnTCP,
-		follows: p.direct && p.Has(codec.FeatureEndings), joins: p.Has(codec.FeaturePaths), instance: p.Hello.Instance,
+		foreign: p.Foreign, direct: p.direct, onTCP: p.Hello.OnTCP, instance: p.Hello.Instance,
 		roundTrip: p.RoundTrip, size: p.Size(),
 	}
 }
@@ -124,22 +115,16 @@ type Service struct {
 	Shape, Lean link.Shape
 
 	// Preamble, if not nil, returns the 8 bytes of private data that precede the hello. Such a
-	// service also talks to foreign peers, which send no hello and cannot resume.
+	// service also talks to foreign peers, which send no hello and cannot resume or use an SRQ.
 	Preamble func(link.Shape) [preambleSize]byte
 	// ReadDepth is how many RDMA Reads either side may have in progress on a link.
 	ReadDepth uint8
-	// Features are the protocol's own, which its hellos state.
-	Features codec.Features
-	// ForSharing, if not zero, is the feature without which a dialer gets receives of its own.
-	ForSharing codec.Features
+	// Resizes says that a link on an SRQ may be traded for one with receives of its own.
+	Resizes bool
 	// Spreads says that the protocol can use several links at once.
 	Spreads bool
 	// Plain, if not nil, takes the connections of a listener's plain TCP clients.
 	Plain verbs.PlainTaker
-}
-
-func (s *Service) features() codec.Features {
-	return codec.FeatureProbe | codec.FeatureAddresses | s.Features
 }
 
 const preambleSize = 8

@@ -243,7 +243,7 @@ func (s *Session) attachLocked(c *candidate, early bool) {
 	}
 	var err error
 	if c.opened != nil {
-		err = c.opened.(PathChannel).Confirmed(c.peer.State)
+		err = c.opened.Confirmed(c.peer.State)
 	} else {
 		c.opened, err = s.proto.Attach(c.link, c.peer)
 	}
@@ -265,7 +265,7 @@ func (s *Session) attachLocked(c *candidate, early bool) {
 	c.channel.Store(&c.opened)
 	c.settleLocked()
 	traits := c.peer.traits()
-	if s.dialer != nil && traits.joins {
+	if s.dialer != nil && !traits.foreign {
 		traits.roundTrip = roundTrips.note(c.path, traits.roundTrip, time.Now())
 	}
 	s.stepLocked(event{kind: evAttached, attempt: c.id, peer: traits})

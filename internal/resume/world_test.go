@@ -22,13 +22,12 @@ type world struct {
 	now      time.Time
 	bag      []func()
 	paths    []path
-	probes   bool // the listener answers them
+	foreign  bool // the listener, which then has no side
 	dialer   *side
 	listener *side // nil until the first commit
 	wires    []*wire
 	closed   bool // the listener
 	direct   bool // the path
-	joins    bool // the listener has codec.FeaturePaths
 	seen     map[string]int
 	trace    []string // nil unless wanted
 }
@@ -80,8 +79,8 @@ var (
 
 func newWorld(seed, n uint64, seen map[string]int) *world {
 	w := &world{random: rand.New(rand.NewPCG(seed, n)), now: time.Unix(1e9, 0), seen: seen, dialer: newSide("dialer")}
-	w.paths, w.probes, w.direct = pick(w, pathChoices), !w.oneIn(5), !w.oneIn(3)
-	w.joins = w.probes && !w.oneIn(4)
+	w.paths, w.foreign = pick(w, pathChoices), w.oneIn(10)
+	w.direct = !w.foreign && !w.oneIn(3)
 	w.dialer.machine.dialing = &dialing{standby: w.oneIn(2), maxActive: pick(w, []int{0, 0, 3})}
 	return w
 }
@@ -151,7 +150,7 @@ func (w *world) mishap() {
 		w.tell(w.listener, event{kind: evListenerClosed, port: private})
 	case n == 3:
 		s.finished = len(s.attached) > 0
-	case n < 6 && s == w.dialer && w.joins && s.machine.dialing.maxActive <= 1:
+	case n < 6 && s == w.dialer && !w.foreign && s.machine.dialing.maxActive <= 1:
 		w.tell(s, event{kind: evUnsuited, peer: peerTraits{size: Cramped + Size(w.random.IntN(2))}})
 	case n < 9:
 		w.tell(s, event{kind: evReconnect})
@@ -159,7 +158,7 @@ func (w *world) mishap() {
 		pick(w, s.attached).activity |= link.Activity(w.random.IntN(8))
 	case n < 32 && len(s.attached) > 0:
 		w.fail(s, pick(w, s.attached), errBroken)
-	case n < 50 && len(s.attached) > 0 && w.joins:
+	case n < 50 && len(s.attached) > 0 && !w.foreign:
 		id := pick(w, s.attached).ids[s]
 		w.tell(s, event{kind: evSilent, attempt: id, bytes: w.random.IntN(2 * bulkBytes), company: s == w.dialer && w.oneIn(3)})
 		if s == w.dialer && w.oneIn(5) {
@@ -231,7 +230,7 @@ func (w *world) checkDetach(s *side, ev event, rest []action) {
 	if ending || s != w.dialer || old.failed[s] != nil || old == next {
 		return
 	}
-	must(!w.probes || next.proven || slices.Contains(s.attached, next), "a working link was displaced by an unproven one")
+	must(w.foreign || next.proven || slices.Contains(s.attached, next), "a working link was displaced by an unproven one")
 	switch {
 	case ev.kind != evHeard:
 		w.seen["a working link is displaced"]++
@@ -258,7 +257,7 @@ func (w *world) checkState(s *side) {
 	if active == 3 {
 		w.seen["three active links"]++
 	}
-	if d := m.dialing; d != nil && m.state == up && w.joins && (active < d.maxActive || d.standby && !held[standbySlot]) {
+	if d := m.dialing; d != nil && m.state == up && !w.foreign && (active < d.maxActive || d.standby && !held[standbySlot]) {
 		busy := s.lookups > 0 || s.timers[timerPause] != 0 || m.findLink((*linkRecord).inHandshake) != nil
 		must(busy, "a slot is empty and nothing is done about it")
 	}
@@ -279,7 +278,7 @@ func (w *world) do(s *side, a action) {
 	case doDial:
 		w.dial(a)
 	case doProbe:
-		must(w.probes, "a probe went to a listener that knows none")
+		must(!w.foreign, "a probe went to a foreign listener")
 		w.seen["a probe"]++
 		w.cross(wr, func() {
 			wr.proven = true
@@ -288,14 +287,15 @@ func (w *world) do(s *side, a action) {
 	case doCommit:
 		must(len(s.attached) == 0, "the state was sent while a link could change it")
 		must(!wr.committed, "a link got two commits")
-		must(!a.early || w.joins && a.resume, "data rides behind a commit that cannot take it")
+		must(!w.foreign, "a commit went to a foreign listener")
+		must(!a.early || a.resume, "data rides behind a commit that cannot take it")
 		wr.committed = true
 		if wr.standing[s] {
 			w.seen["the standby takes over"]++
 		}
 		w.cross(wr, func() { w.receiveCommit(wr, a) })
 	case doJoin:
-		must(w.joins && wr.proven, "a link joined unproven, or a listener that knows no joins")
+		must(!w.foreign && wr.proven, "a link joined unproven, or joined a foreign listener")
 		wr.committed = a.slot != standbySlot
 		w.cross(wr, func() { w.receiveCommit(wr, a) })
 	case doStandBy:
@@ -388,8 +388,10 @@ func (w *world) dial(a action) {
 				w.fail(s, wr, pick(w, dialErrors))
 				return
 			}
-			peer := peerTraits{probes: w.probes, direct: w.direct, onTCP: true, joins: w.joins, instance: 1, size: Size(w.random.IntN(3))}
-			if a.resume && w.oneIn(30) {
+			peer := peerTraits{direct: w.direct, onTCP: true, instance: 1, size: Size(w.random.IntN(3))}
+			if w.foreign {
+				peer = peerTraits{foreign: true}
+			} else if a.resume && w.oneIn(30) {
 				peer.instance++
 			}
 			w.tell(s, event{kind: evConnected, attempt: a.attempt, peer: peer})

@@ -117,7 +117,7 @@ func (ch *channel) countReceived(n uint64) {
 	ch.carried.Received += n
 }
 
-// Traffic implements [resume.PathChannel].
+// Traffic implements [resume.Channel].
 func (ch *channel) Traffic() (sent, received uint64) {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()

@@ -189,7 +189,7 @@ func (ch *ClientChannel) ending() rpcwire.Ending {
 	return rpcwire.Failed
 }
 
-// Owed implements [resume.PathChannel].
+// Owed implements [resume.Channel].
 func (ch *ClientChannel) Owed() (owed bool, bytes int) {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()

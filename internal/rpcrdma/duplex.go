@@ -14,7 +14,7 @@ var errShortQueues = errors.New("the devices' queues are too short for callbacks
 
 // An end is a [ClientChannel] or a [ServerChannel].
 type end interface {
-	resume.PathChannel
+	resume.Channel
 	link.Source
 }
 

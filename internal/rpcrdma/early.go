@@ -24,7 +24,7 @@ func (ch *ClientChannel) SendEarlyLocked() {
 	ch.credits -= earlyReserve
 }
 
-// Confirmed implements [resume.PathChannel].
+// Confirmed implements [resume.Channel].
 func (ch *ClientChannel) Confirmed(state []byte) error {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
@@ -41,7 +41,7 @@ func (ch *ClientChannel) Refused() {
 	ch.commit = refused
 }
 
-// Confirmed implements [resume.PathChannel]. A server has nothing to wait for.
+// Confirmed implements [resume.Channel]. A server has nothing to wait for.
 func (*ServerChannel) Confirmed([]byte) error { return nil }
 
 func (d *duplex) Confirmed(state []byte) error { return d.forward.Confirmed(state) }

@@ -171,7 +171,7 @@ func (ch *ServerChannel) closeLocked() {
 	ch.service.DetachedLocked()
 }
 
-// Owed implements [resume.PathChannel]. A client that waits for a transfer watches the link itself.
+// Owed implements [resume.Channel]. A client that waits for a transfer watches the link itself.
 func (*ServerChannel) Owed() (owed bool, bytes int) { return false, 0 }
 
 // Due implements [link.Source].

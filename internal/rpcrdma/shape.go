@@ -42,7 +42,7 @@ func Links(credits, leanCredits, inline, sendDepth int, callbacks bool) resume.S
 	}
 	return resume.Service{
 		ID: codec.ServiceRPC, ReadDepth: readDepth, Shape: shape(credits), Lean: shape(leanCredits),
-		Features: codec.FeatureSharedRPC | codec.FeaturePaths, ForSharing: codec.FeatureSharedRPC, Spreads: true,
+		Spreads:  true,
 		Preamble: func(s link.Shape) [8]byte { return codec.InlineSizes{Send: s.CellSize, Recv: s.RecvSize}.Encode() },
 	}
 }

@@ -20,7 +20,7 @@ const firstReceives = link.MinCredits - controlReceives
 
 // serverShares reports whether the server that sent peer's hello has the link on an SRQ.
 func serverShares(peer resume.Peer) bool {
-	return peer.Has(codec.FeatureSharedRPC) && peer.Hello.Credits == link.MinCredits
+	return peer.Hello.Credits == link.MinCredits
 }
 
 // A borrower is a client's count of the server's receives. It is nil if they are the link's own.

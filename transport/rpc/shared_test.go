@@ -24,7 +24,7 @@ func serverLink(p *peer) *link.Link {
 
 // sharingClient connects a raw xprt client that can be served from an SRQ.
 func (r *rig) sharingClient(id byte) *raw {
-	hello := codec.Hello{Version: codec.Version, Service: codec.ServiceRPC, RecvSize: rawSize, Credits: rawDepth, Features: codec.FeatureSharedRPC}
+	hello := codec.Hello{Version: codec.Version, Service: codec.ServiceRPC, RecvSize: rawSize, Credits: rawDepth}
 	w := r.rawClient(hello.Append(linuxData()))
 	w.sendBytes(codec.Commit{ID: [16]byte{id}, Generation: 1}.Append(nil))
 	w.recvBytes()
@@ -115,11 +115,10 @@ func TestOtherClientsKeepReceivesOfTheirOwn(t *testing.T) {
 	r := newRig(t, memDevice)
 	r.links.Sharing = transport.ShareAlways
 	r.listen(Config{})
-	for _, w := range []*raw{r.native(1), r.rawClient(linuxData())} {
-		w.send(codec.RDMAHeader{XID: 1}, callBytes(1, procEcho))
-		h, _ := w.recv()
-		require.EqualValues(t, defaultCredits, h.Credits)
-	}
+	w := r.rawClient(linuxData())
+	w.send(codec.RDMAHeader{XID: 1}, callBytes(1, procEcho))
+	h, _ := w.recv()
+	require.EqualValues(t, defaultCredits, h.Credits)
 	for _, p := range r.server.snapshot() {
 		require.False(t, serverLink(p).Shared())
 	}
