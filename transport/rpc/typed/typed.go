@@ -1,19 +1,39 @@
 // Package typed gives the procedures of package rpc Go values for arguments and results.
 //
-// Values are encoded in XDR (RFC 4506) by github.com/stellar/go-xdr/xdr3, which documents the
-// mapping. In short: integers, floats, bool, string, []byte, slices, arrays, maps and structs of
-// them, with a pointer for an optional value and struct{} for void. int and uint are 32 bits on the
-// wire, and a value that needs more is refused. Unexported fields are left out.
+// A value arrives whole, or the call fails with an error that names the field. If the fault is in the
+// type, of the arguments or of the results, nothing is sent and no handler runs.
 //
-// A [Codec] replaces XDR.
+// Values are encoded in XDR (RFC 4506):
 //
-// It is a package of its own so that programs which encode for themselves do not link that module.
+//	bool, floats, string      the same
+//	int64, uint64             hyper
+//	other integers            32 bits; an int or uint that needs more is refused
+//	[]byte, [N]byte           opaque
+//	slice, array              array
+//	map                       array of pairs
+//	pointer                   optional data
+//	struct                    its fields, embedded ones too; struct{} is void
+//	time.Time                 string in RFC 3339: the instant and the zone's offset, but not its name
+//
+// A nil slice or map is the same as an empty one, and what two pointers share arrives as two copies.
+// The Enum, Union and Sized of github.com/stellar/go-xdr/xdr3 apply, and its tags xdrmaxsize and
+// xdropaque. A field with the tag `xdr:"-"` is left out.
+//
+// Any other type, such as a struct with an unexported field, travels as opaque data if it has
+// MarshalBinary, GobEncode or MarshalText, tried in that order, and the method that undoes it. So do
+// netip.Addr, big.Int and url.URL. A method that an embedded field has too does not count. The rest,
+// with interfaces, channels and functions, are refused.
+//
+// A [Codec] replaces XDR and these rules.
+//
+// It is a package of its own so that programs which encode for themselves link no XDR module.
 package typed
 
 import (
 	"cmp"
 	"context"
 	"fmt"
+	"reflect"
 
 	"github.com/valyala/bytebufferpool"
 
@@ -42,6 +62,20 @@ func (p Proc[A, R]) Proc() rpc.Proc {
 
 func (p Proc[A, R]) label() string { return cmp.Or(p.Name, p.Proc().String()) }
 
+// checkTypes comes before a call, so that none runs whose results cannot come back.
+func (p Proc[A, R]) checkTypes() error {
+	if p.Codec != nil {
+		return nil
+	}
+	if _, err := formOf(reflect.TypeFor[A]()); err != nil {
+		return fmt.Errorf("encode the arguments: %w", err)
+	}
+	if _, err := formOf(reflect.TypeFor[R]()); err != nil {
+		return fmt.Errorf("encode the results: %w", err)
+	}
+	return nil
+}
+
 type requestKey struct{}
 
 // Handle registers f as the procedure's handler. Arguments that are not exactly an A are refused
@@ -51,7 +85,11 @@ func (p Proc[A, R]) Handle(mux *rpc.Mux, f func(ctx context.Context, args A) (R,
 	if p.Name != "" {
 		mux.Name(p.Proc(), p.Name)
 	}
+	refusal := p.checkTypes()
 	mux.Handle(p.Proc(), func(ctx context.Context, req *rpc.Request, reply *rpc.Reply) error {
+		if refusal != nil {
+			return refusal
+		}
 		args, err := unmarshal[A](p.Codec, req.Args)
 		if err != nil {
 			return fmt.Errorf("%w: %w", rpc.ErrGarbageArgs, err)
@@ -87,6 +125,9 @@ func (p Proc[A, R]) CallPeer(ctx context.Context, peer *rpc.Peer, args A) (R, er
 // call calls c, or peer if that is nil. Behind an interface, the rpc.Call would cost an allocation.
 func (p Proc[A, R]) call(ctx context.Context, c *rpc.Client, peer *rpc.Peer, args A) (R, error) {
 	var none R
+	if err := p.checkTypes(); err != nil {
+		return none, fmt.Errorf("rpc: call %s: %w: %w", p.label(), rpc.ErrNotSent, err)
+	}
 	in, out := bytebufferpool.Get(), bytebufferpool.Get()
 	defer bytebufferpool.Put(in)
 	defer bytebufferpool.Put(out)

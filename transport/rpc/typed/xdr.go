@@ -5,69 +5,111 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math"
 	"reflect"
+	"unsafe"
 
 	xdr "github.com/stellar/go-xdr/xdr3"
+)
+
+// maxDepth bounds how many pointers, slices and maps lie one inside another, and so the stack.
+const maxDepth = 1500
+
+var (
+	errTooDeep = fmt.Errorf("the value is nested more than %d deep; use a slice for a long list", maxDepth)
+	errCycle   = errors.New("the value refers to itself")
 )
 
 // decodeLimit bounds the memory of a value that is decoded from n bytes. An empty slice is six times
 // larger in Go than on the wire; a union with large arms could be any size.
 func decodeLimit(n int) int64 { return 8*int64(n) + 16<<20 }
 
-// A field makes a pointer mean the same at the top of a value as inside it.
-type field[T any] struct{ V T }
-
-func encode[T any](w io.Writer, v T) error {
-	f := &field[T]{v}
-	err := check(reflect.ValueOf(f), xdr.DecodeDefaultMaxDepth)
-	if err == nil {
-		_, err = xdr.Marshal(w, f)
+// encode writes the addressable value v.
+func encode(w io.Writer, v reflect.Value) error {
+	f, err := formOf(v.Type())
+	if err != nil {
+		return err
 	}
-	return err
+	return f.encode(&encoder{Encoder: *xdr.NewEncoder(w)}, v)
 }
 
-// decode copies what it keeps, so the value does not alias b.
-func decode[T any](b []byte) (T, error) {
-	var f field[T]
+// decode fills the zero value v. It copies what it keeps, so v does not alias b.
+func decode(b []byte, v reflect.Value) error {
+	f, err := formOf(v.Type())
+	if err != nil {
+		return err
+	}
 	r := bytes.NewReader(b)
-	_, err := xdr.UnmarshalWithOptions(r, &f, xdr.DecodeOptions{MaxMemoryBytes: decodeLimit(len(b))})
-	if err == nil && r.Len() > 0 {
-		err = fmt.Errorf("%d bytes are left over", r.Len())
+	d := xdr.NewDecoderWithOptions(r, xdr.DecodeOptions{MaxMemoryBytes: decodeLimit(len(b))})
+	if err := f.decode(&decoder{Decoder: d}, v); err != nil {
+		return err
 	}
-	return f.V, err
+	if r.Len() > 0 {
+		return fmt.Errorf("%d bytes are left over", r.Len())
+	}
+	return nil
 }
 
-// check refuses the values that the encoder would cut short in silence, or follow for ever.
-func check(v reflect.Value, depth int) (err error) {
-	if depth--; depth < 0 {
-		return errors.New("a value is nested too deeply, or refers to itself")
-	}
-	switch v.Kind() {
-	case reflect.Int:
-		if n := v.Int(); n < math.MinInt32 || n > math.MaxInt32 {
-			return fmt.Errorf("the int %d needs more than 32 bits; use int64", n)
-		}
-	case reflect.Uint:
-		if n := v.Uint(); n > math.MaxUint32 {
-			return fmt.Errorf("the uint %d needs more than 32 bits; use uint64", n)
-		}
-	case reflect.Pointer, reflect.Interface:
-		return check(v.Elem(), depth)
-	case reflect.Struct:
-		for i := 0; i < v.NumField() && err == nil; i++ {
-			if f := v.Field(i); f.CanInterface() {
-				err = check(f, depth)
-			}
-		}
-	case reflect.Slice, reflect.Array:
-		for i := 0; v.Type().Elem().Kind() != reflect.Uint8 && i < v.Len() && err == nil; i++ {
-			err = check(v.Index(i), depth)
-		}
-	case reflect.Map:
-		for entry := v.MapRange(); err == nil && entry.Next(); {
-			err = errors.Join(check(entry.Key(), depth), check(entry.Value(), depth))
-		}
-	}
-	return err
+type encoder struct {
+	xdr.Encoder
+	trail []reference // those that lead to the value in hand
 }
+
+// A reference identifies what a pointer, a slice or a map refers to.
+type reference struct {
+	typ     reflect.Type
+	address unsafe.Pointer
+	length  int
+}
+
+// enter follows a pointer, a slice or a map, until leave.
+func (e *encoder) enter(v reflect.Value) error {
+	next := reference{typ: v.Type(), address: v.UnsafePointer()}
+	if v.Kind() == reflect.Slice {
+		next.length = v.Len()
+	}
+	// Floyd's method finds a cycle within a few laps, before its copies fill the memory.
+	if len(e.trail) > 0 && e.trail[len(e.trail)/2] == next {
+		return errCycle
+	}
+	if len(e.trail) == maxDepth {
+		return errTooDeep
+	}
+	e.trail = append(e.trail, next)
+	return nil
+}
+
+func (e *encoder) leave() { e.trail = e.trail[:len(e.trail)-1] }
+
+type decoder struct {
+	*xdr.Decoder
+	depth int
+}
+
+// enter follows a pointer, a slice or a map, until leave. It charges for count values of that size.
+func (d *decoder) enter(count int, size uintptr) error {
+	if d.depth == maxDepth {
+		return errTooDeep
+	}
+	d.depth++
+	return d.TrackOutputBytes(int64(count) * int64(size))
+}
+
+func (d *decoder) leave() { d.depth-- }
+
+// count reads the length of a slice or a map. A limit of 0 is none.
+func (d *decoder) count(limit int) (int, error) {
+	n, _, err := d.DecodeUint()
+	if err != nil {
+		return 0, err
+	}
+	if left, _ := d.InputLen(); int64(n) > int64(left) {
+		return 0, fmt.Errorf("%d elements are announced, but only %d bytes follow", n, left)
+	}
+	if limit > 0 && int(n) > limit {
+		return 0, fmt.Errorf("%d elements are more than the limit of %d", n, limit)
+	}
+	return int(n), nil
+}
+
+// wrote drops the count that each of the Encoder's methods returns.
+func wrote(_ int, err error) error { return err }
