@@ -18,23 +18,53 @@ import (
 
 func TestReconnectRegistersNothing(t *testing.T) {
 	each(t, everywhere(), func(t *testing.T, r *rig) {
+		if r.server.cfg.Sharing == transport.ShareAlways {
+			// Up to eight processors have one SRQ, which starts with all that it lends.
+			defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(min(runtime.GOMAXPROCS(0), 8)))
+		}
 		client, server := r.pair()
-		works(t, client, server)
-		lasting := func(h *host) verbstest.Counts {
-			made := h.audit.Stats().Made
-			made.QPs, made.Endpoints = 0, 0
-			return made
-		}
-		dialer, listener, rounds := lasting(r.client), lasting(r.server), sized(12, 4)
-		for n := range rounds {
-			r.reconnect(n, client, server)
-			works(t, client, server)
-			eventually(t, "the old link is gone", func() bool { return r.server.audit.Stats().Open.Endpoints == 1 })
-		}
-		assert.Equal(t, dialer, lasting(r.client))
-		assert.Equal(t, listener, lasting(r.server))
-		assert.Greater(t, r.client.audit.Stats().Made.QPs, int64(rounds), "each link has a new queue pair")
+		r.reconnectsRegisterNothing(client, server)
 	})
+}
+
+// Where there may be several SRQs, each registers what it lends when a link first wants that, and only then.
+func TestReconnectRegistersNothingAmongSeveralSRQs(t *testing.T) {
+	if emulated {
+		t.Skip("it does not use the device")
+	}
+	const lendable = 256 * 8 << 10
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(16))
+	each(t, []network{onMem.shared(), onTCP.shared()}, func(t *testing.T, r *rig) {
+		client, server := r.pair()
+		first := r.server.audit.Stats().Made.Bytes
+		eventually(t, "the SRQ has all that it lends", func() bool {
+			for range 8 { // more frames than the link has credits for
+				write(t, client, []byte("x"))
+			}
+			expect(t, server, []byte("xxxxxxxx"))
+			return r.server.audit.Stats().Made.Bytes >= first+lendable
+		})
+		r.reconnectsRegisterNothing(client, server)
+	})
+}
+
+func (r *rig) reconnectsRegisterNothing(client, server *transport.Conn) {
+	t := r.t
+	works(t, client, server)
+	lasting := func(h *host) verbstest.Counts {
+		made := h.audit.Stats().Made
+		made.QPs, made.Endpoints = 0, 0
+		return made
+	}
+	dialer, listener, rounds := lasting(r.client), lasting(r.server), sized(12, 4)
+	for n := range rounds {
+		r.reconnect(n, client, server)
+		works(t, client, server)
+		eventually(t, "the old link is gone", func() bool { return r.server.audit.Stats().Open.Endpoints == 1 })
+	}
+	assert.Equal(t, dialer, lasting(r.client))
+	assert.Equal(t, listener, lasting(r.server))
+	assert.Greater(t, r.client.audit.Stats().Made.QPs, int64(rounds), "each link has a new queue pair")
 }
 
 // raceEnabled reports whether the race detector is on, under which pools drop what they are given.

@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"runtime"
 	"testing"
 	"time"
 
@@ -75,6 +76,12 @@ func TestSlowCallsHoldNoSharedReceives(t *testing.T) {
 }
 
 func TestReceivesAreLentOnRequestAndRecalled(t *testing.T) {
+	t.Run("one SRQ", func(t *testing.T) { testLendingAndRecall(t, 8, 3) })
+	t.Run("several SRQs, which lend little at first", func(t *testing.T) { testLendingAndRecall(t, 16, 2) })
+}
+
+func testLendingAndRecall(t *testing.T, processors int, lent uint32) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(processors))
 	r := newRig(t, memDevice)
 	r.links.Sharing = transport.ShareAlways
 	r.links.KeepAlive, r.links.PeerTimeout = 20*time.Millisecond, patience // for quick ticks
@@ -94,11 +101,11 @@ func TestReceivesAreLentOnRequestAndRecalled(t *testing.T) {
 
 	notify(codec.Notice{Kind: codec.NoticeStarved})
 	h, _ := recv()
-	require.EqualValues(t, 3, h.Credits)
+	require.Equal(t, lent, h.Credits)
 	h, body := recv()
 	require.Equal(t, codec.ProcControl, h.Proc)
 	require.Equal(t, codec.Notice{Kind: codec.NoticeRecall}.Append(nil), body)
-	notify(codec.Notice{Kind: codec.NoticeReturn, XID: 3})
+	notify(codec.Notice{Kind: codec.NoticeReturn, XID: lent})
 	h, _ = recv()
 	require.Zero(t, h.Credits)
 	require.Zero(t, l.Borrowed())
