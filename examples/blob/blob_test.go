@@ -64,6 +64,13 @@ func TestRealFilesThroughAHundredFailures(t *testing.T) {
 	require.Regexp(t, `exports +[1-9]\d+ reads, [1-9]\d* evictions\nreconnects +\d{3}`, out.String())
 }
 
+func TestFilesAreServedOnLoopbackByDefault(t *testing.T) {
+	var out strings.Builder
+	// The demo listens before it finds the tree empty.
+	require.ErrorContains(t, run(t.Context(), []string{t.TempDir()}, &out), "no file with")
+	require.Regexp(t, `^listening on 127\.0\.0\.1:\d+\n$`, out.String())
+}
+
 func TestClientsFightOverOneBlock(t *testing.T) {
 	s, dir := startServer(t)
 	tree, err := makeTree(filepath.Join(dir, "tree"))

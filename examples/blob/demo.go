@@ -40,6 +40,7 @@ func demo(ctx context.Context, addr, tree string, out io.Writer) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, s.close()) }()
+	fmt.Fprintln(out, "listening on", s.URL())
 	c, err := dial(ctx, s.URL(), 2)
 	if err != nil {
 		return err

@@ -6,7 +6,8 @@
 //	blob put [-addr ADDR] [-break N] LOCAL NAME   a file or a tree
 //	blob get [-addr ADDR] [-break N] NAME LOCAL
 //
-// The server lets anybody who can reach it read and write DIR. See rpc.Mux.Admit and rpc.Config.TLS.
+// The server lets anybody who can reach it read and write its files, so it listens on loopback. For RDMA,
+// give -addr the address of an RDMA interface. See rpc.Mux.Admit and rpc.Config.TLS.
 package main
 
 import (
@@ -32,7 +33,7 @@ func main() {
 }
 
 func run(ctx context.Context, args []string, out io.Writer) error {
-	mode, defaultAddr := "", ":0"
+	mode, defaultAddr := "", "localhost:0"
 	if len(args) > 0 && slices.Contains([]string{"serve", "put", "get"}, args[0]) {
 		mode, defaultAddr, args = args[0], "localhost:7001", args[1:]
 	}

@@ -107,6 +107,18 @@ func TestDemo(t *testing.T) {
 	assert.Empty(t, demo.stderr.String())
 }
 
+func TestListensOnLoopbackUnlessRDMANeedsMore(t *testing.T) {
+	listensOn := func(args ...string) string {
+		help := echo(t, append(args, "-h")...)
+		help.exits(t, 0)
+		return help.stderr.String()
+	}
+	assert.Contains(t, listensOn("server"), `(default "localhost:7000")`)
+	if _, err := os.Stat("/sys/class/infiniband"); err != nil { // TestDemo covers a host with a device
+		assert.Contains(t, listensOn(), `(default "localhost:0")`)
+	}
+}
+
 func TestClientAndServer(t *testing.T) {
 	eachProvider(t, func(t *testing.T, provider, addr string) {
 		_, url := startServer(t, addr)

@@ -4,7 +4,8 @@
 //	echo server [-addr ADDR]
 //	echo client [-addr ADDR] [-break-every DURATION] <in >out
 //
-// With -rpc, each mode uses RPC calls in place of a stream.
+// With -rpc, each mode uses RPC calls in place of a stream. A server listens on loopback unless -addr says
+// otherwise. So does the first form, except on a host with an RDMA device, since RDMA does not serve loopback.
 package main
 
 import (
@@ -24,10 +25,18 @@ func main() {
 	}
 }
 
+// demoAddr reaches beyond loopback only where RDMA needs that.
+func demoAddr() string {
+	if devices, _ := os.ReadDir("/sys/class/infiniband"); len(devices) > 0 {
+		return ":0"
+	}
+	return "localhost:0"
+}
+
 func run(args []string) error {
-	mode, defaultAddr := "", ":0"
+	mode, defaultAddr := "", demoAddr()
 	if len(args) > 0 && !strings.HasPrefix(args[0], "-") {
-		mode, defaultAddr, args = args[0], ":7000", args[1:]
+		mode, defaultAddr, args = args[0], "localhost:7000", args[1:]
 	}
 	flags := flag.NewFlagSet("echo [server|client]", flag.ExitOnError)
 	addr := flags.String("addr", defaultAddr, "host:port, rdma://host:port or tcp://host:port")
