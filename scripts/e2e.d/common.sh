@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What the parts of scripts/e2e and scripts/check-compat share. Each provides the command xprt-echo.
+# What the parts of scripts/e2e share. They find examples/echo on the PATH, as xprt-echo.
 set -euo pipefail
 work=$(mktemp -d) server='' url='' before=''
 mode=() # flags for both programs: none for a stream, or -rpc
