@@ -85,6 +85,7 @@ func (ch *channel) closeLocked() {
 		return
 	}
 	c := ch.conn
+	c.noteLinkLossLocked()
 	ch.open, c.channel = false, nil
 	c.in.queue.own()
 	c.out.queue.own()
@@ -235,6 +236,7 @@ func (ch *channel) tickLocked(ping bool) {
 	if ping {
 		ch.askFlags |= codec.FramePing
 	}
+	c.sampleProgressLocked()
 	c.in.queue.ownIfStuck()
 	c.out.queue.ownIfStuck()
 	if !c.moved {

@@ -7,17 +7,8 @@ import (
 	"github.com/goxprt/xprt/codec"
 )
 
-const (
-	// closeWait is the longest that Close waits before it leaves the rest to the background, and how long
-	// that tries to deliver a reset.
-	closeWait = time.Second
-	// A peer counts as silent after minPatience or patientTrips round trips, whichever is longer.
-	minPatience  = 20 * time.Millisecond
-	patientTrips = 4
-	// surelyTaken is the most that a paused peer's TCP is sure to take. More may still be in this host's
-	// kernel, which drops it if the peer speaks after the program has exited.
-	surelyTaken = 64 << 10
-)
+// closeWait is how long Close waits for the last link's drain, and how long a reset is offered to the peer.
+const closeWait = time.Second
 
 // CloseWrite ends the sending direction: the peer reads io.EOF after the last byte written.
 func (c *Conn) CloseWrite() error {
@@ -45,81 +36,67 @@ func (c *Conn) endStreamLocked() {
 // Close ends the Conn. Blocked calls return [net.ErrClosed], unread input is discarded, and the
 // peer's writes fail.
 //
-// What was written is still delivered, through link failures too. Close waits for a peer that answers.
-// For a silent one it waits only 20 ms or four round trips if at most 64 KiB are unacknowledged and
-// have left this process, and else a second. The rest goes on in the background, for up to [Config].ResumeWindow. Call
-// [Conn.Flush] first to be sure that the peer has it all.
+// What was written is still delivered, through link failures too, and Close waits for as long as that
+// makes progress, whatever the deadlines. It returns nil if the peer has it all, or is silent and the
+// rest, 64 KiB at most, has left this process on a live link. Any other result means that bytes may be lost.
+//
+// Close gives up 5 s after the last progress or the link's loss, and at once if it interrupts a Write.
+// Delivery then goes on while the process runs, until it has stood still for [Config].ResumeWindow.
+// To choose the limit yourself, call [Conn.Flush] first, or interrupt Close with [Conn.Abort].
+//
+// A second Close waits until the first has returned, and then returns [net.ErrClosed].
 func (c *Conn) Close() error {
 	c.mu.Lock()
 	if c.user != userOpen {
+		first := c.closer
 		c.mu.Unlock()
+		if first != nil {
+			<-first.returned
+		}
 		return c.opError("close", net.ErrClosed)
 	}
-	c.shutLocked(userClosed, c.cfg.ResumeWindow, ErrResumeExpired)
+	c.closer = c.newCloserLocked()
+	c.shutLocked(userClosed, c.cfg.ResumeWindow, c.endIfStalled)
+	c.sampleProgressLocked()
 	c.endStreamLocked()
-	l, patience := c.linkLocked(), min(max(minPatience, patientTrips*c.roundTrip), closeWait/4)
-	if c.channel != nil {
-		c.channel.heard = false
+	err := c.awaitDeliveryLocked()
+	close(c.closer.returned)
+	c.closer = nil
+	c.mu.Unlock()
+	return c.opError("close", err)
+}
+
+// endIfStalled ends a closed Conn that has made no progress for its resume window, and else looks again later.
+func (c *Conn) endIfStalled() {
+	c.mu.Lock()
+	limit := c.cfg.ResumeWindow
+	if c.out.unacked() > 0 { // acknowledgements may be further apart than a short window
+		limit = max(limit, stallLimit)
+	}
+	left := limit - c.stalledForLocked()
+	if left > 0 && c.user == userClosed && !c.ended {
+		c.linger.Reset(left)
 	}
 	c.mu.Unlock()
-	l.WhileArmed(func() { c.awaitEnd(patience) })
-	return nil
-}
-
-func (c *Conn) awaitEnd(patience time.Duration) {
-	limit := time.NewTimer(closeWait)
-	defer limit.Stop()
-	look := time.NewTicker(patience)
-	defer look.Stop()
-	for {
-		select {
-		case <-c.session.Done():
-			return
-		case <-limit.C:
-			c.waitsInVain() // for its last word
-			return
-		case <-look.C:
-			if c.waitsInVain() {
-				return
-			}
-		}
+	if left <= 0 {
+		c.session.End(ErrResumeExpired)
 	}
-}
-
-// waitsInVain reports whether the peer has been silent since the last look, and the program could exit
-// now without taking anything from it.
-func (c *Conn) waitsInVain() bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	out, ch := &c.out, c.channel
-	delivered := out.acked >= out.written || out.discarded
-	switch {
-	case c.ended: // only the drain is left
-		return false
-	case ch == nil:
-		return delivered
-	case ch.heard:
-		ch.heard = false
-		return false
-	}
-	ch.parting = true
-	ch.sender.PumpLocked()
-	return delivered && !c.finDueLocked() || ch.finLeft.Load() && out.written-min(out.acked, out.written) <= surelyTaken
 }
 
 // Abort ends the Conn at once, and does not wait. What the peer lacks is dropped, and after reading what
-// it has the peer gets [ErrConnLost], not io.EOF. Blocked calls return [net.ErrClosed], as does Abort
-// after Close, when it does nothing.
+// it has the peer gets [ErrConnLost], not io.EOF. Blocked calls return [net.ErrClosed], and a Close that
+// waits returns too. Once Close has returned, Abort does nothing and returns [net.ErrClosed].
 //
 // A peer that cannot be told within a second finds out when it redials, or else when its resume window
 // has passed.
 func (c *Conn) Abort() error {
 	c.mu.Lock()
-	if c.user != userOpen {
+	if c.user == userAborted || c.user == userClosed && c.closer == nil {
 		c.mu.Unlock()
 		return c.opError("close", net.ErrClosed)
 	}
-	c.shutLocked(userAborted, closeWait, errAborted)
+	c.shutLocked(userAborted, closeWait, func() { c.session.End(errAborted) })
+	c.interruptCloseLocked(errAborted)
 	c.out.discard()
 	c.tidyHeldLocked()
 	c.session.MarkFinished()
@@ -128,8 +105,8 @@ func (c *Conn) Abort() error {
 	return nil
 }
 
-// shutLocked takes the Conn from its user. If the session has not ended within limit, it ends with cause.
-func (c *Conn) shutLocked(how userState, limit time.Duration, cause error) {
+// shutLocked takes the Conn from its user. If the session has not ended within limit, it calls expire.
+func (c *Conn) shutLocked(how userState, limit time.Duration, expire func()) {
 	c.user = how
 	c.in.queue.release()
 	c.in.message.release()
@@ -138,10 +115,17 @@ func (c *Conn) shutLocked(how userState, limit time.Duration, cause error) {
 	c.writers.stop()
 	c.readers.interrupt()
 	c.writers.interrupt()
+	c.stopLingerLocked()
 	if !c.ended {
-		c.linger = time.AfterFunc(limit, func() { c.session.End(cause) })
+		c.linger = time.AfterFunc(limit, expire)
 	}
 	c.changeLocked()
+}
+
+func (c *Conn) stopLingerLocked() {
+	if c.linger != nil {
+		c.linger.Stop()
+	}
 }
 
 // spendsLastCreditLocked reports whether the frame that is due may take the credit that is kept for

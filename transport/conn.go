@@ -37,9 +37,11 @@ type Conn struct {
 	movedTo    uint16        // the private port of its closed Listener, or 0
 	unaccepted bool          // it waits for Accept
 	user       userState
-	ended      bool  // the session is over
-	err        error // why, unless its end was clean
-	linger     *time.Timer
+	ended      bool        // the session is over
+	err        error       // why, unless its end was clean
+	closer     *closer     // nil unless Close is waiting
+	linger     *time.Timer // ends a Conn that its user has left
+	progress   progress
 	moved      bool // data has moved since the last tick
 	count      counters
 }

@@ -47,6 +47,9 @@ func (o *outbound) discard() {
 	o.queue.release()
 }
 
+// unacked returns how many of the bytes written the peer may lack.
+func (o *outbound) unacked() uint64 { return o.written - min(o.acked, o.written) }
+
 func (o *outbound) unsent() int {
 	if o.discarded || o.sent >= o.written {
 		return 0

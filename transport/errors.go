@@ -38,6 +38,9 @@ var (
 	errNoCredits   = errors.New("both sides spent their last credit on closing")
 	errWriteClosed = fmt.Errorf("write after CloseWrite: %w", syscall.EPIPE)
 
+	errStalled          = fmt.Errorf("it has acknowledged nothing for %v; delivery goes on while this process runs, and Flush before Close waits longer", stallLimit)
+	errWriteInterrupted = errors.New("a Write was in progress, so Close did not wait; delivery goes on while this process runs")
+
 	errWroteBytes    = errors.New("this direction carries bytes since the first Write; use another Conn for messages")
 	errSentMessages  = errors.New("this direction carries messages since the first SendMessage; use another Conn for bytes")
 	errPeerSendsData = errors.New("the peer sends bytes, not messages; use Read")

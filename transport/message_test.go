@@ -106,7 +106,7 @@ func TestInterruptedSendDeliversNothing(t *testing.T) {
 				case "CloseWrite":
 					require.NoError(t, client.CloseWrite())
 				case "Close":
-					require.NoError(t, client.Close())
+					closeUnderAWrite(t, start(client.Close))
 				}
 				err := sending.wait(t)
 				require.Error(t, err)

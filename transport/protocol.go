@@ -118,9 +118,7 @@ func (p *protocol) End(err error) {
 	c.ended, c.err = true, err
 	c.out.queue.release()
 	c.tidyHeldLocked()
-	if c.linger != nil {
-		c.linger.Stop()
-	}
+	c.stopLingerLocked()
 	c.wakeAllLocked()
 	if c.listener != nil {
 		go c.listener.retire(c)

@@ -134,6 +134,7 @@ func (c *Conn) awaitRoomLocked(ctx context.Context, want mode, need int) (room i
 	for {
 		switch err := c.interruptedLocked(ctx, &c.writers); {
 		case err != nil:
+			c.interruptCloseLocked(errWriteInterrupted) // whoever closes under a Write wants out
 			return 0, err
 		case c.err != nil:
 			return 0, c.err
