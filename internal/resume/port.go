@@ -46,7 +46,8 @@ type port struct {
 type binding struct {
 	path     path
 	listener verbs.Listener
-	optional bool // RDMA behind a plain address
+	optional bool   // RDMA behind a plain address
+	cause    string // why it cannot listen, as last noted
 }
 
 func (p *port) listen(b binding) (verbs.Listener, error) {
@@ -120,7 +121,7 @@ func (p *port) bind() (err error) {
 		return errors.Join(err, first.listener.Close())
 	}
 	if err != nil {
-		p.srv.noteBinding(second, err)
+		p.srv.noteBinding(&second, err)
 	}
 	if !errors.Is(err, verbs.ErrUnsupported) {
 		p.bindings = append(p.bindings, second)
@@ -159,14 +160,15 @@ func (p *port) serve(b binding) {
 				return
 			}
 			pause = min(2*pause, rebindLast)
-			if ln, err := p.listen(b); err == nil {
+			ln, err := p.listen(b)
+			if err == nil {
 				b.listener, pause = ln, rebindFirst
-				p.srv.noteBinding(b, nil)
 			}
+			p.srv.noteBinding(&b, err)
 			continue
 		}
 		if err := p.take(b); p.ctx.Err() == nil {
-			p.srv.noteBinding(b, err)
+			p.srv.noteBinding(&b, err)
 		}
 		b.listener = nil
 	}
@@ -209,11 +211,16 @@ func (p *port) close() {
 	}
 }
 
-func (srv *Server) noteBinding(b binding, err error) {
+// noteBinding records and logs the outcome of listening, if it differs from the last.
+func (srv *Server) noteBinding(b *binding, err error) {
 	level, msg, why := slog.LevelInfo, "xprt: listening again", ""
 	if err != nil {
 		level, msg, why = slog.LevelWarn, "xprt: not listening", err.Error()
 	}
+	if why == b.cause {
+		return
+	}
+	b.cause = why
 	if b.optional {
 		srv.mu.Lock()
 		srv.fallback = why

@@ -29,6 +29,7 @@ const (
 	BnxtRe     Profile = "bnxt_re"
 	IrdmaRoCE  Profile = "irdma-roce"
 	IrdmaIWARP Profile = "irdma-iwarp"
+	SoftRoCE   Profile = "rxe"          // only in that a post is a write to the device's file
 	RdmaCore28 Profile = "rdma-core-28" // Mlx5, behind libraries that lack all later symbols
 )
 

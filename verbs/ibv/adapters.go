@@ -141,29 +141,32 @@ func namesOf(adapters []adapter) []string {
 	return names
 }
 
-// checkOpens fails if none of the adapters can be opened.
-func checkOpens(adapters []adapter) error {
+// checkAnyUsable fails if none of the adapters can carry a connection.
+func checkAnyUsable(adapters []adapter) error {
 	defer control.enter().leave()
-	var failure error = syscall.ENODEV
+	var failure error
 	err := withAdapters(func(present map[deviceKey]*C.struct_ibv_device) {
 		for _, a := range adapters {
-			if present[a.key] == nil {
-				continue
-			}
-			context, errno := C.x_ibv_open_device(present[a.key])
-			if context != nil {
-				C.x_ibv_close_device(context)
-				failure = nil
+			if failure = checkUsable(present[a.key]); failure == nil {
 				return
 			}
-			failure = cause(errno)
 		}
 	})
 	if err != nil {
-		failure = err
+		return whyUnusable(err)
 	}
-	if failure != nil {
-		return whyUnusable(failure)
+	return failure
+}
+
+// checkUsable takes nil for an adapter that has left.
+func checkUsable(c *C.struct_ibv_device) error {
+	if c == nil {
+		return whyUnusable(syscall.ENODEV)
 	}
-	return nil
+	context, errno := C.x_ibv_open_device(c)
+	if context == nil {
+		return whyUnusable(cause(errno))
+	}
+	defer C.x_ibv_close_device(context)
+	return checkCredentialsOn(context)
 }

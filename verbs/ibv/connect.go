@@ -88,6 +88,8 @@ func connectError(ev cmEvent) error {
 	switch {
 	case ev.kind == C.RDMA_CM_EVENT_DEVICE_REMOVAL:
 		return verbs.ErrDeviceGone
+	case ev.kind == eventChannelLost:
+		return errChannelLost
 	case rejected && (ev.status == rejectByConsumer || (ev.status < 0 && len(ev.params.Data) > 0)):
 		return &verbs.RejectError{Data: ev.params.Data}
 	case rejected && (ev.status == rejectNoListener || ev.status == -int(syscall.ECONNREFUSED)):
@@ -146,8 +148,11 @@ func (e *endpoint) offer(p verbs.ConnParams, accept bool) (*qp, error) {
 		for i, b := range p.Data {
 			data[i] = C.uint8_t(b)
 		}
-		rc, errno := C.xprt_offer(e.id.c, reply, param, &data[0])
-		err = e.handshakeError("send the handshake", cmErr(rc, errno))
+		err = e.id.ch.call(func() error {
+			rc, errno := C.xprt_offer(e.id.c, reply, param, &data[0])
+			return cmErr(rc, errno)
+		})
+		err = e.handshakeError("send the handshake", err)
 	}
 	if err != nil {
 		e.id.mu.Lock()
@@ -187,15 +192,19 @@ func (e *endpoint) confirm(q *qp, p verbs.ConnParams) error {
 	if err := e.activate(q, p); err != nil {
 		return err
 	}
-	if rc, errno := C.x_rdma_establish(e.id.c); rc != 0 {
-		return e.handshakeError("confirm the connection", cause(errno))
+	err := e.id.ch.call(func() error {
+		rc, errno := C.x_rdma_establish(e.id.c)
+		return cmErr(rc, errno)
+	})
+	if err != nil {
+		return e.handshakeError("confirm the connection", err)
 	}
 	e.id.mu.Lock()
 	e.phase = established
 	leave := e.mustDisconnectLocked()
 	e.id.mu.Unlock()
 	if leave {
-		C.x_rdma_disconnect(e.id.c)
+		e.id.disconnect()
 	}
 	return nil
 }
@@ -211,8 +220,12 @@ func (e *endpoint) activate(q *qp, p verbs.ConnParams) error {
 // mask stays as it came: on iWARP it leaves out what does not apply, even the state.
 func (e *endpoint) advance(q *qp, state uint32, p verbs.ConnParams) error {
 	attr, mask := C.struct_ibv_qp_attr{qp_state: state}, C.int(0)
-	if rc, errno := C.x_rdma_init_qp_attr(e.id.c, &attr, &mask); rc != 0 {
-		return e.handshakeError("get the queue pair's attributes", cause(errno))
+	err := e.id.ch.call(func() error {
+		rc, errno := C.x_rdma_init_qp_attr(e.id.c, &attr, &mask)
+		return cmErr(rc, errno)
+	})
+	if err != nil {
+		return e.handshakeError("get the queue pair's attributes", err)
 	}
 	switch state {
 	case C.IBV_QPS_INIT:

@@ -88,7 +88,10 @@ func deviceOf(id *C.struct_rdma_cm_id) (*device, error) {
 	if !known {
 		forgetRemoved()
 	}
-	return d, err
+	if err != nil {
+		return nil, err
+	}
+	return d, d.checkCredentials(d.attr.Name)
 }
 
 func newDevice(key deviceKey, id *C.struct_rdma_cm_id) (*device, error) {

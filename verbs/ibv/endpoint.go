@@ -58,12 +58,12 @@ func (e *endpoint) handle(ev *cmEvent) {
 	case C.RDMA_CM_EVENT_ESTABLISHED:
 		e.phase = established
 		if e.mustDisconnectLocked() {
-			C.x_rdma_disconnect(e.id.c)
+			e.id.disconnect()
 		}
 	case C.RDMA_CM_EVENT_DISCONNECTED:
 		e.phase, e.lost = established, true
 		e.qp.notify(verbs.EventDisconnected)
-	case C.RDMA_CM_EVENT_REJECTED, C.RDMA_CM_EVENT_UNREACHABLE, C.RDMA_CM_EVENT_CONNECT_ERROR:
+	case C.RDMA_CM_EVENT_REJECTED, C.RDMA_CM_EVENT_UNREACHABLE, C.RDMA_CM_EVENT_CONNECT_ERROR, eventChannelLost:
 		e.lost = true
 		if e.passive || e.phase != offered { // otherwise Connect reports it
 			e.qp.notify(verbs.EventDisconnected)
@@ -89,7 +89,10 @@ func (e *endpoint) dataArrived() {
 	e.id.mu.Lock()
 	defer e.id.mu.Unlock()
 	if !e.id.closed && e.passive && e.phase == offered {
-		C.x_rdma_notify(e.id.c, C.IBV_EVENT_COMM_EST)
+		_ = e.id.ch.call(func() error {
+			rc, errno := C.x_rdma_notify(e.id.c, C.IBV_EVENT_COMM_EST)
+			return cmErr(rc, errno)
+		})
 	}
 }
 
@@ -136,7 +139,7 @@ func (e *endpoint) Reject(data []byte) error {
 		return errors.New("reject: the endpoint has no unanswered request")
 	}
 	// EINVAL means that the peer has withdrawn, which comes to the same.
-	if err := reject(e.id.c, data); err != nil && !isStateError(err) {
+	if err := e.id.reject(data); err != nil && !isStateError(err) {
 		return e.dev.failure("reject", err)
 	}
 	return nil
@@ -160,8 +163,7 @@ func (e *endpoint) Disconnect() error {
 	e.id.mu.Unlock()
 	if now {
 		defer control.enter().leave()
-		// It fails only if the connection has ended already.
-		C.x_rdma_disconnect(e.id.c)
+		e.id.disconnect()
 	}
 	return nil
 }
@@ -189,7 +191,7 @@ func (e *endpoint) beginClose() turnstile {
 func (e *endpoint) Close() error {
 	defer e.beginClose().enter().leave()
 	if e.refuse() {
-		_ = reject(e.id.c, nil)
+		_ = e.id.reject(nil)
 	}
 	e.id.destroy()
 	return nil

@@ -64,5 +64,8 @@ func (f *eventFile) attempt(uintptr) (done bool) {
 // interrupt makes next fail from now on, without waiting for it.
 func (f *eventFile) interrupt() { _ = f.file.SetReadDeadline(time.Unix(0, 1)) }
 
+// resume undoes interrupt.
+func (f *eventFile) resume() { _ = f.file.SetReadDeadline(time.Time{}) }
+
 // close makes next fail, and returns once fetch can run no more.
 func (f *eventFile) close() { _ = f.file.Close() }

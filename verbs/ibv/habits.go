@@ -22,7 +22,8 @@ const (
 // Each comment names where Linux's drivers/infiniband or rdma-core's providers show the habit.
 type habits struct {
 	softRoCE bool
-	inKernel bool // there is no adapter
+	// inKernel: there is no adapter, and a post is a write to the device's file (post_send_db of rxe, siw_db).
+	inKernel bool
 	// pagedQueues: the rings are the kernel's own memory, not the process's pinned pages.
 	pagedQueues bool
 	// lastWQE: the driver passes on Last WQE Reached for every QP on an SRQ. qedr never does, and

@@ -13,6 +13,9 @@
 // librdmacm keeps two descriptors for each device that it has used. Everything else that the
 // provider opens or starts ends with the last object that needs it.
 //
+// A change of the process's user or group ends its listeners, with [verbs.ErrDeviceGone], and its
+// connections. New ones work on adapters, but not on Soft-RoCE and siw, which then give [verbs.ErrNoDevice].
+//
 // When a device is removed, the provider replaces those two descriptors with /dev/null, so that the
 // device can be added again. That affects every user of librdmacm in the process.
 package ibv

@@ -58,8 +58,8 @@ func checkWildcard(adapters []adapter, opt verbs.ListenOptions) error {
 	if opt.BesideTCP && i >= 0 {
 		return ownPortError(adapters[i].name)
 	}
-	// A wildcard opens no device, and would listen in vain if none could be opened.
-	return checkOpens(adapters)
+	// A wildcard opens no device, and would listen in vain if none could be used.
+	return checkAnyUsable(adapters)
 }
 
 func ownPortError(device string) error {
@@ -116,8 +116,11 @@ func (l *listener) listenOn(ap netip.AddrPort) (bound netip.AddrPort, err error)
 		return bound, err
 	}
 	bound = netip.AddrPortFrom(ap.Addr(), storedAddr(&id.c.route__addr__src_storage).Port())
-	rc, errno := C.x_rdma_listen(id.c, maxBacklog)
-	switch err := cmErr(rc, errno); {
+	err = id.ch.call(func() error {
+		rc, errno := C.x_rdma_listen(id.c, maxBacklog)
+		return cmErr(rc, errno)
+	})
+	switch {
 	case errors.Is(err, syscall.EADDRINUSE):
 		return bound, fmt.Errorf("listen on RDMA address %s: %w; iWARP needs the TCP port too, and `ss -tlnp` shows who has it", bound, err)
 	case err != nil:
@@ -129,7 +132,7 @@ func (l *listener) listenOn(ap netip.AddrPort) (bound netip.AddrPort, err error)
 
 func (l *listener) bind(id *cmID, ap netip.AddrPort) error {
 	// Without this even a specific IPv6 address takes its port from the IPv4 wildcard.
-	if err := setOption(id.c, C.RDMA_OPTION_ID_AFONLY, int32(1)); err != nil {
+	if err := setOption(id, C.RDMA_OPTION_ID_AFONLY, int32(1)); err != nil {
 		return fmt.Errorf("listen on one IP version: %w", err)
 	}
 	if err := id.setTOS(l.opt.Path.TOS); err != nil {
@@ -155,7 +158,7 @@ func (l *listener) bind(id *cmID, ap netip.AddrPort) error {
 	if got.iwarp && l.opt.BesideTCP {
 		return ownPortError(got.name)
 	}
-	return nil
+	return checkCredentialsOn(id.c.verbs)
 }
 
 // portTaken interprets a failure to bind. When either party to a clash is a wildcard, the kernel

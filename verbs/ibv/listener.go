@@ -6,6 +6,7 @@ package ibv
 import "C"
 
 import (
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -45,6 +46,8 @@ func (l *listener) handle(ch *channel, ev *cmEvent) {
 		l.admit(ch, ev)
 	case C.RDMA_CM_EVENT_DEVICE_REMOVAL:
 		l.fail(verbs.ErrDeviceGone)
+	case eventChannelLost:
+		l.fail(errChannelLost)
 	case C.RDMA_CM_EVENT_ADDR_CHANGE:
 		// After a failover of a bond, the address may belong to another device.
 		l.fail(fmt.Errorf("%w: the interface changed beneath the listener", verbs.ErrDeviceGone))
@@ -59,6 +62,9 @@ func (l *listener) admit(ch *channel, ev *cmEvent) {
 	}
 	c, path := ev.request, l.opt.Path
 	dev, err := deviceOf(c)
+	if errors.Is(err, errPostsRefused) { // listening again tells whether another device is left
+		l.failLocked(errChannelLost)
+	}
 	if err != nil || (path.Device != "" && path.Device != dev.attr.Name) {
 		return
 	}
@@ -75,6 +81,10 @@ func (l *listener) admit(ch *channel, ev *cmEvent) {
 func (l *listener) fail(err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	l.failLocked(err)
+}
+
+func (l *listener) failLocked(err error) {
 	if l.err == nil {
 		l.err = err
 	}

@@ -54,6 +54,10 @@ func (d *device) postError(errno C.int) error {
 	if syscall.Errno(errno) == syscall.ENOMEM {
 		return verbs.ErrQueueFull
 	}
+	if syscall.Errno(errno) == syscall.EACCES && d.inKernel {
+		credentialsChanged.Store(true)
+		return d.checkCredentials(d.attr.Name)
+	}
 	return d.failure("post a work request", syscall.Errno(errno))
 }
 

@@ -90,8 +90,12 @@ func (e *endpoint) startResolve(src netip.Addr) error {
 	if err != nil {
 		return err
 	}
-	if rc, errno := C.x_rdma_resolve_addr(e.id.c, nil, dst.c(), resolveMillis); rc != 0 {
-		return e.unreachable(cause(errno))
+	err = e.id.ch.call(func() error {
+		rc, errno := C.x_rdma_resolve_addr(e.id.c, nil, dst.c(), resolveMillis)
+		return cmErr(rc, errno)
+	})
+	if err != nil {
+		return e.unreachable(err)
 	}
 	return nil
 }
@@ -106,8 +110,12 @@ func (e *endpoint) startRoute() (err error) {
 			verbs.ErrNoDevice, want, e.remote.Addr(), e.dev.attr.Name)
 	}
 	e.local = storedAddr(&e.id.c.route__addr__src_storage)
-	if rc, errno := C.x_rdma_resolve_route(e.id.c, resolveMillis); rc != 0 {
-		return e.unreachable(cause(errno))
+	err = e.id.ch.call(func() error {
+		rc, errno := C.x_rdma_resolve_route(e.id.c, resolveMillis)
+		return cmErr(rc, errno)
+	})
+	if err != nil {
+		return e.unreachable(err)
 	}
 	return nil
 }
@@ -120,6 +128,8 @@ func (e *endpoint) awaitResolved(ctx context.Context, want uint32) error {
 			return nil
 		case ev.kind == C.RDMA_CM_EVENT_DEVICE_REMOVAL:
 			return fmt.Errorf("resolve %s: %w", e.remote.Addr(), verbs.ErrDeviceGone)
+		case ev.kind == eventChannelLost:
+			return fmt.Errorf("resolve %s: %w", e.remote.Addr(), errChannelLost)
 		case ev.status >= -1: // the library's own failure to open the device, rather than an errno
 			return e.unreachable(syscall.ENODEV)
 		}

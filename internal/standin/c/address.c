@@ -127,15 +127,19 @@ struct id *find_listener(const struct sockaddr_storage *address)
 
 int rdma_bind_addr(struct rdma_cm_id *abi, struct sockaddr *address)
 {
-	pthread_mutex_lock(&manager);
-	return leave_manager(bind_id((struct id *)abi, stored(address)));
+	struct id *id = (struct id *)abi;
+
+	if (!enter_manager(id->channel))
+		return leave_manager(EACCES);
+	return leave_manager(bind_id(id, stored(address)));
 }
 
 int rdma_listen(struct rdma_cm_id *abi, int backlog)
 {
 	struct id *id = (struct id *)abi;
 
-	pthread_mutex_lock(&manager);
+	if (!enter_manager(id->channel))
+		return leave_manager(EACCES);
 	if (!id->bound || id->state != ID_IDLE)
 		return leave_manager(EINVAL);
 	id->state = ID_LISTENING;
@@ -148,7 +152,8 @@ int rdma_resolve_addr(struct rdma_cm_id *abi, struct sockaddr *source, struct so
 	struct sockaddr_storage local = stored(source ?: destination);
 
 	set_port(&local, 0);
-	pthread_mutex_lock(&manager);
+	if (!enter_manager(id->channel))
+		return leave_manager(EACCES);
 	if (id->state != ID_IDLE)
 		return leave_manager(EINVAL);
 	int error = id->bound ? 0 : bind_id(id, local);
@@ -166,7 +171,8 @@ int rdma_resolve_route(struct rdma_cm_id *abi, int millis)
 {
 	struct id *id = (struct id *)abi;
 
-	pthread_mutex_lock(&manager);
+	if (!enter_manager(id->channel))
+		return leave_manager(EACCES);
 	if (id->state != ID_ADDRESS_RESOLVED)
 		return leave_manager(EINVAL);
 	id->state = ID_ROUTE_RESOLVED;

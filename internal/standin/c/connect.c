@@ -61,7 +61,7 @@ static void reject_peer(struct id *id, const void *data, uint8_t length)
 	end_id(id);
 	end_id(peer);
 	if (told)
-		events_put(peer->events, &peer->source, carrying(peer, RDMA_CM_EVENT_REJECTED, status, &offer, REJECT_DATA));
+		events_put(&peer->channel->events, &peer->source, carrying(peer, RDMA_CM_EVENT_REJECTED, status, &offer, REJECT_DATA));
 }
 
 // abandon ends whatever the id has with a peer.
@@ -107,7 +107,7 @@ static void record_offer(struct id *id, const struct rdma_conn_param *offer)
 
 static void request(struct id *id, struct id *listener, const struct rdma_conn_param *offer)
 {
-	struct id *passive = new_id(listener->events);
+	struct id *passive = new_id(listener->channel);
 	struct event *event = carrying(passive, RDMA_CM_EVENT_CONNECT_REQUEST, 0, offer, REQUEST_DATA);
 
 	attach_device(passive);
@@ -125,14 +125,15 @@ static void request(struct id *id, struct id *listener, const struct rdma_conn_p
 		event->cm.param__conn.responder_resources = 0;
 	}
 	event->cm.listen_id = &listener->abi;
-	events_put(listener->events, &listener->source, event);
+	events_put(&listener->channel->events, &listener->source, event);
 }
 
 int rdma_connect(struct rdma_cm_id *abi, struct rdma_conn_param *offer)
 {
 	struct id *id = (struct id *)abi;
 
-	pthread_mutex_lock(&manager);
+	if (!enter_manager(id->channel))
+		return leave_manager(EACCES);
 	if (id->state != ID_ROUTE_RESOLVED || !valid_offer(offer, REQUEST_DATA))
 		return leave_manager(EINVAL);
 	struct id *listener = find_listener(&abi->route__addr__dst_storage);
@@ -155,7 +156,7 @@ static void accept_roce(struct id *id, const struct rdma_conn_param *offer)
 	qp_set_patience(find_qp(dialer->offer.qp_num), offer->rnr_retry_count == RETRY_FOR_EVER);
 	id->state = ID_REPLY_SENT;
 	dialer->state = ID_REPLY_RECEIVED;
-	events_put(dialer->events, &dialer->source, carrying(dialer, RDMA_CM_EVENT_CONNECT_RESPONSE, 0, offer, REPLY_DATA));
+	events_put(&dialer->channel->events, &dialer->source, carrying(dialer, RDMA_CM_EVENT_CONNECT_RESPONSE, 0, offer, REPLY_DATA));
 }
 
 static void accept_iwarp(struct id *id, const struct rdma_conn_param *offer)
@@ -174,7 +175,7 @@ static void accept_iwarp(struct id *id, const struct rdma_conn_param *offer)
 	id->state = ID_CONNECTED;
 	dialer->state = ID_CONNECTED;
 	raise_cm_event(id, RDMA_CM_EVENT_ESTABLISHED, 0);
-	events_put(dialer->events, &dialer->source, event);
+	events_put(&dialer->channel->events, &dialer->source, event);
 	if (!started)
 		disconnect(id);
 }
@@ -183,7 +184,8 @@ int rdma_accept(struct rdma_cm_id *abi, struct rdma_conn_param *offer)
 {
 	struct id *id = (struct id *)abi;
 
-	pthread_mutex_lock(&manager);
+	if (!enter_manager(id->channel))
+		return leave_manager(EACCES);
 	if (profile.iwarp && id->state == ID_ENDED)
 		return leave_manager(ECONNRESET); // hw/irdma/cm.c irdma_accept
 	if (id->state != ID_REQUEST_RECEIVED || !valid_offer(offer, REPLY_DATA))
@@ -202,7 +204,8 @@ int rdma_establish(struct rdma_cm_id *abi)
 {
 	struct id *id = (struct id *)abi;
 
-	pthread_mutex_lock(&manager);
+	if (!enter_manager(id->channel))
+		return leave_manager(EACCES);
 	if (id->state != ID_REPLY_RECEIVED)
 		return leave_manager(EINVAL);
 	id->state = ID_CONNECTED;
@@ -215,7 +218,8 @@ int rdma_reject(struct rdma_cm_id *abi, const void *data, uint8_t length)
 {
 	struct id *id = (struct id *)abi;
 
-	pthread_mutex_lock(&manager);
+	if (!enter_manager(id->channel))
+		return leave_manager(EACCES);
 	if (id->state != ID_REQUEST_RECEIVED || length > REJECT_DATA)
 		return leave_manager(EINVAL);
 	reject_peer(id, data, length);
@@ -226,7 +230,8 @@ int rdma_disconnect(struct rdma_cm_id *abi)
 {
 	struct id *id = (struct id *)abi;
 
-	pthread_mutex_lock(&manager);
+	if (!enter_manager(id->channel))
+		return leave_manager(EACCES);
 	if (id->state != ID_CONNECTED)
 		return leave_manager(EINVAL);
 	disconnect(id);
@@ -261,7 +266,8 @@ int rdma_init_qp_attr(struct rdma_cm_id *abi, struct ibv_qp_attr *attr, int *mas
 {
 	struct id *id = (struct id *)abi;
 
-	pthread_mutex_lock(&manager);
+	if (!enter_manager(id->channel))
+		return leave_manager(EACCES);
 	if (!profile.iwarp && attr->qp_state != IBV_QPS_INIT && !id->peer)
 		return leave_manager(EINVAL);
 	*mask = profile.iwarp ? iwarp_attributes(attr) : roce_attributes(id, attr);

@@ -68,6 +68,7 @@ struct ibv_context *ibv_open_device(struct ibv_device *d)
 		return NULL;
 	}
 	context->abi = *manager_context();
+	context->opener = current_credentials();
 	context->abi.async_fd = context->events.fd;
 	return &context->abi;
 }

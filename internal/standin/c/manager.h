@@ -15,9 +15,17 @@ enum id_state {
 	ID_ENDED,
 };
 
+struct cm_channel {
+	struct rdma_event_channel abi;
+	struct event_queue events;
+	struct credentials opener;
+	struct id *ids;
+};
+
 struct id {
 	struct rdma_cm_id abi;
-	struct event_queue *events;
+	struct cm_channel *channel;
+	struct id *next, **previous; // in the channel
 	struct source source;
 	enum id_state state;
 
@@ -34,10 +42,12 @@ struct id {
 // manager guards every id. The functions below run under it.
 extern pthread_mutex_t manager;
 
+// enter_manager locks, and reports whether this thread may command the channel: core/ucma.c ucma_write.
+bool enter_manager(struct cm_channel *channel);
 // leave_manager unlocks, and turns an errno into the result of a librdmacm call.
 int leave_manager(int error);
 
-struct id *new_id(struct event_queue *events);
+struct id *new_id(struct cm_channel *channel);
 struct event *new_cm_event(struct id *id, enum rdma_cm_event_type type, int status);
 void raise_cm_event(struct id *id, enum rdma_cm_event_type type, int status);
 

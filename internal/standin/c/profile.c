@@ -131,6 +131,19 @@ static struct profile irdma_iwarp(void)
 	return p;
 }
 
+// Soft-RoCE, only as far as a post is a system call: providers/rxe/rxe.c post_send_db. The guest has the real one.
+static struct profile rxe(void)
+{
+	struct profile p = ideal;
+
+	p.name = "rxe";
+	p.device = "rxe0";
+	p.vendor = 0xffffff; // sw/rxe/rxe_param.h
+	p.skips_key_checks = false;
+	p.posts_by_write = true;
+	return p;
+}
+
 struct profile profile;
 enum dma dma;
 
@@ -142,7 +155,7 @@ static void unknown(const char *variable)
 
 static struct profile chosen_profile(void)
 {
-	const struct profile all[] = {ideal, mlx5, mlx5_without_ece(), bnxt_re, irdma, irdma_iwarp()};
+	const struct profile all[] = {ideal, mlx5, mlx5_without_ece(), bnxt_re, irdma, irdma_iwarp(), rxe()};
 	const char *name = getenv("XPRT_STANDIN") ?: "";
 
 	for (size_t i = 0; i < sizeof all / sizeof *all; i++)

@@ -45,6 +45,7 @@ struct profile {
 	enum late_posts late_posts;
 	bool last_wqe;
 	bool sends_need_rts; // a QP that was never ready to send answers ENOMEM, even in the error state
+	bool posts_by_write; // to the device's file, which is subject to credentials.c
 };
 
 // How much of a transfer is carried out.

@@ -159,6 +159,10 @@ int post_send(struct ibv_qp *abi, struct ibv_send_wr *wr, struct ibv_send_wr **b
 	bool failed = false;
 	int error = 0;
 
+	if (profile.posts_by_write && !may_write(&qp->head.context->opener)) {
+		*bad = wr;
+		return EACCES;
+	}
 	lock(&qp->send_lock);
 	for (; wr; wr = wr->next) {
 		error = check_send(qp, wr);

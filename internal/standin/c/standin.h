@@ -55,6 +55,15 @@ void *new_object(enum kind kind, size_t size);
 void free_object(enum kind kind, void *object);
 void count_objects(enum kind kind, int change);
 
+// credentials.c
+
+struct credentials {
+	char name[16];
+};
+
+struct credentials current_credentials(void);
+bool may_write(const struct credentials *opener);
+
 // events.c
 
 // A source is the object that an event names. It must outlive the event's acknowledgement.
@@ -91,6 +100,7 @@ enum { COMPLETION_VECTORS = 4 };
 struct context {
 	struct ibv_context abi;
 	struct event_queue events;
+	struct credentials opener;
 };
 
 // An async_source begins every object that can have an asynchronous event.

@@ -14,7 +14,7 @@ import (
 
 func main() {
 	log.SetFlags(0)
-	profile := flag.String("profile", string(standin.Ideal), "ideal, mlx5, mlx5-no-ece, bnxt_re, irdma-roce, irdma-iwarp or rdma-core-28")
+	profile := flag.String("profile", string(standin.Ideal), "ideal, mlx5, mlx5-no-ece, bnxt_re, irdma-roce, irdma-iwarp, rxe or rdma-core-28")
 	dma := flag.String("dma", string(standin.Copy), "copy; free, to move only 256 bytes of each transfer; or cold, to also evict the rest")
 	flag.Parse()
 	if flag.NArg() == 0 {
