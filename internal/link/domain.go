@@ -24,7 +24,7 @@ type Domain struct {
 	device    verbs.Device
 	shape     Shape
 	lean      bool
-	procs     int32
+	procs     int32 // at the start, when the CQs were laid out
 	maxLanes  int
 	stretch   time.Duration // a factor
 
@@ -33,6 +33,7 @@ type Domain struct {
 	draining      atomic.Int32
 	roomy         atomic.Int32 // links that are
 	raisedLastWQE atomic.Bool
+	oneAtATime    atomic.Bool  // see runsOneAtATime; read again every second
 	err           atomic.Error // why the domain takes no more links
 	dead          atomic.Bool  // and why nothing more will complete
 
@@ -80,6 +81,7 @@ func newDomain(r *Resources, dev verbs.Device) (*Domain, error) {
 		d.Budget = mem.Process
 	}
 	d.holds.Store(1)
+	d.oneAtATime.Store(runsOneAtATime(r.root))
 	sizeNeighbourhoods(d.procs)
 	d.largeSends.init(d)
 	go d.maintain()
@@ -165,6 +167,7 @@ func (d *Domain) maintain() {
 			if now.Sub(trimmed) > 900*time.Millisecond {
 				trimmed = now
 				d.trim()
+				d.oneAtATime.Store(runsOneAtATime(d.resources.root))
 			}
 		}
 		if err := d.err.Load(); err != nil && !dropped {

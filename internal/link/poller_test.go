@@ -114,7 +114,8 @@ func TestRally(t *testing.T) {
 			cfg.Polling = polling
 			b := newFixture(t, soft.NewMem(soft.Personality{}), "bed", cfg)
 			near, far := b.connect()
-			near.dom.procs, far.dom.procs = 2, 2
+			near.dom.oneAtATime.Store(false)
+			far.dom.oneAtATime.Store(false)
 			for range 500 {
 				far.tell(near, "ping")
 				near.tell(far, "pong")

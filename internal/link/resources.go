@@ -3,6 +3,8 @@ package link
 import (
 	"context"
 	"errors"
+	"io/fs"
+	"os"
 	"slices"
 	"sync"
 
@@ -18,6 +20,7 @@ import (
 // each hold. So a reconnect finds its buffers registered, and a listener's own hold is a spare.
 type Resources struct {
 	cfg     Config
+	root    fs.FS   // of the host, for the cgroup's quota
 	key     dialKey // zero unless listed in dialers
 	holds   atomic.Int32
 	sentry  sentry
@@ -39,7 +42,7 @@ var dialers struct {
 
 // NewResources returns resources of the caller's own, held once.
 func NewResources(cfg Config) *Resources {
-	r := &Resources{cfg: cfg, domains: make(map[verbs.Device]*Domain)}
+	r := &Resources{cfg: cfg, root: os.DirFS("/"), domains: make(map[verbs.Device]*Domain)}
 	r.holds.Store(1)
 	return r
 }

@@ -20,7 +20,8 @@ func powerOfTwo(n int) int { return 1 << bits.Len(uint(n-1)) }
 
 func cqRing(size int) int { return powerOfTwo(size+1) * cqSlot }
 
-func srqRing(capacity int) int { return powerOfTwo(capacity+1) * sharedSlot }
+// srqRing includes as many slots again, which the library keeps as a wait queue.
+func srqRing(capacity int) int { return powerOfTwo(2*capacity+1) * sharedSlot }
 
 // qpRings returns the size of both rings of a link's queue pair.
 func (s Shape) qpRings(shared bool) int {

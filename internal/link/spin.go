@@ -86,7 +86,7 @@ func (p *poller) spin(s *Signal) bool {
 func (p *poller) worthSpinning() bool {
 	skip := p.skip.Load()
 	switch {
-	case p.dom.procs < 2:
+	case p.dom.oneAtATime.Load():
 	case p.around.woken.Load() > 0:
 		if skip < crowdPenalty {
 			p.skip.Store(crowdPenalty)
@@ -125,7 +125,7 @@ func (p *poller) spinBusily(s *Signal) {
 		if set || end-began > busySpin {
 			return
 		}
-		if end-yielded > busyYield || p.dom.procs < 2 || p.around.woken.Load() > 0 {
+		if end-yielded > busyYield || p.dom.oneAtATime.Load() || p.around.woken.Load() > 0 {
 			yielded = end
 			runtime.Gosched()
 			yieldCore()
