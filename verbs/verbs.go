@@ -50,6 +50,9 @@ type DeviceAttr struct {
 	// InKernel says that the host's kernel does the device's work, as with Soft-RoCE. Its answers and
 	// its notifications then take many times as long as an adapter's.
 	InKernel bool
+	// DatagramConnect says that a connection request is a datagram, as on InfiniBand and RoCE. One that
+	// is lost is sent again only after several seconds.
+	DatagramConnect bool
 }
 
 // A PD is a protection domain: the keys of its regions are valid on its queue pairs alone.

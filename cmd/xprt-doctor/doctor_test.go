@@ -135,6 +135,13 @@ func TestProblems(t *testing.T) {
 		}},
 		{"no-device", "rdma link add rxe0 type rxe netdev 'a;b'", exitSetUp, func(f *fakeHost) { f.files, f.interfaces[0].Name = nil, "a;b" }},
 		{"no-driver", "apt-get install ibverbs-providers", exitSetUp, func(f *fakeHost) { f.resolveErr = verbs.ErrNoDevice }},
+		{"no-guid", "ip link set PF vf N node_guid GUID", exitSetUp, func(f *fakeHost) {
+			infiniBand(f)
+			f.set(mlx+"ports/2/link_layer", "InfiniBand", mlx+"node_guid", "0000:0000:0000:0000")
+		}},
+		{"no-guid", "ip link set PF vf N mac MAC", exitSetUp, func(f *fakeHost) {
+			f.resolveErr = fmt.Errorf("%w is usable: its node GUID is 0; set one", verbs.ErrNoDevice)
+		}},
 		{"no-device-file", "modprobe rdma_ucm", exitSetUp, func(f *fakeHost) { f.openErr = map[string]error{cmFile: fs.ErrNotExist} }},
 		{"no-address", "modprobe ib_ipoib", exitSetUp, infiniBand},
 		{"port-down", "systemctl start opensm", exitSetUp, func(f *fakeHost) {

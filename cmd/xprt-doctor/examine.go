@@ -173,6 +173,9 @@ func (r *report) checkMemlock() {
 
 // checkDevice returns an address to test the device on, unless it is unusable, and its faults.
 func (r *report) checkDevice(h host, d *device) (ip netip.Addr, faults []problem) {
+	if d.guid == "0000:0000:0000:0000" {
+		return netip.Addr{}, []problem{d.noGUID()}
+	}
 	for _, p := range d.Ports {
 		where := fmt.Sprintf("port %d of %s", p.Number, d.Name)
 		switch {
@@ -191,6 +194,17 @@ func (r *report) checkDevice(h host, d *device) (ip netip.Addr, faults []problem
 		return netip.Addr{}, append(faults, p)
 	}
 	return ip, faults
+}
+
+func (d *device) noGUID() problem {
+	fix := "ip link set PF vf N mac MAC"
+	if d.Type == "InfiniBand" {
+		fix = "ip link set PF vf N node_guid GUID"
+	}
+	return problem{
+		Code: "no-guid", Cause: "the node GUID of " + d.Name + " is 0, so librdmacm cannot use it", Fix: fix,
+		Note: "an SR-IOV function has no GUID at first; run this on the host, and then unbind and bind the function's driver",
+	}
 }
 
 const renewNote = "on Linux 6.12, a Soft-RoCE device whose interface has been set down connects no more until it is added again"
@@ -247,6 +261,9 @@ func (h host) checkDriver(d *device, ip netip.Addr) (p problem, ok bool) {
 		return p, true // the self-test reports anything else
 	}
 	cause, _, _ := strings.Cut(err.Error(), "; ")
+	if strings.Contains(cause, "node GUID is 0") {
+		return d.noGUID(), false
+	}
 	return problem{
 		Code: "no-driver", Cause: fmt.Sprintf("libibverbs cannot use %s at %s: %s", d.Name, ip, cause),
 		Fix: h.install("ibverbs-providers", "libibverbs"), Note: "each kind of device needs its user-space driver",

@@ -135,6 +135,7 @@ func (h host) devices() []device {
 		} else if d.parent = read(h.root, dir, "parent"); d.parent != "" {
 			d.Type = softRoCE
 		}
+		d.guid = read(h.root, dir, "node_guid")
 		d.Driver, d.IDs = h.driver(dir, d.Type), h.modelIDs(dir)
 		devices = append(devices, d)
 	}

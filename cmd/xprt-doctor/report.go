@@ -52,6 +52,7 @@ type device struct {
 	SelfTest *testRun `json:"self_test,omitempty"` // absent unless the device is usable
 
 	parent string // the interface of a Soft-RoCE device
+	guid   string
 }
 
 type port struct {

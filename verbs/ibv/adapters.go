@@ -163,6 +163,9 @@ func checkUsable(c *C.struct_ibv_device) error {
 	if c == nil {
 		return whyUnusable(syscall.ENODEV)
 	}
+	if a := describe(c); a.key.guid == 0 {
+		return fmt.Errorf("%w is usable: %s: %w", verbs.ErrNoDevice, a.name, errNoGUID)
+	}
 	context, errno := C.x_ibv_open_device(c)
 	if context == nil {
 		return whyUnusable(cause(errno))

@@ -6,6 +6,7 @@ package ibv
 import "C"
 
 import (
+	"bytes"
 	"fmt"
 	"net/netip"
 	"sync"
@@ -103,10 +104,19 @@ func (id *cmID) free() error {
 	})
 }
 
-// reject always sends some data: on iWARP nothing else tells a rejection from a closed port.
+// bareRejection is sent by a listener that gives no reason. Nothing else would tell its rejection from a
+// closed port's: on iWARP, and on any device where another address has a listener at the same port.
+const bareRejection = "no reason (xprt)"
+
+// unpadded returns private data without the zeros that a transport may have added.
+func unpadded(data []byte) string { return string(bytes.TrimRight(data, "\x00")) }
+
 func (id *cmID) reject(data []byte) error {
+	if unpadded(data) == "" {
+		data = []byte(bareRejection)
+	}
 	var buf [verbs.MaxRejectData]byte
-	n := max(copy(buf[:], data), 1)
+	n := copy(buf[:], data)
 	return id.ch.call(func() error {
 		rc, errno := C.x_rdma_reject(id.c, unsafe.Pointer(&buf), C.uint8_t(n)) //nolint:gocritic // it objects to the pointer check that cgo generates
 		return cmErr(rc, errno)
@@ -126,10 +136,15 @@ func (id *cmID) bind(ap netip.AddrPort) error {
 	if err != nil {
 		return err
 	}
-	return id.ch.call(func() error {
+	err = id.ch.call(func() error {
 		rc, errno := C.x_rdma_bind_addr(id.c, sa.c())
 		return cmErr(rc, errno)
 	})
+	// The kernel has found a device for the address, and librdmacm takes a GUID of 0 to mean none.
+	if err == nil && id.c.verbs == nil && !ap.Addr().IsUnspecified() {
+		return errNoGUID
+	}
+	return err
 }
 
 // deviceName returns the name of the device that the id is bound to, if any.

@@ -45,7 +45,7 @@ func (e *endpoint) Connect(ctx context.Context, p verbs.ConnParams) (verbs.ConnP
 		default:
 			err = connectError(ev)
 			if e.dev.iwarp && errors.Is(err, syscall.ECONNRESET) {
-				err = fmt.Errorf("%w; if the port is served on TCP, iWARP needs an rdma:// listener on another", err)
+				err = errConnectReset
 			}
 		}
 	case <-e.dev.gone:
@@ -90,6 +90,11 @@ func connectError(ev cmEvent) error {
 		return verbs.ErrDeviceGone
 	case ev.kind == eventChannelLost:
 		return errChannelLost
+	case rejected && unpadded(ev.params.Data) == bareRejection:
+		return &verbs.RejectError{Data: make([]byte, len(ev.params.Data))}
+	case rejected && ev.status == rejectByConsumer && unpadded(ev.params.Data) == "":
+		// The kernel's own answer, if the device has the port at another address only.
+		return fmt.Errorf("%w, or a server that is not xprt refused", errNoListener)
 	case rejected && (ev.status == rejectByConsumer || (ev.status < 0 && len(ev.params.Data) > 0)):
 		return &verbs.RejectError{Data: ev.params.Data}
 	case rejected && (ev.status == rejectNoListener || ev.status == -int(syscall.ECONNREFUSED)):
@@ -263,7 +268,10 @@ func ackExponent(d time.Duration) uint8 {
 
 var (
 	errNoListener = fmt.Errorf("%w: nothing listens for RDMA there", syscall.ECONNREFUSED)
-	errWithdrawn  = fmt.Errorf("%w: the peer gave up during the handshake", syscall.ECONNRESET)
+	// irdma and cxgb4 report a closed port as a reset, and so does any iWARP device that meets a TCP server.
+	errConnectReset = fmt.Errorf("%w (the connect was reset); if the port is served on TCP, iWARP needs an rdma:// listener on another",
+		errNoListener)
+	errWithdrawn = fmt.Errorf("%w: the peer gave up during the handshake", syscall.ECONNRESET)
 )
 
 // isStateError reports whether the kernel refused a step because the id has moved on, which in a

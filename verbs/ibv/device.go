@@ -117,9 +117,10 @@ func newDevice(key deviceKey, id *C.struct_rdma_cm_id) (*device, error) {
 		Pinned:  true,
 		LastWQE: d.lastWQE,
 		// siw and erdma flush a late post only for the kernel's own QPs, and irdma not reliably.
-		NoLateFlush:  d.iwarp || d.strandsLatePosts,
-		PinnedQueues: !d.pagedQueues,
-		InKernel:     d.inKernel,
+		NoLateFlush:     d.iwarp || d.strandsLatePosts,
+		PinnedQueues:    !d.pagedQueues,
+		InKernel:        d.inKernel,
+		DatagramConnect: !d.iwarp,
 		// To librdmacm a depth of 255 means "choose for me".
 		MaxReadDepth: int(min(a.max_qp_rd_atom, a.max_qp_init_rd_atom, math.MaxUint8-1)),
 	}
@@ -224,7 +225,7 @@ func (d *device) failure(op string, errno error) error {
 	if d.meansRemoval(errno) {
 		return fmt.Errorf("%s: %w", op, d.goneErr)
 	}
-	return fmt.Errorf("%s on %s: %w", op, d.attr.Name, cause(errno))
+	return fmt.Errorf("%s on %s: %w", op, d.attr.Name, withCgroupAdvice(cause(errno)))
 }
 
 // destroyed interprets the result of destroying an object. After EIO the kernel has done it already.

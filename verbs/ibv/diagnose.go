@@ -25,6 +25,9 @@ const (
 var errNoDevices = fmt.Errorf("%w on this host; load the adapter's driver, or add a software device with "+
 	"`rdma link add rxe0 type rxe netdev INTERFACE`", verbs.ErrNoDevice)
 
+var errNoGUID = errors.New("its node GUID is 0, which librdmacm cannot use; on the host, give the SR-IOV function one with " +
+	"`ip link set PF vf N mac MAC`, or on InfiniBand `ip link set PF vf N node_guid GUID`, and bind its driver again")
+
 // checkKernelHas fails if sysfs shows no device, or none of the given name.
 func checkKernelHas(name string) error {
 	entries, err := os.ReadDir(sysDevices)
@@ -51,7 +54,7 @@ func noSuchName(name string, names []string) error {
 // whyUnusable explains why the libraries could use no device. errno is all that they said.
 func whyUnusable(errno error) error {
 	if outOfResources(errno) {
-		return fmt.Errorf("open an RDMA device: %w", errno)
+		return fmt.Errorf("open an RDMA device: %w", withCgroupAdvice(errno))
 	}
 	if err := checkFiles(); err != nil {
 		return err
@@ -95,13 +98,25 @@ func checkFile(path, module string) error {
 
 // outOfResources reports whether err is the process's fault rather than the device's or the address's.
 func outOfResources(err error) bool {
-	return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) || errors.Is(err, syscall.ENOMEM)
+	return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) || errors.Is(err, syscall.ENOMEM) ||
+		errors.Is(err, syscall.EAGAIN)
+}
+
+// withCgroupAdvice explains the errno with which the kernel refuses a context or a verbs object to an rdma cgroup.
+func withCgroupAdvice(errno error) error {
+	if errors.Is(errno, syscall.EAGAIN) {
+		return fmt.Errorf("%w; raise the limit in the cgroup's rdma.max", errno)
+	}
+	return errno
 }
 
 // noDevice explains a failure to find a device that does what, such as "has the address 192.0.2.1".
 func noDevice(what string, err error) error {
 	if outOfResources(err) {
-		return fmt.Errorf("find the device that %s: %w", what, err)
+		return fmt.Errorf("find the device that %s: %w", what, withCgroupAdvice(err))
+	}
+	if errors.Is(err, errNoGUID) {
+		return fmt.Errorf("%w that %s is usable: %w", verbs.ErrNoDevice, what, err)
 	}
 	// The host is to blame only if it has files to be wrong, or the library lists nothing either.
 	if unusable := checkFiles(); unusable != nil && (!errors.Is(unusable, errNoDevices) || !libraryListsAny()) {

@@ -41,7 +41,9 @@ type habits struct {
 	// one valid offset, SIW_INVAL_UOBJ_KEY, for a failure. A context whose rings end just there can
 	// create no more queues.
 	badOffset bool
-	depths    depthReport
+	// overtakesReads: siw completes a Send or a Write as soon as it has left, ahead of earlier Reads.
+	overtakesReads bool
+	depths         depthReport
 }
 
 // A depthReport is how a driver fills in the Read depths of the connection manager's events.
@@ -64,7 +66,7 @@ func habitsOf(vendor uint32, iwarp bool) habits {
 	case vendorSoftRoCE, vendorOldSoftRoCE:
 		h = habits{softRoCE: !iwarp, inKernel: true, pagedQueues: true}
 	case vendorSoftIWARP:
-		h = habits{inKernel: true, pagedQueues: true, badOffset: true, depths: depthsCrossed}
+		h = habits{inKernel: true, pagedQueues: true, badOffset: true, overtakesReads: true, depths: depthsCrossed}
 	case vendorMellanox, vendorMellanoxPCI, vendorHiSilicon:
 		h = habits{lastWQE: true}
 	case vendorOmniPath:

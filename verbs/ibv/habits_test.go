@@ -21,6 +21,13 @@ func TestLastWQEIsPresumedOnlyWhereDriversRaiseIt(t *testing.T) {
 	}
 }
 
+func TestOnlySoftIWARPOvertakesReads(t *testing.T) {
+	const chelsio = 0x1425
+	for vendor, want := range map[uint32]bool{vendorSoftIWARP: true, vendorIntel: false, vendorAlibaba: false, chelsio: false} {
+		assert.Equal(t, want, habitsOf(vendor, true).overtakesReads, "vendor %#x", vendor)
+	}
+}
+
 func TestDepthsAreCorrected(t *testing.T) {
 	depths := func(initiator, responder uint8) verbs.ConnParams {
 		return verbs.ConnParams{InitiatorDepth: initiator, ResponderDepth: responder}

@@ -147,7 +147,7 @@ func (l *listener) bind(id *cmID, ap netip.AddrPort) error {
 		return fmt.Errorf("bind RDMA address %s: %w", ap, err)
 	case err != nil:
 		return noDevice("has the address "+ap.Addr().String(), err)
-	case id.c.verbs == nil:
+	case ap.Addr().IsUnspecified():
 		return nil
 	}
 	got := describe(id.c.verbs.device)

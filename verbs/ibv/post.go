@@ -69,8 +69,8 @@ type sendQueue struct {
 	mu    sync.Mutex
 	qp    *C.struct_ibv_qp
 	slots []C.struct_xprt_send_slot // nil once closed
-	// fenced is set by the first Read on iWARP. siw completes a Send or a Write as soon as it has left,
-	// ahead of earlier Reads, so from then on those that complete must wait for the Reads.
+	// fenced is set by the first Read on a device that overtakes Reads. From then on, requests that
+	// complete must wait for them.
 	fenced      bool
 	invalidates uint64 // posted so far
 }
@@ -171,7 +171,7 @@ func (s *sendQueue) translate(slot *C.struct_xprt_send_slot, from *verbs.SendWR)
 		wr.opcode = C.IBV_WR_RDMA_WRITE
 	case verbs.OpRead:
 		wr.opcode = C.IBV_WR_RDMA_READ
-		s.fenced = s.pd.dev.iwarp
+		s.fenced = s.pd.dev.overtakesReads
 	case verbs.OpInvalidate:
 		wr.opcode, wr.invalidate_rkey = C.IBV_WR_LOCAL_INV, C.uint32_t(from.RKey)
 		return nil

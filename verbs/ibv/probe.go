@@ -19,7 +19,7 @@ import (
 // probeTime is generous because only a device that swallows a request uses it up.
 const probeTime = 5 * time.Second
 
-// probeRetry is the least time between probes that fail for want of memory or descriptors.
+// probeRetry is the least time between probes that fail for want of resources.
 const probeRetry = time.Second
 
 // A probeResult remembers what a probe found out about a device. A shortage in the process says

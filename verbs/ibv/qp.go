@@ -113,7 +113,7 @@ func (q *qp) create(cfg verbs.QPConfig) (int, error) {
 			return int(attr.cap__max_inline_data), nil
 		}
 		// Any other error may be about the size: bnxt_re refuses it without setting errno.
-		if inline == 0 || errors.Is(errno, syscall.ENOMEM) || q.dev.meansRemoval(errno) {
+		if inline == 0 || outOfResources(errno) || q.dev.meansRemoval(errno) {
 			return 0, q.dev.queueFailure("create a queue pair", errno)
 		}
 	}

@@ -32,7 +32,13 @@ func (provider) Resolve(ctx context.Context, addr string, opt verbs.PathOptions)
 	r := route{dst: dst.Addr(), src: opt.Source.Unmap(), device: opt.Device}
 	src, known := goodRoutes.get(r)
 	if !known {
+		if _, err := findAdapters(r.device); err != nil {
+			return nil, err
+		}
+	}
+	if !src.IsValid() {
 		if src, err = r.findSource(); err != nil {
+			goodRoutes.forget(r)
 			return nil, err
 		}
 	}
@@ -45,7 +51,7 @@ func (provider) Resolve(ctx context.Context, addr string, opt verbs.PathOptions)
 	}
 	if !known {
 		if r.device == "" {
-			src = r.src // let the kernel follow later changes of the routing table
+			src = netip.Addr{} // follow later changes of the routing table
 		}
 		goodRoutes.put(r, src)
 	}
@@ -81,10 +87,8 @@ func (e *endpoint) startResolve(src netip.Addr) error {
 	if err := e.id.setTOS(e.path.TOS); err != nil {
 		return err
 	}
-	if src.IsValid() {
-		if err := e.id.bind(netip.AddrPortFrom(src, 0)); err != nil {
-			return noDevice(fmt.Sprintf("reaches %s from %s", e.remote.Addr(), src), err)
-		}
+	if err := e.id.bind(netip.AddrPortFrom(src, 0)); err != nil {
+		return noDevice(fmt.Sprintf("reaches %s from %s", e.remote.Addr(), src), err)
 	}
 	dst, err := newSockaddr(e.remote)
 	if err != nil {
@@ -153,11 +157,9 @@ type route struct {
 }
 
 // findSource picks the local address to connect from. Binding to it fails at once if no device has
-// it, whereas the kernel, left to choose, would first wait for the neighbour to answer.
+// it, whereas the kernel, left to choose, would first wait for the neighbour to answer. It also
+// fails for a device without a GUID, on which some releases of librdmacm crash when they resolve.
 func (r route) findSource() (netip.Addr, error) {
-	if _, err := findAdapters(r.device); err != nil {
-		return netip.Addr{}, err
-	}
 	switch {
 	case r.dst.IsLoopback() || r.dst.IsUnspecified():
 		return netip.Addr{}, loopbackError(r.dst)
@@ -230,8 +232,8 @@ func onDevice(ip netip.Addr, name string) bool {
 	return id.bind(netip.AddrPortFrom(ip, 0)) == nil && id.deviceName() == name
 }
 
-// A routeCache remembers the routes that worked last time, each with the source to bind, if any,
-// so that a reconnect skips findSource.
+// A routeCache remembers the routes that worked last time, so that a reconnect lists no adapters.
+// One that names a device has its source, which takes a search.
 type routeCache struct {
 	mu      sync.Mutex
 	sources map[route]netip.Addr

@@ -59,12 +59,14 @@ func TestAckExponent(t *testing.T) {
 func TestConnectError(t *testing.T) {
 	const connectErr, unreachable, rejected, removal = 6, 7, 8, 11
 	data := verbs.ConnParams{Data: []byte("no")}
+	padding := verbs.ConnParams{Data: make([]byte, verbs.MaxRejectData)}
 	for _, c := range []struct {
 		name string
 		ev   cmEvent
 		want error // nil for a RejectError
 	}{
 		{"rejected", cmEvent{kind: rejected, status: 28, params: data}, nil},
+		{"a neighbour has the port", cmEvent{kind: rejected, status: 28, params: padding}, syscall.ECONNREFUSED},
 		{"no listener", cmEvent{kind: rejected, status: 8, params: data}, syscall.ECONNREFUSED},
 		{"stale", cmEvent{kind: rejected, status: 10, params: data}, syscall.ECONNRESET},
 		{"silent", cmEvent{kind: unreachable, status: -int(syscall.ETIMEDOUT)}, syscall.ETIMEDOUT},
