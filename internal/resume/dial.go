@@ -122,7 +122,7 @@ func (s *Session) dial(ctx context.Context, c *candidate, hello codec.Hello, rol
 		return
 	}
 	c.link = l
-	s.stepLocked(event{kind: evRequested, attempt: c.id})
+	s.stepLocked(event{kind: evRequested, attempt: c.id, datagram: l.Domain().Attr.DatagramConnect})
 	params := c.params(s.cfg, s.dialer.svc, hello)
 	s.mu.Unlock()
 

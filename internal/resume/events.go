@@ -27,6 +27,7 @@ type event struct {
 	slot       slot          // joined
 	bytes      int           // silent: what may have been ahead of the answer
 	company    bool          // silent: so is an earlier link on its path, of any session
+	datagram   bool          // requested: see verbs.DeviceAttr.DatagramConnect
 	port       uint16        // listenerClosed, listenerMoved: where the session can resume now; 0 for nowhere
 }
 
@@ -129,7 +130,7 @@ type timerKind uint8
 
 const (
 	timerPause     timerKind = iota // before the next round of dials; shortened at random
-	timerHeadStart                  // before the next dial of a round
+	timerHeadStart                  // before the next dial of a round, or the next repeat
 	timerWindow                     // the resume window
 	timerGrace                      // for which refusals are waited out
 	timerTrial                      // of a silent link

@@ -42,8 +42,10 @@ type linkRecord struct {
 	attached bool          // the protocol has a channel on it
 	patience time.Duration // with which it is watched for silence; 0 if it is not
 	silent   bool
-	unsuited bool // it is to be replaced by one of another size
-	bulk     bool // much data was on it when it fell silent
+	unsuited bool        // it is to be replaced by one of another size
+	bulk     bool        // much data was on it when it fell silent
+	datagram bool        // its request has left, as a datagram
+	original *linkRecord // whose request it repeats; nil for most
 }
 
 // A slot is the place of a link in its session.
@@ -58,8 +60,8 @@ func (l *linkRecord) placed() bool { return l.state == linkActive || l.state == 
 
 // A machine makes every decision in the life of a session. It does no I/O, reads no clock and draws
 // no random number, so a test can play any order of events against it. This file has what both ends
-// share. The dialer's part is in machine_dial.go, and in four files on what it does when
-// the listener is gone, when a link is silent, to keep spare links, and to resize one.
+// share. The dialer's part is in machine_dial.go, and in five files on what it does when a request may be lost,
+// when the listener is gone, when a link is silent, to keep spare links, and to resize one.
 type machine struct {
 	resumeWindow time.Duration
 	dialing      *dialing // nil on the listening side
@@ -174,7 +176,7 @@ func (m *machine) onTimer(kind timerKind) {
 	case timerPause:
 		m.beginRound()
 	case timerHeadStart:
-		m.dialNext()
+		m.onHeadStartOver()
 	case timerTrial:
 		m.onTrialTimer()
 	case timerVerdict:

@@ -85,6 +85,7 @@ type round struct {
 	lookup      attempt // 0 once its result is in
 	queue       []path  // still to be dialed
 	portRetries int
+	repeated    bool // a request has been
 	lookupErrs  []error
 	failures    []failure
 }
@@ -149,21 +150,37 @@ func (m *machine) dialNext() {
 		}
 		return
 	}
-	l := m.addLink(m.newAttempt(), r.queue[0])
+	m.dial(r.queue[0])
 	r.queue = r.queue[1:]
+	m.giveHeadStart()
+}
+
+func (m *machine) dial(p path) *linkRecord {
+	l := m.addLink(m.newAttempt(), p)
 	m.stats.DialAttempts++
 	m.do(action{kind: doDial, attempt: l.id, path: m.dialing.home.route(l.path), resume: m.state != connecting, size: m.wantedSize()})
-	m.giveHeadStart()
+	return l
 }
 
 // isPromoted reports whether a commit is on its way on a link that was the standby.
 func (l *linkRecord) isPromoted() bool { return l.state == linkCommitting && !l.since.IsZero() }
 
 func (m *machine) giveHeadStart() {
-	if len(m.dialing.round.queue) > 0 {
-		m.setTimer(timerHeadStart, headStart)
-	} else {
+	switch r := &m.dialing.round; {
+	case len(r.queue) == 0 && m.findLink(m.deservesRepeat) == nil:
 		m.stopTimer(timerHeadStart)
+	case r.repeated:
+		m.setTimer(timerHeadStart, maxBackoff)
+	default:
+		m.setTimer(timerHeadStart, headStart)
+	}
+}
+
+func (m *machine) onHeadStartOver() {
+	if len(m.dialing.round.queue) > 0 {
+		m.dialNext()
+	} else {
+		m.repeatRequests()
 	}
 }
 
@@ -188,6 +205,7 @@ func (m *machine) onHandshakeEvent(l *linkRecord) {
 	case kind == evFailed:
 		m.onHandshakeFailed(l)
 	case kind == evRequested: // setting up this side's first link on a device is not the path's fault
+		l.datagram = m.event.datagram
 		m.giveHeadStart()
 	case kind == evConnected:
 		m.onConnected(l)
@@ -279,10 +297,13 @@ func (m *machine) onHandshakeFailed(l *linkRecord) {
 	case l.state == linkCommitting:
 		d.shunLast = true
 		m.failDial(l, fmt.Errorf("%v: %w: %w", l.path, errUnconfirmed, err))
+	case l.original != nil:
+		m.onRepeatFailed(l, err)
 	case sourcePortTaken(err) && d.round.portRetries < sourcePortRetries:
 		d.round.portRetries++
 		d.round.queue = slices.Insert(d.round.queue, 0, l.path)
 		m.drop(l, err)
+		m.dropRepeat(l)
 		m.dialNext()
 	default:
 		m.failDial(l, err)
@@ -304,6 +325,7 @@ func (m *machine) failDial(l *linkRecord, err error) {
 		return
 	}
 	m.drop(l, err)
+	m.dropRepeat(l)
 	// Of several failures on RDMA, one that got as far as a device says the most.
 	if !l.path.fallback && d.task.kind != taskResize && (len(d.round.failures) == 0 || !errors.Is(err, verbs.ErrNoDevice)) {
 		d.rdmaFailure = err.Error()
@@ -359,10 +381,10 @@ func (m *machine) interruption(err error) error {
 	r := &m.dialing.round
 	failures := r.failures
 	for _, l := range m.links {
-		switch l.state {
-		case linkConnecting:
+		switch {
+		case l.state == linkConnecting && l.original == nil:
 			failures = append(failures, failure{l.path, fmt.Errorf("no answer to the request, so it may not be an xprt peer: %w", err)})
-		case linkCommitting:
+		case l.state == linkCommitting:
 			failures = append(failures, failure{l.path, fmt.Errorf("no answer to the commit: %w", err)})
 		}
 	}

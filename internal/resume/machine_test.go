@@ -35,6 +35,7 @@ func TestEveryOrderOfEvents(t *testing.T) {
 	}
 	t.Log(seen)
 	for _, what := range []string{
+		"a request is repeated",
 		"a probe", "a working link is displaced", "a stale commit", "the listener has finished", "the window passes",
 		"the listener is gone", "a dial to the private port",
 		"the standby takes over", "a silent link is left", "a verdict is shared", "a return", "three active links", string(Switched),

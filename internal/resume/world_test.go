@@ -249,6 +249,11 @@ func (w *world) checkState(s *side) {
 	for _, l := range m.links {
 		active += count(l.state == linkActive)
 		must(!l.placed() || !held[l.slot], "two links have one slot")
+		if l.original != nil && l.state == linkConnecting {
+			must(l.original.inHandshake(), "a repeat has outlived its original")
+			must(l == m.findLink(func(o *linkRecord) bool { return o.original == l.original && o.state == linkConnecting }), "a request has two repeats")
+			w.seen["a request is repeated"]++
+		}
 		held[l.slot] = held[l.slot] || l.placed()
 		must(l.attached == slices.Contains(s.attached, s.links[l.id]), "a channel is open and forgotten, or the reverse")
 	}
@@ -378,7 +383,7 @@ func (w *world) dial(a action) {
 	s.links[a.attempt] = wr
 	w.wires = append(w.wires, wr)
 	w.later(func() {
-		w.tell(s, event{kind: evRequested, attempt: a.attempt})
+		w.tell(s, event{kind: evRequested, attempt: a.attempt, datagram: !a.path.fallback})
 		w.later(func() {
 			if w.closed && w.oneIn(2) {
 				w.fail(s, wr, syscall.ECONNREFUSED)
