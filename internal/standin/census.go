@@ -33,12 +33,16 @@ static int cqs_on(int vector)
 	return ask ? ask(vector) : -1;
 }
 
-static int relaxed_regions(void)
+static int figure(const char *name)
 {
-	int (*ask)(void) = find("standin_relaxed_regions");
+	int (*ask)(void) = find(name);
 
 	return ask ? ask() : 0;
 }
+
+static int relaxed_regions(void) { return figure("standin_relaxed_regions"); }
+static int fences(void) { return figure("standin_fences"); }
+static int pinned_kib(void) { return figure("standin_pinned_kib"); }
 */
 import "C"
 
@@ -75,3 +79,9 @@ func CQsByVector() []int {
 
 // RelaxedRegions counts the regions that have been registered with relaxed ordering.
 func RelaxedRegions() int { return int(C.relaxed_regions()) }
+
+// Fences counts the work requests that have been posted with a fence.
+func Fences() int { return int(C.fences()) }
+
+// Pinned returns the bytes that the open regions and queues would pin on [Mlx5].
+func Pinned() int64 { return int64(C.pinned_kib()) << 10 }

@@ -5,10 +5,12 @@ package standin_test
 import (
 	"io"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/goxprt/xprt/internal/mem"
 	"github.com/goxprt/xprt/internal/standin"
 	"github.com/goxprt/xprt/transport"
 	"github.com/goxprt/xprt/verbs"
@@ -42,9 +44,8 @@ func TestIrdmaRoCE(t *testing.T) {
 }
 
 func TestIrdmaIWARP(t *testing.T) {
-	// The driver does not pass on the depths that a dialer asks for, and reports a closed port as a
-	// reset.
-	const skip = "//^(ReadDepths|Refused)$"
+	// The driver does not pass on the depths that a dialer asks for.
+	const skip = "//^ReadDepths$"
 	device{profile: standin.IrdmaIWARP, inline: 101, strands: true, iwarp: true, skip: skip}.test(t)
 }
 
@@ -63,6 +64,7 @@ func (d device) test(t *testing.T) {
 		leakless(t, "SharedCalls", func(t *testing.T) { calls(t, transport.ShareAlways) })
 		leakless(t, "Wildcard", wildcard)
 		leakless(t, "Conformance", func(t *testing.T) { verbstest.Conformance(t, provider, host+":0") })
+		assert.Zero(t, standin.Fences(), "an adapter completes in order by itself")
 	})
 }
 
@@ -180,6 +182,45 @@ func TestOrderingIsRelaxedUnlessAPeerMayWrite(t *testing.T) {
 			require.NoError(t, err)
 			assert.Equal(t, relaxed, standin.RelaxedRegions()-before, "access %b", access)
 			require.NoError(t, mr.Close())
+		}
+	})
+}
+
+func TestCgroupLimitSaysNothingOfTheDevice(t *testing.T) {
+	onStandin(t, standin.Mlx5, standin.Copy, "", func() {
+		ep, err := provider.Resolve(patient(t), host+":7000", verbs.PathOptions{})
+		require.NoError(t, err)
+		dev := ep.Device()
+		standin.RefuseCharges(1)
+		require.False(t, dev.Attr().Windows)
+		assert.Eventually(t, func() bool { return dev.Attr().Windows }, patience, time.Millisecond, "the probe is repeated")
+
+		pd, err := dev.AllocPD()
+		require.NoError(t, err)
+		defer pd.Close()
+		cq, err := dev.CreateCQ(8)
+		require.NoError(t, err)
+		defer cq.Close()
+		standin.RefuseCharges(1)
+		_, err = ep.CreateQP(pd, verbs.QPConfig{CQ: cq, SendDepth: 4, RecvDepth: 4, MaxInline: 512})
+		require.ErrorContains(t, err, "rdma.max")
+		qp, _ := newQP(t, ep)
+		assert.Equal(t, 316, qp.MaxInline())
+	})
+}
+
+func TestBudgetCoversWhatMlx5Pins(t *testing.T) {
+	onStandin(t, standin.Mlx5, standin.Copy, "", func() {
+		for name, sharing := range map[string]transport.Sharing{"OwnReceives": transport.ShareNever, "SRQ": transport.ShareAlways} {
+			leakless(t, name, func(t *testing.T) {
+				cfg := config()
+				cfg.Sharing = sharing
+				ln := listen(t, host, cfg)
+				connect(t, ln, ln.URL(), cfg)
+				assert.EventuallyWithT(t, func(c *assert.CollectT) { // buffers may be registered in the background
+					assert.LessOrEqual(c, standin.Pinned(), mem.Process.Used())
+				}, patience, time.Millisecond)
+			})
 		}
 	})
 }

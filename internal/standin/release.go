@@ -36,7 +36,7 @@ func (r release) versionScript(calls string) string {
 		}
 	}
 	var script strings.Builder
-	script.WriteString("STANDIN { global: standin_census; standin_cqs_on; standin_relaxed_regions; local: *; };\n")
+	script.WriteString("STANDIN { global: standin_*; local: *; };\n")
 	for _, version := range slices.Sorted(maps.Keys(names)) {
 		fmt.Fprintf(&script, "%s { global: %s; };\n", version, strings.Join(names[version], "; "))
 	}

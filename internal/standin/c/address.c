@@ -45,8 +45,11 @@ static struct sockaddr_storage *local_of(struct id *id)
 	return &id->abi.route__addr__src_storage;
 }
 
+// librdmacm/cma.c ucma_query_addr takes a GUID of 0 to mean that there is no device.
 void attach_device(struct id *id)
 {
+	if (guid_is_unset)
+		return;
 	id->abi.verbs = manager_context();
 	id->abi.port_num = 1;
 }
@@ -125,6 +128,14 @@ struct id *find_listener(const struct sockaddr_storage *address)
 	return NULL;
 }
 
+bool anyone_listens_at_port(const struct sockaddr_storage *address)
+{
+	for (struct id *id = port_holders[port_of(address)]; id; id = id->next_on_port)
+		if (id->state == ID_LISTENING)
+			return true;
+	return false;
+}
+
 int rdma_bind_addr(struct rdma_cm_id *abi, struct sockaddr *address)
 {
 	struct id *id = (struct id *)abi;
@@ -161,6 +172,8 @@ int rdma_resolve_addr(struct rdma_cm_id *abi, struct sockaddr *source, struct so
 	if (error)
 		return leave_manager(error);
 	attach_device(id);
+	if (!abi->verbs)
+		abort(); // ucma_process_addr_resolved follows the null pointer in rdma-core 44.0
 	abi->route__addr__dst_storage = stored(destination);
 	id->state = ID_ADDRESS_RESOLVED;
 	raise_cm_event(id, RDMA_CM_EVENT_ADDR_RESOLVED, 0);

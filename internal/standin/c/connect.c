@@ -128,6 +128,19 @@ static void request(struct id *id, struct id *listener, const struct rdma_conn_p
 	events_put(&listener->channel->events, &listener->source, event);
 }
 
+// RoCE matches a request by its port before its address. A miss at the second step looks like a listener's
+// rejection without data: core/cm.c cm_match_req and cm_destroy_id, core/cma.c cma_find_listener.
+static void refuse_for_nobody(struct id *id)
+{
+	int status = anyone_listens_at_port(&id->abi.route__addr__dst_storage) ? BY_CONSUMER : NO_LISTENER;
+	struct rdma_conn_param nothing = {0};
+
+	if (profile.iwarp)
+		status = -ECONNRESET;
+	end_id(id);
+	events_put(&id->channel->events, &id->source, carrying(id, RDMA_CM_EVENT_REJECTED, status, &nothing, REJECT_DATA));
+}
+
 int rdma_connect(struct rdma_cm_id *abi, struct rdma_conn_param *offer)
 {
 	struct id *id = (struct id *)abi;
@@ -138,12 +151,12 @@ int rdma_connect(struct rdma_cm_id *abi, struct rdma_conn_param *offer)
 		return leave_manager(EINVAL);
 	struct id *listener = find_listener(&abi->route__addr__dst_storage);
 
-	if (listener) {
+	if (request_is_lost())
+		id->state = ID_REQUEST_SENT;
+	else if (listener)
 		request(id, listener, offer);
-	} else {
-		end_id(id);
-		raise_cm_event(id, RDMA_CM_EVENT_REJECTED, profile.iwarp ? -ECONNRESET : NO_LISTENER);
-	}
+	else
+		refuse_for_nobody(id);
 	return leave_manager(0);
 }
 

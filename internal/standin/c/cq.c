@@ -76,6 +76,7 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int size, void *user, 
 	cq->size = size;
 	cq->vector = vector;
 	cqs_on[vector]++;
+	count_pinned(cq_ring(size), 1);
 	cq->mask = power_of_two(size) - 1;
 	cq->ring = zeroed((cq->mask + 1) * sizeof *cq->ring);
 	cq->channel = (struct comp_channel *)channel;
@@ -92,6 +93,7 @@ int ibv_destroy_cq(struct ibv_cq *abi)
 	async_end(&cq->head);
 	cq->channel->cq = NULL;
 	cqs_on[cq->vector]--;
+	count_pinned(cq_ring(cq->size), -1);
 	free(cq->ring);
 	free_object(CQ, cq);
 	return 0;

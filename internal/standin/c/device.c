@@ -56,7 +56,7 @@ int ibv_get_device_index(struct ibv_device *d)
 
 unsigned long long ibv_get_device_guid(struct ibv_device *d)
 {
-	return 1;
+	return guid_is_unset ? 0 : 1;
 }
 
 struct ibv_context *ibv_open_device(struct ibv_device *d)

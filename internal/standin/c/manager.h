@@ -54,5 +54,6 @@ void raise_cm_event(struct id *id, enum rdma_cm_event_type type, int status);
 void attach_device(struct id *id);
 void release_port(struct id *id);
 struct id *find_listener(const struct sockaddr_storage *address);
+bool anyone_listens_at_port(const struct sockaddr_storage *address);
 
 void abandon(struct id *id);

@@ -29,6 +29,8 @@ static atomic_int relaxed_regions;
 
 struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 {
+	if (cgroup_refuses())
+		return refuse(EAGAIN);
 	struct ibv_pd *pd = new_object(PD, sizeof *pd);
 
 	pd->context = (struct context *)context;
@@ -128,6 +130,7 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *start, size_t length, u
 		relaxed_regions++;
 	if (access & IBV_ACCESS_LOCAL_WRITE)
 		commit(start, length);
+	count_pinned(length, 1);
 	region->abi.mr.lkey = region->key;
 	region->abi.mr.rkey = region->key;
 	return &region->abi.mr;
@@ -135,7 +138,13 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *start, size_t length, u
 
 int ibv_dereg_mr(struct ibv_mr *mr)
 {
-	return free_grant((struct grant *)mr);
+	struct grant *region = (struct grant *)mr;
+	size_t length = region->length;
+	int error = free_grant(region);
+
+	if (!error)
+		count_pinned(length, -1);
+	return error;
 }
 
 struct ibv_mw *alloc_window(struct ibv_pd *pd, enum ibv_mw_type type)

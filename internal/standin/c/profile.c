@@ -25,11 +25,6 @@ static const struct profile ideal = {
 	.last_wqe = true,
 };
 
-enum {
-	MLX5_SLOT_HEADER = 192 + 4, // providers/mlx5/verbs.c _sq_overhead: room for a bind; then a length word
-	MLX5_LARGEST_SLOT = 512,    // firmware
-};
-
 // providers/mlx5/verbs.c mlx5_calc_send_wqe, mlx5_calc_sq_size and mlx5_calc_rq_size: a send slot
 // is a multiple of 64 bytes, each ring is a power of two, and the caller gets what that leaves over.
 static void mlx5_round_up(struct capacity *c)

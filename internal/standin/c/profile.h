@@ -4,6 +4,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
+enum {
+	MLX5_SLOT_HEADER = 192 + 4, // providers/mlx5/verbs.c _sq_overhead: room for a bind; then a length word
+	MLX5_LARGEST_SLOT = 512,    // firmware
+};
+
 struct capacity {
 	uint32_t sends, receives, inline_bytes;
 };

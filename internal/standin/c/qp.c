@@ -54,6 +54,7 @@ static void unlock_qp(struct qp *qp)
 static void count_uses(struct qp *qp, int change)
 {
 	count_objects(QP, change);
+	count_pinned(qp_rings(qp->capacity), change);
 	qp->pd->users += change;
 	cq_use(qp->send_cq, change);
 	cq_use(qp->recv_cq, change);
@@ -68,6 +69,8 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr)
 
 	if (capacity.inline_bytes > profile.max_inline || capacity.sends > deepest || capacity.receives > deepest)
 		return refuse(profile.limit_errno ?: errno);
+	if (cgroup_refuses())
+		return refuse(EAGAIN);
 	if (profile.round_up)
 		profile.round_up(&capacity);
 	struct qp *qp = claim_qp();

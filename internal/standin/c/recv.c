@@ -102,6 +102,7 @@ struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *attr
 	srq->depth = attr->attr__max_wr;
 	receives_open(&srq->receives, srq->depth);
 	pd->users++;
+	count_pinned(srq_ring(srq->depth), 1);
 	return srq;
 }
 
@@ -110,6 +111,7 @@ int ibv_destroy_srq(struct ibv_srq *srq)
 	if (srq->users)
 		return EBUSY;
 	srq->pd->users--;
+	count_pinned(srq_ring(srq->depth), -1);
 	free(srq->receives.ring);
 	free_object(SRQ, srq);
 	return 0;

@@ -122,6 +122,13 @@ void retry_stalled(void)
 		each_qp(retry_qp);
 }
 
+static atomic_int fences;
+
+int standin_fences(void)
+{
+	return fences;
+}
+
 static int check_send(const struct qp *qp, const struct ibv_send_wr *wr)
 {
 	if (qp->sends.posted - qp->sends.retired >= qp->capacity.sends || (profile.sends_need_rts && !qp->reached_rts))
@@ -136,6 +143,8 @@ static void post_one(struct qp *qp, const struct ibv_send_wr *wr, bool *failed)
 	int state = qp->state;
 	enum notice notice;
 
+	if (wr->send_flags & IBV_SEND_FENCE)
+		fences++;
 	qp->sends.posted++;
 	uint64_t serial = qp->sends.posted;
 

@@ -64,6 +64,20 @@ struct credentials {
 struct credentials current_credentials(void);
 bool may_write(const struct credentials *opener);
 
+// pinned.c
+
+void count_pinned(size_t bytes, int change);
+size_t cq_ring(uint32_t size);
+size_t srq_ring(uint32_t depth);
+size_t qp_rings(struct capacity granted);
+
+// staging.c
+
+extern atomic_bool guid_is_unset;
+
+bool cgroup_refuses(void);
+bool request_is_lost(void);
+
 // events.c
 
 // A source is the object that an event names. It must outlive the event's acknowledgement.
