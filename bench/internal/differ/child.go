@@ -5,9 +5,11 @@ package differ
 import (
 	"bufio"
 	"cmp"
+	"context"
 	"encoding/json"
 	"fmt"
 	"log"
+	"net"
 	"os"
 	"time"
 
@@ -34,10 +36,29 @@ const (
 
 // A part is what a child is to be.
 type part struct {
-	Role    role
-	Network network
-	Addr    string
-	Limits  limits
+	Role      role
+	Network   network
+	Addr      string
+	Limits    limits
+	Stream    *stream // nil for the software's calls
+	ReplySize int
+}
+
+func (p part) listen(conns *connections) (net.Listener, error) {
+	if p.Network == plainTCP {
+		return net.Listen("tcp", p.Addr)
+	}
+	return transport.Listen("tcp://"+p.Addr, p.Limits.config(conns))
+}
+
+func (p part) dialer(conns *connections) Dial {
+	if p.Network == plainTCP {
+		return new(net.Dialer).DialContext
+	}
+	dialer := &transport.Dialer{Config: p.Limits.config(conns)}
+	return func(ctx context.Context, network, addr string) (net.Conn, error) {
+		return dialer.DialContext(ctx, network, "tcp://"+addr)
+	}
 }
 
 // limits are xprt's time-outs at one end. Zero stands for an hour.
@@ -86,13 +107,20 @@ const (
 	awaitCall       command = "await-call"
 )
 
+// For an end of a stream, which also takes listen or connect.
+const (
+	accept    command = "accept"
+	beginRead command = "begin-read"
+	awaitRead command = "await-read"
+)
+
 // An end is a child's server or client.
 type end interface {
 	obey(command) Outcome
 	stop() error
 }
 
-// Child plays a server or a client and exits, if [Run] started this process. Otherwise it returns.
+// Child plays a server or a client and exits, if [Run] or [RunStreams] started this process. Otherwise it returns.
 func Child(software Software) {
 	text, ok := os.LookupEnv(partVariable)
 	if !ok {
@@ -102,9 +130,12 @@ func Child(software Software) {
 	must(json.Unmarshal([]byte(text), &p))
 	conns := newConnections()
 	var e end
-	if p.Role == caller {
+	switch {
+	case p.Stream != nil:
+		e = newStreamEnd(p, conns)
+	case p.Role == caller:
 		e = newClientEnd(software, p, conns)
-	} else {
+	default:
 		e = newServerEnd(software, p, conns)
 	}
 	for c := range readCommands() {

@@ -8,14 +8,13 @@ import (
 	"fmt"
 	"net"
 	"strings"
-
-	"github.com/goxprt/xprt/transport"
 )
 
 type clientEnd struct {
-	describe func(error) Outcome
-	conns    *connections
-	client   Client
+	describe  func(error) Outcome
+	conns     *connections
+	client    Client
+	replySize int
 
 	calls  int
 	cancel context.CancelFunc // of the last call
@@ -23,16 +22,12 @@ type clientEnd struct {
 }
 
 func newClientEnd(software Software, p part, conns *connections) *clientEnd {
-	dial, scheme := new(net.Dialer).DialContext, ""
-	if p.Network == xprt {
-		dialer := &transport.Dialer{Config: p.Limits.config(conns)}
-		dial, scheme = dialer.DialContext, "tcp://"
-	}
+	dial := p.dialer(conns)
 	client, err := software.NewClient(p.Addr, func(ctx context.Context, network, addr string) (net.Conn, error) {
-		return conns.watch(dial(ctx, network, scheme+addr))
+		return conns.watch(dial(ctx, network, addr))
 	})
 	must(err)
-	return &clientEnd{describe: software.Describe, conns: conns, client: client, result: make(chan Outcome, 1)}
+	return &clientEnd{describe: software.Describe, conns: conns, client: client, replySize: p.ReplySize, result: make(chan Outcome, 1)}
 }
 
 func (c *clientEnd) obey(cmd command) Outcome {
@@ -64,9 +59,9 @@ func (c *clientEnd) begin(call Handler) {
 		switch {
 		case err != nil:
 			c.result <- Outcome(strings.ReplaceAll(string(c.describe(err)), "\n", "; "))
-		case bytes.Equal(reply, replyOf(successor, request)):
+		case bytes.Equal(reply, replyOf(successor, request, c.replySize)):
 			c.result <- answeredBySuccessor
-		case !bytes.Equal(reply, replyOf(firstServer, request)):
+		case !bytes.Equal(reply, replyOf(firstServer, request, c.replySize)):
 			c.result <- Outcome(fmt.Sprintf("a wrong reply of %d bytes", len(reply)))
 		case c.conns.count() > dials:
 			c.result <- answeredAfterDial

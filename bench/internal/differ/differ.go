@@ -1,7 +1,7 @@
 //go:build unix
 
 // Package differ tests that software fares no worse on xprt than on plain TCP when a process is
-// killed, paused, restarted or stopped. It plays each scenario on both, with the server and the client
+// killed, paused, restarted or stopped, or exits right after a Close. It plays each scenario on both, with the server and the client
 // in child processes, and compares outcomes, never times.
 //
 // Unless a scenario says otherwise, xprt's time-outs are an hour. An outcome that xprt would reach
@@ -54,7 +54,12 @@ type Client interface {
 const width = 10
 
 // Run plays every scenario as a subtest. The package's TestMain must call [Child] first.
-func Run(t *testing.T, software Software) {
+func Run(t *testing.T, software Software) { runAll(t, scenarios, software) }
+
+// RunStreams is like Run for a program that writes to a bare connection, closes it and exits.
+func RunStreams(t *testing.T) { runAll(t, streamScenarios(), Software{}) }
+
+func runAll(t *testing.T, scenarios []scenario, software Software) {
 	var playing sync.WaitGroup
 	places := make(chan struct{}, width)
 	for _, s := range scenarios {

@@ -24,6 +24,7 @@ const (
 	answered            Outcome = "answered"
 	answeredAfterDial   Outcome = "answered on a new connection"
 	answeredBySuccessor Outcome = "answered by the successor"
+	whole               Outcome = "whole, and then EOF"
 	finished            Outcome = "finished"
 	closed              Outcome = "closed"
 	expired             Outcome = "closed after the resume window"

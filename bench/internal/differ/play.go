@@ -3,11 +3,13 @@
 package differ
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
 	"strconv"
 
+	"github.com/goxprt/xprt/bench/internal/fabric"
 	"github.com/goxprt/xprt/bench/internal/port"
 )
 
@@ -15,15 +17,26 @@ import (
 type scenario struct {
 	name           string
 	server, client limits
+	route          route
+	stream         *stream // nil for the software's calls
+	replySize      int     // 0 for the usual
 	script         func(*play)
 	differences    []difference
+}
+
+// A route is the way from the client to the server.
+type route struct {
+	relayed bool
+	rate    int // of the relay, in bytes a second; 0 for no limit
 }
 
 // A play is one run of a scenario, on one network.
 type play struct {
 	scenario scenario
 	network  network
-	addr     string
+	addr     string         // the server's
+	dialed   string         // what clients dial
+	relay    *fabric.Fabric // nil on a direct route
 	server   *process
 	client   *process
 
@@ -40,6 +53,16 @@ func (s scenario) playOn(n network) ([]fact, error) {
 	}
 	defer reserved.Close()
 	p := &play{scenario: s, network: n, addr: net.JoinHostPort(host, strconv.Itoa(reserved.Number))}
+	p.dialed = p.addr
+	if s.route.relayed {
+		p.relay = fabric.Relays(s.route.rate)
+		defer p.relay.Close()
+		routes, err := p.relay.Routes(p.addr)
+		if err != nil {
+			return nil, err
+		}
+		p.dialed = routes[0]
+	}
 	p.server = p.startServer(firstServer)
 	p.client = p.startClient()
 	p.client.do(connect)
@@ -47,22 +70,22 @@ func (s scenario) playOn(n network) ([]fact, error) {
 	return p.facts, p.finish()
 }
 
-func (p *play) start(r role, l limits) *process {
+func (p *play) start(r role, addr string, l limits) *process {
 	child := &process{play: p, role: r}
 	p.children = append(p.children, child)
 	if p.err == nil {
-		p.err = child.start(part{r, p.network, p.addr, l})
+		p.err = child.start(part{r, p.network, addr, l, p.scenario.stream, cmp.Or(p.scenario.replySize, usualReply)})
 	}
 	return child
 }
 
 func (p *play) startServer(r role) *process {
-	server := p.start(r, p.scenario.server)
+	server := p.start(r, p.addr, p.scenario.server)
 	server.do(listen)
 	return server
 }
 
-func (p *play) startClient() *process { return p.start(caller, p.scenario.client) }
+func (p *play) startClient() *process { return p.start(caller, p.dialed, p.scenario.client) }
 
 // finish ends the children, and returns all that is known of a failure.
 func (p *play) finish() error {
@@ -117,4 +140,16 @@ func (p *play) outlastWindow(other *process) {
 		other.do(dropLinks)
 		other.ask(awaitClosed)
 	}
+}
+
+func (p *play) setPath(s fabric.State) { p.err = cmp.Or(p.err, p.relay.Set(0, s)) }
+
+// beginOutage takes the path down, and returns once one end knows. That ends a link, while TCP only resends.
+func (p *play) beginOutage(knows *process) {
+	if p.network == plainTCP {
+		p.setPath(fabric.Silent)
+		return
+	}
+	p.setPath(fabric.Dead)
+	knows.do(awaitLinkLoss)
 }

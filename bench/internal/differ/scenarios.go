@@ -61,6 +61,14 @@ var scenarios = []scenario{
 		p.client.resume()
 		p.note(theCall, p.client.ask(awaitCall), answered)
 	}},
+	{name: "server stopped during a slow download", route: route{relayed: true, rate: 500_000}, replySize: 1_000_000, script: func(p *play) {
+		p.hold(beginCall)
+		p.server.tell(stop)
+		p.server.do(awaitUnlistened)
+		p.server.tell(release)
+		p.server.awaitExit()
+		p.note(theCall, p.client.ask(awaitCall), answered)
+	}},
 	{name: "server stopped after its idle client was killed", script: func(p *play) {
 		p.client.kill()
 		p.server.stop()

@@ -9,17 +9,15 @@ import (
 	"sync"
 
 	"go.uber.org/atomic"
-
-	"github.com/goxprt/xprt/transport"
 )
 
-// replySize is more than net/http buffers, so that a reply takes several writes.
-const replySize = 6400
+// usualReply is more than net/http buffers, so that a reply takes several writes.
+const usualReply = 6400
 
 // replyOf returns the reply by which a client knows the server, and that nothing is missing.
-func replyOf(server role, request []byte) []byte {
+func replyOf(server role, request []byte, size int) []byte {
 	unit := append([]byte(server), request...)
-	return bytes.Repeat(unit, replySize)[:replySize]
+	return bytes.Repeat(unit, size/len(unit)+1)[:size]
 }
 
 // A serverEnd can hold one call in its life.
@@ -59,13 +57,13 @@ func (s *serverEnd) handle(ctx context.Context, request []byte) ([]byte, error) 
 			return nil, ctx.Err()
 		}
 	}
-	return replyOf(s.Role, request), nil
+	return replyOf(s.Role, request, s.ReplySize), nil
 }
 
 func (s *serverEnd) obey(c command) Outcome {
 	switch c {
 	case listen:
-		ln, err := s.listen()
+		ln, err := s.listen(s.conns)
 		must(err)
 		watched := watchedListener{ln, s.conns, sync.OnceFunc(func() { close(s.unlistened) })}
 		go func() { must(s.server.Serve(&watched)) }()
@@ -83,13 +81,6 @@ func (s *serverEnd) obey(c command) Outcome {
 		return "no command for a server"
 	}
 	return done
-}
-
-func (s *serverEnd) listen() (net.Listener, error) {
-	if s.Network == plainTCP {
-		return net.Listen("tcp", s.Addr)
-	}
-	return transport.Listen("tcp://"+s.Addr, s.Limits.config(s.conns))
 }
 
 func (s *serverEnd) stop() error { return s.server.Shutdown() }

@@ -1,0 +1,90 @@
+//go:build unix
+
+package differ
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/goxprt/xprt/bench/internal/fabric"
+)
+
+const (
+	theStream = "the stream"
+
+	// trouble is how long a pause or an outage lasts, and about how long a slow path takes. A writer
+	// that does not wait for its bytes is gone by then.
+	trouble = 1500 * time.Millisecond
+	// slowestRate, in bytes a second, still lets a handshake through promptly.
+	slowestRate = 50_000
+)
+
+// The sizes lie on both sides of what xprt leaves to a paused peer, and of its window.
+var streamSizes = []int{100, 60_000, 200_000, 1_000_000, 8_000_000}
+
+// A hardship befalls a stream whose writer writes, closes and exits.
+type hardship struct {
+	name       string
+	route      func(size int) route
+	begin, end func(p *play, writer, reader *process)
+}
+
+var hardships = []hardship{
+	{
+		name: "on a slow path",
+		route: func(size int) route {
+			return route{relayed: true, rate: max(int(float64(size)/trouble.Seconds()), slowestRate)}
+		},
+		begin: func(*play, *process, *process) {},
+		end:   func(*play, *process, *process) {},
+	},
+	{
+		name:  "to a paused reader",
+		route: func(int) route { return route{} },
+		begin: func(_ *play, _, reader *process) { reader.pause() },
+		end:   func(_ *play, _, reader *process) { reader.resume() },
+	},
+	{
+		name:  "on a silent path",
+		route: func(int) route { return route{relayed: true} },
+		begin: func(p *play, _, _ *process) { p.setPath(fabric.Silent) },
+		end:   func(p *play, _, _ *process) { p.setPath(fabric.Up) },
+	},
+	{
+		name:  "in an outage",
+		route: func(int) route { return route{relayed: true} },
+		begin: func(p *play, writer, _ *process) { p.beginOutage(writer) },
+		end:   func(p *play, _, _ *process) { p.setPath(fabric.Up) },
+	},
+}
+
+func streamScenarios() (all []scenario) {
+	// A reader whose writer has gone too soon says so well before it would count as hanging.
+	window := limits{ResumeWindow: patience / 3}
+	for _, h := range hardships {
+		for _, size := range streamSizes {
+			for _, writer := range []role{caller, firstServer} {
+				all = append(all, scenario{
+					name:   fmt.Sprintf("%s writes %d bytes %s", writer, size, h.name),
+					server: window, client: window, route: h.route(size), stream: &stream{writer, size}, script: h.script,
+				})
+			}
+		}
+	}
+	return all
+}
+
+func (h hardship) script(p *play) {
+	p.server.do(accept)
+	writer, reader := p.client, p.server
+	if p.scenario.stream.Writer == firstServer {
+		writer, reader = reader, writer
+	}
+	reader.do(beginRead)
+	h.begin(p, writer, reader)
+	writer.tell(stop)
+	time.Sleep(trouble)
+	h.end(p, writer, reader)
+	writer.awaitExit()
+	p.note(theStream, reader.ask(awaitRead), whole)
+}

@@ -1,0 +1,11 @@
+//go:build unix
+
+package differ_test
+
+import (
+	"testing"
+
+	"github.com/goxprt/xprt/bench/internal/differ"
+)
+
+func TestWriteCloseAndExitFaresAsOnTCP(t *testing.T) { differ.RunStreams(t) }
