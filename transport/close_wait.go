@@ -18,6 +18,10 @@ const (
 	// surelyTaken is the most that a paused peer's TCP is sure to take. More may still be in this host's
 	// kernel, which drops it if the peer speaks after the program has exited.
 	surelyTaken = 64 << 10
+	// On a slow path even that stays here for long, but for TCP's first flight. More than firstFlight is
+	// left to a peer only after it has acknowledged nothing for pausedAfter: one that runs does so at each tick.
+	firstFlight = 8 << 10
+	pausedAfter = 2 * time.Second
 )
 
 // A closer is a Close that waits.
@@ -55,14 +59,17 @@ func (c *Conn) awaitDeliveryLocked() error {
 		if c.ended {
 			break
 		}
-		stalled, silent := c.stalledForLocked() >= stallLimit, c.takeSilenceLocked()
+		stall, silent := c.stalledForLocked(), c.takeSilenceLocked()
+		stalled := stall >= stallLimit
 		if silent || stalled {
 			c.sendFINWithLastCreditLocked()
 		}
+		away := silent && !c.stillDeliveringLocked()
+		paused := away && (c.out.unacked() <= firstFlight || stall >= pausedAfter)
 		switch {
-		case c.leftOnLiveLinkLocked() && (stalled || silent && !c.stillDeliveringLocked()):
+		case (stalled || paused) && c.leftOnLiveLinkLocked():
 			return nil
-		case stalled, silent && !c.stillDeliveringLocked() && (c.out.unacked() == 0 || c.out.discarded):
+		case stalled, away && (c.out.unacked() == 0 || c.out.discarded):
 			return c.undeliveredLocked(errStalled)
 		}
 	}

@@ -92,12 +92,15 @@ func TestHowLongCloseWaits(t *testing.T) {
 		late   time.Duration // by which it may be longer
 		fails  bool
 	}{
-		"for a peer that answers":            {before: func(c *closing) { c.write(1 << 20) }, late: firstLook / 2},
-		"idle, for a paused peer":            {before: (*closing).pause, wait: firstLook},
-		"idle, with no link":                 {before: (*closing).cut, wait: firstLook},
-		"for 64 KiB that a paused peer took": {before: func(c *closing) { c.pause(); c.write(64 << 10) }, wait: firstLook},
-		"for a little that it took long ago": {
-			before: func(c *closing) { c.pause(); c.write(100); time.Sleep(2 * stallLimit) }, wait: firstLook,
+		"for a peer that answers":           {before: func(c *closing) { c.write(1 << 20) }, late: firstLook / 2},
+		"idle, for a paused peer":           {before: (*closing).pause, wait: firstLook},
+		"idle, with no link":                {before: (*closing).cut, wait: firstLook},
+		"for 8 KiB that a paused peer took": {before: func(c *closing) { c.pause(); c.write(8 << 10) }, wait: firstLook},
+		"for 64 KiB, until a running peer would have answered": {
+			before: func(c *closing) { c.pause(); c.write(64 << 10) }, wait: 2 * time.Second, late: lastLook,
+		},
+		"for as much that it took long ago": {
+			before: func(c *closing) { c.pause(); c.write(64 << 10); time.Sleep(2 * stallLimit) }, wait: firstLook,
 		},
 		"for more than it is sure to take": {
 			before: func(c *closing) { c.pause(); c.write(64<<10 + 1) }, wait: stallLimit, late: lastLook, fails: true,
@@ -346,18 +349,18 @@ func TestBothSidesCloseOnTheirLastCredit(t *testing.T) {
 	})
 }
 
-// Without keep-alives the handler's goroutine closes the Conn, and with them Shutdown does.
+// Shutdown makes the first Close if the handler has returned before it, and else the second.
 func TestHTTPShutdownDeliversASlowDownload(t *testing.T) {
-	for _, keepAlives := range []bool{true, false} {
+	for _, handlerFirst := range []bool{true, false} {
 		withSmallFrames(t, func(t *testing.T, r *rig) {
-			data, written := noiseBytes(1, 3<<20), make(chan struct{})
+			data, begun, written := noiseBytes(1, 3<<20), make(chan struct{}), make(chan struct{})
 			server := &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+				close(begun)
 				defer close(written)
 				r.client.DelayCompletions(3 * time.Second)
 				_, err := w.Write(data)
 				assert.NoError(t, err)
 			})}
-			server.SetKeepAlivesEnabled(keepAlives)
 			ln := r.listen()
 			serving := start(func() error { return server.Serve(ln) })
 			client := &http.Transport{DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
@@ -374,7 +377,10 @@ func TestHTTPShutdownDeliversASlowDownload(t *testing.T) {
 				return err
 			})
 
-			<-written
+			<-begun
+			if handlerFirst {
+				<-written
+			}
 			synctest.Wait()
 			require.NoError(t, server.Shutdown(t.Context()))
 			r.server.RemoveDevice() // the process exits
