@@ -13,6 +13,8 @@ const (
 	// A relay with no limit has small buffers, since it may have thousands.
 	smallBuffer = 8 << 10
 	largeBuffer = 64 << 10
+	// Below slowRate a relay's kernel would take seconds' worth, which on a real path stays with the sender.
+	slowRate = 1 << 20
 	// burst is how much unused time a limited path can make up for. Sleeps overshoot by about that.
 	burst = 4 * time.Millisecond
 )
@@ -83,6 +85,9 @@ func (r *relay) carry(to, from net.Conn, p *pacer) {
 	size := smallBuffer
 	if p.rate > 0 {
 		size = largeBuffer
+	}
+	if p.rate > 0 && p.rate < slowRate {
+		_ = from.(*net.TCPConn).SetReadBuffer(2 * largeBuffer) // a failure only leaves more queued here
 	}
 	buf := make([]byte, size)
 	for {
