@@ -1,6 +1,8 @@
 package transport
 
 import (
+	"time"
+
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/resume"
@@ -18,8 +20,9 @@ type channel struct {
 	link                     *link.Link
 	sender                   link.Sender
 	open                     bool
-	overlaps                 bool // the peer sends from its last acknowledgement, not knowing what has arrived
-	unconfirmed              bool // this side does, and waits for the answer to its commit
+	since                    time.Duration // by link.Now
+	overlaps                 bool          // the peer sends from its last acknowledgement, not knowing what has arrived
+	unconfirmed              bool          // this side does, and waits for the answer to its commit
 	bytesSent, bytesReceived uint64
 	noted                    link.Activity
 	gauge                    gauge
@@ -54,7 +57,7 @@ type channel struct {
 
 func newChannel(c *Conn, l *link.Link, peer resume.Peer) *channel {
 	ch := &channel{
-		conn: c, link: l, open: true,
+		conn: c, link: l, open: true, since: link.Now(),
 		credits: peer.Left(int(peer.Hello.Credits)), granted: peer.Left(l.InitialCredits()), overlaps: peer.Early && c.listener != nil,
 		maxFrame:   min(int(min(peer.Hello.RecvSize, codec.MaxFragment)), l.Shape().LargeSendSize),
 		lowCredits: int(peer.Hello.Credits) / 4,
@@ -76,8 +79,8 @@ func newChannel(c *Conn, l *link.Link, peer resume.Peer) *channel {
 
 func (ch *channel) Close() {
 	ch.conn.mu.Lock()
-	defer ch.conn.mu.Unlock()
 	ch.closeLocked()
+	ch.conn.unlockAndTell()
 }
 
 func (ch *channel) closeLocked() {
@@ -87,6 +90,7 @@ func (ch *channel) closeLocked() {
 	c := ch.conn
 	c.noteLinkLossLocked()
 	ch.open, c.channel = false, nil
+	c.delivery.link.Store(nil)
 	c.in.queue.own()
 	c.out.queue.own()
 	c.tidyHeldLocked()
@@ -106,6 +110,9 @@ func (ch *channel) Receive(msg []byte) {
 	}
 	if err != nil {
 		ch.closeLocked() // nothing is believed after a violation
+	}
+	if c.delivery.to != nil {
+		c.deliverLocked()
 	}
 	reset := err == nil && frame.Flags&codec.FrameReset != 0
 	if err == nil && ch.credits == 0 && ch.granted == 0 {
@@ -210,7 +217,7 @@ func (ch *channel) Polled() {
 		}
 	}
 	tooSmall := ch.gauge.tooSmall(ch.bytesSent)
-	ch.conn.mu.Unlock()
+	ch.conn.unlockAndTell()
 	if tooSmall {
 		ch.conn.session.Unsuited(resume.Cramped)
 	}

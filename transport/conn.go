@@ -44,6 +44,8 @@ type Conn struct {
 	progress   progress
 	moved      bool // data has moved since the last tick
 	count      counters
+
+	delivery delivery
 }
 
 // A userState says whether the Conn's user is done with it.

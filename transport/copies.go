@@ -96,6 +96,10 @@ func (ch *channel) frameLocked(loan *link.Loan, head, body []byte) bool {
 // placeLocked puts payload, which is the link's until the handler returns, into the inbound stream.
 func (ch *channel) placeLocked(payload []byte) {
 	in := &ch.conn.in
+	if d := &ch.conn.delivery; d.to != nil && !d.busy && in.queue.len == 0 {
+		d.next = payload
+		return
+	}
 	if len(payload) >= lendFrames && !ch.conn.unaccepted && in.queue.owned.len <= lendBehind {
 		if loan := ch.link.LendReceived(); loan != nil {
 			in.queue.pushLent(loan, payload, nil)

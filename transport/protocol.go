@@ -36,6 +36,7 @@ func (p *protocol) Attach(l *link.Link, peer resume.Peer) (resume.Channel, error
 		}
 	}
 	c.channel, c.roundTrip = ch, cmp.Or(peer.RoundTrip, c.roundTrip)
+	c.delivery.link.Store(l)
 	c.reportHeldLocked()
 	c.noteMovedLocked()
 	c.noteFinishedLocked()
@@ -122,5 +123,8 @@ func (p *protocol) End(err error) {
 	c.wakeAllLocked()
 	if c.listener != nil {
 		go c.listener.retire(c)
+	}
+	if c.delivery.to != nil {
+		c.deliverLocked()
 	}
 }

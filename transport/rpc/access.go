@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"slices"
 	"sync"
 
@@ -48,7 +49,7 @@ type Range struct {
 // bytes that change meanwhile may be read in any order. When it returns, for whatever reason, nothing
 // touches p any more, unless its error matches [ErrBufferExposed]. After an error p's content is undefined.
 func (c *Client) ReadAt(ctx context.Context, handle, p []byte, off int64) error {
-	return c.calls.access(ctx, []Range{{handle, off, p}}, false)
+	return c.access(ctx, []Range{{handle, off, p}}, false)
 }
 
 // WriteAt is [Client.ReadAt] the other way. When it returns nil, all of p is in the server's memory and
@@ -57,18 +58,18 @@ func (c *Client) ReadAt(ctx context.Context, handle, p []byte, off int64) error 
 // A link failure can make it write the same bytes twice, over what another writer has put there in between.
 // After an error any part of p may have been written, or may still be, until the export is closed.
 func (c *Client) WriteAt(ctx context.Context, handle, p []byte, off int64) error {
-	return c.calls.access(ctx, []Range{{handle, off, p}}, true)
+	return c.access(ctx, []Range{{handle, off, p}}, true)
 }
 
 // ReadRanges is [Client.ReadAt] for any number of ranges of any exports, which share their round trips.
 // The error is that of one range that failed; the others may or may not have been read.
 func (c *Client) ReadRanges(ctx context.Context, ranges []Range) error {
-	return c.calls.access(ctx, ranges, false)
+	return c.access(ctx, ranges, false)
 }
 
 // WriteRanges is [Client.ReadRanges] the other way. The ranges are written in any order.
 func (c *Client) WriteRanges(ctx context.Context, ranges []Range) error {
-	return c.calls.access(ctx, ranges, true)
+	return c.access(ctx, ranges, true)
 }
 
 // A batch is the ranges of one access, on their way.
@@ -80,11 +81,15 @@ type batch struct {
 
 var batches = sync.Pool{New: func() any { return new(batch) }}
 
-func (d *dispatcher) access(ctx context.Context, ranges []Range, write bool) error {
+func (c *Client) access(ctx context.Context, ranges []Range, write bool) error {
 	b := batches.Get().(*batch)
 	err := b.take(ranges, write)
-	if err == nil && !b.exposed() {
-		err = d.runBatch(ctx, b, write)
+	switch {
+	case err != nil, b.exposed():
+	case c.conns != nil:
+		err = c.conns.runBatch(ctx, b, write)
+	default:
+		err = c.calls.runBatch(ctx, b, write)
 	}
 	if b.exposed() {
 		err = errors.Join(ErrBufferExposed, err)
@@ -118,8 +123,10 @@ func (b *batch) exposed() bool {
 	return slices.ContainsFunc(b.whole, func(part rpcwire.Part) bool { return part.Buffer.Stuck() })
 }
 
-// cut makes pieces of at most size bytes and count parts.
-func (b *batch) cut(write bool, size, count int) {
+// cut makes pieces of at most size bytes, each of which fits a call.
+func (b *batch) cut(write bool, size, maxPayload int) {
+	half := maxPayload / 2 // for the bytes of a piece that goes as a call, and again for its extents
+	size, count := max(1, min(size, half)), max(1, min(maxPieceParts, half/codec.ExtentSize-1))
 	for _, part := range b.whole {
 		for data := range slices.Chunk(part.Data, size) {
 			part.Data = data
@@ -158,8 +165,7 @@ func (d *dispatcher) runBatch(ctx context.Context, b *batch, write bool) error {
 	if len(d.lanes) > 1 {
 		size = maxSpreadPiece
 	}
-	half := d.maxPayload / 2 // for the bytes of a piece that goes as a call, and again for its extents
-	b.cut(write, max(1, min(size, half)), max(1, min(maxPieceParts, half/codec.ExtentSize-1)))
+	b.cut(write, size, d.maxPayload)
 	if len(b.pieces) == 1 {
 		return d.runPieceLocked(ctx, within, &b.pieces[0])
 	}
@@ -187,6 +193,26 @@ func (d *dispatcher) runPiecesLocked(ctx context.Context, within session, pieces
 	workers.Wait()
 	d.mu.Lock()
 	return first
+}
+
+func (c *connClient) runBatch(ctx context.Context, b *batch, write bool) error {
+	c.count.accesses.Inc()
+	server := c.current.Load()
+	switch {
+	case c.ctx.Err() != nil:
+		return net.ErrClosed
+	case server == nil:
+		return fmt.Errorf("%w: %w", ErrBadHandle, errServerLeft)
+	case server.conn.foreign:
+		return fmt.Errorf("%w; this server is not xprt", ErrBadHandle)
+	}
+	b.cut(write, maxPiece, server.limit)
+	for i := range b.pieces {
+		if err := server.copyPiece(ctx, &b.pieces[i]); err != nil {
+			return err
+		}
+	}
+	return ctx.Err()
 }
 
 // accessError returns the error for the caller of an access.

@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -102,6 +103,29 @@ func (d *dispatcher) copyPieceLocked(ctx context.Context, within session, piece 
 	} else if err != nil {
 		return err
 	}
+	return takePiece(piece, &call)
+}
+
+// copyPiece makes a piece by a call.
+func (p *Peer) copyPiece(ctx context.Context, piece *rpcwire.Access) error {
+	call := pieceCall(piece)
+	o, err := prepare(ctx, &call, p.service.cfg)
+	defer o.free()
+	if err != nil {
+		return err
+	}
+	p.made.Inc()
+	if ended, err := o.roundTrip(ctx, p.conn); ended != nil {
+		return fmt.Errorf("%w: %w", ErrBadHandle, cmp.Or(ended.Cause, errLeft))
+	} else if err != nil {
+		return err
+	}
+	call.Results, call.ResultData = o.Results, o.ResultData
+	return takePiece(piece, &call)
+}
+
+// takePiece takes the results of the call that stood for a piece.
+func takePiece(piece *rpcwire.Access, call *Call) error {
 	switch verdict, err := codec.ParseExportResult(call.Results); {
 	case err != nil:
 		return err

@@ -44,7 +44,12 @@ type Call struct {
 	// ResultData is set to the bulk result if Into is not nil: the start of Into, or a new slice
 	// if an xprt server had more than fits there.
 	ResultData []byte
+
+	streaming bool
 }
+
+// Streaming tells a client's [Middleware] whether the call is from [Client.Open].
+func (call *Call) Streaming() bool { return call.streaming }
 
 // Call calls proc with args and returns the results. It is [Client.Do] without the options.
 func (c *Client) Call(ctx context.Context, proc Proc, args []byte) ([]byte, error) {
@@ -63,7 +68,15 @@ func (c *Client) Call(ctx context.Context, proc Proc, args []byte) ([]byte, erro
 // An xprt server passes the deadline and the cancellation on to the handler.
 func (c *Client) Do(ctx context.Context, call *Call) error {
 	if chain := c.middleware.Load(); chain != nil {
-		return c.doThrough(ctx, *chain, call)
+		return through(ctx, *chain, call, c.do)
+	}
+	return c.do(ctx, call)
+}
+
+// do is Do without middleware.
+func (c *Client) do(ctx context.Context, call *Call) error {
+	if c.conns != nil {
+		return c.conns.call(ctx, call)
 	}
 	return c.calls.call(ctx, call, nil)
 }

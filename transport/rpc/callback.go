@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -36,12 +37,29 @@ func (p *Peer) Call(ctx context.Context, proc Proc, args []byte) ([]byte, error)
 // Through the callback's [Request].Peer, such a call fails once the server is shutting down.
 func (p *Peer) Do(ctx context.Context, call *Call) error {
 	switch {
-	case p.calls == nil:
+	case p.calls == nil && p.made == nil:
 		return call.fail(ErrNoCallbacks, false)
 	case call.Into != nil:
 		return call.fail(errCallbackInto, false)
 	}
-	return p.calls.call(ctx, call, p.within)
+	if p.conn == nil {
+		return p.calls.call(ctx, call, p.within)
+	}
+	o, err := prepare(ctx, call, p.service.cfg)
+	if err == nil {
+		err = p.roundTrip(ctx, o)
+	}
+	return o.finish(call, err)
+}
+
+// roundTrip makes a call in the session with p, and in no later one.
+func (p *Peer) roundTrip(ctx context.Context, o *outbound) error {
+	p.made.Inc()
+	ended, err := o.roundTrip(ctx, p.conn)
+	if ended != nil && !o.Sent {
+		return fmt.Errorf("%w: the peer has gone, or is shutting down (%w)", resume.ErrLost, cmp.Or(ended.Cause, errLeft))
+	}
+	return err
 }
 
 // openCallbacksLocked returns the dispatcher of a server's callbacks to a client that has said this, or nil.

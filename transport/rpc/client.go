@@ -2,7 +2,6 @@ package rpc
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"sync"
@@ -14,7 +13,6 @@ import (
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/rpcrdma"
 	"github.com/goxprt/xprt/internal/rpcwire"
-	"github.com/goxprt/xprt/transport"
 )
 
 const (
@@ -28,6 +26,8 @@ const (
 // A Client calls procedures on one server. It outlives links, and restarts of the server too. It is
 // safe for concurrent use.
 type Client struct {
+	conns *connClient // nil if it is on links, which the rest but for middleware is about
+
 	addr   string
 	cfg    *settings
 	ctx    context.Context // ends at Close
@@ -56,6 +56,13 @@ func Dial(ctx context.Context, addr string, cfg *Config) (*Client, error) {
 	s, err := cfg.resolve()
 	if err != nil {
 		return nil, resume.OpError("dial", addr, err)
+	}
+	if _, plain := oncAddress(addr); plain || s.TLS != nil {
+		conns, err := dialConns(ctx, addr, s)
+		if err != nil {
+			return nil, resume.OpError("dial", addr, err)
+		}
+		return &Client{conns: conns}, nil
 	}
 	c := newClient(addr, s)
 	if err := c.start(ctx, c.dial); err != nil {
@@ -93,21 +100,13 @@ func (c *Client) start(ctx context.Context, open func(context.Context) error) er
 }
 
 // dial starts a session. The last one has ended.
-func (c *Client) dial(ctx context.Context) (err error) {
-	if c.cfg.TLS != nil {
-		err = c.dialStream(ctx)
-	} else {
-		err = resume.Dial(ctx, c.addr, c.cfg.links, c.cfg.service(c.callbacks != nil), func(s *resume.Session) resume.Protocol {
-			c.mu.Lock()
-			defer c.mu.Unlock()
-			c.followLocked(s)
-			return clientSession{client: c, session: s}
-		})
-	}
-	if errors.Is(err, transport.ErrForeignPeer) {
-		return fmt.Errorf("%w; or set Config.TLS on both sides, if one has it", err)
-	}
-	return err
+func (c *Client) dial(ctx context.Context) error {
+	return withTLSHint(resume.Dial(ctx, c.addr, c.cfg.links, c.cfg.service(c.callbacks != nil), func(s *resume.Session) resume.Protocol {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.followLocked(s)
+		return clientSession{client: c, session: s}
+	}))
 }
 
 // followLocked counts s in the stats, and among the tasks until it is done.
@@ -155,6 +154,10 @@ func (c *Client) redial() {
 // Reconnect drops the active links now, as a failure would. Calls go on over new ones. It does nothing to a
 // connection from [NewClient], unless that is a [transport.Conn].
 func (c *Client) Reconnect() {
+	if c.conns != nil {
+		c.conns.reconnect()
+		return
+	}
 	c.mu.Lock()
 	s := c.calls.session
 	c.mu.Unlock()
@@ -166,6 +169,9 @@ func (c *Client) Reconnect() {
 // Close ends the client. Calls in progress fail with [net.ErrClosed], and an xprt server cancels
 // their handlers: at once if there is a link, and else when the resume window has passed.
 func (c *Client) Close() error {
+	if c.conns != nil {
+		return c.conns.close()
+	}
 	d := &c.calls
 	d.mu.Lock()
 	if d.closed {

@@ -3,6 +3,7 @@ package rpc
 import (
 	"cmp"
 	"crypto/tls"
+	"errors"
 	"fmt"
 	"math"
 	"time"
@@ -27,6 +28,8 @@ type Config struct {
 	// Further calls wait their turn. The smaller side's value applies, and a link may allow fewer:
 	// on a device with short queues, and 16 by default on RDMA where ulimit -l is under 256 MiB.
 	Credits int
+	// MaxStreams is how many streams a server lets one client have open: 10,000 by default.
+	MaxStreams int
 	// Links is how many links a client spreads its calls over: 1 to 16, and 1 by default. They go on
 	// different paths as far as the address and the transport's Alternates give any, and share the Credits.
 	// With TLS, on a stream, or with a server that lacks the feature, one is used. A server ignores it.
@@ -61,6 +64,7 @@ const (
 	defaultCredits = 64
 	leanCredits    = 16
 	maxCredits     = 2048
+	maxStreams     = 1000000
 	maxPayload     = 1 << 30
 )
 
@@ -69,6 +73,7 @@ type settings struct {
 	Config
 	links       *resume.Config
 	leanCredits int
+	connCredits int
 }
 
 func (c *Config) resolve() (*settings, error) {
@@ -79,6 +84,8 @@ func (c *Config) resolve() (*settings, error) {
 	switch {
 	case s.Credits < 0 || s.Credits > maxCredits:
 		return nil, invalid("Credits", s.Credits, "1 to 2048")
+	case s.MaxStreams < 0 || s.MaxStreams > maxStreams:
+		return nil, invalid("MaxStreams", s.MaxStreams, "1 to 1000000")
 	case s.Links < 0 || s.Links > codec.MaxLinks:
 		return nil, invalid("Links", s.Links, "1 to 16")
 	case s.Inline < 0 || s.Inline > codec.MaxInline || s.Inline%codec.MinInline != 0:
@@ -109,12 +116,27 @@ func (c *Config) resolve() (*settings, error) {
 	s.Inline, s.links.RecvDepth = cmp.Or(s.Inline, 4<<10), 0
 	s.links.MaxActive = s.Links
 	s.leanCredits = cmp.Or(s.Credits, leanCredits)
+	s.connCredits = cmp.Or(s.Credits, 512)
+	s.MaxStreams = cmp.Or(s.MaxStreams, 10000)
 	s.Credits = cmp.Or(s.Credits, defaultCredits)
 	s.MaxPayload = cmp.Or(s.MaxPayload, 64<<20)
 	s.ReplyCache = cmp.Or(s.ReplyCache, 256<<20)
 	s.MaxMemory = cmp.Or(s.MaxMemory, 4*max(256<<20, int64(s.MaxPayload), min(s.ReplyCache, math.MaxInt64/8)))
 	s.ReplyCache = min(s.ReplyCache, s.MaxMemory/2)
 	s.ResendTimeout = cmp.Or(s.ResendTimeout, time.Minute)
+	return s, nil
+}
+
+func (c *Config) resolveForServer(mux *Mux) (*settings, error) {
+	s, err := c.resolve()
+	switch {
+	case err != nil:
+		return nil, err
+	case mux == nil:
+		return nil, errors.New("the Mux is nil; pass one that has the handlers")
+	case s.TLS != nil && len(s.TLS.Certificates) == 0 && s.TLS.GetCertificate == nil && s.TLS.GetConfigForClient == nil:
+		return nil, errors.New("invalid Config.TLS: a server needs Certificates, GetCertificate or GetConfigForClient")
+	}
 	return s, nil
 }
 

@@ -10,6 +10,7 @@ import (
 	"github.com/goxprt/xprt/internal/mem"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/rpcwire"
+	"github.com/goxprt/xprt/internal/wire"
 )
 
 // The statuses of RFC 5531 that carry no detail, to match with [errors.Is]. A handler returns one,
@@ -40,7 +41,9 @@ var (
 	ErrBreaksLink = errors.New("the call breaks every link that carries it")
 	// ErrTooLarge means that the arguments or the results are over [Config].MaxPayload on either side,
 	// or that a call's metadata is over its limit.
-	ErrTooLarge = errors.New("payload too large")
+	ErrTooLarge = wire.ErrTooLarge
+	// ErrTooManyStreams means that the client has the server's [Config].MaxStreams open.
+	ErrTooManyStreams = wire.ErrTooManyStreams
 	// ErrNoCallbacks means that a [Peer] takes no calls: it has no [Config].Callbacks, or is not xprt.
 	ErrNoCallbacks = errors.New("the client serves no callbacks; set its Config.Callbacks")
 	// ErrChunk is ERR_CHUNK: the server could not use the call's chunks.
@@ -182,6 +185,48 @@ func withText(err error, rest []byte) error {
 	return err
 }
 
-func tooLarge(what string, size int64, limit int) error {
-	return fmt.Errorf("%w: %s of %d bytes are over the limit of %d; raise Config.MaxPayload on both sides", ErrTooLarge, what, size, limit)
+func tooLarge(what string, size int64, limit int) error { return wire.TooLarge(what, size, limit) }
+
+func overLimit(limit int) string {
+	return fmt.Sprintf("the results are over the limit of %d bytes; raise Config.MaxPayload on both sides", limit)
+}
+
+// callError turns what a wire has returned for a call into the API's error.
+func callError(err error) error {
+	if ended, ok := errors.AsType[*wire.Ended](err); ok {
+		return outcomeUnknown(ended)
+	}
+	f, ok := errors.AsType[*wire.Failure](err)
+	if !ok {
+		return err
+	}
+	switch err = plainStatuses[f.Code]; f.Code {
+	case codec.ProgramMismatch:
+		return &VersionError{Layer: LayerProgram, Low: f.A, High: f.B}
+	case codec.RPCMismatch:
+		return &VersionError{Layer: LayerRPC, Low: f.A, High: f.B}
+	case codec.AuthFailed:
+		return AuthError(f.A)
+	case codec.StatusService:
+		return &Error{Code: f.A, Message: string(f.Text)}
+	case codec.StatusCancelled:
+		return context.Canceled
+	case codec.StatusExpired:
+		return context.DeadlineExceeded
+	case codec.StatusWentAway:
+		return errServerLeft
+	case codec.StatusNestedDeadline:
+		err = fmt.Errorf("%w: %w", ErrSystem, context.DeadlineExceeded)
+	case codec.StatusTooLarge:
+		err = ErrTooLarge
+	case codec.StatusRefused:
+		err = resume.ErrRefused
+	}
+	switch {
+	case err == nil:
+		return wire.Violation("a reply has the unknown status %d", f.Code)
+	case len(f.Text) == 0:
+		return err
+	}
+	return fmt.Errorf("%w: %q", err, f.Text[:min(len(f.Text), wire.MaxText)])
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"slices"
 	"sync"
@@ -142,6 +143,29 @@ func (e *Export) revoke() {
 }
 
 func newExportTable(mu *sync.Mutex) *exportTable { return &exportTable{mu: mu, token: rand.Uint64()} }
+
+// closeAll follows the end of the session. t may be nil.
+func (t *exportTable) closeAll() {
+	if t == nil {
+		return
+	}
+	t.mu.Lock()
+	all := slices.Collect(maps.Values(t.all))
+	t.mu.Unlock()
+	for _, e := range all {
+		_ = e.Close() // its owner's Close returns the same
+	}
+}
+
+// count returns how many exports are open. t may be nil.
+func (t *exportTable) count() int {
+	if t == nil {
+		return 0
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return len(t.all)
+}
 
 // findLocked returns the open export that h names, or why there is none. t may be nil.
 func (t *exportTable) findLocked(h codec.Handle) (*rpcwire.Export, codec.ExportStatus) {

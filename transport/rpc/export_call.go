@@ -8,6 +8,7 @@ import (
 
 // serveExports serves codec.ExtensionProgram.
 func serveExports(req *Request, reply *Reply) error {
+	defer req.Release()
 	t := req.Peer.exports
 	switch {
 	case t == nil || req.Version != codec.ExtensionVersion:
@@ -25,11 +26,12 @@ func (t *exportTable) serveRead(args []byte, reply *Reply) error {
 	if err != nil || len(rest) > 0 {
 		return ErrGarbageArgs
 	}
+	// The wait for memory comes first, so that it does not keep an export from closing.
+	data, err := reply.Alloc(int(min(codec.ExtentsLength(extents), maxPayload+1)))
+	if err != nil {
+		return err
+	}
 	return t.withExtents(extents, false, reply, func(spans [][]byte) error {
-		data, err := reply.Alloc(int(min(codec.ExtentsLength(extents), maxPayload+1)))
-		if err != nil {
-			return err
-		}
 		rest := data
 		for _, span := range spans {
 			rest = rest[copy(rest, span):]

@@ -40,7 +40,7 @@ func (r *rig) export(p *Peer, mem []byte, access Access) *Export {
 	return e
 }
 
-func (r *rig) copies() bool { return r.name == overTLS || r.name == overTCP }
+func (r *rig) copies() bool { return r.name == overTLS || r.name == overTCP || r.name == overConn }
 
 // exportDevices has a device for each way in which an export is reached.
 func exportDevices() []device {
@@ -232,7 +232,7 @@ func TestHandlesEndWithTheirServer(t *testing.T) {
 		require.NoError(t, b.Close(), "the server has closed the export")
 		r.listen(Config{})
 		require.ErrorIs(t, c.ReadAt(r.ctx(), handle, p, 0), ErrBadHandle)
-		if r.name != overTCP {
+		if r.name != overTCP && r.name != overConn {
 			require.NoError(t, count(r.ctx(), c, 1, 0))
 			require.ErrorIs(t, c.ReadAt(r.ctx(), handle, p, 0), ErrBadHandle)
 		}

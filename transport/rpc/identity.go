@@ -5,6 +5,10 @@ import (
 	"crypto/tls"
 	"net"
 	"sync"
+
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/internal/wire"
 )
 
 // A Peer is a client as its server knows it, from its first link until it has gone for good. A client
@@ -21,9 +25,24 @@ type Peer struct {
 	calls   *dispatcher  // nil if the peer serves none
 	within  session      // on a client, whose dispatcher goes on to other servers
 
+	// On other wires than links.
+	conn    *connection
+	service *service
+	verdict *verdict       // nil unless the server has an Admit
+	made    *atomic.Uint64 // counts the calls to the peer; nil if it serves none
+	screens bool           // it is a server that has an Admit
+	limit   int            // it is a server, and takes payloads of this size
+	count   peerCount
+
 	mu    sync.Mutex // nothing is taken under it
 	addr  net.Addr
 	value any
+}
+
+type peerCount struct {
+	wire.Counters
+	calls, callbacks atomic.Uint64
+	running          atomic.Int64
 }
 
 func (p *Peer) init(id uint64) {

@@ -5,18 +5,26 @@ import (
 	"sync"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/wire"
 )
 
 // An invocation is all that a handler is given pointers to, in one allocation. It is never reused,
 // so a pointer that outlives the handler still leads to that handler's own call.
 type invocation struct {
-	ctx     callContext
+	ctx     wire.Context
 	request Request
 	reply   Reply
 
 	// mu is held throughout each method of the Reply. It comes before all other locks.
 	mu    sync.Mutex
-	draft *draft // nil outside the handler
+	draft *draft // on links; nil outside the handler
+
+	// On other wires.
+	peer     *Peer
+	landing  *landing       // nil unless the call's Data has a Placer
+	in       *wire.Incoming // nil after the handler; guarded by mu, as are the rest
+	err      error          // the first of the Reply's
+	released bool
 }
 
 // A credential is the memory behind a [Request].Auth.

@@ -16,6 +16,7 @@ import (
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/rpcrdma"
+	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/rpcwire"
 	"github.com/goxprt/xprt/verbs/verbstest"
 )
@@ -207,7 +208,7 @@ func TestAResendWaitsUntilItsLastLinkIsRetired(t *testing.T) {
 	var d dispatcher
 	d.init(new(sync.Mutex), cfg, nil)
 	lost, other, wire := d.newLane(1), d.newLane(2), new(idleWire)
-	require.NoError(t, d.joinLocked(new(streamSession), false, cfg.state()))
+	require.NoError(t, d.joinLocked(new(resume.Session), false, cfg.state()))
 	d.attachLocked(lost, new(idleWire), false)
 	done := async(func() error { return d.call(t.Context(), &Call{Proc: procEcho}, nil) })
 	whenAsleep := func(f func()) {

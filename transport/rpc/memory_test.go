@@ -53,8 +53,12 @@ func TestBudgetServesClientsInTurn(t *testing.T) {
 }
 
 func TestLargeCallsWaitUnfetchedWhileSmallOnesPass(t *testing.T) {
-	const size, limit = 100 << 10, 512 << 10
+	const size = 100 << 10
 	each(t, wires(), func(t *testing.T, r *rig) {
+		limit := int64(512 << 10) // of which a client may hold three calls
+		if r.copies() {
+			limit *= 2
+		}
 		g := r.gate(func(context.Context, *Request, *Reply) error { return nil })
 		s := r.listen(Config{MaxMemory: limit})
 		c := r.dial(Config{})
@@ -68,7 +72,7 @@ func TestLargeCallsWaitUnfetchedWhileSmallOnesPass(t *testing.T) {
 		cancelled := start(doomed, c, &Call{Proc: procTest, Data: pattern(size)})
 		eventually(t, "one more waits", func() bool { return s.Stats().Waiting == 4 })
 		require.Less(t, s.Stats().BytesReceived, uint64(4*size))
-		require.LessOrEqual(t, s.Stats().MemoryBytes, int64(limit))
+		require.LessOrEqual(t, s.Stats().MemoryBytes, limit)
 
 		require.NoError(t, count(r.ctx(), c, 1, 9000))
 		require.NoError(t, count(r.ctx(), r.dial(Config{}), 2, size), "another client finds room")

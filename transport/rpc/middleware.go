@@ -15,6 +15,9 @@ type Invoker func(ctx context.Context, call *Call) error
 // Middleware stands between a client's callers and the server. It may change call, and passes it to
 // next any number of times: each is a call of its own. The caller gets call's results, and sees none
 // of the other changes. The Metadata that call comes with is a copy, and is never nil.
+//
+// For a stream it has a goroutine of its own, and next returns when the stream has ended. So a time-out or a span
+// covers all of it. Only a next that has failed to open the stream may be called again.
 type Middleware func(ctx context.Context, call *Call, next Invoker) error
 
 // Use adds middleware for the calls that start from now on. The first added is the outermost.
@@ -32,13 +35,13 @@ func (c *Client) Use(m Middleware) {
 	c.middleware.Store(&chain)
 }
 
-// doThrough keeps its own account of what was sent, since middleware may return the error of a
+// through passes call along the chain to last. It keeps its own account of what was sent, since middleware may return the error of a
 // retry, of another call, or of none.
-func (c *Client) doThrough(ctx context.Context, chain []Middleware, call *Call) error {
+func through(ctx context.Context, chain []Middleware, call *Call, last Invoker) error {
 	var mayHaveRun atomic.Int32
 	invoke := Invoker(func(ctx context.Context, call *Call) error {
 		mayHaveRun.Inc()
-		err := c.calls.call(ctx, call, nil)
+		err := last(ctx, call)
 		if errors.Is(err, ErrNotSent) {
 			mayHaveRun.Dec()
 		}

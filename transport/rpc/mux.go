@@ -45,6 +45,23 @@ type Request struct {
 	Peer *Peer
 	// Metadata is the [Call]'s, or nil if it had none. It may be kept.
 	Metadata map[string]string
+
+	call      *invocation
+	streaming bool
+}
+
+// Streaming reports whether the call is from [Client.Open].
+func (r *Request) Streaming() bool { return r.streaming }
+
+// Release says that the handler, and the middleware around it, will keep nothing of Args or Data once they have
+// returned, nor of what [Reply.Alloc] has given them so far. That memory then serves other calls, which is faster
+// than leaving it to the collector. After the return it does nothing.
+func (r *Request) Release() {
+	if v := r.call.lockIfOpen(); v != nil {
+		defer v.mu.Unlock()
+		v.released = true
+		v.in.Release()
+	}
 }
 
 // label returns what logs call the procedure.
@@ -58,7 +75,7 @@ func (r *Request) label() string {
 // A Mux is the handlers and middleware of a server. The zero Mux is empty and ready to use. Fill it
 // from one goroutine; [Listen] takes a copy.
 type Mux struct {
-	handlers   map[Proc]Handler
+	handlers   map[Proc]procedure
 	placers    map[Proc]Placer
 	names      map[Proc]string
 	middleware []func(Handler) Handler
@@ -67,14 +84,38 @@ type Mux struct {
 
 // Handle registers the handler of a procedure. It panics if h is nil or the procedure has one. A
 // version of a program that has any handler answers procedure 0 without one.
-func (m *Mux) Handle(proc Proc, h Handler) {
-	if h == nil || m.handlers[proc] != nil {
+func (m *Mux) Handle(proc Proc, h Handler) { m.register(proc, procedure{handler: h}) }
+
+// A procedure is a handler of calls, or of streams.
+type procedure struct {
+	handler Handler
+	streams bool
+}
+
+// serve is the end of a call's way through the middleware.
+func (p procedure) serve(ctx context.Context, req *Request, reply *Reply) error {
+	v := reply.call
+	switch {
+	case p.streams && !req.streaming:
+		return fmt.Errorf("%w: it has a stream; call it with Client.Open", ErrProcedureUnavailable)
+	case !p.streams && req.streaming:
+		return fmt.Errorf("%w: it has no stream; call it with Client.Do", ErrProcedureUnavailable)
+	case v != nil && v.landing != nil:
+		if err := v.land(ctx, req); err != nil {
+			return err
+		}
+	}
+	return p.handler(ctx, req, reply)
+}
+
+func (m *Mux) register(proc Proc, p procedure) {
+	if p.handler == nil || m.handlers[proc].handler != nil {
 		panic(fmt.Sprintf("rpc: the handler of %v is nil, or is the second", proc))
 	}
 	if m.handlers == nil {
-		m.handlers = make(map[Proc]Handler)
+		m.handlers = make(map[Proc]procedure)
 	}
-	m.handlers[proc] = h
+	m.handlers[proc] = p
 }
 
 // Place registers the Placer of a procedure. It panics if p is nil or the procedure has one.
@@ -125,8 +166,8 @@ func (m *Mux) handler() Handler {
 		}
 	}
 	h := Handler(func(ctx context.Context, req *Request, reply *Reply) error {
-		if h := handlers[req.Proc]; h != nil {
-			return h(ctx, req, reply)
+		if p, ok := handlers[req.Proc]; ok {
+			return p.serve(ctx, req, reply)
 		}
 		switch have := versions[req.Program]; {
 		case have == nil:

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"maps"
 	"net"
 	"slices"
 	"sync"
@@ -161,26 +160,13 @@ func (p *peer) endLocked(err error) {
 	for _, s := range p.slots.all {
 		p.slots.forgetLocked(s)
 		if s.running != nil {
-			s.running.cancel()
+			s.running.Cancel()
 		}
 	}
 	if p.callbacks != nil {
 		p.callbacks.endSessionLocked(context.Cause(p.identity.ctx))
 	}
 	go p.retire(p)
-}
-
-// closeExports follows the end of the session.
-func (p *peer) closeExports() {
-	p.mu.Lock()
-	var all []*Export
-	if t := p.identity.exports; t != nil {
-		all = slices.Collect(maps.Values(t.all))
-	}
-	p.mu.Unlock()
-	for _, e := range all {
-		_ = e.Close() // its owner's Close returns the same
-	}
 }
 
 // tickLocked reports whether another tick is needed.

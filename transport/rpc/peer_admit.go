@@ -114,7 +114,7 @@ func (p *peer) greetLocked(w *worker) {
 // awaitEnd returns when the peer's session is done, and its handlers and hooks have returned.
 func (p *peer) awaitEnd() {
 	<-p.session.Done()
-	p.closeExports()
+	p.identity.exports.closeAll()
 	p.pool.running.Wait()
 	p.slots.leave()
 	if leave := p.server.hooks.leave; leave != nil && p.admission.state == admitted {

@@ -38,7 +38,7 @@ func (p *peer) repeatLocked(s *slot) {
 	case s.running == nil:
 		p.answerLocked(s, s.kept)
 	case abandoned:
-		s.running.cancel()
+		s.running.Cancel()
 	case p.extended:
 		s.inlet.wire.NotifyLocked(codec.Notice{Kind: codec.NoticeRunning, XID: s.xid})
 	}
@@ -67,8 +67,11 @@ func (p *peer) noticeLocked(n codec.Notice) {
 			p.answerLocked(s, nil)
 		}
 		// A deadline passes here a moment later by itself, and the handler should see it as one.
-		if s.running != nil && (n.Kind == codec.NoticeCancel || s.running.deadline.IsZero()) {
-			s.running.cancel()
+		if s.running == nil {
+			return
+		}
+		if _, timed := s.running.Deadline(); n.Kind == codec.NoticeCancel || !timed {
+			s.running.Cancel()
 		}
 	}
 }
@@ -83,7 +86,7 @@ func (p *peer) scheduleLocked(s *slot, inline []byte) {
 	t.call, t.credential = newInvocation(inline)
 	t.call.request.XID, t.call.request.Remote, t.call.request.Peer = x.XID, s.inlet.remote, &p.identity
 	if x.Timeout != 0 {
-		t.call.ctx.deadline = time.Now().Add(x.Timeout)
+		t.call.ctx.SetDeadline(time.Now().Add(x.Timeout))
 	}
 	if x.Footprint == 0 {
 		t.kind = taskRun
@@ -171,7 +174,7 @@ func (p *peer) takeLoadLocked(w *worker, load rpcwire.Load) {
 	p.server.memory.shrink(t.memory, t.exchange.Footprint)
 	p.beginLocked(t)
 	if t.exchange.Cancelled {
-		t.call.ctx.cancel()
+		t.call.ctx.Cancel()
 	}
 	p.runLocked(w, load.Message, load.Refusal)
 }
@@ -195,7 +198,7 @@ func (p *peer) runLocked(w *worker, msg []byte, refusal *rpcwire.Reply) {
 		res.budget = &p.server.memory
 		res.budget.charge(res.blockBytes() - charged)
 		res.budget.release(t.memory)
-		t.call.ctx.cancel()
+		t.call.ctx.Cancel()
 		p.mu.Lock()
 		if p.resumes {
 			p.slots.admitLocked(res)

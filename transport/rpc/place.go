@@ -134,7 +134,7 @@ func (pl *placement) finish(err error) {
 func (p *peer) dropPlacementLocked(t *task) {
 	if pl := t.placement; pl != nil && pl.state != finished {
 		p.pool.running.Go(func() {
-			pl.call.ctx.cancel()
+			pl.call.ctx.Cancel()
 			pl.call.seal()
 			p.runHook("Placement.Done", func() { pl.finish(errNotHandled) })
 		})

@@ -116,7 +116,7 @@ func TestAPlacerRefusesBeforeTheFetch(t *testing.T) {
 		}
 		stats := r.server.Stats()
 		require.EqualValues(t, 4, stats.Panics)
-		require.Equal(t, r.copies(), stats.BytesReceived > 1<<20)
+		require.Less(t, stats.BytesReceived, uint64(1<<20))
 	})
 }
 

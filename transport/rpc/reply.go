@@ -1,6 +1,11 @@
 package rpc
 
-import "errors"
+import (
+	"errors"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/wire"
+)
 
 var errReplied = errors.New("rpc: the Reply was used after its handler returned")
 
@@ -15,68 +20,102 @@ type Reply struct {
 
 // Write appends p to the results. It implements [io.Writer].
 func (r *Reply) Write(p []byte) (int, error) {
-	d := r.lock()
-	if d == nil {
+	v := r.lock()
+	if v == nil {
 		return 0, errReplied
 	}
-	defer r.unlock()
-	return d.write(p)
+	defer v.mu.Unlock()
+	if v.draft != nil {
+		return v.draft.write(p)
+	}
+	if err := v.writeLocked(p); err != nil {
+		return 0, err
+	}
+	return len(p), nil
 }
 
-// Alloc returns n bytes that the device can reach, for the handler to fill and pass, whole or in
-// part, to [Reply.WriteData]. They are zeros, or left from earlier calls of the same client.
-//
-// Do not keep the slice. After the handler returns its memory serves other calls, of any client,
-// and is later unmapped: using it then reads or corrupts their data, or crashes the program.
+// Alloc returns n bytes for the handler to fill and pass, whole or in part, to [Reply.WriteData], which then copies
+// nothing. They are zeros, or left from earlier calls of the same client. The rules of [Request].Args apply to keeping them.
 func (r *Reply) Alloc(n int) ([]byte, error) {
-	d := r.lock()
-	if d == nil {
+	v := r.lock()
+	if v == nil {
 		return nil, errReplied
 	}
-	defer r.unlock()
-	return d.alloc(n)
+	defer v.mu.Unlock()
+	if v.draft != nil {
+		return v.draft.alloc(n)
+	}
+	return v.allocLocked(n)
 }
 
 // WriteData appends p to the results as an opaque<>: its length word, itself and its padding. The
 // first such opaque is the bulk result, which goes straight to the caller's [Call].Into. It is not
 // copied if it is part of what Alloc returned or of large arguments; leave it unchanged then.
 func (r *Reply) WriteData(p []byte) error {
-	d := r.lock()
-	if d == nil {
+	v := r.lock()
+	if v == nil {
 		return errReplied
 	}
-	defer r.unlock()
-	return d.writeData(p)
+	defer v.mu.Unlock()
+	if v.draft != nil {
+		return v.draft.writeData(p)
+	}
+	return v.writeDataLocked(p, false)
 }
 
-// Lend is [Reply.WriteData] for the service's own memory. If p lies in a [Buffer] and is the bulk result,
-// it is sent from where it is, and again if a link fails; otherwise it is copied.
+// Lend is [Reply.WriteData] for the service's own memory, which does not count against [Config].MaxMemory.
 //
 // Leave p unchanged until done is called. That happens once in every case, errors included, on a goroutine
-// of its own: when the client has acknowledged the reply, which it does with a later call or within about
-// a second, or has gone for good. done may be nil, for memory that never changes.
+// of its own: when the reply needs p no more, or the client has gone for good. done may be nil, for memory that never changes.
 func (r *Reply) Lend(p []byte, done func()) error {
 	own := lending{done: done}
-	d := r.lock()
-	if d == nil {
+	v := r.lock()
+	if v == nil {
 		own.end()
 		return errReplied
 	}
-	defer r.unlock()
-	return d.lend(p, own)
+	defer v.mu.Unlock()
+	if v.draft != nil {
+		return v.draft.lend(p, own)
+	}
+	return v.lendLocked(p, done)
 }
 
-// lock returns the draft for use until unlock. Outside the handler it returns nil and holds nothing.
-func (r *Reply) lock() *draft {
-	if r.call == nil {
+// Len returns how many bytes of results have been written, bulk data included. After the handler it is 0.
+func (r *Reply) Len() int {
+	v := r.lock()
+	if v == nil {
+		return 0
+	}
+	defer v.mu.Unlock()
+	if v.draft != nil {
+		return len(v.draft.result.Stream) - codec.ReplyHeaderSize + len(v.draft.result.Data)
+	}
+	return v.in.Result.Size + len(v.in.Result.Data)
+}
+
+// stream returns the call's stream, or nil.
+func (r *Reply) stream() wire.Stream {
+	v := r.lock()
+	if v == nil {
 		return nil
 	}
-	r.call.mu.Lock()
-	d := r.call.draft
-	if d == nil {
-		r.unlock()
-	}
-	return d
+	defer v.mu.Unlock()
+	return v.in.Stream
 }
 
-func (r *Reply) unlock() { r.call.mu.Unlock() }
+// lock returns the invocation with its mu locked. Outside the handler it returns nil.
+func (r *Reply) lock() *invocation { return r.call.lockIfOpen() }
+
+// lockIfOpen returns v with its mu locked, or nil if v is or its handler has returned.
+func (v *invocation) lockIfOpen() *invocation {
+	if v == nil {
+		return nil
+	}
+	v.mu.Lock()
+	if v.draft == nil && v.in == nil {
+		v.mu.Unlock()
+		return nil
+	}
+	return v
+}

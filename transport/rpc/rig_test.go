@@ -51,9 +51,10 @@ type device struct {
 
 // Devices with these names carry calls in a way of their own.
 const (
-	overTLS = "tls"    // by Config.TLS, on the device
-	overSRQ = "srq"    // the server shares its receives from the first link
-	overTCP = "stream" // by NewClient and NewServer, on loopback
+	overTLS  = "tls"    // by Config.TLS, on the device
+	overSRQ  = "srq"    // the server shares its receives from the first link
+	overTCP  = "stream" // by NewClient and NewServer, on loopback
+	overConn = "conn"   // by NewClient and NewServer, on a transport.Conn on the device
 )
 
 var (
@@ -96,10 +97,19 @@ func wires() []device {
 	if onRDMA() {
 		return devices()
 	}
-	return []device{memDevice, srqDevice(), tlsDevice(), streamDevice}
+	return []device{memDevice, srqDevice(), tlsDevice(), connDevice(), streamDevice}
 }
 
-func streamWires() []device { return []device{tlsDevice(), streamDevice} }
+func streamWires() []device { return append(connWires(), streamDevice) }
+
+// connWires returns the ways in which calls travel as frames on a transport.Conn.
+func connWires() []device { return []device{tlsDevice(), connDevice()} }
+
+func connDevice() device {
+	d := devices()[0]
+	d.name = overConn
+	return d
+}
 
 func srqDevice() device {
 	d := devices()[0]
@@ -218,6 +228,11 @@ func (r *rig) listen(cfg Config) *Server {
 }
 
 func (r *rig) tryListen(cfg Config) (*Server, error) {
+	if r.name == overConn {
+		ln, err := transport.Listen(r.addr, &r.links)
+		require.NoError(r.t, err)
+		return NewServer(ln, &r.mux, r.config(cfg))
+	}
 	if r.name != overTCP {
 		return Listen(r.addr, &r.mux, r.config(cfg))
 	}
@@ -235,6 +250,13 @@ func (r *rig) dial(cfg Config) *Client {
 }
 
 func (r *rig) tryDial(cfg Config) (*Client, error) {
+	if r.name == overConn {
+		conn, err := transport.Dial(r.ctx(), r.addr, &r.links)
+		if err != nil {
+			return nil, err
+		}
+		return NewClient(conn, r.config(cfg))
+	}
 	if r.name != overTCP {
 		return Dial(r.ctx(), r.addr, r.config(cfg))
 	}
@@ -359,13 +381,13 @@ func stacks() string {
 	return string(buf[:runtime.Stack(buf, true)])
 }
 
-var engineFrame = regexp.MustCompile(`rpc\.\(\*(peer|workerPool|Client|dispatcher|streamListener)\)`)
+var engineFrame = regexp.MustCompile(`rpc\.\(\*(peer|workerPool|Client|dispatcher|connServer|connClient|Peer)\)`)
 
 func (r *rig) requireBudgetsEmpty() {
 	for _, s := range r.servers {
 		eventually(r.t, "all of MaxMemory is free", func() bool {
-			used, waiting := s.memory.usage()
-			return used == 0 && waiting == 0 || r.t.Failed()
+			stats := s.Stats()
+			return stats.MemoryBytes == 0 && stats.Waiting == 0 || r.t.Failed()
 		})
 	}
 }

@@ -2,7 +2,6 @@ package rpc
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"net"
@@ -10,28 +9,18 @@ import (
 	"sync"
 	"time"
 
-	"go.uber.org/atomic"
-
 	"github.com/goxprt/xprt/internal/resume"
-	"github.com/goxprt/xprt/transport"
 )
 
 // shutdownPoll is the longest pause between Shutdown's looks at the clients.
 const shutdownPoll = 50 * time.Millisecond
 
-// A listener brings a server its sessions. [resume.Server] documents the methods.
-type listener interface {
-	Addr() net.Addr
-	URL() string
-	Stats() resume.ServerStats
-	Close() error
-}
-
 // A Server serves the procedures of a [Mux] on one address.
 type Server struct {
+	conns *connServer // nil if it is on links, which the rest is about
+
 	shared
-	listener listener
-	arriving atomic.Int32 // clients on streams that have been greeted, and are not in peers yet
+	listener *resume.Server
 
 	// mu comes after the locks of peers and sessions.
 	mu     sync.Mutex
@@ -43,36 +32,19 @@ type Server struct {
 // Listen starts a server, which serves in the background until it is shut down or closed. Addresses
 // are those of package transport.
 func Listen(addr string, mux *Mux, cfg *Config) (*Server, error) {
-	s, err := newServer(mux, cfg)
+	resolved, err := cfg.resolveForServer(mux)
 	if err != nil {
 		return nil, resume.OpError("listen", addr, err)
 	}
-	if s.cfg.TLS != nil {
-		ln, err := transport.Listen(addr, s.cfg.Transport)
-		if err != nil {
-			return nil, err
-		}
-		s.listener = s.acceptStreams(ln)
-	} else if s.listener, err = resume.Listen(addr, s.cfg.links, s.cfg.service(true), s.welcome); err != nil {
-		return nil, resume.OpError("listen", addr, err)
-	}
-	return s, nil
-}
-
-func newServer(mux *Mux, cfg *Config) (*Server, error) {
-	resolved, err := cfg.resolve()
-	if err != nil {
-		return nil, err
-	}
-	if mux == nil {
-		return nil, errors.New("the Mux is nil; pass one that has the handlers")
-	}
-	if c := resolved.TLS; c != nil && len(c.Certificates) == 0 && c.GetCertificate == nil && c.GetConfigForClient == nil {
-		return nil, errors.New("invalid Config.TLS: a server needs Certificates, GetCertificate or GetConfigForClient")
+	if _, plain := oncAddress(addr); plain || resolved.TLS != nil {
+		return listenConns(addr, mux, resolved)
 	}
 	s := &Server{peers: make(map[*peer]struct{})}
 	s.init(resolved, mux)
 	s.hooks = mux.hooks
+	if s.listener, err = resume.Listen(addr, s.cfg.links, s.cfg.service(true), s.welcome); err != nil {
+		return nil, resume.OpError("listen", addr, err)
+	}
 	return s, nil
 }
 
@@ -104,14 +76,29 @@ func (s *Server) snapshot() []*peer {
 }
 
 // Addr returns the address as package net would: a plain host and port, or the name on mem://.
-func (s *Server) Addr() net.Addr { return s.listener.Addr() }
+func (s *Server) Addr() net.Addr {
+	if s.conns != nil {
+		return s.conns.listener.Addr()
+	}
+	return s.listener.Addr()
+}
 
 // URL returns what to pass to [Dial]. For a server from [NewServer] it is the listener's address.
-func (s *Server) URL() string { return s.listener.URL() }
+func (s *Server) URL() string {
+	if s.conns != nil {
+		return s.conns.url()
+	}
+	return s.listener.URL()
+}
 
 // Reconnect drops the link of every client now, as a failure would. Clients come back by themselves.
 // It does nothing to the connections of [NewServer], unless they are [transport.Conn]s.
 func (s *Server) Reconnect() {
+	if s.conns != nil {
+		for _, client := range s.conns.snapshot() {
+			client.conn.Reconnect()
+		}
+	}
 	for _, p := range s.snapshot() {
 		p.session.Reconnect()
 	}
@@ -122,16 +109,9 @@ func (s *Server) Reconnect() {
 // owed a reply may still resume, so one that has vanished is waited for until the resume window
 // passes; any other gets a second. If ctx ends first, Shutdown closes the server all the same and returns ctx.Err().
 func (s *Server) Shutdown(ctx context.Context) error {
-	s.responder.Closing.Store(true)
 	for pause := time.Millisecond; ; pause = min(2*pause, shutdownPoll) {
-		arriving, peers := s.arriving.Load(), s.snapshot()
-		if arriving == 0 && len(peers) == 0 {
+		if s.dismiss() {
 			return s.Close()
-		}
-		for _, p := range peers {
-			if p.dismiss() {
-				p.session.End(nil)
-			}
 		}
 		select {
 		case <-time.After(pause):
@@ -142,9 +122,27 @@ func (s *Server) Shutdown(ctx context.Context) error {
 	}
 }
 
+// dismiss tells all clients that the server is closing, and reports whether none is left.
+func (s *Server) dismiss() bool {
+	if s.conns != nil {
+		return s.conns.dismiss()
+	}
+	s.responder.Closing.Store(true)
+	peers := s.snapshot()
+	for _, p := range peers {
+		if p.dismiss() {
+			p.session.End(nil)
+		}
+	}
+	return len(peers) == 0
+}
+
 // Close frees the address, drops all clients, closes their exports and cancels the handlers' contexts. It
 // does not wait for the handlers. To their callers the outcome of calls in progress is unknown.
 func (s *Server) Close() error {
+	if s.conns != nil {
+		return s.conns.close()
+	}
 	s.mu.Lock()
 	closed := s.closed
 	s.closed = true
@@ -163,7 +161,7 @@ func (s *Server) Close() error {
 	for _, p := range peers {
 		select {
 		case <-p.session.Done():
-			p.closeExports()
+			p.identity.exports.closeAll()
 		case <-limit.Done():
 		}
 	}

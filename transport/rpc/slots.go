@@ -7,6 +7,7 @@ import (
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/rpcwire"
+	"github.com/goxprt/xprt/internal/wire"
 )
 
 // A slot runs one call at a time. An xprt client names its slots, so a slot can tell a resend from
@@ -14,14 +15,14 @@ import (
 type slot struct {
 	index   int
 	xid     uint32          // of the last call that began to run
-	running *callContext    // that call's, until its handler returns
+	running *wire.Context   // that call's, until its handler returns
 	kept    *result         // and then its result, until the next call, a release or an eviction
 	placed  <-chan struct{} // closed when the last placement of its data has ended; may be nil
 
 	// These start anew with each link.
 	inlet    *inlet            // that brought the last message
 	waiter   *rpcwire.Exchange // the message that is owed an answer
-	placing  *callContext      // of its call, from the Placer until the handler
+	placing  *wire.Context     // of its call, from the Placer until the handler
 	parked   *task             // its call, while that waits for memory
 	outgoing *result           // a reference to that answer, while it waits to be posted
 	fetchBy  time.Time         // if the client was told to offer more room for kept: how long that is spared
@@ -45,7 +46,7 @@ func (s *slot) await(in *inlet, x *rpcwire.Exchange) { s.inlet, s.waiter, x.Slot
 
 func (s *slot) cancelPlacing() {
 	if s.placing != nil {
-		s.placing.cancel()
+		s.placing.Cancel()
 		s.placing = nil
 	}
 }

@@ -49,6 +49,10 @@ type sessionHistory struct {
 
 func (h *sessionHistory) retire(s session, stats resume.Stats, paths []resume.PathStats) {
 	h.live = slices.DeleteFunc(h.live, func(o session) bool { return o == s })
+	h.add(stats, paths)
+}
+
+func (h *sessionHistory) add(stats resume.Stats, paths []resume.PathStats) {
 	addSession(&h.past, stats)
 	h.paths = addPaths(h.paths, paths)
 	h.paths = slices.Delete(h.paths, 0, max(0, len(h.paths)-maxPastPaths))
@@ -91,6 +95,9 @@ func addSession(sum *resume.Stats, s resume.Stats) {
 
 // Stats returns a snapshot of the client. It works after Close too.
 func (c *Client) Stats() ClientStats {
+	if c.conns != nil {
+		return c.conns.stats()
+	}
 	d := &c.calls
 	d.mu.Lock()
 	n, sum, live := d.count, c.history.past, slices.Clone(c.history.live)
@@ -100,16 +107,26 @@ func (c *Client) Stats() ClientStats {
 		addSession(&sum, s.Stats())
 	}
 	return ClientStats{
-		Provider: sum.Provider, Fallback: sum.Fallback, Connected: sum.Connected, Foreign: foreign, InFlight: inFlight,
-		Calls: n.calls, Failures: d.failures.Load(), Accesses: n.accesses, BytesSent: traffic.Sent, BytesReceived: traffic.Received,
-		Reconnects: sum.Reconnects + n.sessions - 1, DialAttempts: sum.DialAttempts, Resends: n.resends, CreditStalls: n.stalls,
-		DrainTime: sum.DrainTime, DrainTimeouts: sum.DrainTimeouts, RegisteredBytes: mem.Registered(), BulkBytes: region.Mapped(),
-	}
+		Foreign: foreign, InFlight: inFlight, Calls: n.calls, Failures: d.failures.Load(), Accesses: n.accesses,
+		BytesSent: traffic.Sent, BytesReceived: traffic.Received, Resends: n.resends, CreditStalls: n.stalls,
+	}.with(sum, n.sessions)
+}
+
+// with adds the sum of a client's sessions, and the process's memory.
+func (s ClientStats) with(sum resume.Stats, sessions uint64) ClientStats {
+	s.Provider, s.Fallback, s.Connected = sum.Provider, sum.Fallback, sum.Connected
+	s.Reconnects, s.DialAttempts = sum.Reconnects+sessions-1, sum.DialAttempts
+	s.DrainTime, s.DrainTimeouts = sum.DrainTime, sum.DrainTimeouts
+	s.RegisteredBytes, s.BulkBytes = mem.Registered(), region.Mapped()
+	return s
 }
 
 // Paths returns a snapshot of each path that the client knows or has used. It works after Close too. A
 // client from [NewClient] has none, unless its connection is a [transport.Conn].
 func (c *Client) Paths() []transport.PathStats {
+	if c.conns != nil {
+		return c.conns.paths()
+	}
 	c.mu.Lock()
 	sum, live := slices.Clone(c.history.paths), slices.Clone(c.history.live)
 	c.mu.Unlock()
@@ -187,6 +204,11 @@ func (s *ServerStats) add(o ServerStats) {
 
 // Stats returns a snapshot of the server. It works after Close too.
 func (s *Server) Stats() ServerStats {
+	if s.conns != nil {
+		sum := s.conns.stats()
+		sum.RegisteredBytes, sum.BulkBytes = mem.Registered(), region.Mapped()
+		return sum
+	}
 	s.mu.Lock()
 	sum, peers := s.past, slices.Collect(maps.Keys(s.peers))
 	s.mu.Unlock()

@@ -118,11 +118,7 @@ func TestTLSClientOutlivesItsServer(t *testing.T) {
 	running := start(ctx, c, &Call{Proc: procTest})
 	await(t, g.entered)
 	stopped := async(func() error { return r.server.Shutdown(ctx) })
-	eventually(t, "the client is told", func() bool {
-		c.calls.mu.Lock()
-		defer c.calls.mu.Unlock()
-		return c.calls.leaving
-	})
+	eventually(t, "the client is told", func() bool { return c.conns.current.Load() == nil })
 	later := async(func() error { return count(ctx, c, 1, 0) })
 	g.open()
 	require.NoError(t, await(t, running))
@@ -163,10 +159,7 @@ func TestTLSCallsStayUnsentWithoutALink(t *testing.T) {
 
 	g.open()
 	eventually(t, "the handler returns", func() bool { return s.Stats().Running == 0 })
-	p := s.snapshot()[0]
-	p.mu.Lock()
-	require.True(t, p.inlets[0].wire.AnnounceClosingLocked(), "a shutdown waits for the reply that is owed")
-	p.mu.Unlock()
+	require.False(t, s.conns.snapshot()[0].conn.GoAway(), "a shutdown waits for the reply that is owed")
 	r.faults.Restore()
 	require.NoError(t, await(t, owed))
 	require.EqualValues(t, 1, s.Stats().Calls)

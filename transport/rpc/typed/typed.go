@@ -64,16 +64,31 @@ func (p Proc[A, R]) label() string { return cmp.Or(p.Name, p.Proc().String()) }
 
 // checkTypes comes before a call, so that none runs whose results cannot come back.
 func (p Proc[A, R]) checkTypes() error {
-	if p.Codec != nil {
+	return cmp.Or(checkType[A](p.Codec, "arguments"), checkType[R](p.Codec, "results"))
+}
+
+func checkType[T any](c Codec, what string) error {
+	if c != nil {
 		return nil
 	}
-	if _, err := formOf(reflect.TypeFor[A]()); err != nil {
-		return fmt.Errorf("encode the arguments: %w", err)
-	}
-	if _, err := formOf(reflect.TypeFor[R]()); err != nil {
-		return fmt.Errorf("encode the results: %w", err)
+	if _, err := formOf(reflect.TypeFor[T]()); err != nil {
+		return fmt.Errorf("encode the %s: %w", what, err)
 	}
 	return nil
+}
+
+// takeArgs decodes a copy of the arguments, and releases their memory.
+func takeArgs[A any](c Codec, req *rpc.Request) (A, error) {
+	req.Release()
+	args, err := unmarshal[A](c, req.Args)
+	if err != nil {
+		return args, fmt.Errorf("%w: %w", rpc.ErrGarbageArgs, err)
+	}
+	return args, nil
+}
+
+func notSent(name string, proc rpc.Proc, cause error) error {
+	return fmt.Errorf("rpc: call %s: %w: %w", cmp.Or(name, proc.String()), rpc.ErrNotSent, cause)
 }
 
 type requestKey struct{}
@@ -90,9 +105,9 @@ func (p Proc[A, R]) Handle(mux *rpc.Mux, f func(ctx context.Context, args A) (R,
 		if refusal != nil {
 			return refusal
 		}
-		args, err := unmarshal[A](p.Codec, req.Args)
+		args, err := takeArgs[A](p.Codec, req)
 		if err != nil {
-			return fmt.Errorf("%w: %w", rpc.ErrGarbageArgs, err)
+			return err
 		}
 		results, err := f(context.WithValue(ctx, requestKey{}, req), args)
 		if err != nil {
@@ -126,13 +141,13 @@ func (p Proc[A, R]) CallPeer(ctx context.Context, peer *rpc.Peer, args A) (R, er
 func (p Proc[A, R]) call(ctx context.Context, c *rpc.Client, peer *rpc.Peer, args A) (R, error) {
 	var none R
 	if err := p.checkTypes(); err != nil {
-		return none, fmt.Errorf("rpc: call %s: %w: %w", p.label(), rpc.ErrNotSent, err)
+		return none, notSent(p.Name, p.Proc(), err)
 	}
 	in, out := bytebufferpool.Get(), bytebufferpool.Get()
 	defer bytebufferpool.Put(in)
 	defer bytebufferpool.Put(out)
 	if err := marshal(p.Codec, in, args); err != nil {
-		return none, fmt.Errorf("rpc: call %s: %w: encode the arguments: %w", p.label(), rpc.ErrNotSent, err)
+		return none, notSent(p.Name, p.Proc(), fmt.Errorf("encode the arguments: %w", err))
 	}
 	call := rpc.Call{
 		Proc: p.Proc(), Name: p.Name, Args: in.B, Results: out.B,

@@ -1,7 +1,6 @@
 package rpc
 
 import (
-	"cmp"
 	"context"
 	"io"
 	"net"
@@ -12,8 +11,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/goxprt/xprt/codec"
-	"github.com/goxprt/xprt/internal/region"
+	"github.com/goxprt/xprt/internal/quota"
 	"github.com/goxprt/xprt/transport"
 )
 
@@ -29,24 +27,9 @@ func (r *rig) tcpClient() tcpPeer {
 	return w
 }
 
-// tcpXprtClient has greeted the server, and speaks the extension.
-func (r *rig) tcpXprtClient() tcpPeer {
-	w := r.tcpClient()
-	state := codec.RPCState{Slots: 1, MaxPayload: 1 << 20, Features: codec.RPCExtended}
-	w.send(state.Append(callBytes(1, Proc{codec.ExtensionProgram, 1, 0})))
-	w.recv()
-	return w
-}
-
 // tcpServer returns a client of a server that has refused the greeting.
 func (r *rig) tcpServer(cfg Config) (*Client, tcpPeer) {
 	return r.tcpServerSaying(cfg, words(1, 0, 0, 0, 1))
-}
-
-// tcpXprtServer returns a client of a server that speaks the extension.
-func (r *rig) tcpXprtServer() (*Client, tcpPeer) {
-	state := codec.RPCState{Slots: 4, MaxPayload: 1 << 20, Features: codec.RPCExtended}
-	return r.tcpServerSaying(Config{}, state.Append(words(1, 0, 0, 0, 0)))
 }
 
 func (r *rig) tcpServerSaying(cfg Config, afterXID []byte) (c *Client, w tcpPeer) {
@@ -104,7 +87,7 @@ func (w tcpPeer) requireDropped() {
 func TestStreamCarriesEverySize(t *testing.T) {
 	each(t, streamWires(), func(t *testing.T, r *rig) {
 		c := r.start()
-		for i, size := range []int{0, 1, codec.MaxUnannounced - 48, codec.MaxUnannounced - 47, 65500, 65600, scaled(3<<20, 300<<10)} {
+		for i, size := range []int{0, 1, 1000, 1021, 65500, 65600, quota.Small - 4, quota.Small - 3, scaled(3<<20, 300<<10)} {
 			require.NoError(t, count(r.ctx(), c, uint32(2*i), size), size)
 			require.NoError(t, count(r.ctx(), c, uint32(2*i+1), size), size)
 		}
@@ -248,42 +231,7 @@ func TestStreamServerDropsWhoBreaksTheProtocol(t *testing.T) {
 		require.NoError(t, err)
 		w.requireDropped()
 	}
-	for _, bad := range []codec.RecordHeader{
-		{Kind: 99}, {Kind: codec.RecordBody, XID: 1}, {Kind: codec.RecordReply, XID: 1}, {Kind: codec.RecordCall, XID: 5},
-		{Kind: codec.RecordAnnounce, XID: 1, Size: 2 << 20},
-	} {
-		w := r.tcpXprtClient()
-		w.send(bad.Append(nil))
-		w.requireDropped()
-	}
-	require.Zero(t, region.Mapped())
-
-	w := r.tcpXprtClient()
-	w.send(codec.RecordHeader{Kind: codec.RecordAnnounce, XID: 1, Size: 50000}.Append(nil))
-	require.Equal(t, words(3, 1, 0, 0, 0, 0), w.recv(), "the grant")
-	w.send(codec.RecordHeader{Kind: codec.RecordBody, XID: 1}.Append(nil), callBytes(1, procEcho))
-	w.requireDropped()
 	require.Zero(t, r.server.Stats().Calls)
-}
-
-func TestStalledStreamGivesItsMemoryBack(t *testing.T) {
-	r := newRig(t, streamDevice)
-	r.links.PeerTimeout = 20 * time.Millisecond
-	r.mux.Handle(procTest, func(_ context.Context, _ *Request, reply *Reply) error {
-		unread, err := reply.Alloc(32 << 20) // more than the sockets hold
-		return cmp.Or(err, reply.WriteData(unread))
-	})
-	s := r.listen(Config{})
-	sender := r.tcpClient()
-	_, err := sender.Write(slices.Concat(words(1<<31|50000), callBytes(1, procEcho), pattern(20000)))
-	require.NoError(t, err)
-	sender.requireDropped()
-
-	r.tcpClient().send(callBytes(1, procTest))
-	eventually(t, "the reader is dropped", func() bool {
-		stats := s.Stats()
-		return stats.Calls == 1 && stats.Clients == 0 && stats.MemoryBytes == 0
-	})
 }
 
 func TestForeignStreamServer(t *testing.T) {
@@ -318,28 +266,6 @@ func TestForeignStreamServer(t *testing.T) {
 	}
 }
 
-// FuzzStreamServer sends bytes, as a foreign client and as an xprt one. Whatever they are, the server
-// goes on serving others, and nothing leaks.
-func FuzzStreamServer(f *testing.F) {
-	record := func(parts ...[]byte) []byte {
-		msg := slices.Concat(parts...)
-		return append(codec.AppendMark(nil, len(msg)), msg...)
-	}
-	f.Add(record(callBytes(1, procFill), words(5000)))
-	for kind := codec.RecordCall; kind <= codec.RecordNotice; kind++ {
-		h := codec.RecordHeader{Kind: kind, XID: 1, Code: 1, Size: 44}.Append(nil)
-		f.Add(slices.Concat(record(h), record(h, callBytes(1, procFill), words(5000))))
-	}
-	f.Fuzz(func(t *testing.T, input []byte) {
-		r := newRig(t, streamDevice)
-		r.listen(Config{Credits: 2, MaxPayload: 1 << 16})
-		for _, w := range []tcpPeer{r.tcpClient(), r.tcpXprtClient()} {
-			_, _ = w.Write(input) // the server may hang up first
-		}
-		require.NoError(t, count(r.ctx(), r.dial(Config{}), 1, 30000))
-	})
-}
-
 func TestClosingStreamServerRefusesNewClients(t *testing.T) {
 	r := newRig(t, streamDevice)
 	g := r.gate(echo)
@@ -347,7 +273,7 @@ func TestClosingStreamServerRefusesNewClients(t *testing.T) {
 	running := start(r.ctx(), c, &Call{Proc: procTest})
 	await(t, g.entered)
 	stopped := async(func() error { return s.Shutdown(context.Background()) })
-	eventually(t, "the server is closing", s.responder.Closing.Load)
+	eventually(t, "the server is closing", func() bool { return c.conns.current.Load() == nil })
 
 	_, err := r.tryDial(Config{})
 	require.ErrorIs(t, err, transport.ErrRefused)

@@ -1,16 +1,19 @@
-package rpc
+package wire
 
 import (
 	"context"
 	"time"
 
 	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/internal/quota"
 )
 
-// A callContext is a handler's context. Most handlers never wait on theirs, so the channel and the
+// A Context is a handler's context. Most handlers never wait on theirs, so the channel and the
 // timer are made only for one that does. It is not reused, since a handler may pass it on.
-type callContext struct {
+type Context struct {
 	deadline time.Time
+	level    int                          // of the call's nesting
 	inner    atomic.Pointer[innerContext] // nil until the context ends or is waited on; then it has the truth
 }
 
@@ -30,17 +33,32 @@ func ended(ctx context.Context, stop context.CancelFunc) *innerContext {
 	return &innerContext{Context: ctx, stop: func() {}}
 }
 
-func (c *callContext) Deadline() (time.Time, bool) { return c.deadline, !c.deadline.IsZero() }
+// SetDeadline comes before any other use.
+func (c *Context) SetDeadline(t time.Time) { c.deadline = t }
+
+type levelKey struct{}
+
+// Level returns the depth of nesting of a call that is made under ctx.
+func Level(ctx context.Context) int {
+	if outer, ok := ctx.Value(levelKey{}).(*Context); ok {
+		return min(outer.level+1, quota.Levels-1)
+	}
+	return 0
+}
+
+// Deadline implements [context.Context].
+func (c *Context) Deadline() (time.Time, bool) { return c.deadline, !c.deadline.IsZero() }
 
 // current returns the inner context, which is nil only if this one has not ended.
-func (c *callContext) current() *innerContext {
+func (c *Context) current() *innerContext {
 	if c.inner.Load() == nil && !c.deadline.IsZero() && time.Until(c.deadline) <= 0 {
 		c.inner.CompareAndSwap(nil, expiredContext)
 	}
 	return c.inner.Load()
 }
 
-func (c *callContext) Done() <-chan struct{} {
+// Done implements [context.Context].
+func (c *Context) Done() <-chan struct{} {
 	if c.current() == nil {
 		inner := new(innerContext)
 		if c.deadline.IsZero() {
@@ -55,7 +73,8 @@ func (c *callContext) Done() <-chan struct{} {
 	return c.inner.Load().Done()
 }
 
-func (c *callContext) Err() error {
+// Err implements [context.Context].
+func (c *Context) Err() error {
 	if inner := c.current(); inner != nil {
 		return inner.Err()
 	}
@@ -63,15 +82,18 @@ func (c *callContext) Err() error {
 }
 
 // Value lets contexts derived from this one attach to the inner one, without a goroutine.
-func (c *callContext) Value(key any) any {
+func (c *Context) Value(key any) any {
+	if key == (levelKey{}) {
+		return c
+	}
 	if inner := c.inner.Load(); inner != nil {
 		return inner.Value(key)
 	}
 	return nil
 }
 
-// cancel ends the context. It does not block, and runs no code of the handler's.
-func (c *callContext) cancel() {
+// Cancel ends the context. It does not block, and runs no code of the handler's.
+func (c *Context) Cancel() {
 	if c.current() != nil || !c.inner.CompareAndSwap(nil, cancelledContext) {
 		c.inner.Load().stop()
 	}

@@ -1,4 +1,4 @@
-package rpcstream
+package onctcp
 
 import (
 	"bytes"

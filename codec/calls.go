@@ -1,0 +1,209 @@
+package codec
+
+// This file is RPC between xprt peers: the greeting, and the frames that follow it on a byte stream.
+
+// CallsVersion names the format of everything in this file.
+const CallsVersion = 0x78700002
+
+// A Greeting is what each side states first, as the arguments and the results of ProcGreeting.
+type Greeting struct {
+	Credits    uint32 // calls that the peer may have unanswered on each level
+	MaxPayload uint32
+	Flags      GreetingFlags
+	Version    uint32
+	Streams    uint32 // that the peer may have open
+	Allowance  uint32 // bytes that it may send without a grant
+}
+
+// GreetingFlags are the options in a [Greeting].
+type GreetingFlags uint32
+
+// Flags of a greeting.
+const (
+	GreetingClosing GreetingFlags = 1 << iota // the server is shutting down, and hangs up next
+	GreetingScreens                           // it may refuse the client, which learns that from ProcAdmission
+	GreetingServes                            // this side takes calls
+)
+
+// Append appends the encoded greeting to b.
+func (g Greeting) Append(b []byte) []byte {
+	return appendWords(b, g.Credits, g.MaxPayload, uint32(g.Flags), g.Version, g.Streams, g.Allowance)
+}
+
+// ParseGreeting decodes a greeting. Of one in another version, only Version has a meaning.
+func ParseGreeting(b []byte) (Greeting, error) {
+	r := xdrReader{b: b}
+	g := Greeting{Credits: r.word(), MaxPayload: r.word(), Flags: GreetingFlags(r.word()), Version: r.word()}
+	if !r.short && g.Version != CallsVersion {
+		return g, nil
+	}
+	g.Streams, g.Allowance = r.word(), r.word()
+	if r.short || g.Credits == 0 || g.MaxPayload == 0 || g.Allowance > MaxCount {
+		return Greeting{}, malformed("a greeting of %d bytes is cut short or out of range", len(b))
+	}
+	return g, nil
+}
+
+// A CallKind says what a [CallFrame] is for.
+type CallKind uint8
+
+// Kinds of frame. The first three begin a payload, and may carry its first bytes.
+const (
+	KindCall      CallKind = 1 + iota // Prefix, Size and Data bytes are its payload
+	KindReply                         // Size and Data bytes are; it ends the call
+	KindMessage                       // Size bytes are a message of a stream
+	KindPiece                         // it carries more of the payload in progress
+	KindGrant                         // that payload may be sent up to Count bytes
+	KindCancel                        // the caller has given up
+	KindCloseSend                     // the caller sends no more messages
+	KindConsumed                      // Count more bytes of a stream's window are free
+	KindAllow                         // the allowance rises by Count
+	KindRecall                        // Count bytes of it are wanted back
+	KindReturn                        // Count bytes of it are given back
+	KindGoAway                        // the server takes no new calls after the answer
+	KindLastCall                      // that answer
+	kindEnd
+)
+
+// CallFlags qualify a [CallFrame].
+type CallFlags uint8
+
+// Flags of a frame.
+const (
+	FlagCallee    CallFlags = 1 << iota // the ID is of a call that the frame's receiver made
+	FlagEager                           // the whole payload comes on the allowance, without a grant
+	FlagEagerArgs                       // all but its Data does
+	FlagHasData                         // the call has Data, though perhaps of no bytes
+	FlagTakesData                       // it wants its bulk result apart
+	FlagStream                          // it opens a stream
+	FlagExpired                         // it is cancelled for its deadline
+)
+
+// Limits of frames.
+const (
+	MaxPiece = 64 << 10 // payload bytes in one frame
+	MaxCount = 1<<30 + 1<<20
+
+	// MaxPrefix is the most that a credential and metadata take.
+	MaxPrefix = 4 + maxAuthBody + MaxEnvelope
+	// MaxCallFrame is the longest encoded frame, without the bytes that it carries.
+	MaxCallFrame = 44
+
+	frameStart = 12
+)
+
+// A CallFrame is the header of Length bytes of payload, or a signal that has none.
+type CallFrame struct {
+	Kind   CallKind
+	Flags  CallFlags
+	Level  uint8 // of a call
+	ID     uint32
+	Length uint32
+
+	Prefix, Size, Data          uint32
+	Program, Version, Procedure uint32
+	Timeout                     uint64 // nanoseconds until the caller's deadline; 0 for none
+	Status                      Status
+	Count                       uint32
+}
+
+// A Status says how a call went.
+type Status struct {
+	Code ReplyStatus
+	A, B uint32 // the lowest and highest version; or in A the reason for AuthFailed, or a service's own code
+}
+
+// Statuses that only xprt peers have. The results of any status but Success are its text.
+const (
+	StatusService        ReplyStatus = 16 + iota // the handler's own error
+	StatusCancelled                              // the caller gave up
+	StatusExpired                                // its deadline passed
+	StatusNestedDeadline                         // another deadline passed in the handler
+	StatusTooLarge                               // a payload is over the limit
+	StatusRefused                                // the client was not admitted
+	StatusWentAway                               // the server ended a stream, to shut down
+)
+
+// HeaderSize returns the encoded size of a frame of the kind.
+func (k CallKind) HeaderSize() int {
+	switch k {
+	case KindCall:
+		return MaxCallFrame
+	case KindReply:
+		return frameStart + 16
+	case KindPiece, KindCancel, KindCloseSend, KindGoAway, KindLastCall:
+		return frameStart
+	}
+	return frameStart + 4
+}
+
+// Append appends the encoded frame to b.
+func (f *CallFrame) Append(b []byte) []byte {
+	b = appendWords(append(b, byte(f.Kind), byte(f.Flags), f.Level, byte(f.Status.Code)), f.ID, f.Length)
+	switch f.Kind {
+	case KindCall:
+		return be.AppendUint64(appendWords(b, f.Prefix, f.Size, f.Data, f.Program, f.Version, f.Procedure), f.Timeout)
+	case KindReply:
+		return appendWords(b, f.Size, f.Data, f.Status.A, f.Status.B)
+	case KindMessage:
+		return appendWords(b, f.Size)
+	case KindGrant, KindConsumed, KindAllow, KindRecall, KindReturn:
+		return appendWords(b, f.Count)
+	}
+	return b
+}
+
+// Parse decodes the frame that b starts with, and returns its encoded size; or 0 if b has only part of it.
+func (f *CallFrame) Parse(b []byte) (n int, err error) {
+	if len(b) == 0 {
+		return 0, nil
+	}
+	kind := CallKind(b[0])
+	if kind < KindCall || kind >= kindEnd {
+		return 0, malformed("a frame is of the unknown kind %d", kind)
+	}
+	if n = kind.HeaderSize(); len(b) < n {
+		return 0, nil
+	}
+	r := xdrReader{b: b[4:n]}
+	*f = CallFrame{Kind: kind, Flags: CallFlags(b[1]), Level: b[2], Status: Status{Code: ReplyStatus(b[3])}}
+	f.ID, f.Length = r.word(), r.word()
+	switch kind {
+	case KindCall:
+		f.Prefix, f.Size, f.Data = r.word(), r.word(), r.word()
+		f.Program, f.Version, f.Procedure, f.Timeout = r.word(), r.word(), r.word(), r.hyper()
+	case KindReply:
+		f.Size, f.Data, f.Status.A, f.Status.B = r.word(), r.word(), r.word(), r.word()
+	case KindMessage:
+		f.Size = r.word()
+	default:
+		f.Count = r.word()
+	}
+	switch {
+	case f.Length > MaxPiece, f.Length > 0 && kind > KindPiece:
+		return 0, malformed("a frame of kind %d carries %d bytes", kind, f.Length)
+	case f.Prefix > MaxPrefix, uint64(f.Size)+uint64(f.Data) > MaxCount, f.Count > MaxCount:
+		return 0, malformed("a size in a frame of kind %d is out of range", kind)
+	}
+	return n, nil
+}
+
+// AppendPrefix appends what precedes a call's arguments: the body of an AUTH_SYS credential, and metadata. That is
+// nothing if both are empty.
+func AppendPrefix(b, credential []byte, metadata map[string]string) []byte {
+	if len(credential) == 0 && len(metadata) == 0 {
+		return b
+	}
+	return AppendEnvelope(AppendOpaque(b, credential), metadata, 0)
+}
+
+// ParsePrefix is the reverse of [AppendPrefix]. The metadata is a copy.
+func ParsePrefix(b []byte) (credential []byte, metadata map[string]string, err error) {
+	if len(b) == 0 {
+		return nil, nil, nil
+	}
+	if credential, b, err = ParseOpaque(b); err == nil {
+		metadata, _, err = ParseEnvelope(b)
+	}
+	return credential, metadata, err
+}

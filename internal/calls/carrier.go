@@ -1,0 +1,130 @@
+package calls
+
+import (
+	"crypto/tls"
+	"math"
+	"net"
+	"time"
+
+	"github.com/goxprt/xprt/internal/direct"
+	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/wire"
+)
+
+const (
+	// closeWait is how long a goodbye may take to deliver.
+	closeWait = time.Second
+	// A reader on another net.Conn than xprt's waits with a small buffer, and takes a large one while input keeps coming.
+	idleRead = 4 << 10
+	busyRead = 128 << 10
+)
+
+// A carrier is the connection under a session.
+type carrier struct {
+	conn      net.Conn    // without the TLS of cipher
+	cipher    *cipher     // nil unless it is from Secure
+	direct    direct.Conn // nil unless conn is xprt's; then nothing blocks on it
+	resumable direct.Conn // that, or one under the user's own TLS; or nil
+}
+
+func newCarrier(conn net.Conn) *carrier {
+	c := &carrier{conn: conn, cipher: cipherOf(conn), resumable: direct.Of(Bare(conn))}
+	if c.cipher != nil {
+		c.conn = c.cipher.Conn
+	}
+	c.direct = direct.Of(c.conn)
+	return c
+}
+
+// Bare returns the connection that is under conn's TLS, or conn if it has none.
+func Bare(conn net.Conn) net.Conn {
+	if c := cipherOf(conn); c != nil {
+		return c.Conn
+	}
+	if secure, ok := conn.(*tls.Conn); ok {
+		return secure.NetConn()
+	}
+	return conn
+}
+
+func (c *carrier) start(s *Session) {
+	input := (*receiver)(s)
+	if c.cipher != nil {
+		c.cipher.detach()
+		input.Receive(nil) // TLS may have read beyond the greeting
+	}
+	if c.direct != nil {
+		c.direct.Deliver(input)
+	} else {
+		go c.read(input)
+	}
+	input.Changed()
+}
+
+func (c *carrier) read(input direct.Receiver) {
+	small := make([]byte, idleRead)
+	for {
+		full, err := c.readInto(small, input)
+		if full {
+			large := wire.GetBuffer(busyRead)
+			for full && err == nil {
+				full, err = c.readInto(large, input)
+			}
+			wire.PutBuffer(large)
+		}
+		if err != nil {
+			input.InputEnded(err)
+			return
+		}
+	}
+}
+
+// readInto reports whether more is likely to follow.
+func (c *carrier) readInto(buf []byte, input direct.Receiver) (busy bool, err error) {
+	n, err := c.conn.Read(buf)
+	input.Receive(buf[:n])
+	input.Changed()
+	return n >= idleRead && err == nil, err
+}
+
+// room returns how many bytes a write should have at most.
+func (c *carrier) room() int {
+	switch {
+	case c.direct == nil:
+		return math.MaxInt
+	case c.cipher != nil:
+		return plaintextFor(c.direct.Room())
+	}
+	return c.direct.Room()
+}
+
+func (c *carrier) write(p []byte) error {
+	if c.cipher != nil {
+		return c.cipher.encrypt(p)
+	}
+	_, err := c.conn.Write(p)
+	return err
+}
+
+func (c *carrier) connected() bool { return c.resumable == nil || c.resumable.Link() != nil }
+
+// link returns the link that a waiter should poll, or nil.
+func (c *carrier) link() *link.Link {
+	if c.direct == nil {
+		return nil
+	}
+	return c.direct.Link()
+}
+
+// close ends the connection. Its errors would add nothing to the session's cause.
+func (c *carrier) close(orderly bool) {
+	switch {
+	case c.resumable == nil:
+	case orderly && c.connected():
+		defer time.AfterFunc(closeWait, func() { _ = c.resumable.Abort() }).Stop()
+	default:
+		_ = c.resumable.Abort()
+		return
+	}
+	_ = c.conn.Close()
+}

@@ -1,0 +1,306 @@
+package calls
+
+import (
+	"context"
+	"encoding/binary"
+	"sync"
+	"time"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/quota"
+	"github.com/goxprt/xprt/internal/wire"
+)
+
+// An incoming is a call that the peer makes. It is the [wire.Body] of its own Incoming.
+type incoming struct {
+	wire.Incoming
+	exchange
+	state     serveState
+	fetching  bool // granted bytes are to come
+	cancelled bool // by its caller
+	dismissed bool // it has a stream, and the server is shutting down
+
+	prefix, head int      // the sizes of its credential and metadata; and of those with its Args
+	eager        int      // bytes that came on the allowance
+	allowed      int      // those, and the bytes that have been granted
+	memory       []byte   // for what is allowed, laid out as the handler sees it; the wire's until Load
+	data         []byte   // after Load, the Data if that is apart and has come already
+	parts        [][]byte // of the reply
+}
+
+// A serveState says where an incoming call is.
+type serveState uint8
+
+const (
+	arriving serveState = iota // its eager bytes are
+	running                    // it is a worker's, or waits for one
+	answered                   // its reply is being sent
+)
+
+var freeIncoming = sync.Pool{New: func() any { return new(incoming) }}
+
+func (s *Session) takeCallLocked(f *codec.CallFrame) (*exchange, error) {
+	class, size := int(f.Level), int64(f.Size)+int64(f.Data)
+	limit := s.cfg.Credits
+	if f.Flags&codec.FlagStream != 0 {
+		class, limit = streamClass, s.cfg.MaxStreams
+	}
+	switch {
+	case s.cfg.Serve == nil, !s.dialer && s.phase == draining, s.served[f.ID] != nil:
+		return nil, wire.Violation("the call %d is out of turn", f.ID)
+	case f.Level >= quota.Levels, f.Flags&codec.FlagHasData == 0 && f.Data > 0:
+		return nil, wire.Violation("the call %d has a level or flags that cannot be", f.ID)
+	case size > int64(s.limit):
+		return nil, wire.Violation("a call of %d bytes is over the limit of %d", size, s.limit)
+	case s.serving[class] >= limit:
+		return nil, wire.Violation("it has more than its %d calls in progress", limit)
+	}
+	head, eager := int(f.Prefix+f.Size), 0
+	if f.Flags&codec.FlagEager != 0 {
+		eager = head + int(f.Data)
+	} else if f.Flags&codec.FlagEagerArgs != 0 {
+		eager = head
+	}
+	if err := s.chargeLocked(eager); err != nil {
+		return nil, err
+	}
+
+	call := freeIncoming.Get().(*incoming)
+	call.init(s, f)
+	call.prefix, call.head, call.eager, call.allowed = int(f.Prefix), head, eager, eager
+	s.served[f.ID] = call
+	s.serving[class]++
+	if eager == call.size() {
+		call.memory = wire.GetBuffer(call.footprint())
+		call.expectLocked(call, call.memory[:head], call.dataIn(call.memory), nil)
+	} else {
+		call.memory = wire.GetBuffer(eager)
+		call.expectLocked(call, call.memory, nil, nil)
+	}
+	if s.phase != open {
+		call.dismissLocked()
+	}
+	return &call.exchange, nil
+}
+
+func (call *incoming) init(s *Session, f *codec.CallFrame) {
+	call.session, call.id, call.side, call.level = s, f.ID, codec.FlagCallee, int(f.Level)
+	call.state, call.cancelled, call.dismissed = arriving, false, false
+	call.Header = wire.Header{
+		Proc: wire.Proc{Program: f.Program, Version: f.Version, Procedure: f.Procedure}, XID: f.ID, Level: call.level,
+		DataSize: wire.NoData, TakesData: f.Flags&codec.FlagTakesData != 0,
+	}
+	if f.Flags&codec.FlagHasData != 0 {
+		call.DataSize = int(f.Data)
+	}
+	if f.Timeout != 0 {
+		call.Deadline = time.Now().Add(time.Duration(min(f.Timeout, 1<<62)))
+	}
+	call.Body, call.Claim, call.Limit = call, s.account.Claim(call.level), s.limit
+	if f.Flags&codec.FlagStream != 0 {
+		call.Stream = newStream(&call.exchange)
+	}
+}
+
+// size returns the length of the payload.
+func (call *incoming) size() int { return call.head + max(0, call.DataSize) }
+
+// footprint returns the length of that with its Data as an opaque.
+func (call *incoming) footprint() int {
+	if call.DataSize == wire.NoData {
+		return call.head
+	}
+	return call.head + 4 + call.DataSize + codec.Pad(call.DataSize)
+}
+
+// dataIn writes the length word and the padding of the Data to memory, and returns where that goes.
+func (call *incoming) dataIn(memory []byte) []byte {
+	if call.DataSize == wire.NoData {
+		return nil
+	}
+	binary.BigEndian.PutUint32(memory[call.head:], uint32(call.DataSize))
+	data := memory[call.head+4:]
+	clear(data[call.DataSize:])
+	return data[:call.DataSize:call.DataSize]
+}
+
+func (call *incoming) arrivedLocked() {
+	s := call.session
+	if call.state == arriving {
+		call.state = running
+		s.workers.ready.Push(call)
+	}
+	call.fetching = false
+	if call.stream != nil {
+		call.stream.flowing = call.allowed == call.size()
+	}
+	s.wakeLocked(&call.waiter)
+}
+
+// Load implements [wire.Body].
+func (call *incoming) Load(ctx context.Context, apart bool) (err error) {
+	if ctx.Err() != nil { // so the eager bytes may have been cut short
+		return ctx.Err()
+	}
+	size, end := call.size(), call.footprint()
+	if apart {
+		size, end = call.head, call.head
+	}
+	if call.allowed < size {
+		if err := call.loadRest(ctx, end); err != nil {
+			return err
+		}
+	}
+	memory := call.memory
+	call.Give(memory)
+	call.memory, call.Args = nil, memory[call.prefix:end:end]
+	if apart && call.allowed == call.size() {
+		call.data = memory[min(len(memory), call.head+4):][:call.DataSize:call.DataSize]
+	}
+	if call.Credential, call.Metadata, err = codec.ParsePrefix(memory[:call.prefix]); err != nil {
+		return &wire.Failure{Status: codec.Status{Code: codec.GarbageArgs}, Text: []byte(err.Error())}
+	}
+	if len(call.Credential) > 0 {
+		call.Flavor = codec.AuthSys
+	}
+	return nil
+}
+
+// loadRest moves the call to memory of the given size, and fetches what that lacks.
+func (call *incoming) loadRest(ctx context.Context, size int) error {
+	memory, err := call.Allocate(ctx, size)
+	if err != nil {
+		return err
+	}
+	have := copy(memory, call.memory)
+	wire.PutBuffer(call.memory)
+	call.memory = memory
+	var data []byte
+	if size > call.head {
+		data = call.dataIn(memory)
+	}
+	return call.fetch(ctx, memory[have:call.head], data)
+}
+
+// LoadData implements [wire.Body].
+func (call *incoming) LoadData(ctx context.Context, into []byte) (data []byte, err error) {
+	switch come := call.allowed == call.size(); {
+	case come && into == nil:
+		return call.data, nil
+	case come:
+		copy(into, call.data)
+		return into, nil
+	case into == nil:
+		if into, err = call.Allocate(ctx, call.DataSize); err != nil {
+			return nil, err
+		}
+		call.Give(into)
+	}
+	return into[:call.DataSize:call.DataSize], call.fetch(ctx, into, nil)
+}
+
+// fetch grants the next bytes of the payload, and waits until they have filled first and second.
+func (call *incoming) fetch(ctx context.Context, first, second []byte) error {
+	s := call.session
+	s.mu.Lock()
+	defer s.leave()
+	call.expectLocked(call, first, second, &call.Claim)
+	call.allowed, call.fetching = call.allowed+call.in.left, true
+	call.signalLocked(codec.KindGrant, call.allowed)
+	s.growLocked(call.size())
+	for call.fetching && ctx.Err() == nil {
+		s.waitLocked(&call.waiter, ctx.Done())
+	}
+	call.Claim.Settle()
+	if call.fetching {
+		call.in.letGo()
+		return ctx.Err()
+	}
+	return nil
+}
+
+// answerLocked queues the reply, once Serve has returned.
+func (call *incoming) answerLocked() {
+	call.state = answered
+	call.stopReceivingLocked()
+	if st := call.stream; st != nil {
+		st.endLocked(context.Canceled)
+		st.dropInputLocked()
+	}
+	switch {
+	case call.session.phase == ended:
+		call.sentLocked()
+		return
+	case call.cancelled:
+		call.Fail(codec.Status{Code: codec.StatusCancelled}, "")
+	case call.dismissed && call.Result.Status.Code == codec.StatusCancelled:
+		call.Fail(codec.Status{Code: codec.StatusWentAway}, "")
+	}
+	result := &call.Result
+	call.parts = append(append(call.parts[:0], result.Parts...), result.Data)
+	reply := outPayload{source: call, parts: call.parts}
+	if size := result.Size + len(result.Data); size > codec.MaxPiece {
+		reply.claim = &call.Claim
+	}
+	call.sendLocked(reply)
+	call.Claim.Depart(call.out.size)
+}
+
+// beginLocked allows all of a reply: its caller has asked for it, and so has the room.
+func (call *incoming) beginLocked(f *codec.CallFrame) (allowed int) {
+	result := &call.Result
+	f.Kind, f.Status, f.Size, f.Data = codec.KindReply, result.Status, uint32(result.Size), uint32(len(result.Data))
+	return call.out.size
+}
+
+// sentLocked is the end of the call.
+func (call *incoming) sentLocked() {
+	s := call.session
+	delete(s.served, call.id)
+	s.serving[call.class()]--
+	s.refundLocked(call.eager)
+	call.stopSendingLocked()
+	call.Reset()
+	wire.PutBuffer(call.memory)
+	clear(call.parts)
+	call.memory, call.data = nil, nil
+	if call.stream == nil { // a stream may outlive its handler
+		call.session = nil
+		freeIncoming.Put(call)
+	}
+}
+
+// cancelLocked follows the caller's giving up. No more of the call will come.
+func (call *incoming) cancelLocked(expired bool) {
+	if call.cancelled {
+		return
+	}
+	call.cancelled = true
+	// A deadline passes here a moment later by itself, and the handler should see it as one.
+	if !expired || call.Deadline.IsZero() || call.state == arriving {
+		call.Cancel()
+	}
+	switch call.state {
+	case arriving:
+		call.stopReceivingLocked()
+		call.arrivedLocked()
+	case answered:
+		call.answerLocked()
+	}
+}
+
+// dismissLocked ends a stream, which might never end by itself, for a server that is shutting down.
+func (call *incoming) dismissLocked() {
+	if call.stream != nil && call.state != answered {
+		call.dismissed = true
+		call.Cancel()
+	}
+}
+
+// orphanLocked follows the end of the session.
+func (call *incoming) orphanLocked() {
+	call.Cancel()
+	if call.state != running {
+		call.answerLocked()
+	}
+}

@@ -1,0 +1,297 @@
+package calls
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/fifo"
+	"github.com/goxprt/xprt/internal/wire"
+)
+
+// An outgoing is a call that this side makes.
+type outgoing struct {
+	exchange
+	state    callState
+	place    fifo.Node[*outgoing] // in the line for a credit, or among the unsent
+	call     *wire.Call           // nil once its caller has left
+	deadline time.Time
+	prefix   []byte
+	parts    [3][]byte
+	replying bool
+	err      error // once that is so, or it is finished
+}
+
+// A callState says where an outgoing call is.
+type callState uint8
+
+const (
+	inLine callState = iota // it waits for a credit
+	queued                  // it has one, and waits for the connection
+	sent                    // its first frame has left; it keeps the credit until the reply, even if it is given up
+	finished
+)
+
+var freeOutgoing = sync.Pool{New: func() any { return new(outgoing) }}
+
+// RoundTrip implements [wire.Session].
+func (s *Session) RoundTrip(ctx context.Context, call *wire.Call) error {
+	o := freeOutgoing.Get().(*outgoing)
+	o.init(ctx, s, call)
+	s.mu.Lock()
+	o.submitLocked()
+	o.awaitLocked(ctx, func() bool { return false })
+	err, free := o.err, o.state == finished
+	if !free {
+		err = ctx.Err()
+		o.giveUpLocked(err)
+	}
+	s.leave()
+	if free {
+		o.call, o.err, o.parts, o.session = nil, nil, [3][]byte{}, nil
+		freeOutgoing.Put(o)
+	}
+	return err
+}
+
+// Open implements [wire.Session].
+func (s *Session) Open(ctx context.Context, call *wire.Call) (wire.Stream, error) {
+	o := new(outgoing)
+	o.init(ctx, s, call)
+	st := newStream(&o.exchange)
+	s.mu.Lock()
+	defer s.leave()
+	if limit := s.creditLimit(streamClass); s.streams >= limit {
+		return nil, fmt.Errorf("%w: the server allows %d for each client; close some, or raise its Config.MaxStreams",
+			wire.ErrTooManyStreams, limit)
+	}
+	s.streams++
+	o.submitLocked()
+	wholly := func() bool { return o.state == sent && o.out.source == nil && !o.replying }
+	o.awaitLocked(ctx, wholly)
+	switch {
+	case o.state == finished && !call.Sent:
+		return nil, o.err
+	case o.state != finished && !wholly():
+		o.giveUpLocked(ctx.Err())
+		return nil, ctx.Err()
+	}
+	o.call, o.parts = nil, [3][]byte{}
+	context.AfterFunc(ctx, func() {
+		s.mu.Lock()
+		defer s.leave()
+		o.giveUpLocked(ctx.Err())
+		st.dropInputLocked()
+	})
+	return st, nil
+}
+
+func (o *outgoing) init(ctx context.Context, s *Session, call *wire.Call) {
+	o.session, o.level, o.call, o.replying = s, call.Level, call, false
+	o.deadline, _ = ctx.Deadline()
+	o.prefix = codec.AppendPrefix(o.prefix[:0], call.Credential, call.Metadata)
+	o.parts = [3][]byte{o.prefix, call.Args, call.Data}
+}
+
+// awaitLocked returns when the call is finished, ctx has ended or enough holds. It releases mu meanwhile.
+func (o *outgoing) awaitLocked(ctx context.Context, enough func() bool) {
+	for o.pushLocked(ctx); o.state != finished && !enough() && ctx.Err() == nil; o.pushLocked(ctx) {
+		o.session.waitLocked(&o.waiter, ctx.Done())
+	}
+}
+
+func (s *Session) creditLimit(class int) int {
+	if class == streamClass {
+		return int(min(s.peer.Streams, codec.MaxCount))
+	}
+	return int(s.peer.Credits)
+}
+
+func (o *outgoing) submitLocked() {
+	s := o.session
+	o.state = inLine
+	err := o.call.Check(s.limit)
+	switch {
+	case s.phase == ended:
+		err = &wire.Ended{Cause: s.cause}
+	case s.dialer && s.phase == draining:
+		err = &wire.Ended{Cause: wire.ErrGoingAway}
+	case err == nil && o.call.NoWait && !s.carrier.connected():
+		err = wire.ErrAbsent
+	}
+	switch credits := &s.credits[o.class()]; {
+	case err != nil:
+		o.finishLocked(err)
+	case credits.used < s.creditLimit(o.class()):
+		o.queueLocked()
+	default:
+		s.cfg.Counters.CreditStalls.Inc()
+		credits.line.Push(&o.place, o)
+	}
+}
+
+// queueLocked gives the call a credit.
+func (o *outgoing) queueLocked() {
+	s := o.session
+	s.credits[o.class()].used++
+	o.state = queued
+	s.unsent.Push(&o.place, o)
+	o.sendLocked(outPayload{source: o, parts: o.parts[:]})
+}
+
+func (o *outgoing) beginLocked(f *codec.CallFrame) (allowed int) {
+	s, call := o.session, o.call
+	for s.lastID++; s.calls[s.lastID] != nil; {
+		s.lastID++
+	}
+	o.place.Remove()
+	o.id, o.state, call.Sent = s.lastID, sent, true
+	s.calls[o.id] = o
+
+	f.Kind, f.Level = codec.KindCall, uint8(o.level)
+	f.Program, f.Version, f.Procedure = call.Program, call.Version, call.Procedure
+	f.Prefix, f.Size, f.Data = uint32(len(o.prefix)), uint32(len(call.Args)), uint32(len(call.Data))
+	if !o.deadline.IsZero() {
+		f.Timeout = uint64(max(1, time.Until(o.deadline)))
+	}
+	if call.Data != nil {
+		f.Flags |= codec.FlagHasData
+	}
+	if call.Into != nil {
+		f.Flags |= codec.FlagTakesData
+	}
+	if o.stream != nil {
+		f.Flags |= codec.FlagStream
+	}
+	switch head := o.out.size - len(call.Data); {
+	case s.spendLocked(o.out.size):
+		f.Flags |= codec.FlagEager
+		return o.out.size
+	case s.spendLocked(head):
+		f.Flags |= codec.FlagEagerArgs
+		return head
+	}
+	return 0
+}
+
+func (o *outgoing) sentLocked() {
+	if o.stream != nil {
+		o.session.wakeLocked(&o.waiter)
+	}
+}
+
+// takeReplyLocked begins a reply, in place of any payload of the call that is in progress.
+func (s *Session) takeReplyLocked(f *codec.CallFrame) (*exchange, error) {
+	o := s.calls[f.ID]
+	if o == nil {
+		return nil, wire.Violation("no call waits for a reply with the ID %d", f.ID)
+	}
+	size := int64(f.Size) + int64(f.Data)
+	switch {
+	case size > int64(s.limit)+wire.PayloadSlack && size > wire.MaxText:
+		return nil, wire.Violation("a reply of %d bytes is over the limit of %d", size, s.limit)
+	case f.Status.Code == codec.Success && o.call != nil && o.call.Into == nil && f.Data > 0:
+		return nil, wire.Violation("the reply to the call %d has a bulk result that was not asked for", f.ID)
+	case o.replying && f.Status.Code != codec.StatusCancelled:
+		return nil, wire.Violation("the call %d has a second reply", f.ID)
+	}
+	o.stopSendingLocked()
+	if st := o.stream; st != nil {
+		st.flowing = false
+		st.dropNextLocked()
+	}
+	o.replying = true
+	var results, data []byte
+	switch call := o.call; {
+	case f.Status.Code != codec.Success && (call != nil || o.stream != nil):
+		results = make([]byte, f.Size)
+		o.err = &wire.Failure{Status: f.Status, Text: results}
+	case call != nil && o.stream == nil:
+		results = slices.Grow(call.Results[:0], int(f.Size))[:f.Size]
+		if data = call.Into; len(data) < int(f.Data) {
+			data = make([]byte, f.Data)
+		}
+		data = data[:f.Data]
+		call.Results, call.ResultData = results, data
+	}
+	o.expectLocked(o, results, data, nil)
+	o.in.left = int(size)
+	return &o.exchange, nil
+}
+
+func (o *outgoing) arrivedLocked() {
+	o.finishLocked(o.err)
+	o.session.endIfDrainedLocked()
+}
+
+// finishLocked ends the call, and passes its credit on.
+func (o *outgoing) finishLocked(err error) {
+	s, had := o.session, o.state
+	o.state, o.err = finished, err
+	o.place.Remove()
+	o.stopSendingLocked()
+	o.stopReceivingLocked()
+	s.wakeLocked(&o.waiter)
+	o.endStreamLocked(err)
+	if had == sent {
+		delete(s.calls, o.id)
+	}
+	if credits := &s.credits[o.class()]; had != inLine {
+		credits.used--
+		if credits.line.Len() > 0 {
+			credits.line.Pop().queueLocked()
+		}
+	}
+}
+
+func (o *outgoing) endStreamLocked(err error) {
+	if o.stream != nil && o.stream.endLocked(err) {
+		o.session.streams--
+	}
+}
+
+// giveUpLocked lets go of the caller's memory, and tells the peer if that knows of the call.
+func (o *outgoing) giveUpLocked(cause error) {
+	switch o.state {
+	case finished:
+	case sent:
+		o.call, o.parts = nil, [3][]byte{}
+		o.stopSendingLocked()
+		o.in.letGo()
+		o.endStreamLocked(cause)
+		cancel := codec.CallFrame{Kind: codec.KindCancel, ID: o.id}
+		if errors.Is(cause, context.DeadlineExceeded) {
+			cancel.Flags = codec.FlagExpired
+		}
+		o.session.signalLocked(cancel)
+	default:
+		o.finishLocked(cause)
+	}
+}
+
+// withoutLink returns the error of an unsent call when the link has gone, or nil if it waits.
+func (o *outgoing) withoutLink() error {
+	if o.call.NoWait {
+		return wire.ErrAbsent
+	}
+	return nil
+}
+
+// failUnsentLocked ends the calls that have not left, and that verdict has an error for.
+func (s *Session) failUnsentLocked(verdict func(*outgoing) error) {
+	fail := func(calls *fifo.List[*outgoing]) {
+		for o := range calls.All {
+			if err := verdict(o); err != nil {
+				o.finishLocked(err)
+			}
+		}
+	}
+	for class := range s.credits { // first, so that none of these takes a credit that is freed
+		fail(&s.credits[class].line)
+	}
+	fail(&s.unsent)
+}

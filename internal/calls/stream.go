@@ -1,0 +1,186 @@
+package calls
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io"
+	"sync"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/fifo"
+	"github.com/goxprt/xprt/internal/wire"
+)
+
+const (
+	// streamWindow is how much of a stream may be unread before its next message waits.
+	streamWindow = 256 << 10
+	// messageCost is what any message counts beyond its bytes, so that empty ones are bounded too.
+	messageCost = 160
+)
+
+var errSendClosed = errors.New("the stream's sending side is closed")
+
+// A stream is the messages of one call, at either end. It implements [wire.Stream].
+//
+// A message that fits the allowance goes at once. Another is announced, and granted at once if the quota has room
+// to spare, or else when Recv asks for it. So a stream that is not read holds up no other.
+type stream struct {
+	*exchange
+	sending, receiving sync.Mutex // held throughout Send and Recv; they come before the session's lock
+
+	// Guarded by the session's lock.
+	ended bool
+	err   error // why; nil after a clean end
+
+	sender     waiter
+	message    [1][]byte // the one being sent
+	unsent     bool      // not all of that has left
+	unconsumed int       // the cost of those that the peer has not reported as read
+	sendClosed bool
+
+	flowing    bool // all of the call has come, and none of its reply; so messages may
+	receiver   waiter
+	whole      fifo.Queue[message]
+	next       message
+	nextState  messageState
+	unread     int // the cost of those that have not been reported as read
+	unreported int // of that, those that have been read
+	peerClosed bool
+}
+
+// A message is one that is received.
+type message struct {
+	data   []byte
+	size   int
+	paidBy payer
+	copies int // that follow it; only of an empty one, which nothing is charged for
+}
+
+// A payer says what a message's memory is charged to.
+type payer uint8
+
+const (
+	byAllowance payer = iota
+	byAccount         // as a small amount
+	byReader          // whose claim or own buffer it is
+)
+
+type messageState uint8
+
+const (
+	none      messageState = iota
+	announced              // it waits for Recv
+	coming
+)
+
+func (m *message) cost() int { return m.size + messageCost }
+
+func (m *message) free() bool { return m.size == 0 && m.paidBy == byReader }
+
+func newStream(x *exchange) *stream {
+	x.stream = &stream{exchange: x, flowing: x.side != codec.FlagCallee}
+	return x.stream
+}
+
+// Send implements [wire.Stream]. It returns once the connection has all of msg.
+func (st *stream) Send(ctx context.Context, msg []byte) error {
+	s := st.session
+	if len(msg) > s.limit {
+		return wire.TooLarge("messages", int64(len(msg)), s.limit)
+	}
+	st.sending.Lock()
+	defer st.sending.Unlock()
+	s.mu.Lock()
+	defer s.leave()
+	for st.unconsumed >= streamWindow && st.sendErrorLocked(ctx) == nil {
+		s.waitLocked(&st.sender, ctx.Done())
+	}
+	if err := st.sendErrorLocked(ctx); err != nil {
+		return err
+	}
+	st.unconsumed += len(msg) + messageCost
+	st.message[0], st.unsent = msg, true
+	st.sendLocked(outPayload{source: st, parts: st.message[:]})
+	for st.pushLocked(ctx); st.unsent && st.sendErrorLocked(ctx) == nil; st.pushLocked(ctx) {
+		s.waitLocked(&st.sender, ctx.Done())
+	}
+	if !st.unsent {
+		return nil
+	}
+	st.dropOutputLocked()
+	return st.sendErrorLocked(ctx)
+}
+
+func (st *stream) sendErrorLocked(ctx context.Context) error {
+	switch {
+	case ctx.Err() != nil:
+		return ctx.Err()
+	case st.sendClosed:
+		return errSendClosed
+	case st.ended:
+		return cmp.Or(st.err, io.EOF)
+	}
+	return nil
+}
+
+func (st *stream) beginLocked(f *codec.CallFrame) (allowed int) {
+	f.Kind, f.Size = codec.KindMessage, uint32(st.out.size)
+	if st.session.spendLocked(st.out.size + messageCost) {
+		f.Flags |= codec.FlagEager
+		return st.out.size
+	}
+	return 0
+}
+
+func (st *stream) sentLocked() {
+	st.message[0], st.unsent = nil, false
+	st.session.wakeLocked(&st.sender)
+}
+
+func (st *stream) dropOutputLocked() {
+	if st.out.source == source(st) {
+		st.stopSendingLocked()
+	}
+	st.message[0] = nil
+}
+
+// CloseSend implements [wire.Stream]. A handler's messages end with its reply, so only a caller tells its peer.
+func (st *stream) CloseSend() {
+	s := st.session
+	st.sending.Lock()
+	defer st.sending.Unlock()
+	s.mu.Lock()
+	defer s.leave()
+	if !st.sendClosed && !st.ended && !st.unsent && st.side != codec.FlagCallee {
+		st.signalLocked(codec.KindCloseSend, 0)
+	}
+	st.sendClosed = true
+}
+
+// endLocked reports whether the stream has ended only now. Whole messages can still be read.
+func (st *stream) endLocked(err error) bool {
+	if st.ended {
+		return false
+	}
+	st.ended, st.err = true, err
+	st.dropOutputLocked()
+	st.dropNextLocked()
+	st.session.wakeLocked(&st.sender)
+	st.session.wakeLocked(&st.receiver)
+	return true
+}
+
+func (st *stream) takeSignalLocked(f *codec.CallFrame) error {
+	switch n := int(f.Count); {
+	case f.Kind == codec.KindCloseSend && st.side == codec.FlagCallee && st.nextState == none:
+		st.peerClosed = true
+		st.session.wakeLocked(&st.receiver)
+	case f.Kind == codec.KindConsumed && n <= st.unconsumed:
+		st.unconsumed -= n
+		st.session.wakeLocked(&st.sender)
+	default:
+		return wire.Violation("a frame of kind %d is out of turn in the stream %d", f.Kind, f.ID)
+	}
+	return nil
+}

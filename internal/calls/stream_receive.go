@@ -1,0 +1,183 @@
+package calls
+
+import (
+	"cmp"
+	"context"
+	"io"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/quota"
+	"github.com/goxprt/xprt/internal/wire"
+)
+
+// takeMessageLocked begins a message of x, which is nil if the call has ended.
+func (s *Session) takeMessageLocked(x *exchange, f *codec.CallFrame) (*exchange, error) {
+	m, eager := message{size: int(f.Size)}, f.Flags&codec.FlagEager != 0
+	if eager {
+		if err := s.chargeLocked(m.cost()); err != nil {
+			return nil, err
+		}
+	}
+	if x == nil || x.stream != nil && x.stream.ended {
+		if eager {
+			s.refundLocked(m.cost())
+		}
+		if x != nil && x.in.sink == nil {
+			x.in = inPayload{left: m.size}
+			return x, nil
+		}
+		return nil, nil
+	}
+	st := x.stream
+	switch {
+	case st == nil, !st.flowing, st.peerClosed, st.nextState != none:
+		return nil, wire.Violation("a message of the call %d is out of turn", f.ID)
+	case m.size > s.limit, st.unread >= streamWindow:
+		return nil, wire.Violation("a message of %d bytes overruns the limit or the window of the stream %d", m.size, f.ID)
+	}
+	st.unread += m.cost()
+	st.next, st.nextState = m, announced
+	switch {
+	case eager:
+		st.expectNextLocked(wire.GetBuffer(m.size), byAllowance, nil)
+	case m.size == 0: // it is whole already
+		st.expectNextLocked(nil, byReader, nil)
+	case s.account.TryTake(m.cost()):
+		st.grantLocked(wire.GetBuffer(m.size), byAccount, nil)
+	default:
+		s.wakeLocked(&st.receiver)
+	}
+	if !eager {
+		s.growLocked(m.cost())
+	}
+	return x, nil
+}
+
+func (st *stream) expectNextLocked(data []byte, paidBy payer, claim *quota.Claim) {
+	st.next.data, st.next.paidBy, st.nextState = data, paidBy, coming
+	st.expectLocked(st, data, nil, claim)
+}
+
+func (st *stream) grantLocked(data []byte, paidBy payer, claim *quota.Claim) {
+	st.expectNextLocked(data, paidBy, claim)
+	st.signalLocked(codec.KindGrant, len(data))
+}
+
+func (st *stream) arrivedLocked() {
+	if all := st.whole.All(); st.next.free() && len(all) > 0 && all[len(all)-1].free() {
+		all[len(all)-1].copies++
+	} else {
+		st.whole.Push(st.next)
+	}
+	st.next, st.nextState = message{}, none
+	st.session.wakeLocked(&st.receiver)
+}
+
+// Recv implements [wire.Stream].
+func (st *stream) Recv(ctx context.Context, buf []byte) ([]byte, error) {
+	st.receiving.Lock()
+	defer st.receiving.Unlock()
+	m, err := st.awaitMessage(ctx, buf)
+	if err != nil {
+		return nil, err
+	}
+	if m.size > cap(buf) || m.paidBy == byReader && m.size > 0 {
+		return m.data[:m.size:m.size], nil
+	}
+	defer wire.PutBuffer(m.data)
+	return append(buf[:0], m.data...), nil
+}
+
+func (st *stream) awaitMessage(ctx context.Context, buf []byte) (message, error) {
+	s := st.session
+	s.mu.Lock()
+	defer s.leave()
+	for {
+		switch {
+		case ctx.Err() != nil:
+			return message{}, ctx.Err()
+		case st.whole.Len() > 0:
+			return st.consumeLocked(), nil
+		case st.ended, st.peerClosed:
+			return message{}, cmp.Or(st.err, io.EOF)
+		case st.nextState == announced:
+			if m, ok := st.fetchLocked(ctx, buf); ok {
+				return m, nil
+			}
+		default:
+			s.waitLocked(&st.receiver, ctx.Done())
+		}
+	}
+}
+
+// fetchLocked has the announced message come to buf, or to new memory once there is room. It releases mu meanwhile.
+func (st *stream) fetchLocked(ctx context.Context, buf []byte) (_ message, ok bool) {
+	s, size := st.session, st.next.size
+	claim := s.account.Claim(st.level + 1) // the call's own memory waits for this
+	defer claim.Release()
+	if size > cap(buf) {
+		s.leave()
+		err := claim.Acquire(ctx, wire.BufferSize(size), quota.Inbound)
+		if err == nil {
+			buf = wire.GetBuffer(size)
+		}
+		s.mu.Lock()
+		if err != nil || st.ended {
+			return message{}, false
+		}
+	}
+	st.grantLocked(buf[:size], byReader, &claim)
+	for st.nextState == coming && st.whole.Len() == 0 && ctx.Err() == nil {
+		s.waitLocked(&st.receiver, ctx.Done())
+	}
+	if st.whole.Len() == 0 {
+		st.dropNextLocked()
+		return message{}, false
+	}
+	return st.consumeLocked(), true
+}
+
+// consumeLocked takes the oldest message, and frees its part of the window.
+func (st *stream) consumeLocked() message {
+	m := st.whole.Peek()
+	if m.copies > 0 {
+		st.whole.All()[0].copies--
+	} else {
+		st.whole.Pop()
+	}
+	st.refundLocked(&m)
+	if st.unreported += m.cost(); st.unreported >= streamWindow/2 && !st.ended {
+		st.signalLocked(codec.KindConsumed, st.unreported)
+		st.unread, st.unreported = st.unread-st.unreported, 0
+	}
+	return m
+}
+
+func (st *stream) refundLocked(m *message) {
+	switch m.paidBy {
+	case byAllowance:
+		st.session.refundLocked(m.cost())
+	case byAccount:
+		st.session.account.Give(m.cost())
+	}
+}
+
+// dropNextLocked gives up the message that is on its way.
+func (st *stream) dropNextLocked() {
+	if st.nextState == coming {
+		st.refundLocked(&st.next)
+	}
+	if st.in.sink == sink(st) {
+		st.in.sink = nil
+		st.in.letGo()
+	}
+	st.next, st.nextState = message{}, none
+}
+
+// dropInputLocked frees the messages that nobody will read.
+func (st *stream) dropInputLocked() {
+	for st.whole.Len() > 0 {
+		m := st.whole.Pop()
+		st.refundLocked(&m)
+	}
+}

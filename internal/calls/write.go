@@ -1,0 +1,169 @@
+package calls
+
+import (
+	"context"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/fifo"
+	"github.com/goxprt/xprt/internal/wire"
+)
+
+const (
+	// batchSize is the most in one write. With what TLS adds, it fits two frames of a Conn.
+	batchSize = 127 << 10
+	// minRoom is the least that is worth a write. The smallest window frees more.
+	minRoom = 1 << 10
+	// maxCorked is how many payloads may wait for a woken caller to write them.
+	maxCorked = 32
+)
+
+// A writer decides what leaves next. A batch is made only when the connection can take it. So a call that has not
+// left can be taken back, and whatever is small waits for no more than the connection's window.
+type writer struct {
+	control []byte               // encoded frames without a payload; they go first
+	fresh   fifo.List[*exchange] // payloads that have not begun
+	flowing fifo.List[*exchange] // those that have, and may go on; they take turns
+	busy    bool                 // somebody is writing
+	blocked bool                 // the connection had no room
+}
+
+func (s *Session) signalLocked(f codec.CallFrame) {
+	if s.phase != ended {
+		s.writer.control = f.Append(s.writer.control)
+	}
+}
+
+// maxControl is more than a peer can make this side queue while it keeps to its windows: a few frames for each call.
+func (s *Session) maxControl() int {
+	return 128 * (2*streamClass*s.cfg.Credits + s.cfg.MaxStreams + s.credits[streamClass].used)
+}
+
+// sendLocked queues a payload.
+func (x *exchange) sendLocked(p outPayload) {
+	for _, part := range p.parts {
+		p.size += len(part)
+	}
+	x.out = p
+	x.session.writer.fresh.Push(&x.node, x)
+}
+
+func (x *exchange) takeGrantLocked(upTo int) error {
+	out := &x.out
+	switch {
+	case out.source == nil: // it has been given up
+	case !out.begun, upTo <= out.allowed, upTo > out.size:
+		return wire.Violation("it grants %d bytes of the call %d out of turn", upTo, x.id)
+	default:
+		out.allowed = upTo
+		x.session.writer.flowing.Push(&x.node, x)
+		x.session.wakeLocked(x.sender())
+	}
+	return nil
+}
+
+// sender returns who waits for the payload that is being sent, and may as well write it.
+func (x *exchange) sender() *waiter {
+	if x.stream != nil && x.out.source == source(x.stream) {
+		return &x.stream.sender
+	}
+	return &x.waiter
+}
+
+func (s *Session) writableLocked() bool {
+	w := &s.writer
+	return len(w.control)+w.fresh.Len()+w.flowing.Len() > 0 && !w.busy && !w.blocked && s.phase != ended
+}
+
+// writeLocked writes one batch if it can, and reports whether it did. It releases mu meanwhile.
+func (s *Session) writeLocked() bool {
+	w := &s.writer
+	if !s.writableLocked() {
+		return false
+	}
+	room := s.carrier.room()
+	if w.blocked = room < minRoom; w.blocked {
+		return false
+	}
+	batch := s.fillLocked(wire.GetBuffer(batchSize)[:0], min(room, batchSize))
+	w.busy = true
+	s.mu.Unlock()
+	s.cfg.Counters.Sent.Add(uint64(len(batch)))
+	err := s.carrier.write(batch)
+	wire.PutBuffer(batch)
+	s.mu.Lock()
+	w.busy = false
+	if err != nil {
+		s.endLocked(err)
+	}
+	return true
+}
+
+// fillLocked appends up to size bytes to b, which is empty. New payloads go ahead of those that flow, but each batch
+// has some of those too, so that neither starves.
+func (s *Session) fillLocked(b []byte, size int) []byte {
+	w := &s.writer
+	n := min(len(w.control), size)
+	b = append(b, w.control[:n]...)
+	w.control = w.control[:copy(w.control, w.control[n:])]
+
+	forFresh := size
+	if w.flowing.Len() > 0 {
+		forFresh /= 2
+	}
+	for w.fresh.Len() > 0 && len(b)+codec.MaxCallFrame < forFresh {
+		b = w.fresh.Pop().addFrameLocked(b, forFresh)
+	}
+	for w.flowing.Len() > 0 && len(b)+codec.MaxCallFrame < size {
+		b = w.flowing.Pop().addFrameLocked(b, size)
+	}
+	return b
+}
+
+// addFrameLocked appends the payload's next frame to b, up to size bytes in all.
+func (x *exchange) addFrameLocked(b []byte, size int) []byte {
+	out, f := &x.out, &x.session.frame
+	*f = codec.CallFrame{Kind: codec.KindPiece, Flags: x.side}
+	if !out.begun {
+		out.allowed, out.begun = out.source.beginLocked(f), true
+	}
+	n := min(out.allowed-out.sent, codec.MaxPiece, size-len(b)-f.Kind.HeaderSize())
+	f.ID, f.Length = x.id, uint32(n)
+	b = out.take(f.Append(b), n)
+	if out.claim != nil {
+		out.claim.Moved(n)
+	}
+	switch from := out.source; {
+	case out.sent == out.size:
+		x.out = outPayload{}
+		from.sentLocked()
+	case out.sent < out.allowed:
+		x.session.writer.flowing.Push(&x.node, x)
+	}
+	return b
+}
+
+// pushLocked has a user's goroutine write its own payload for as long as that needs no waiting. It releases mu meanwhile.
+func (x *exchange) pushLocked(ctx context.Context) {
+	s := x.session
+	for s.mayWriteLocked() && x.node.Listed() && ctx.Err() == nil {
+		if !s.writeLocked() {
+			return
+		}
+	}
+}
+
+// flushLocked sees to it that all that is due gets written. Whoever has queued something, or was woken, calls it
+// before it unlocks for good. It releases mu meanwhile.
+func (s *Session) flushLocked() {
+	if s.mayWriteLocked() {
+		s.writeLocked()
+	}
+	s.rouseLocked()
+}
+
+// mayWriteLocked reports whether a user's goroutine should write. Only a worker may block in a write.
+func (s *Session) mayWriteLocked() bool { return s.carrier.direct != nil && !s.corkedLocked() }
+
+// corkedLocked leaves the writing to the last of the callers that a batch of replies has woken. They tend to call
+// again at once, and so their calls share one write.
+func (s *Session) corkedLocked() bool { return s.workers.woken > 0 && s.writer.fresh.Len() < maxCorked }

@@ -1,0 +1,41 @@
+// Package direct is the way into a transport.Conn for the library's own protocols. It spares them a goroutine
+// that reads and one that writes: bytes are handed over from the receive buffer, and a write can be sized so that
+// it never blocks.
+package direct
+
+import (
+	"net"
+	"time"
+
+	"github.com/goxprt/xprt/internal/link"
+)
+
+// A Conn is a transport.Conn as such a protocol sees it. But for Deliver and Abort, its methods may be called under
+// the protocol's lock.
+type Conn interface {
+	// Deliver has all further input go to r, and none to Read.
+	Deliver(r Receiver)
+	// Room returns how many bytes a Write takes at once. That is none while no link could post them.
+	Room() int
+	// Link returns the link that a waiter should poll, or nil while there is none.
+	Link() *link.Link
+	// UpFor returns the age of that link, or 0.
+	UpFor() time.Duration
+	// Abort is the Conn's own.
+	Abort() error
+}
+
+// A Receiver takes a Conn's input. Its methods may run in a completion handler, so they must not block, write or
+// run user code.
+type Receiver interface {
+	// Receive takes the next bytes, which are valid until it returns. Calls of it do not overlap.
+	Receive(p []byte)
+	// Changed follows a batch of input, and any change of Room or Link.
+	Changed()
+	// InputEnded follows the last Receive, with io.EOF or the cause of the Conn's end.
+	InputEnded(err error)
+}
+
+// Of returns the way into c, or nil if that is not a transport.Conn. Package transport sets it, which keeps it out
+// of the API.
+var Of = func(net.Conn) Conn { return nil }

@@ -1,0 +1,208 @@
+package quota
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"time"
+)
+
+// A Direction says which way a payload travels.
+type Direction uint8
+
+// Directions.
+const (
+	Inbound Direction = iota
+	Outbound
+)
+
+// Payloads in transit are counted in lanes, by direction and size, so that a modest one passes a huge one.
+const lanes = 4
+
+// A Claim is the memory of one call. One goroutine at a time uses it.
+type Claim struct {
+	account *Account
+	level   int
+
+	// Guarded by the quota's lock. Its user may read the first two without.
+	small, large int64
+	age          uint64
+	lane         int
+	transit      int64 // bytes that have yet to move
+	wants        int64
+	granted      chan struct{}
+}
+
+// Claim returns an empty claim for a call at the given depth of nesting.
+func (a *Account) Claim(level int) Claim { return Claim{account: a, level: min(level, Levels-1)} }
+
+// Acquire adds n bytes, and waits for room if it must. They are in transit until they have Moved, or until Settle.
+func (c *Claim) Acquire(ctx context.Context, n int, way Direction) error {
+	if n == 0 {
+		return nil
+	}
+	granted := c.ask(int64(n), way)
+	if granted == nil {
+		return nil
+	}
+	select {
+	case <-granted:
+		return nil
+	case <-ctx.Done():
+		c.withdraw()
+		return ctx.Err()
+	}
+}
+
+// ask returns what is closed at the grant, or nil if that needs no line.
+func (c *Claim) ask(n int64, way Direction) <-chan struct{} {
+	a, q := c.account, c.account.quota
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	c.setTransitLocked(0)
+	c.lane, c.wants = q.laneOf(n, way), n
+	if n <= Small && a.takeLocked(n) {
+		c.small += n
+		c.setTransitLocked(n)
+		a.serveLocked()
+		return nil
+	}
+	if c.large > 0 {
+		a.running[c.level]--
+	}
+	if c.age == 0 {
+		a.claims++
+		c.age = a.claims
+	}
+	if len(a.waiters) == 0 && c.laneIsOpenLocked() && c.fitsLocked() {
+		c.grantLocked()
+		return nil
+	}
+	c.granted = make(chan struct{})
+	at, _ := slices.BinarySearchFunc(a.waiters, c, func(x, y *Claim) int { return cmp.Compare(x.age, y.age) })
+	a.waiters = slices.Insert(a.waiters, at, c)
+	q.waiting++
+	a.serveLocked()
+	return c.granted
+}
+
+// withdraw leaves the line. A grant that came first stays with the claim.
+func (c *Claim) withdraw() {
+	a, q := c.account, c.account.quota
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if at := slices.Index(a.waiters, c); at >= 0 {
+		a.waiters = slices.Delete(a.waiters, at, at+1)
+		q.waiting--
+		if c.large > 0 {
+			a.running[c.level]++
+		}
+	}
+	c.setTransitLocked(0)
+	a.serveLocked()
+}
+
+func (q *Quota) laneOf(n int64, way Direction) int {
+	if n > q.transitLimit()/4 {
+		return 2*int(way) + 1
+	}
+	return 2 * int(way)
+}
+
+func (c *Claim) laneIsOpenLocked() bool {
+	return c.wants <= Small || c.account.transit[c.lane] < c.account.quota.transitLimit()
+}
+
+// fitsLocked reports whether there is room for what the claim wants. It takes the reserve if that is the room.
+func (c *Claim) fitsLocked() bool {
+	a, q := c.account, c.account.quota
+	held := a.small + a.large
+	leftByOthers := q.general() - (q.used - held)
+	fairShare := q.general() / int64(q.holders+1)
+	entitled := held+c.wants <= fairShare || a.running[c.level] == 0
+	switch {
+	case held+c.wants <= leftByOthers/2, q.reserve[c.level] == c:
+		return true
+	case entitled && q.used+c.wants <= q.ceiling()-q.smallPerPeer():
+		return true
+	case (entitled || c.large > 0) && q.reserve[c.level] == nil:
+		q.reserve[c.level] = c
+		return true
+	}
+	return false
+}
+
+func (c *Claim) grantLocked() {
+	c.large += c.wants
+	c.account.addLargeLocked(c.wants)
+	c.account.running[c.level]++
+	c.setTransitLocked(c.wants)
+}
+
+func (c *Claim) setTransitLocked(n int64) {
+	a := c.account
+	if n > 0 && !a.inTransitLocked() {
+		a.movedAt = time.Now()
+	}
+	a.transit[c.lane] += n - c.transit
+	c.transit = n
+}
+
+// Moved reports that n bytes of the call have crossed the wire, whether or not they are the claim's.
+func (c *Claim) Moved(n int) {
+	a, q := c.account, c.account.quota
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	a.movedAt = time.Now()
+	wasClosed := a.transit[c.lane] >= q.transitLimit()
+	c.setTransitLocked(max(0, c.transit-int64(n)))
+	if wasClosed && a.transit[c.lane] < q.transitLimit() {
+		a.serveLocked()
+	}
+}
+
+// Settle reports that the claim's memory waits for the peer no longer.
+func (c *Claim) Settle() {
+	a, q := c.account, c.account.quota
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	c.setTransitLocked(0)
+	a.serveLocked()
+}
+
+// Depart reports that the claim is held only until n bytes have been sent.
+func (c *Claim) Depart(n int) {
+	if c.empty() {
+		return
+	}
+	q := c.account.quota
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	c.setTransitLocked(0)
+	c.lane = q.laneOf(int64(n), Outbound)
+	c.setTransitLocked(max(1, int64(n)))
+}
+
+func (c *Claim) empty() bool { return c.small+c.large == 0 }
+
+// Release gives all of the claim back.
+func (c *Claim) Release() {
+	if c.empty() {
+		return
+	}
+	a, q := c.account, c.account.quota
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	c.setTransitLocked(0)
+	a.giveLocked(c.small)
+	if c.large > 0 {
+		a.addLargeLocked(-c.large)
+		a.running[c.level]--
+	}
+	if q.reserve[c.level] == c {
+		q.reserve[c.level] = nil
+	}
+	c.small, c.large, c.age = 0, 0, 0
+	q.serveLocked()
+	a.serveLocked()
+}

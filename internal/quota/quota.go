@@ -1,0 +1,116 @@
+// Package quota shares a limit on memory among peers, so that none of them starves and no call deadlocks.
+//
+// Each peer has an [Account], and each of its calls a [Claim]. The limit is divided so:
+//
+//	three quarters   general   A peer may hold half of what the others leave.
+//	an eighth        kept      For peers under their fair share, or with nothing running.
+//	an eighth        reserve   For one claim on each level of nesting.
+//
+// A claim that has its level's reserve is never refused, which is why all work ends: a call waits only for calls
+// on its own level or a deeper one. So the limit holds as long as those claims together fit the reserve.
+//
+// Small amounts wait in no line while they are under a quarter of the limit in all.
+package quota
+
+import (
+	"sync"
+	"time"
+
+	"github.com/goxprt/xprt/internal/fifo"
+)
+
+const (
+	// Levels is how many depths of nested calls are kept apart. Deeper calls share the last.
+	Levels = 8
+	// Small is the most that counts as a small amount: a payload of 64 KiB, with room for what goes along.
+	Small = 68 << 10
+	// lookEvery is how often holders are told of a shortage.
+	lookEvery = time.Second
+)
+
+// A Quota is one limit. It is safe for concurrent use, and nothing is locked under its lock.
+type Quota struct {
+	limit int64
+
+	mu       sync.Mutex
+	used     int64
+	small    int64 // of used
+	holders  int   // accounts that hold a large amount
+	waiting  int   // claims
+	reserve  [Levels]*Claim
+	accounts fifo.List[*Account]
+	line     fifo.List[*Account] // those with a claim that waits for room, in the order of their turns
+	refused  bool                // a small amount was, since the last look
+	look     *time.Timer         // nil unless there is a shortage
+}
+
+// New returns a quota of limit bytes.
+func New(limit int64) *Quota { return &Quota{limit: limit} }
+
+func (q *Quota) general() int64 { return q.limit - q.limit/4 }
+
+// ceiling is the most in use without the reserve.
+func (q *Quota) ceiling() int64 { return q.limit - q.limit/8 }
+
+// smallPerPeer is the most that one peer holds in small amounts. Large ones stop as far short of the ceiling.
+func (q *Quota) smallPerPeer() int64 { return q.limit / 64 }
+
+func (q *Quota) smallInAll() int64 { return q.limit / 4 }
+
+// transitLimit is how much a peer may have on its way before a further payload of that kind waits. So a peer that
+// is slow or has stopped holds few, while a quick one always has the next under way.
+func (q *Quota) transitLimit() int64 { return max(1, q.limit/256) }
+
+// Usage returns the bytes in use, and how many claims wait.
+func (q *Quota) Usage() (used int64, waiting int) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.used, q.waiting
+}
+
+// serveLocked gives each account in line its turn, after memory was freed.
+func (q *Quota) serveLocked() {
+	var served fifo.Queue[*Account]
+	for a := range q.line.All {
+		if a.serveLocked() {
+			served.Push(a)
+		}
+	}
+	for _, a := range served.All() {
+		if a.turn.Listed() {
+			q.line.Push(&a.turn, a)
+		}
+	}
+}
+
+func (q *Quota) noteShortageLocked() {
+	if q.look == nil {
+		q.look = time.AfterFunc(lookEvery, q.tellHolders)
+	}
+}
+
+// tellHolders asks all holders for what they can spare, for as long as the shortage lasts.
+func (q *Quota) tellHolders() {
+	type notice struct {
+		holder  Holder
+		stalled time.Duration
+	}
+	var notices []notice
+	q.mu.Lock()
+	q.look = nil
+	if q.line.Len() > 0 || q.refused {
+		q.refused = false
+		q.noteShortageLocked()
+		for a := range q.accounts.All {
+			n := notice{holder: a.holder}
+			if othersWait := q.line.Len() > 1 || q.line.Len() == 1 && !a.turn.Listed(); othersWait {
+				n.stalled = a.stalledLocked()
+			}
+			notices = append(notices, n)
+		}
+	}
+	q.mu.Unlock()
+	for _, n := range notices {
+		n.holder.Shortage(n.stalled)
+	}
+}

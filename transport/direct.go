@@ -1,0 +1,110 @@
+package transport
+
+import (
+	"cmp"
+	"io"
+	"net"
+	"time"
+
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/internal/direct"
+	"github.com/goxprt/xprt/internal/link"
+)
+
+func init() {
+	direct.Of = func(c net.Conn) direct.Conn {
+		if own, ok := c.(*Conn); ok {
+			return (*directConn)(own)
+		}
+		return nil
+	}
+}
+
+// directConn is a Conn as a [direct.Conn], kept out of the API.
+type directConn Conn
+
+// A delivery hands a Conn's input to a [direct.Receiver]. Conn.mu guards all but link.
+type delivery struct {
+	to   direct.Receiver // nil if the input is for Read
+	next []byte          // lies in the receive buffer of the handler that holds mu
+	busy bool            // it has input now; what comes meanwhile, on a newer link, is queued
+	over bool            // it has been told of the end
+	link atomic.Pointer[link.Link]
+}
+
+func (d *directConn) Deliver(r direct.Receiver) {
+	c := (*Conn)(d)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.delivery.to = r
+	c.deliverLocked()
+	c.collectLocked()
+	c.pumpLocked()
+}
+
+func (d *directConn) Room() int {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.channel == nil || d.channel.unconfirmed {
+		return 0
+	}
+	return int(d.out.consumed + d.window - d.out.written)
+}
+
+func (d *directConn) Link() *link.Link { return d.delivery.link.Load() }
+
+func (d *directConn) UpFor() time.Duration {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.channel == nil {
+		return 0
+	}
+	return link.Now() - d.channel.since
+}
+
+func (d *directConn) Abort() error { return (*Conn)(d).Abort() }
+
+// deliverLocked hands over all that has come, unless another goroutine is doing that. It releases mu meanwhile.
+func (c *Conn) deliverLocked() {
+	d := &c.delivery
+	if d.busy {
+		return
+	}
+	d.busy = true
+	if next := d.next; next != nil {
+		d.next = nil
+		c.handLocked(next)
+	}
+	for c.in.queue.len > 0 {
+		buf := getBuffer(min(c.in.queue.len, piece))
+		c.handLocked(buf.B[:c.in.queue.pop(buf.B)])
+		putBuffer(buf)
+	}
+	d.busy = false
+	if (c.in.fin || c.ended) && !d.over {
+		d.over = true
+		err := cmp.Or(c.err, io.EOF)
+		c.unlocked(func() { d.to.InputEnded(err) })
+	}
+}
+
+func (c *Conn) handLocked(p []byte) {
+	c.mu.Unlock()
+	c.delivery.to.Receive(p)
+	c.mu.Lock()
+	c.in.consumed += uint64(len(p))
+	c.count.bytesReceived += uint64(len(p))
+	if c.channel != nil {
+		c.channel.burst = 0 // as for a Read that waits
+	}
+}
+
+// unlockAndTell unlocks after something that may have changed the room or the link.
+func (c *Conn) unlockAndTell() {
+	to := c.delivery.to
+	c.mu.Unlock()
+	if to != nil {
+		to.Changed()
+	}
+}

@@ -1,0 +1,404 @@
+package rpc
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"sync"
+	"time"
+
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/calls"
+	"github.com/goxprt/xprt/internal/onctcp"
+	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/internal/wire"
+	"github.com/goxprt/xprt/transport"
+)
+
+// maxResends is how often an Idempotent call is sent again. It may be what ends each session.
+const maxResends = 8
+
+// A connClient is a client on one connection after another.
+type connClient struct {
+	addr    string
+	cfg     *settings
+	service *service
+	connect func(context.Context) (net.Conn, error) // nil if it cannot dial again
+	plain   bool                                    // it does not ask whether the server is xprt
+	ctx     context.Context                         // ends at Close
+	cancel  context.CancelFunc
+	tasks   sync.WaitGroup // the dialing, and each connection until it is closed
+
+	current atomic.Pointer[Peer] // the server that takes new calls, or nil; replaced under mu
+	count   clientCount
+
+	// mu comes after the wires' locks.
+	mu       sync.Mutex
+	servers  []*Peer // whose connections are not closed yet, oldest first
+	sessions uint64
+	history  sessionHistory
+	foreign  bool
+	lastEnd  error
+	lostAt   time.Time // when the last connection went
+	redial   *redial   // nil unless it is dialing
+}
+
+type clientCount struct {
+	wire.Counters
+	calls, failures, accesses, resends atomic.Uint64
+}
+
+// A redial is the wait of the calls that have no connection.
+type redial struct {
+	waiters int
+	nudge   chan struct{} // cuts a pause short
+	done    chan struct{}
+	err     error
+}
+
+// NewClient returns a client that speaks ONC RPC with record marking on conn, as any RPC server on TCP
+// expects. It makes one NULL call to find out whether the server is xprt, and waits for the reply for
+// up to the transport's HandshakeTimeout. With [Config].TLS it runs TLS on conn first.
+//
+// The client owns conn, and closes it after an error too. It cannot dial again: once conn has failed,
+// so do all calls. A [transport.Conn] outlives link failures by itself.
+func NewClient(conn net.Conn, cfg *Config) (*Client, error) {
+	if conn == nil {
+		return nil, errors.New("rpc: new client: the connection is nil")
+	}
+	s, err := cfg.resolve()
+	if err != nil {
+		_ = conn.Close()
+		return nil, fmt.Errorf("rpc: new client: %w", err)
+	}
+	c := newConnClient(fmt.Sprint(conn.RemoteAddr()), s)
+	ctx, cancel := withHandshakeTimeout(context.Background(), s)
+	defer cancel()
+	if err := c.admit(ctx, c.adopt(ctx, conn)); err != nil {
+		return nil, fmt.Errorf("rpc: new client: %w", err)
+	}
+	return &Client{conns: c}, nil
+}
+
+func newConnClient(addr string, cfg *settings) *connClient {
+	c := &connClient{addr: addr, cfg: cfg, service: newService(cfg, cfg.Callbacks)}
+	c.ctx, c.cancel = context.WithCancel(context.Background())
+	return c
+}
+
+// dialConns is Dial for a client that is not on links of its own.
+func dialConns(ctx context.Context, addr string, cfg *settings) (*connClient, error) {
+	c := newConnClient(addr, cfg)
+	c.connect = func(ctx context.Context) (net.Conn, error) { return transport.Dial(ctx, addr, cfg.Transport) }
+	if hostPort, ok := oncAddress(addr); ok {
+		dialer := net.Dialer{Timeout: cfg.links.HandshakeTimeout}
+		if source := cfg.links.Source; source.IsValid() {
+			dialer.LocalAddr = &net.TCPAddr{IP: source.AsSlice(), Zone: source.Zone()}
+		}
+		c.plain, c.connect = true, func(ctx context.Context) (net.Conn, error) { return dialer.DialContext(ctx, "tcp", hostPort) }
+	}
+	return c, c.admit(ctx, c.dial(ctx))
+}
+
+// admit follows the first dial, which has ended with err, and waits for the server's verdict on the client.
+func (c *connClient) admit(ctx context.Context, err error) error {
+	if server := c.current.Load(); err == nil && server != nil && server.screens {
+		ask := outbound{Call: wire.Call{Proc: admissionProc}, idempotent: true}
+		err = c.deliver(ctx, &ask)
+	}
+	if err != nil {
+		_ = c.close()
+	}
+	return err
+}
+
+func (c *connClient) dial(ctx context.Context) error {
+	conn, err := c.connect(ctx)
+	if dial, ok := errors.AsType[*net.OpError](err); ok {
+		err = dial.Err
+	}
+	if err != nil {
+		return withTLSHint(err)
+	}
+	return c.adopt(ctx, conn)
+}
+
+func withTLSHint(err error) error {
+	if errors.Is(err, transport.ErrForeignPeer) {
+		return fmt.Errorf("%w; or set Config.TLS on both sides, if one has it", err)
+	}
+	return err
+}
+
+// adopt starts a session on conn, or closes it.
+func (c *connClient) adopt(ctx context.Context, conn net.Conn) error {
+	var server *Peer
+	err := handshake(ctx, conn, c.cfg, func() (err error) {
+		server, err = c.greet(conn)
+		return err
+	})
+	if err != nil {
+		abort(conn)
+	}
+	if server == nil {
+		return err
+	}
+	c.mu.Lock()
+	c.tasks.Add(1)
+	c.servers = append(c.servers, server)
+	if c.ctx.Err() != nil {
+		err = net.ErrClosed
+	} else if err == nil {
+		c.sessions, c.foreign = c.sessions+1, server.conn.foreign
+		c.current.Store(server)
+	}
+	c.mu.Unlock()
+	if err != nil {
+		server.conn.End(err)
+	}
+	server.conn.start()
+	return err
+}
+
+// greet does the handshakes, and returns the server with its session.
+func (c *connClient) greet(conn net.Conn) (*Peer, error) {
+	if c.cfg.TLS != nil {
+		secure := calls.Secure(conn, c.tlsConfig(), tls.Client)
+		if err := secure.Handshake(); err != nil {
+			return nil, err
+		}
+		conn = secure
+	}
+	own, server := newConnection(conn, c.service)
+	server.made = &c.count.calls
+	cfg := c.service.wireConfig(server, &c.count.Counters)
+	cfg.PeerTimeout = 0 // a client has nobody else to make room for
+	cfg.Leaving = func(cause error) { c.noteLeaving(server, cause) }
+	cfg.Closed = func(cause error, _ func()) { c.retire(server, cause) }
+	if !c.plain {
+		session, err := calls.Greet(conn, cfg)
+		if errors.Is(err, wire.ErrGoingAway) {
+			return nil, errClosing
+		} else if err != nil {
+			return nil, err
+		}
+		if session != nil {
+			own.Session, own.start, server.limit = session, session.Start, session.Limit()
+			server.screens = session.Peer().Flags&codec.GreetingScreens != 0
+			return server, nil
+		}
+	}
+	session := onctcp.NewClient(conn, cfg)
+	own.Session, own.start, own.foreign = session, session.Start, true
+	return server, nil
+}
+
+func (c *connClient) tlsConfig() *tls.Config {
+	cfg := c.cfg.TLS
+	if cfg.ServerName == "" {
+		addr := c.addr
+		if hostPort, ok := oncAddress(addr); ok {
+			addr = hostPort
+		}
+		cfg = cfg.Clone()
+		cfg.ServerName = cmp.Or(resume.Host(addr, c.cfg.links.Provider), addr)
+	}
+	return cfg
+}
+
+// noteLeaving runs under a wire's lock, when a server takes no more calls.
+func (c *connClient) noteLeaving(server *Peer, cause error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.current.CompareAndSwap(server, nil) {
+		c.lastEnd = cause
+	}
+}
+
+// retire folds a connection that has been closed into the totals.
+func (c *connClient) retire(server *Peer, cause error) {
+	defer c.tasks.Done()
+	server.cancel(cmp.Or(cause, errLeft))
+	close(server.conn.done)
+	stats, paths := server.conn.Stats(), server.conn.Paths()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.servers = slices.DeleteFunc(c.servers, func(other *Peer) bool { return other == server })
+	c.history.add(stats, paths)
+	if c.lostAt = time.Now(); errors.Is(cause, resume.ErrExpired) { // the Conn has waited out the window, so calls need not again
+		c.lostAt = time.Time{}
+	}
+	if c.redial != nil {
+		select {
+		case c.redial.nudge <- struct{}{}:
+		default:
+		}
+	}
+}
+
+// server returns the server for a new call, once there is one.
+func (c *connClient) server(ctx context.Context, noWait bool) (*Peer, error) {
+	for {
+		if server := c.current.Load(); server != nil && c.ctx.Err() == nil {
+			return server, nil
+		}
+		if err := c.awaitDial(ctx, noWait); err != nil {
+			return nil, err
+		}
+	}
+}
+
+func (c *connClient) awaitDial(ctx context.Context, noWait bool) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch {
+	case c.ctx.Err() != nil:
+		return net.ErrClosed
+	case c.current.Load() != nil:
+		return nil
+	case c.connect == nil:
+		return fmt.Errorf("%w (%w); a Client from NewClient cannot dial again", resume.ErrLost, cmp.Or(c.lastEnd, errClosing))
+	case c.redial == nil:
+		c.redial = &redial{nudge: make(chan struct{}, 1), done: make(chan struct{})}
+		c.tasks.Go(c.dialAgain)
+	}
+	if noWait { // the dial is for the next call
+		return wire.ErrAbsent
+	}
+	r := c.redial
+	r.waiters++
+	defer func() { r.waiters-- }()
+	c.mu.Unlock()
+	defer c.mu.Lock()
+	select {
+	case <-r.done:
+		return r.err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// dialAgain starts a new session for the calls that wait. While a server is finishing its calls, and for the resume
+// window after that, it waits for one to come back. Later the calls get the error of one attempt.
+func (c *connClient) dialAgain() {
+	for pause := minRedial; ; pause = min(2*pause, maxRedial) {
+		err := c.dial(c.ctx)
+		c.mu.Lock()
+		r, patient := c.redial, len(c.servers) > 0 || time.Since(c.lostAt) < c.cfg.links.ResumeWindow
+		again := err != nil && c.ctx.Err() == nil && r.waiters > 0 && patient
+		if !again {
+			if err != nil && c.ctx.Err() == nil {
+				r.err = resume.OpError("dial", c.addr, err)
+			}
+			c.redial = nil
+			close(r.done)
+		}
+		c.mu.Unlock()
+		if !again {
+			return
+		}
+		select {
+		case <-time.After(resume.Jitter(pause)):
+		case <-r.nudge:
+			pause = minRedial
+		case <-c.ctx.Done():
+		}
+	}
+}
+
+// call is Do without middleware.
+func (c *connClient) call(ctx context.Context, call *Call) error {
+	c.count.calls.Inc()
+	o, err := prepare(ctx, call, c.cfg)
+	if err == nil {
+		err = c.deliver(ctx, o)
+	}
+	if err != nil {
+		c.count.failures.Inc()
+	}
+	return o.finish(call, err)
+}
+
+// deliver makes the call in one session after another, for as long as that is safe.
+func (c *connClient) deliver(ctx context.Context, o *outbound) error {
+	for resends := 0; ; {
+		server, err := c.server(ctx, o.NoWait)
+		if err != nil && o.mayHaveRun {
+			return fmt.Errorf("%w: %w", ErrOutcomeUnknown, err)
+		} else if err != nil {
+			return err
+		}
+		ended, err := o.roundTrip(ctx, server.conn)
+		switch {
+		case ended == nil:
+			return err
+		case c.ctx.Err() != nil:
+			return net.ErrClosed
+		case !o.Sent:
+		case !o.idempotent || resends == maxResends:
+			return err
+		default:
+			resends, o.NoWait = resends+1, false
+			c.count.resends.Inc()
+		}
+	}
+}
+
+func (c *connClient) snapshot() []*Peer {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.Clone(c.servers)
+}
+
+func (c *connClient) reconnect() {
+	for _, server := range c.snapshot() {
+		server.conn.Reconnect()
+	}
+}
+
+func (c *connClient) close() error {
+	c.mu.Lock()
+	closed := c.ctx.Err() != nil
+	c.cancel()
+	c.mu.Unlock()
+	if closed {
+		return fmt.Errorf("rpc: close: %w", net.ErrClosed)
+	}
+	for _, server := range c.snapshot() {
+		server.conn.End(nil)
+	}
+	c.tasks.Wait()
+	return nil
+}
+
+func (c *connClient) stats() ClientStats {
+	c.mu.Lock()
+	sum, servers, sessions, foreign := c.history.past, slices.Clone(c.servers), c.sessions, c.foreign
+	c.mu.Unlock()
+	n := &c.count
+	stats := ClientStats{
+		Foreign: foreign, Calls: n.calls.Load(), Failures: n.failures.Load(), Accesses: n.accesses.Load(), Resends: n.resends.Load(),
+		BytesSent: n.Sent.Load(), BytesReceived: n.Received.Load(), CreditStalls: n.CreditStalls.Load(),
+	}
+	for _, server := range servers {
+		addSession(&sum, server.conn.Stats())
+		stats.InFlight += server.conn.InFlight()
+	}
+	return stats.with(sum, sessions)
+}
+
+func (c *connClient) paths() []transport.PathStats {
+	c.mu.Lock()
+	sum, servers := slices.Clone(c.history.paths), slices.Clone(c.servers)
+	c.mu.Unlock()
+	for _, server := range servers {
+		sum = addPaths(sum, server.conn.Paths())
+	}
+	return sum
+}

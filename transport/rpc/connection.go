@@ -1,0 +1,123 @@
+package rpc
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"fmt"
+	"net"
+	"strings"
+
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/internal/calls"
+	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/internal/wire"
+	"github.com/goxprt/xprt/transport"
+)
+
+// streamProvider stands in the stats for a net.Conn that is not xprt's.
+const streamProvider = "stream"
+
+// streamSerials numbers such connections, far above the sessions of package resume.
+var streamSerials = atomic.NewUint64(1 << 48)
+
+// A connection is a wire's session, within which a call runs at most once.
+type connection struct {
+	wire.Session
+	start     func()
+	resumable *transport.Conn // what it runs on, if that is xprt's
+	foreign   bool            // the other side is not
+	done      chan struct{}   // closed when it has been closed
+}
+
+// newConnection returns a connection on conn that has yet to get its session, and the other side as a Peer.
+func newConnection(conn net.Conn, svc *service) (*connection, *Peer) {
+	c, p := &connection{done: make(chan struct{})}, &Peer{service: svc, addr: conn.RemoteAddr()}
+	if c.resumable, _ = calls.Bare(conn).(*transport.Conn); c.resumable != nil {
+		p.init(c.resumable.Stats().ID)
+	} else {
+		p.init(streamSerials.Inc())
+	}
+	if secure, ok := conn.(*tls.Conn); ok {
+		p.tls = new(secure.ConnectionState())
+	}
+	p.conn = c
+	return c, p
+}
+
+func (c *connection) Reconnect() {
+	if c.resumable != nil {
+		c.resumable.Reconnect()
+	}
+}
+
+func (c *connection) Paths() (paths []resume.PathStats) {
+	if c.resumable != nil {
+		for _, p := range c.resumable.Paths() {
+			paths = append(paths, resume.PathStats(p))
+		}
+	}
+	return paths
+}
+
+func (c *connection) Stats() resume.Stats {
+	stats := resume.Stats{Provider: streamProvider, Connected: true}
+	if c.resumable != nil {
+		s := c.resumable.Stats()
+		stats = resume.Stats{
+			Provider: s.Provider, Fallback: s.Fallback, Connected: s.Connected, Reconnects: s.Reconnects,
+			DialAttempts: s.DialAttempts, DrainTime: s.DrainTime, DrainTimeouts: s.DrainTimeouts,
+		}
+	}
+	select {
+	case <-c.done:
+		stats.Connected = false
+	default:
+	}
+	return stats
+}
+
+// oncScheme starts the address of plain ONC RPC on TCP.
+const oncScheme = "onc://"
+
+// oncAddress returns the host and port of such an address, and whether addr is one.
+func oncAddress(addr string) (hostPort string, ok bool) {
+	addr = strings.TrimSpace(addr)
+	if len(addr) < len(oncScheme) || !strings.EqualFold(addr[:len(oncScheme)], oncScheme) {
+		return "", false
+	}
+	return strings.TrimSuffix(addr[len(oncScheme):], "/"), true
+}
+
+// handshake runs talk, which uses conn, and interrupts it if ctx ends or its time is up.
+func handshake(ctx context.Context, conn net.Conn, cfg *settings, talk func() error) error {
+	ctx, cancel := withHandshakeTimeout(ctx, cfg)
+	defer cancel()
+	stop := context.AfterFunc(ctx, func() { abort(conn) })
+	err := talk()
+	if !stop() {
+		return context.Cause(ctx)
+	}
+	return err
+}
+
+func withHandshakeTimeout(ctx context.Context, cfg *settings) (context.Context, context.CancelFunc) {
+	late := fmt.Errorf("no answer came within Config.HandshakeTimeout: %w", context.DeadlineExceeded)
+	return context.WithTimeoutCause(ctx, cfg.links.HandshakeTimeout, late)
+}
+
+// abort closes conn without trying to deliver what was written.
+func abort(conn net.Conn) {
+	bare := calls.Bare(conn)
+	if own, ok := bare.(*transport.Conn); ok {
+		_ = own.Abort()
+	} else {
+		_ = bare.Close()
+	}
+}
+
+// outcomeUnknown returns the error of a call that was sent in a session that has ended.
+func outcomeUnknown(ended *wire.Ended) error {
+	return fmt.Errorf("%w: %w", ErrOutcomeUnknown, cmp.Or(ended.Cause, errLeft))
+}

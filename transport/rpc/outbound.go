@@ -1,0 +1,87 @@
+package rpc
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/region"
+	"github.com/goxprt/xprt/internal/wire"
+)
+
+// An outbound is a [Call] in progress, as a wire takes it.
+type outbound struct {
+	wire.Call
+	idempotent bool
+	mayHaveRun bool              // it was sent in some session
+	buffers    [4]*region.Buffer // that hold any of its memory; they stay open
+}
+
+var freeOutbound = sync.Pool{New: func() any { return new(outbound) }}
+
+// prepare returns the outbound for call, after an error too. Its free must follow.
+func prepare(ctx context.Context, call *Call, cfg *settings) (*outbound, error) {
+	o := freeOutbound.Get().(*outbound)
+	o.idempotent, o.mayHaveRun = call.Idempotent, false
+	o.Call = wire.Call{
+		Proc: wire.Proc(call.Proc), Level: wire.Level(ctx), Credential: o.Credential[:0], Metadata: call.Metadata,
+		Args: call.Args, Data: call.Data, Into: call.Into, MaxResults: call.MaxResults, NoWait: call.NoWait,
+	}
+	// Results land as they come, and the arguments may have to be sent again after that.
+	room := call.Results[:cap(call.Results)]
+	if !wire.Overlap(room, call.Args) && !wire.Overlap(room, call.Data) {
+		o.Results = room[:0]
+	}
+	if region.AnyBuffer() { // else none is open in the process, which spares the look-ups
+		for i, p := range [...][]byte{call.Args, call.Data, call.Into, room} {
+			o.buffers[i] = region.UseBuffer(p)
+		}
+	}
+	if call.MaxResults < 0 || call.MaxResults > cfg.MaxPayload {
+		return o, fmt.Errorf("invalid Call.MaxResults %d: use 0 to Config.MaxPayload, %d", call.MaxResults, cfg.MaxPayload)
+	}
+	if auth := cmp.Or(call.Auth, cfg.Auth); auth != nil {
+		if err := auth.check(); err != nil {
+			return o, err
+		}
+		credential := codec.SysCredential{Machine: []byte(auth.Machine), UID: auth.UID, GID: auth.GID, Groups: auth.Groups}
+		o.Credential = credential.Append(o.Credential)
+	}
+	return o, checkMetadata(call.Metadata)
+}
+
+// roundTrip makes the call in one session. If that ends first, it also returns how.
+func (o *outbound) roundTrip(ctx context.Context, c *connection) (*wire.Ended, error) {
+	o.Sent = false
+	return o.classify(c.RoundTrip(ctx, &o.Call))
+}
+
+func (o *outbound) classify(err error) (*wire.Ended, error) {
+	o.mayHaveRun = o.mayHaveRun || o.Sent
+	if err == nil {
+		return nil, nil
+	}
+	ended, _ := errors.AsType[*wire.Ended](err)
+	return ended, callError(err)
+}
+
+// finish gives call its results, or returns its error.
+func (o *outbound) finish(call *Call, err error) error {
+	defer o.free()
+	if err != nil {
+		return call.fail(err, o.mayHaveRun)
+	}
+	call.Results, call.ResultData = o.Results, o.ResultData
+	return nil
+}
+
+func (o *outbound) free() {
+	for _, b := range o.buffers {
+		b.Done()
+	}
+	*o = outbound{Call: wire.Call{Credential: o.Credential}}
+	freeOutbound.Put(o)
+}

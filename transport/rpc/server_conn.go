@@ -1,0 +1,326 @@
+package rpc
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"maps"
+	"net"
+	"slices"
+	"sync"
+	"time"
+
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/calls"
+	"github.com/goxprt/xprt/internal/onctcp"
+	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/internal/wire"
+	"github.com/goxprt/xprt/transport"
+)
+
+// acceptPause follows a failure of Accept, as for want of descriptors.
+const acceptPause = 50 * time.Millisecond
+
+// A connServer serves the connections of a listener.
+type connServer struct {
+	*service
+	listener net.Listener
+	plain    bool // it takes every client for one that is not xprt
+
+	ctx       context.Context // ends at Close
+	cancel    context.CancelFunc
+	accepting sync.WaitGroup
+	open      atomic.Int64 // connections
+	refused   atomic.Uint64
+
+	// Nothing is taken under mu.
+	mu       sync.Mutex
+	closing  bool
+	arriving int                // clients that have not been told "closing", and are not in clients yet
+	clients  map[*Peer]struct{} // until their connection is closed and their handlers have returned
+	past     ServerStats        // the sums of those that have left
+}
+
+// NewServer starts a server that speaks ONC RPC with record marking on the connections of ln, as any RPC
+// client on TCP expects. It serves in the background until it is shut down or closed. With [Config].TLS
+// it runs TLS on each connection first.
+//
+// The server owns ln, and closes it after an error too.
+func NewServer(ln net.Listener, mux *Mux, cfg *Config) (*Server, error) {
+	if ln == nil {
+		return nil, errors.New("rpc: new server: the listener is nil")
+	}
+	s, err := cfg.resolveForServer(mux)
+	if err != nil {
+		_ = ln.Close()
+		return nil, fmt.Errorf("rpc: new server: %w", err)
+	}
+	return serveConns(ln, mux, s, false), nil
+}
+
+func serveConns(ln net.Listener, mux *Mux, cfg *settings, plain bool) *Server {
+	s := &connServer{service: newService(cfg, mux), listener: ln, plain: plain, clients: make(map[*Peer]struct{})}
+	s.hooks = mux.hooks
+	s.ctx, s.cancel = context.WithCancel(context.Background())
+	s.accepting.Go(s.accept)
+	return &Server{conns: s}
+}
+
+func (s *connServer) accept() {
+	for {
+		conn, err := s.listener.Accept()
+		switch {
+		case err == nil && s.open.Load() >= int64(s.cfg.links.MaxConns):
+			s.noteRefusal(conn, errors.New("too many connections are open; raise Config.MaxConns"))
+			abort(conn)
+		case err == nil:
+			s.open.Inc()
+			go s.welcome(conn)
+		case errors.Is(err, net.ErrClosed) || s.ctx.Err() != nil:
+			return
+		default:
+			s.warn("xprt: accept failed", s.listener.Addr(), err)
+			select {
+			case <-time.After(acceptPause):
+			case <-s.ctx.Done():
+			}
+		}
+	}
+}
+
+func (s *connServer) noteRefusal(conn net.Conn, why error) {
+	switch {
+	case errors.Is(why, io.EOF), s.ctx.Err() != nil: // it left without a word, or the server did
+	case errors.Is(why, wire.ErrGoingAway):
+		s.refused.Inc()
+	default:
+		s.refused.Inc()
+		s.warn("xprt: refused", conn.RemoteAddr(), why)
+	}
+}
+
+func (s *connServer) warn(msg string, addr net.Addr, cause error) {
+	if logger := s.cfg.links.Logger; logger != nil {
+		logger.LogAttrs(s.ctx, slog.LevelWarn, msg, slog.Any("remote", addr), slog.String("cause", cause.Error()))
+	}
+}
+
+// welcome makes a client of a new connection, or closes that.
+func (s *connServer) welcome(conn net.Conn) {
+	interrupt := context.AfterFunc(s.ctx, func() { abort(conn) })
+	defer interrupt()
+	if err := s.greet(conn); err != nil {
+		s.noteRefusal(conn, err)
+		_ = conn.Close() // it delivers the reason
+		s.open.Dec()
+	}
+}
+
+// greet does the handshakes. Only that of TLS has a time limit, since other clients than xprt's may connect long
+// before their first call.
+func (s *connServer) greet(conn net.Conn) error {
+	if s.cfg.TLS != nil {
+		secure := calls.Secure(conn, s.cfg.TLS, tls.Server)
+		if err := handshake(s.ctx, secure, s.cfg, secure.Handshake); err != nil {
+			return err
+		}
+		conn = secure
+	}
+	caller, err := calls.Await(conn)
+	if err != nil {
+		return err
+	}
+	flags := s.arrive()
+	client, err := s.newClient(conn, caller, flags)
+	s.enter(client)
+	return err
+}
+
+// arrive returns what to tell a new client. enter must follow.
+func (s *connServer) arrive() (flags codec.GreetingFlags) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.arriving++
+	if s.closing {
+		flags |= codec.GreetingClosing
+	}
+	if s.hooks.admit != nil {
+		flags |= codec.GreetingScreens
+	}
+	return flags
+}
+
+func (s *connServer) newClient(conn net.Conn, caller *calls.Caller, flags codec.GreetingFlags) (*Peer, error) {
+	own, client := newConnection(conn, s.service)
+	client.made = &client.count.callbacks
+	cfg := s.wireConfig(client, &client.count.Counters)
+	cfg.Closed = func(cause error, idle func()) { s.retire(client, cause, idle) }
+	if s.plain || !caller.IsXprt {
+		if flags&codec.GreetingClosing != 0 {
+			return nil, wire.ErrGoingAway
+		}
+		session := onctcp.NewServer(conn, caller.Record, cfg)
+		own.Session, own.start, own.foreign, client.made = session, session.Start, true, nil
+		return client, nil
+	}
+	session, err := caller.Welcome(cfg, flags)
+	if err != nil {
+		return nil, err
+	}
+	own.Session, own.start, client.exports = session, session.Start, newExportTable(new(sync.Mutex))
+	if session.Peer().Flags&codec.GreetingServes == 0 {
+		client.made = nil
+	}
+	return client, nil
+}
+
+// enter lists a new client until retire, and starts to serve it. It is nil if the greeting has failed.
+func (s *connServer) enter(client *Peer) {
+	if client != nil && s.hooks.admit != nil {
+		client.verdict = &verdict{given: make(chan struct{})}
+	}
+	s.mu.Lock()
+	s.arriving--
+	if client != nil {
+		s.clients[client] = struct{}{}
+	}
+	s.mu.Unlock()
+	if client == nil {
+		return
+	}
+	if s.ctx.Err() != nil {
+		client.conn.End(net.ErrClosed)
+	}
+	client.conn.start()
+	client.judge()
+}
+
+// retire follows the closing of a client's connection.
+func (s *connServer) retire(client *Peer, cause error, idle func()) {
+	if cause != nil && !errors.Is(cause, io.EOF) && s.ctx.Err() == nil {
+		s.warn("xprt: connection failed", client.Addr(), cause)
+	}
+	client.cancel(cmp.Or(cause, errLeft))
+	client.exports.closeAll()
+	s.open.Dec()
+	close(client.conn.done)
+	idle()
+	client.leave()
+
+	var sum ServerStats
+	client.addTo(&sum)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.clients, client)
+	s.past.add(sum)
+}
+
+func (s *connServer) snapshot() []*Peer {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Collect(maps.Keys(s.clients))
+}
+
+func (s *connServer) url() string {
+	if own, ok := s.listener.(*transport.Listener); ok {
+		return own.URL()
+	}
+	if s.plain {
+		return oncScheme + s.listener.Addr().String()
+	}
+	return s.listener.Addr().String()
+}
+
+// dismiss tells all clients that the server is closing, and reports whether none is left.
+func (s *connServer) dismiss() bool {
+	s.mu.Lock()
+	s.closing = true
+	none := s.arriving == 0 && len(s.clients) == 0
+	s.mu.Unlock()
+	for _, client := range s.snapshot() {
+		if client.conn.GoAway() {
+			client.conn.End(nil)
+		}
+	}
+	return none
+}
+
+func (s *connServer) close() error {
+	s.mu.Lock()
+	closed := s.ctx.Err() != nil
+	s.closing = true
+	s.cancel()
+	s.mu.Unlock()
+	if closed {
+		return fmt.Errorf("rpc: close: %w", net.ErrClosed)
+	}
+	err := s.listener.Close()
+	s.accepting.Wait()
+	clients := s.snapshot()
+	for _, client := range clients {
+		client.conn.End(net.ErrClosed)
+	}
+	limit, cancel := context.WithTimeout(context.Background(), closeWait)
+	defer cancel()
+	for _, client := range clients {
+		select {
+		case <-client.conn.done:
+		case <-limit.Done():
+		}
+	}
+	return err
+}
+
+func (p *Peer) addTo(sum *ServerStats) {
+	s, n := p.conn.Stats(), &p.count
+	sum.Exports += p.exports.count()
+	sum.add(ServerStats{
+		Running: int(n.running.Load()), Calls: n.calls.Load(), Callbacks: n.callbacks.Load(),
+		BytesSent: n.Sent.Load(), BytesReceived: n.Received.Load(),
+		Reconnects: s.Reconnects, DrainTime: s.DrainTime, DrainTimeouts: s.DrainTimeouts,
+	})
+}
+
+func (s *connServer) stats() ServerStats {
+	s.mu.Lock()
+	sum, clients := s.past, slices.Collect(maps.Keys(s.clients))
+	s.mu.Unlock()
+	for _, client := range clients {
+		client.addTo(&sum)
+		if client.ctx.Err() == nil {
+			sum.Clients++
+		}
+	}
+	sum.Handshakes, sum.Refused = max(0, int(s.open.Load())-sum.Clients), s.refused.Load()
+	if own, ok := s.listener.(*transport.Listener); ok {
+		conns := own.Stats()
+		sum.Fallback, sum.Absent = conns.Fallback, min(conns.Absent, sum.Clients)
+		sum.Handshakes += conns.Handshakes
+		sum.Refused += conns.Refused
+	}
+	sum.MemoryBytes, sum.Waiting = s.quota.Usage()
+	sum.Panics = s.panics.Load()
+	return sum
+}
+
+// listenConns is Listen for a server that is not on links of its own.
+func listenConns(addr string, mux *Mux, cfg *settings) (*Server, error) {
+	if hostPort, ok := oncAddress(addr); ok {
+		ln, err := net.Listen("tcp", hostPort)
+		if err != nil {
+			return nil, resume.OpError("listen", addr, err)
+		}
+		return serveConns(ln, mux, cfg, true), nil
+	}
+	ln, err := transport.Listen(addr, cfg.Transport)
+	if err != nil {
+		return nil, err
+	}
+	return serveConns(ln, mux, cfg, false), nil
+}
