@@ -96,6 +96,7 @@ linters:
             - github.com/goxprt/xprt/verbs$
             - github.com/goxprt/xprt/codec
             - github.com/goxprt/xprt/sendctx
+            - github.com/goxprt/xprt/internal/direct
             - github.com/goxprt/xprt/internal/fifo
             - github.com/goxprt/xprt/internal/mem
             - github.com/goxprt/xprt/internal/link
@@ -138,17 +139,47 @@ linters:
             - github.com/goxprt/xprt/internal/region
             - github.com/goxprt/xprt/internal/resume
             - github.com/goxprt/xprt/internal/rpcwire
-        rpcstream:
+        direct:
           list-mode: strict
-          files: ["**/internal/rpcstream/*.go", "!$test"]
+          files: ["**/internal/direct/*.go", "!$test"]
+          allow:
+            - $gostd
+            - github.com/goxprt/xprt/internal/link
+        quota:
+          list-mode: strict
+          files: ["**/internal/quota/*.go", "!$test"]
+          allow:
+            - $gostd
+            - github.com/goxprt/xprt/internal/fifo
+        wire:
+          list-mode: strict
+          files: ["**/internal/wire/*.go", "!$test"]
           allow:
             - $gostd
             - go.uber.org/atomic
             - github.com/goxprt/xprt/codec
+            - github.com/goxprt/xprt/internal/quota
+        calls:
+          list-mode: strict
+          files: ["**/internal/calls/*.go", "!$test"]
+          allow:
+            - $gostd
+            - github.com/goxprt/xprt/verbs$
+            - github.com/goxprt/xprt/codec
+            - github.com/goxprt/xprt/internal/direct
             - github.com/goxprt/xprt/internal/fifo
             - github.com/goxprt/xprt/internal/link
-            - github.com/goxprt/xprt/internal/region
-            - github.com/goxprt/xprt/internal/rpcwire
+            - github.com/goxprt/xprt/internal/quota
+            - github.com/goxprt/xprt/internal/wire
+        onctcp:
+          list-mode: strict
+          files: ["**/internal/onctcp/*.go", "!$test"]
+          allow:
+            - $gostd
+            - github.com/goxprt/xprt/codec
+            - github.com/goxprt/xprt/internal/direct
+            - github.com/goxprt/xprt/internal/quota
+            - github.com/goxprt/xprt/internal/wire
         rpc:
           list-mode: strict
           files: ["**/transport/rpc/*.go", "!$test"]
@@ -163,7 +194,10 @@ linters:
             - github.com/goxprt/xprt/internal/resume
             - github.com/goxprt/xprt/internal/rpcwire
             - github.com/goxprt/xprt/internal/rpcrdma
-            - github.com/goxprt/xprt/internal/rpcstream
+            - github.com/goxprt/xprt/internal/calls
+            - github.com/goxprt/xprt/internal/onctcp
+            - github.com/goxprt/xprt/internal/quota
+            - github.com/goxprt/xprt/internal/wire
             - github.com/goxprt/xprt/transport$
         typed:
           list-mode: strict
