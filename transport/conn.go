@@ -72,12 +72,12 @@ func Dial(ctx context.Context, addr string, cfg *Config) (*Conn, error) {
 	if err != nil {
 		return nil, resume.OpError("dial", addr, err)
 	}
-	return dial(ctx, addr, r)
+	return dial(ctx, addr, r, service(r))
 }
 
-func dial(ctx context.Context, addr string, cfg *resume.Config) (*Conn, error) {
+func dial(ctx context.Context, addr string, cfg *resume.Config, svc resume.Service) (*Conn, error) {
 	var c *Conn
-	err := resume.Dial(ctx, addr, cfg, service(cfg), func(s *resume.Session) resume.Protocol {
+	err := resume.Dial(ctx, addr, cfg, svc, func(s *resume.Session) resume.Protocol {
 		c = &Conn{session: s, cfg: cfg}
 		return (*protocol)(c)
 	})

@@ -67,7 +67,7 @@ func (d *Dialer) DialContext(ctx context.Context, network, addr string) (net.Con
 	case kind == kindUnknown: // from a server known to be xprt, silence is only a pause
 		cfg.PlainAfter = plainAfter
 	}
-	c, err := dial(ctx, addr, cfg)
+	c, err := dial(ctx, addr, cfg, service(cfg))
 	switch {
 	case err == nil:
 		d.servers.Put(addr, kindXprt, time.Now())

@@ -2,14 +2,17 @@ package transport
 
 import (
 	"cmp"
+	"context"
 	"io"
 	"net"
 	"time"
 
 	"go.uber.org/atomic"
 
+	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/direct"
 	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/resume"
 )
 
 func init() {
@@ -19,6 +22,23 @@ func init() {
 		}
 		return nil
 	}
+	direct.Dial = func(ctx context.Context, addr string, cfg *resume.Config, svc direct.Service) (net.Conn, error) {
+		return dial(ctx, addr, cfg, directService(cfg, svc))
+	}
+	direct.Listen = func(addr string, cfg *resume.Config, svc direct.Service) (net.Listener, error) {
+		return listen(addr, cfg, directService(cfg, svc))
+	}
+}
+
+// readDepth is how many RDMA Reads either side may have in progress on a link for bulk data.
+const readDepth = 16
+
+func directService(cfg *resume.Config, svc direct.Service) resume.Service {
+	s := service(cfg)
+	if svc.Bulk {
+		s.ID, s.ReadDepth = codec.ServiceRPC, readDepth
+	}
+	return s
 }
 
 // directConn is a Conn as a [direct.Conn], kept out of the API.

@@ -26,13 +26,16 @@ type Listener struct {
 // Listen starts to listen. Port 0 picks a port that is free on every provider used. See the
 // package's comment for addresses.
 func Listen(addr string, cfg *Config) (*Listener, error) {
-	ln := &Listener{conns: make(map[*Conn]struct{})}
-	ln.arrived.L = &ln.mu
 	r, err := cfg.resolved()
 	if err != nil {
 		return nil, resume.OpError("listen", addr, err)
 	}
-	svc := service(r)
+	return listen(addr, r, service(r))
+}
+
+func listen(addr string, r *resume.Config, svc resume.Service) (_ *Listener, err error) {
+	ln := &Listener{conns: make(map[*Conn]struct{})}
+	ln.arrived.L = &ln.mu
 	if r.Plain {
 		svc.Plain = (*plainTaker)(ln)
 	}

@@ -4,10 +4,12 @@
 package direct
 
 import (
+	"context"
 	"net"
 	"time"
 
 	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/resume"
 )
 
 // A Conn is a transport.Conn as such a protocol sees it. But for Deliver and Abort, its methods may be called under
@@ -36,6 +38,18 @@ type Receiver interface {
 	InputEnded(err error)
 }
 
-// Of returns the way into c, or nil if that is not a transport.Conn. Package transport sets it, which keeps it out
-// of the API.
-var Of = func(net.Conn) Conn { return nil }
+// A Service says what the Conns of a dialer or a listener are for.
+type Service struct {
+	// Bulk makes them RPC's own, whose links also carry RDMA Reads and Writes. Else they are like any user's.
+	Bulk bool
+}
+
+// Package transport sets these, which keeps them out of its API.
+var (
+	// Of returns the way into c, or nil if that is not a transport.Conn.
+	Of = func(net.Conn) Conn { return nil }
+	// Dial returns a transport.Conn.
+	Dial func(ctx context.Context, addr string, cfg *resume.Config, svc Service) (net.Conn, error)
+	// Listen returns a transport.Listener.
+	Listen func(addr string, cfg *resume.Config, svc Service) (net.Listener, error)
+)

@@ -10,7 +10,6 @@ import (
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/region"
-	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
 // Errors of an access to an [Export], to match with [errors.Is]. None of them costs the link.
@@ -74,9 +73,9 @@ func (c *Client) WriteRanges(ctx context.Context, ranges []Range) error {
 
 // A batch is the ranges of one access, on their way.
 type batch struct {
-	whole  []rpcwire.Part // the ranges that are not empty
-	parts  []rpcwire.Part // those, cut up
-	pieces []rpcwire.Access
+	whole  []part // the ranges that are not empty
+	parts  []part // those, cut up
+	pieces []piece
 }
 
 var batches = sync.Pool{New: func() any { return new(batch) }}
@@ -84,12 +83,8 @@ var batches = sync.Pool{New: func() any { return new(batch) }}
 func (c *Client) access(ctx context.Context, ranges []Range, write bool) error {
 	b := batches.Get().(*batch)
 	err := b.take(ranges, write)
-	switch {
-	case err != nil, b.exposed():
-	case c.conns != nil:
-		err = c.conns.runBatch(ctx, b, write)
-	default:
-		err = c.calls.runBatch(ctx, b, write)
+	if err == nil && !b.exposed() {
+		err = c.runBatch(ctx, b, write)
 	}
 	if b.exposed() {
 		err = errors.Join(ErrBufferExposed, err)
@@ -110,17 +105,17 @@ func (b *batch) take(ranges []Range, write bool) error {
 			status = codec.ExportUnknown
 		}
 		if status != codec.ExportOK {
-			return &rpcwire.DeniedError{Range: i, Status: status}
+			return &deniedError{Range: i, Status: status}
 		}
 		if len(r.Data) > 0 {
-			b.whole = append(b.whole, rpcwire.Part{Handle: h, Offset: r.Offset, Data: r.Data, Buffer: region.UseBuffer(r.Data), Range: i})
+			b.whole = append(b.whole, part{Handle: h, Offset: r.Offset, Data: r.Data, Buffer: region.UseBuffer(r.Data), Range: i})
 		}
 	}
 	return nil
 }
 
 func (b *batch) exposed() bool {
-	return slices.ContainsFunc(b.whole, func(part rpcwire.Part) bool { return part.Buffer.Stuck() })
+	return slices.ContainsFunc(b.whole, func(part part) bool { return part.Buffer.Stuck() })
 }
 
 // cut makes pieces of at most size bytes, each of which fits a call.
@@ -139,7 +134,7 @@ func (b *batch) cut(write bool, size, maxPayload int) {
 		for ; n < min(len(rest), count) && bytes+len(rest[n].Data) <= size; n++ {
 			bytes += len(rest[n].Data)
 		}
-		b.pieces = append(b.pieces, rpcwire.Access{Write: write, Parts: rest[:n], Bytes: bytes})
+		b.pieces = append(b.pieces, piece{Write: write, Parts: rest[:n], Bytes: bytes})
 		rest = rest[n:]
 	}
 }
@@ -154,48 +149,7 @@ func (b *batch) recycle() {
 	batches.Put(b)
 }
 
-func (d *dispatcher) runBatch(ctx context.Context, b *batch, write bool) error {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.count.accesses++
-	if err := d.interruptedLocked(ctx); err != nil {
-		return err
-	}
-	size, within := maxPiece, d.session
-	if len(d.lanes) > 1 {
-		size = maxSpreadPiece
-	}
-	b.cut(write, size, d.maxPayload)
-	if len(b.pieces) == 1 {
-		return d.runPieceLocked(ctx, within, &b.pieces[0])
-	}
-	return d.runPiecesLocked(ctx, within, b.pieces)
-}
-
-// runPiecesLocked starts no more pieces after one has failed. It lets the others end, since taking one back
-// may cost its link. It releases mu meanwhile.
-func (d *dispatcher) runPiecesLocked(ctx context.Context, within session, pieces []rpcwire.Access) (first error) {
-	var workers sync.WaitGroup
-	for range min(len(pieces), piecesPerLink*max(1, len(d.lanes))) {
-		workers.Go(func() {
-			d.mu.Lock()
-			defer d.mu.Unlock()
-			for first == nil && len(pieces) > 0 {
-				piece := &pieces[0]
-				pieces = pieces[1:]
-				if err := d.runPieceLocked(ctx, within, piece); first == nil {
-					first = err
-				}
-			}
-		})
-	}
-	d.mu.Unlock()
-	workers.Wait()
-	d.mu.Lock()
-	return first
-}
-
-func (c *connClient) runBatch(ctx context.Context, b *batch, write bool) error {
+func (c *Client) runBatch(ctx context.Context, b *batch, write bool) error {
 	c.count.accesses.Inc()
 	server := c.current.Load()
 	switch {
@@ -221,7 +175,7 @@ func accessError(err error, ranges []Range, write bool) error {
 	if write {
 		op = "write"
 	}
-	denied, ok := errors.AsType[*rpcwire.DeniedError](err)
+	denied, ok := errors.AsType[*deniedError](err)
 	if !ok {
 		return fmt.Errorf("rpc: %s export: %w", op, err)
 	}

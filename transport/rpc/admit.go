@@ -3,6 +3,7 @@ package rpc
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"time"
@@ -14,6 +15,14 @@ import (
 
 // admissionProc is answered once the server has judged the client.
 var admissionProc = wire.Proc{Program: codec.ExtensionProgram, Version: codec.ExtensionVersion, Procedure: codec.ProcAdmission}
+
+var errHookPanic = errors.New("the server's Admit panicked")
+
+// hooks are the user's functions at the two ends of a peer's life. Either may be nil.
+type hooks struct {
+	admit func(*Peer) error
+	leave func(*Peer)
+}
 
 // A verdict is that of [Mux.Admit] on a client.
 type verdict struct {

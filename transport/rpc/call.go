@@ -2,10 +2,7 @@ package rpc
 
 import (
 	"context"
-	"errors"
 	"fmt"
-
-	"github.com/goxprt/xprt/internal/region"
 )
 
 // A Call is one call for [Client.Do]. It may be used again once Do has returned.
@@ -25,7 +22,7 @@ type Call struct {
 	// the content of Into is undefined. It must not overlap Args or Data, which may be sent again.
 	Into []byte
 	// Idempotent says that the call may run more than once. It is then sent again where another
-	// would fail with [ErrOutcomeUnknown] or [ErrReplyLost].
+	// would fail with [ErrOutcomeUnknown].
 	Idempotent bool
 	// NoWait fails the call with [ErrNotSent] if there is no link to send it on, or the server is
 	// shutting down. Once it has been sent, it waits for a new link like any other.
@@ -68,17 +65,9 @@ func (c *Client) Call(ctx context.Context, proc Proc, args []byte) ([]byte, erro
 // An xprt server passes the deadline and the cancellation on to the handler.
 func (c *Client) Do(ctx context.Context, call *Call) error {
 	if chain := c.middleware.Load(); chain != nil {
-		return through(ctx, *chain, call, c.do)
+		return through(ctx, *chain, call, c.call)
 	}
-	return c.do(ctx, call)
-}
-
-// do is Do without middleware.
-func (c *Client) do(ctx context.Context, call *Call) error {
-	if c.conns != nil {
-		return c.conns.call(ctx, call)
-	}
-	return c.calls.call(ctx, call, nil)
+	return c.call(ctx, call)
 }
 
 // label returns what errors call the procedure.
@@ -89,53 +78,8 @@ func (call *Call) label() string {
 	return call.String()
 }
 
-// call is Do without middleware. If within is not nil, the call is for that session and no later one.
-func (d *dispatcher) call(ctx context.Context, call *Call, within session) error {
-	posted, err := d.attempt(ctx, call, within)
-	if err == nil {
-		return nil
-	}
-	d.failures.Inc()
-	return call.fail(err, posted)
-}
-
-// attempt returns the bare cause of a failure, and whether the call has left the process.
-func (d *dispatcher) attempt(ctx context.Context, call *Call, within session) (posted bool, err error) {
-	p := pendings.Get().(*pending)
-	p.within = within
-	err = p.init(ctx, call, d.cfg)
-	switch {
-	case err != nil:
-	case region.AnyBuffer(): // else none is open in the process, which spares four look-ups
-		err = d.doOnBuffers(ctx, p, call)
-	default:
-		err = d.do(ctx, p, call)
-	}
-	posted = p.posted
-	p.recycle()
-	return posted, err
-}
-
 // fail empties the call's results, and returns the error for its caller.
 func (call *Call) fail(cause error, sent bool) error {
 	call.Results, call.ResultData = call.Results[:0], nil
 	return markSent(fmt.Errorf("rpc: call %s: %w", call.label(), cause), sent)
-}
-
-// doOnBuffers keeps the Buffers that hold any of the call's memory open while it runs.
-func (d *dispatcher) doOnBuffers(ctx context.Context, p *pending, call *Call) (err error) {
-	args, results := region.UseBuffer(call.Args), region.UseBuffer(call.Results[:cap(call.Results)])
-	data, into := region.UseBuffer(call.Data), region.UseBuffer(call.Into)
-	p.DataBuffer, p.IntoBuffer = data, into
-	if !data.Stuck() && !into.Stuck() {
-		err = d.do(ctx, p, call)
-	}
-	if data.Stuck() || into.Stuck() {
-		err = errors.Join(ErrBufferExposed, err)
-	}
-	args.Done()
-	results.Done()
-	data.Done()
-	into.Done()
-	return err
 }

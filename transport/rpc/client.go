@@ -1,19 +1,29 @@
 package rpc
 
 import (
+	"cmp"
 	"context"
+	"crypto/tls"
+	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"sync"
 	"time"
 
 	"go.uber.org/atomic"
 
-	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/calls"
+	"github.com/goxprt/xprt/internal/direct"
+	"github.com/goxprt/xprt/internal/onctcp"
 	"github.com/goxprt/xprt/internal/resume"
-	"github.com/goxprt/xprt/internal/rpcrdma"
-	"github.com/goxprt/xprt/internal/rpcwire"
+	"github.com/goxprt/xprt/internal/wire"
+	"github.com/goxprt/xprt/transport"
 )
+
+// maxResends is how often an Idempotent call is sent again. It may be what ends each session.
+const maxResends = 8
 
 const (
 	// closeWait is how long Close waits for the peer, and then for the drain.
@@ -26,180 +36,369 @@ const (
 // A Client calls procedures on one server. It outlives links, and restarts of the server too. It is
 // safe for concurrent use.
 type Client struct {
-	conns *connClient // nil if it is on links, which the rest but for middleware is about
+	addr    string
+	cfg     *settings
+	service *service
+	connect func(context.Context) (net.Conn, error) // nil if it cannot dial again
+	plain   bool                                    // it does not ask whether the server is xprt
+	ctx     context.Context                         // ends at Close
+	cancel  context.CancelFunc
+	tasks   sync.WaitGroup // the dialing, and each connection until it is closed
 
-	addr   string
-	cfg    *settings
-	ctx    context.Context // ends at Close
-	cancel context.CancelFunc
-	tasks  sync.WaitGroup // the dialing, and each session until its resources are freed
-
+	current    atomic.Pointer[Peer]         // the server that takes new calls, or nil; replaced under mu
 	middleware atomic.Pointer[[]Middleware] // replaced under mu
+	count      clientCount
 
-	callbacks *shared // nil without Config.Callbacks
-
-	mu    sync.Mutex // see dispatcher.mu
-	calls dispatcher
-
-	// Guarded by mu.
-	traffic   rpcwire.Traffic
-	served    *peer // the server, as the caller of callbacks in this session; or nil
-	dialing   bool
-	history   sessionHistory
-	requester rpcrdma.Requester
+	// mu comes after the wires' locks.
+	mu       sync.Mutex
+	servers  []*Peer // whose connections are not closed yet, oldest first
+	sessions uint64
+	history  sessionHistory
+	foreign  bool
+	lastEnd  error
+	lostAt   time.Time // when the last connection went
+	redial   *redial   // nil unless it is dialing
 }
 
-// Dial connects to a server. Like [net.Dial] it fails if nobody listens; only a Client that is
-// established tries again. ctx covers the dial alone. Addresses are those of package transport. If
-// the server's [Mux.Admit] refuses the client, the error matches [transport.ErrRefused].
-func Dial(ctx context.Context, addr string, cfg *Config) (*Client, error) {
+type clientCount struct {
+	wire.Counters
+	calls, failures, accesses, resends atomic.Uint64
+}
+
+// A redial is the wait of the calls that have no connection.
+type redial struct {
+	waiters int
+	nudge   chan struct{} // cuts a pause short
+	done    chan struct{}
+	err     error
+}
+
+// NewClient returns a client that speaks ONC RPC with record marking on conn, as any RPC server on TCP
+// expects. It makes one NULL call to find out whether the server is xprt, and waits for the reply for
+// up to the transport's HandshakeTimeout. With [Config].TLS it runs TLS on conn first.
+//
+// The client owns conn, and closes it after an error too. It cannot dial again: once conn has failed,
+// so do all calls. A [transport.Conn] outlives link failures by itself.
+func NewClient(conn net.Conn, cfg *Config) (*Client, error) {
+	if conn == nil {
+		return nil, errors.New("rpc: new client: the connection is nil")
+	}
 	s, err := cfg.resolve()
 	if err != nil {
-		return nil, resume.OpError("dial", addr, err)
+		_ = conn.Close()
+		return nil, fmt.Errorf("rpc: new client: %w", err)
 	}
-	if _, plain := oncAddress(addr); plain || s.TLS != nil {
-		conns, err := dialConns(ctx, addr, s)
-		if err != nil {
-			return nil, resume.OpError("dial", addr, err)
-		}
-		return &Client{conns: conns}, nil
-	}
-	c := newClient(addr, s)
-	if err := c.start(ctx, c.dial); err != nil {
-		return nil, resume.OpError("dial", addr, err)
+	c := newClient(fmt.Sprint(conn.RemoteAddr()), s)
+	ctx, cancel := withHandshakeTimeout(context.Background(), s)
+	defer cancel()
+	if err := c.admit(ctx, c.adopt(ctx, conn)); err != nil {
+		return nil, fmt.Errorf("rpc: new client: %w", err)
 	}
 	return c, nil
 }
 
 func newClient(addr string, cfg *settings) *Client {
-	c := &Client{addr: addr, cfg: cfg}
-	c.calls.init(&c.mu, cfg, c.redialLocked)
-	if cfg.Callbacks != nil {
-		c.callbacks = new(shared)
-		c.callbacks.init(cfg, cfg.Callbacks)
-	}
-	c.requester = rpcrdma.Requester{
-		Mu: &c.mu, Traffic: &c.traffic, MaxPayload: cfg.MaxPayload, ResendTimeout: cfg.ResendTimeout,
-		ConfirmedLocked: c.confirmedLocked,
-	}
+	c := &Client{addr: addr, cfg: cfg, service: newService(cfg, cfg.Callbacks)}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	return c
 }
 
-// start opens the first session, and waits until the server has admitted the client.
-func (c *Client) start(ctx context.Context, open func(context.Context) error) error {
-	if err := open(ctx); err != nil {
-		c.cancel()
-		return err
+// Dial connects to a server. Like [net.Dial] it fails if nobody listens; only a Client that is
+// established tries again. ctx covers the dial alone. Addresses are those of package transport. If
+// the server's [Mux.Admit] refuses the client, the error matches [transport.ErrRefused].
+func Dial(ctx context.Context, addr string, config *Config) (*Client, error) {
+	cfg, err := config.resolve()
+	if err != nil {
+		return nil, resume.OpError("dial", addr, err)
 	}
-	err := c.calls.awaitAdmission(ctx)
+	c := newClient(addr, cfg)
+	c.connect = func(ctx context.Context) (net.Conn, error) {
+		return direct.Dial(ctx, addr, cfg.links, cfg.linkService())
+	}
+	if hostPort, ok := oncAddress(addr); ok {
+		dialer := net.Dialer{Timeout: cfg.links.HandshakeTimeout}
+		if source := cfg.links.Source; source.IsValid() {
+			dialer.LocalAddr = &net.TCPAddr{IP: source.AsSlice(), Zone: source.Zone()}
+		}
+		c.plain, c.connect = true, func(ctx context.Context) (net.Conn, error) { return dialer.DialContext(ctx, "tcp", hostPort) }
+	}
+	if err := c.admit(ctx, c.dial(ctx)); err != nil {
+		return nil, resume.OpError("dial", addr, err)
+	}
+	return c, nil
+}
+
+// admit follows the first dial, which has ended with err, and waits for the server's verdict on the client.
+func (c *Client) admit(ctx context.Context, err error) error {
+	if server := c.current.Load(); err == nil && server != nil && server.screens {
+		ask := outbound{Call: wire.Call{Proc: admissionProc}, idempotent: true}
+		err = c.deliver(ctx, &ask)
+	}
 	if err != nil {
 		_ = c.Close()
 	}
 	return err
 }
 
-// dial starts a session. The last one has ended.
 func (c *Client) dial(ctx context.Context) error {
-	return withTLSHint(resume.Dial(ctx, c.addr, c.cfg.links, c.cfg.service(c.callbacks != nil), func(s *resume.Session) resume.Protocol {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.followLocked(s)
-		return clientSession{client: c, session: s}
-	}))
+	conn, err := c.connect(ctx)
+	if dial, ok := errors.AsType[*net.OpError](err); ok {
+		err = dial.Err
+	}
+	if err != nil {
+		return withTLSHint(err)
+	}
+	return c.adopt(ctx, conn)
 }
 
-// followLocked counts s in the stats, and among the tasks until it is done.
-func (c *Client) followLocked(s session) {
-	c.history.live = append(c.history.live, s)
-	c.tasks.Go(func() {
-		<-s.Done()
-		stats, paths := s.Stats(), s.Paths()
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.history.retire(s, stats, paths)
+func withTLSHint(err error) error {
+	if errors.Is(err, transport.ErrForeignPeer) {
+		return fmt.Errorf("%w; or set Config.TLS on both sides, if one has it", err)
+	}
+	return err
+}
+
+// adopt starts a session on conn, or closes it.
+func (c *Client) adopt(ctx context.Context, conn net.Conn) error {
+	var server *Peer
+	err := handshake(ctx, conn, c.cfg, func() (err error) {
+		server, err = c.greet(conn)
+		return err
 	})
+	if err != nil {
+		abort(conn)
+	}
+	if server == nil {
+		return err
+	}
+	c.mu.Lock()
+	c.tasks.Add(1)
+	c.servers = append(c.servers, server)
+	if c.ctx.Err() != nil {
+		err = net.ErrClosed
+	} else if err == nil {
+		c.sessions, c.foreign = c.sessions+1, server.conn.foreign
+		c.current.Store(server)
+	}
+	c.mu.Unlock()
+	if err != nil {
+		server.conn.End(err)
+	}
+	server.conn.start()
+	return err
 }
 
-func (c *Client) redialLocked() {
-	if !c.dialing && !c.calls.closed {
-		c.dialing = true
-		c.tasks.Go(c.redial)
+// greet does the handshakes, and returns the server with its session.
+func (c *Client) greet(conn net.Conn) (*Peer, error) {
+	if c.cfg.TLS != nil {
+		secure := calls.Secure(conn, c.tlsConfig(), tls.Client)
+		if err := secure.Handshake(); err != nil {
+			return nil, err
+		}
+		conn = secure
+	}
+	own, server := newConnection(conn, c.service)
+	server.made = &c.count.calls
+	cfg := c.service.wireConfig(server, &c.count.Counters)
+	cfg.PeerTimeout = 0 // a client has nobody else to make room for
+	cfg.Leaving = func(cause error) { c.noteLeaving(server, cause) }
+	cfg.Closed = func(cause error, _ func()) { c.retire(server, cause) }
+	if !c.plain {
+		session, err := calls.Greet(conn, cfg)
+		if errors.Is(err, wire.ErrGoingAway) {
+			return nil, errClosing
+		} else if err != nil {
+			return nil, err
+		}
+		if session != nil {
+			own.Session, own.start, server.limit = session, session.Start, session.Limit()
+			server.screens = session.Peer().Flags&codec.GreetingScreens != 0
+			return server, nil
+		}
+	}
+	session := onctcp.NewClient(conn, cfg)
+	own.Session, own.start, own.foreign = session, session.Start, true
+	return server, nil
+}
+
+func (c *Client) tlsConfig() *tls.Config {
+	cfg := c.cfg.TLS
+	if cfg.ServerName == "" {
+		addr := c.addr
+		if hostPort, ok := oncAddress(addr); ok {
+			addr = hostPort
+		}
+		cfg = cfg.Clone()
+		cfg.ServerName = cmp.Or(resume.Host(addr, c.cfg.links.Provider), addr)
+	}
+	return cfg
+}
+
+// noteLeaving runs under a wire's lock, when a server takes no more calls.
+func (c *Client) noteLeaving(server *Peer, cause error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.current.CompareAndSwap(server, nil) {
+		c.lastEnd = cause
 	}
 }
 
-// redial starts a new session for the calls that wait. Within the resume window of the last link it
-// waits for the server to come back; after that the calls get the error of one attempt.
-func (c *Client) redial() {
-	d := &c.calls
+// retire folds a connection that has been closed into the totals.
+func (c *Client) retire(server *Peer, cause error) {
+	defer c.tasks.Done()
+	server.cancel(cmp.Or(cause, errLeft))
+	close(server.conn.done)
+	stats, paths := server.conn.Stats(), server.conn.Paths()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.servers = slices.DeleteFunc(c.servers, func(other *Peer) bool { return other == server })
+	c.history.add(stats, paths)
+	if c.lostAt = time.Now(); errors.Is(cause, resume.ErrExpired) { // the Conn has waited out the window, so calls need not again
+		c.lostAt = time.Time{}
+	}
+	if c.redial != nil {
+		select {
+		case c.redial.nudge <- struct{}{}:
+		default:
+		}
+	}
+}
+
+// server returns the server for a new call, once there is one.
+func (c *Client) server(ctx context.Context, noWait bool) (*Peer, error) {
+	for {
+		if server := c.current.Load(); server != nil && c.ctx.Err() == nil {
+			return server, nil
+		}
+		if err := c.awaitDial(ctx, noWait); err != nil {
+			return nil, err
+		}
+	}
+}
+
+func (c *Client) awaitDial(ctx context.Context, noWait bool) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch {
+	case c.ctx.Err() != nil:
+		return net.ErrClosed
+	case c.current.Load() != nil:
+		return nil
+	case c.connect == nil:
+		return fmt.Errorf("%w (%w); a Client from NewClient cannot dial again", resume.ErrLost, cmp.Or(c.lastEnd, errClosing))
+	case c.redial == nil:
+		c.redial = &redial{nudge: make(chan struct{}, 1), done: make(chan struct{})}
+		c.tasks.Go(c.dialAgain)
+	}
+	if noWait { // the dial is for the next call
+		return wire.ErrAbsent
+	}
+	r := c.redial
+	r.waiters++
+	defer func() { r.waiters-- }()
+	c.mu.Unlock()
+	defer c.mu.Lock()
+	select {
+	case <-r.done:
+		return r.err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// dialAgain starts a new session for the calls that wait. While a server is finishing its calls, and for the resume
+// window after that, it waits for one to come back. Later the calls get the error of one attempt.
+func (c *Client) dialAgain() {
 	for pause := minRedial; ; pause = min(2*pause, maxRedial) {
 		err := c.dial(c.ctx)
-		d.mu.Lock()
-		if err != nil && time.Since(d.lostAt) >= c.cfg.links.ResumeWindow {
-			d.failLineLocked(resume.OpError("dial", c.addr, err))
+		c.mu.Lock()
+		r, patient := c.redial, len(c.servers) > 0 || time.Since(c.lostAt) < c.cfg.links.ResumeWindow
+		again := err != nil && c.ctx.Err() == nil && r.waiters > 0 && patient
+		if !again {
+			if err != nil && c.ctx.Err() == nil {
+				r.err = resume.OpError("dial", c.addr, err)
+			}
+			c.redial = nil
+			close(r.done)
 		}
-		again := d.session == nil && !d.closed && d.line.Len() > 0
-		c.dialing = again
-		d.mu.Unlock()
+		c.mu.Unlock()
 		if !again {
 			return
 		}
 		select {
 		case <-time.After(resume.Jitter(pause)):
+		case <-r.nudge:
+			pause = minRedial
 		case <-c.ctx.Done():
 		}
 	}
 }
 
+// call is Do without middleware.
+func (c *Client) call(ctx context.Context, call *Call) error {
+	c.count.calls.Inc()
+	o, err := prepare(ctx, call, c.cfg)
+	if err == nil {
+		err = c.deliver(ctx, o)
+	}
+	if err != nil {
+		c.count.failures.Inc()
+	}
+	return o.finish(call, err)
+}
+
+// deliver makes the call in one session after another, for as long as that is safe.
+func (c *Client) deliver(ctx context.Context, o *outbound) error {
+	for resends := 0; ; {
+		server, err := c.server(ctx, o.NoWait)
+		if err != nil && o.mayHaveRun {
+			return fmt.Errorf("%w: %w", ErrOutcomeUnknown, err)
+		} else if err != nil {
+			return err
+		}
+		ended, err := o.roundTrip(ctx, server.conn)
+		switch {
+		case ended == nil:
+			return err
+		case c.ctx.Err() != nil:
+			return net.ErrClosed
+		case !o.Sent:
+		case !o.idempotent || resends == maxResends:
+			return err
+		default:
+			resends, o.NoWait = resends+1, false
+			c.count.resends.Inc()
+		}
+	}
+}
+
+func (c *Client) snapshot() []*Peer {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.Clone(c.servers)
+}
+
 // Reconnect drops the active links now, as a failure would. Calls go on over new ones. It does nothing to a
 // connection from [NewClient], unless that is a [transport.Conn].
 func (c *Client) Reconnect() {
-	if c.conns != nil {
-		c.conns.reconnect()
-		return
-	}
-	c.mu.Lock()
-	s := c.calls.session
-	c.mu.Unlock()
-	if s != nil {
-		s.Reconnect()
+	for _, server := range c.snapshot() {
+		server.conn.Reconnect()
 	}
 }
 
 // Close ends the client. Calls in progress fail with [net.ErrClosed], and an xprt server cancels
 // their handlers: at once if there is a link, and else when the resume window has passed.
 func (c *Client) Close() error {
-	if c.conns != nil {
-		return c.conns.close()
-	}
-	d := &c.calls
-	d.mu.Lock()
-	if d.closed {
-		d.mu.Unlock()
+	c.mu.Lock()
+	closed := c.ctx.Err() != nil
+	c.cancel()
+	c.mu.Unlock()
+	if closed {
 		return fmt.Errorf("rpc: close: %w", net.ErrClosed)
 	}
-	d.closeLocked()
-	c.cancel()
-	s, l := d.session, d.firstLaneLocked()
-	saysGoodbye := l != nil && !d.foreign
-	d.pumpAndUnlock()
-
-	freed, markFreed := context.WithCancel(context.Background())
-	go func() {
-		c.tasks.Wait()
-		markFreed()
-	}()
-	if saysGoodbye { // the answer to the goodbye ends the session
-		answered, cancel := context.WithTimeout(freed, closeWait)
-		defer cancel()
-		l.wire.Sleep(new(link.Signal), answered.Done())
+	for _, server := range c.snapshot() {
+		server.conn.End(nil)
 	}
-	if s != nil {
-		s.End(nil)
-	}
-	select {
-	case <-freed.Done():
-	case <-time.After(closeWait):
-	}
+	c.tasks.Wait()
 	return nil
 }

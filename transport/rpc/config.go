@@ -5,12 +5,11 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
-	"math"
 	"time"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/direct"
 	"github.com/goxprt/xprt/internal/resume"
-	"github.com/goxprt/xprt/internal/rpcrdma"
 	"github.com/goxprt/xprt/transport"
 )
 
@@ -46,9 +45,6 @@ type Config struct {
 	// wait: they may overshoot, and hold back further large calls, so those of small calls are bounded
 	// only by Credits and MaxPayload. The default is 1 GiB, or four times MaxPayload or ReplyCache if that is more.
 	MaxMemory int64
-	// ReplyCache limits the bytes that a server keeps for all its clients, to answer calls that
-	// they resend: 256 MiB by default, and never more than half of MaxMemory.
-	ReplyCache int64
 
 	// Callbacks is what a client serves to its server, which calls it through [Peer.Call]. The client takes
 	// a copy, and ignores its Admit and OnLeave.
@@ -61,8 +57,7 @@ type Config struct {
 }
 
 const (
-	defaultCredits = 64
-	leanCredits    = 16
+	defaultCredits = 512
 	maxCredits     = 2048
 	maxStreams     = 1000000
 	maxPayload     = 1 << 30
@@ -71,9 +66,7 @@ const (
 // settings is a checked Config with its defaults filled in.
 type settings struct {
 	Config
-	links       *resume.Config
-	leanCredits int
-	connCredits int
+	links *resume.Config
 }
 
 func (c *Config) resolve() (*settings, error) {
@@ -94,8 +87,6 @@ func (c *Config) resolve() (*settings, error) {
 		return nil, invalid("MaxPayload", s.MaxPayload, "1 byte to 1 GiB")
 	case s.MaxMemory < 0:
 		return nil, invalid("MaxMemory", s.MaxMemory, "a number of bytes")
-	case s.ReplyCache < 0:
-		return nil, invalid("ReplyCache", s.ReplyCache, "a number of bytes")
 	}
 	var err error
 	if s.Auth != nil {
@@ -107,22 +98,13 @@ func (c *Config) resolve() (*settings, error) {
 	if s.links, err = resume.Resolve((*resume.Options[transport.Change])(s.Transport)); err != nil {
 		return nil, err
 	}
-	// Both are used again at each dial, by when their owner may have changed them.
-	s.TLS = s.TLS.Clone()
-	if s.Transport != nil {
-		s.Transport = new(*s.Transport)
-		s.Transport.Alternates, s.Transport.Plain = s.links.Alternates, false
-	}
-	s.Inline, s.links.RecvDepth = cmp.Or(s.Inline, 4<<10), 0
-	s.links.MaxActive = s.Links
-	s.leanCredits = cmp.Or(s.Credits, leanCredits)
-	s.connCredits = cmp.Or(s.Credits, 512)
-	s.MaxStreams = cmp.Or(s.MaxStreams, 10000)
+	s.TLS = s.TLS.Clone() // it is used again at each dial, by when its owner may have changed it
+	s.links.Plain = false
+	s.Inline = cmp.Or(s.Inline, 4<<10)
 	s.Credits = cmp.Or(s.Credits, defaultCredits)
+	s.MaxStreams = cmp.Or(s.MaxStreams, 10000)
 	s.MaxPayload = cmp.Or(s.MaxPayload, 64<<20)
-	s.ReplyCache = cmp.Or(s.ReplyCache, 256<<20)
-	s.MaxMemory = cmp.Or(s.MaxMemory, 4*max(256<<20, int64(s.MaxPayload), min(s.ReplyCache, math.MaxInt64/8)))
-	s.ReplyCache = min(s.ReplyCache, s.MaxMemory/2)
+	s.MaxMemory = cmp.Or(s.MaxMemory, 4*max(256<<20, int64(s.MaxPayload)))
 	s.ResendTimeout = cmp.Or(s.ResendTimeout, time.Minute)
 	return s, nil
 }
@@ -140,18 +122,8 @@ func (c *Config) resolveForServer(mux *Mux) (*settings, error) {
 	return s, nil
 }
 
-// service describes this side's links, which may have to back callbacks.
-func (s *settings) service(callbacks bool) resume.Service {
-	return rpcrdma.Links(s.Credits, s.leanCredits, s.Inline, s.links.SendDepth, callbacks)
-}
-
-// spareMemory returns how much a server keeps in free blocks while it maps others.
-func (s *settings) spareMemory() int64 { return max(1, s.MaxMemory/8) }
-
-// state returns what this side tells an xprt peer.
-func (s *settings) state() codec.RPCState {
-	return codec.RPCState{Slots: uint32(s.Credits), MaxPayload: uint32(s.MaxPayload), Features: codec.RPCExtended}
-}
+// linkService returns what the Conns are for. With TLS nothing but their byte stream carries data.
+func (s *settings) linkService() direct.Service { return direct.Service{Bulk: s.TLS == nil} }
 
 func invalid[T int | int64](field string, v T, use string) error {
 	return fmt.Errorf("invalid Config.%s %d: use %s, or 0 for the default", field, v, use)

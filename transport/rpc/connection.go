@@ -16,6 +16,11 @@ import (
 	"github.com/goxprt/xprt/transport"
 )
 
+var (
+	errLeft    = fmt.Errorf("the peer has left: %w", net.ErrClosed)
+	errClosing = fmt.Errorf("%w: the server is shutting down", resume.ErrRefused)
+)
+
 // streamProvider stands in the stats for a net.Conn that is not xprt's.
 const streamProvider = "stream"
 

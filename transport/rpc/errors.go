@@ -7,9 +7,7 @@ import (
 	"strings"
 
 	"github.com/goxprt/xprt/codec"
-	"github.com/goxprt/xprt/internal/mem"
 	"github.com/goxprt/xprt/internal/resume"
-	"github.com/goxprt/xprt/internal/rpcwire"
 	"github.com/goxprt/xprt/internal/wire"
 )
 
@@ -34,11 +32,6 @@ var (
 	// ErrOutcomeUnknown means that the call may or may not have run, and was not sent again: the
 	// server was restarted, or the resume window passed.
 	ErrOutcomeUnknown = errors.New("outcome unknown: the call may have run")
-	// ErrReplyLost means that the call ran, and the server dropped its reply before it got through.
-	ErrReplyLost = errors.New("the call ran, but its reply is lost; raise the server's Config.ReplyCache")
-	// ErrBreaksLink means that the link failed each time that this call was sent, and only then.
-	// The error matches ErrOutcomeUnknown too.
-	ErrBreaksLink = errors.New("the call breaks every link that carries it")
 	// ErrTooLarge means that the arguments or the results are over [Config].MaxPayload on either side,
 	// or that a call's metadata is over its limit.
 	ErrTooLarge = wire.ErrTooLarge
@@ -51,7 +44,7 @@ var (
 )
 
 // An Error is a service's own error. One that a handler returns, wrapped or not, reaches the caller
-// whole, where [errors.As] finds it. Callers that are not xprt, or are older, get [ErrSystem].
+// whole, where [errors.As] finds it. Callers that are not xprt get [ErrSystem].
 type Error struct {
 	Code    uint32 // the service chooses its meaning
 	Message string
@@ -135,57 +128,6 @@ func statusOf(err error) (h codec.ReplyHeader, text string) {
 	}
 	return h, strings.TrimPrefix(strings.TrimPrefix(err.Error(), plainStatuses[h.Status].Error()), ": ")
 }
-
-// errorOf is the reverse of statusOf, for a reply that is not a success.
-func errorOf(h *codec.ReplyHeader, rest []byte) error {
-	switch h.Status {
-	case codec.ProgramMismatch:
-		return &VersionError{Layer: LayerProgram, Low: h.Low, High: h.High}
-	case codec.RPCMismatch:
-		return &VersionError{Layer: LayerRPC, Low: h.Low, High: h.High}
-	case codec.AuthFailed:
-		if len(rest) > 0 {
-			return withText(resume.ErrRefused, rest)
-		}
-		return AuthError(h.Why)
-	case codec.SystemError:
-		if code, message, ok := codec.ParseServiceError(rest); ok {
-			return &Error{Code: code, Message: message}
-		}
-	}
-	return withText(plainStatuses[h.Status], rest)
-}
-
-// faultError returns the error for a final fault.
-func faultError(a *rpcwire.Answer) error {
-	switch a.Fault {
-	case codec.FaultVersion:
-		return &VersionError{Layer: LayerTransport, Low: a.Detail[0], High: a.Detail[1]}
-	case codec.FaultChunk:
-		return withText(ErrChunk, a.Message)
-	case codec.FaultCancelled:
-		return context.Canceled
-	case codec.FaultDeadline:
-		return context.DeadlineExceeded
-	case codec.FaultLost:
-		return ErrReplyLost
-	case codec.FaultTooLarge:
-		return withText(ErrTooLarge, a.Message)
-	case codec.FaultMemory:
-		return withText(fmt.Errorf("%w on the server", mem.ErrLimit), a.Message)
-	default:
-		return rpcwire.ProtocolError("unknown fault %d", a.Fault)
-	}
-}
-
-func withText(err error, rest []byte) error {
-	if text, _, _ := codec.ParseOpaque(rest); len(text) > 0 {
-		return fmt.Errorf("%w: %q", err, text[:min(len(text), rpcwire.MaxText)])
-	}
-	return err
-}
-
-func tooLarge(what string, size int64, limit int) error { return wire.TooLarge(what, size, limit) }
 
 func overLimit(limit int) string {
 	return fmt.Sprintf("the results are over the limit of %d bytes; raise Config.MaxPayload on both sides", limit)

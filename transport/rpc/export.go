@@ -12,8 +12,6 @@ import (
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/resume"
-	"github.com/goxprt/xprt/internal/rpcrdma"
-	"github.com/goxprt/xprt/internal/rpcwire"
 )
 
 // Access says what a client may do with an [Export].
@@ -25,13 +23,13 @@ const (
 	ReadWrite
 )
 
-var errNoAccess = fmt.Errorf("%w: only a server exports, and only to an xprt client of this release or a later one", errors.ErrUnsupported)
+var errNoAccess = fmt.Errorf("%w: only a server exports, and only to an xprt client", errors.ErrUnsupported)
 
 // An Export is a range of a server's memory that one client reaches with [Client.ReadAt] and
 // [Client.WriteAt]. It is safe for concurrent use.
 type Export struct {
 	table   *exportTable
-	shared  rpcwire.Export
+	shared  exported
 	closing bool // guarded by the table's mu
 	once    sync.Once
 	err     error
@@ -44,20 +42,13 @@ type exportTable struct {
 	mu     *sync.Mutex // the peer's; it guards the rest
 	serial uint64      // of the latest export
 	all    map[uint64]*Export
-	links  []exportLink // those that may have keys
-}
-
-// An exportLink is a link on which a write to an export may land.
-type exportLink struct {
-	id      rpcwire.LinkID
-	channel *rpcrdma.ServerChannel
 }
 
 // Export opens mem, which lies in a [Buffer], to this client. It lasts through link failures, until it is
 // closed or the client has gone for good; meanwhile the Buffer cannot be closed. Send its Handle to the
 // client in a reply or a callback. Nothing is registered until the client first uses it.
 //
-// It fails with [errors.ErrUnsupported] for a client that is not xprt, or is an older one, and with
+// It fails with [errors.ErrUnsupported] for a client that is not xprt, and with
 // [transport.ErrConnLost] for one that has gone.
 func (p *Peer) Export(mem []byte, access Access) (*Export, error) {
 	e, err := p.export(mem, access)
@@ -127,9 +118,6 @@ func (e *Export) revoke() {
 	t := e.table
 	t.mu.Lock()
 	e.closing = true
-	for _, key := range slices.Clone(e.shared.Keys) {
-		key.RecallLocked()
-	}
 	t.mu.Unlock()
 
 	e.shared.Users.Wait()
@@ -168,7 +156,7 @@ func (t *exportTable) count() int {
 }
 
 // findLocked returns the open export that h names, or why there is none. t may be nil.
-func (t *exportTable) findLocked(h codec.Handle) (*rpcwire.Export, codec.ExportStatus) {
+func (t *exportTable) findLocked(h codec.Handle) (*exported, codec.ExportStatus) {
 	if t == nil || h.Session != t.token || h.Serial == 0 || h.Serial > t.serial {
 		return nil, codec.ExportUnknown
 	}
@@ -182,23 +170,9 @@ func (t *exportTable) findLocked(h codec.Handle) (*rpcwire.Export, codec.ExportS
 	}
 }
 
-// addLinkLocked notes a new link of the client's. t may be nil.
-func (t *exportTable) addLinkLocked(id rpcwire.LinkID, channel *rpcrdma.ServerChannel) {
-	if t != nil {
-		t.links = slices.DeleteFunc(t.links, func(l exportLink) bool { return l.channel.SpentLocked() })
-		t.links = append(t.links, exportLink{id, channel})
-	}
-}
-
-// fenceLocked is as in [rpcwire.Service]. t may be nil.
-func (t *exportTable) fenceLocked(id rpcwire.LinkID) <-chan struct{} {
-	if t == nil {
-		return nil
-	}
-	for _, l := range t.links {
-		if l.id == id {
-			return l.channel.RevokeKeysLocked()
-		}
-	}
-	return nil
+type exported struct {
+	Handle codec.Handle
+	Mem    []byte
+	Buffer *region.Buffer // that holds Mem
+	Users  sync.WaitGroup // the keys, and copies in progress; added to only while the export is listed
 }

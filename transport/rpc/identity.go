@@ -22,10 +22,6 @@ type Peer struct {
 	cancel  context.CancelCauseFunc
 	tls     *tls.ConnectionState
 	exports *exportTable // nil if the peer can reach none
-	calls   *dispatcher  // nil if the peer serves none
-	within  session      // on a client, whose dispatcher goes on to other servers
-
-	// On other wires than links.
 	conn    *connection
 	service *service
 	verdict *verdict       // nil unless the server has an Admit

@@ -191,16 +191,3 @@ func (m *Mux) handler() Handler {
 		return h(ctx, req, reply)
 	}
 }
-
-// namedPlacers returns the Placers as they are now, each of which sees its procedure's name.
-func (m *Mux) namedPlacers() map[Proc]Placer {
-	placers := make(map[Proc]Placer, len(m.placers))
-	for proc, place := range m.placers {
-		name := m.names[proc]
-		placers[proc] = func(ctx context.Context, req *Request, size int) (Placement, error) {
-			req.Name = name
-			return place(ctx, req, size)
-		}
-	}
-	return placers
-}

@@ -273,7 +273,7 @@ func TestClosingStreamServerRefusesNewClients(t *testing.T) {
 	running := start(r.ctx(), c, &Call{Proc: procTest})
 	await(t, g.entered)
 	stopped := async(func() error { return s.Shutdown(context.Background()) })
-	eventually(t, "the server is closing", func() bool { return c.conns.current.Load() == nil })
+	eventually(t, "the server is closing", func() bool { return c.current.Load() == nil })
 
 	_, err := r.tryDial(Config{})
 	require.ErrorIs(t, err, transport.ErrRefused)

@@ -2,15 +2,11 @@ package rpc
 
 import (
 	"errors"
-
-	"github.com/goxprt/xprt/internal/wire"
 )
 
 // ErrNotSent matches the error of a call that never left this process, beside the error's cause. Such a
 // call has not run and never will, so it is safe to make again. No other call's error matches.
 var ErrNotSent = errors.New("the call was not sent")
-
-var errAbsent = wire.ErrAbsent
 
 // markSent returns err such that it matches ErrNotSent exactly if the call was not sent.
 func markSent(err error, sent bool) error {

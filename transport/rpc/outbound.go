@@ -85,3 +85,15 @@ func (o *outbound) free() {
 	*o = outbound{Call: wire.Call{Credential: o.Credential}}
 	freeOutbound.Put(o)
 }
+
+func checkMetadata(metadata map[string]string) error {
+	size := 0
+	for key, value := range metadata {
+		size += len(key) + len(value)
+	}
+	if size > codec.MaxMetadata {
+		return fmt.Errorf("%w: Call.Metadata of %d bytes is over the limit of %d; move some of it into the arguments",
+			ErrTooLarge, size, codec.MaxMetadata)
+	}
+	return nil
+}

@@ -3,13 +3,12 @@ package rpc
 import (
 	"errors"
 
-	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/wire"
 )
 
 var errReplied = errors.New("rpc: the Reply was used after its handler returned")
 
-// A Reply collects a handler's results. For a client that is not xprt, or is an older one, they are
+// A Reply collects a handler's results. For a client that is not xprt they are
 // XDR: in all, a multiple of 4 bytes. Once one of its methods has failed, the call fails.
 //
 // Its methods may be called from any goroutine, and take turns. After the handler has returned they
@@ -25,9 +24,6 @@ func (r *Reply) Write(p []byte) (int, error) {
 		return 0, errReplied
 	}
 	defer v.mu.Unlock()
-	if v.draft != nil {
-		return v.draft.write(p)
-	}
 	if err := v.writeLocked(p); err != nil {
 		return 0, err
 	}
@@ -42,9 +38,6 @@ func (r *Reply) Alloc(n int) ([]byte, error) {
 		return nil, errReplied
 	}
 	defer v.mu.Unlock()
-	if v.draft != nil {
-		return v.draft.alloc(n)
-	}
 	return v.allocLocked(n)
 }
 
@@ -57,9 +50,6 @@ func (r *Reply) WriteData(p []byte) error {
 		return errReplied
 	}
 	defer v.mu.Unlock()
-	if v.draft != nil {
-		return v.draft.writeData(p)
-	}
 	return v.writeDataLocked(p, false)
 }
 
@@ -68,16 +58,12 @@ func (r *Reply) WriteData(p []byte) error {
 // Leave p unchanged until done is called. That happens once in every case, errors included, on a goroutine
 // of its own: when the reply needs p no more, or the client has gone for good. done may be nil, for memory that never changes.
 func (r *Reply) Lend(p []byte, done func()) error {
-	own := lending{done: done}
 	v := r.lock()
 	if v == nil {
-		own.end()
+		endLending(nil, done)
 		return errReplied
 	}
 	defer v.mu.Unlock()
-	if v.draft != nil {
-		return v.draft.lend(p, own)
-	}
 	return v.lendLocked(p, done)
 }
 
@@ -88,9 +74,6 @@ func (r *Reply) Len() int {
 		return 0
 	}
 	defer v.mu.Unlock()
-	if v.draft != nil {
-		return len(v.draft.result.Stream) - codec.ReplyHeaderSize + len(v.draft.result.Data)
-	}
 	return v.in.Result.Size + len(v.in.Result.Data)
 }
 
@@ -113,7 +96,7 @@ func (v *invocation) lockIfOpen() *invocation {
 		return nil
 	}
 	v.mu.Lock()
-	if v.draft == nil && v.in == nil {
+	if v.in == nil {
 		v.mu.Unlock()
 		return nil
 	}

@@ -79,7 +79,15 @@ func (v *invocation) writeDataLocked(p []byte, lent bool) error {
 const maxCopied = 4 << 10
 
 func (v *invocation) lendLocked(p []byte, done func()) error {
-	own := lending{buffer: region.UseBuffer(p), done: done}
-	v.in.WhenSent(own.end)
+	buffer := region.UseBuffer(p)
+	v.in.WhenSent(func() { endLending(buffer, done) })
 	return v.writeDataLocked(p, true)
+}
+
+// endLending gives lent memory back to the service. Either argument may be nil.
+func endLending(buffer *region.Buffer, done func()) {
+	buffer.Done()
+	if done != nil {
+		go done()
+	}
 }

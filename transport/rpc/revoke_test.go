@@ -3,7 +3,6 @@ package rpc
 import (
 	"context"
 	"errors"
-	"net"
 	"slices"
 	"sync"
 	"testing"
@@ -85,15 +84,6 @@ func (r *rig) requireToOutlastTheLink(breakLink func(), wait func() error) error
 	require.Empty(r.t, done, "the memory was given back while the link still worked")
 	letStop()
 	return await(r.t, done)
-}
-
-// A key that is freed while its queue pair works could come to open other memory to a write that is on its way.
-func TestCloseWaitsUntilALostLinkHasStopped(t *testing.T) {
-	each(t, bothKindsOfKey(), func(t *testing.T, r *rig) {
-		_, e, _ := r.rawWithKey(r.buffer(100), ReadWrite)
-		endSession := func() { r.server.snapshot()[0].session.End(net.ErrClosed) }
-		require.NoError(t, r.requireToOutlastTheLink(endSession, e.Close))
-	})
 }
 
 func TestACallKeepsItsBufferUntilALostLinkHasStopped(t *testing.T) {

@@ -21,7 +21,6 @@ import (
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/mem"
 	"github.com/goxprt/xprt/internal/region"
-	"github.com/goxprt/xprt/internal/rpcrdma"
 	"github.com/goxprt/xprt/transport"
 	"github.com/goxprt/xprt/verbs"
 	"github.com/goxprt/xprt/verbs/ibv"
@@ -289,13 +288,6 @@ func (r *rig) buffer(size int) []byte {
 	return b.Bytes()
 }
 
-// hasWindows reports whether the device of a connected client has memory windows.
-func hasWindows(c *Client) bool {
-	c.calls.mu.Lock()
-	defer c.calls.mu.Unlock()
-	return c.calls.lanes[0].wire.(*rpcrdma.ClientChannel).Link().Domain().Attr.Windows
-}
-
 func (r *rig) ran(id uint32) int {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -381,7 +373,7 @@ func stacks() string {
 	return string(buf[:runtime.Stack(buf, true)])
 }
 
-var engineFrame = regexp.MustCompile(`rpc\.\(\*(peer|workerPool|Client|dispatcher|connServer|connClient|Peer)\)`)
+var engineFrame = regexp.MustCompile(`rpc\.\(\*(Client|Server|Peer)\)`)
 
 func (r *rig) requireBudgetsEmpty() {
 	for _, s := range r.servers {

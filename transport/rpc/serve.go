@@ -15,6 +15,8 @@ import (
 	"github.com/goxprt/xprt/internal/wire"
 )
 
+var errPanic = errors.New("the handler panicked")
+
 // A service is what runs the calls of a server's clients, or a client's callbacks.
 type service struct {
 	cfg     *settings
@@ -37,7 +39,7 @@ func newService(cfg *settings, mux *Mux) *service {
 // wireConfig returns the settings of the session with p.
 func (s *service) wireConfig(p *Peer, counters *wire.Counters) wire.Config {
 	cfg := wire.Config{
-		Credits: s.cfg.connCredits, MaxPayload: s.cfg.MaxPayload, MaxStreams: s.cfg.MaxStreams,
+		Credits: s.cfg.Credits, MaxPayload: s.cfg.MaxPayload, MaxStreams: s.cfg.MaxStreams,
 		Quota: s.quota, ResumeWindow: s.cfg.links.ResumeWindow, Counters: counters,
 	}
 	if s.handler != nil {

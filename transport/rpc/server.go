@@ -1,106 +1,276 @@
 package rpc
 
 import (
+	"cmp"
 	"context"
+	"crypto/tls"
+	"errors"
 	"fmt"
+	"io"
+	"log/slog"
 	"maps"
 	"net"
 	"slices"
 	"sync"
 	"time"
 
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/calls"
+	"github.com/goxprt/xprt/internal/direct"
+	"github.com/goxprt/xprt/internal/onctcp"
 	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/internal/wire"
+	"github.com/goxprt/xprt/transport"
 )
 
-// shutdownPoll is the longest pause between Shutdown's looks at the clients.
-const shutdownPoll = 50 * time.Millisecond
+const (
+	// acceptPause follows a failure of Accept, as for want of descriptors.
+	acceptPause = 50 * time.Millisecond
+	// shutdownPoll is the longest pause between Shutdown's looks at the clients.
+	shutdownPoll = 50 * time.Millisecond
+)
 
 // A Server serves the procedures of a [Mux] on one address.
 type Server struct {
-	conns *connServer // nil if it is on links, which the rest is about
+	*service
+	listener net.Listener
+	plain    bool // it takes every client for one that is not xprt
 
-	shared
-	listener *resume.Server
+	ctx       context.Context // ends at Close
+	cancel    context.CancelFunc
+	accepting sync.WaitGroup
+	open      atomic.Int64 // connections
+	refused   atomic.Uint64
 
-	// mu comes after the locks of peers and sessions.
-	mu     sync.Mutex
-	closed bool
-	peers  map[*peer]struct{} // until their session is done and their handlers have returned
-	past   ServerStats        // the sums of those that have left
+	// Nothing is taken under mu.
+	mu       sync.Mutex
+	closing  bool
+	arriving int                // clients that have not been told "closing", and are not in clients yet
+	clients  map[*Peer]struct{} // until their connection is closed and their handlers have returned
+	past     ServerStats        // the sums of those that have left
 }
 
 // Listen starts a server, which serves in the background until it is shut down or closed. Addresses
 // are those of package transport.
-func Listen(addr string, mux *Mux, cfg *Config) (*Server, error) {
-	resolved, err := cfg.resolveForServer(mux)
+func Listen(addr string, mux *Mux, config *Config) (*Server, error) {
+	cfg, err := config.resolveForServer(mux)
 	if err != nil {
 		return nil, resume.OpError("listen", addr, err)
 	}
-	if _, plain := oncAddress(addr); plain || resolved.TLS != nil {
-		return listenConns(addr, mux, resolved)
+	var ln net.Listener
+	hostPort, plain := oncAddress(addr)
+	if plain {
+		ln, err = net.Listen("tcp", hostPort)
+	} else {
+		ln, err = direct.Listen(addr, cfg.links, cfg.linkService())
 	}
-	s := &Server{peers: make(map[*peer]struct{})}
-	s.init(resolved, mux)
-	s.hooks = mux.hooks
-	if s.listener, err = resume.Listen(addr, s.cfg.links, s.cfg.service(true), s.welcome); err != nil {
+	if err != nil {
 		return nil, resume.OpError("listen", addr, err)
 	}
-	return s, nil
+	return serve(ln, mux, cfg, plain), nil
 }
 
-// enter lists a new peer, until retire.
-func (s *Server) enter(p *peer) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.peers[p] = struct{}{}
-	if s.closed {
-		go p.session.End(net.ErrClosed)
+// NewServer starts a server that speaks ONC RPC with record marking on the connections of ln, as any RPC
+// client on TCP expects. It serves in the background until it is shut down or closed. With [Config].TLS
+// it runs TLS on each connection first.
+//
+// The server owns ln, and closes it after an error too.
+func NewServer(ln net.Listener, mux *Mux, cfg *Config) (*Server, error) {
+	if ln == nil {
+		return nil, errors.New("rpc: new server: the listener is nil")
+	}
+	s, err := cfg.resolveForServer(mux)
+	if err != nil {
+		_ = ln.Close()
+		return nil, fmt.Errorf("rpc: new server: %w", err)
+	}
+	return serve(ln, mux, s, false), nil
+}
+
+func serve(ln net.Listener, mux *Mux, cfg *settings, plain bool) *Server {
+	s := &Server{service: newService(cfg, mux), listener: ln, plain: plain, clients: make(map[*Peer]struct{})}
+	s.hooks = mux.hooks
+	s.ctx, s.cancel = context.WithCancel(context.Background())
+	s.accepting.Go(s.accept)
+	return s
+}
+
+func (s *Server) accept() {
+	for {
+		conn, err := s.listener.Accept()
+		switch {
+		case err == nil && s.open.Load() >= int64(s.cfg.links.MaxConns):
+			s.noteRefusal(conn, errors.New("too many connections are open; raise Config.MaxConns"))
+			abort(conn)
+		case err == nil:
+			s.open.Inc()
+			go s.welcome(conn)
+		case errors.Is(err, net.ErrClosed) || s.ctx.Err() != nil:
+			return
+		default:
+			s.warn("xprt: accept failed", s.listener.Addr(), err)
+			select {
+			case <-time.After(acceptPause):
+			case <-s.ctx.Done():
+			}
+		}
 	}
 }
 
-// retire folds a peer whose session has ended into the totals.
-func (s *Server) retire(p *peer) {
-	p.awaitEnd()
-	var sum ServerStats
-	p.addTo(&sum)
+func (s *Server) noteRefusal(conn net.Conn, why error) {
+	switch {
+	case errors.Is(why, io.EOF), s.ctx.Err() != nil: // it left without a word, or the server did
+	case errors.Is(why, wire.ErrGoingAway):
+		s.refused.Inc()
+	default:
+		s.refused.Inc()
+		s.warn("xprt: refused", conn.RemoteAddr(), why)
+	}
+}
+
+func (s *Server) warn(msg string, addr net.Addr, cause error) {
+	if logger := s.cfg.links.Logger; logger != nil {
+		logger.LogAttrs(s.ctx, slog.LevelWarn, msg, slog.Any("remote", addr), slog.String("cause", cause.Error()))
+	}
+}
+
+// welcome makes a client of a new connection, or closes that.
+func (s *Server) welcome(conn net.Conn) {
+	interrupt := context.AfterFunc(s.ctx, func() { abort(conn) })
+	defer interrupt()
+	if err := s.greet(conn); err != nil {
+		s.noteRefusal(conn, err)
+		_ = conn.Close() // it delivers the reason
+		s.open.Dec()
+	}
+}
+
+// greet does the handshakes. Only that of TLS has a time limit, since other clients than xprt's may connect long
+// before their first call.
+func (s *Server) greet(conn net.Conn) error {
+	if s.cfg.TLS != nil {
+		secure := calls.Secure(conn, s.cfg.TLS, tls.Server)
+		if err := handshake(s.ctx, secure, s.cfg, secure.Handshake); err != nil {
+			return err
+		}
+		conn = secure
+	}
+	caller, err := calls.Await(conn)
+	if err != nil {
+		return err
+	}
+	flags := s.arrive()
+	client, err := s.newClient(conn, caller, flags)
+	s.enter(client)
+	return err
+}
+
+// arrive returns what to tell a new client. enter must follow.
+func (s *Server) arrive() (flags codec.GreetingFlags) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	delete(s.peers, p)
+	s.arriving++
+	if s.closing {
+		flags |= codec.GreetingClosing
+	}
+	if s.hooks.admit != nil {
+		flags |= codec.GreetingScreens
+	}
+	return flags
+}
+
+func (s *Server) newClient(conn net.Conn, caller *calls.Caller, flags codec.GreetingFlags) (*Peer, error) {
+	own, client := newConnection(conn, s.service)
+	client.made = &client.count.callbacks
+	cfg := s.wireConfig(client, &client.count.Counters)
+	cfg.Closed = func(cause error, idle func()) { s.retire(client, cause, idle) }
+	if s.plain || !caller.IsXprt {
+		if flags&codec.GreetingClosing != 0 {
+			return nil, wire.ErrGoingAway
+		}
+		session := onctcp.NewServer(conn, caller.Record, cfg)
+		own.Session, own.start, own.foreign, client.made = session, session.Start, true, nil
+		return client, nil
+	}
+	session, err := caller.Welcome(cfg, flags)
+	if err != nil {
+		return nil, err
+	}
+	own.Session, own.start, client.exports = session, session.Start, newExportTable(new(sync.Mutex))
+	if session.Peer().Flags&codec.GreetingServes == 0 {
+		client.made = nil
+	}
+	return client, nil
+}
+
+// enter lists a new client until retire, and starts to serve it. It is nil if the greeting has failed.
+func (s *Server) enter(client *Peer) {
+	if client != nil && s.hooks.admit != nil {
+		client.verdict = &verdict{given: make(chan struct{})}
+	}
+	s.mu.Lock()
+	s.arriving--
+	if client != nil {
+		s.clients[client] = struct{}{}
+	}
+	s.mu.Unlock()
+	if client == nil {
+		return
+	}
+	if s.ctx.Err() != nil {
+		client.conn.End(net.ErrClosed)
+	}
+	client.conn.start()
+	client.judge()
+}
+
+// retire follows the closing of a client's connection.
+func (s *Server) retire(client *Peer, cause error, idle func()) {
+	if cause != nil && !errors.Is(cause, io.EOF) && s.ctx.Err() == nil {
+		s.warn("xprt: connection failed", client.Addr(), cause)
+	}
+	client.cancel(cmp.Or(cause, errLeft))
+	client.exports.closeAll()
+	s.open.Dec()
+	close(client.conn.done)
+	idle()
+	client.leave()
+
+	var sum ServerStats
+	client.addTo(&sum)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.clients, client)
 	s.past.add(sum)
 }
 
-func (s *Server) snapshot() []*peer {
+func (s *Server) snapshot() []*Peer {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return slices.Collect(maps.Keys(s.peers))
-}
-
-// Addr returns the address as package net would: a plain host and port, or the name on mem://.
-func (s *Server) Addr() net.Addr {
-	if s.conns != nil {
-		return s.conns.listener.Addr()
-	}
-	return s.listener.Addr()
+	return slices.Collect(maps.Keys(s.clients))
 }
 
 // URL returns what to pass to [Dial]. For a server from [NewServer] it is the listener's address.
 func (s *Server) URL() string {
-	if s.conns != nil {
-		return s.conns.url()
+	if own, ok := s.listener.(*transport.Listener); ok {
+		return own.URL()
 	}
-	return s.listener.URL()
+	if s.plain {
+		return oncScheme + s.listener.Addr().String()
+	}
+	return s.listener.Addr().String()
 }
+
+// Addr returns the address as package net would: a plain host and port, or the name on mem://.
+func (s *Server) Addr() net.Addr { return s.listener.Addr() }
 
 // Reconnect drops the link of every client now, as a failure would. Clients come back by themselves.
 // It does nothing to the connections of [NewServer], unless they are [transport.Conn]s.
 func (s *Server) Reconnect() {
-	if s.conns != nil {
-		for _, client := range s.conns.snapshot() {
-			client.conn.Reconnect()
-		}
-	}
-	for _, p := range s.snapshot() {
-		p.session.Reconnect()
+	for _, client := range s.snapshot() {
+		client.conn.Reconnect()
 	}
 }
 
@@ -124,44 +294,40 @@ func (s *Server) Shutdown(ctx context.Context) error {
 
 // dismiss tells all clients that the server is closing, and reports whether none is left.
 func (s *Server) dismiss() bool {
-	if s.conns != nil {
-		return s.conns.dismiss()
-	}
-	s.responder.Closing.Store(true)
-	peers := s.snapshot()
-	for _, p := range peers {
-		if p.dismiss() {
-			p.session.End(nil)
+	s.mu.Lock()
+	s.closing = true
+	none := s.arriving == 0 && len(s.clients) == 0
+	s.mu.Unlock()
+	for _, client := range s.snapshot() {
+		if client.conn.GoAway() {
+			client.conn.End(nil)
 		}
 	}
-	return len(peers) == 0
+	return none
 }
 
 // Close frees the address, drops all clients, closes their exports and cancels the handlers' contexts. It
 // does not wait for the handlers. To their callers the outcome of calls in progress is unknown.
 func (s *Server) Close() error {
-	if s.conns != nil {
-		return s.conns.close()
-	}
 	s.mu.Lock()
-	closed := s.closed
-	s.closed = true
+	closed := s.ctx.Err() != nil
+	s.closing = true
+	s.cancel()
 	s.mu.Unlock()
 	if closed {
 		return fmt.Errorf("rpc: close: %w", net.ErrClosed)
 	}
-	s.responder.Closing.Store(true)
 	err := s.listener.Close()
-	peers := s.snapshot()
-	for _, p := range peers {
-		p.session.End(net.ErrClosed)
+	s.accepting.Wait()
+	clients := s.snapshot()
+	for _, client := range clients {
+		client.conn.End(net.ErrClosed)
 	}
 	limit, cancel := context.WithTimeout(context.Background(), closeWait)
 	defer cancel()
-	for _, p := range peers {
+	for _, client := range clients {
 		select {
-		case <-p.session.Done():
-			p.identity.exports.closeAll()
+		case <-client.conn.done:
 		case <-limit.Done():
 		}
 	}

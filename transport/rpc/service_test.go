@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/wire"
 	"github.com/goxprt/xprt/transport"
 )
 
@@ -165,7 +166,7 @@ func TestNoWait(t *testing.T) {
 	eventually(t, "it waits for a credit", func() bool { return c.Stats().CreditStalls == 1 })
 	cutOff(r, c)
 	for _, err := range []error{await(t, inLine), c.Do(ctx, &Call{Proc: procEcho, NoWait: true})} {
-		require.ErrorIs(t, err, errAbsent)
+		require.ErrorIs(t, err, wire.ErrAbsent)
 		require.ErrorIs(t, err, ErrNotSent)
 	}
 	r.faults.Restore()
@@ -173,7 +174,7 @@ func TestNoWait(t *testing.T) {
 	require.NoError(t, await(t, sent), "a call that was sent waits for the link")
 
 	require.NoError(t, r.server.Shutdown(ctx))
-	require.ErrorIs(t, c.Do(ctx, &Call{Proc: procEcho, NoWait: true}), errAbsent)
+	require.ErrorIs(t, c.Do(ctx, &Call{Proc: procEcho, NoWait: true}), wire.ErrAbsent)
 	r.listen(Config{})
 	eventually(t, "such calls alone find the next server", func() bool { return c.Do(ctx, &Call{Proc: procEcho, NoWait: true}) == nil })
 }

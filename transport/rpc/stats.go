@@ -9,7 +9,6 @@ import (
 	"github.com/goxprt/xprt/internal/mem"
 	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/resume"
-	"github.com/goxprt/xprt/internal/rpcwire"
 	"github.com/goxprt/xprt/transport"
 )
 
@@ -38,18 +37,10 @@ type ClientStats struct {
 	BulkBytes       int64 // mapped for RPC's bulk data in the whole process, Buffers included
 }
 
-type clientCounters struct{ calls, accesses, sessions, resends, stalls uint64 }
-
-// sessionHistory adds up the counters of a client's sessions.
+// sessionHistory adds up the counters of a client's past sessions.
 type sessionHistory struct {
-	live  []session // oldest first
 	past  resume.Stats
-	paths []transport.PathStats // of the past ones
-}
-
-func (h *sessionHistory) retire(s session, stats resume.Stats, paths []resume.PathStats) {
-	h.live = slices.DeleteFunc(h.live, func(o session) bool { return o == s })
-	h.add(stats, paths)
+	paths []transport.PathStats
 }
 
 func (h *sessionHistory) add(stats resume.Stats, paths []resume.PathStats) {
@@ -95,21 +86,19 @@ func addSession(sum *resume.Stats, s resume.Stats) {
 
 // Stats returns a snapshot of the client. It works after Close too.
 func (c *Client) Stats() ClientStats {
-	if c.conns != nil {
-		return c.conns.stats()
+	c.mu.Lock()
+	sum, servers, sessions, foreign := c.history.past, slices.Clone(c.servers), c.sessions, c.foreign
+	c.mu.Unlock()
+	n := &c.count
+	stats := ClientStats{
+		Foreign: foreign, Calls: n.calls.Load(), Failures: n.failures.Load(), Accesses: n.accesses.Load(), Resends: n.resends.Load(),
+		BytesSent: n.Sent.Load(), BytesReceived: n.Received.Load(), CreditStalls: n.CreditStalls.Load(),
 	}
-	d := &c.calls
-	d.mu.Lock()
-	n, sum, live := d.count, c.history.past, slices.Clone(c.history.live)
-	foreign, inFlight, traffic := d.foreign, len(d.slots)-len(d.free), c.traffic
-	d.mu.Unlock()
-	for _, s := range live {
-		addSession(&sum, s.Stats())
+	for _, server := range servers {
+		addSession(&sum, server.conn.Stats())
+		stats.InFlight += server.conn.InFlight()
 	}
-	return ClientStats{
-		Foreign: foreign, InFlight: inFlight, Calls: n.calls, Failures: d.failures.Load(), Accesses: n.accesses,
-		BytesSent: traffic.Sent, BytesReceived: traffic.Received, Resends: n.resends, CreditStalls: n.stalls,
-	}.with(sum, n.sessions)
+	return stats.with(sum, sessions)
 }
 
 // with adds the sum of a client's sessions, and the process's memory.
@@ -124,14 +113,11 @@ func (s ClientStats) with(sum resume.Stats, sessions uint64) ClientStats {
 // Paths returns a snapshot of each path that the client knows or has used. It works after Close too. A
 // client from [NewClient] has none, unless its connection is a [transport.Conn].
 func (c *Client) Paths() []transport.PathStats {
-	if c.conns != nil {
-		return c.conns.paths()
-	}
 	c.mu.Lock()
-	sum, live := slices.Clone(c.history.paths), slices.Clone(c.history.live)
+	sum, servers := slices.Clone(c.history.paths), slices.Clone(c.servers)
 	c.mu.Unlock()
-	for _, s := range live {
-		sum = addPaths(sum, s.Paths())
+	for _, server := range servers {
+		sum = addPaths(sum, server.conn.Paths())
 	}
 	return sum
 }
@@ -159,35 +145,8 @@ type ServerStats struct {
 	DrainTimeouts uint64        // drains that hit their time limit
 
 	MemoryBytes     int64  // counted against Config.MaxMemory now
-	ReplyCacheBytes int64  // kept now; never more than Config.ReplyCache
-	Evictions       uint64 // replies dropped, or never kept, for want of room
 	RegisteredBytes int64  // by xprt in the whole process
 	BulkBytes       int64  // mapped for RPC's bulk data in the whole process, Buffers included
-}
-
-type peerCounters struct {
-	calls, resends uint64
-	running        int
-	traffic        rpcwire.Traffic
-}
-
-// addTo adds the peer's counters to sum. The caller holds no lock.
-func (p *peer) addTo(sum *ServerStats) {
-	s := p.session.Stats()
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.callbacks != nil {
-		sum.Callbacks += p.callbacks.count.calls
-	}
-	sum.ReplyCacheBytes += p.slots.held
-	if exports := p.identity.exports; exports != nil {
-		sum.Exports += len(exports.all)
-	}
-	sum.add(ServerStats{
-		Running: p.count.running, Calls: p.count.calls, Resends: p.count.resends,
-		BytesSent: p.count.traffic.Sent, BytesReceived: p.count.traffic.Received,
-		Reconnects: s.Reconnects, DrainTime: s.DrainTime, DrainTimeouts: s.DrainTimeouts,
-	})
 }
 
 func (s *ServerStats) add(o ServerStats) {
@@ -202,24 +161,36 @@ func (s *ServerStats) add(o ServerStats) {
 	s.DrainTimeouts += o.DrainTimeouts
 }
 
+func (p *Peer) addTo(sum *ServerStats) {
+	s, n := p.conn.Stats(), &p.count
+	sum.Exports += p.exports.count()
+	sum.add(ServerStats{
+		Running: int(n.running.Load()), Calls: n.calls.Load(), Callbacks: n.callbacks.Load(),
+		BytesSent: n.Sent.Load(), BytesReceived: n.Received.Load(),
+		Reconnects: s.Reconnects, DrainTime: s.DrainTime, DrainTimeouts: s.DrainTimeouts,
+	})
+}
+
 // Stats returns a snapshot of the server. It works after Close too.
 func (s *Server) Stats() ServerStats {
-	if s.conns != nil {
-		sum := s.conns.stats()
-		sum.RegisteredBytes, sum.BulkBytes = mem.Registered(), region.Mapped()
-		return sum
-	}
 	s.mu.Lock()
-	sum, peers := s.past, slices.Collect(maps.Keys(s.peers))
+	sum, clients := s.past, slices.Collect(maps.Keys(s.clients))
 	s.mu.Unlock()
-	for _, p := range peers {
-		p.addTo(&sum)
+	for _, client := range clients {
+		client.addTo(&sum)
+		if client.ctx.Err() == nil {
+			sum.Clients++
+		}
 	}
-	l := s.listener.Stats()
-	sum.Fallback, sum.Clients, sum.Absent, sum.Handshakes, sum.Refused = l.Fallback, l.Sessions, l.Absent, l.Handshakes, l.Refused
-	sum.MemoryBytes, sum.Waiting = s.memory.usage()
-	sum.Panics, sum.Evictions = s.panics.Load(), s.cache.evictions.Load()
-	sum.ReplyCacheBytes = min(sum.ReplyCacheBytes, s.cache.used.Load()) // the clients were not all seen at one moment
+	sum.Handshakes, sum.Refused = max(0, int(s.open.Load())-sum.Clients), s.refused.Load()
+	if own, ok := s.listener.(*transport.Listener); ok {
+		conns := own.Stats()
+		sum.Fallback, sum.Absent = conns.Fallback, min(conns.Absent, sum.Clients)
+		sum.Handshakes += conns.Handshakes
+		sum.Refused += conns.Refused
+	}
+	sum.MemoryBytes, sum.Waiting = s.quota.Usage()
+	sum.Panics = s.panics.Load()
 	sum.RegisteredBytes, sum.BulkBytes = mem.Registered(), region.Mapped()
 	return sum
 }

@@ -78,13 +78,6 @@ func (c *Client) Open(ctx context.Context, call *Call) (*Stream, error) {
 }
 
 func (c *Client) open(ctx context.Context, call *Call) (*Stream, error) {
-	if c.conns == nil {
-		return nil, call.fail(fmt.Errorf("%w: streams need Config.TLS, or a client from NewClient", errors.ErrUnsupported), false)
-	}
-	return c.conns.open(ctx, call)
-}
-
-func (c *connClient) open(ctx context.Context, call *Call) (*Stream, error) {
 	c.count.calls.Inc()
 	s := newStream(ctx, call.label())
 	s.client = c.ctx

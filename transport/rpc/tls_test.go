@@ -17,6 +17,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/internal/wire"
 	"github.com/goxprt/xprt/transport"
 )
 
@@ -118,7 +119,7 @@ func TestTLSClientOutlivesItsServer(t *testing.T) {
 	running := start(ctx, c, &Call{Proc: procTest})
 	await(t, g.entered)
 	stopped := async(func() error { return r.server.Shutdown(ctx) })
-	eventually(t, "the client is told", func() bool { return c.conns.current.Load() == nil })
+	eventually(t, "the client is told", func() bool { return c.current.Load() == nil })
 	later := async(func() error { return count(ctx, c, 1, 0) })
 	g.open()
 	require.NoError(t, await(t, running))
@@ -149,7 +150,7 @@ func TestTLSCallsStayUnsentWithoutALink(t *testing.T) {
 	await(t, g.entered)
 	cutOff(r, c)
 
-	require.ErrorIs(t, c.Do(r.ctx(), &Call{Proc: procEcho, NoWait: true}), errAbsent)
+	require.ErrorIs(t, c.Do(r.ctx(), &Call{Proc: procEcho, NoWait: true}), wire.ErrAbsent)
 	ctx, cancel := context.WithCancel(r.ctx())
 	defer cancel()
 	held := start(ctx, c, &Call{Proc: procEcho})
@@ -159,7 +160,7 @@ func TestTLSCallsStayUnsentWithoutALink(t *testing.T) {
 
 	g.open()
 	eventually(t, "the handler returns", func() bool { return s.Stats().Running == 0 })
-	require.False(t, s.conns.snapshot()[0].conn.GoAway(), "a shutdown waits for the reply that is owed")
+	require.False(t, s.snapshot()[0].conn.GoAway(), "a shutdown waits for the reply that is owed")
 	r.faults.Restore()
 	require.NoError(t, await(t, owed))
 	require.EqualValues(t, 1, s.Stats().Calls)
