@@ -38,6 +38,8 @@ type DeviceAttr struct {
 	Pinned bool
 	// Windows says that type 2 memory windows work: the device's PDs are WindowAllocators.
 	Windows bool
+	// LooseWindows says that a window opens all of its region, whatever range it is bound to, as on Soft-RoCE.
+	LooseWindows bool
 	// LastWQE says that the device is known to raise EventLastWQE. Others may raise it too.
 	LastWQE bool
 	// NoLateFlush says that work posted in the error state may never complete, and that no

@@ -24,6 +24,8 @@ type Claim struct {
 	Span  []byte
 	// Remote, if not zero, asks for a registration of Span alone that the peer can use.
 	Remote verbs.Access
+	// Apart asks for a registration of Span alone, to bind a window to.
+	Apart bool
 
 	// Set by Pin.
 	account      *Account
@@ -77,7 +79,7 @@ func (a *Arena) Pin(account *Account, claims []Claim, stop, gone <-chan struct{}
 		return nil
 	}
 	memory.mu.Lock()
-	alone := slices.ContainsFunc(claims, func(c Claim) bool { return c.Remote != 0 }) || a.oversizeLocked(claims, limit)
+	alone := slices.ContainsFunc(claims, func(c Claim) bool { return c.Remote != 0 || c.Apart }) || a.oversizeLocked(claims, limit)
 	for i := range claims {
 		claims[i].account, claims[i].alone = account, alone
 	}
@@ -117,7 +119,7 @@ func (a *Arena) pinUnbilled(claims []Claim) bool {
 	for i := range claims {
 		c := &claims[i]
 		r := c.Block.registrationIn(a)
-		if r == nil || c.Remote != 0 || r.unbilled.Inc() < 0 {
+		if r == nil || c.Remote != 0 || c.Apart || r.unbilled.Inc() < 0 {
 			unpinUnbilled(claims[:i])
 			return false
 		}

@@ -119,6 +119,7 @@ func newDevice(key deviceKey, id *C.struct_rdma_cm_id) (*device, error) {
 		// siw and erdma flush a late post only for the kernel's own QPs, and irdma not reliably.
 		NoLateFlush:     d.iwarp || d.strandsLatePosts,
 		PinnedQueues:    !d.pagedQueues,
+		LooseWindows:    d.softRoCE,
 		InKernel:        d.inKernel,
 		DatagramConnect: !d.iwarp,
 		// To librdmacm a depth of 255 means "choose for me".

@@ -37,6 +37,7 @@ func newDevice(fabric string, p Personality, polled bool) *device {
 		MaxReadDepth: min(cmp.Or(p.MaxReadDepth, 128), 255),
 		Pinned:       p.Pinned,
 		Windows:      !p.NoWindows,
+		LooseWindows: p.LooseWindows,
 		LastWQE:      !p.NoLastWQE && !p.NoSRQ,
 		NoLateFlush:  p.LatePosts == LateLost,
 		PinnedQueues: p.PinnedQueues,

@@ -254,6 +254,9 @@ func (q *qp) bind(e *sendWQE) bool {
 		return false
 	}
 	w.region, w.qp, w.buf, w.rkey, w.access = r, q, e.buf, e.rkey, e.access
+	if q.dev.traits.LooseWindows {
+		w.buf = r.buf
+	}
 	w.guard.Unlock()
 	return true
 }

@@ -42,6 +42,8 @@ type Personality struct {
 	ReuseQPNums bool
 	// PadPrivateData pads private data with zeros to its largest size, as InfiniBand does.
 	PadPrivateData bool
+	// LooseWindows makes a window open all of its region, and sets DeviceAttr.LooseWindows.
+	LooseWindows bool
 	// Pinned sets DeviceAttr.Pinned. Nothing is really locked in memory.
 	Pinned bool
 	// PinnedQueues sets DeviceAttr.PinnedQueues.
@@ -89,7 +91,7 @@ func Personalities() []Personality {
 		},
 		{
 			Name: "purging", SilentFlush: true, PurgeOnClose: true, ReuseQPNums: true,
-			Garbage: true, PadPrivateData: true, Pinned: true,
+			Garbage: true, PadPrivateData: true, Pinned: true, LooseWindows: true,
 		},
 		{
 			Name: "lingering", FlushOrder: FlushRecvsFirst, ReuseQPNums: true, LateSuccess: true,
