@@ -14,32 +14,29 @@ var memoryFileSystems = []string{"tmpfs", "hugetlbfs", "ramfs", "devtmpfs"}
 
 // CheckPinnable returns why some device would refuse to write to b, or nil. Without /proc it cannot tell.
 func CheckPinnable(b []byte) error {
-	maps, err := os.ReadFile("/proc/self/maps")
+	maps, err := os.Open("/proc/self/maps")
 	if err != nil {
 		return nil // the device will judge
 	}
-	next := uintptr(unsafe.Pointer(unsafe.SliceData(b)))
-	last := next + uintptr(len(b)) - 1
-	for line := range strings.Lines(string(maps)) {
-		var start, end, offset uintptr
-		var rights string
-		var major, minor uint32
-		_, err := fmt.Sscanf(line, "%x-%x %s %x %x:%x", &start, &end, &rights, &offset, &major, &minor)
+	defer maps.Close()
+	next := uint64(uintptr(unsafe.Pointer(unsafe.SliceData(b))))
+	for end := next + uint64(len(b)); next < end; {
+		m, err := mappingAt(maps, next)
 		switch {
-		case err != nil || next < start || next >= end:
-			continue
-		case !strings.HasPrefix(rights, "rw"):
+		case errors.Is(err, errUnmapped):
+			return err
+		case err != nil:
+			return nil // likewise
+		case !m.writable:
 			return errors.New("the memory is mapped read-only, which not every kernel pins; map it with PROT_READ|PROT_WRITE, " +
 				"and a file that must not change with MAP_PRIVATE")
-		case strings.HasSuffix(rights, "s") && writesBack(major, minor):
+		case m.shared && writesBack(m.major, m.minor):
 			return errors.New("the memory is a shared mapping of a file on disk, which Linux does not let a device write; " +
 				"keep the file on tmpfs or hugetlbfs, or map it with MAP_PRIVATE")
-		case last < end:
-			return nil
 		}
-		next = end
+		next = m.end
 	}
-	return errors.New("part of the memory is not mapped")
+	return nil
 }
 
 // writesBack reports whether the file system with this device number is backed by more than memory. The

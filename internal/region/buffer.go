@@ -1,7 +1,6 @@
 package region
 
 import (
-	"cmp"
 	"errors"
 	"runtime"
 	"slices"
@@ -29,17 +28,10 @@ type Buffer struct {
 
 // buffers finds the Buffer that holds a slice, without a lock.
 var buffers struct {
-	open atomic.Pointer[[]*Buffer] // by address; replaced under mu
+	open atomic.Pointer[index] // replaced under mu
 
 	mu    sync.Mutex
 	stuck []*Buffer // closed, and kept from the garbage collector
-}
-
-func openBuffers() []*Buffer {
-	if open := buffers.open.Load(); open != nil {
-		return *open
-	}
-	return nil
 }
 
 // Open maps size bytes, all zero, for a Buffer that is not yet open.
@@ -72,12 +64,11 @@ func (b *Buffer) Adopt(p []byte) error {
 func (b *Buffer) list() error {
 	buffers.mu.Lock()
 	defer buffers.mu.Unlock()
-	open := openBuffers()
-	i, _ := search(open, b.mem)
-	if i > 0 && open[i-1].Holds(b.mem[:1]) || i < len(open) && b.Holds(open[i].mem[:1]) {
+	open := buffers.open.Load()
+	if other := open.floor(Address(b.mem[len(b.mem)-1:])); other != nil && (other.Holds(b.mem[:1]) || b.Holds(other.mem[:1])) {
 		return errors.New("the memory overlaps a Buffer that is open; use that one, or close it first")
 	}
-	buffers.open.Store(new(slices.Insert(slices.Clone(open), i, b)))
+	buffers.open.Store(open.with(b))
 	return nil
 }
 
@@ -111,41 +102,30 @@ func (b *Buffer) Close() error {
 func (b *Buffer) unlist() error {
 	buffers.mu.Lock()
 	defer buffers.mu.Unlock()
-	open := openBuffers()
-	i, found := search(open, b.mem)
+	open := buffers.open.Load()
 	switch {
-	case !found || open[i] != b:
+	case open.floor(Address(b.mem)) != b:
 		return errors.New("the buffer is closed already")
 	case !b.uses.CompareAndSwap(0, closedBuffer):
 		return errors.New("a call is using the buffer, or a lent reply or an export is; close it after those have ended")
 	}
-	buffers.open.Store(new(slices.Delete(slices.Clone(open), i, i+1)))
+	buffers.open.Store(open.without(b))
 	return nil
 }
 
-func search(open []*Buffer, p []byte) (int, bool) {
-	return slices.BinarySearchFunc(open, Address(p), func(b *Buffer, at uintptr) int {
-		return cmp.Compare(Address(b.mem), at)
-	})
-}
-
 // AnyBuffer reports whether a Buffer is open.
-func AnyBuffer() bool { return len(openBuffers()) > 0 }
+func AnyBuffer() bool { return buffers.open.Load() != nil }
 
 // UseBuffer returns the Buffer that holds p, counted as in use until Done, or nil.
 func UseBuffer(p []byte) *Buffer {
 	if len(p) == 0 {
 		return nil
 	}
-	open := openBuffers()
-	i, found := search(open, p)
-	if !found {
-		i--
-	}
-	if i < 0 || !open[i].Holds(p) {
+	b := buffers.open.Load().floor(Address(p))
+	if b == nil || !b.Holds(p) {
 		return nil
 	}
-	for b := open[i]; ; {
+	for {
 		uses := b.uses.Load()
 		if uses == closedBuffer {
 			return nil
