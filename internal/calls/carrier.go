@@ -1,6 +1,7 @@
 package calls
 
 import (
+	"cmp"
 	"crypto/tls"
 	"math"
 	"net"
@@ -25,6 +26,7 @@ type carrier struct {
 	cipher    *cipher     // nil unless it is from Secure
 	direct    direct.Conn // nil unless conn is xprt's; then nothing blocks on it
 	resumable direct.Conn // that, or one under the user's own TLS; or nil
+	lastLink  *link.Link  // that linkReplaced has seen; the session's lock guards it
 }
 
 func newCarrier(conn net.Conn) *carrier {
@@ -107,6 +109,16 @@ func (c *carrier) write(p []byte) error {
 }
 
 func (c *carrier) connected() bool { return c.resumable == nil || c.resumable.Link() != nil }
+
+// linkReplaced reports whether a new link has come since it was last called.
+func (c *carrier) linkReplaced() bool {
+	if c.resumable == nil {
+		return false
+	}
+	last := c.lastLink
+	c.lastLink = cmp.Or(c.resumable.Link(), last)
+	return last != nil && last != c.lastLink
+}
 
 // link returns the link that a waiter should poll, or nil.
 func (c *carrier) link() *link.Link {

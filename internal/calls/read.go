@@ -32,7 +32,18 @@ func (r *receiver) Changed() {
 	if !s.carrier.connected() {
 		s.failUnsentLocked((*outgoing).withoutLink)
 	}
+	s.countResendsLocked()
 	s.rouseLocked()
+}
+
+// countResendsLocked counts the client's calls that are under way when a link replaces another.
+func (s *Session) countResendsLocked() {
+	switch replaced := s.carrier.linkReplaced(); {
+	case replaced && s.dialer:
+		s.cfg.Counters.Resends.Add(uint64(len(s.calls)))
+	case replaced:
+		s.cfg.Counters.Resends.Add(uint64(len(s.served)))
+	}
 }
 
 func (r *receiver) InputEnded(err error) { (*Session)(r).End(err) }

@@ -67,6 +67,7 @@ type Config struct {
 type Counters struct {
 	Sent, Received atomic.Uint64 // bytes
 	CreditStalls   atomic.Uint64
+	Resends        atomic.Uint64 // calls of a client that have gone on over a new link, or in a new session
 }
 
 // A Proc names a procedure.

@@ -20,8 +20,13 @@ import (
 func bare(tb testing.TB, d device) *Client {
 	var mux Mux
 	mux.Handle(procEcho, echo)
+	mux.Handle(procCount, func(_ context.Context, req *Request, reply *Reply) error { // echo without Release
+		_, err := reply.Write(req.Args)
+		return err
+	})
 	mux.Handle(procTest, func(context.Context, *Request, *Reply) error { time.Sleep(time.Millisecond); return nil })
 	mux.Handle(procBulk, func(_ context.Context, req *Request, reply *Reply) error {
+		req.Release()
 		data, _, _ := Opaque(req.Args)
 		return reply.WriteData(data)
 	})
@@ -62,6 +67,8 @@ func TestSmallCallAllocations(t *testing.T) {
 			// The handler's invocation, and with Call the results.
 			require.LessOrEqual(t, testing.AllocsPerRun(500, func() { note(c.Do(ctx, &call)) }), 1.0)
 			require.LessOrEqual(t, testing.AllocsPerRun(500, func() { _, err := c.Call(ctx, procEcho, call.Args); note(err) }), 2.0)
+			call.Proc = procCount
+			require.LessOrEqual(t, testing.AllocsPerRun(500, func() { note(c.Do(ctx, &call)) }), 2.0, "and the arguments, if they may be kept")
 			require.NoError(t, failed)
 		})
 	}

@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/goxprt/xprt/transport"
 	"github.com/goxprt/xprt/verbs"
 	"github.com/goxprt/xprt/verbs/verbstest"
 )
@@ -265,7 +266,7 @@ func TestBufferInUseStaysOpen(t *testing.T) {
 	require.ErrorContains(t, b.Close(), "closed already")
 }
 
-func TestBlocksDoNotCarryBytesBetweenClients(t *testing.T) {
+func TestReleasedMemoryCarriesNoBytesBetweenClients(t *testing.T) {
 	r := newRig(t, memDevice)
 	r.mux.Handle(procTest, func(_ context.Context, _ *Request, reply *Reply) error {
 		unfilled, _ := reply.Alloc(50000)
@@ -292,4 +293,31 @@ func TestBufferThatCannotBeFencedIsRefused(t *testing.T) {
 	require.EqualValues(t, 1, c.Stats().Calls)
 	b.mem.Pardon()
 	require.NoError(t, b.Close())
+}
+
+func TestBadInput(t *testing.T) {
+	r := newRig(t, memDevice)
+	for field, cfg := range map[string]Config{
+		"Credits": {Credits: 2049}, "Inline": {Inline: 1500}, "MaxPayload": {MaxPayload: -1},
+		"MaxMemory": {MaxMemory: -1}, "MaxStreams": {MaxStreams: -1},
+		"Auth": {Auth: &AuthSys{Groups: make([]uint32, 17)}}, "TOS": {Transport: &transport.Config{TOS: 256}},
+	} {
+		_, err := Dial(r.ctx(), r.addr, &cfg)
+		require.ErrorContains(t, err, "Config."+field)
+		_, err = Listen(r.addr, &r.mux, &cfg)
+		require.ErrorContains(t, err, "Config."+field)
+	}
+	_, err := Listen(r.addr, nil, nil)
+	require.ErrorContains(t, err, "Mux")
+	_, err = Dial(r.ctx(), r.addr, r.config(Config{}))
+	require.Error(t, err, "nobody listens")
+	require.Panics(t, func() { r.mux.Handle(procEcho, echo) })
+	_, err = NewBuffer(0)
+	require.Error(t, err)
+
+	c := r.start()
+	require.ErrorContains(t, c.Do(r.ctx(), &Call{MaxResults: -1}), "MaxResults")
+	require.ErrorContains(t, c.Do(r.ctx(), &Call{Auth: &AuthSys{Machine: strings.Repeat("m", 256)}}), "AUTH_SYS")
+	_, err = transport.Dial(r.ctx(), r.addr, &r.links)
+	require.ErrorIs(t, err, transport.ErrForeignPeer)
 }

@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -10,7 +11,10 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/quota"
 	"github.com/goxprt/xprt/transport"
+	"github.com/goxprt/xprt/verbs"
+	"github.com/goxprt/xprt/verbs/verbstest"
 )
 
 // startWithCallbacks returns a client that serves the rig's procedures too, and the server's Peer for it.
@@ -54,7 +58,7 @@ func TestCallbacksAreCalls(t *testing.T) {
 		require.ErrorIs(t, peer.Do(r.ctx(), &Call{Proc: Proc{7, 1, 1}}), ErrProgramUnavailable)
 		require.ErrorIs(t, peer.Do(r.ctx(), &Call{Proc: procEcho, Into: []byte{}}), errCallbackInto)
 
-		for i, size := range []int{4008, 4009, 4024, 4032, 4036, 8064, scaled(300000, 20000)} { // around the ends of parts
+		for i, size := range []int{4008, codec.MaxPiece - 4, codec.MaxPiece - 3, quota.Small, scaled(300000, 70000)} { // around the end of a frame
 			require.NoError(t, count(r.ctx(), peer, uint32(10+i), size), size)
 		}
 		require.ErrorIs(t, peer.Do(r.ctx(), &Call{Proc: procFill, Args: words(1 << 20)}), ErrTooLarge)
@@ -121,15 +125,13 @@ func TestPeersWithoutCallbacksAreNotCalled(t *testing.T) {
 	r := newRig(t, memDevice)
 	peers := r.notePeers()
 	r.start()
-	others := []*raw{r.native(1), r.rawClient(linuxData())}
-	for range 3 {
+	foreign := r.rawClient(linuxData())
+	for range 2 {
 		err := count(r.ctx(), await(t, peers), 1, 0)
 		require.ErrorIs(t, err, ErrNoCallbacks)
 		require.ErrorIs(t, err, ErrNotSent)
 	}
-	for _, w := range others {
-		w.requireSilence()
-	}
+	foreign.requireSilence()
 }
 
 // rawExtended connects a raw xprt client that has the given features.
@@ -139,40 +141,6 @@ func (r *rig) rawExtended(id byte, peers <-chan *Peer, features codec.RPCFeature
 	w.sendBytes(codec.Commit{ID: [16]byte{id}, Generation: 1, State: state.Append(nil)}.Append(nil))
 	w.recvBytes()
 	return w, await(r.t, peers)
-}
-
-func TestCallbackIsFramedAsInRFC8167(t *testing.T) {
-	r := newRig(t, memDevice)
-	peers := r.notePeers()
-	r.listen(Config{})
-	w, peer := r.rawExtended(1, peers, codec.RPCCallbacks)
-
-	done := async(func() error { return peer.Do(context.Background(), &Call{Proc: procEcho}) })
-	require.Equal(t, slices.Concat(words(1, 1, 2, 0, 0, 0, 0), callBytes(1, procEcho)), w.recvBytes())
-	w.send(codec.RDMAHeader{XID: 1}, callBytes(1, procEcho))
-	_, body := w.recv()
-	require.Equal(t, replyBytes(1), body, "the two directions have XIDs of their own")
-	require.Empty(t, done)
-	w.send(codec.RDMAHeader{XID: 1, Credits: 2}, replyBytes(1))
-	require.NoError(t, await(t, done))
-}
-
-func TestBadPartsEndTheLink(t *testing.T) {
-	r := newRig(t, memDevice)
-	peers := r.notePeers()
-	r.listen(Config{MaxPayload: 1 << 16})
-	part := func(xid, left uint32) []byte { return words(xid, 1, 2, uint32(codec.ProcPart), left, 0) }
-	for i, messages := range [][][]byte{
-		{part(2, 4)}, {part(1, 1<<20)}, {part(1, 8), part(1, 8)}, {part(1, 0)[:20]}, {words(1, 1, 2, uint32(codec.ProcMore))},
-	} {
-		w, peer := r.rawExtended(byte(i), peers, codec.RPCCallbacks)
-		async(func() error { return peer.Do(context.Background(), &Call{Proc: procEcho}) }) // ends with the server
-		w.recv()
-		for _, msg := range messages {
-			w.sendBytes(msg)
-		}
-		w.awaitDown()
-	}
 }
 
 func TestANestedCallDoesNotHoldUpShutdown(t *testing.T) {
@@ -201,4 +169,26 @@ func TestANestedCallDoesNotHoldUpShutdown(t *testing.T) {
 	require.ErrorIs(t, await(t, nested), ErrNotSent)
 	require.NoError(t, await(t, outer))
 	require.NoError(t, await(t, stopped))
+}
+
+func TestCallbackCancelledBetweenItsPiecesDoesNotRun(t *testing.T) {
+	r := newRig(t, connDevice())
+	r.links.Window = 64 << 10
+	_, peer := r.startWithCallbacks(Config{})
+	ctx, cancel := context.WithCancel(r.ctx())
+	defer cancel()
+	const size = 400000
+	early := seeded(1, size)[1000:][:16] // no link gets past these bytes until the caller has left
+	r.faults.SetHook(func(call verbstest.Call) error {
+		if slices.ContainsFunc(call.Sends, func(wr verbs.SendWR) bool { return bytes.Contains(wr.Buf, early) }) {
+			cancel()
+			return verbstest.ErrInjected
+		}
+		return nil
+	})
+	require.ErrorIs(t, count(ctx, peer, 1, size), context.Canceled)
+	r.faults.SetHook(nil)
+	eventually(t, "its credit is back", func() bool { return peer.conn.InFlight() == 0 })
+	require.Zero(t, r.ran(1))
+	require.NoError(t, count(r.ctx(), peer, 2, 9000))
 }

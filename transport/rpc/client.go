@@ -62,7 +62,7 @@ type Client struct {
 
 type clientCount struct {
 	wire.Counters
-	calls, failures, accesses, resends atomic.Uint64
+	calls, failures, accesses atomic.Uint64
 }
 
 // A redial is the wait of the calls that have no connection.
@@ -336,9 +336,9 @@ func (c *Client) dialAgain() {
 
 // call is Do without middleware.
 func (c *Client) call(ctx context.Context, call *Call) error {
-	c.count.calls.Inc()
 	o, err := prepare(ctx, call, c.cfg)
 	if err == nil {
+		c.count.calls.Inc()
 		err = c.deliver(ctx, o)
 	}
 	if err != nil {
@@ -367,7 +367,7 @@ func (c *Client) deliver(ctx context.Context, o *outbound) error {
 			return err
 		default:
 			resends, o.NoWait = resends+1, false
-			c.count.resends.Inc()
+			c.count.Resends.Inc()
 		}
 	}
 }

@@ -38,7 +38,7 @@ type connection struct {
 
 // newConnection returns a connection on conn that has yet to get its session, and the other side as a Peer.
 func newConnection(conn net.Conn, svc *service) (*connection, *Peer) {
-	c, p := &connection{done: make(chan struct{})}, &Peer{service: svc, addr: conn.RemoteAddr()}
+	c, p := &connection{done: make(chan struct{})}, &Peer{service: svc, addr: conn.RemoteAddr}
 	if c.resumable, _ = calls.Bare(conn).(*transport.Conn); c.resumable != nil {
 		p.init(c.resumable.Stats().ID)
 	} else {

@@ -20,6 +20,7 @@ type Peer struct {
 	id      uint64
 	ctx     context.Context
 	cancel  context.CancelCauseFunc
+	addr    func() net.Addr
 	tls     *tls.ConnectionState
 	exports *exportTable // nil if the peer can reach none
 	conn    *connection
@@ -29,9 +30,9 @@ type Peer struct {
 	screens bool           // it is a server that has an Admit
 	limit   int            // it is a server, and takes payloads of this size
 	count   peerCount
+	machine atomic.Pointer[string] // in its last AUTH_SYS credential, or nil
 
 	mu    sync.Mutex // nothing is taken under it
-	addr  net.Addr
 	value any
 }
 
@@ -56,19 +57,8 @@ func (p *Peer) Context() context.Context { return p.ctx }
 // TLS returns the state of the client's connection, with its certificates, or nil if that has no TLS.
 func (p *Peer) TLS() *tls.ConnectionState { return p.tls }
 
-// Addr returns the client's address on its current link, or on its last. On a stream, as with TLS, it is
-// the first.
-func (p *Peer) Addr() net.Addr {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.addr
-}
-
-func (p *Peer) setAddr(addr net.Addr) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.addr = addr
-}
+// Addr returns the client's address on its current link, or on its last.
+func (p *Peer) Addr() net.Addr { return p.addr() }
 
 // SetValue stores the service's own state for the client.
 func (p *Peer) SetValue(v any) {

@@ -1,15 +1,21 @@
 package rpc
 
 import (
+	"bytes"
 	"context"
+	"errors"
 	"net"
+	"regexp"
+	"syscall"
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"go.uber.org/atomic"
 
-	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/transport"
+	"github.com/goxprt/xprt/verbs/verbstest"
 )
 
 // cutOff keeps the client without a link until the faults are restored.
@@ -21,7 +27,7 @@ func cutOff(r *rig, c *Client) {
 	eventually(r.t, "the link is gone", func() bool { return c.Stats().DialAttempts > attempts && r.server.Stats().Absent > 0 })
 }
 
-func TestResendOfARunningCallWaitsForIt(t *testing.T) {
+func TestARunningCallOutlivesItsLinks(t *testing.T) {
 	memoryKinds(t, func(t *testing.T, r *rig, buf []byte, _ bool) {
 		g := r.gate(func(_ context.Context, req *Request, reply *Reply) error {
 			data, _, _ := Opaque(req.Args)
@@ -33,13 +39,14 @@ func TestResendOfARunningCallWaitsForIt(t *testing.T) {
 		handler := await(t, g.entered)
 		for i := range uint64(3) {
 			r.server.Reconnect()
-			eventually(t, "the resend", func() bool { return r.server.Stats().Resends > i })
+			eventually(t, "the call has the next link", func() bool { return r.server.Stats().Resends > i && c.Stats().Resends > i })
 		}
 		require.NoError(t, handler.Err())
 		g.open()
 		require.NoError(t, await(t, done))
 		requireSame(t, call.Data, call.ResultData)
 		require.Empty(t, g.entered)
+		require.EqualValues(t, 3, r.server.Stats().Resends)
 	})
 }
 
@@ -126,8 +133,9 @@ func TestShutdown(t *testing.T) {
 		eventually(t, "the idle client leaves", func() bool { return s.Stats().Clients == 1 })
 		_, err := Dial(ctx, r.addr, r.config(Config{}))
 		require.ErrorIs(t, err, transport.ErrRefused)
+		eventually(t, "the other knows", func() bool { return errors.Is(c.Do(ctx, &Call{Proc: procEcho, NoWait: true}), ErrNotSent) })
 		c.Reconnect()
-		eventually(t, "the call is resent", func() bool { return s.Stats().Resends == 1 && c.Stats().Connected })
+		eventually(t, "the call has the next link", func() bool { return s.Stats().Resends == 1 && c.Stats().Connected })
 		later := async(func() error { return count(ctx, c, 1, 0) })
 		require.NoError(t, handler.Err())
 		require.Empty(t, stopped)
@@ -151,10 +159,9 @@ func TestShutdownWaitsOnlyForAbsentClientsThatAreOwedAReply(t *testing.T) {
 	owed, s := r.start(), r.server
 	done := start(r.ctx(), owed, &Call{Proc: procTest})
 	await(t, g.entered)
-	exited := r.native(1)
-	exited.send(codec.RDMAHeader{XID: 1}, callBytes(1, procEcho))
-	exited.recv()
-	exited.hangUp()
+	answered := r.dial(Config{})
+	require.NoError(t, count(r.ctx(), answered, 1, 0))
+	cutOff(r, answered)
 	cutOff(r, owed)
 	eventually(t, "both are absent", func() bool { return s.Stats().Absent == 2 })
 	g.open()
@@ -194,5 +201,78 @@ func TestClientClose(t *testing.T) {
 		await(t, handler.Done())
 		eventually(t, "the server forgets the client", func() bool { return r.server.Stats().Clients == 0 })
 		require.EqualValues(t, 1, r.server.Stats().Calls)
+	})
+}
+
+func TestResumeWindowPasses(t *testing.T) {
+	r := newRig(t, tcpDevice)
+	r.links.ResumeWindow = 50 * time.Millisecond
+	g := r.gate(echo)
+	c, ctx := r.start(), r.ctx()
+	done := start(ctx, c, &Call{Proc: procTest})
+	handler := await(t, g.entered)
+	r.faults.BlackHoleConnects() // not cutOff, which could miss so short an absence
+	c.Reconnect()
+	err := await(t, done)
+	require.ErrorIs(t, err, ErrOutcomeUnknown)
+	require.ErrorIs(t, err, transport.ErrResumeExpired)
+	await(t, handler.Done())
+	r.faults.Restore()
+	require.NoError(t, count(ctx, c, 1, 0), "the client outlives its session")
+
+	require.NoError(t, r.server.Close())
+	eventually(t, "the client gives the server up", func() bool { return len(c.snapshot()) == 0 })
+	err = count(ctx, c, 2, 0)
+	require.ErrorIs(t, err, syscall.ECONNREFUSED)
+	require.NotErrorIs(t, err, ErrOutcomeUnknown)
+	r.listen(Config{})
+	require.NoError(t, count(ctx, c, 2, 0))
+}
+
+func TestNoReplyIsLostWhileTheClientIsAway(t *testing.T) {
+	const calls, size = 10, 100000
+	r := newRig(t, memDevice)
+	g := r.gate(func(_ context.Context, _ *Request, reply *Reply) error { return reply.WriteData(pattern(size)) })
+	s := r.listen(Config{MaxMemory: calls * size})
+	c := r.dial(Config{})
+	var waiting []<-chan error
+	for range calls {
+		waiting = append(waiting, async(func() error {
+			results, err := c.Call(r.ctx(), procTest, nil)
+			assert.True(t, bytes.Equal(opaque(pattern(size)), results))
+			return err
+		}))
+		await(t, g.entered)
+	}
+	cutOff(r, c)
+	g.open()
+	eventually(t, "the replies fill the client's share, and the rest wait", func() bool {
+		stats := s.Stats()
+		return stats.Waiting > 0 && stats.Waiting == stats.Running
+	})
+	require.LessOrEqual(t, s.Stats().MemoryBytes, int64(calls*size))
+	r.faults.Restore()
+	for _, done := range waiting {
+		require.NoError(t, await(t, done))
+	}
+	require.Empty(t, g.entered, "none ran again")
+}
+
+func TestIdleClientCostsNoGoroutine(t *testing.T) {
+	each(t, []device{srqDevice(), tlsDevice()}, func(t *testing.T, r *rig) {
+		r.links.KeepAlive, r.links.PeerTimeout = 10*time.Millisecond, patience
+		r.notePeers()
+		c := r.start()
+		require.NoError(t, count(r.ctx(), c, 1, 0))
+		ofAClient := regexp.MustCompile(`xprt/internal/calls\.|rpc\.\(\*(Client|Peer)\)|\.welcome\(`)
+		eventually(t, "no goroutine is left", func() bool { return !ofAClient.MatchString(stacks()) })
+
+		var keepalives atomic.Int32
+		r.faults.SetHook(func(call verbstest.Call) error {
+			keepalives.Add(int32(len(call.Sends)))
+			return nil
+		})
+		eventually(t, "keepalives go on", func() bool { return keepalives.Load() > 4 })
+		require.Zero(t, c.Stats().Reconnects)
 	})
 }

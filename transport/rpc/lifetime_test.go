@@ -90,17 +90,25 @@ func TestKeptRequestStaysItsOwn(t *testing.T) {
 	}
 	alice := &AuthSys{Machine: "alice", UID: 1, GID: 2, Groups: []uint32{3, 4}}
 	bob := &AuthSys{Machine: "bob", UID: 5, GID: 6, Groups: []uint32{7, 8}}
-	for name, size := range map[string]int{"inline": 100, "chunked": 20000} {
+	for name, size := range map[string]int{"small": 100, "large": 200000} {
 		t.Run(name, func(t *testing.T) {
 			r, kept := newRig(t, tcpDevice), make(chan remains, 1)
 			r.mux.Handle(procTest, func(ctx context.Context, req *Request, _ *Reply) error {
 				kept <- remains{ctx, req, *req}
+				if req.XID%2 == 0 {
+					req.Release()
+				}
 				return nil
 			})
 			r.mux.Handle(procMeddle, func(context.Context, *Request, *Reply) error {
 				k := <-kept
 				assert.ErrorIs(t, k.ctx.Err(), context.Canceled)
-				assert.Zero(t, cap(k.req.Args))
+				if k.req.XID%2 == 0 {
+					assert.Zero(t, cap(k.req.Args), "it has released them")
+				} else {
+					k.req.Release() // too late
+					assert.True(t, bytes.Equal(seeded(1, size), k.req.Args))
+				}
 				assert.Equal(t, procTest, k.req.Proc)
 				assert.Equal(t, k.before.Remote, k.req.Remote)
 				assert.Equal(t, alice, k.req.Auth)
@@ -117,7 +125,7 @@ func TestKeptRequestStaysItsOwn(t *testing.T) {
 	}
 }
 
-func TestKeptInlineArgsMeetNoOtherClient(t *testing.T) {
+func TestKeptArgsMeetNoOtherClient(t *testing.T) {
 	r, kept := newRig(t, memDevice), make(chan []byte, 1)
 	r.mux.Handle(procTest, func(_ context.Context, req *Request, _ *Reply) error {
 		kept <- req.Args

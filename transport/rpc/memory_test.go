@@ -11,16 +11,12 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/goxprt/xprt/codec"
-	"github.com/goxprt/xprt/internal/region"
 )
 
 func TestLargeCallsWaitUnfetchedWhileSmallOnesPass(t *testing.T) {
 	const size = 100 << 10
 	each(t, wires(), func(t *testing.T, r *rig) {
-		limit := int64(512 << 10) // of which a client may hold three calls
-		if r.copies() {
-			limit *= 2
-		}
+		const limit = int64(1 << 20) // of which a client may hold three calls
 		g := r.gate(func(context.Context, *Request, *Reply) error { return nil })
 		s := r.listen(Config{MaxMemory: limit})
 		c := r.dial(Config{})
@@ -64,18 +60,6 @@ func TestTinyMaxMemoryDeadlocksNothing(t *testing.T) {
 		all.Wait()
 		require.EqualValues(t, 12, r.total.Load())
 	})
-}
-
-func TestFreeBlocksOfOtherSizesAreUnmapped(t *testing.T) {
-	const limit = 1 << 20
-	r := newRig(t, memDevice)
-	r.mux.Handle(procTest, func(context.Context, *Request, *Reply) error { return nil })
-	r.listen(Config{MaxMemory: limit})
-	c, buf := r.dial(Config{}), r.buffer(limit/2)
-	for size := limit / 16; size <= len(buf); size += size / 4 {
-		require.NoError(t, c.Do(r.ctx(), &Call{Proc: procTest, Data: buf[:size]}))
-		require.LessOrEqual(t, region.Mapped()-int64(len(buf)), int64(limit))
-	}
 }
 
 func TestAClientGetsNoMemoryBeforeItIsAdmitted(t *testing.T) {

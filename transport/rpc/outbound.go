@@ -37,7 +37,9 @@ func prepare(ctx context.Context, call *Call, cfg *settings) (*outbound, error) 
 	}
 	if region.AnyBuffer() { // else none is open in the process, which spares the look-ups
 		for i, p := range [...][]byte{call.Args, call.Data, call.Into, room} {
-			o.buffers[i] = region.UseBuffer(p)
+			if o.buffers[i] = region.UseBuffer(p); o.buffers[i].Stuck() {
+				return o, ErrBufferExposed
+			}
 		}
 	}
 	if call.MaxResults < 0 || call.MaxResults > cfg.MaxPayload {

@@ -174,6 +174,7 @@ func newRigWith(t testing.TB, d device, audit func(verbs.Provider) *verbstest.Au
 	}
 	r.mux.Handle(procEcho, echo)
 	r.mux.Handle(procBulk, func(_ context.Context, req *Request, reply *Reply) error {
+		req.Release()
 		data, _, err := Opaque(req.Args[4:])
 		if err != nil {
 			return err
@@ -188,9 +189,11 @@ func newRigWith(t testing.TB, d device, audit func(verbs.Provider) *verbstest.Au
 		if err != nil {
 			return err
 		}
+		req.Release()
 		return reply.WriteData(append(buf[:0], pattern(len(buf))...))
 	})
 	r.mux.Handle(procCount, func(_ context.Context, req *Request, reply *Reply) error {
+		req.Release()
 		r.mu.Lock()
 		r.runs[word(req.Args, 0)]++
 		r.mu.Unlock()
@@ -201,7 +204,9 @@ func newRigWith(t testing.TB, d device, audit func(verbs.Provider) *verbstest.Au
 	return r
 }
 
+// echo releases its memory, as the rig's other handlers do, so that memory which is reused too early shows.
 func echo(_ context.Context, req *Request, reply *Reply) error {
+	req.Release()
 	_, err := reply.Write(req.Args)
 	return err
 }

@@ -62,8 +62,7 @@ func (s *service) notePanic(what string, cause any, attrs ...slog.Attr) {
 
 // serve is the life of a call of the peer's, on any wire. A panic or a runtime.Goexit fails that call alone.
 func (p *Peer) serve(in *wire.Incoming) {
-	v := &invocation{in: in, peer: p}
-	v.request.call, v.reply.call = v, v
+	v := p.newInvocation(in)
 	in.Bind(&v.ctx)
 	if err := v.load(); err != nil || in.Proc == admissionProc && !in.Foreign {
 		v.conclude(in, err)
@@ -103,22 +102,8 @@ func (v *invocation) load() error {
 	}
 	req.Args, req.Metadata = in.Args, in.Metadata
 	var err error
-	req.Auth, err = authenticate(in.Flavor, in.Credential)
+	req.Auth, err = v.authenticate(in.Flavor, in.Credential)
 	return cmp.Or(err, v.ctx.Err())
-}
-
-func authenticate(flavor uint32, body []byte) (*AuthSys, error) {
-	if flavor == codec.AuthNone {
-		return nil, nil
-	}
-	var sys codec.SysCredential
-	switch {
-	case flavor != codec.AuthSys:
-		return nil, AuthRejectedCredential
-	case sys.Parse(body) != nil:
-		return nil, AuthBadCredential
-	}
-	return &AuthSys{Machine: string(sys.Machine), UID: sys.UID, GID: sys.GID, Groups: sys.Groups}, nil
 }
 
 // conclude ends the handler's part in the call, and replaces what it wrote with its error if it has one.

@@ -71,7 +71,7 @@ func TestPayloadsOfAnyLengthWithMetadata(t *testing.T) {
 	})
 }
 
-func TestOlderClientsSeeNoExtension(t *testing.T) {
+func TestForeignClientSeesNoExtension(t *testing.T) {
 	r := newRig(t, memDevice)
 	r.mux.Handle(procTest, func(_ context.Context, req *Request, reply *Reply) error {
 		if len(req.Args) == 0 {
@@ -81,14 +81,13 @@ func TestOlderClientsSeeNoExtension(t *testing.T) {
 		return err
 	})
 	r.listen(Config{})
-	for w, text := range map[*raw][]byte{r.native(1): opaque([]byte(`error 7: "no"`)), r.rawClient(linuxData()): nil} {
-		w.send(codec.RDMAHeader{XID: 1}, callBytes(1, procTest))
-		_, body := w.recv()
-		require.Equal(t, append(words(1, 1, 0, 0, 0, 5), text...), body)
-		w.send(codec.RDMAHeader{XID: 2}, callBytes(2, procTest), words(0))
-		_, body = w.recv()
-		require.Equal(t, words(2, 1, 0, 0, 0, 5), body[:24], "results that are not XDR fail the call")
-	}
+	w := r.rawClient(linuxData())
+	w.send(codec.RDMAHeader{XID: 1}, callBytes(1, procTest))
+	_, body := w.recv()
+	require.Equal(t, words(1, 1, 0, 0, 0, 5), body)
+	w.send(codec.RDMAHeader{XID: 2}, callBytes(2, procTest), words(0))
+	_, body = w.recv()
+	require.Equal(t, words(2, 1, 0, 0, 0, 5), body[:24], "results that are not XDR fail the call")
 }
 
 func TestForeignServerSeesNoExtension(t *testing.T) {
@@ -298,4 +297,21 @@ func TestNameInTheLog(t *testing.T) {
 	log.Lock()
 	defer log.Unlock()
 	require.Contains(t, log.String(), "proc=store.Put")
+}
+
+func TestPeerAddrFollowsTheLink(t *testing.T) {
+	r, remotes := newRig(t, tcpDevice), make(chan net.Addr, 1)
+	r.mux.Handle(procTest, func(_ context.Context, req *Request, _ *Reply) error {
+		remotes <- req.Remote
+		return nil
+	})
+	c, peer := r.startWithCallbacks(Config{})
+	first := peer.Addr().String()
+	eventually(t, "a link comes from another port", func() bool {
+		c.Reconnect()
+		require.NoError(t, count(r.ctx(), c, 1, 0))
+		return peer.Addr().String() != first
+	})
+	require.NoError(t, c.Do(r.ctx(), &Call{Proc: procTest}))
+	require.NotEqual(t, first, (<-remotes).String())
 }

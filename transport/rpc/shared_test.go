@@ -2,38 +2,55 @@ package rpc
 
 import (
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/direct"
 	"github.com/goxprt/xprt/internal/mem"
 	"github.com/goxprt/xprt/verbs/soft"
 )
 
-// sharingClient connects a raw xprt client that can be served from an SRQ.
-func (r *rig) sharingClient(id byte) *raw {
-	hello := codec.Hello{Version: codec.Version, Service: codec.ServiceRPC, RecvSize: rawSize, Credits: rawDepth}
-	w := r.rawClient(hello.Append(linuxData()))
-	w.sendBytes(codec.Commit{ID: [16]byte{id}, Generation: 1}.Append(nil))
-	w.recvBytes()
-	return w
-}
-
 func TestIdleClientPinsLittleOnTheServer(t *testing.T) {
 	const clients = 32 // the SRQ grows by enough for that many at a time
 	limitPinning(t, 1<<30)
-	r := newRig(t, memWith(soft.Personality{Name: "pinned", Pinned: true, PinnedQueues: true}))
+	r := newRig(t, tcpWith(soft.Personality{Name: "pinned", Pinned: true, PinnedQueues: true}))
 	r.listen(Config{})
-	connect := func(from, to byte) {
-		for id := from; id < to; id++ {
-			r.sharingClient(id)
+	r.links.Provider = tcpDevice.make() // so the clients pin nothing
+	connect := func(n int) {
+		for range n {
+			require.NoError(t, count(r.ctx(), r.dial(Config{}), 1, 0))
 		}
 	}
-	connect(0, 20) // the first have receives of their own
+	connect(20) // the first have receives of their own
 	before := mem.Process.Used()
-	connect(20, 20+clients)
+	connect(clients)
 	each := (mem.Process.Used() - before) / clients
 	t.Logf("%d bytes for each client", each)
 	require.Positive(t, each)
 	require.LessOrEqual(t, each, int64(64<<10))
+}
+
+func TestSlowCallsHoldNoSharedReceives(t *testing.T) {
+	r := newRig(t, srqDevice())
+	r.links.KeepAlive, r.links.PeerTimeout = 20*time.Millisecond, patience // for quick ticks
+	g := r.gate(echo)
+	r.listen(Config{Credits: 64})
+	c := r.dial(Config{Credits: 64})
+	var calls []<-chan error
+	for range 63 {
+		calls = append(calls, start(r.ctx(), c, &Call{Proc: procTest}))
+	}
+	for range calls {
+		await(t, g.entered)
+	}
+	l := direct.Of(r.server.snapshot()[0].conn.resumable).Link()
+	require.True(t, l.Shared())
+	eventually(t, "what was borrowed is back", func() bool { return l.Borrowed() == 0 })
+	require.NoError(t, count(r.ctx(), c, 1, 9000))
+	g.open()
+	for _, done := range calls {
+		require.NoError(t, await(t, done))
+	}
+	require.Zero(t, c.Stats().Reconnects)
 }

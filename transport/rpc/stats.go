@@ -28,7 +28,7 @@ type ClientStats struct {
 
 	Reconnects    uint64        // links after the first
 	DialAttempts  uint64        // connects begun
-	Resends       uint64        // calls sent again after a link failed
+	Resends       uint64        // calls that went on over a new link, or were sent again
 	CreditStalls  uint64        // calls that waited for a credit
 	DrainTime     time.Duration // spent on draining failed links
 	DrainTimeouts uint64        // drains that hit their time limit
@@ -91,7 +91,7 @@ func (c *Client) Stats() ClientStats {
 	c.mu.Unlock()
 	n := &c.count
 	stats := ClientStats{
-		Foreign: foreign, Calls: n.calls.Load(), Failures: n.failures.Load(), Accesses: n.accesses.Load(), Resends: n.resends.Load(),
+		Foreign: foreign, Calls: n.calls.Load(), Failures: n.failures.Load(), Accesses: n.accesses.Load(), Resends: n.Resends.Load(),
 		BytesSent: n.Sent.Load(), BytesReceived: n.Received.Load(), CreditStalls: n.CreditStalls.Load(),
 	}
 	for _, server := range servers {
@@ -140,13 +140,13 @@ type ServerStats struct {
 
 	Reconnects    uint64        // links of xprt clients after their first
 	Callbacks     uint64        // begun through a Peer
-	Resends       uint64        // calls that came again after a link failed, and did not run again
+	Resends       uint64        // calls that went on over a new link, and did not run again
 	DrainTime     time.Duration // spent on draining failed links
 	DrainTimeouts uint64        // drains that hit their time limit
 
-	MemoryBytes     int64  // counted against Config.MaxMemory now
-	RegisteredBytes int64  // by xprt in the whole process
-	BulkBytes       int64  // mapped for RPC's bulk data in the whole process, Buffers included
+	MemoryBytes     int64 // counted against Config.MaxMemory now
+	RegisteredBytes int64 // by xprt in the whole process
+	BulkBytes       int64 // mapped for RPC's bulk data in the whole process, Buffers included
 }
 
 func (s *ServerStats) add(o ServerStats) {
@@ -165,7 +165,7 @@ func (p *Peer) addTo(sum *ServerStats) {
 	s, n := p.conn.Stats(), &p.count
 	sum.Exports += p.exports.count()
 	sum.add(ServerStats{
-		Running: int(n.running.Load()), Calls: n.calls.Load(), Callbacks: n.callbacks.Load(),
+		Running: int(n.running.Load()), Calls: n.calls.Load(), Callbacks: n.callbacks.Load(), Resends: n.Resends.Load(),
 		BytesSent: n.Sent.Load(), BytesReceived: n.Received.Load(),
 		Reconnects: s.Reconnects, DrainTime: s.DrainTime, DrainTimeouts: s.DrainTimeouts,
 	})
