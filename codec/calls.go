@@ -53,7 +53,8 @@ const (
 	KindReply                         // Size and Data bytes are; it ends the call
 	KindMessage                       // Size bytes are a message of a stream
 	KindPiece                         // it carries more of the payload in progress
-	KindGrant                         // that payload may be sent up to Count bytes
+	KindGrant                         // Count bytes of that payload may be sent, from the offset Size on
+	KindFetched                       // all of a reply that was on offer has come
 	KindCancel                        // the caller has given up
 	KindCloseSend                     // the caller sends no more messages
 	KindConsumed                      // Count more bytes of a stream's window are free
@@ -87,7 +88,7 @@ const (
 	// MaxPrefix is the most that a credential and metadata take.
 	MaxPrefix = 4 + maxAuthBody + MaxEnvelope
 	// MaxCallFrame is the longest encoded frame, without the bytes that it carries.
-	MaxCallFrame = 44
+	MaxCallFrame = 48
 
 	frameStart = 12
 )
@@ -102,6 +103,7 @@ type CallFrame struct {
 
 	Prefix, Size, Data          uint32
 	Program, Version, Procedure uint32
+	Offer                       uint32 // if not 0, names a payload whose large sections the receiver may pull
 	Timeout                     uint64 // nanoseconds until the caller's deadline; 0 for none
 	Status                      Status
 	Count                       uint32
@@ -130,8 +132,10 @@ func (k CallKind) HeaderSize() int {
 	case KindCall:
 		return MaxCallFrame
 	case KindReply:
-		return frameStart + 16
-	case KindPiece, KindCancel, KindCloseSend, KindGoAway, KindLastCall:
+		return frameStart + 20
+	case KindGrant:
+		return frameStart + 8
+	case KindPiece, KindFetched, KindCancel, KindCloseSend, KindGoAway, KindLastCall:
 		return frameStart
 	}
 	return frameStart + 4
@@ -142,12 +146,14 @@ func (f *CallFrame) Append(b []byte) []byte {
 	b = appendWords(append(b, byte(f.Kind), byte(f.Flags), f.Level, byte(f.Status.Code)), f.ID, f.Length)
 	switch f.Kind {
 	case KindCall:
-		return be.AppendUint64(appendWords(b, f.Prefix, f.Size, f.Data, f.Program, f.Version, f.Procedure), f.Timeout)
+		return be.AppendUint64(appendWords(b, f.Prefix, f.Size, f.Data, f.Program, f.Version, f.Procedure, f.Offer), f.Timeout)
 	case KindReply:
-		return appendWords(b, f.Size, f.Data, f.Status.A, f.Status.B)
+		return appendWords(b, f.Size, f.Data, f.Status.A, f.Status.B, f.Offer)
 	case KindMessage:
 		return appendWords(b, f.Size)
-	case KindGrant, KindConsumed, KindAllow, KindRecall, KindReturn:
+	case KindGrant:
+		return appendWords(b, f.Size, f.Count)
+	case KindConsumed, KindAllow, KindRecall, KindReturn:
 		return appendWords(b, f.Count)
 	}
 	return b
@@ -171,9 +177,12 @@ func (f *CallFrame) Parse(b []byte) (n int, err error) {
 	switch kind {
 	case KindCall:
 		f.Prefix, f.Size, f.Data = r.word(), r.word(), r.word()
-		f.Program, f.Version, f.Procedure, f.Timeout = r.word(), r.word(), r.word(), r.hyper()
+		f.Program, f.Version, f.Procedure = r.word(), r.word(), r.word()
+		f.Offer, f.Timeout = r.word(), r.hyper()
 	case KindReply:
-		f.Size, f.Data, f.Status.A, f.Status.B = r.word(), r.word(), r.word(), r.word()
+		f.Size, f.Data, f.Status.A, f.Status.B, f.Offer = r.word(), r.word(), r.word(), r.word(), r.word()
+	case KindGrant:
+		f.Size, f.Count = r.word(), r.word()
 	case KindMessage:
 		f.Size = r.word()
 	default:

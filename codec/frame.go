@@ -24,6 +24,7 @@ const (
 	FrameBye                               // from the listener: both directions are finished, so hang up
 	FrameReset                             // the sender has aborted the connection, or never accepted it, so end it with an error
 	FrameMoved                             // from the listener: it has given up its port, so resume at Port
+	FrameNotices                           // the payload is KeyMessages for this link, and no part of the stream
 )
 
 // A Frame is the header of every message on a Conn's link after the commit and its confirmation.

@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/direct"
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/resume"
 )
@@ -26,6 +27,9 @@ type channel struct {
 	bytesSent, bytesReceived uint64
 	noted                    link.Activity
 	gauge                    gauge
+
+	passenger    direct.Passenger // or nil
+	carriesReads bool             // both ways
 
 	credits    int // messages that this side may send
 	granted    int // messages that the peer may send
@@ -62,6 +66,7 @@ func newChannel(c *Conn, l *link.Link, peer resume.Peer) *channel {
 		maxFrame:   min(int(min(peer.Hello.RecvSize, codec.MaxFragment)), l.Shape().LargeSendSize),
 		lowCredits: int(peer.Hello.Credits) / 4,
 	}
+	ch.carriesReads = peer.Params.InitiatorDepth > 0 && peer.Params.ResponderDepth > 0
 	ch.maxAtOnce = min(l.Shape().CellSize, ch.maxFrame) - codec.FrameHeaderSize
 	ch.loanSize = loanSize(l.Shape().LargeSendSize, ch.maxFrame)
 	size := peer.Size()
@@ -91,6 +96,9 @@ func (ch *channel) closeLocked() {
 	c.noteLinkLossLocked()
 	ch.open, c.channel = false, nil
 	c.delivery.link.Store(nil)
+	if ch.passenger != nil {
+		ch.passenger.Close()
+	}
 	c.in.queue.own()
 	c.out.queue.own()
 	c.tidyHeldLocked()
@@ -155,6 +163,12 @@ func (ch *channel) receiveLocked(frame *codec.Frame, payload []byte) error {
 	}
 	if err := c.acknowledgeLocked(frame.Ack, frame.Consumed); err != nil {
 		return err
+	}
+	if frame.Flags&codec.FrameNotices != 0 {
+		if err := ch.takeNoticesLocked(payload); err != nil {
+			return err
+		}
+		payload = nil
 	}
 	ch.bytesReceived += uint64(len(payload))
 	if ch.overlaps {
@@ -266,14 +280,20 @@ func (ch *channel) Owed() (owed bool, bytes int) {
 	defer ch.conn.mu.Unlock()
 	out := &ch.conn.out
 	blocked := out.written-out.consumed > ch.conn.window/2 // it may be waiting to hear that the peer has read on
-	return ch.open && (out.end() > out.acked || blocked) && !out.discarded, int(out.sent - out.acked)
+	if ch.passenger != nil {
+		owed, bytes = ch.passenger.Owed()
+	}
+	return ch.open && (owed || out.end() > out.acked || blocked) && !out.discarded, bytes + int(out.sent-out.acked)
 }
 
 // Traffic implements [resume.Channel].
 func (ch *channel) Traffic() (sent, received uint64) {
 	ch.conn.mu.Lock()
 	defer ch.conn.mu.Unlock()
-	return ch.bytesSent, ch.bytesReceived
+	if ch.passenger != nil {
+		sent, received = ch.passenger.Traffic()
+	}
+	return sent + ch.bytesSent, received + ch.bytesReceived
 }
 
 // repayLocked gives back up to most receives that the link has borrowed from the SRQ and the peer has no credit for.

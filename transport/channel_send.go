@@ -36,15 +36,16 @@ func (c *Conn) pumpLocked() {
 
 // Due implements [link.Source].
 func (ch *channel) Due() bool {
-	return ch.open && (ch.conn.out.unsent() > 0 || ch.controlDueLocked())
+	return ch.open && (ch.conn.out.unsent() > 0 || ch.controlDueLocked() || ch.passengerDue())
 }
 
 // Fill implements [link.Source].
 func (ch *channel) Fill(batch *sendctx.Ring) (added bool) {
+	added = ch.passengerDue() && ch.addPassengerLocked(batch)
 	for ch.addFrameLocked(batch) {
 		added = true
 	}
-	ch.link.KeepArmed(ch.conn.out.unsent() > 0)
+	ch.link.KeepArmed(ch.conn.out.unsent() > 0 || ch.passengerDue())
 	return added
 }
 
@@ -145,12 +146,17 @@ func (ch *channel) addFrameLocked(batch *sendctx.Ring) bool {
 		}
 	}
 	ch.fillHeaderLocked(&frame)
-	if frame.Flags&codec.FrameFIN != 0 {
-		done = &ch.finLeft
-	}
 	frame.Put(buf)
-	batch.Send(codec.FrameHeaderSize+n, done)
+	batch.Send(codec.FrameHeaderSize+n, ch.completerOf(&frame, done))
 	return true
+}
+
+// completerOf returns who is told that frame has left: the mark if it has the FIN, and else other.
+func (ch *channel) completerOf(frame *codec.Frame, other sendctx.Completer) sendctx.Completer {
+	if frame.Flags&codec.FrameFIN != 0 {
+		return &ch.finLeft
+	}
+	return other
 }
 
 // cutLocked shortens a frame of n bytes so that it ends where a lent run begins or ends, and returns the run

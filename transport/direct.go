@@ -46,11 +46,12 @@ type directConn Conn
 
 // A delivery hands a Conn's input to a [direct.Receiver]. Conn.mu guards all but link.
 type delivery struct {
-	to   direct.Receiver // nil if the input is for Read
-	next []byte          // lies in the receive buffer of the handler that holds mu
-	busy bool            // it has input now; what comes meanwhile, on a newer link, is queued
-	over bool            // it has been told of the end
-	link atomic.Pointer[link.Link]
+	to    direct.Receiver // nil if the input is for Read
+	next  []byte          // lies in the receive buffer of the handler that holds mu
+	busy  bool            // it has input now; what comes meanwhile, on a newer link, is queued
+	over  bool            // it has been told of the end
+	board direct.Boarder  // or nil
+	link  atomic.Pointer[link.Link]
 }
 
 func (d *directConn) Deliver(r direct.Receiver) {

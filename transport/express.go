@@ -16,7 +16,7 @@ func (c *Conn) writeAtOnceLocked(p []byte) bool {
 		return false
 	case out.sent != out.written, out.written+uint64(n) > out.consumed+c.window:
 		return false
-	case ch.credits <= max(1, ch.lowCredits), ch.burst >= burstLimit:
+	case ch.credits <= max(1, ch.lowCredits), ch.burst >= burstLimit, ch.passengerDue():
 		return false
 	}
 	batch := ch.sender.BeginLocked()

@@ -37,6 +37,7 @@ func (p *protocol) Attach(l *link.Link, peer resume.Peer) (resume.Channel, error
 	}
 	c.channel, c.roundTrip = ch, cmp.Or(peer.RoundTrip, c.roundTrip)
 	c.delivery.link.Store(l)
+	ch.boardLocked()
 	c.reportHeldLocked()
 	c.noteMovedLocked()
 	c.noteFinishedLocked()

@@ -2,6 +2,7 @@ package calls
 
 import (
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/bulk"
 	"github.com/goxprt/xprt/internal/fifo"
 	"github.com/goxprt/xprt/internal/quota"
 )
@@ -17,8 +18,10 @@ type exchange struct {
 	node    fifo.Node[*exchange] // in one of the writer's queues
 	waiter  waiter               // the caller, or the handler while it waits for the call's payload
 
-	out outPayload
-	in  inPayload
+	out   outPayload
+	in    inPayload
+	grant grant
+	offer bulk.Offer // of the payload that this end sends
 }
 
 // A source owns a payload that is being sent.
@@ -35,10 +38,18 @@ type outPayload struct {
 	parts   [][]byte
 	offset  int // of the next byte, in the first part
 	size    int
-	sent    int
+	sent    int // or passed over, since it was pulled
 	allowed int
 	begun   bool
+	offered bool         // only the receiver knows when it has all
 	claim   *quota.Claim // is told of progress; may be nil
+}
+
+// skip passes over the next n bytes.
+func (p *outPayload) skip(n int) {
+	for p.sent, p.offset = p.sent+n, p.offset+n; len(p.parts) > 0 && p.offset > len(p.parts[0]); {
+		p.parts, p.offset = p.parts[1:], p.offset-len(p.parts[0])
+	}
 }
 
 // take appends the next n bytes to b.

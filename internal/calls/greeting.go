@@ -8,6 +8,7 @@ import (
 	"net"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/bulk"
 	"github.com/goxprt/xprt/internal/wire"
 	"github.com/goxprt/xprt/verbs"
 )
@@ -19,8 +20,8 @@ const maxGreeting = 1 << 10
 
 // Greet opens a client's session on conn. It returns none, and no error, if the server is not xprt. After an error
 // the caller closes conn.
-func Greet(conn net.Conn, cfg wire.Config) (*Session, error) {
-	s, own := newSession(conn, cfg)
+func Greet(conn net.Conn, cfg wire.Config, keys bulk.Config) (*Session, error) {
+	s, own := newSession(conn, cfg, keys)
 	s.dialer = true
 	peer, isXprt, err := greet(conn, own)
 	if err != nil || !isXprt {
@@ -103,8 +104,8 @@ func Await(conn net.Conn) (*Caller, error) {
 
 // Welcome answers the greeting, and returns the server's session. With [codec.GreetingClosing] it fails with
 // [wire.ErrGoingAway]. After an error the caller closes the connection.
-func (c *Caller) Welcome(cfg wire.Config, flags codec.GreetingFlags) (*Session, error) {
-	s, own := newSession(c.conn, cfg)
+func (c *Caller) Welcome(cfg wire.Config, keys bulk.Config, flags codec.GreetingFlags) (*Session, error) {
+	s, own := newSession(c.conn, cfg, keys)
 	own.Flags |= flags
 	reply := codec.ReplyHeader{XID: c.xid}
 	err := writeRecord(c.conn, own.Append(reply.Append(nil)))
@@ -128,10 +129,14 @@ func versionError(peer codec.Greeting) error {
 }
 
 // newSession returns a session that has yet to agree with its peer, and what it states.
-func newSession(conn net.Conn, cfg wire.Config) (*Session, codec.Greeting) {
+func newSession(conn net.Conn, cfg wire.Config, keys bulk.Config) (*Session, codec.Greeting) {
 	s := &Session{cfg: cfg, carrier: newCarrier(conn)}
 	s.writer.blocked = true // until Start
 	s.account = cfg.Quota.Open(s)
+	if s.carrier.direct != nil && s.carrier.cipher == nil {
+		keys.Account, keys.Counters = s.account, cfg.Counters
+		s.bulk = bulk.New(s.carrier.direct, keys)
+	}
 	own := codec.Greeting{
 		Version: codec.CallsVersion, Credits: uint32(cfg.Credits), MaxPayload: uint32(cfg.MaxPayload),
 		Streams: uint32(cfg.MaxStreams), Allowance: uint32(s.openAllowance()),

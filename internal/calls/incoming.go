@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/bulk"
 	"github.com/goxprt/xprt/internal/quota"
 	"github.com/goxprt/xprt/internal/wire"
 )
@@ -16,13 +17,13 @@ type incoming struct {
 	wire.Incoming
 	exchange
 	state     serveState
-	fetching  bool // granted bytes are to come
 	cancelled bool // by its caller
 	dismissed bool // it has a stream, and the server is shutting down
 
 	prefix, head int      // the sizes of its credential and metadata; and of those with its Args
+	offered      uint32   // the caller's offer, or 0
 	eager        int      // bytes that came on the allowance
-	allowed      int      // those, and the bytes that have been granted
+	allowed      int      // those, and the bytes that have been fetched
 	memory       []byte   // for what is allowed, laid out as the handler sees it; the wire's until Load
 	data         []byte   // after Load, the Data if that is apart and has come already
 	parts        [][]byte // of the reply
@@ -68,6 +69,9 @@ func (s *Session) takeCallLocked(f *codec.CallFrame) (*exchange, error) {
 	call := freeIncoming.Get().(*incoming)
 	call.init(s, f)
 	call.prefix, call.head, call.eager, call.allowed = int(f.Prefix), head, eager, eager
+	if call.offered = f.Offer; call.stream != nil { // its caller waits until it has sent all
+		call.offered = 0
+	}
 	s.served[f.ID] = call
 	s.serving[class]++
 	if eager == call.size() {
@@ -124,17 +128,13 @@ func (call *incoming) dataIn(memory []byte) []byte {
 	return data[:call.DataSize:call.DataSize]
 }
 
+// arrivedLocked follows the eager bytes.
 func (call *incoming) arrivedLocked() {
-	s := call.session
-	if call.state == arriving {
-		call.state = running
-		s.workers.ready.Push(call)
-	}
-	call.fetching = false
+	call.state = running
 	if call.stream != nil {
-		call.stream.flowing = call.allowed == call.size()
+		call.stream.flowing = call.eager == call.size()
 	}
-	s.wakeLocked(&call.waiter)
+	call.session.workers.ready.Push(call)
 }
 
 // Load implements [wire.Body].
@@ -196,27 +196,28 @@ func (call *incoming) LoadData(ctx context.Context, into []byte) (data []byte, e
 		}
 		call.Give(into)
 	}
-	return into[:call.DataSize:call.DataSize], call.fetch(ctx, into, nil)
+	return into[:call.DataSize:call.DataSize], call.fetch(ctx, nil, into)
 }
 
-// fetch grants the next bytes of the payload, and waits until they have filled first and second.
-func (call *incoming) fetch(ctx context.Context, first, second []byte) error {
+// fetch returns when the next bytes of the payload have filled head and data.
+func (call *incoming) fetch(ctx context.Context, head, data []byte) error {
 	s := call.session
+	r := rest{offer: call.offered, at: call.allowed, head: head, data: data, claim: &call.Claim}
+	defer call.Claim.Settle()
 	s.mu.Lock()
 	defer s.leave()
-	call.expectLocked(call, first, second, &call.Claim)
-	call.allowed, call.fetching = call.allowed+call.in.left, true
-	call.signalLocked(codec.KindGrant, call.allowed)
+	call.allowed += len(head) + len(data)
+	r.last = call.allowed == call.size()
 	s.growLocked(call.size())
-	for call.fetching && ctx.Err() == nil {
-		s.waitLocked(&call.waiter, ctx.Done())
+	return call.fetchLocked(ctx, r)
+}
+
+// offerReply follows Serve.
+func (call *incoming) offerReply() {
+	result := &call.Result
+	if result.Status.Code == codec.Success && call.stream == nil && bulk.Worth(max(result.Size, len(result.Data))) {
+		call.offer = call.session.bulk.Offer(result.Parts, result.Data, call.Claim.Moved)
 	}
-	call.Claim.Settle()
-	if call.fetching {
-		call.in.letGo()
-		return ctx.Err()
-	}
-	return nil
 }
 
 // answerLocked queues the reply, once Serve has returned.
@@ -231,14 +232,16 @@ func (call *incoming) answerLocked() {
 	case call.session.phase == ended:
 		call.sentLocked()
 		return
-	case call.cancelled:
-		call.Fail(codec.Status{Code: codec.StatusCancelled}, "")
+	case call.cancelled: // its results stay, since a device may be reading them
+		call.sendLocked(outPayload{source: call})
+		call.Claim.Depart(0)
+		return
 	case call.dismissed && call.Result.Status.Code == codec.StatusCancelled:
 		call.Fail(codec.Status{Code: codec.StatusWentAway}, "")
 	}
 	result := &call.Result
 	call.parts = append(append(call.parts[:0], result.Parts...), result.Data)
-	reply := outPayload{source: call, parts: call.parts}
+	reply := outPayload{source: call, parts: call.parts, offered: call.offer.ID != 0}
 	if size := result.Size + len(result.Data); size > codec.MaxPiece {
 		reply.claim = &call.Claim
 	}
@@ -246,11 +249,30 @@ func (call *incoming) answerLocked() {
 	call.Claim.Depart(call.out.size)
 }
 
-// beginLocked allows all of a reply: its caller has asked for it, and so has the room.
+// beginLocked needs no grant for a reply: its caller has asked for it, and so has the room. What is on offer stays.
 func (call *incoming) beginLocked(f *codec.CallFrame) (allowed int) {
 	result := &call.Result
-	f.Kind, f.Status, f.Size, f.Data = codec.KindReply, result.Status, uint32(result.Size), uint32(len(result.Data))
-	return call.out.size
+	if f.Kind = codec.KindReply; call.cancelled {
+		f.Status.Code = codec.StatusCancelled
+		return 0
+	}
+	f.Status, f.Size, f.Data, f.Offer = result.Status, uint32(result.Size), uint32(len(result.Data)), call.offer.ID
+	switch {
+	case f.Offer == 0:
+		return call.out.size
+	case bulk.Worth(result.Size):
+		return 0
+	}
+	return result.Size
+}
+
+func (s *Session) takeFetchedLocked(id uint32) error {
+	call := s.served[id]
+	if call == nil || call.state != answered || !call.out.offered || !call.out.begun {
+		return wire.Violation("it has fetched a reply to the call %d, which is not on offer", id)
+	}
+	call.sentLocked()
+	return nil
 }
 
 // sentLocked is the end of the call.
@@ -260,6 +282,17 @@ func (call *incoming) sentLocked() {
 	s.serving[call.class()]--
 	s.refundLocked(call.eager)
 	call.stopSendingLocked()
+	if call.offer.ID == 0 {
+		call.free()
+		return
+	}
+	s.workers.running.Go(func() {
+		call.offer.Close(context.Background(), false) // a Buffer that stays exposed is refused from then on
+		call.free()
+	})
+}
+
+func (call *incoming) free() {
 	call.Reset()
 	wire.PutBuffer(call.memory)
 	clear(call.parts)

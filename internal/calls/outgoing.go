@@ -1,6 +1,7 @@
 package calls
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,7 +10,9 @@ import (
 	"time"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/bulk"
 	"github.com/goxprt/xprt/internal/fifo"
+	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/wire"
 )
 
@@ -23,6 +26,7 @@ type outgoing struct {
 	prefix   []byte
 	parts    [3][]byte
 	replying bool
+	rest     rest  // of a reply that is on offer
 	err      error // once that is so, or it is finished
 }
 
@@ -30,9 +34,10 @@ type outgoing struct {
 type callState uint8
 
 const (
-	inLine callState = iota // it waits for a credit
-	queued                  // it has one, and waits for the connection
-	sent                    // its first frame has left; it keeps the credit until the reply, even if it is given up
+	inLine   callState = iota // it waits for a credit
+	queued                    // it has one, and waits for the connection
+	sent                      // its first frame has left; it keeps the credit until the reply, even if it is given up
+	fetching                  // it is sent, and its caller fetches the rest of the reply
 	finished
 )
 
@@ -42,15 +47,27 @@ var freeOutgoing = sync.Pool{New: func() any { return new(outgoing) }}
 func (s *Session) RoundTrip(ctx context.Context, call *wire.Call) error {
 	o := freeOutgoing.Get().(*outgoing)
 	o.init(ctx, s, call)
+	if ctx.Err() == nil && call.Check(s.limit) == nil {
+		o.offer = s.bulk.Offer(o.parts[:2], call.Data, nil)
+	}
 	s.mu.Lock()
 	o.submitLocked()
-	o.awaitLocked(ctx, func() bool { return false })
+	o.awaitLocked(ctx, func() bool { return o.state == fetching })
+	var failure error
+	if o.state == fetching {
+		failure = o.fetchReplyLocked(ctx)
+	}
 	err, free := o.err, o.state == finished
 	if !free {
-		err = ctx.Err()
+		err = cmp.Or(ctx.Err(), failure)
 		o.giveUpLocked(err)
 	}
+	offer := o.offer
+	o.offer, o.rest.head, o.rest.data = bulk.Offer{}, nil, nil
 	s.leave()
+	if !offer.Close(ctx, true) || errors.Is(failure, region.ErrExposed) {
+		err = errors.Join(region.ErrExposed, err)
+	}
 	if free {
 		o.call, o.err, o.parts, o.session = nil, nil, [3][]byte{}, nil
 		freeOutgoing.Put(o)
@@ -140,7 +157,7 @@ func (o *outgoing) queueLocked() {
 	s.credits[o.class()].used++
 	o.state = queued
 	s.unsent.Push(&o.place, o)
-	o.sendLocked(outPayload{source: o, parts: o.parts[:]})
+	o.sendLocked(outPayload{source: o, parts: o.parts[:], offered: o.offer.ID != 0})
 }
 
 func (o *outgoing) beginLocked(f *codec.CallFrame) (allowed int) {
@@ -152,7 +169,7 @@ func (o *outgoing) beginLocked(f *codec.CallFrame) (allowed int) {
 	o.id, o.state, call.Sent = s.lastID, sent, true
 	s.calls[o.id] = o
 
-	f.Kind, f.Level = codec.KindCall, uint8(o.level)
+	f.Kind, f.Level, f.Offer = codec.KindCall, uint8(o.level), o.offer.ID
 	f.Program, f.Version, f.Procedure = call.Program, call.Version, call.Procedure
 	f.Prefix, f.Size, f.Data = uint32(len(o.prefix)), uint32(len(call.Args)), uint32(len(call.Data))
 	if !o.deadline.IsZero() {
@@ -196,7 +213,9 @@ func (s *Session) takeReplyLocked(f *codec.CallFrame) (*exchange, error) {
 		return nil, wire.Violation("a reply of %d bytes is over the limit of %d", size, s.limit)
 	case f.Status.Code == codec.Success && o.call != nil && o.call.Into == nil && f.Data > 0:
 		return nil, wire.Violation("the reply to the call %d has a bulk result that was not asked for", f.ID)
-	case o.replying && f.Status.Code != codec.StatusCancelled:
+	case f.Offer != 0 && (o.stream != nil || f.Status.Code != codec.Success):
+		return nil, wire.Violation("the reply to the call %d cannot be on offer", f.ID)
+	case o.replying && (o.call != nil || f.Status.Code != codec.StatusCancelled):
 		return nil, wire.Violation("the call %d has a second reply", f.ID)
 	}
 	o.stopSendingLocked()
@@ -219,11 +238,39 @@ func (s *Session) takeReplyLocked(f *codec.CallFrame) (*exchange, error) {
 		call.Results, call.ResultData = results, data
 	}
 	o.expectLocked(o, results, data, nil)
-	o.in.left = int(size)
+	o.in.left, o.rest = int(size), rest{offer: f.Offer, data: data}
+	switch {
+	case f.Offer == 0:
+	case bulk.Worth(int(f.Size)):
+		o.in, o.rest.head = inPayload{sink: o}, results
+	default:
+		o.in.left, o.rest.at = int(f.Size), int(f.Size)
+	}
 	return &o.exchange, nil
 }
 
+// arrivedLocked follows what comes of a reply by itself.
 func (o *outgoing) arrivedLocked() {
+	switch {
+	case o.rest.offer == 0:
+		o.completeLocked()
+	case o.call != nil:
+		o.state = fetching
+		o.session.wakeLocked(&o.waiter)
+	} // else the cancellation is on its way, and has a reply of its own
+}
+
+// fetchReplyLocked finishes the call, unless it fails. It releases mu meanwhile.
+func (o *outgoing) fetchReplyLocked(ctx context.Context) error {
+	err := o.fetchLocked(ctx, o.rest)
+	if err == nil && o.state == fetching {
+		o.signalLocked(codec.KindFetched, 0)
+		o.completeLocked()
+	}
+	return err
+}
+
+func (o *outgoing) completeLocked() {
 	o.finishLocked(o.err)
 	o.session.endIfDrainedLocked()
 }
@@ -237,7 +284,7 @@ func (o *outgoing) finishLocked(err error) {
 	o.stopReceivingLocked()
 	s.wakeLocked(&o.waiter)
 	o.endStreamLocked(err)
-	if had == sent {
+	if had >= sent {
 		delete(s.calls, o.id)
 	}
 	if credits := &s.credits[o.class()]; had != inLine {
@@ -258,7 +305,8 @@ func (o *outgoing) endStreamLocked(err error) {
 func (o *outgoing) giveUpLocked(cause error) {
 	switch o.state {
 	case finished:
-	case sent:
+	case sent, fetching:
+		o.state = sent
 		o.call, o.parts = nil, [3][]byte{}
 		o.stopSendingLocked()
 		o.in.letGo()

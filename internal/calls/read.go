@@ -126,8 +126,15 @@ func (s *Session) dispatchLocked(f *codec.CallFrame) (*exchange, error) {
 			call.cancelLocked(f.Flags&codec.FlagExpired != 0)
 		}
 		return nil, nil
+	case codec.KindFetched:
+		return nil, s.takeFetchedLocked(f.ID)
 	case codec.KindAllow, codec.KindRecall, codec.KindReturn:
 		return nil, s.takeAllowanceLocked(f)
+	case codec.KindGrant:
+		if x := s.findLocked(f); x != nil {
+			return nil, x.takeGrantLocked(int(f.Size), int(f.Count))
+		}
+		return nil, nil
 	case codec.KindGoAway:
 		return nil, s.leaveLocked()
 	case codec.KindLastCall:
@@ -144,8 +151,6 @@ func (s *Session) dispatchLocked(f *codec.CallFrame) (*exchange, error) {
 		return s.takeMessageLocked(x, f)
 	case x == nil, f.Kind == codec.KindPiece:
 		return x, nil
-	case f.Kind == codec.KindGrant:
-		return nil, x.takeGrantLocked(int(f.Count))
 	case x.stream == nil:
 		return nil, wire.Violation("the call %d has no stream", f.ID)
 	}
@@ -157,7 +162,7 @@ func (s *Session) findLocked(f *codec.CallFrame) *exchange {
 		if call := s.calls[f.ID]; call != nil {
 			return &call.exchange
 		}
-	} else if call := s.served[f.ID]; call != nil && call.state != answered {
+	} else if call := s.served[f.ID]; call != nil && (call.state != answered || f.Kind == codec.KindGrant) {
 		return &call.exchange
 	}
 	return nil

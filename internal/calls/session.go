@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/bulk"
 	"github.com/goxprt/xprt/internal/fifo"
 	"github.com/goxprt/xprt/internal/quota"
 	"github.com/goxprt/xprt/internal/wire"
@@ -40,6 +41,7 @@ type Session struct {
 	cfg     wire.Config
 	carrier *carrier
 	account *quota.Account
+	bulk    *bulk.Endpoint // nil unless it is on a Conn without TLS
 	dialer  bool
 	peer    codec.Greeting
 	limit   int // of a payload: the lower of the two sides'
@@ -85,6 +87,9 @@ func (s *Session) Peer() codec.Greeting { return s.peer }
 
 // Limit returns the largest payload that both sides take.
 func (s *Session) Limit() int { return s.limit }
+
+// Bulk returns what reaches the peer's exports. It may be nil.
+func (s *Session) Bulk() *bulk.Endpoint { return s.bulk }
 
 // Start begins to carry calls. Only End may come before it.
 func (s *Session) Start() { s.carrier.start(s) }
@@ -178,6 +183,7 @@ func (s *Session) endLocked(cause error) {
 		call.orphanLocked()
 	}
 	s.writer.control = nil
+	s.bulk.Close()
 	s.dismissWorkerLocked()
 	s.rouseLocked() // for the calls that have just come
 	go s.close(cause == nil || errors.Is(cause, io.EOF))

@@ -43,7 +43,7 @@ func (s *Session) takeMessageLocked(x *exchange, f *codec.CallFrame) (*exchange,
 	case m.size == 0: // it is whole already
 		st.expectNextLocked(nil, byReader, nil)
 	case s.account.TryTake(m.cost()):
-		st.grantLocked(wire.GetBuffer(m.size), byAccount, nil)
+		st.grantNextLocked(wire.GetBuffer(m.size), byAccount, nil)
 	default:
 		s.wakeLocked(&st.receiver)
 	}
@@ -58,7 +58,7 @@ func (st *stream) expectNextLocked(data []byte, paidBy payer, claim *quota.Claim
 	st.expectLocked(st, data, nil, claim)
 }
 
-func (st *stream) grantLocked(data []byte, paidBy payer, claim *quota.Claim) {
+func (st *stream) grantNextLocked(data []byte, paidBy payer, claim *quota.Claim) {
 	st.expectNextLocked(data, paidBy, claim)
 	st.signalLocked(codec.KindGrant, len(data))
 }
@@ -101,7 +101,7 @@ func (st *stream) awaitMessage(ctx context.Context, buf []byte) (message, error)
 		case st.ended, st.peerClosed:
 			return message{}, cmp.Or(st.err, io.EOF)
 		case st.nextState == announced:
-			if m, ok := st.fetchLocked(ctx, buf); ok {
+			if m, ok := st.fetchNextLocked(ctx, buf); ok {
 				return m, nil
 			}
 		default:
@@ -110,8 +110,8 @@ func (st *stream) awaitMessage(ctx context.Context, buf []byte) (message, error)
 	}
 }
 
-// fetchLocked has the announced message come to buf, or to new memory once there is room. It releases mu meanwhile.
-func (st *stream) fetchLocked(ctx context.Context, buf []byte) (_ message, ok bool) {
+// fetchNextLocked has the announced message come to buf, or to new memory once there is room. It releases mu meanwhile.
+func (st *stream) fetchNextLocked(ctx context.Context, buf []byte) (_ message, ok bool) {
 	s, size := st.session, st.next.size
 	claim := s.account.Claim(st.level + 1) // the call's own memory waits for this
 	defer claim.Release()
@@ -126,7 +126,7 @@ func (st *stream) fetchLocked(ctx context.Context, buf []byte) (_ message, ok bo
 			return message{}, false
 		}
 	}
-	st.grantLocked(buf[:size], byReader, &claim)
+	st.grantNextLocked(buf[:size], byReader, &claim)
 	for st.nextState == coming && st.whole.Len() == 0 && ctx.Err() == nil {
 		s.waitLocked(&st.receiver, ctx.Done())
 	}

@@ -95,6 +95,7 @@ func (s *Session) runLocked(call *incoming) {
 	began := link.Now()
 	defer func() { // also if the handler ends its goroutine
 		slow := link.Now()-began >= slowHandler
+		call.offerReply()
 		s.mu.Lock()
 		if slow {
 			w.wary = waryCalls

@@ -47,14 +47,15 @@ func (x *exchange) sendLocked(p outPayload) {
 	x.session.writer.fresh.Push(&x.node, x)
 }
 
-func (x *exchange) takeGrantLocked(upTo int) error {
+func (x *exchange) takeGrantLocked(from, n int) error {
 	out := &x.out
 	switch {
 	case out.source == nil: // it has been given up
-	case !out.begun, upTo <= out.allowed, upTo > out.size:
-		return wire.Violation("it grants %d bytes of the call %d out of turn", upTo, x.id)
+	case !out.begun, out.sent < out.allowed, from < out.sent, from > out.sent && !out.offered, n == 0, n > out.size-from:
+		return wire.Violation("it grants %d bytes of the call %d out of turn", n, x.id)
 	default:
-		out.allowed = upTo
+		out.skip(from - out.sent)
+		out.allowed = from + n
 		x.session.writer.flowing.Push(&x.node, x)
 		x.session.wakeLocked(x.sender())
 	}
@@ -133,7 +134,7 @@ func (x *exchange) addFrameLocked(b []byte, size int) []byte {
 		out.claim.Moved(n)
 	}
 	switch from := out.source; {
-	case out.sent == out.size:
+	case out.sent == out.size && !out.offered:
 		x.out = outPayload{}
 		from.sentLocked()
 	case out.sent < out.allowed:

@@ -10,10 +10,11 @@ import (
 
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/sendctx"
 )
 
-// A Conn is a transport.Conn as such a protocol sees it. But for Deliver and Abort, its methods may be called under
-// the protocol's lock.
+// A Conn is a transport.Conn as such a protocol sees it. Room, Link and UpFor may be called under the
+// protocol's lock.
 type Conn interface {
 	// Deliver has all further input go to r, and none to Read.
 	Deliver(r Receiver)
@@ -23,6 +24,10 @@ type Conn interface {
 	Link() *link.Link
 	// UpFor returns the age of that link, or 0.
 	UpFor() time.Duration
+	// Share has board make a Passenger for the present link, and for each later one.
+	Share(board Boarder)
+	// Pump posts what the Passenger has. It may be called in a completion handler, but not under the Passenger's lock.
+	Pump()
 	// Abort is the Conn's own.
 	Abort() error
 }
@@ -36,6 +41,27 @@ type Receiver interface {
 	Changed()
 	// InputEnded follows the last Receive, with io.EOF or the cause of the Conn's end.
 	InputEnded(err error)
+}
+
+// A Boarder makes the Passenger for a link. window is the Conn's.
+type Boarder func(l *link.Link, carriesReads bool, window int) Passenger
+
+// A Passenger shares one link with a Conn. It has work requests of its own, and notices for the peer's Passenger that
+// are outside the window and are never sent again. It is made and called under the Conn's lock, and must not block.
+type Passenger interface {
+	// Due reports whether it has anything for the link.
+	Due() bool
+	// Fill adds work requests to the batch, and says how many bytes of notices may follow those.
+	Fill(batch *sendctx.Ring) (added bool, noticeBytes int)
+	// Notices moves the next whole notices to buf, and returns their size.
+	Notices(buf []byte) int
+	// Take takes the peer's. An error ends the link.
+	Take(notices []byte) error
+	// Owed and Traffic are as in [resume.Channel].
+	Owed() (owed bool, bytes int)
+	Traffic() (sent, received uint64)
+	// Close follows the loss of the link.
+	Close()
 }
 
 // A Service says what the Conns of a dialer or a listener are for.

@@ -9,6 +9,17 @@ func (l *Link) RequestTick() {
 	}
 }
 
+// Hear counts a completion as word from the peer, as that of a Read is. It runs in a handler.
+func (l *Link) Hear() {
+	if l.failed.Load() {
+		return
+	}
+	l.heard = true
+	if l.vigil.ears.Load() != 0 {
+		l.noteHeard()
+	}
+}
+
 // Watch turns keepalives on, for a peer that answers pings.
 func (l *Link) Watch() { l.watched.Store(true) }
 

@@ -6,60 +6,103 @@ import (
 	"github.com/goxprt/xprt/internal/link"
 )
 
-var errKeptEnough = errors.New("keys hold half of the locked-memory limit")
+var errKeptEnough = errors.New("keys hold their share of the locked-memory limit")
 
-// Keep is Pin for the memory behind a key, which a peer may hold for any time. So nobody can wait for that
-// memory: keys get half of the budget at most, and Keep fails at once if there is no room.
-func (a *Arena) Keep(c *Claim) error {
-	limit := a.budget()
-	memory.slow.Lock()
-	defer memory.slow.Unlock()
-	r, err := a.reserveKept(c, limit/2)
-	if err != nil || r != nil {
+// Plain returns a claim on memory that is in no block, for a device that pins nothing.
+func Plain(span []byte) Claim {
+	return Claim{Block: &Block{mem: span, origin: adopted}, Span: span, Apart: true}
+}
+
+// Alone reports whether a kept claim has a registration of its own, which Unkeep then closes.
+func (c *Claim) Alone() bool { return c.alone }
+
+// Quarantined reports whether a device would not let go of the block. b may be nil.
+func (b *Block) Quarantined() bool { return b != nil && b.stuck.Load() }
+
+// Keep is Pin for those who have another way, and so fails at once if there is no room. What is kept for long gets
+// half of the budget at most, since nobody can wait for it. All leave a quarter to links.
+func (a *Arena) Keep(c *Claim, long bool) error {
+	most := a.budget() / 4 * 3
+	if long {
+		most = a.budget() / 2
+	}
+	done, err := a.reserveKept(c, most)
+	if err == nil && !done {
+		err = a.registerKept(c)
+	}
+	if err != nil && !c.alone && c.Block.origin != pooled { // the range alone may still fit, or be taken
+		c.Apart = true
+		return a.Keep(c, long)
+	}
+	return err
+}
+
+// registerKept completes a claim that reserveKept has counted.
+func (a *Arena) registerKept(c *Claim) error {
+	cost := a.cost(c.memory())
+	if c.alone && cost == 0 { // nothing is shared, and nothing need make room
+		var err error
+		c.slab, err = a.dom.Register(c.Span, a.access(c))
 		return err
 	}
-	cost := a.cost(c.memory())
-	for cost > 0 && evict(limit/4*3-cost) {
+	memory.slow.Lock()
+	defer memory.slow.Unlock()
+	memory.mu.Lock()
+	registered := !c.alone && a.joinLocked(c, cost)
+	memory.mu.Unlock()
+	if registered { // by another, meanwhile
+		return nil
+	}
+	for cost > 0 && evict(a.budget()/4*3-cost) {
+	}
+	if !c.alone && c.Block.origin != adopted {
+		a.dom.Prepare(c.Block.mem)
 	}
 	slab, err := a.registerEvicting(c)
 	memory.mu.Lock()
 	defer memory.mu.Unlock()
-	if err != nil {
-		memory.kept -= cost
-		return err
-	}
 	c.slab = slab
-	if c.alone {
+	switch {
+	case err != nil:
+		memory.kept -= cost
+	case c.alone:
 		memory.pinned += cost
-	} else {
+	default:
 		c.registration = &registration{Slab: slab, block: c.Block, arena: a, keys: 1}
 		c.registration.listLocked()
 	}
-	return nil
+	return err
 }
 
-// reserveKept counts c as kept if that stays within most. If its block is registered and will do, the
-// claim is complete, and that registration is returned.
-func (a *Arena) reserveKept(c *Claim, most int64) (*registration, error) {
+// joinLocked gives c the registration of its block, and reports whether there was one. c has been counted with cost.
+func (a *Arena) joinLocked(c *Claim, cost int64) bool {
+	r := c.Block.registrationIn(a)
+	if r == nil {
+		return false
+	}
+	if r.keys++; r.keys > 1 { // the first has paid
+		memory.kept -= cost
+	}
+	c.registration, c.slab = r, r.Slab
+	return true
+}
+
+// reserveKept counts c as kept if that stays within most, and reports whether a registration of its block completes it.
+func (a *Arena) reserveKept(c *Claim, most int64) (done bool, err error) {
 	memory.mu.Lock()
 	defer memory.mu.Unlock()
-	r, more := c.Block.registrationIn(a), a.cost(c.Block.mem)
-	if r != nil && r.keys > 0 {
+	more := a.cost(c.Block.mem)
+	if r := c.Block.registrationIn(a); r != nil && r.keys > 0 {
 		more = 0
 	}
-	c.alone = c.Remote != 0 || memory.kept+more > most
-	if c.alone {
-		r, more = nil, a.cost(c.Span)
+	if c.alone = c.Remote != 0 || c.Apart || more > 0 && memory.kept+more > most; c.alone {
+		more = a.cost(c.Span)
 	}
-	if memory.kept+more > most {
-		return nil, errKeptEnough
+	if more > 0 && memory.kept+more > most {
+		return false, errKeptEnough
 	}
 	memory.kept += more
-	if r != nil {
-		r.keys++
-		c.registration, c.slab = r, r.Slab
-	}
-	return r, nil
+	return !c.alone && a.joinLocked(c, more), nil
 }
 
 // Unkeep ends what Keep began.

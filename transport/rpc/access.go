@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,6 +10,7 @@ import (
 	"sync"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/bulk"
 	"github.com/goxprt/xprt/internal/region"
 )
 
@@ -73,8 +75,8 @@ func (c *Client) WriteRanges(ctx context.Context, ranges []Range) error {
 
 // A batch is the ranges of one access, on their way.
 type batch struct {
-	whole  []part // the ranges that are not empty
-	parts  []part // those, cut up
+	whole  []bulk.Part // the ranges that are not empty
+	parts  []bulk.Part // those, cut up
 	pieces []piece
 }
 
@@ -105,17 +107,17 @@ func (b *batch) take(ranges []Range, write bool) error {
 			status = codec.ExportUnknown
 		}
 		if status != codec.ExportOK {
-			return &deniedError{Range: i, Status: status}
+			return &bulk.DeniedError{Range: i, Status: status}
 		}
 		if len(r.Data) > 0 {
-			b.whole = append(b.whole, part{Handle: h, Offset: r.Offset, Data: r.Data, Buffer: region.UseBuffer(r.Data), Range: i})
+			b.whole = append(b.whole, bulk.Part{Handle: h, Offset: r.Offset, Data: r.Data, Buffer: region.UseBuffer(r.Data), Range: i})
 		}
 	}
 	return nil
 }
 
 func (b *batch) exposed() bool {
-	return slices.ContainsFunc(b.whole, func(part part) bool { return part.Buffer.Stuck() })
+	return slices.ContainsFunc(b.whole, func(part bulk.Part) bool { return part.Buffer.Stuck() })
 }
 
 // cut makes pieces of at most size bytes, each of which fits a call.
@@ -123,10 +125,11 @@ func (b *batch) cut(write bool, size, maxPayload int) {
 	half := maxPayload / 2 // for the bytes of a piece that goes as a call, and again for its extents
 	size, count := max(1, min(size, half)), max(1, min(maxPieceParts, half/codec.ExtentSize-1))
 	for _, part := range b.whole {
-		for data := range slices.Chunk(part.Data, size) {
-			part.Data = data
+		for rest := part.Data; len(rest) > 0; {
+			n := min(len(rest), size, int(bulk.ExportSegment-part.Offset%bulk.ExportSegment))
+			part.Data, rest = rest[:n], rest[n:]
 			b.parts = append(b.parts, part)
-			part.Offset += int64(len(data))
+			part.Offset += int64(n)
 		}
 	}
 	for rest := b.parts; len(rest) > 0; {
@@ -160,13 +163,44 @@ func (c *Client) runBatch(ctx context.Context, b *batch, write bool) error {
 	case server.conn.foreign:
 		return fmt.Errorf("%w; this server is not xprt", ErrBadHandle)
 	}
-	b.cut(write, maxPiece, server.limit)
-	for i := range b.pieces {
-		if err := server.copyPiece(ctx, &b.pieces[i]); err != nil {
-			return err
-		}
+	if err := ctx.Err(); err != nil {
+		return err
 	}
-	return ctx.Err()
+	b.cut(write, maxPiece, server.limit)
+	err := server.movePieces(ctx, b.pieces)
+	if err != nil && c.ctx.Err() != nil {
+		return net.ErrClosed
+	}
+	return err
+}
+
+// movePieces starts no more pieces after one has failed. It lets the others end, since taking one back may cost its link.
+func (p *Peer) movePieces(ctx context.Context, pieces []piece) (first error) {
+	if len(pieces) == 1 {
+		return p.movePiece(ctx, p.conn, &pieces[0])
+	}
+	return p.moveTogether(ctx, pieces)
+}
+
+func (p *Peer) moveTogether(ctx context.Context, pieces []piece) (first error) {
+	var mu sync.Mutex
+	var workers sync.WaitGroup
+	for range min(len(pieces), piecesPerLink) {
+		workers.Go(func() {
+			mu.Lock()
+			defer mu.Unlock()
+			for first == nil && len(pieces) > 0 {
+				next := &pieces[0]
+				pieces = pieces[1:]
+				mu.Unlock()
+				err := p.movePiece(ctx, p.conn, next)
+				mu.Lock()
+				first = cmp.Or(first, err)
+			}
+		})
+	}
+	workers.Wait()
+	return first
 }
 
 // accessError returns the error for the caller of an access.
@@ -175,7 +209,7 @@ func accessError(err error, ranges []Range, write bool) error {
 	if write {
 		op = "write"
 	}
-	denied, ok := errors.AsType[*deniedError](err)
+	denied, ok := errors.AsType[*bulk.DeniedError](err)
 	if !ok {
 		return fmt.Errorf("rpc: %s export: %w", op, err)
 	}

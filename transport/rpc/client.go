@@ -17,6 +17,7 @@ import (
 	"github.com/goxprt/xprt/internal/calls"
 	"github.com/goxprt/xprt/internal/direct"
 	"github.com/goxprt/xprt/internal/onctcp"
+	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/wire"
 	"github.com/goxprt/xprt/transport"
@@ -204,7 +205,7 @@ func (c *Client) greet(conn net.Conn) (*Peer, error) {
 	cfg.Leaving = func(cause error) { c.noteLeaving(server, cause) }
 	cfg.Closed = func(cause error, _ func()) { c.retire(server, cause) }
 	if !c.plain {
-		session, err := calls.Greet(conn, cfg)
+		session, err := calls.Greet(conn, cfg, c.service.bulkConfig(server, region.Clients))
 		if errors.Is(err, wire.ErrGoingAway) {
 			return nil, errClosing
 		} else if err != nil {
@@ -212,6 +213,7 @@ func (c *Client) greet(conn net.Conn) (*Peer, error) {
 		}
 		if session != nil {
 			own.Session, own.start, server.limit = session, session.Start, session.Limit()
+			own.bulk = session.Bulk()
 			server.screens = session.Peer().Flags&codec.GreetingScreens != 0
 			return server, nil
 		}

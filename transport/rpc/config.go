@@ -46,6 +46,11 @@ type Config struct {
 	// only by Credits and MaxPayload. The default is 1 GiB, or four times MaxPayload or ReplyCache if that is more.
 	MaxMemory int64
 
+	// TrustedPeers lets an xprt peer reach this side's memory even where the device cannot keep a key to one peer,
+	// as on adapters without memory windows. Any peer on that device could then read or change another's data. Without
+	// it, large payloads and accesses to exports are copied there. Both sides need it.
+	TrustedPeers bool
+
 	// Callbacks is what a client serves to its server, which calls it through [Peer.Call]. The client takes
 	// a copy, and ignores its Admit and OnLeave.
 	Callbacks *Mux

@@ -10,6 +10,7 @@ import (
 
 	"go.uber.org/atomic"
 
+	"github.com/goxprt/xprt/internal/bulk"
 	"github.com/goxprt/xprt/internal/calls"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/wire"
@@ -31,6 +32,7 @@ var streamSerials = atomic.NewUint64(1 << 48)
 type connection struct {
 	wire.Session
 	start     func()
+	bulk      *bulk.Endpoint  // reaches the server's exports; may be nil
 	resumable *transport.Conn // what it runs on, if that is xprt's
 	foreign   bool            // the other side is not
 	done      chan struct{}   // closed when it has been closed

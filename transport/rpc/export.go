@@ -10,6 +10,7 @@ import (
 	"sync"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/bulk"
 	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/resume"
 )
@@ -28,19 +29,19 @@ var errNoAccess = fmt.Errorf("%w: only a server exports, and only to an xprt cli
 // An Export is a range of a server's memory that one client reaches with [Client.ReadAt] and
 // [Client.WriteAt]. It is safe for concurrent use.
 type Export struct {
-	table   *exportTable
-	shared  exported
-	closing bool // guarded by the table's mu
-	once    sync.Once
-	err     error
+	table  *exportTable
+	shared *bulk.Export
+	buffer *region.Buffer // that holds it
+	once   sync.Once
+	err    error
 }
 
 // An exportTable is one client's exports.
 type exportTable struct {
 	token uint64 // in all its handles
 
-	mu     *sync.Mutex // the peer's; it guards the rest
-	serial uint64      // of the latest export
+	mu     sync.Mutex // completion handlers take it
+	serial uint64     // of the latest export
 	all    map[uint64]*Export
 }
 
@@ -79,9 +80,8 @@ func (p *Peer) export(mem []byte, access Access) (*Export, error) {
 		return nil, err
 	}
 	t.serial++
-	e := &Export{table: t}
-	e.shared.Handle = codec.Handle{Session: t.token, Serial: t.serial, Size: int64(len(mem)), Writable: access == ReadWrite}
-	e.shared.Mem, e.shared.Buffer = slices.Clip(mem), b
+	handle := codec.Handle{Session: t.token, Serial: t.serial, Size: int64(len(mem)), Writable: access == ReadWrite}
+	e := &Export{table: t, shared: bulk.NewExport(handle, slices.Clip(mem)), buffer: b}
 	if t.all == nil {
 		t.all = make(map[uint64]*Export)
 	}
@@ -115,22 +115,18 @@ func (e *Export) Close() error {
 }
 
 func (e *Export) revoke() {
-	t := e.table
-	t.mu.Lock()
-	e.closing = true
-	t.mu.Unlock()
-
-	e.shared.Users.Wait()
-	if e.shared.Buffer.Stuck() {
+	if !e.shared.Close() {
 		e.err = fmt.Errorf("rpc: close export: %w", ErrBufferExposed)
 	}
-	e.shared.Buffer.Done()
+	e.buffer.Done()
+	t := e.table
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	delete(t.all, e.shared.Handle.Serial)
 }
 
-func newExportTable(mu *sync.Mutex) *exportTable { return &exportTable{mu: mu, token: rand.Uint64()} }
+// newExportTable returns an empty table. Its token is never 0, which is for payloads.
+func newExportTable() *exportTable { return &exportTable{token: rand.Uint64() | 1} }
 
 // closeAll follows the end of the session. t may be nil.
 func (t *exportTable) closeAll() {
@@ -155,24 +151,16 @@ func (t *exportTable) count() int {
 	return len(t.all)
 }
 
-// findLocked returns the open export that h names, or why there is none. t may be nil.
-func (t *exportTable) findLocked(h codec.Handle) (*exported, codec.ExportStatus) {
-	if t == nil || h.Session != t.token || h.Serial == 0 || h.Serial > t.serial {
-		return nil, codec.ExportUnknown
-	}
+// find returns the export that h names, or why there is none.
+func (t *exportTable) find(h codec.Handle) (*bulk.Export, codec.ExportStatus) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
 	switch e := t.all[h.Serial]; {
-	case e == nil || e.closing:
-		return nil, codec.ExportClosed
-	case e.shared.Handle != h:
+	case h.Session != t.token, h.Serial == 0, h.Serial > t.serial, e != nil && e.shared.Handle != h:
 		return nil, codec.ExportUnknown
+	case e == nil:
+		return nil, codec.ExportClosed
 	default:
-		return &e.shared, codec.ExportOK
+		return e.shared, codec.ExportOK
 	}
-}
-
-type exported struct {
-	Handle codec.Handle
-	Mem    []byte
-	Buffer *region.Buffer // that holds Mem
-	Users  sync.WaitGroup // the keys, and copies in progress; added to only while the export is listed
 }

@@ -62,21 +62,25 @@ func (t *exportTable) serveWrite(args []byte, reply *Reply) error {
 func (t *exportTable) withExtents(extents []codec.Extent, write bool, reply *Reply, use func(spans [][]byte) error) error {
 	var verdict codec.ExportResult
 	spans := make([][]byte, 0, len(extents))
-	t.mu.Lock()
 	for i, extent := range extents {
-		export, status := t.findLocked(extent.Handle)
+		export, status := t.find(extent.Handle)
 		if status == codec.ExportOK {
 			status = extent.Handle.Allows(extent.Offset, int64(extent.Length), write)
+		}
+		var mem []byte
+		if status == codec.ExportOK {
+			if mem = export.Use(); mem == nil {
+				status = codec.ExportClosed
+			}
 		}
 		if status != codec.ExportOK {
 			verdict = codec.ExportResult{Status: status, Index: uint32(i)}
 			break
 		}
-		export.Users.Add(1)
-		defer export.Users.Done()
-		spans = append(spans, export.Mem[extent.Offset:][:extent.Length])
+		defer export.Done()
+		export.AwaitFence()
+		spans = append(spans, mem[extent.Offset:][:extent.Length])
 	}
-	t.mu.Unlock()
 	if _, err := reply.Write(verdict.Append(nil)); err != nil || verdict.Status != codec.ExportOK {
 		return err
 	}

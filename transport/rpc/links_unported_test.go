@@ -142,7 +142,7 @@ func TestARetirementMayOvertakeItsLink(t *testing.T) {
 
 func (liveWire) Connected() bool { return true }
 
-func (*idleWire) PumpLocked()             {}
+func (*idleWire) PumpLocked() {}
 
 func (*idleWire) SpareCreditsLocked() int { return 1 }
 

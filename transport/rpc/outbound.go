@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 
 	"github.com/goxprt/xprt/codec"
@@ -41,6 +42,9 @@ func prepare(ctx context.Context, call *Call, cfg *settings) (*outbound, error) 
 				return o, ErrBufferExposed
 			}
 		}
+	}
+	if slices.ContainsFunc(o.buffers[:], (*region.Buffer).Stuck) {
+		return o, ErrBufferExposed
 	}
 	if call.MaxResults < 0 || call.MaxResults > cfg.MaxPayload {
 		return o, fmt.Errorf("invalid Call.MaxResults %d: use 0 to Config.MaxPayload, %d", call.MaxResults, cfg.MaxPayload)

@@ -11,7 +11,9 @@ import (
 	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/bulk"
 	"github.com/goxprt/xprt/internal/quota"
+	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/wire"
 )
 
@@ -44,6 +46,18 @@ func (s *service) wireConfig(p *Peer, counters *wire.Counters) wire.Config {
 	}
 	if s.handler != nil {
 		cfg.Serve = p.serve
+	}
+	if s.cfg.links.KeepAlive >= 0 {
+		cfg.PeerTimeout = s.cfg.links.PeerTimeout
+	}
+	return cfg
+}
+
+// bulkConfig returns the settings of the one-sided transfers with p.
+func (s *service) bulkConfig(p *Peer, share *region.Share) bulk.Config {
+	cfg := bulk.Config{Trusted: s.cfg.TrustedPeers, Share: share}
+	if p.exports != nil {
+		cfg.Find = p.exports.find
 	}
 	if s.cfg.links.KeepAlive >= 0 {
 		cfg.PeerTimeout = s.cfg.links.PeerTimeout

@@ -20,6 +20,7 @@ import (
 	"github.com/goxprt/xprt/internal/calls"
 	"github.com/goxprt/xprt/internal/direct"
 	"github.com/goxprt/xprt/internal/onctcp"
+	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/wire"
 	"github.com/goxprt/xprt/transport"
@@ -194,11 +195,12 @@ func (s *Server) newClient(conn net.Conn, caller *calls.Caller, flags codec.Gree
 		own.Session, own.start, own.foreign, client.made = session, session.Start, true, nil
 		return client, nil
 	}
-	session, err := caller.Welcome(cfg, flags)
+	client.exports = newExportTable()
+	session, err := caller.Welcome(cfg, s.bulkConfig(client, region.Servers), flags)
 	if err != nil {
 		return nil, err
 	}
-	own.Session, own.start, client.exports = session, session.Start, newExportTable(new(sync.Mutex))
+	own.Session, own.start = session, session.Start
 	if session.Peer().Flags&codec.GreetingServes == 0 {
 		client.made = nil
 	}

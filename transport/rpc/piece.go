@@ -3,39 +3,37 @@ package rpc
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"net"
 
 	"github.com/goxprt/xprt/codec"
-	"github.com/goxprt/xprt/internal/region"
+	"github.com/goxprt/xprt/internal/bulk"
 	"github.com/goxprt/xprt/internal/wire"
 )
 
 // A piece is reads or writes of exports that are made in one go.
 type piece struct {
 	Write bool
-	Parts []part
+	Parts []bulk.Part
 	Bytes int // of all parts
 }
 
-// A part is one range of a piece. It is not empty.
-type part struct {
-	Handle codec.Handle
-	Offset int64
-	Data   []byte
-	Buffer *region.Buffer // that holds Data, or nil
-	Range  int            // the index of the caller's range that it is from
+// movePiece makes a piece on one connection: by keys if it can, and else by a call. Writes that a lost link has cut
+// short are repeated on the same connection, whose server knows to fence that link first.
+func (p *Peer) movePiece(ctx context.Context, c *connection, piece *piece) error {
+	switch err := c.bulk.Move(ctx, piece.Parts, piece.Write); {
+	case errors.Is(err, bulk.ErrNoKey):
+		return p.copyPiece(ctx, c, piece)
+	case errors.Is(err, net.ErrClosed):
+		return fmt.Errorf("%w: %w", ErrBadHandle, errServerLeft)
+	default:
+		return err
+	}
 }
-
-// A deniedError is the server's answer to one part.
-type deniedError struct {
-	Range  int
-	Status codec.ExportStatus
-}
-
-func (*deniedError) Error() string { return "the server denied the access" }
 
 // copyPiece makes a piece by a call.
-func (p *Peer) copyPiece(ctx context.Context, piece *piece) error {
+func (p *Peer) copyPiece(ctx context.Context, c *connection, piece *piece) error {
 	call := pieceCall(piece)
 	o, err := prepare(ctx, &call, p.service.cfg)
 	defer o.free()
@@ -43,7 +41,7 @@ func (p *Peer) copyPiece(ctx context.Context, piece *piece) error {
 		return err
 	}
 	p.made.Inc()
-	if ended, err := o.roundTrip(ctx, p.conn); ended != nil {
+	if ended, err := o.roundTrip(ctx, c); ended != nil {
 		return fmt.Errorf("%w: %w", ErrBadHandle, cmp.Or(ended.Cause, errLeft))
 	} else if err != nil {
 		return err
@@ -58,7 +56,7 @@ func takePiece(piece *piece, call *Call) error {
 	case err != nil:
 		return err
 	case verdict.Status != codec.ExportOK && int64(verdict.Index) < int64(len(piece.Parts)):
-		return &deniedError{Range: piece.Parts[verdict.Index].Range, Status: verdict.Status}
+		return &bulk.DeniedError{Range: piece.Parts[verdict.Index].Range, Status: verdict.Status}
 	case verdict.Status != codec.ExportOK || len(call.ResultData) != len(call.Into):
 		return wire.Violation("the answer to an access does not fit its ranges")
 	}

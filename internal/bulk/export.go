@@ -1,0 +1,150 @@
+package bulk
+
+import (
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/region"
+)
+
+const (
+	// ExportSegment is the most that one key to a user's export opens. Every device binds a window to that much.
+	ExportSegment = 1 << 30
+	// offerSegment is the same for an offer. Each is a step of progress, and may be a copy in pinned memory.
+	offerSegment = 1 << 20
+)
+
+// An Export is memory that a peer may ask for keys to.
+type Export struct {
+	Handle codec.Handle
+	parts  [][]byte // the memory, in order
+
+	// mu comes after all endpoints' locks, and before the quota's.
+	mu      sync.Mutex
+	closing bool
+	keys    []*issuedKey // on any link
+	users   int          // keys and copies that may touch the memory
+	unused  link.Signal  // the last of them has gone
+	exposed bool         // a device would not let go of it
+	moved   func(n int)  // of an offer; may be nil
+}
+
+// NewExport returns the export of mem, which lies in a Buffer that stays open until Close has returned.
+func NewExport(h codec.Handle, mem []byte) *Export {
+	return &Export{Handle: h, parts: [][]byte{mem}}
+}
+
+func isOffer(h codec.Handle) bool { return h.Session == 0 }
+
+func segmentSize(h codec.Handle) int64 {
+	if isOffer(h) {
+		return offerSegment
+	}
+	return ExportSegment
+}
+
+// bounds returns where a segment starts and its size, which is not positive if there is no such segment.
+func bounds(name codec.KeyName) (start, size int64) {
+	start = int64(name.Segment) * segmentSize(name.Handle)
+	return start, min(segmentSize(name.Handle), name.Handle.Size-start)
+}
+
+// spans returns the memory of a segment.
+func (x *Export) spans(name codec.KeyName) (spans [][]byte) {
+	skip, left := bounds(name)
+	for _, part := range x.parts {
+		from := min(skip, int64(len(part)))
+		n := min(left, int64(len(part))-from)
+		if skip, left = skip-from, left-n; n > 0 {
+			spans = append(spans, part[from:from+n])
+		}
+	}
+	return spans
+}
+
+// Use returns the memory of a user's export for a copy, or nil if it is closing. Unless so, Done must follow.
+func (x *Export) Use() []byte {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	if x.closing {
+		return nil
+	}
+	x.users++
+	return x.parts[0]
+}
+
+// Done ends a use.
+func (x *Export) Done() {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	if x.users--; x.users == 0 {
+		x.unused.Notify()
+	}
+}
+
+// AwaitFence returns when no Write can land through a key whose link has been lost. A peer repeats its Writes on the
+// next link of the same Conn, so whatever opens the export to that comes after this.
+func (x *Export) AwaitFence() {
+	if !x.Handle.Writable {
+		return
+	}
+	x.mu.Lock()
+	keys := slices.Clone(x.keys)
+	x.mu.Unlock()
+	for _, k := range keys {
+		if freed := k.lost.Load(); freed != nil {
+			<-*freed
+		}
+	}
+}
+
+// Close returns once nothing can reach the memory, and reports whether that is so. One goroutine calls it.
+func (x *Export) Close() (revoked bool) {
+	x.recall(RecallGrace)
+	x.await(nil, nil)
+	return x.revoked()
+}
+
+func (x *Export) revoked() bool {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	return !x.exposed
+}
+
+// recall starts to revoke all keys, and has no more made.
+func (x *Export) recall(grace time.Duration) {
+	x.mu.Lock()
+	x.closing, x.moved = true, nil
+	keys := slices.Clone(x.keys)
+	x.mu.Unlock()
+	for _, k := range keys {
+		k.recall(grace)
+	}
+}
+
+// await reports whether the last user has gone before cancel is closed. Meanwhile it polls l. Both may be nil.
+func (x *Export) await(l *link.Link, cancel <-chan struct{}) bool {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	for woken := true; woken && x.users > 0; {
+		var armed *link.Link
+		if len(x.keys) > 0 && l == nil {
+			armed = x.keys[0].ch.link
+		}
+		x.unused.Reset()
+		x.mu.Unlock()
+		armed.WhileArmed(func() { woken = x.unused.Wait(l, cancel) })
+		x.mu.Lock()
+	}
+	return x.users == 0
+}
+
+// bufferOf returns the Buffer that holds p, or nil. The owner of p keeps that open.
+func bufferOf(p []byte) *region.Buffer {
+	b := region.UseBuffer(p)
+	b.Done()
+	return b
+}

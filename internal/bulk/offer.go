@@ -1,0 +1,184 @@
+package bulk
+
+import (
+	"context"
+	"errors"
+	"sync"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/quota"
+)
+
+const (
+	// maxUnasked is how many keys are given before they are asked for. Further payloads are likely to wait anyway.
+	maxUnasked = 8
+	// pullers is how many segments of one payload are in progress, so that one's key and copy overlap another's Reads.
+	pullers = 2
+	// maxPulling is how many of all payloads are. Each holds a key, and perhaps pinned memory on both sides.
+	maxPulling = 4
+)
+
+// The sections of a payload, which are offered apart so that each can land in memory of its own.
+const (
+	Head = iota
+	Data
+	sections
+)
+
+// Worth reports whether a section of n bytes is worth pulling.
+func Worth(n int) bool { return n > quota.Small }
+
+// An Offer is a payload that the peer may pull. The zero Offer is none.
+type Offer struct {
+	ID       uint32 // names it to the peer
+	endpoint *Endpoint
+	sections [sections]*Export // nil if it is not worth pulling
+}
+
+func offerHandle(id uint32, section, size int) codec.Handle {
+	return codec.Handle{Serial: uint64(id)*sections + uint64(section), Size: int64(size)}
+}
+
+// Offer offers a payload if that is of use, and queues a key to its start. Whatever Buffers hold it stay open until
+// Close. moved, if not nil, is told of progress; it must not block. e may be nil.
+func (e *Endpoint) Offer(head [][]byte, data []byte, moved func(n int)) (o Offer) {
+	size := 0
+	for _, part := range head {
+		size += len(part)
+	}
+	if e == nil || !Worth(size) && !Worth(len(data)) {
+		return o
+	}
+	e.mu.Lock()
+	ch := e.current
+	if ch == nil || !ch.usable {
+		e.mu.Unlock()
+		return o
+	}
+	o = e.listLocked(head, size, data, moved)
+	var first *issuedKey
+	if x := o.first(); ch.offered < maxUnasked {
+		first, _ = ch.newKeyLocked(x, codec.KeyName{Handle: x.Handle})
+	}
+	e.mu.Unlock()
+	if first != nil {
+		first.issue(false)
+	}
+	return o
+}
+
+func (e *Endpoint) listLocked(head [][]byte, headSize int, data []byte, moved func(n int)) Offer {
+	if e.offers == nil {
+		e.offers = make(map[uint64]*Export)
+	}
+	for e.lastOffer++; e.lastOffer == 0 || e.offers[offerHandle(e.lastOffer, Head, 0).Serial] != nil ||
+		e.offers[offerHandle(e.lastOffer, Data, 0).Serial] != nil; {
+		e.lastOffer++
+	}
+	o := Offer{ID: e.lastOffer, endpoint: e}
+	list := func(section, size int, parts [][]byte) {
+		if Worth(size) {
+			x := &Export{Handle: offerHandle(o.ID, section, size), parts: parts, moved: moved}
+			o.sections[section], e.offers[x.Handle.Serial] = x, x
+		}
+	}
+	list(Head, headSize, append([][]byte(nil), head...))
+	list(Data, len(data), [][]byte{data})
+	return o
+}
+
+func (o *Offer) first() *Export {
+	if x := o.sections[Head]; x != nil {
+		return x
+	}
+	return o.sections[Data]
+}
+
+// Close returns once neither the peer nor the device can touch the payload, and reports whether that is so. Once ctx
+// has ended, a peer that is slow to let go may lose its link. With polls the caller polls the link meanwhile.
+func (o *Offer) Close(ctx context.Context, polls bool) (revoked bool) {
+	e, revoked := o.endpoint, true
+	for _, x := range o.sections {
+		if x == nil {
+			continue
+		}
+		e.mu.Lock()
+		delete(e.offers, x.Handle.Serial)
+		e.mu.Unlock()
+		var polled *link.Link
+		if polls {
+			polled = e.conn.Link()
+		}
+		if x.recall(max(RecallGrace, e.cfg.PeerTimeout)); !x.await(polled, ctx.Done()) {
+			x.recall(cancelGrace)
+			x.await(polled, nil)
+		}
+		revoked = revoked && x.revoked()
+	}
+	*o = Offer{}
+	return revoked
+}
+
+// Pull fills into from a section of the peer's offer, and tells moved of its progress. After [ErrNoKey] the first
+// done bytes are there. When it returns nothing touches into, unless the error is [region.ErrExposed].
+func (e *Endpoint) Pull(ctx context.Context, offer uint32, section int, into []byte, moved func(n int)) (done int, err error) {
+	if e == nil {
+		return 0, ErrNoKey
+	}
+	handle, buffer := offerHandle(offer, section, len(into)), bufferOf(into)
+	var (
+		mu      sync.Mutex
+		next    int
+		helpers sync.WaitGroup
+	)
+	done = len(into)
+	pull := func() {
+		mu.Lock()
+		defer mu.Unlock()
+		for err == nil && next < len(into) {
+			at := next
+			data := into[at:min(at+offerSegment, len(into))]
+			next += len(data)
+			mu.Unlock()
+			failure := e.pullSegment(ctx, Part{Handle: handle, Offset: int64(at), Data: data, Buffer: buffer})
+			if failure == nil {
+				moved(len(data))
+			}
+			mu.Lock()
+			if failure != nil {
+				done, err = min(done, at), worse(err, failure)
+			}
+		}
+	}
+	for range min(pullers, (len(into)-1)/offerSegment+1) - 1 {
+		helpers.Go(pull)
+	}
+	pull()
+	helpers.Wait()
+	if _, denied := errors.AsType[*DeniedError](err); denied { // its sender has given up, and says so in a frame
+		err = ErrNoKey
+	}
+	return done, err
+}
+
+func (e *Endpoint) pullSegment(ctx context.Context, part Part) error {
+	select {
+	case e.pulling <- struct{}{}:
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	defer func() { <-e.pulling }()
+	return e.Move(ctx, []Part{part}, false)
+}
+
+// worse returns the error that says more of the memory's state.
+func worse(a, b error) error {
+	if a == nil || errors.Is(a, ErrNoKey) {
+		return b
+	}
+	if errors.Is(b, ErrNoKey) {
+		return a
+	}
+	return errors.Join(a, b)
+}
