@@ -19,6 +19,7 @@ type outgoing struct {
 	state    callState
 	place    fifo.Node[*outgoing] // in the line for a credit, or among the unsent
 	call     *wire.Call           // nil once its caller has left
+	life     context.Context      // of its stream, once that is open
 	deadline time.Time
 	prefix   []byte
 	parts    [3][]byte
@@ -65,7 +66,7 @@ func (s *Session) Open(ctx context.Context, call *wire.Call) (wire.Stream, error
 	st := newStream(&o.exchange)
 	s.mu.Lock()
 	defer s.leave()
-	if limit := s.creditLimit(streamClass); s.streams >= limit {
+	if limit := s.creditLimit(streamClass); s.streams >= limit && !s.reapStreamsLocked() {
 		return nil, fmt.Errorf("%w: the server allows %d for each client; close some, or raise its Config.MaxStreams",
 			wire.ErrTooManyStreams, limit)
 	}
@@ -80,7 +81,7 @@ func (s *Session) Open(ctx context.Context, call *wire.Call) (wire.Stream, error
 		o.giveUpLocked(ctx.Err())
 		return nil, ctx.Err()
 	}
-	o.call, o.parts = nil, [3][]byte{}
+	o.call, o.parts, o.life = nil, [3][]byte{}, ctx
 	context.AfterFunc(ctx, func() {
 		s.mu.Lock()
 		defer s.leave()
@@ -88,6 +89,18 @@ func (s *Session) Open(ctx context.Context, call *wire.Call) (wire.Stream, error
 		st.dropInputLocked()
 	})
 	return st, nil
+}
+
+// reapStreamsLocked gives up the streams whose contexts have ended, and reports whether there was one. Each would
+// do that by itself in a moment, but its user may open the next one first.
+func (s *Session) reapStreamsLocked() (found bool) {
+	for _, o := range s.calls {
+		if o.life != nil && !o.stream.ended && o.life.Err() != nil {
+			o.giveUpLocked(o.life.Err())
+			found = true
+		}
+	}
+	return found
 }
 
 func (o *outgoing) init(ctx context.Context, s *Session, call *wire.Call) {

@@ -204,5 +204,14 @@ func (s *Stream) explain(err error) error {
 	if _, ended := errors.AsType[*wire.Ended](err); ended && s.client != nil && s.client.Err() != nil {
 		err = net.ErrClosed
 	}
-	return fmt.Errorf("rpc: stream %s: %w", s.label, callError(err))
+	if err = callError(err); errors.Is(err, io.EOF) {
+		err = cutShort{err}
+	}
+	return fmt.Errorf("rpc: stream %s: %w", s.label, err)
 }
+
+// A cutShort matches all that its error does but [io.EOF], so that the end of a connection cannot pass for the clean
+// end of a stream.
+type cutShort struct{ error }
+
+func (e cutShort) Is(target error) bool { return target != io.EOF && errors.Is(e.error, target) }

@@ -3,7 +3,9 @@ package typed
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"io"
 
 	"github.com/valyala/bytebufferpool"
 
@@ -87,6 +89,9 @@ func (s *Stream[S, R]) Recv() (R, error) {
 		return none, err
 	}
 	v, err := unmarshal[R](s.codec, msg)
+	if errors.Is(err, io.EOF) { // it would pass for the end of the stream
+		err = io.ErrUnexpectedEOF
+	}
 	if err != nil {
 		return none, fmt.Errorf("rpc: a message is not a %T: %w: %w", none, rpc.ErrGarbageArgs, err)
 	}
