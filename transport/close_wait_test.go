@@ -244,6 +244,27 @@ func TestAnUnconfirmedLinkIsNotLive(t *testing.T) {
 	})
 }
 
+// Only a tick acknowledges a few bytes, and a peer's Close takes their absence for a stall.
+func TestTicksGoOnAfterASlowConfirmation(t *testing.T) {
+	withSmallFrames(t, func(t *testing.T, r *rig) {
+		ln := r.listenByHand()
+		p, c := r.listeningPeer(ln)
+		p.close()
+		p = r.answer(ln, goodHello.Append(nil))
+		time.Sleep(1500 * time.Millisecond) // a tick falls between the commit and its answer
+		p.confirm(codec.Accepted, goodState.Append(nil))
+		p.send(frame(codec.Frame{}, []byte("x")))
+		time.Sleep(time.Second)
+		p.poll()
+		if assert.NotEmpty(t, p.inbox, "no tick acknowledged the byte") {
+			assert.EqualValues(t, 1, p.frame().Ack)
+		}
+		p.send(frame(codec.Frame{Flags: codec.FrameReset}, nil))
+		p.awaitHangUp()
+		require.NoError(t, c.Close())
+	})
+}
+
 func TestCloseReportsBytesThatAreLost(t *testing.T) {
 	for name, ending := range map[string]struct {
 		happen func(*closing)

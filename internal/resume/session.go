@@ -263,6 +263,7 @@ func (s *Session) attachLocked(c *candidate, early bool) {
 	s.place = c.link
 	s.place.KeepPlace()
 	c.channel.Store(&c.opened)
+	c.link.RequestTick() // one that the channel has asked for may have come before it could be passed on
 	c.settleLocked()
 	traits := c.peer.traits()
 	if s.dialer != nil && !traits.foreign {
