@@ -131,7 +131,7 @@ func (d *Domain) ownReceivesDue(role Role) bool {
 	if d.lean {
 		most = 4
 	}
-	return len(d.stock(false).free) > d.stock(false).keptFrom(role) || d.stock(false).total < most
+	return len(d.stock(false).free) > d.keptFrom(role) || d.stock(false).total < most
 }
 
 // awaitBuffers waits briefly while no buffers are free and a drain is about to return some.
@@ -164,7 +164,7 @@ func (d *Domain) awaitBuffers(ctx context.Context) {
 func (d *Domain) takeBuffers(shared bool, role Role) (*linkBuffers, error) {
 	d.mu.Lock()
 	stock := d.stock(shared)
-	if n := len(stock.free); n > stock.keptFrom(role) {
+	if n := len(stock.free); n > d.keptFrom(role) {
 		bufs := stock.free[n-1]
 		stock.free = stock.free[:n-1]
 		d.mu.Unlock()
@@ -289,7 +289,7 @@ func (d *Domain) trimBuffers(spares int) {
 	d.mu.Lock()
 	for _, shared := range []bool{true, false} {
 		stock := d.stock(shared)
-		for n := len(stock.free); n > stock.keptFrom(Accepted) && d.stocks[0].total+d.stocks[1].total > most; n-- {
+		for n := len(stock.free); n > stock.keptPlaces() && d.stocks[0].total+d.stocks[1].total > most; n-- {
 			surplus = append(surplus, stock.free[n-1])
 			stock.free[n-1], stock.free = nil, stock.free[:n-1]
 			stock.total--

@@ -38,12 +38,18 @@ func (l *Link) vacate() {
 // keptCount has a roomy link's session keep a place on the SRQ, which is where it resumes.
 func (l *Link) keptCount() *atomic.Int32 { return &l.dom.stock(l.Shared() || l.Roomy()).kept }
 
-// keptFrom returns how many of a stock's places a link in this role must leave alone.
-func (s *bufferStock) keptFrom(role Role) int {
+// keptPlaces returns how many absent sessions last had a link of this stock.
+func (s *bufferStock) keptPlaces() int {
+	return max(0, int(s.kept.Load())) // giving a place up can be counted a moment before keeping it
+}
+
+// keptFrom returns how many places of each kind a link in this role must leave alone. A resuming link is equipped
+// before it names its session, and may take the other kind, so any absent session may come to need either.
+func (d *Domain) keptFrom(role Role) int {
 	if role == Resumed || role == Redialed {
 		return 0
 	}
-	return max(0, int(s.kept.Load())) // giving a place up can be counted a moment before keeping it
+	return d.stock(false).keptPlaces() + d.stock(true).keptPlaces()
 }
 
 // KeptPlaces returns how many places are kept on all devices.
@@ -51,7 +57,7 @@ func (r *Resources) KeptPlaces() (n int) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for _, d := range r.domains {
-		n += int(d.stock(false).kept.Load() + d.stock(true).kept.Load())
+		n += d.keptFrom(Accepted)
 	}
 	return n
 }

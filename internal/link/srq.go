@@ -165,7 +165,7 @@ func (g *cqGroup) join(d *Domain, role Role) (*recvpool.Member, error) {
 
 // joinAsItIs returns nil if the pool would have to grow.
 func (g *cqGroup) joinAsItIs(d *Domain, role Role) *recvpool.Member {
-	kept := min(MinCredits*d.stock(true).keptFrom(role), g.capacity/2) // the rest find room in other groups
+	kept := min(MinCredits*d.keptFrom(role), g.capacity/2) // the rest find room in other groups
 	if _, spare, _ := g.pool.Census(); spare < kept+MinCredits {
 		return nil
 	}
