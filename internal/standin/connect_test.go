@@ -54,6 +54,28 @@ func TestDeviceWithoutAGUIDIsRefused(t *testing.T) {
 	})
 }
 
+// A process at its `ulimit -n` must still be able to reconnect.
+func TestRouteThatWorkedNeedsNoDescriptor(t *testing.T) {
+	own := ownAddress(t)
+	if own == "" {
+		t.Skip("the routing table has only loopback addresses")
+	}
+	onStandin(t, standin.Mlx5, standin.Copy, "", func() {
+		addr := net.JoinHostPort(own, "7000")
+		first, err := ibv.Provider().Resolve(patient(t), addr, verbs.PathOptions{})
+		require.NoError(t, err)
+		defer first.Close()
+
+		var limit syscall.Rlimit
+		require.NoError(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit))
+		require.NoError(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 3, Max: limit.Max}))
+		defer func() { require.NoError(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit)) }()
+		next, err := ibv.Provider().Resolve(patient(t), addr, verbs.PathOptions{})
+		require.NoError(t, err)
+		require.NoError(t, next.Close())
+	})
+}
+
 // ownAddress returns an IPv4 address of this host that is not a loopback one, if it has any. Nothing is sent to it.
 func ownAddress(t *testing.T) string {
 	addrs, err := net.InterfaceAddrs()

@@ -36,8 +36,11 @@ func (provider) Resolve(ctx context.Context, addr string, opt verbs.PathOptions)
 			return nil, err
 		}
 	}
-	if !src.IsValid() {
-		if src, err = r.findSource(); err != nil {
+	if !known || r.device == "" { // follow changes of the routing table
+		switch found, err := r.findSource(); {
+		case err == nil:
+			src = found
+		case !known || !outOfResources(err): // a reconnect does not fail for want of a descriptor
 			goodRoutes.forget(r)
 			return nil, err
 		}
@@ -49,12 +52,7 @@ func (provider) Resolve(ctx context.Context, addr string, opt verbs.PathOptions)
 		}
 		return nil, err
 	}
-	if !known {
-		if r.device == "" {
-			src = netip.Addr{} // follow later changes of the routing table
-		}
-		goodRoutes.put(r, src)
-	}
+	goodRoutes.put(r, src)
 	return e, nil
 }
 
@@ -232,8 +230,8 @@ func onDevice(ip netip.Addr, name string) bool {
 	return id.bind(netip.AddrPortFrom(ip, 0)) == nil && id.deviceName() == name
 }
 
-// A routeCache remembers the routes that worked last time, so that a reconnect lists no adapters.
-// One that names a device has its source, which takes a search.
+// A routeCache remembers the routes that worked last time, each with its source. So a reconnect lists
+// no adapters, and does not search for the address of a named device.
 type routeCache struct {
 	mu      sync.Mutex
 	sources map[route]netip.Addr
@@ -253,7 +251,7 @@ func (c *routeCache) get(r route) (netip.Addr, bool) {
 func (c *routeCache) put(r route, src netip.Addr) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if len(c.sources) >= maxRoutes {
+	if _, known := c.sources[r]; !known && len(c.sources) >= maxRoutes {
 		clear(c.sources)
 	}
 	c.sources[r] = src
