@@ -89,6 +89,7 @@ type Endpoint interface {
 	CreateQP(pd PD, cfg QPConfig) (QP, error)
 	// Connect asks the peer to accept and returns its parameters, with the QP ready to send. A
 	// rejection gives a *RejectError, and no listener an error that matches syscall.ECONNREFUSED.
+	// A rejection without data from a listener that is not xprt's may pass for the latter.
 	// When ctx ends, the error matches ctx.Err().
 	Connect(ctx context.Context, p ConnParams) (ConnParams, error)
 	// Accept answers a request, without waiting for the peer. Messages may arrive before it
