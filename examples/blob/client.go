@@ -58,6 +58,7 @@ func (c *client) close() {
 }
 
 func (c *client) evicted(_ context.Context, req *rpc.Request, _ *rpc.Reply) error {
+	req.Release()
 	if len(req.Args) != sha256.Size {
 		return rpc.ErrGarbageArgs
 	}

@@ -33,6 +33,7 @@ func listen(addr, dir string, blocks int) (_ *server, err error) {
 		return nil, errors.Join(err, s.root.Close())
 	}
 	var mux rpc.Mux
+	mux.Use(releasing)
 	mux.Handle(procList, s.list)
 	mux.Handle(procSums, s.sums)
 	mux.Handle(procOpen, s.open)
@@ -42,6 +43,14 @@ func listen(addr, dir string, blocks int) (_ *server, err error) {
 		return nil, errors.Join(err, s.cache.buffer.Close(), s.root.Close())
 	}
 	return s, nil
+}
+
+// releasing lets the memory of each call serve later ones: no handler here keeps any of Args.
+func releasing(next rpc.Handler) rpc.Handler {
+	return func(ctx context.Context, req *rpc.Request, reply *rpc.Reply) error {
+		req.Release()
+		return next(ctx, req, reply)
+	}
 }
 
 func (s *server) close() error {
@@ -104,7 +113,7 @@ func (s *server) open(ctx context.Context, req *rpc.Request, reply *rpc.Reply) e
 	return err
 }
 
-// fetch replies straight from the cache. The block stays in use for as long as it may have to be sent again.
+// fetch replies straight from the cache. The block stays in use until the reply needs it no more.
 func (s *server) fetch(ctx context.Context, req *rpc.Request, reply *rpc.Reply) error {
 	b, err := s.load(ctx, req.Args)
 	if err != nil {

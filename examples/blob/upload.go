@@ -77,7 +77,7 @@ func (u *upload) begin(*rpc.Request) (err error) {
 	return err
 }
 
-// append needs no offset: a call runs at most once, however often it is sent.
+// append needs no offset: a call runs at most once, whatever links fail.
 func (u *upload) append(req *rpc.Request) error {
 	if u.file == nil {
 		return errNoUpload

@@ -26,6 +26,7 @@ func listenRPC(addr string, ran func()) (*rpc.Server, error) {
 	var mux rpc.Mux
 	mux.Handle(echoProc, func(_ context.Context, req *rpc.Request, reply *rpc.Reply) error {
 		ran()
+		req.Release() // nothing keeps Args, so their memory can serve the next call
 		data, _, err := rpc.Opaque(req.Args)
 		if err != nil {
 			return err

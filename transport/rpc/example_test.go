@@ -31,6 +31,7 @@ func Example() {
 		if err != nil {
 			return err
 		}
+		req.Release() // it keeps neither in nor out, so their memory can serve later calls
 		for i, c := range in {
 			out[i] = c &^ ' '
 		}
@@ -246,7 +247,7 @@ func ExampleConfig_maxMemory() {
 	client, stop := connect("memory", &mux, &rpc.Config{MaxMemory: 4 << 20})
 	defer stop()
 
-	// The server fetches two of these at a time. The others wait their turn.
+	// The server fetches only as many of these as it has room for. The others wait their turn.
 	data, done := make([]byte, 1<<20), make(chan error)
 	for range 8 {
 		go func() { done <- client.Do(context.Background(), &rpc.Call{Proc: get, Data: data}) }()

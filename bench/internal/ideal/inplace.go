@@ -15,7 +15,10 @@ type transfer func(mux *rpc.Mux, from, to []byte) rpc.Call
 
 func arguments(mux *rpc.Mux, from, to []byte) rpc.Call {
 	mux.Place(stack.Proc, func(context.Context, *rpc.Request, int) (rpc.Placement, error) { return rpc.Placement{Into: to}, nil })
-	mux.Handle(stack.Proc, func(context.Context, *rpc.Request, *rpc.Reply) error { return nil })
+	mux.Handle(stack.Proc, func(_ context.Context, req *rpc.Request, _ *rpc.Reply) error {
+		req.Release()
+		return nil
+	})
 	return rpc.Call{Proc: stack.Proc, Data: from}
 }
 

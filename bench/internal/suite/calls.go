@@ -42,6 +42,7 @@ func (c *churn) openSwitchboard(cfg *transport.Config, clients int) (err error) 
 	b := &c.board
 	var mux rpc.Mux
 	mux.Handle(echoProc, func(_ context.Context, req *rpc.Request, reply *rpc.Reply) error {
+		req.Release()
 		record, _, err := rpc.Opaque(req.Args)
 		if err != nil {
 			return err
@@ -78,7 +79,7 @@ func (c *churn) openSwitchboard(cfg *transport.Config, clients int) (err error) 
 	return nil
 }
 
-// call makes calls until the churn stops. Their sizes are even on a log scale, so a third use chunks.
+// call makes calls until the churn stops. Their sizes are even on a log scale, from one frame to several.
 func (c *churn) call(ctx context.Context, l *line, random *rand.Rand) error {
 	const scales = 18
 	request, into := make([]byte, check.MinRecord+1<<scales), make([]byte, check.MinRecord+1<<scales)

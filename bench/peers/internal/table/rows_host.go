@@ -137,8 +137,8 @@ func (w *workshop) sizeRows() (rows []row) {
 	return rows
 }
 
-// thresholdRows straddle the sizes at which a message changes its path or its buffer: Inline, the
-// software device's direct reads, the classes of blocks, and a Conn's frames.
+// thresholdRows straddle the sizes at which a message changes its path or its buffer: a Conn's frames and
+// loans, the software device's direct reads, and the most that a call sends without a grant.
 func thresholdRows() (rows []row) {
 	straddle := func(what string, threshold int, at func(size int) *probe) {
 		margin := threshold / 14 // more than any header
