@@ -5,6 +5,9 @@ package codec
 // CallsVersion names the format of everything in this file.
 const CallsVersion = 0x78700002
 
+// MaxLinks is how many connections one client may have.
+const MaxLinks = 16
+
 // A Greeting is what each side states first, as the arguments and the results of ProcGreeting.
 type Greeting struct {
 	Credits    uint32 // calls that the peer may have unanswered on each level
@@ -13,21 +16,26 @@ type Greeting struct {
 	Version    uint32
 	Streams    uint32 // that the peer may have open
 	Allowance  uint32 // bytes that it may send without a grant
+	Secret     Secret // a server's names the client; a client's is zero, unless it adds a connection to that one
 }
+
+// A Secret is random, and proves that a connection is of the same client as an earlier one.
+type Secret [16]byte
 
 // GreetingFlags are the options in a [Greeting].
 type GreetingFlags uint32
 
 // Flags of a greeting.
 const (
-	GreetingClosing GreetingFlags = 1 << iota // the server is shutting down, and hangs up next
+	GreetingClosing GreetingFlags = 1 << iota // the server is shutting down or refuses a further connection, and hangs up next
 	GreetingScreens                           // it may refuse the client, which learns that from ProcAdmission
 	GreetingServes                            // this side takes calls
 )
 
 // Append appends the encoded greeting to b.
 func (g Greeting) Append(b []byte) []byte {
-	return appendWords(b, g.Credits, g.MaxPayload, uint32(g.Flags), g.Version, g.Streams, g.Allowance)
+	b = appendWords(b, g.Credits, g.MaxPayload, uint32(g.Flags), g.Version, g.Streams, g.Allowance)
+	return append(b, g.Secret[:]...)
 }
 
 // ParseGreeting decodes a greeting. Of one in another version, only Version has a meaning.
@@ -38,7 +46,7 @@ func ParseGreeting(b []byte) (Greeting, error) {
 		return g, nil
 	}
 	g.Streams, g.Allowance = r.word(), r.word()
-	if r.short || g.Credits == 0 || g.MaxPayload == 0 || g.Allowance > MaxCount {
+	if r.short || copy(g.Secret[:], r.b) < len(g.Secret) || g.Credits == 0 || g.MaxPayload == 0 || g.Allowance > MaxCount {
 		return Greeting{}, malformed("a greeting of %d bytes is cut short or out of range", len(b))
 	}
 	return g, nil

@@ -69,8 +69,8 @@ func TestGoldenPaths(t *testing.T) {
 	pinned(t, codec.Commit{Direct: true, State: []byte{}},
 		wire("78707274 43 02 0000 00000000000000000000000000000000 0000000000000000"), 32, codec.ParseCommit)
 
-	pinned(t, codec.Commit{Early: true, Join: true, Slot: codec.StandbySlot, State: []byte{}},
-		wire("78707274 43 0c ff00 00000000000000000000000000000000 0000000000000000"), 32, codec.ParseCommit)
+	pinned(t, codec.Commit{Early: true, Standby: true, State: []byte{}},
+		wire("78707274 43 0c 0000 00000000000000000000000000000000 0000000000000000"), 32, codec.ParseCommit)
 	for beat, golden := range map[codec.Beat]string{codec.BeatPing: "xprtP", codec.BeatAck: "xprtR", codec.BeatPong: "xprtQ", codec.BeatAlarm: "xprtW"} {
 		assert.Equal(t, golden, string(beat.Append(nil)))
 		assert.Equal(t, beat, codec.ParseBeat([]byte(golden)))

@@ -154,16 +154,9 @@ type Commit struct {
 	State      []byte   // the service's own
 	Direct     bool     // both sides see the same addresses, so no proxy or NAT is between them
 
-	Early bool  // the service's messages follow without waiting for the answer
-	Join  bool  // the link does not displace the others
-	Slot  uint8 // with Join, the place that it takes, from whichever link has it: below MaxLinks, or StandbySlot
+	Early   bool // the service's messages follow without waiting for the answer
+	Standby bool // the link becomes the standby, in place of any other, and leaves the active one alone
 }
-
-// The places of a connection's links. A commit takes place 0, and empties all but the standby's.
-const (
-	MaxLinks    = 16
-	StandbySlot = 255
-)
 
 // A Beat is a message on a standby link.
 type Beat uint8
@@ -193,7 +186,7 @@ func ParseBeat(b []byte) Beat {
 
 // Append appends the encoded commit to b.
 func (c Commit) Append(b []byte) []byte {
-	b = append(append(b, magic...), 'C', flag(c.Resume)|flag(c.Direct)<<1|flag(c.Early)<<2|flag(c.Join)<<3, c.Slot, 0)
+	b = append(append(b, magic...), 'C', flag(c.Resume)|flag(c.Direct)<<1|flag(c.Early)<<2|flag(c.Standby)<<3, 0, 0)
 	b = be.AppendUint64(append(b, c.ID[:]...), c.Generation)
 	return append(b, c.State...)
 }
@@ -205,7 +198,7 @@ func ParseCommit(b []byte) (Commit, error) {
 	}
 	return Commit{
 		ID: [16]byte(b[8:]), Generation: be.Uint64(b[24:]), Resume: b[5]&1 != 0, Direct: b[5]&2 != 0, State: b[commitHead:],
-		Early: b[5]&4 != 0, Join: b[5]&8 != 0, Slot: b[6],
+		Early: b[5]&4 != 0, Standby: b[5]&8 != 0,
 	}, nil
 }
 

@@ -276,14 +276,16 @@ func (ch *channel) tickLocked(ping bool) {
 
 // Owed implements [resume.Channel].
 func (ch *channel) Owed() (owed bool, bytes int) {
-	ch.conn.mu.Lock()
-	defer ch.conn.mu.Unlock()
-	out := &ch.conn.out
-	blocked := out.written-out.consumed > ch.conn.window/2 // it may be waiting to hear that the peer has read on
+	c := ch.conn
+	c.mu.Lock()
+	out, to, live := &c.out, c.delivery.to, ch.open && !c.out.discarded
+	blocked := out.written-out.consumed > c.window/2 // it may be waiting to hear that the peer has read on
 	if ch.passenger != nil {
 		owed, bytes = ch.passenger.Owed()
 	}
-	return ch.open && (owed || out.end() > out.acked || blocked) && !out.discarded, bytes + int(out.sent-out.acked)
+	owed, bytes = owed || out.end() > out.acked || blocked, bytes+int(out.sent-out.acked)
+	c.mu.Unlock()
+	return live && (owed || to != nil && to.Awaits()), bytes
 }
 
 // Traffic implements [resume.Channel].

@@ -46,12 +46,13 @@ type directConn Conn
 
 // A delivery hands a Conn's input to a [direct.Receiver]. Conn.mu guards all but link.
 type delivery struct {
-	to    direct.Receiver // nil if the input is for Read
-	next  []byte          // lies in the receive buffer of the handler that holds mu
-	busy  bool            // it has input now; what comes meanwhile, on a newer link, is queued
-	over  bool            // it has been told of the end
-	board direct.Boarder  // or nil
-	link  atomic.Pointer[link.Link]
+	to      direct.Receiver // nil if the input is for Read
+	next    []byte          // lies in the receive buffer of the handler that holds mu
+	busy    bool            // it has input now; what comes meanwhile, on a newer link, is queued
+	over    bool            // it has been told of the end
+	board   direct.Boarder  // or nil
+	refused *link.Link      // see [direct.Conn]
+	link    atomic.Pointer[link.Link]
 }
 
 func (d *directConn) Deliver(r direct.Receiver) {
@@ -67,7 +68,7 @@ func (d *directConn) Deliver(r direct.Receiver) {
 func (d *directConn) Room() int {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.channel == nil || d.channel.unconfirmed {
+	if d.channel == nil {
 		return 0
 	}
 	return int(d.out.consumed + d.window - d.out.written)
@@ -82,6 +83,12 @@ func (d *directConn) UpFor() time.Duration {
 		return 0
 	}
 	return link.Now() - d.channel.since
+}
+
+func (d *directConn) Refused() *link.Link {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.delivery.refused
 }
 
 func (d *directConn) Abort() error { return (*Conn)(d).Abort() }

@@ -265,13 +265,13 @@ func TestAStaleCommitEndsAStandby(t *testing.T) {
 	r.listen()
 	active, _ := r.dialingPeer(1)
 	standby := r.connected()
-	commit := codec.Commit{ID: [16]byte{1}, Generation: 2, Resume: true, Join: true, Slot: codec.StandbySlot}
+	commit := codec.Commit{ID: [16]byte{1}, Generation: 2, Resume: true, Standby: true}
 	require.Equal(t, codec.Accepted, standby.commit(commit).Verdict)
 
 	late := r.connected()
 	assert.Equal(t, codec.Stale, late.commit(commit).Verdict, "a join that comes late displaces nothing")
 
-	commit.Join = false
+	commit.Standby = false
 	standby.send(commit.Append(nil))
 	standby.awaitHangUp()
 	assert.False(t, active.poll())

@@ -25,7 +25,7 @@ func (p *protocol) AppendState(b []byte) []byte {
 func (p *protocol) Attach(l *link.Link, peer resume.Peer) (resume.Channel, error) {
 	c := (*Conn)(p)
 	c.mu.Lock()
-	defer c.mu.Unlock()
+	defer c.unlockAndTell()
 	first, early := c.window == 0, peer.Early && c.listener == nil
 	ch := newChannel(c, l, peer)
 	c.out.sent = c.out.acked // the rest is framed afresh, for this link's buffers
@@ -36,6 +36,7 @@ func (p *protocol) Attach(l *link.Link, peer resume.Peer) (resume.Channel, error
 		}
 	}
 	c.channel, c.roundTrip = ch, cmp.Or(peer.RoundTrip, c.roundTrip)
+	c.delivery.refused = nil
 	c.delivery.link.Store(l)
 	ch.boardLocked()
 	c.reportHeldLocked()
@@ -61,6 +62,15 @@ func (ch *channel) Confirmed(state []byte) error {
 	err := ch.confirmLocked(state)
 	ch.conn.noteFinishedLocked()
 	return err
+}
+
+// Refused implements [resume.Refusable].
+func (ch *channel) Refused() {
+	ch.conn.mu.Lock()
+	defer ch.conn.mu.Unlock()
+	if ch.open {
+		ch.conn.delivery.refused = ch.link
+	}
 }
 
 func (ch *channel) confirmLocked(state []byte) error {

@@ -41,6 +41,11 @@ func (s *Session) openAllowance() int {
 	return 0
 }
 
+func (s *Session) closeAllowanceLocked() {
+	s.account.Give(s.received.size)
+	s.received = allowance{}
+}
+
 // spendLocked draws on this side's allowance, and reports whether n bytes were small enough and fitted.
 func (s *Session) spendLocked(n int) bool {
 	if n > min(s.spare, quota.Small) {

@@ -22,6 +22,8 @@ const (
 
 // A carrier is the connection under a session.
 type carrier struct {
+	bare      net.Conn    // without any TLS
+	remote    net.Addr    // at first
 	conn      net.Conn    // without the TLS of cipher
 	cipher    *cipher     // nil unless it is from Secure
 	direct    direct.Conn // nil unless conn is xprt's; then nothing blocks on it
@@ -30,7 +32,7 @@ type carrier struct {
 }
 
 func newCarrier(conn net.Conn) *carrier {
-	c := &carrier{conn: conn, cipher: cipherOf(conn), resumable: direct.Of(Bare(conn))}
+	c := &carrier{bare: Bare(conn), remote: conn.RemoteAddr(), conn: conn, cipher: cipherOf(conn), resumable: direct.Of(Bare(conn))}
 	if c.cipher != nil {
 		c.conn = c.cipher.Conn
 	}
@@ -118,6 +120,22 @@ func (c *carrier) linkReplaced() bool {
 	last := c.lastLink
 	c.lastLink = cmp.Or(c.resumable.Link(), last)
 	return last != nil && last != c.lastLink
+}
+
+// refused is as in [direct.Conn].
+func (c *carrier) refused() *link.Link {
+	if c.direct == nil {
+		return nil
+	}
+	return c.direct.Refused()
+}
+
+// remoteAddr returns the peer's address on the current link, or on the last.
+func (c *carrier) remoteAddr() net.Addr {
+	if c.resumable != nil {
+		return c.bare.RemoteAddr()
+	}
+	return c.remote
 }
 
 // link returns the link that a waiter should poll, or nil.

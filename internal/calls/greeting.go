@@ -1,7 +1,9 @@
 package calls
 
 import (
+	"cmp"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"io"
 	"math/rand/v2"
@@ -18,18 +20,37 @@ import (
 // maxGreeting is more than either record takes.
 const maxGreeting = 1 << 10
 
-// Greet opens a client's session on conn. It returns none, and no error, if the server is not xprt. After an error
-// the caller closes conn.
+// ErrUnknownPeer refuses a connection that would join a group.
+var ErrUnknownPeer = errors.New("the server has no such client to add a connection to; check that all paths lead to one server")
+
+var errTooManyLinks = fmt.Errorf("the client has %d connections already", codec.MaxLinks)
+
+// Greet opens a client's first session on conn. It returns none, and no error, if the server is not xprt. After an
+// error the caller closes conn.
 func Greet(conn net.Conn, cfg wire.Config, keys bulk.Config) (*Session, error) {
-	s, own := newSession(conn, cfg, keys)
-	s.dialer = true
+	g := newGroup(cfg, keys)
+	g.dialer = true
+	s, own := g.newSession(conn)
 	peer, isXprt, err := greet(conn, own)
 	if err != nil || !isXprt {
-		s.account.Close()
+		g.account.Close()
 		return nil, err
 	}
-	s.agree(peer)
-	return s, nil
+	g.agree(peer)
+	return s, g.add(s, peer.Allowance)
+}
+
+// Join opens a further session of a client's group on conn. After an error the caller aborts conn.
+func (g *Group) Join(conn net.Conn) (*Session, error) {
+	s, own := g.newSession(conn)
+	own.Secret = g.peer.Secret
+	peer, isXprt, err := greet(conn, own)
+	if err != nil || !isXprt || peer.Secret != own.Secret {
+		g.account.Give(int(own.Allowance))
+		return nil, cmp.Or(err, ErrUnknownPeer)
+	}
+	s.signalLocked(codec.CallFrame{Kind: codec.KindAllow}) // any frame proves the session; nobody else has it yet
+	return s, g.add(s, peer.Allowance)
 }
 
 func greet(conn net.Conn, own codec.Greeting) (peer codec.Greeting, isXprt bool, err error) {
@@ -102,25 +123,48 @@ func Await(conn net.Conn) (*Caller, error) {
 	return c, err
 }
 
-// Welcome answers the greeting, and returns the server's session. With [codec.GreetingClosing] it fails with
-// [wire.ErrGoingAway]. After an error the caller closes the connection.
-func (c *Caller) Welcome(cfg wire.Config, keys bulk.Config, flags codec.GreetingFlags) (*Session, error) {
-	s, own := newSession(c.conn, cfg, keys)
-	own.Flags |= flags
-	reply := codec.ReplyHeader{XID: c.xid}
-	err := writeRecord(c.conn, own.Append(reply.Append(nil)))
+// Secret returns that of the group which the caller would join, and whether it would.
+func (c *Caller) Secret() (codec.Secret, bool) {
+	return c.greeting.Secret, c.greeting.Secret != codec.Secret{}
+}
+
+// Welcome returns the first session of a new group, which others join with secret. Its Start answers the greeting.
+// With [codec.GreetingClosing] it fails with [wire.ErrGoingAway]. After an error the caller closes the connection.
+func (c *Caller) Welcome(cfg wire.Config, keys bulk.Config, flags codec.GreetingFlags, secret codec.Secret) (*Session, error) {
 	switch {
 	case c.greeting.Version != codec.CallsVersion:
-		err = versionError(c.greeting)
+		return nil, c.Refuse(versionError(c.greeting))
 	case flags&codec.GreetingClosing != 0:
-		err = wire.ErrGoingAway
+		return nil, c.Refuse(wire.ErrGoingAway)
 	}
-	if err != nil {
-		s.account.Close()
-		return nil, err
+	g := newGroup(cfg, keys)
+	s, own := g.newSession(c.conn)
+	own.Flags, own.Secret = own.Flags|flags, secret
+	s.welcome = func() error { return c.answer(own) }
+	g.agree(c.greeting)
+	return s, g.add(s, c.greeting.Allowance)
+}
+
+// Join is Welcome for a caller that has shown its right to join g.
+func (c *Caller) Join(g *Group) (*Session, error) {
+	s, own := g.newSession(c.conn)
+	own.Secret, s.unproven = c.greeting.Secret, true
+	s.welcome = func() error { return c.answer(own) }
+	if err := g.add(s, c.greeting.Allowance); err != nil {
+		return nil, c.Refuse(err)
 	}
-	s.agree(c.greeting)
 	return s, nil
+}
+
+// Refuse answers the greeting with one that opens no session, and returns why. The caller then closes the connection.
+func (c *Caller) Refuse(why error) error {
+	_ = c.answer(codec.Greeting{Version: codec.CallsVersion, Credits: 1, MaxPayload: 1, Flags: codec.GreetingClosing})
+	return why
+}
+
+func (c *Caller) answer(own codec.Greeting) error {
+	reply := codec.ReplyHeader{XID: c.xid}
+	return writeRecord(c.conn, own.Append(reply.Append(nil)))
 }
 
 func versionError(peer codec.Greeting) error {
@@ -128,14 +172,16 @@ func versionError(peer codec.Greeting) error {
 		verbs.ErrVersion, peer.Version, codec.CallsVersion)
 }
 
-// newSession returns a session that has yet to agree with its peer, and what it states.
-func newSession(conn net.Conn, cfg wire.Config, keys bulk.Config) (*Session, codec.Greeting) {
-	s := &Session{cfg: cfg, carrier: newCarrier(conn)}
+// newSession returns a session that has yet to be added, and what it states.
+func (g *Group) newSession(conn net.Conn) (*Session, codec.Greeting) {
+	cfg := &g.cfg
+	s := &Session{
+		group: g, cfg: cfg, account: g.account, mu: &g.mu, carrier: newCarrier(conn),
+		calls: make(map[uint32]*outgoing), served: make(map[uint32]*incoming),
+	}
 	s.writer.blocked = true // until Start
-	s.account = cfg.Quota.Open(s)
 	if s.carrier.direct != nil && s.carrier.cipher == nil {
-		keys.Account, keys.Counters = s.account, cfg.Counters
-		s.bulk = bulk.New(s.carrier.direct, keys)
+		s.bulk = bulk.New(s.carrier.direct, g.keys)
 	}
 	own := codec.Greeting{
 		Version: codec.CallsVersion, Credits: uint32(cfg.Credits), MaxPayload: uint32(cfg.MaxPayload),
@@ -147,13 +193,10 @@ func newSession(conn net.Conn, cfg wire.Config, keys bulk.Config) (*Session, cod
 	return s, own
 }
 
-func (s *Session) agree(peer codec.Greeting) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	peer.Credits = min(peer.Credits, uint32(s.cfg.Credits))
-	s.peer, s.spare = peer, int(peer.Allowance)
-	s.limit = int(min(peer.MaxPayload, uint32(s.cfg.MaxPayload)))
-	s.calls, s.served = make(map[uint32]*outgoing), make(map[uint32]*incoming)
+// agree takes the peer's first greeting, whose limits hold for all sessions.
+func (g *Group) agree(peer codec.Greeting) {
+	peer.Credits = min(peer.Credits, uint32(g.cfg.Credits))
+	g.peer, g.limit = peer, int(min(peer.MaxPayload, uint32(g.cfg.MaxPayload)))
 }
 
 func writeRecord(conn net.Conn, msg []byte) error {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/bulk"
+	"github.com/goxprt/xprt/internal/fifo"
 	"github.com/goxprt/xprt/internal/quota"
 	"github.com/goxprt/xprt/internal/wire"
 )
@@ -17,8 +18,9 @@ type incoming struct {
 	wire.Incoming
 	exchange
 	state     serveState
-	cancelled bool // by its caller
-	dismissed bool // it has a stream, and the server is shutting down
+	place     fifo.Node[*incoming] // in the group's line
+	cancelled bool                 // by its caller
+	dismissed bool                 // it has a stream, and the server is shutting down
 
 	prefix, head int      // the sizes of its credential and metadata; and of those with its Args
 	offered      uint32   // the caller's offer, or 0
@@ -34,6 +36,7 @@ type serveState uint8
 
 const (
 	arriving serveState = iota // its eager bytes are
+	held                       // the peer has too many running in its other sessions
 	running                    // it is a worker's, or waits for one
 	answered                   // its reply is being sent
 )
@@ -42,12 +45,12 @@ var freeIncoming = sync.Pool{New: func() any { return new(incoming) }}
 
 func (s *Session) takeCallLocked(f *codec.CallFrame) (*exchange, error) {
 	class, size := int(f.Level), int64(f.Size)+int64(f.Data)
-	limit := s.cfg.Credits
 	if f.Flags&codec.FlagStream != 0 {
-		class, limit = streamClass, s.cfg.MaxStreams
+		class = streamClass
 	}
+	limit := s.group.handlerLimit(class)
 	switch {
-	case s.cfg.Serve == nil, !s.dialer && s.phase == draining, s.served[f.ID] != nil:
+	case s.cfg.Serve == nil, !s.group.dialer && s.phase == draining, s.served[f.ID] != nil:
 		return nil, wire.Violation("the call %d is out of turn", f.ID)
 	case f.Level >= quota.Levels, f.Flags&codec.FlagHasData == 0 && f.Data > 0:
 		return nil, wire.Violation("the call %d has a level or flags that cannot be", f.ID)
@@ -85,6 +88,13 @@ func (s *Session) takeCallLocked(f *codec.CallFrame) (*exchange, error) {
 		call.dismissLocked()
 	}
 	return &call.exchange, nil
+}
+
+func (g *Group) handlerLimit(class int) int {
+	if class == streamClass {
+		return g.cfg.MaxStreams
+	}
+	return g.cfg.Credits
 }
 
 func (call *incoming) init(s *Session, f *codec.CallFrame) {
@@ -130,11 +140,38 @@ func (call *incoming) dataIn(memory []byte) []byte {
 
 // arrivedLocked follows the eager bytes.
 func (call *incoming) arrivedLocked() {
-	call.state = running
 	if call.stream != nil {
 		call.stream.flowing = call.eager == call.size()
 	}
-	call.session.workers.ready.Push(call)
+	call.admitLocked()
+}
+
+// admitLocked has the call run, now or in its turn.
+func (call *incoming) admitLocked() {
+	g, class := call.session.group, call.class()
+	if h := &g.handlers[class]; h.running < g.handlerLimit(class) {
+		call.readyLocked()
+	} else {
+		call.state = held
+		h.line.Push(&call.place, call)
+	}
+}
+
+func (call *incoming) readyLocked() {
+	s := call.session
+	call.state = running
+	s.group.handlers[call.class()].running++
+	s.workers.ready.Push(call)
+}
+
+// vacateLocked passes the call's place among the handlers on.
+func (call *incoming) vacateLocked() {
+	h := &call.session.group.handlers[call.class()]
+	if h.running--; h.line.Len() > 0 {
+		next := h.line.Pop()
+		next.readyLocked()
+		next.session.rouseLocked()
+	}
 }
 
 // Load implements [wire.Body].
@@ -222,7 +259,11 @@ func (call *incoming) offerReply() {
 
 // answerLocked queues the reply, once Serve has returned.
 func (call *incoming) answerLocked() {
+	if call.state == running {
+		call.vacateLocked()
+	}
 	call.state = answered
+	call.place.Remove()
 	call.stopReceivingLocked()
 	if st := call.stream; st != nil {
 		st.endLocked(context.Canceled)
@@ -317,7 +358,7 @@ func (call *incoming) cancelLocked(expired bool) {
 	case arriving:
 		call.stopReceivingLocked()
 		call.arrivedLocked()
-	case answered:
+	case held, answered:
 		call.answerLocked()
 	}
 }

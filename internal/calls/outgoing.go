@@ -12,6 +12,7 @@ import (
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/bulk"
 	"github.com/goxprt/xprt/internal/fifo"
+	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/wire"
 )
@@ -19,16 +20,19 @@ import (
 // An outgoing is a call that this side makes.
 type outgoing struct {
 	exchange
-	state    callState
-	place    fifo.Node[*outgoing] // in the line for a credit, or among the unsent
-	call     *wire.Call           // nil once its caller has left
-	life     context.Context      // of its stream, once that is open
-	deadline time.Time
-	prefix   []byte
-	parts    [3][]byte
-	replying bool
-	rest     rest  // of a reply that is on offer
-	err      error // once that is so, or it is finished
+	state     callState
+	load      Load
+	leftOn    *link.Link           // the link that there was when it was sent
+	place     fifo.Node[*outgoing] // in the line for a credit, or among the unsent
+	call      *wire.Call           // nil once its caller has left
+	life      context.Context      // of its stream, once that is open
+	deadline  time.Time
+	prefix    []byte
+	parts     [3][]byte
+	replying  bool
+	offeredIn *Session
+	rest      rest  // of a reply that is on offer
+	err       error // once that is so, or it is finished
 }
 
 // A callState says where an outgoing call is.
@@ -45,14 +49,14 @@ const (
 var freeOutgoing = sync.Pool{New: func() any { return new(outgoing) }}
 
 // RoundTrip implements [wire.Session].
-func (s *Session) RoundTrip(ctx context.Context, call *wire.Call) error {
+func (g *Group) RoundTrip(ctx context.Context, call *wire.Call) error {
 	o := freeOutgoing.Get().(*outgoing)
-	o.init(ctx, s, call)
-	if ctx.Err() == nil && call.Check(s.limit) == nil {
-		o.offer = s.bulk.Offer(o.parts[:2], call.Data, nil)
+	o.init(ctx, call)
+	if ctx.Err() == nil && call.Check(g.limit) == nil {
+		o.makeOffer(g)
 	}
-	s.mu.Lock()
-	o.submitLocked()
+	g.mu.Lock()
+	o.submitLocked(g)
 	o.awaitLocked(ctx, func() bool { return o.state == fetching })
 	var failure error
 	if o.state == fetching {
@@ -64,33 +68,35 @@ func (s *Session) RoundTrip(ctx context.Context, call *wire.Call) error {
 		o.giveUpLocked(err)
 	}
 	offer := o.offer
-	o.offer, o.rest.head, o.rest.data = bulk.Offer{}, nil, nil
-	s.leave()
+	o.offer, o.offeredIn, o.rest.head, o.rest.data = bulk.Offer{}, nil, nil, nil
+	o.session.leave()
 	if !offer.Close(ctx, true) || errors.Is(failure, region.ErrExposed) {
 		err = errors.Join(region.ErrExposed, err)
 	}
 	if free {
-		o.call, o.err, o.parts, o.session = nil, nil, [3][]byte{}, nil
+		o.call, o.err, o.parts, o.session, o.load = nil, nil, [3][]byte{}, nil, Load{}
 		freeOutgoing.Put(o)
 	}
 	return err
 }
 
 // Open implements [wire.Session].
-func (s *Session) Open(ctx context.Context, call *wire.Call) (wire.Stream, error) {
+func (g *Group) Open(ctx context.Context, call *wire.Call) (wire.Stream, error) {
 	o := new(outgoing)
-	o.init(ctx, s, call)
+	o.init(ctx, call)
 	st := newStream(&o.exchange)
-	s.mu.Lock()
-	defer s.leave()
-	if limit := s.creditLimit(streamClass); s.streams >= limit && !s.reapStreamsLocked() {
+	g.mu.Lock()
+	if limit := g.creditLimit(streamClass); g.streams >= limit && !g.reapStreamsLocked() {
+		g.mu.Unlock()
 		return nil, fmt.Errorf("%w: the server allows %d for each client; close some, or raise its Config.MaxStreams",
 			wire.ErrTooManyStreams, limit)
 	}
-	s.streams++
-	o.submitLocked()
+	g.streams++
+	o.submitLocked(g)
 	wholly := func() bool { return o.state == sent && o.out.source == nil && !o.replying }
 	o.awaitLocked(ctx, wholly)
+	s := o.session
+	defer s.leave()
 	switch {
 	case o.state == finished && !call.Sent:
 		return nil, o.err
@@ -110,18 +116,45 @@ func (s *Session) Open(ctx context.Context, call *wire.Call) (wire.Stream, error
 
 // reapStreamsLocked gives up the streams whose contexts have ended, and reports whether there was one. Each would
 // do that by itself in a moment, but its user may open the next one first.
-func (s *Session) reapStreamsLocked() (found bool) {
-	for _, o := range s.calls {
-		if o.life != nil && !o.stream.ended && o.life.Err() != nil {
-			o.giveUpLocked(o.life.Err())
-			found = true
+func (g *Group) reapStreamsLocked() (found bool) {
+	for _, s := range g.sessions {
+		for _, o := range s.calls {
+			if o.life != nil && !o.stream.ended && o.life.Err() != nil {
+				o.giveUpLocked(o.life.Err())
+				found = true
+			}
 		}
+		s.rouseLocked()
 	}
 	return found
 }
 
-func (o *outgoing) init(ctx context.Context, s *Session, call *wire.Call) {
-	o.session, o.level, o.call, o.replying = s, call.Level, call, false
+// volume returns how many bytes the call may move.
+func (o *outgoing) volume() int {
+	return len(o.call.Args) + len(o.call.Data) + max(len(o.call.Into), o.call.MaxResults)
+}
+
+// makeOffer chooses the session of a large call early, since keys belong to a link.
+func (o *outgoing) makeOffer(g *Group) {
+	if !bulk.Worth(max(len(o.prefix)+len(o.call.Args), len(o.call.Data))) {
+		return
+	}
+	if o.load, _ = g.Choose(o.volume()); o.load.Session != nil { // else submitLocked has the error
+		o.offeredIn = o.load.Session
+		o.offer = o.offeredIn.bulk.Offer(o.parts[:2], o.call.Data, nil)
+	}
+}
+
+// offerID returns 0 for a call that has had to leave the session of its offer.
+func (o *outgoing) offerID() uint32 {
+	if o.session != o.offeredIn {
+		return 0
+	}
+	return o.offer.ID
+}
+
+func (o *outgoing) init(ctx context.Context, call *wire.Call) {
+	o.level, o.call, o.replying = call.Level, call, false
 	o.deadline, _ = ctx.Deadline()
 	o.prefix = codec.AppendPrefix(o.prefix[:0], call.Credential, call.Metadata)
 	o.parts = [3][]byte{o.prefix, call.Args, call.Data}
@@ -129,48 +162,69 @@ func (o *outgoing) init(ctx context.Context, s *Session, call *wire.Call) {
 
 // awaitLocked returns when the call is finished, ctx has ended or enough holds. It releases mu meanwhile.
 func (o *outgoing) awaitLocked(ctx context.Context, enough func() bool) {
-	for o.pushLocked(ctx); o.state != finished && !enough() && ctx.Err() == nil; o.pushLocked(ctx) {
-		o.session.waitLocked(&o.waiter, ctx.Done())
+	for waiting := true; waiting; {
+		s := o.session
+		o.pushLocked(ctx)
+		if waiting = o.state != finished && !enough() && ctx.Err() == nil; waiting && o.session == s {
+			s.waitLocked(&o.waiter, ctx.Done())
+		}
+		if o.session != s { // others may have left their payloads there for this caller to write
+			s.rouseLocked()
+		}
 	}
 }
 
-func (s *Session) creditLimit(class int) int {
+func (g *Group) creditLimit(class int) int {
 	if class == streamClass {
-		return int(min(s.peer.Streams, codec.MaxCount))
+		return int(min(g.peer.Streams, codec.MaxCount))
 	}
-	return int(s.peer.Credits)
+	return int(g.peer.Credits)
 }
 
-func (o *outgoing) submitLocked() {
-	s := o.session
-	o.state = inLine
-	err := o.call.Check(s.limit)
-	switch {
-	case s.phase == ended:
-		err = &wire.Ended{Cause: s.cause}
-	case s.dialer && s.phase == draining:
-		err = &wire.Ended{Cause: wire.ErrGoingAway}
-	case err == nil && o.call.NoWait && !s.carrier.connected():
+func (o *outgoing) submitLocked(g *Group) {
+	o.session, o.state = g.sessions[0], inLine
+	err := cmp.Or(g.refusalLocked(), o.call.Check(g.limit))
+	if err == nil && o.call.NoWait && !slices.ContainsFunc(g.sessions, (*Session).usable) {
 		err = wire.ErrAbsent
 	}
-	switch credits := &s.credits[o.class()]; {
+	switch credits := &g.credits[o.class()]; {
 	case err != nil:
 		o.finishLocked(err)
-	case credits.used < s.creditLimit(o.class()):
+	case credits.used < g.creditLimit(o.class()):
+		credits.used++
 		o.queueLocked()
 	default:
-		s.cfg.Counters.CreditStalls.Inc()
+		g.cfg.Counters.CreditStalls.Inc()
 		credits.line.Push(&o.place, o)
 	}
 }
 
-// queueLocked gives the call a credit.
+// queueLocked chooses the session for a call that has a credit.
 func (o *outgoing) queueLocked() {
-	s := o.session
-	s.credits[o.class()].used++
+	from := o.session
+	switch {
+	case o.stream != nil:
+		o.session = from.group.nextInTurnLocked()
+	case o.offer.ID != 0 && o.offeredIn.usable() && o.state == inLine:
+		o.session = o.offeredIn
+	default:
+		o.load.doneLocked(false)
+		o.load = from.group.chooseLocked(o.volume())
+		o.session = o.load.Session
+	}
+	if o.session != from {
+		from.wakeLocked(&o.waiter)
+	}
 	o.state = queued
-	s.unsent.Push(&o.place, o)
-	o.sendLocked(outPayload{source: o, parts: o.parts[:], offered: o.offer.ID != 0})
+	o.session.unsent.Push(&o.place, o)
+	o.sendLocked(outPayload{source: o, parts: o.parts[:], offered: o.offerID() != 0})
+}
+
+// moveUnsentLocked passes the calls that have not left to other sessions, of which one must be a better choice.
+func (s *Session) moveUnsentLocked() {
+	for o := range s.unsent.All {
+		o.queueLocked()
+	}
 }
 
 func (o *outgoing) beginLocked(f *codec.CallFrame) (allowed int) {
@@ -180,9 +234,12 @@ func (o *outgoing) beginLocked(f *codec.CallFrame) (allowed int) {
 	}
 	o.place.Remove()
 	o.id, o.state, call.Sent = s.lastID, sent, true
-	s.calls[o.id] = o
+	s.calls[o.id], o.leftOn = o, s.carrier.link()
+	if o.stream == nil {
+		s.unanswered++
+	}
 
-	f.Kind, f.Level, f.Offer = codec.KindCall, uint8(o.level), o.offer.ID
+	f.Kind, f.Level, f.Offer = codec.KindCall, uint8(o.level), o.offerID()
 	f.Program, f.Version, f.Procedure = call.Program, call.Version, call.Procedure
 	f.Prefix, f.Size, f.Data = uint32(len(o.prefix)), uint32(len(call.Args)), uint32(len(call.Data))
 	if !o.deadline.IsZero() {
@@ -284,14 +341,23 @@ func (o *outgoing) fetchReplyLocked(ctx context.Context) error {
 }
 
 func (o *outgoing) completeLocked() {
+	o.load.doneLocked(true)
 	o.finishLocked(o.err)
-	o.session.endIfDrainedLocked()
+	o.session.group.endIfDrainedLocked()
+}
+
+// unsendIfOnLocked takes back a call that rode behind a resume which was refused, so that it may go to another server.
+func (o *outgoing) unsendIfOnLocked(refused *link.Link) {
+	if refused != nil && o.leftOn == refused && o.call != nil {
+		o.call.Sent = false
+	}
 }
 
 // finishLocked ends the call, and passes its credit on.
 func (o *outgoing) finishLocked(err error) {
 	s, had := o.session, o.state
 	o.state, o.err = finished, err
+	o.load.doneLocked(false)
 	o.place.Remove()
 	o.stopSendingLocked()
 	o.stopReceivingLocked()
@@ -299,18 +365,26 @@ func (o *outgoing) finishLocked(err error) {
 	o.endStreamLocked(err)
 	if had >= sent {
 		delete(s.calls, o.id)
+		o.leftOn = nil
+		if o.stream == nil {
+			s.unanswered--
+		}
 	}
-	if credits := &s.credits[o.class()]; had != inLine {
+	switch credits := &s.group.credits[o.class()]; {
+	case had == inLine:
+	case credits.line.Len() == 0:
 		credits.used--
-		if credits.line.Len() > 0 {
-			credits.line.Pop().queueLocked()
+	default:
+		next := credits.line.Pop()
+		if next.queueLocked(); next.session != s {
+			next.session.rouseLocked()
 		}
 	}
 }
 
 func (o *outgoing) endStreamLocked(err error) {
 	if o.stream != nil && o.stream.endLocked(err) {
-		o.session.streams--
+		o.session.group.streams--
 	}
 }
 
@@ -334,7 +408,7 @@ func (o *outgoing) giveUpLocked(cause error) {
 	}
 }
 
-// withoutLink returns the error of an unsent call when the link has gone, or nil if it waits.
+// withoutLink returns the error of an unsent call when the last link has gone, or nil if it waits.
 func (o *outgoing) withoutLink() error {
 	if o.call.NoWait {
 		return wire.ErrAbsent
@@ -343,7 +417,7 @@ func (o *outgoing) withoutLink() error {
 }
 
 // failUnsentLocked ends the calls that have not left, and that verdict has an error for.
-func (s *Session) failUnsentLocked(verdict func(*outgoing) error) {
+func (g *Group) failUnsentLocked(verdict func(*outgoing) error) {
 	fail := func(calls *fifo.List[*outgoing]) {
 		for o := range calls.All {
 			if err := verdict(o); err != nil {
@@ -351,8 +425,10 @@ func (s *Session) failUnsentLocked(verdict func(*outgoing) error) {
 			}
 		}
 	}
-	for class := range s.credits { // first, so that none of these takes a credit that is freed
-		fail(&s.credits[class].line)
+	for class := range g.credits { // first, so that none of these takes a credit that is freed
+		fail(&g.credits[class].line)
 	}
-	fail(&s.unsent)
+	for _, s := range g.sessions {
+		fail(&s.unsent)
+	}
 }

@@ -29,9 +29,7 @@ func (r *receiver) Changed() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.writer.blocked = s.writer.blocked && s.carrier.room() < minRoom
-	if !s.carrier.connected() {
-		s.failUnsentLocked((*outgoing).withoutLink)
-	}
+	s.group.rerouteLocked()
 	s.countResendsLocked()
 	s.rouseLocked()
 }
@@ -39,11 +37,18 @@ func (r *receiver) Changed() {
 // countResendsLocked counts the client's calls that are under way when a link replaces another.
 func (s *Session) countResendsLocked() {
 	switch replaced := s.carrier.linkReplaced(); {
-	case replaced && s.dialer:
+	case replaced && s.group.dialer:
 		s.cfg.Counters.Resends.Add(uint64(len(s.calls)))
 	case replaced:
 		s.cfg.Counters.Resends.Add(uint64(len(s.served)))
 	}
+}
+
+// Awaits leaves streams out, which may rest for ever.
+func (r *receiver) Awaits() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.unanswered > 0
 }
 
 func (r *receiver) InputEnded(err error) { (*Session)(r).End(err) }
@@ -55,6 +60,7 @@ func (s *Session) receive(p []byte) {
 	s.cfg.Counters.Received.Add(uint64(len(p)))
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.unproven = false
 	for len(p) > 0 && s.phase != ended {
 		var err error
 		if s.reader.left > 0 {
@@ -138,7 +144,7 @@ func (s *Session) dispatchLocked(f *codec.CallFrame) (*exchange, error) {
 	case codec.KindGoAway:
 		return nil, s.leaveLocked()
 	case codec.KindLastCall:
-		if s.dialer || s.phase != warned {
+		if s.group.dialer || s.phase != warned {
 			return nil, wire.Violation("it answers a farewell that was not made")
 		}
 		s.phase = draining

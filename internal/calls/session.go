@@ -8,9 +8,6 @@
 package calls
 
 import (
-	"cmp"
-	"errors"
-	"io"
 	"sync"
 	"time"
 
@@ -25,7 +22,7 @@ import (
 // may have been on their way, and so may calls.
 const absentLinger = time.Second
 
-// A phase says how far a session is from its end.
+// A phase says how far a session, or a group, is from its end.
 type phase uint8
 
 const (
@@ -35,29 +32,28 @@ const (
 	ended
 )
 
-// A Session is one end of a connection. It implements [wire.Session]. While it is idle on a transport.Conn it has
-// no goroutine.
+// A Session is one end of a connection, and one of a [Group]. While it is idle on a transport.Conn it has no goroutine.
 type Session struct {
-	cfg     wire.Config
+	group   *Group
+	cfg     *wire.Config   // the group's
+	account *quota.Account // the group's
+	limit   int            // the group's
 	carrier *carrier
-	account *quota.Account
 	bulk    *bulk.Endpoint // nil unless it is on a Conn without TLS
-	dialer  bool
-	peer    codec.Greeting
-	limit   int // of a payload: the lower of the two sides'
+	welcome func() error   // on a server, answers the greeting
 
-	// mu comes after the locks of a Conn's session, and before the Conn's and the quota's. Completion handlers
-	// take it, so nothing waits or writes under it. A user's memory is touched only under it.
-	mu     sync.Mutex
-	phase  phase
-	cause  error     // of the end
-	idleAt time.Time // since when GoAway has found nothing to wait for
+	// mu is the group's. It comes after the locks of a Conn's session, and before the Conn's and the quota's.
+	// Completion handlers take it, so nothing waits or writes under it. A user's memory is touched only under it.
+	mu       *sync.Mutex
+	phase    phase
+	unproven bool      // it has joined a server's group, and the client may yet give it up
+	idleAt   time.Time // since when GoAway has found nothing to wait for
 
-	calls   map[uint32]*outgoing // those that have been sent, until their reply has come
-	unsent  fifo.List[*outgoing] // those that have a credit, and have not
-	lastID  uint32
-	credits [classes]credits
-	streams int // of this side's, those that their users have not left
+	calls      map[uint32]*outgoing // those that have been sent, until their reply has come
+	unsent     fifo.List[*outgoing] // those that have a credit, and have not
+	unanswered int                  // of calls, those without a stream
+	lastID     uint32
+	pace       pace
 
 	served   map[uint32]*incoming // until their reply has left
 	serving  [classes]int
@@ -82,42 +78,35 @@ type credits struct {
 	line fifo.List[*outgoing] // the calls that wait for one
 }
 
-// Peer returns what the other side has stated.
-func (s *Session) Peer() codec.Greeting { return s.peer }
-
-// Limit returns the largest payload that both sides take.
-func (s *Session) Limit() int { return s.limit }
+// Group returns the session's group.
+func (s *Session) Group() *Group { return s.group }
 
 // Bulk returns what reaches the peer's exports. It may be nil.
 func (s *Session) Bulk() *bulk.Endpoint { return s.bulk }
 
-// Start begins to carry calls. Only End may come before it.
-func (s *Session) Start() { s.carrier.start(s) }
-
-// InFlight implements [wire.Session].
-func (s *Session) InFlight() (n int) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for class := range streamClass {
-		n += s.credits[class].used
+// Start begins to carry calls. The session may have ended before it.
+func (s *Session) Start() {
+	if welcome := s.welcome; welcome != nil {
+		s.welcome = nil
+		if err := welcome(); err != nil {
+			s.End(err)
+		}
 	}
-	return n
+	s.carrier.start(s)
 }
 
-// GoAway implements [wire.Session]. The client hangs up when it has all its replies, so this side waits only for
-// that, unless the client is absent or has stopped.
-func (s *Session) GoAway() (idle bool) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.phase == open {
-		s.phase = warned
-		s.signalLocked(codec.CallFrame{Kind: codec.KindGoAway})
-		for _, call := range s.served {
-			call.dismissLocked()
-		}
-		s.rouseLocked()
+// warnLocked tells the client that the server goes away.
+func (s *Session) warnLocked() {
+	s.phase = warned
+	s.signalLocked(codec.CallFrame{Kind: codec.KindGoAway})
+	for _, call := range s.served {
+		call.dismissLocked()
 	}
-	s.dropIfStalledLocked(s.account.Stalled())
+	s.rouseLocked()
+}
+
+// idleLocked reports whether a server that goes away has nothing left to wait for in the session.
+func (s *Session) idleLocked() bool {
 	keptAlive := s.carrier.resumable != nil // so a client that has stopped loses its link
 	if len(s.served) > 0 || s.idleAt.IsZero() || keptAlive && s.carrier.connected() {
 		s.idleAt = time.Now()
@@ -131,31 +120,17 @@ func (s *Session) GoAway() (idle bool) {
 
 // leaveLocked answers a server that goes away. Every call that is ahead of the answer runs.
 func (s *Session) leaveLocked() error {
-	if !s.dialer || s.phase != open {
+	if !s.group.dialer || s.phase != open {
 		return wire.Violation("it goes away out of turn")
 	}
 	s.phase = draining
-	s.tellLeaving(wire.ErrGoingAway)
-	s.failUnsentLocked(func(*outgoing) error { return &wire.Ended{Cause: wire.ErrGoingAway} })
 	s.signalLocked(codec.CallFrame{Kind: codec.KindLastCall})
-	s.endIfDrainedLocked()
+	s.group.leaveLocked()
 	return nil
 }
 
-func (s *Session) endIfDrainedLocked() {
-	if s.dialer && s.phase == draining && len(s.calls) == 0 {
-		s.endLocked(nil)
-	}
-}
-
-func (s *Session) tellLeaving(cause error) {
-	if leaving := s.cfg.Leaving; leaving != nil {
-		s.cfg.Leaving = nil
-		leaving(cause)
-	}
-}
-
-// End implements [wire.Session].
+// End ends the session without waiting, and fails the calls that were sent in it. A nil cause is a goodbye, which ends
+// the group.
 func (s *Session) End(cause error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -163,20 +138,17 @@ func (s *Session) End(cause error) {
 }
 
 func (s *Session) endLocked(cause error) {
-	if s.phase == ended {
-		return
+	if s.phase != ended {
+		s.group.loseLocked(s, cause)
 	}
-	if s.dialer && s.phase == draining {
-		s.cause = cmp.Or(cause, wire.ErrGoingAway)
-	} else {
-		s.cause = cause
-	}
-	s.phase = ended
-	s.tellLeaving(s.cause)
+}
 
-	gone := &wire.Ended{Cause: s.cause}
-	s.failUnsentLocked(func(*outgoing) error { return gone })
+// stopLocked is the session's own part in its end. It has no unsent calls, and close follows.
+func (s *Session) stopLocked(cause error) {
+	s.phase = ended
+	gone, refused := &wire.Ended{Cause: cause}, s.carrier.refused()
 	for _, call := range s.calls {
+		call.unsendIfOnLocked(refused)
 		call.finishLocked(gone)
 	}
 	for _, call := range s.served {
@@ -186,32 +158,18 @@ func (s *Session) endLocked(cause error) {
 	s.bulk.Close()
 	s.dismissWorkerLocked()
 	s.rouseLocked() // for the calls that have just come
-	go s.close(cause == nil || errors.Is(cause, io.EOF))
 }
 
-func (s *Session) close(orderly bool) {
+// close follows stopLocked. lost is why the session has ended, if its group goes on.
+func (s *Session) close(orderly bool, lost error) {
 	s.carrier.close(orderly)
-	s.cfg.Closed(s.cause, s.workers.running.Wait)
+	if lost != nil {
+		s.cfg.Lost(s.carrier.bare, lost)
+	}
+	s.group.open.Done()
 	s.workers.running.Wait()
-	s.account.Close()
-}
-
-// Shortage implements [quota.Holder].
-func (s *Session) Shortage(stalled time.Duration) {
 	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.calls == nil { // the greeting is not over
-		return
-	}
-	s.dropIfStalledLocked(stalled)
-	s.recallLocked()
-	s.rouseLocked()
-}
-
-func (s *Session) dropIfStalledLocked(stalled time.Duration) {
-	patience := s.cfg.PeerTimeout
-	wasAway := s.carrier.resumable != nil && s.carrier.resumable.UpFor() < patience
-	if patience > 0 && stalled >= patience && (!wasAway || stalled-patience >= s.cfg.ResumeWindow) {
-		s.endLocked(wire.ErrStalled)
-	}
+	s.closeAllowanceLocked()
+	s.mu.Unlock()
+	s.group.busy.Done()
 }

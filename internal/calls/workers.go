@@ -92,6 +92,7 @@ func (s *Session) runLocked(call *incoming) {
 		w.wary, armed = w.wary-1, s.carrier.link()
 	}
 	s.mu.Unlock()
+	call.Remote = s.carrier.remoteAddr()
 	began := link.Now()
 	defer func() { // also if the handler ends its goroutine
 		slow := link.Now()-began >= slowHandler

@@ -35,7 +35,7 @@ func (s *Session) signalLocked(f codec.CallFrame) {
 
 // maxControl is more than a peer can make this side queue while it keeps to its windows: a few frames for each call.
 func (s *Session) maxControl() int {
-	return 128 * (2*streamClass*s.cfg.Credits + s.cfg.MaxStreams + s.credits[streamClass].used)
+	return 128 * (2*streamClass*s.cfg.Credits + s.cfg.MaxStreams + s.group.credits[streamClass].used)
 }
 
 // sendLocked queues a payload.

@@ -13,7 +13,7 @@ import (
 	"github.com/goxprt/xprt/sendctx"
 )
 
-// A Conn is a transport.Conn as such a protocol sees it. Room, Link and UpFor may be called under the
+// A Conn is a transport.Conn as such a protocol sees it. Room, Link, UpFor and Refused may be called under the
 // protocol's lock.
 type Conn interface {
 	// Deliver has all further input go to r, and none to Read.
@@ -28,6 +28,9 @@ type Conn interface {
 	Share(board Boarder)
 	// Pump posts what the Passenger has. It may be called in a completion handler, but not under the Passenger's lock.
 	Pump()
+	// Refused returns the last link, if the listener has refused to resume on it. Nothing has arrived that was written
+	// since Link first returned that one.
+	Refused() *link.Link
 	// Abort is the Conn's own.
 	Abort() error
 }
@@ -39,6 +42,8 @@ type Receiver interface {
 	Receive(p []byte)
 	// Changed follows a batch of input, and any change of Room or Link.
 	Changed()
+	// Awaits reports whether the peer owes an answer to bytes that it may have acknowledged.
+	Awaits() bool
 	// InputEnded follows the last Receive, with io.EOF or the cause of the Conn's end.
 	InputEnded(err error)
 }

@@ -59,14 +59,6 @@ func (p path) String() string {
 	return strings.TrimSuffix(p.provider.Name()+"://"+p.addr+"?"+strings.Join(options, "&"), "?")
 }
 
-// before reports whether the user prefers p to q.
-func (p path) before(q path) bool {
-	if p.fallback != q.fallback {
-		return q.fallback
-	}
-	return p.order < q.order
-}
-
 func (p path) onTCP() bool { return p.provider.Name() == schemeTCP }
 
 // parseAddresses parses the addresses of one listener, best first. A provider from the Config stands

@@ -264,12 +264,10 @@ func (h *handshake) receive(msg []byte) {
 func (h *handshake) allows(commit codec.Commit) bool {
 	c := h.candidate
 	switch {
-	case (commit.Early || commit.Join) && !commit.Resume:
+	case (commit.Early || commit.Standby) && !commit.Resume:
 		return false
 	case h.phase == expectBeatOrCommit:
-		return commit.ID == c.session.Load().id && commit.Resume && !commit.Join
-	case commit.Join:
-		return commit.Slot == standbySlot || commit.Slot < codec.MaxLinks && h.srv.svc.Spreads
+		return commit.ID == c.session.Load().id && commit.Resume && !commit.Standby
 	}
 	return true
 }
@@ -285,7 +283,7 @@ func (h *handshake) take(commit codec.Commit) {
 		c.answerCommit(verdict, body)
 	}
 	switch {
-	case verdict == codec.Accepted && commit.Join && commit.Slot == standbySlot:
+	case verdict == codec.Accepted && commit.Standby:
 		h.phase = expectBeatOrCommit
 	case commit.Early:
 		h.phase = expectAnything
@@ -320,11 +318,10 @@ func (s *Session) admitLocked(c *candidate, commit codec.Commit) {
 		s.candidates = append(s.candidates, c)
 	}
 	c.peer.State, c.peer.direct, c.peer.Early = commit.State, commit.Direct, commit.Early
-	c.peer.Joined = commit.Join && commit.Slot != standbySlot
-	c.peer.Generation, c.beats.standing = commit.Generation, false
+	c.beats.standing = false
 	ev := event{kind: evCommitted, attempt: c.id, path: c.path, peer: c.peer.traits(), generation: commit.Generation}
-	if commit.Join {
-		ev.kind, ev.slot = evJoined, commit.Slot
+	if commit.Standby {
+		ev.kind = evJoined
 	}
 	s.beginTakeoverLocked(c)
 	s.stepLocked(ev)

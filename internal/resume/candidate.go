@@ -95,6 +95,9 @@ func (c *candidate) Heard() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	c.leaveSuspicionLocked(foundAlive)
+	if c.cause == nil {
+		s.cfg.Seat.heard(s, c.path)
+	}
 	s.stepLocked(event{kind: evHeard, attempt: c.id})
 }
 

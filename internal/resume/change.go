@@ -83,9 +83,10 @@ func (s *Session) announceLocked(kind ChangeKind, cause error) {
 	if logger == nil && callback == nil {
 		return
 	}
+	local, remote := s.Addrs()
 	c := Change{
 		Kind: kind, ID: s.serial, Provider: s.machine.stats.Provider, Fallback: s.machine.stats.Fallback,
-		Local: s.local, Remote: s.remote, Cause: cause,
+		Local: local, Remote: remote, Cause: cause,
 	}
 	s.reporter.add(func() {
 		if logger != nil {

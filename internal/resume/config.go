@@ -54,8 +54,7 @@ type Options[C ~changeFields] struct {
 type Config struct {
 	Options[Change]
 
-	// MaxActive is how many links a dialer keeps active, if the protocol can use more than one.
-	MaxActive int
+	Seat Seat // of a dialer that is one of a client's several
 
 	// A transport.Dialer sets these for one dial.
 	Network    string        // "tcp4" or "tcp6" rules out the other family

@@ -42,11 +42,10 @@ func Dial(ctx context.Context, addr string, cfg *Config, svc Service, start func
 	d.ctx, d.cancel = context.WithCancel(context.Background())
 	s := newSession(cfg, link.DialResources(cfg.Links(svc), cmp.Or(cfg.Provider, addrs[0].providers[0])))
 	s.dialer = d
-	s.machine.dialing = &dialing{
-		refusalGrace: cfg.RefusalGrace, standby: cfg.Standby, maxActive: cfg.MaxActive, takesPlain: cfg.PlainAfter > 0,
-	}
+	s.machine.dialing = &dialing{refusalGrace: cfg.RefusalGrace, standby: cfg.Standby, takesPlain: cfg.PlainAfter > 0}
 	_, _ = rand.Read(s.id[:]) // never fails
 	s.proto = start(s)
+	cfg.Seat.take(s)
 
 	s.step(event{kind: evStart})
 	select {
@@ -55,9 +54,11 @@ func Dial(ctx context.Context, addr string, cfg *Config, svc Service, start func
 		s.step(event{kind: evGiveUp, err: ctx.Err()})
 	}
 	s.mu.Lock()
-	connected, err := s.local != nil, s.machine.cause
+	connected, err := s.machine.stats.Provider != "", s.machine.cause
+	home := s.machine.dialing.home
 	s.mu.Unlock()
 	if connected {
+		cfg.Seat.settle(home)
 		return nil
 	}
 	select { // leave nothing behind, unless the caller has no time for that

@@ -20,11 +20,10 @@ type event struct {
 	err        error
 	paths      []path  // resolved
 	lookupErrs []error // resolved
-	path       path    // committed, joined
+	path       path    // committed, joined, vouched
 	peer       peerTraits
 	generation uint64        // committed, joined
 	activity   link.Activity // failed
-	slot       slot          // joined
 	bytes      int           // silent: what may have been ahead of the answer
 	company    bool          // silent: so is an earlier link on its path, of any session
 	datagram   bool          // requested: see verbs.DeviceAttr.DatagramConnect
@@ -52,8 +51,9 @@ const (
 	evListenerClosed                      // the listener has given up its address
 	evListenerMoved                       // the dialer has been told so
 	evUnsuited                            // the protocol's traffic does not suit a link of the size in peer
+	evVouched                             // a sibling has been answered on a path
 
-	// A commit or a join has arrived on a standby, or on a new link that the listener has named with newAttempt.
+	// A commit, or a join as the standby, has arrived on a standby, or on a new link that the listener has named with newAttempt.
 	evCommitted
 	evJoined
 
@@ -67,7 +67,7 @@ const (
 	evPeerFinished // the listener has answered it with its last state
 	evRefused      // the listener has answered it with anything else
 	evAttached     // the protocol has taken the link
-	evSilent       // an active link has not answered a ping
+	evSilent       // the active link has not answered a ping
 	evHeard        // a link has spoken after evSilent or doPing
 	evConvicted    // the trial of another link has shown that a silent link's path is at fault
 	evUntried      // that other link has gone without a verdict
@@ -83,11 +83,10 @@ type action struct {
 	attempt attempt
 
 	err        error
-	path       path          // dial
+	path       path          // dial; askSiblings: the one in doubt
 	resume     bool          // dial, commit: the listener has confirmed the session before
 	size       Size          // dial: what a resize asks for
 	generation uint64        // commit, join
-	slot       slot          // join
 	early      bool          // commit, attach
 	timer      timerKind     // setTimer, stopTimer
 	after      time.Duration // setTimer; lookUp: its limit, or 0 for none; watch: the patience, or 0
@@ -107,11 +106,12 @@ const (
 	doDial // gives evDrained in the end, whatever else it gives
 	doProbe
 	doCommit
-	doJoin
+	doJoin        // as the standby
 	doStandBy     // the link takes beats from now on
 	doWatch       // for silence
-	doDoubt       // has an active link pinged
+	doDoubt       // has the active link pinged
 	doPing        // gives evHeard if the peer answers; on a listener's standby it is an alarm
+	doAskSiblings // may give evVouched
 	doConvict     // gives evConvicted for the other silent links on the path
 	doConfirm     // answers a commit with "accepted"
 	doRefuseStale // answers it with "stale"

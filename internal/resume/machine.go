@@ -4,8 +4,6 @@ import (
 	"fmt"
 	"slices"
 	"time"
-
-	"github.com/goxprt/xprt/codec"
 )
 
 // A sessionState says whether a session has a link.
@@ -13,7 +11,7 @@ type sessionState uint8
 
 const (
 	connecting sessionState = iota // it has never had one
-	up                             // it has an active link, or several
+	up                             // it has an active link
 	absent                         // it has lost that, and the resume window runs
 	ended
 )
@@ -25,7 +23,7 @@ const (
 	linkConnecting linkState = iota
 	linkProbing              // a full-size message is crossing it, there and back
 	linkCommitting           // it is to be the active link; any earlier one is detached
-	linkJoining              // it is to take a place beside the active link
+	linkJoining              // it is to be the standby
 	linkActive               // the protocol runs on it
 	linkStandby              // it is ready for a commit
 	linkDraining             // it has failed or was dropped, and still holds resources
@@ -37,8 +35,7 @@ type linkRecord struct {
 	state    linkState
 	path     path
 	peer     peerTraits
-	since    time.Time // when it became active or the standby
-	slot     slot
+	since    time.Time     // when it became active or the standby
 	attached bool          // the protocol has a channel on it
 	patience time.Duration // with which it is watched for silence; 0 if it is not
 	silent   bool
@@ -48,20 +45,15 @@ type linkRecord struct {
 	original *linkRecord // whose request it repeats; nil for most
 }
 
-// A slot is the place of a link in its session.
-type slot = uint8
-
-const standbySlot slot = codec.StandbySlot
-
 func (l *linkRecord) inHandshake() bool { return l.state < linkActive }
 
-// placed reports whether the link has its slot.
+// placed reports whether the link is the active one or the standby.
 func (l *linkRecord) placed() bool { return l.state == linkActive || l.state == linkStandby }
 
 // A machine makes every decision in the life of a session. It does no I/O, reads no clock and draws
 // no random number, so a test can play any order of events against it. This file has what both ends
 // share. The dialer's part is in machine_dial.go, and in five files on what it does when a request may be lost,
-// when the listener is gone, when a link is silent, to keep spare links, and to resize one.
+// when the listener is gone, when a link is silent, to keep a standby and find better paths, and to resize one.
 type machine struct {
 	resumeWindow time.Duration
 	dialing      *dialing // nil on the listening side
@@ -116,10 +108,8 @@ func (m *machine) onRequest() {
 		}
 	case evReconnect:
 		// The link stays active until it is reported down, so that what it has received is handled.
-		for _, l := range m.links {
-			if l.state == linkActive {
-				m.do(action{kind: doDrop, attempt: l.id, err: ErrDropped})
-			}
+		if l := m.active(); l != nil {
+			m.do(action{kind: doDrop, attempt: l.id, err: ErrDropped})
 		}
 	case evEnd:
 		m.end(m.event.err)
@@ -129,6 +119,8 @@ func (m *machine) onRequest() {
 		m.dialing.home.move(m.event.port)
 	case evUnsuited:
 		m.onUnsuited()
+	case evVouched:
+		m.onVouched(m.event.path)
 	}
 }
 
@@ -203,7 +195,7 @@ func (m *machine) onCommitted(l *linkRecord) {
 	}
 	m.generation = ev.generation
 	if ev.kind == evJoined {
-		l.state, l.slot = linkJoining, ev.slot
+		l.state = linkJoining
 	} else {
 		m.makeWayFor(l)
 	}
@@ -224,29 +216,27 @@ func (m *machine) refuseStale(l *linkRecord) {
 
 // seat follows the listener's acceptance of a link, on either side.
 func (m *machine) seat(l *linkRecord) {
-	if old := m.holder(l.slot); old != nil {
-		m.drop(old, errDisplaced)
-	}
-	if l.slot != standbySlot {
+	if l.state == linkCommitting {
 		l.attached = true
 		m.do(action{kind: doAttach, attempt: l.id})
 		return
+	}
+	if old := m.standby(); old != nil {
+		m.drop(old, errDisplaced)
 	}
 	l.state, l.since = linkStandby, m.event.now
 	m.do(action{kind: doStandBy, attempt: l.id})
 	m.review()
 }
 
-// makeWayFor cuts the active links off, so that the state which is sent on next cannot go stale.
+// makeWayFor cuts the active link off, so that the state which is sent on next cannot go stale.
 func (m *machine) makeWayFor(next *linkRecord) {
-	next.state, next.slot, next.silent = linkCommitting, 0, false
+	next.state, next.silent = linkCommitting, false
 	old := m.active()
 	if old == nil {
 		return
 	}
-	for l := old; l != nil; l = m.active() {
-		m.drop(l, errDisplaced)
-	}
+	m.drop(old, errDisplaced)
 	m.becomeAbsent(errDisplaced)
 	if m.dialing == nil && old.path.provider == next.path.provider && next.peer.size == Fixed { // this is often the first news of a loss
 		m.do(action{kind: doAnnounce, attempt: old.id, change: LinkLost, err: errDisplaced})
@@ -254,12 +244,7 @@ func (m *machine) makeWayFor(next *linkRecord) {
 }
 
 func (m *machine) activate(l *linkRecord) {
-	joined := l.state == linkJoining
 	l.state, l.since = linkActive, m.event.now
-	if joined {
-		m.review()
-		return
-	}
 	provider := l.path.provider.Name()
 	change := Connected
 	if m.state != connecting {
@@ -285,13 +270,8 @@ func (m *machine) activate(l *linkRecord) {
 	m.review()
 }
 
-// lose handles the failure of an active link.
+// lose handles the failure of the active link.
 func (m *machine) lose(l *linkRecord, cause error) {
-	if m.findLink(func(other *linkRecord) bool { return other != l && other.state == linkActive }) != nil {
-		m.loseSpare(l, cause)
-		m.do(action{kind: doAnnounce, change: Switched, err: cause})
-		return
-	}
 	m.drop(l, cause)
 	if m.dialing == nil && (l.peer.foreign || m.event.finished) {
 		m.end(fmt.Errorf("%w: %w", ErrLost, cause))
@@ -385,9 +365,8 @@ func (m *machine) active() *linkRecord {
 	return m.findLink(func(l *linkRecord) bool { return l.state == linkActive })
 }
 
-// holder returns the link that has a slot, or nil.
-func (m *machine) holder(s slot) *linkRecord {
-	return m.findLink(func(l *linkRecord) bool { return l.placed() && l.slot == s })
+func (m *machine) standby() *linkRecord {
+	return m.findLink(func(l *linkRecord) bool { return l.state == linkStandby })
 }
 
 func (m *machine) findLink(match func(*linkRecord) bool) *linkRecord {

@@ -38,28 +38,29 @@ const (
 type dialing struct {
 	refusalGrace time.Duration // Config.RefusalGrace
 	standby      bool          // Config.Standby
-	maxActive    int
+	hand         hand
+	joins        bool // its home is a sibling's from the start
 	takesPlain   bool // the caller has a use for a server that is not xprt
 
 	round    round
 	known    []path // all that the addresses stood for at the last look-up, and the home
 	task     task
 	trial    trial
+	vouched  path // on which a sibling has been answered since the active link fell silent
 	home     home
 	last     path // of the latest commit
 	shunLast bool // that path failed to commit or to carry data, so it is tried last
 	omens    omens
 
 	backoffSteps int
-	spareSteps   int // like backoffSteps, for the links beside the first
+	spareSteps   int // like backoffSteps, for the standby
 	failedRounds int // since the link was lost
 	fruitless    int // links in a row that delivered nothing
 
-	rdma          rdmaHistory
-	rdmaFailure   string // why RDMA last failed, unless it has worked since
-	upgradeWait   time.Duration
-	improveAt     time.Time // zero unless a try of a better path is planned
-	nextToImprove int       // so that one slot that cannot be improved does not keep the others from it
+	rdma        rdmaHistory
+	rdmaFailure string // why RDMA last failed, unless it has worked since
+	upgradeWait time.Duration
+	improveAt   time.Time // zero unless a try of a better path is planned
 
 	resizeWait time.Duration
 	resizeAt   time.Time // the earliest that a link is resized
@@ -116,16 +117,31 @@ func (m *machine) planRound(paths []path, lookupErrs []error) {
 	}
 	var queue []path
 	switch {
-	case d.task.kind == taskResize:
+	case d.task == taskResize:
 		queue = []path{m.active().path}
 	case m.state == up:
-		queue = m.betterPaths(d.task.slot)
+		queue = m.betterPaths(m.seeksStandby())
 	default:
 		queue = slices.Clone(d.known)
-		slices.SortStableFunc(queue, func(a, b path) int { return d.rank(a) - d.rank(b) })
+		slices.SortStableFunc(queue, func(a, b path) int { return cmp.Or(d.rank(a)-d.rank(b), d.compareKinds(a, b)) })
+		if m.state == absent && d.failedRounds == 0 && len(queue) > 1 {
+			m.askSiblings(queue[0])
+		}
 	}
 	d.round = round{queue: queue, lookupErrs: lookupErrs}
+	if d.task == taskRescue {
+		d.round.advance(d.vouched)
+	}
 	m.dialNext()
+}
+
+// advance makes p the next path to dial, and reports whether it was still to be dialed.
+func (r *round) advance(p path) bool {
+	i := slices.Index(r.queue, p)
+	if i > 0 {
+		r.queue = slices.Insert(slices.Delete(r.queue, i, i+1), 0, p)
+	}
+	return i >= 0
 }
 
 // rank puts RDMA before TCP. What worked last goes first, or last if it is shunned.
@@ -186,7 +202,7 @@ func (m *machine) onHeadStartOver() {
 
 // abandonRound ends all that is under way but for the link keep, which may be nil.
 func (m *machine) abandonRound(keep *linkRecord) {
-	m.dialing.round, m.dialing.task = round{}, task{}
+	m.dialing.round, m.dialing.task = round{}, taskNone
 	m.stopTimer(timerHeadStart)
 	m.stopTimer(timerPause)
 	for _, l := range m.links {
@@ -232,7 +248,7 @@ func (m *machine) onHandshakeEvent(l *linkRecord) {
 // links delivered nothing. The probe tells a path that drops large packets from one that works.
 func (m *machine) onConnected(l *linkRecord) {
 	l.peer = m.event.peer
-	if m.state != connecting && l.peer.instance != m.dialing.home.instance {
+	if (m.state != connecting || m.dialing.joins) && l.peer.instance != m.dialing.home.instance {
 		// Found out before the commit, this costs neither a working link nor the other paths.
 		m.failDial(l, errStranger)
 		return
@@ -252,16 +268,16 @@ func (m *machine) onConnected(l *linkRecord) {
 func (m *machine) onProven(l *linkRecord) {
 	d := m.dialing
 	d.fruitless = 0
-	if m.state != up || d.task.slot == 0 && m.activeLimit() == 1 {
+	if m.state != up || !m.seeksStandby() {
 		m.commit(l)
 		return
 	}
 	task := d.task
 	m.abandonRound(l)
 	d.task = task
-	l.state, l.slot = linkJoining, task.slot
+	l.state = linkJoining
 	m.generation++
-	m.do(action{kind: doJoin, attempt: l.id, generation: m.generation, slot: l.slot})
+	m.do(action{kind: doJoin, attempt: l.id, generation: m.generation})
 }
 
 func (m *machine) commit(l *linkRecord) {
@@ -327,7 +343,7 @@ func (m *machine) failDial(l *linkRecord, err error) {
 	m.drop(l, err)
 	m.dropRepeat(l)
 	// Of several failures on RDMA, one that got as far as a device says the most.
-	if !l.path.fallback && d.task.kind != taskResize && (len(d.round.failures) == 0 || !errors.Is(err, verbs.ErrNoDevice)) {
+	if !l.path.fallback && d.task != taskResize && (len(d.round.failures) == 0 || !errors.Is(err, verbs.ErrNoDevice)) {
 		d.rdmaFailure = err.Error()
 		if errors.Is(err, verbs.ErrUnsupported) {
 			d.rdma = rdmaImpossible
@@ -400,6 +416,9 @@ func (m *machine) onDialerUp(l *linkRecord) (switched bool) {
 	switched, d.used = d.used != l.path, l.path
 	d.home.roundTrip = m.event.peer.roundTrip
 	d.failedRounds, d.improveAt, d.resizeWait = 0, time.Time{}, 0
+	if d.hand.hasSiblings() && d.owns(l.path) {
+		d.upgradeWait = 0
+	}
 	if l.path.fallback {
 		m.stats.Fallback = cmp.Or(d.rdmaFailure, fmt.Sprintf("RDMA did not connect within %v", headStart))
 	} else {
@@ -408,7 +427,7 @@ func (m *machine) onDialerUp(l *linkRecord) (switched bool) {
 	return switched
 }
 
-// redial starts to replace the last active link, which has just been lost.
+// redial starts to replace the active link, which has just been lost.
 func (m *machine) redial(lost *linkRecord, cause error) {
 	d := m.dialing
 	m.abandonRound(nil)
@@ -416,7 +435,7 @@ func (m *machine) redial(lost *linkRecord, cause error) {
 	d.judge(lost, cause, m.event)
 	d.judgeReturn(lost, m.event.now)
 	d.shunLast = d.shunLast || lost.silent
-	standby := m.holder(standbySlot)
+	standby := m.standby()
 	if standby != nil && standby.silent {
 		m.drop(standby, errPathSilent)
 		standby = nil

@@ -46,7 +46,7 @@ func (m *machine) onUnsuited() {
 // wantedSize returns what the links of the current round ask for; Fixed unless it is a resize.
 func (m *machine) wantedSize() Size {
 	switch {
-	case m.dialing.task.kind != taskResize:
+	case m.dialing.task != taskResize:
 		return Fixed
 	case m.active().peer.size == Cramped:
 		return Roomy

@@ -4,6 +4,7 @@ import "time"
 
 // A link that owes an answer and is silent is a suspect. It is left only once another link, the witness,
 // has answered twice while the suspect has not: a peer that is paused or overloaded is silent on both.
+// A sibling's answer on another path counts as the first of those, with no wait after it.
 
 const (
 	// A link is pinged after a silence of half its patience, and is a suspect if the answer takes all of it.
@@ -39,27 +40,25 @@ func (m *machine) patienceFor(trips time.Duration) time.Duration {
 		return patienceWithSpares
 	}
 	least := patienceAlone
-	if m.keepsStandby() || m.activeLimit() > 1 {
+	if m.keepsStandby() || d.hand.hasSiblings() {
 		least = patienceWithSpares
 	}
 	return max(least, trips*d.home.roundTrip) << d.hasty
 }
 
-// watchLinks has the active links watched for silence, if that could lead anywhere.
-func (m *machine) watchLinks() {
-	watch := m.holder(standbySlot) != nil
+// watchLink has the active link watched for silence, if that could lead anywhere.
+func (m *machine) watchLink() {
+	watch := m.standby() != nil
 	if d := m.dialing; d != nil {
-		watch = !d.home.foreign && (d.standby || d.maxActive > 1 || len(d.usablePaths()) > 1)
+		watch = !d.home.foreign && (d.standby || d.hand.hasSiblings() || len(d.usablePaths()) > 1)
 	}
 	var patience time.Duration
 	if watch {
 		patience = m.patience()
 	}
-	for _, l := range m.links {
-		if l.state == linkActive && l.patience != patience {
-			l.patience = patience
-			m.do(action{kind: doWatch, attempt: l.id, after: patience})
-		}
+	if l := m.active(); l.patience != patience {
+		l.patience = patience
+		m.do(action{kind: doWatch, attempt: l.id, after: patience})
 	}
 }
 
@@ -72,17 +71,14 @@ func (m *machine) onNews(l *linkRecord) {
 		l.silent = ev.kind == evSilent
 		m.review()
 	case ev.kind == evAlarm:
-		for _, active := range m.links {
-			if active.state == linkActive {
-				m.do(action{kind: doDoubt, attempt: active.id})
-			}
-		}
+		m.do(action{kind: doDoubt, attempt: m.active().id})
 	case ev.kind == evSilent:
 		if ev.company && m.suspect() == nil {
 			m.setTimer(timerVerdict, verdictPatience*m.patience())
 		}
 		l.silent, l.bulk = true, ev.bytes >= bulkBytes
-		d.spareSteps = 0
+		d.spareSteps, d.vouched = 0, path{}
+		m.askSiblings(l.path)
 		m.review()
 	case ev.kind == evConvicted:
 		if l.state == linkActive && l.silent {
@@ -98,6 +94,28 @@ func (m *machine) onNews(l *linkRecord) {
 	default:
 		l.silent = false
 		m.review()
+	}
+}
+
+func (m *machine) askSiblings(doubtful path) {
+	if d := m.dialing; d.hand.hasSiblings() && !d.home.foreign {
+		m.do(action{kind: doAskSiblings, path: doubtful})
+	}
+}
+
+// onVouched turns at once to a path that works, if the session's own is silent or has yet to take a new link.
+func (m *machine) onVouched(p path) {
+	d, suspect := m.dialing, m.suspect()
+	switch {
+	case suspect != nil && suspect.path != p:
+		d.vouched, d.trial = p, trial{}
+		m.review()
+	case m.state != absent:
+		return
+	}
+	answered := m.findLink(func(l *linkRecord) bool { return l.inHandshake() && l.state != linkConnecting }) != nil
+	if !answered && d.round.advance(p) {
+		m.dialNext()
 	}
 }
 
@@ -132,6 +150,9 @@ func (m *machine) tendTrial() {
 	suspect, witness = m.triable(), m.witness()
 	if suspect != nil && witness != nil {
 		t.suspect, t.witness = suspect.id, witness.id
+		if m.dialing.vouched != (path{}) {
+			t.prompt = m.patienceFor(lastTrips)
+		}
 		m.askWitness()
 	}
 }

@@ -6,8 +6,8 @@ import (
 	"time"
 )
 
-// While a session is up, its dialer fills the slots that it wants, and moves each to a better path when
-// there is one. It has one such task at a time.
+// While a session is up, its dialer keeps a standby if it wants one, and moves to a better path when there is one.
+// It has one such task at a time.
 
 const (
 	// A better path is tried at doubling intervals: up to upgradeAgain if the preferred kind has worked
@@ -26,20 +26,15 @@ const (
 	longestSteady = time.Minute
 )
 
-// A task is to get a link for a slot.
-type task struct {
-	kind taskKind
-	slot slot
-}
-
-type taskKind uint8
+// A task is a reason to get another link.
+type task uint8
 
 const (
-	taskNone    taskKind = iota
-	taskRescue           // a standby, to tell whether a silent link's path or its peer is at fault
-	taskFill             // an empty slot
-	taskImprove          // a better path than the slot has
-	taskResize           // a link of another size, on the same path
+	taskNone    task = iota
+	taskRescue       // a standby, to tell whether a silent link's path or its peer is at fault
+	taskFill         // a standby to keep
+	taskImprove      // a better path for the standby if one is kept, by way of which the active link moves; else for that
+	taskResize       // a link of another size, on the same path
 )
 
 // review follows each change to the links of a session that is up.
@@ -49,43 +44,41 @@ func (m *machine) review() {
 	}
 	if m.dialing != nil {
 		m.tendTrial()
-		m.tendSlots()
+		m.tendTask()
 		m.tendReturn()
-	} else if standby := m.holder(standbySlot); standby != nil && m.suspect() != nil {
+	} else if standby := m.standby(); standby != nil && m.suspect() != nil {
 		m.do(action{kind: doPing, attempt: standby.id}) // an alarm: only the dialer decides
 	}
-	m.watchLinks()
-}
-
-// activeLimit returns how many links should be active.
-func (m *machine) activeLimit() int {
-	if m.dialing.home.foreign {
-		return 1
-	}
-	return max(1, m.dialing.maxActive)
+	m.watchLink()
 }
 
 func (m *machine) keepsStandby() bool { return m.dialing.standby && !m.dialing.home.foreign }
 
-func (m *machine) tendSlots() {
+// seeksStandby reports whether the task's link is to be the standby.
+func (m *machine) seeksStandby() bool {
+	task := m.dialing.task
+	return task == taskRescue || task != taskResize && m.keepsStandby()
+}
+
+func (m *machine) tendTask() {
 	d := m.dialing
-	if l := m.holder(standbySlot); l != nil && !m.keepsStandby() && m.suspect() == nil {
+	if l := m.standby(); l != nil && !m.keepsStandby() && m.suspect() == nil {
 		m.drop(l, errNotNeeded)
 	}
 	next := m.nextTask()
-	// The listener drops a slot's link when it takes the next, and news of that may come first.
-	replacing := m.findLink(func(l *linkRecord) bool { return l.state == linkJoining && l.slot == next.slot }) != nil
-	if next == d.task || next.kind == taskFill && replacing {
+	// The listener drops a standby when it takes the next, and news of that may come first.
+	replacing := m.findLink(func(l *linkRecord) bool { return l.state == linkJoining }) != nil
+	if next == d.task || next == taskFill && replacing {
 		return
 	}
 	m.abandonRound(nil)
 	d.task = next
-	switch next.kind {
+	switch next {
 	case taskRescue:
 		m.setTimer(timerPause, backoff(1+d.spareSteps))
 	case taskFill:
 		pause := backoff(1 + d.spareSteps)
-		if next.slot == standbySlot && m.event.kind == evAttached && m.stats.Reconnects > 0 {
+		if m.event.kind == evAttached && m.stats.Reconnects > 0 {
 			pause = max(pause, afterMove)
 		}
 		m.setTimer(timerPause, pause)
@@ -111,34 +104,22 @@ func (d *dialing) untilImprovement(now time.Time) time.Duration {
 }
 
 func (m *machine) nextTask() task {
-	if m.triable() != nil && m.witness() == nil {
-		return task{taskRescue, standbySlot}
-	}
-	if l := m.active(); l.unsuited && !l.silent {
-		return task{taskResize, 0}
-	}
-	var slots []slot
-	for s := range slot(m.activeLimit()) {
-		slots = append(slots, s)
-	}
+	active := m.active()
+	movable := active
 	if m.keepsStandby() {
-		slots = append(slots, standbySlot)
+		movable = m.standby()
 	}
-	for _, s := range slots {
-		if m.holder(s) == nil {
-			return task{taskFill, s}
-		}
+	switch {
+	case m.triable() != nil && m.witness() == nil:
+		return taskRescue
+	case active.unsuited && !active.silent:
+		return taskResize
+	case movable == nil:
+		return taskFill
+	case !movable.silent && len(m.betterPaths(m.keepsStandby())) > 0:
+		return taskImprove
 	}
-	if m.keepsStandby() && m.activeLimit() == 1 { // the active link moves by way of the standby
-		slots = slots[1:]
-	}
-	for i := range slots {
-		s := slots[(i+m.dialing.nextToImprove)%len(slots)]
-		if !m.holder(s).silent && len(m.betterPaths(s)) > 0 {
-			return task{taskImprove, s}
-		}
-	}
-	return task{}
+	return taskNone
 }
 
 // usablePaths returns the known paths, but for those that cannot work in this process or that the listener does not serve.
@@ -149,37 +130,41 @@ func (d *dialing) usablePaths() []path {
 	})
 }
 
-// betterPaths returns, best first, the paths that would serve a slot better than what it has.
-func (m *machine) betterPaths(s slot) []path {
+// betterPaths returns, best first, the paths that would serve the standby, or else the active link, better than its own.
+func (m *machine) betterPaths(forStandby bool) []path {
+	held, compare := m.active(), m.dialing.compareKinds
+	if forStandby {
+		held, compare = m.standby(), m.compareForStandby
+	}
 	paths := m.dialing.usablePaths()
-	slices.SortStableFunc(paths, func(a, b path) int { return cmp.Or(m.compare(a, b, s), a.order-b.order) })
-	if held := m.holder(s); held != nil && !held.silent {
-		return slices.DeleteFunc(paths, func(p path) bool { return m.compare(p, held.path, s) >= 0 })
+	slices.SortStableFunc(paths, func(a, b path) int { return cmp.Or(compare(a, b), a.order-b.order) })
+	if held != nil && !held.silent {
+		return slices.DeleteFunc(paths, func(p path) bool { return compare(p, held.path) >= 0 })
 	}
 	return paths
 }
 
-// compare is negative if a would serve a slot better than b. A standby is of most use on a path of its
-// own, even on TCP. Active links spread over the paths, but take TCP only for want of RDMA.
-func (m *machine) compare(a, b path, s slot) int {
-	loadA, silentA := m.load(a, s)
-	loadB, silentB := m.load(b, s)
-	fallback := count(a.fallback) - count(b.fallback)
-	if s == standbySlot {
-		return cmp.Or(silentA-silentB, loadA-loadB, fallback, a.order-b.order)
-	}
-	return cmp.Or(fallback, loadA-loadB)
+// compareKinds is negative if a is worth leaving a working link on b for: RDMA goes before TCP, and then a path of its own.
+func (d *dialing) compareKinds(a, b path) int {
+	return cmp.Or(count(a.fallback)-count(b.fallback), count(d.owns(b))-count(d.owns(a)))
 }
 
-// load counts the active links on p, but for that of one slot, and the silent ones.
-func (m *machine) load(p path, except slot) (active, silent int) {
+// compare is negative if traffic should rather be on a than on b.
+func (d *dialing) compare(a, b path) int { return cmp.Or(d.compareKinds(a, b), a.order-b.order) }
+
+func (d *dialing) owns(p path) bool { return d.home.foreign || d.hand.holds(p, d.known) }
+
+// compareForStandby is compare, except that a standby is of most use apart from the active link, even on TCP.
+func (m *machine) compareForStandby(a, b path) int {
+	inUse := m.active().path
+	return cmp.Or(m.silentOn(a)-m.silentOn(b), count(a == inUse)-count(b == inUse), m.dialing.compare(a, b))
+}
+
+func (m *machine) silentOn(p path) (links int) {
 	for _, l := range m.links {
-		if l.placed() && l.path == p {
-			active += count(l.state == linkActive && l.slot != except)
-			silent += count(l.silent)
-		}
+		links += count(l.placed() && l.silent && l.path == p)
 	}
-	return active, silent
+	return links
 }
 
 func count(yes bool) int {
@@ -191,29 +176,28 @@ func count(yes bool) int {
 
 func (m *machine) onSpareSeated() {
 	d := m.dialing
-	if d.task.kind == taskImprove {
+	if d.task == taskImprove {
 		d.upgradeWait, d.improveAt = 0, time.Time{}
 	}
-	d.round, d.task = round{}, task{}
+	d.round, d.task = round{}, taskNone
 	m.stopTimer(timerSteady)
 }
 
 func (m *machine) onTaskFailed() {
 	d := m.dialing
-	switch d.task.kind {
+	switch d.task {
 	case taskImprove:
-		d.nextToImprove++
 		d.improveAt = time.Time{}
 	case taskResize:
 		m.onResizeFailed()
 	default:
 		d.spareSteps++
 	}
-	d.task = task{}
+	d.task = taskNone
 	m.review()
 }
 
-// loseSpare handles the failure of a link that the session can do without.
+// loseSpare handles the failure of the standby.
 func (m *machine) loseSpare(l *linkRecord, cause error) {
 	m.drop(l, cause)
 	if d := m.dialing; d != nil {
@@ -227,8 +211,8 @@ func (m *machine) loseSpare(l *linkRecord, cause error) {
 
 // preferredStandby returns the standby if the user would rather have the traffic there.
 func (m *machine) preferredStandby() *linkRecord {
-	l := m.holder(standbySlot)
-	if l == nil || l.silent || m.activeLimit() > 1 || !m.keepsStandby() || !l.path.before(m.active().path) {
+	l := m.standby()
+	if l == nil || l.silent || !m.keepsStandby() || m.dialing.compare(l.path, m.active().path) >= 0 {
 		return nil
 	}
 	return l

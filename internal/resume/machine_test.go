@@ -38,7 +38,8 @@ func TestEveryOrderOfEvents(t *testing.T) {
 		"a request is repeated",
 		"a probe", "a working link is displaced", "a stale commit", "the listener has finished", "the window passes",
 		"the listener is gone", "a dial to the private port",
-		"the standby takes over", "a silent link is left", "a verdict is shared", "a return", "three active links", string(Switched),
+		"the standby takes over", "a silent link is left", "a verdict is shared", "a return", "a sibling's answer shortens a trial", "a sibling's path is dialed", "a move to its own path",
+		string(Switched),
 		string(LinkLost), string(Resumed), string(Moved), string(Closed),
 	} {
 		assert.Positive(t, seen[what], "never reached: %s", what)
@@ -215,7 +216,7 @@ func TestALinkIsResized(t *testing.T) {
 	s := newScript(t, peerTraits{size: Cramped}, rdmaPath, otherPath)
 	unsuited := func(size Size) bool {
 		s.tell(event{kind: evUnsuited, peer: peerTraits{size: size}})
-		return s.machine.dialing.task.kind == taskResize
+		return s.machine.dialing.task == taskResize
 	}
 	replace := func(size Size) action {
 		old := s.machine.active()

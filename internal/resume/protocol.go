@@ -13,7 +13,7 @@ import (
 // session that take no lock.
 type Protocol interface {
 	// AppendState appends what the peer needs to resume: at most 64 bytes. No channel is open, unless a
-	// listener is answering a link that joins.
+	// listener is answering a new standby.
 	AppendState(b []byte) []byte
 	// Attach opens a channel on l, whose only sender the protocol is from now on. It does not send:
 	// Polled follows. An error, which comes with a nil Channel, ends the session.
@@ -37,8 +37,8 @@ type Mover interface {
 }
 
 // A Channel is a protocol's state on one link. Receive, Polled and Tick are as in [link.Handler].
-// They may still come after Close, and then do nothing. A dialer's channel may be attached early, and
-// a protocol has several at once if its [Service] spreads.
+// They may still come after Close, and then do nothing. A dialer's channel may be attached early. A
+// protocol has one at a time.
 type Channel interface {
 	Receive(msg []byte)
 	Polled()
@@ -72,10 +72,6 @@ type Peer struct {
 	// Early says that the dialer sends without waiting for the answer to its commit. Its Attach then has
 	// no State, and does send. The listener may be sent what it has already.
 	Early bool
-	// Joined says that the link is active beside the session's others.
-	Joined bool
-	// Generation is that of the link's commit, so both sides know the link by it.
-	Generation uint64
 
 	direct  bool
 	spent   int // messages of the handshake, in each direction
@@ -121,8 +117,6 @@ type Service struct {
 	ReadDepth uint8
 	// Resizes says that a link on an SRQ may be traded for one with receives of its own.
 	Resizes bool
-	// Spreads says that the protocol can use several links at once.
-	Spreads bool
 	// Plain, if not nil, takes the connections of a listener's plain TCP clients.
 	Plain verbs.PlainTaker
 }

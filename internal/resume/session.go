@@ -48,16 +48,16 @@ type Session struct {
 
 	finished atomic.Bool
 	held     atomic.Int64
+	addrs    atomic.Pointer[addrPair] // of the current or last link; nil before the first
 	done     chan struct{}
 	reporter reporter
 
-	mu            sync.Mutex
-	machine       machine
-	candidates    []*candidate // the links that the machine knows
-	timers        [timerKinds]*time.Timer
-	local, remote net.Addr
-	place         *link.Link  // the latest link, whose resources are kept for the next
-	tallies       []PathStats // of the links that are gone
+	mu         sync.Mutex
+	machine    machine
+	candidates []*candidate // the links that the machine knows
+	timers     [timerKinds]*time.Timer
+	place      *link.Link  // the latest link, whose resources are kept for the next
+	tallies    []PathStats // of the links that are gone
 
 	// Drains wait for takeover to end; see beginTakeoverLocked. Both are nil if none has begun, or it was cut short.
 	takeover    context.Context
@@ -65,6 +65,8 @@ type Session struct {
 
 	awaitsAccept bool // guarded by the server's lock
 }
+
+type addrPair struct{ local, remote net.Addr }
 
 // newSession takes over a hold on resources.
 func newSession(cfg *Config, resources *link.Resources) *Session {
@@ -80,11 +82,12 @@ func (s *Session) Done() <-chan struct{} { return s.done }
 // Serial returns the session's number in this process, for logs. Unlike the id it is no secret.
 func (s *Session) Serial() uint64 { return s.serial }
 
-// Addrs returns the addresses of the current or last link.
+// Addrs returns the addresses of the current or last link. It takes no lock.
 func (s *Session) Addrs() (local, remote net.Addr) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.local, s.remote
+	if a := s.addrs.Load(); a != nil {
+		return a.local, a.remote
+	}
+	return nil, nil
 }
 
 // Stats returns a snapshot of the counters.
@@ -167,8 +170,7 @@ func (s *Session) doLocked(a *action) {
 		s.beginTakeoverLocked(c)
 		s.commitLocked(c, codec.Commit{Generation: a.generation, Resume: a.resume, Early: a.early, State: s.stateLocked()})
 	case doJoin:
-		c.peer.Joined = a.slot != standbySlot
-		s.commitLocked(c, codec.Commit{Generation: a.generation, Resume: true, Join: true, Slot: a.slot})
+		s.commitLocked(c, codec.Commit{Generation: a.generation, Resume: true, Standby: true})
 	case doStandBy:
 		c.peer.stoodBy, c.beats = true, beats{standing: true}
 		if s.dialer != nil {
@@ -181,6 +183,8 @@ func (s *Session) doLocked(a *action) {
 		c.link.Doubt()
 	case doPing:
 		go s.afterCatchingUp(c, c.link.Ping)
+	case doAskSiblings:
+		s.cfg.Seat.Siblings.ask(s, a.path)
 	case doConvict:
 		c.leaveSuspicionLocked(foundSilent)
 	case doConfirm:
@@ -231,7 +235,7 @@ func (s *Session) stateLocked() []byte { return s.proto.AppendState(make([]byte,
 
 func (s *Session) commitLocked(c *candidate, commit codec.Commit) {
 	commit.ID, commit.Direct = s.id, c.peer.direct
-	c.peer.Generation, c.beats.standing = commit.Generation, false
+	c.beats.standing = false
 	c.spokeAt.Store(link.Now())
 	c.send(commit.Append(make([]byte, 0, handshakeRoom)))
 }
@@ -241,6 +245,8 @@ func (s *Session) attachLocked(c *candidate, early bool) {
 	if !early && (s.dialer != nil || !c.peer.stoodBy) {
 		c.peer.RoundTrip = link.Now() - c.spokeAt.Load()
 	}
+	local, remote := c.link.Addrs()
+	s.addrs.Store(&addrPair{local, remote}) // first, since Attach may hand the session to its user
 	var err error
 	if c.opened != nil {
 		err = c.opened.Confirmed(c.peer.State)
@@ -252,10 +258,7 @@ func (s *Session) attachLocked(c *candidate, early bool) {
 		s.stepLocked(event{kind: evEnd, err: err})
 		return
 	}
-	if !c.peer.Joined {
-		s.local, s.remote = c.link.Addrs()
-		s.machine.stats.Shared = c.link.Shared()
-	}
+	s.machine.stats.Shared = c.link.Shared()
 	if early {
 		return
 	}
@@ -292,6 +295,7 @@ func (s *Session) endLocked(err error) {
 	s.endTakeoverLocked()
 	if s.dialer != nil {
 		s.dialer.cancel()
+		s.cfg.Seat.leave(s)
 	} else {
 		s.server.forget(s, err)
 	}

@@ -28,7 +28,7 @@ var suspicions = struct {
 
 // suspectLocked adds a dialer's silent link to its path's suspicion, and reports whether others are there.
 func (s *Session) suspectLocked(c *candidate) (company bool) {
-	key := suspicionKey{s.reachLocked(), c.path, s.cfg.Standby || s.cfg.MaxActive > 1, c.peer.Hello.Instance}
+	key := suspicionKey{s.reachLocked(), c.path, s.cfg.Standby || s.cfg.Seat.Siblings != nil, c.peer.Hello.Instance}
 	suspicions.Lock()
 	defer suspicions.Unlock()
 	c.suspicion, company = suspicions.byKey[key]

@@ -29,6 +29,7 @@ type world struct {
 	closed   bool // the listener
 	direct   bool // the path
 	seen     map[string]int
+	vouched  bool     // a sibling has answered on another path since the dialer's link fell silent
 	trace    []string // nil unless wanted
 }
 
@@ -81,7 +82,7 @@ func newWorld(seed, n uint64, seen map[string]int) *world {
 	w := &world{random: rand.New(rand.NewPCG(seed, n)), now: time.Unix(1e9, 0), seen: seen, dialer: newSide("dialer")}
 	w.paths, w.foreign = pick(w, pathChoices), w.oneIn(10)
 	w.direct = !w.foreign && !w.oneIn(3)
-	w.dialer.machine.dialing = &dialing{standby: w.oneIn(2), maxActive: pick(w, []int{0, 0, 3})}
+	w.dialer.machine.dialing = &dialing{standby: w.oneIn(2), hand: pick(w, []hand{{}, {}, {0, 2}, {1, 2}})}
 	return w
 }
 
@@ -150,7 +151,7 @@ func (w *world) mishap() {
 		w.tell(w.listener, event{kind: evListenerClosed, port: private})
 	case n == 3:
 		s.finished = len(s.attached) > 0
-	case n < 6 && s == w.dialer && !w.foreign && s.machine.dialing.maxActive <= 1:
+	case n < 6 && s == w.dialer && !w.foreign:
 		w.tell(s, event{kind: evUnsuited, peer: peerTraits{size: Cramped + Size(w.random.IntN(2))}})
 	case n < 9:
 		w.tell(s, event{kind: evReconnect})
@@ -208,6 +209,13 @@ func (w *world) tell(s *side, ev event) {
 			w.seen["a verdict is shared"] += count(silent)
 		}(l.silent)
 	}
+	switch l := s.machine.active(); {
+	case s != w.dialer || l == nil:
+	case ev.kind == evSilent && ev.attempt == l.id:
+		w.vouched = false
+	case ev.kind == evVouched:
+		w.vouched = w.vouched || l.silent && l.path != ev.path
+	}
 	wasEnded, wasUp := s.ended, s.machine.state == up
 	actions := s.machine.step(&ev, nil)
 	if w.trace != nil {
@@ -218,6 +226,10 @@ func (w *world) tell(s *side, ev event) {
 		must(a.kind > doFinish || i == len(actions)-1, "an action that may answer at once was not the last")
 		if a.kind == doDetach && wasUp {
 			w.checkDetach(s, ev, actions[i:])
+		}
+		if a.kind == doDial && ev.kind == evVouched {
+			must(a.path == s.machine.dialing.home.route(ev.path), "a sibling's answer brought a dial on another path")
+			w.seen["a sibling's path is dialed"]++
 		}
 		w.do(s, a)
 	}
@@ -230,41 +242,40 @@ func (w *world) checkDetach(s *side, ev event, rest []action) {
 	if ending || s != w.dialer || old.failed[s] != nil || old == next {
 		return
 	}
-	must(w.foreign || next.proven || slices.Contains(s.attached, next), "a working link was displaced by an unproven one")
+	must(w.foreign || next.proven, "a working link was displaced by an unproven one")
 	switch {
 	case ev.kind != evHeard:
 		w.seen["a working link is displaced"]++
+		if d := s.machine.dialing; next.path.fallback == old.path.fallback && d.owns(old.path) != d.owns(next.path) {
+			w.seen["a move to its own path"] += count(d.owns(next.path))
+		}
 	case slices.ContainsFunc(rest, func(a action) bool { return errors.Is(a.err, errPathSilent) }):
-		must(next.answers >= 2, "a silent link was left before another had answered twice")
+		must(next.answers+count(w.vouched) >= 2, "a silent link was left before another had answered twice")
 		w.seen["a silent link is left"]++
+		w.seen["a sibling's answer shortens a trial"] += count(next.answers == 1)
 	default:
-		must(next.path.before(old.path), "traffic returned to a path that is not preferred")
+		must(s.machine.dialing.compare(next.path, old.path) < 0, "traffic returned to a path that is not preferred")
 		w.seen["a return"]++
 	}
 }
 
 func (w *world) checkState(s *side) {
-	m, active := &s.machine, 0
-	held := make(map[slot]bool)
+	m, active, standbys := &s.machine, 0, 0
 	for _, l := range m.links {
 		active += count(l.state == linkActive)
-		must(!l.placed() || !held[l.slot], "two links have one slot")
+		standbys += count(l.state == linkStandby)
 		if l.original != nil && l.state == linkConnecting {
 			must(l.original.inHandshake(), "a repeat has outlived its original")
 			must(l == m.findLink(func(o *linkRecord) bool { return o.original == l.original && o.state == linkConnecting }), "a request has two repeats")
 			w.seen["a request is repeated"]++
 		}
-		held[l.slot] = held[l.slot] || l.placed()
 		must(l.attached == slices.Contains(s.attached, s.links[l.id]), "a channel is open and forgotten, or the reverse")
 	}
-	must(active <= max(1, w.dialer.machine.dialing.maxActive), "too many links are active")
+	must(active <= 1 && standbys <= 1, "two links are active, or stand by")
 	must((active > 0) == (m.state == up), "a session is up with no link, or the reverse")
-	if active == 3 {
-		w.seen["three active links"]++
-	}
-	if d := m.dialing; d != nil && m.state == up && !w.foreign && (active < d.maxActive || d.standby && !held[standbySlot]) {
+	if d := m.dialing; d != nil && m.state == up && !w.foreign && d.standby && standbys == 0 {
 		busy := s.lookups > 0 || s.timers[timerPause] != 0 || m.findLink((*linkRecord).inHandshake) != nil
-		must(busy, "a slot is empty and nothing is done about it")
+		must(busy, "there is no standby and nothing is done about it")
 	}
 	must((m.state == absent) == (s.timers[timerWindow] != 0), "the resume window does not match the absence")
 	must(s.timers[timerVerdict] == 0 || m.suspect() != nil, "a verdict is awaited with no suspect")
@@ -301,12 +312,16 @@ func (w *world) do(s *side, a action) {
 		w.cross(wr, func() { w.receiveCommit(wr, a) })
 	case doJoin:
 		must(!w.foreign && wr.proven, "a link joined unproven, or joined a foreign listener")
-		wr.committed = a.slot != standbySlot
 		w.cross(wr, func() { w.receiveCommit(wr, a) })
 	case doStandBy:
 		wr.standing[s] = true
 	case doPing:
 		w.ping(s, wr)
+	case doAskSiblings:
+		must(s.machine.dialing.hand.hasSiblings() && !w.foreign, "siblings were asked that cannot be there")
+		if answered := pick(w, w.paths); !w.oneIn(4) {
+			w.later(func() { w.tell(s, event{kind: evVouched, path: answered}) })
+		}
 	case doConfirm:
 		must(len(s.attached) == 0 || s.machine.link(a.attempt).state != linkCommitting, "the state was sent while a link could change it")
 		w.answer(wr, event{kind: evConfirmed})
@@ -318,7 +333,7 @@ func (w *world) do(s *side, a action) {
 		if !slices.Contains(s.attached, wr) {
 			s.attached = append(s.attached, wr)
 		}
-		must(len(s.attached) <= max(1, w.dialer.machine.dialing.maxActive), "too many links are attached")
+		must(len(s.attached) == 1, "two links are attached")
 		if w.oneIn(50) {
 			w.tell(s, event{kind: evEnd, err: codec.ErrMalformed})
 		} else if !a.early {
@@ -454,7 +469,7 @@ func (w *world) receiveCommit(wr *wire, a action) {
 		}
 		ev := event{kind: evCommitted, attempt: wr.ids[s], path: wr.path, generation: a.generation}
 		if a.kind == doJoin {
-			ev.kind, ev.slot = evJoined, a.slot
+			ev.kind = evJoined
 		}
 		w.tell(s, ev)
 	}

@@ -2,6 +2,7 @@ package wire
 
 import (
 	"context"
+	"net"
 	"slices"
 	"time"
 
@@ -43,9 +44,10 @@ type Header struct {
 	XID       uint32
 	Level     int
 	Deadline  time.Time
-	DataSize  int  // or NoData
-	TakesData bool // the caller wants the bulk result apart
-	Foreign   bool // it is not xprt, so it takes only XDR and the standard's statuses
+	Remote    net.Addr // nil if it is the peer's only address
+	DataSize  int      // or NoData
+	TakesData bool     // the caller wants the bulk result apart
+	Foreign   bool     // it is not xprt, so it takes only XDR and the standard's statuses
 }
 
 // A Body is the rest of a call, which its wire fetches when it is asked. Both methods may fail with a [*Failure].

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"time"
 
 	"go.uber.org/atomic"
@@ -26,7 +27,7 @@ var (
 	ErrStalled        = errors.New("it held memory that others wait for, and moved none of it for Config.PeerTimeout")
 )
 
-// A Session is one connection that carries calls. A call runs at most once within it.
+// A Session is one connection that carries calls, or several to one peer. A call runs at most once within it.
 type Session interface {
 	// RoundTrip makes a call, and fills in its results. It fails with a [*Failure] that the peer has sent, with an
 	// [*Ended], or with any other cause. When it returns, nothing touches the call's memory.
@@ -55,6 +56,8 @@ type Config struct {
 	Leaving func(cause error)
 	// Closed is called once the session has ended and closed its connection. idle waits until every Serve has returned.
 	Closed func(cause error, idle func())
+	// Lost is called before that for each of several connections that has ended alone, and has been closed. conn has no TLS.
+	Lost func(conn net.Conn, cause error)
 
 	// A peer that holds up others for PeerTimeout is dropped, or for ResumeWindow more if it has been away. A zero
 	// PeerTimeout drops nobody.
@@ -112,7 +115,7 @@ type Failure struct {
 // Error implements error.
 func (f *Failure) Error() string { return fmt.Sprintf("status %d: %q", f.Code, f.Text) }
 
-// Ended says that the session will not carry the call, or its reply.
+// Ended says that the session will not carry the call, or that the call's connection will not carry its reply.
 type Ended struct {
 	Cause error // nil after this side's goodbye
 }

@@ -112,6 +112,9 @@ func Dial(ctx context.Context, addr string, config *Config) (*Client, error) {
 	if err != nil {
 		return nil, resume.OpError("dial", addr, err)
 	}
+	if cfg.Links > 1 {
+		cfg.links.Seat.Siblings = resume.NewSiblings(cfg.Links)
+	}
 	c := newClient(addr, cfg)
 	c.connect = func(ctx context.Context) (net.Conn, error) {
 		return direct.Dial(ctx, addr, cfg.links, cfg.linkService())
@@ -185,18 +188,18 @@ func (c *Client) adopt(ctx context.Context, conn net.Conn) error {
 	if err != nil {
 		server.conn.End(err)
 	}
+	if err == nil {
+		c.addLinks(server)
+	}
 	server.conn.start()
 	return err
 }
 
 // greet does the handshakes, and returns the server with its session.
 func (c *Client) greet(conn net.Conn) (*Peer, error) {
-	if c.cfg.TLS != nil {
-		secure := calls.Secure(conn, c.tlsConfig(), tls.Client)
-		if err := secure.Handshake(); err != nil {
-			return nil, err
-		}
-		conn = secure
+	conn, err := c.secure(conn)
+	if err != nil {
+		return nil, err
 	}
 	own, server := newConnection(conn, c.service)
 	server.made = &c.count.calls
@@ -204,6 +207,7 @@ func (c *Client) greet(conn net.Conn) (*Peer, error) {
 	cfg.PeerTimeout = 0 // a client has nobody else to make room for
 	cfg.Leaving = func(cause error) { c.noteLeaving(server, cause) }
 	cfg.Closed = func(cause error, _ func()) { c.retire(server, cause) }
+	cfg.Lost = func(lost net.Conn, _ error) { c.replaceLink(server, lost) }
 	if !c.plain {
 		session, err := calls.Greet(conn, cfg, c.service.bulkConfig(server, region.Clients))
 		if errors.Is(err, wire.ErrGoingAway) {
@@ -212,15 +216,24 @@ func (c *Client) greet(conn net.Conn) (*Peer, error) {
 			return nil, err
 		}
 		if session != nil {
-			own.Session, own.start, server.limit = session, session.Start, session.Limit()
-			own.bulk = session.Bulk()
-			server.screens = session.Peer().Flags&codec.GreetingScreens != 0
+			own.useFrames(session)
+			server.limit = own.group.Limit()
+			server.screens = own.group.Peer().Flags&codec.GreetingScreens != 0
 			return server, nil
 		}
 	}
 	session := onctcp.NewClient(conn, cfg)
 	own.Session, own.start, own.foreign = session, session.Start, true
 	return server, nil
+}
+
+// secure runs TLS on conn, if the client has that.
+func (c *Client) secure(conn net.Conn) (net.Conn, error) {
+	if c.cfg.TLS == nil {
+		return conn, nil
+	}
+	secure := calls.Secure(conn, c.tlsConfig(), tls.Client)
+	return secure, secure.Handshake()
 }
 
 func (c *Client) tlsConfig() *tls.Config {

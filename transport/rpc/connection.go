@@ -6,11 +6,11 @@ import (
 	"crypto/tls"
 	"fmt"
 	"net"
+	"slices"
 	"strings"
 
 	"go.uber.org/atomic"
 
-	"github.com/goxprt/xprt/internal/bulk"
 	"github.com/goxprt/xprt/internal/calls"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/wire"
@@ -31,18 +31,18 @@ var streamSerials = atomic.NewUint64(1 << 48)
 // A connection is a wire's session, within which a call runs at most once.
 type connection struct {
 	wire.Session
-	start     func()
-	bulk      *bulk.Endpoint  // reaches the server's exports; may be nil
-	resumable *transport.Conn // what it runs on, if that is xprt's
-	foreign   bool            // the other side is not
-	done      chan struct{}   // closed when it has been closed
+	start   func()
+	group   *calls.Group  // the same session; nil if the other side is not xprt
+	foreign bool          // it is not
+	done    chan struct{} // closed when it has been closed
+	conns   connSet
 }
 
 // newConnection returns a connection on conn that has yet to get its session, and the other side as a Peer.
 func newConnection(conn net.Conn, svc *service) (*connection, *Peer) {
 	c, p := &connection{done: make(chan struct{})}, &Peer{service: svc, addr: conn.RemoteAddr}
-	if c.resumable, _ = calls.Bare(conn).(*transport.Conn); c.resumable != nil {
-		p.init(c.resumable.Stats().ID)
+	if own := c.conns.add(conn, 0); own != nil {
+		p.init(own.Stats().ID)
 	} else {
 		p.init(streamSerials.Inc())
 	}
@@ -53,29 +53,34 @@ func newConnection(conn net.Conn, svc *service) (*connection, *Peer) {
 	return c, p
 }
 
+// useFrames gives the connection its session with an xprt peer.
+func (c *connection) useFrames(first *calls.Session) {
+	c.Session, c.group, c.start = first.Group(), first.Group(), first.Start
+}
+
 func (c *connection) Reconnect() {
-	if c.resumable != nil {
-		c.resumable.Reconnect()
+	for _, m := range c.conns.snapshot().members {
+		m.Reconnect()
 	}
 }
 
-func (c *connection) Paths() (paths []resume.PathStats) {
-	if c.resumable != nil {
-		for _, p := range c.resumable.Paths() {
-			paths = append(paths, resume.PathStats(p))
-		}
+func (c *connection) Paths() []transport.PathStats {
+	set := c.conns.snapshot()
+	paths := slices.Clone(set.lost.paths)
+	for _, m := range set.members {
+		paths = addPaths(paths, m.Paths())
 	}
 	return paths
 }
 
 func (c *connection) Stats() resume.Stats {
-	stats := resume.Stats{Provider: streamProvider, Connected: true}
-	if c.resumable != nil {
-		s := c.resumable.Stats()
-		stats = resume.Stats{
-			Provider: s.Provider, Fallback: s.Fallback, Connected: s.Connected, Reconnects: s.Reconnects,
-			DialAttempts: s.DialAttempts, DrainTime: s.DrainTime, DrainTimeouts: s.DrainTimeouts,
-		}
+	set := c.conns.snapshot()
+	stats := set.lost.past
+	for _, m := range slices.Backward(set.members) { // the oldest names the provider
+		addSession(&stats, sessionStats(m.Conn))
+	}
+	if stats.Provider == "" {
+		stats.Provider, stats.Connected = streamProvider, true
 	}
 	select {
 	case <-c.done:
@@ -83,6 +88,14 @@ func (c *connection) Stats() resume.Stats {
 	default:
 	}
 	return stats
+}
+
+func sessionStats(conn *transport.Conn) resume.Stats {
+	s := conn.Stats()
+	return resume.Stats{
+		Provider: s.Provider, Fallback: s.Fallback, Connected: s.Connected, Reconnects: s.Reconnects,
+		DialAttempts: s.DialAttempts, DrainTime: s.DrainTime, DrainTimeouts: s.DrainTimeouts,
+	}
 }
 
 // oncScheme starts the address of plain ONC RPC on TCP.

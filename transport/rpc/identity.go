@@ -8,6 +8,7 @@ import (
 
 	"go.uber.org/atomic"
 
+	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/wire"
 )
 
@@ -18,6 +19,7 @@ import (
 // In a callback's [Request] it is the server, for as long as that knows this client.
 type Peer struct {
 	id      uint64
+	secret  codec.Secret // with which a client adds connections
 	ctx     context.Context
 	cancel  context.CancelCauseFunc
 	addr    func() net.Addr
@@ -47,7 +49,8 @@ func (p *Peer) init(id uint64) {
 	p.ctx, p.cancel = context.WithCancelCause(context.Background())
 }
 
-// ID returns a number that no other Peer in this process has. The transport's logs and Changes show it too.
+// ID returns a number that no other Peer in this process has. The transport's logs and Changes show it too, for
+// the first of its Links.
 func (p *Peer) ID() uint64 { return p.id }
 
 // Context returns a context that ends when the client has gone for good, or the server is closed.
@@ -57,8 +60,13 @@ func (p *Peer) Context() context.Context { return p.ctx }
 // TLS returns the state of the client's connection, with its certificates, or nil if that has no TLS.
 func (p *Peer) TLS() *tls.ConnectionState { return p.tls }
 
-// Addr returns the client's address on its current link, or on its last.
-func (p *Peer) Addr() net.Addr { return p.addr() }
+// Addr returns the client's address on its current link, or on its last. With several Links it is that of the oldest.
+func (p *Peer) Addr() net.Addr {
+	if members := p.conn.conns.snapshot().members; len(members) > 0 {
+		return members[0].RemoteAddr()
+	}
+	return p.addr()
+}
 
 // SetValue stores the service's own state for the client.
 func (p *Peer) SetValue(v any) {

@@ -22,7 +22,13 @@ type piece struct {
 // movePiece makes a piece on one connection: by keys if it can, and else by a call. Writes that a lost link has cut
 // short are repeated on the same connection, whose server knows to fence that link first.
 func (p *Peer) movePiece(ctx context.Context, c *connection, piece *piece) error {
-	switch err := c.bulk.Move(ctx, piece.Parts, piece.Write); {
+	load, err := c.group.Choose(piece.Bytes)
+	if err != nil {
+		return fmt.Errorf("%w: %w", ErrBadHandle, errServerLeft)
+	}
+	err = load.Session.Bulk().Move(ctx, piece.Parts, piece.Write)
+	load.Done(err == nil)
+	switch {
 	case errors.Is(err, bulk.ErrNoKey):
 		return p.copyPiece(ctx, c, piece)
 	case errors.Is(err, net.ErrClosed):

@@ -107,7 +107,10 @@ func (v *invocation) load() error {
 	if err := p.awaitVerdict(&v.ctx); err != nil {
 		return err
 	}
-	req.Proc, req.XID, req.Remote, req.Peer, req.streaming = Proc(in.Proc), in.XID, p.Addr(), p, in.Stream != nil
+	req.Proc, req.XID, req.Remote, req.Peer, req.streaming = Proc(in.Proc), in.XID, in.Remote, p, in.Stream != nil
+	if req.Remote == nil {
+		req.Remote = p.Addr()
+	}
 	if placer := p.service.placers[req.Proc]; placer != nil && in.DataSize != wire.NoData {
 		v.landing = &landing{placer: placer, size: in.DataSize}
 	}

@@ -3,6 +3,7 @@ package rpc
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"crypto/tls"
 	"errors"
 	"fmt"
@@ -48,9 +49,10 @@ type Server struct {
 	// Nothing is taken under mu.
 	mu       sync.Mutex
 	closing  bool
-	arriving int                // clients that have not been told "closing", and are not in clients yet
-	clients  map[*Peer]struct{} // until their connection is closed and their handlers have returned
-	past     ServerStats        // the sums of those that have left
+	arriving int                    // clients that have not been told "closing", and are not in clients yet
+	clients  map[*Peer]struct{}     // until their connection is closed and their handlers have returned
+	bySecret map[codec.Secret]*Peer // those of them that are xprt
+	past     ServerStats            // the sums of those that have left
 }
 
 // Listen starts a server, which serves in the background until it is shut down or closed. Addresses
@@ -92,7 +94,7 @@ func NewServer(ln net.Listener, mux *Mux, cfg *Config) (*Server, error) {
 
 func serve(ln net.Listener, mux *Mux, cfg *settings, plain bool) *Server {
 	s := &Server{service: newService(cfg, mux), listener: ln, plain: plain, clients: make(map[*Peer]struct{})}
-	s.hooks = mux.hooks
+	s.hooks, s.bySecret = mux.hooks, make(map[codec.Secret]*Peer)
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	s.accepting.Go(s.accept)
 	return s
@@ -162,6 +164,9 @@ func (s *Server) greet(conn net.Conn) error {
 	if err != nil {
 		return err
 	}
+	if secret, joins := caller.Secret(); joins {
+		return s.join(conn, caller, secret)
+	}
 	flags := s.arrive()
 	client, err := s.newClient(conn, caller, flags)
 	s.enter(client)
@@ -195,13 +200,15 @@ func (s *Server) newClient(conn net.Conn, caller *calls.Caller, flags codec.Gree
 		own.Session, own.start, own.foreign, client.made = session, session.Start, true, nil
 		return client, nil
 	}
+	cfg.Lost = func(lost net.Conn, cause error) { s.loseLink(client, lost, cause) }
+	_, _ = rand.Read(client.secret[:]) // never fails
 	client.exports = newExportTable()
-	session, err := caller.Welcome(cfg, s.bulkConfig(client, region.Servers), flags)
+	session, err := caller.Welcome(cfg, s.bulkConfig(client, region.Servers), flags, client.secret)
 	if err != nil {
 		return nil, err
 	}
-	own.Session, own.start = session, session.Start
-	if session.Peer().Flags&codec.GreetingServes == 0 {
+	own.useFrames(session)
+	if own.group.Peer().Flags&codec.GreetingServes == 0 {
 		client.made = nil
 	}
 	return client, nil
@@ -216,6 +223,9 @@ func (s *Server) enter(client *Peer) {
 	s.arriving--
 	if client != nil {
 		s.clients[client] = struct{}{}
+		if client.conn.group != nil {
+			s.bySecret[client.secret] = client
+		}
 	}
 	s.mu.Unlock()
 	if client == nil {
@@ -245,6 +255,7 @@ func (s *Server) retire(client *Peer, cause error, idle func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.clients, client)
+	delete(s.bySecret, client.secret)
 	s.past.add(sum)
 }
 

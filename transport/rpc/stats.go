@@ -43,7 +43,7 @@ type sessionHistory struct {
 	paths []transport.PathStats
 }
 
-func (h *sessionHistory) add(stats resume.Stats, paths []resume.PathStats) {
+func (h *sessionHistory) add(stats resume.Stats, paths []transport.PathStats) {
 	addSession(&h.past, stats)
 	h.paths = addPaths(h.paths, paths)
 	h.paths = slices.Delete(h.paths, 0, max(0, len(h.paths)-maxPastPaths))
@@ -53,11 +53,11 @@ func (h *sessionHistory) add(stats resume.Stats, paths []resume.PathStats) {
 const maxPastPaths = 64
 
 // addPaths adds the paths of a later session to sum.
-func addPaths(sum []transport.PathStats, paths []resume.PathStats) []transport.PathStats {
+func addPaths(sum, paths []transport.PathStats) []transport.PathStats {
 	for _, p := range paths {
 		i := slices.IndexFunc(sum, func(known transport.PathStats) bool { return known.Path == p.Path })
 		if i < 0 {
-			sum = append(sum, transport.PathStats(p))
+			sum = append(sum, p)
 			continue
 		}
 		s := &sum[i]
@@ -180,12 +180,15 @@ func (s *Server) Stats() ServerStats {
 		client.addTo(&sum)
 		if client.ctx.Err() == nil {
 			sum.Clients++
+			if !client.conn.Stats().Connected {
+				sum.Absent++
+			}
 		}
 	}
 	sum.Handshakes, sum.Refused = max(0, int(s.open.Load())-sum.Clients), s.refused.Load()
 	if own, ok := s.listener.(*transport.Listener); ok {
 		conns := own.Stats()
-		sum.Fallback, sum.Absent = conns.Fallback, min(conns.Absent, sum.Clients)
+		sum.Fallback = conns.Fallback
 		sum.Handshakes += conns.Handshakes
 		sum.Refused += conns.Refused
 	}

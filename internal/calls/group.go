@@ -1,0 +1,225 @@
+package calls
+
+import (
+	"errors"
+	"io"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/bulk"
+	"github.com/goxprt/xprt/internal/fifo"
+	"github.com/goxprt/xprt/internal/quota"
+	"github.com/goxprt/xprt/internal/wire"
+)
+
+// A Group is the sessions with one peer, and what they share: the credits, the limit on streams and the account. It
+// implements [wire.Session], and ends with its last session.
+type Group struct {
+	cfg     wire.Config
+	keys    bulk.Config
+	account *quota.Account
+	dialer  bool
+	peer    codec.Greeting // the first
+	limit   int            // of a payload: the lower of the two sides'
+
+	open sync.WaitGroup // sessions that have not closed their connection
+	busy sync.WaitGroup // those that may have a worker
+
+	// mu is the lock of all its sessions too, so that a call which has not left can pass from one to another.
+	mu       sync.Mutex
+	phase    phase      // warned on a server that goes away, and draining on its client
+	cause    error      // of the end
+	sessions []*Session // those that have not ended; at the end, the last one
+	credits  [classes]credits
+	streams  int // of this side's, those that their users have not left
+	turn     int // of the session that has taken the last stream
+	handlers [classes]handlers
+}
+
+// handlers are one class of the peer's calls. A peer that keeps to its credits can still have too many here: it frees
+// those of a session that has ended, of which this side may not know yet. So the excess waits, and is no fault.
+type handlers struct {
+	running int
+	line    fifo.List[*incoming]
+}
+
+func newGroup(cfg wire.Config, keys bulk.Config) *Group {
+	g := &Group{cfg: cfg, keys: keys}
+	g.account = cfg.Quota.Open(g)
+	g.keys.Account, g.keys.Counters = g.account, cfg.Counters
+	return g
+}
+
+// Peer returns what the other side has stated.
+func (g *Group) Peer() codec.Greeting { return g.peer }
+
+// Limit returns the largest payload that both sides take.
+func (g *Group) Limit() int { return g.limit }
+
+// Len returns the number of sessions, which is at least 1.
+func (g *Group) Len() int {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return len(g.sessions)
+}
+
+// InFlight implements [wire.Session].
+func (g *Group) InFlight() (n int) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for class := range streamClass {
+		n += g.credits[class].used
+	}
+	return n
+}
+
+// add makes s one of the group, whose peer has allowed it so many bytes. After an error s is void.
+func (g *Group) add(s *Session, allowance uint32) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	var err error
+	switch {
+	case g.phase == ended:
+		err = ErrUnknownPeer
+	case g.phase != open:
+		err = wire.ErrGoingAway
+	case len(g.sessions) == codec.MaxLinks:
+		err = errTooManyLinks
+	}
+	if err != nil {
+		s.closeAllowanceLocked()
+		return err
+	}
+	s.limit, s.spare = g.limit, int(allowance)
+	g.sessions = append(g.sessions, s)
+	g.open.Add(1)
+	g.busy.Add(1)
+	return nil
+}
+
+// refusalLocked returns why this side can make no more calls, or nil.
+func (g *Group) refusalLocked() error {
+	switch g.phase {
+	case ended:
+		return &wire.Ended{Cause: g.cause}
+	case draining:
+		return &wire.Ended{Cause: wire.ErrGoingAway}
+	}
+	return nil
+}
+
+// GoAway implements [wire.Session]. The client hangs up when it has all its replies, so this side waits only for
+// that, unless the client is absent or has stopped.
+func (g *Group) GoAway() (idle bool) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.phase == open {
+		g.phase = warned
+		for _, s := range g.sessions {
+			s.warnLocked()
+		}
+	}
+	g.dropIfStalledLocked(g.account.Stalled())
+	idle = true
+	for _, s := range g.sessions {
+		idle = s.idleLocked() && idle
+	}
+	return idle
+}
+
+// leaveLocked follows a server's word, in any session, that it goes away.
+func (g *Group) leaveLocked() {
+	if g.phase == open {
+		g.stopCallsLocked(draining, wire.ErrGoingAway)
+	}
+	g.endIfDrainedLocked()
+}
+
+// endIfDrainedLocked keeps all sessions until the last reply, since its handler may call back in any of them.
+func (g *Group) endIfDrainedLocked() {
+	if g.phase == draining && !slices.ContainsFunc(g.sessions, func(s *Session) bool { return len(s.calls) > 0 }) {
+		g.endLocked(nil)
+	}
+}
+
+func (g *Group) stopCallsLocked(next phase, cause error) {
+	if leaving := g.cfg.Leaving; leaving != nil && g.phase != draining {
+		leaving(cause)
+	}
+	g.phase, g.cause = next, cause
+	refusal := g.refusalLocked()
+	g.failUnsentLocked(func(*outgoing) error { return refusal })
+}
+
+// End implements [wire.Session].
+func (g *Group) End(cause error) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.endLocked(cause)
+}
+
+func (g *Group) endLocked(cause error) {
+	if g.phase == ended {
+		return
+	}
+	orderly := isGoodbye(cause)
+	if cause == nil && g.phase == draining {
+		cause = wire.ErrGoingAway
+	}
+	g.stopCallsLocked(ended, cause)
+	for _, s := range g.sessions {
+		s.stopLocked(cause)
+		go s.close(orderly, nil)
+	}
+	g.sessions = g.sessions[len(g.sessions)-1:]
+	go g.close()
+}
+
+// loseLocked ends one session. A goodbye in any is for all, so the peer does not wait for one that has no link.
+func (g *Group) loseLocked(s *Session, cause error) {
+	if len(g.sessions) == 1 || isGoodbye(cause) {
+		g.endLocked(cause)
+		return
+	}
+	g.sessions = slices.DeleteFunc(g.sessions, func(other *Session) bool { return other == s })
+	s.moveUnsentLocked()
+	s.stopLocked(cause)
+	go s.close(false, cause)
+	g.rerouteLocked()
+	g.endIfDrainedLocked()
+}
+
+func isGoodbye(cause error) bool { return cause == nil || errors.Is(cause, io.EOF) }
+
+func (g *Group) close() {
+	g.open.Wait()
+	g.cfg.Closed(g.cause, g.busy.Wait)
+	g.busy.Wait()
+	g.account.Close()
+}
+
+// Shortage implements [quota.Holder].
+func (g *Group) Shortage(stalled time.Duration) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if len(g.sessions) == 0 { // the greeting is not over
+		return
+	}
+	g.dropIfStalledLocked(stalled)
+	for _, s := range g.sessions {
+		s.recallLocked()
+		s.rouseLocked()
+	}
+}
+
+func (g *Group) dropIfStalledLocked(stalled time.Duration) {
+	patience := g.cfg.PeerTimeout
+	wasAway := slices.ContainsFunc(g.sessions, func(s *Session) bool {
+		return s.carrier.resumable != nil && s.carrier.resumable.UpFor() < patience
+	})
+	if patience > 0 && stalled >= patience && (!wasAway || stalled-patience >= g.cfg.ResumeWindow) {
+		g.endLocked(wire.ErrStalled)
+	}
+}
