@@ -16,10 +16,24 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/goxprt/xprt/internal/quota"
 	"github.com/goxprt/xprt/transport"
 	"github.com/goxprt/xprt/verbs"
 	"github.com/goxprt/xprt/verbs/verbstest"
 )
+
+// largeSize is a payload that waits for room, and is pulled where it can be.
+const largeSize = quota.Small + 4000
+
+// largeMemory runs test with that much ordinary memory, and with a Buffer.
+func largeMemory(t *testing.T, test func(t *testing.T, r *rig, buf []byte)) {
+	t.Run("ordinary", func(t *testing.T) {
+		each(t, devices(), func(t *testing.T, r *rig) { test(t, r, make([]byte, largeSize)) })
+	})
+	t.Run("Buffer", func(t *testing.T) {
+		each(t, devices(), func(t *testing.T, r *rig) { test(t, r, r.buffer(largeSize)) })
+	})
+}
 
 func as[E error](t *testing.T, err error) (e E) {
 	t.Helper()
@@ -123,15 +137,15 @@ func TestSlowHandlersHoldBackOnlyTheirCredits(t *testing.T) {
 		slow, other, ctx := r.dial(Config{}), r.dial(Config{}), r.ctx()
 		var calls []<-chan error
 		for i := range 4 {
-			require.NoError(t, count(ctx, slow, uint32(i), 9000), "a later call is answered first")
-			calls = append(calls, start(ctx, slow, &Call{Proc: procTest, Data: pattern(9000)}))
+			require.NoError(t, count(ctx, slow, uint32(i), largeSize), "a later call is answered first")
+			calls = append(calls, start(ctx, slow, &Call{Proc: procTest, Data: pattern(largeSize)}))
 			await(t, g.entered)
 		}
 		for range 20 {
 			calls = append(calls, start(ctx, slow, &Call{Proc: procTest}))
 		}
 		eventually(t, "the rest stall", func() bool { return slow.Stats().CreditStalls == 20 })
-		require.NoError(t, count(ctx, other, 9, 9000))
+		require.NoError(t, count(ctx, other, 9, largeSize))
 		require.Equal(t, 4, r.server.Stats().Running)
 
 		brief, cancel := context.WithTimeout(ctx, time.Millisecond)
@@ -146,7 +160,7 @@ func TestSlowHandlersHoldBackOnlyTheirCredits(t *testing.T) {
 }
 
 func TestCancellationReachesTheHandler(t *testing.T) {
-	memoryKinds(t, func(t *testing.T, r *rig, buf []byte, direct bool) {
+	largeMemory(t, func(t *testing.T, r *rig, buf []byte) {
 		g := r.gate(func(_ context.Context, _ *Request, reply *Reply) error { return reply.WriteData(pattern(len(buf))) })
 		c := r.start()
 		bystander := start(r.ctx(), c, &Call{Proc: procTest})
@@ -174,9 +188,7 @@ func TestCancellationReachesTheHandler(t *testing.T) {
 		g.open()
 		require.NoError(t, await(t, bystander))
 		eventually(t, "the credits are back", func() bool { return c.Stats().InFlight == 0 })
-		if !direct || r.auditor.Stats().Made.Windows > 0 {
-			require.EqualValues(t, 1, c.Stats().Reconnects, "cancelling cost no link")
-		}
+		require.EqualValues(t, 1, c.Stats().Reconnects, "cancelling cost no link")
 		require.Equal(t, make([]byte, len(buf)), buf)
 		require.NoError(t, count(r.ctx(), c, 1, 0))
 	})
@@ -213,16 +225,17 @@ func TestDeadlineReachesTheHandler(t *testing.T) {
 	})
 }
 
-// The server's Read is held until the call has timed out and its buffer has gone into the next.
+// The server's Read is held until the call has been cancelled and its buffer has gone into the next.
 func TestHandlerNeverGetsALaterCallsBytes(t *testing.T) {
-	memoryKinds(t, func(t *testing.T, r *rig, buf []byte, _ bool) {
+	largeMemory(t, func(t *testing.T, r *rig, buf []byte) {
 		r.mux.Handle(procTest, func(_ context.Context, req *Request, _ *Reply) error {
 			data, _, _ := Opaque(req.Args[4:])
 			assert.True(t, slices.Equal(seeded(word(req.Args, 0), len(buf)), data), "call %d has other bytes", word(req.Args, 0))
 			r.total.Add(word(req.Args, 0))
 			return nil
 		})
-		c := r.start()
+		r.listen(Config{TrustedPeers: true}) // so that it reads on every device
+		c := r.dial(Config{TrustedPeers: true})
 		reading, release := make(chan struct{}), make(chan struct{})
 		hold := sync.OnceFunc(func() { close(reading); <-release })
 		r.faults.SetHook(func(call verbstest.Call) error {
@@ -238,9 +251,8 @@ func TestHandlerNeverGetsALaterCallsBytes(t *testing.T) {
 		cancel()
 		require.ErrorIs(t, await(t, done), context.Canceled)
 
-		sent := c.Stats().BytesSent
 		done = start(r.ctx(), c, &Call{Proc: procTest, Args: words(2), Data: append(buf[:0], seeded(2, len(buf))...)})
-		eventually(t, "the next call is sent", func() bool { return c.Stats().BytesSent > sent+uint64(len(buf)) })
+		eventually(t, "the next call has begun", func() bool { return c.Stats().Calls == 2 })
 		close(release)
 		require.NoError(t, await(t, done))
 		eventually(t, "the credits are back", func() bool { return c.Stats().InFlight == 0 })

@@ -28,7 +28,7 @@ func cutOff(r *rig, c *Client) {
 }
 
 func TestARunningCallOutlivesItsLinks(t *testing.T) {
-	memoryKinds(t, func(t *testing.T, r *rig, buf []byte, _ bool) {
+	largeMemory(t, func(t *testing.T, r *rig, buf []byte) {
 		g := r.gate(func(_ context.Context, req *Request, reply *Reply) error {
 			data, _, _ := Opaque(req.Args)
 			return reply.WriteData(data)
@@ -52,7 +52,7 @@ func TestARunningCallOutlivesItsLinks(t *testing.T) {
 
 func TestCallSurvivesTheLossOfTheDevice(t *testing.T) {
 	r := newRig(t, memDevice)
-	buf := r.buffer(50000)
+	buf := r.buffer(largeSize)
 	g := r.gate(func(_ context.Context, req *Request, reply *Reply) error {
 		data, _, _ := Opaque(req.Args)
 		return reply.WriteData(data)
@@ -76,7 +76,7 @@ func TestServerRestart(t *testing.T) {
 		r.listen(Config{Credits: 2})
 		c, ctx := r.dial(Config{}), r.ctx()
 		plain := start(ctx, c, &Call{Proc: procTest})
-		repeatable := start(ctx, c, &Call{Proc: procTest, Data: pattern(9000), Idempotent: true})
+		repeatable := start(ctx, c, &Call{Proc: procTest, Data: pattern(largeSize), Idempotent: true})
 		handler := await(t, g.entered)
 		await(t, g.entered)
 		unsent := async(func() error { return count(ctx, c, 1, 0) })
@@ -101,19 +101,25 @@ func TestSilentLinkIsReplaced(t *testing.T) {
 	r.links.KeepAlive, r.links.PeerTimeout = 10*time.Millisecond, 300*time.Millisecond
 	c := r.start()
 	r.faults.BlackHoleLinks()
-	require.NoError(t, count(r.ctx(), c, 1, 9000))
+	require.NoError(t, count(r.ctx(), c, 1, largeSize))
 	require.Positive(t, c.Stats().Reconnects)
 }
 
 func TestBufferIsFencedOnASilentLink(t *testing.T) {
 	r := newRig(t, memDevice)
 	r.links.KeepAlive = -1
-	buf, g := r.buffer(9000), r.gate(echo)
+	g := r.gate(echo)
+	r.mux.Place(procTest, func(ctx context.Context, _ *Request, _ int) (Placement, error) { // so the data stays on offer
+		g.entered <- ctx
+		<-ctx.Done()
+		return Placement{}, ctx.Err()
+	})
 	c := r.start()
 	ctx, cancel := context.WithCancel(r.ctx())
 	defer cancel()
-	done := start(ctx, c, &Call{Proc: procTest, Into: buf})
+	done := start(ctx, c, &Call{Proc: procTest, Data: r.buffer(largeSize)})
 	await(t, g.entered)
+	require.Positive(t, r.auditor.Stats().Open.Windows)
 	r.faults.BlackHoleLinks()
 	cancel()
 	require.ErrorIs(t, await(t, done), context.Canceled)
@@ -125,7 +131,7 @@ func TestShutdown(t *testing.T) {
 		g := r.gate(echo)
 		c, ctx := r.start(), r.ctx()
 		idle, s := r.dial(Config{}), r.server
-		call := &Call{Proc: procTest, Args: pattern(9000)}
+		call := &Call{Proc: procTest, Args: pattern(largeSize)}
 		running := start(ctx, c, call)
 		handler := await(t, g.entered)
 
@@ -191,7 +197,7 @@ func TestClientClose(t *testing.T) {
 		r.links.ResumeWindow = time.Hour
 		r.listen(Config{Credits: 1})
 		c := r.dial(Config{})
-		running := start(r.ctx(), c, &Call{Proc: procTest, Data: pattern(9000)})
+		running := start(r.ctx(), c, &Call{Proc: procTest, Data: pattern(largeSize)})
 		handler := await(t, g.entered)
 		waiting := start(r.ctx(), c, &Call{Proc: procTest})
 		require.NoError(t, c.Close())

@@ -38,9 +38,7 @@ func prepare(ctx context.Context, call *Call, cfg *settings) (*outbound, error) 
 	}
 	if region.AnyBuffer() { // else none is open in the process, which spares the look-ups
 		for i, p := range [...][]byte{call.Args, call.Data, call.Into, room} {
-			if o.buffers[i] = region.UseBuffer(p); o.buffers[i].Stuck() {
-				return o, ErrBufferExposed
-			}
+			o.buffers[i] = region.UseBuffer(p)
 		}
 	}
 	if slices.ContainsFunc(o.buffers[:], (*region.Buffer).Stuck) {

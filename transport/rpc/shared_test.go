@@ -47,7 +47,7 @@ func TestSlowCallsHoldNoSharedReceives(t *testing.T) {
 	l := direct.Of(r.server.snapshot()[0].conn.conns.snapshot().members[0]).Link()
 	require.True(t, l.Shared())
 	eventually(t, "what was borrowed is back", func() bool { return l.Borrowed() == 0 })
-	require.NoError(t, count(r.ctx(), c, 1, 9000))
+	require.NoError(t, count(r.ctx(), c, 1, largeSize))
 	g.open()
 	for _, done := range calls {
 		require.NoError(t, await(t, done))

@@ -24,7 +24,7 @@ var stormCalls = flag.Int("storm-calls", 0, "calls in each of the ExactlyOnce te
 
 // workload uses every transfer mode, and a cancellation.
 func workload(ctx context.Context, r *rig, c *Client, id uint32, buf []byte) error {
-	for i, size := range []int{0, 9000, 9000} {
+	for i, size := range []int{0, 9000, largeSize} {
 		if err := count(ctx, c, id+uint32(i), size); err != nil {
 			return err
 		}
@@ -51,9 +51,10 @@ func workload(ctx context.Context, r *rig, c *Client, id uint32, buf []byte) err
 
 // survive runs the workload, a reconnect and the closing, with a fault that arm sets on a new link.
 func survive(t *testing.T, r *rig, arm func()) {
-	buf := r.buffer(20000)
-	r.listen(Config{Credits: 2})
-	c, ctx := r.dial(Config{Credits: 2}), r.ctx()
+	buf := r.buffer(2 * largeSize)
+	cfg := Config{Credits: 2, TrustedPeers: true} // so that every device pulls
+	r.listen(cfg)
+	c, ctx := r.dial(cfg), r.ctx()
 	arm()
 	require.NoError(t, workload(ctx, r, c, 10, buf), r.faults.Failed())
 	c.Reconnect()
@@ -104,14 +105,14 @@ func TestChaos(t *testing.T) {
 	seed := verbstest.Seed(t)
 	each(t, append(allDevices(), srqDevice()), func(t *testing.T, r *rig) {
 		const callers = 8
-		buf := r.buffer(callers * 20000)
+		buf := r.buffer(callers * 2 * largeSize)
 		c, ctx := r.start(), r.ctx()
 		defer r.faults.Chaos(verbstest.ChaosConfig{Seed: seed, Every: 1500, Pause: 3 * time.Millisecond})()
 		var all sync.WaitGroup
 		for g := range callers {
 			all.Go(func() {
 				for i := range scaled(10, 4) {
-					assert.NoError(t, workload(ctx, r, c, uint32(g*1000+i*3), buf[g*20000:][:20000]))
+					assert.NoError(t, workload(ctx, r, c, uint32(g*1000+i*3), buf[g*2*largeSize:][:2*largeSize]))
 				}
 			})
 		}
@@ -174,7 +175,7 @@ func exactlyOnce(t *testing.T, r *rig, calls int, callbacks bool) {
 				}
 				size := 0
 				if id%37 == 0 {
-					size = 5000 + int(id%20000)
+					size = 5000 + int(id*31%largeSize*2)
 				}
 				if callbacks && id%3 == 0 {
 					assert.NoError(t, count(context.Background(), peer, id, 16+max(size, int(id%1000))))
