@@ -116,17 +116,9 @@ linters:
             - github.com/goxprt/xprt/internal/fifo
             - github.com/goxprt/xprt/internal/mem
             - github.com/goxprt/xprt/internal/link
-        rpcwire:
+        oncrdma:
           list-mode: strict
-          files: ["**/internal/rpcwire/*.go", "!$test"]
-          allow:
-            - $gostd
-            - github.com/goxprt/xprt/codec
-            - github.com/goxprt/xprt/internal/link
-            - github.com/goxprt/xprt/internal/region
-        rpcrdma:
-          list-mode: strict
-          files: ["**/internal/rpcrdma/*.go", "!$test"]
+          files: ["**/internal/oncrdma/*.go", "!$test"]
           allow:
             - $gostd
             - go.uber.org/atomic
@@ -134,17 +126,18 @@ linters:
             - github.com/goxprt/xprt/codec
             - github.com/goxprt/xprt/sendctx
             - github.com/goxprt/xprt/internal/fifo
-            - github.com/goxprt/xprt/internal/mem
             - github.com/goxprt/xprt/internal/link
+            - github.com/goxprt/xprt/internal/quota
             - github.com/goxprt/xprt/internal/region
             - github.com/goxprt/xprt/internal/resume
-            - github.com/goxprt/xprt/internal/rpcwire
+            - github.com/goxprt/xprt/internal/wire
         direct:
           list-mode: strict
           files: ["**/internal/direct/*.go", "!$test"]
           allow:
             - $gostd
             - github.com/goxprt/xprt/internal/link
+            - github.com/goxprt/xprt/internal/resume
         quota:
           list-mode: strict
           files: ["**/internal/quota/*.go", "!$test"]
@@ -207,8 +200,8 @@ linters:
             - github.com/goxprt/xprt/internal/link
             - github.com/goxprt/xprt/internal/region
             - github.com/goxprt/xprt/internal/resume
-            - github.com/goxprt/xprt/internal/rpcwire
-            - github.com/goxprt/xprt/internal/rpcrdma
+            - github.com/goxprt/xprt/internal/direct
+            - github.com/goxprt/xprt/internal/oncrdma
             - github.com/goxprt/xprt/internal/calls
             - github.com/goxprt/xprt/internal/onctcp
             - github.com/goxprt/xprt/internal/quota

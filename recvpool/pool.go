@@ -34,23 +34,23 @@ var errLedger = errors.New("the device completed a receive that does not match w
 // Receives complete in order, so the ledger is two counters and a list: the device owns the buffers
 // in order from completed up to posted. Each of the others is free, being delivered, or kept.
 type Pool struct {
-	gate    epoch.Gate
-	mem     []byte
-	buffers [][]byte // the parts of mem
-	lkey    uint32
-	depth   uint64
-	size    int
-	batch   uint64
+	gate  epoch.Gate
+	mem   []byte
+	lkey  uint32
+	own   [][]byte // the parts of mem
+	batch uint64
 
 	// Set by Open, before the gate opens.
 	qp    verbs.QP
 	epoch uint32
 
 	// These belong to the caller of Complete.
-	order   []uint32       // a ring of buffers, whose length is a power of two
-	freed   uint64         // the free buffers follow the posted ones in order, up to here
-	current uint32         // the buffer being delivered; none once it is kept
-	wrs     []verbs.RecvWR // scratch
+	buffers  [][]byte       // own, and those of Extend
+	extraKey uint32         // of the latter
+	order    []uint32       // a ring of buffers, whose length is a power of two
+	freed    uint64         // the free buffers follow the posted ones in order, up to here
+	current  uint32         // the buffer being delivered; none once it is kept
+	wrs      []verbs.RecvWR // scratch
 
 	posted    atomic.Uint64
 	completed atomic.Uint64
@@ -64,11 +64,12 @@ func Size(depth, size int) int { return depth*size + sentinelSize }
 // caller frees after the pool's last QP. The pool reposts once batch buffers are free.
 func New(mem []byte, lkey uint32, depth, size, batch int) *Pool {
 	return &Pool{
-		mem: mem[:Size(depth, size)], buffers: slices.Collect(slices.Chunk(mem[:depth*size], size)), lkey: lkey,
-		depth: uint64(depth), size: size, batch: uint64(batch),
-		order: make([]uint32, 1<<bits.Len(uint(depth-1))), wrs: make([]verbs.RecvWR, depth),
+		mem: mem[:Size(depth, size)], own: slices.Collect(slices.Chunk(mem[:depth*size], size)), lkey: lkey, batch: uint64(batch),
+		order: newOrder(depth), wrs: make([]verbs.RecvWR, depth),
 	}
 }
+
+func newOrder(depth int) []uint32 { return make([]uint32, 1<<bits.Len(uint(depth-1))) }
 
 // Open starts an epoch on qp and posts every buffer. It must not overlap Complete. Drain the pool
 // even if Open fails.
@@ -77,11 +78,26 @@ func (p *Pool) Open(qp verbs.QP, epoch uint32) error {
 	p.posted.Store(0)
 	p.completed.Store(0)
 	p.sentinel.Store(false)
-	p.freed = 0
-	for buffer := range uint32(p.depth) {
-		p.free(buffer)
+	p.buffers, p.freed = p.own, 0
+	for buffer := range p.buffers {
+		p.free(uint32(buffer))
 	}
 	p.gate.Reopen(epoch)
+	return p.refill()
+}
+
+// Extend posts further buffers of size bytes, which divide mem and serve until the next Open. The queue must have room
+// for them. It comes once after an Open, and must not overlap Complete.
+func (p *Pool) Extend(mem []byte, lkey uint32, size int) error {
+	p.buffers, p.extraKey = slices.AppendSeq(slices.Clip(p.own), slices.Chunk(mem, size)), lkey
+	order := newOrder(len(p.buffers))
+	for n := p.completed.Load(); n < p.freed; n++ {
+		order[n%uint64(len(order))] = *p.at(n)
+	}
+	p.order, p.wrs = order, make([]verbs.RecvWR, len(p.buffers))
+	for buffer := len(p.own); buffer < len(p.buffers); buffer++ {
+		p.free(uint32(buffer))
+	}
 	return p.refill()
 }
 
@@ -105,10 +121,10 @@ func (p *Pool) Complete(wc *verbs.WC, deliver func(msg []byte)) error {
 	if wc.Status != verbs.StatusOK {
 		return nil
 	}
-	if int64(wc.Len) > int64(p.size) {
+	p.current = *p.at(next)
+	if int64(wc.Len) > int64(len(p.buffers[p.current])) {
 		return errLedger
 	}
-	p.current = *p.at(next)
 	deliver(p.buffers[p.current][:wc.Len])
 	if p.current != none {
 		p.free(p.current)
@@ -146,7 +162,7 @@ func (p *Pool) free(buffer uint32) {
 // refillDue reports whether the queue lacks a batch, and any buffer is free.
 func (p *Pool) refillDue() bool {
 	posted := p.posted.Load()
-	return p.completed.Load()+p.depth-posted >= p.batch && p.freed > posted
+	return p.completed.Load()+uint64(len(p.buffers))-posted >= p.batch && p.freed > posted
 }
 
 // refill posts every free buffer. The test for a drain and the post are one read section.
@@ -160,6 +176,9 @@ func (p *Pool) refill() error {
 	for i := range wrs {
 		wr, n := &wrs[i], first+uint64(i)
 		wr.ID, wr.Buf, wr.LKey = epoch.ID(epoch.Recv, p.epoch, n), p.buffers[*p.at(n)], p.lkey
+		if int(*p.at(n)) >= len(p.own) {
+			wr.LKey = p.extraKey
+		}
 	}
 	// Counted after the post, since Posted backs credits. No Complete can run meanwhile.
 	n, err := p.qp.PostRecv(wrs)

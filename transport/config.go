@@ -132,19 +132,26 @@ func (c *Config) resolved() (*resume.Config, error) {
 	return resume.Resolve((*resume.Options[Change])(c))
 }
 
+// The payload of a link's buffers, and that where pinned memory is scarce.
+const (
+	defaultPayload = 64 << 10
+	leanPayload    = 32 << 10
+)
+
 // service derives the sizes of a Conn's links.
 func service(cfg *resume.Config) resume.Service {
-	shape := func(payload int) link.Shape {
-		// Room for a frame's and a fragment's header, so that a write of BufferSize is one frame.
-		size := cmp.Or(cfg.BufferSize, payload) + 2*codec.FrameHeaderSize
-		depth := cmp.Or(cfg.RecvDepth, 16)
-		return link.Shape{
-			RecvDepth: depth, RecvSize: size, RecvBatch: depth / 4,
-			SendDepth: cmp.Or(cfg.SendDepth, 30), // with the sentinel, within a ring of 32
-			CellSize:  512, LargeSendSize: size,
-		}
+	return resume.Service{ID: codec.ServiceConn, Resizes: cfg.Resizes(), Shape: shape(cfg, defaultPayload), Lean: shape(cfg, leanPayload)}
+}
+
+func shape(cfg *resume.Config, payload int) link.Shape {
+	// Room for a frame's and a fragment's header, so that a write of BufferSize is one frame.
+	size := cmp.Or(cfg.BufferSize, payload) + 2*codec.FrameHeaderSize
+	depth := cmp.Or(cfg.RecvDepth, 16)
+	return link.Shape{
+		RecvDepth: depth, RecvSize: size, RecvBatch: depth / 4,
+		SendDepth: cmp.Or(cfg.SendDepth, 30), // with the sentinel, within a ring of 32
+		CellSize:  512, LargeSendSize: size,
 	}
-	return resume.Service{ID: codec.ServiceConn, Resizes: cfg.Resizes(), Shape: shape(64 << 10), Lean: shape(32 << 10)}
 }
 
 // Capacity returns how many Conns this process could dial over RDMA with cfg under its limit on

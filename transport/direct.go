@@ -23,22 +23,47 @@ func init() {
 		return nil
 	}
 	direct.Dial = func(ctx context.Context, addr string, cfg *resume.Config, svc direct.Service) (net.Conn, error) {
-		return dial(ctx, addr, cfg, directService(cfg, svc))
+		c, err := dial(ctx, addr, cfg, directService(cfg, svc))
+		if err != nil || !c.everAttached() {
+			return nil, err
+		}
+		return c, nil
 	}
 	direct.Listen = func(addr string, cfg *resume.Config, svc direct.Service) (net.Listener, error) {
 		return listen(addr, cfg, directService(cfg, svc))
 	}
 }
 
-// readDepth is how many RDMA Reads either side may have in progress on a link for bulk data.
-const readDepth = 16
+const (
+	// readDepth is how many RDMA Reads either side may have in progress on a link for bulk data.
+	readDepth = 16
+	// leanBulkPayload is the size of such a link's buffers where pinned memory is scarce: its transfers need the room.
+	leanBulkPayload = 8 << 10
+)
 
 func directService(cfg *resume.Config, svc direct.Service) resume.Service {
 	s := service(cfg)
-	if svc.Bulk {
-		s.ID, s.ReadDepth = codec.ServiceRPC, readDepth
+	if !svc.Bulk {
+		return s
 	}
+	s.ID, s.ReadDepth, s.Foreign = codec.ServiceRPC, readDepth, svc.Foreign
+	s.Shape = dualShape(cfg, defaultPayload, svc.Foreign.Shape)
+	s.Lean = dualShape(cfg, leanBulkPayload, svc.Foreign.Lean)
 	return s
+}
+
+// dualShape returns the shape of a Conn's link that can also serve as foreign. A dialer must make its link before it
+// learns what its server is.
+func dualShape(cfg *resume.Config, payload int, foreign link.Shape) link.Shape {
+	s := shape(cfg, max(payload, foreign.RecvSize))
+	s.DeepDepth, s.ExtraSize = foreign.RecvDepth, foreign.RecvSize
+	return s
+}
+
+func (c *Conn) everAttached() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.window != 0
 }
 
 // directConn is a Conn as a [direct.Conn], kept out of the API.

@@ -69,17 +69,19 @@ type Passenger interface {
 	Close()
 }
 
-// A Service says what the Conns of a dialer or a listener are for.
+// A Service says what the Conns of a dialer or a listener are for. With the zero Service they are like any user's.
 type Service struct {
-	// Bulk makes them RPC's own, whose links also carry RDMA Reads and Writes. Else they are like any user's.
+	// Bulk makes them RPC's own, whose links also carry RDMA Reads and Writes.
 	Bulk bool
+	// Foreign, which goes with Bulk, takes the peers that are not xprt. Each link can get as many receives as its shapes have.
+	Foreign *resume.Foreign
 }
 
 // Package transport sets these, which keeps them out of its API.
 var (
 	// Of returns the way into c, or nil if that is not a transport.Conn.
 	Of = func(net.Conn) Conn { return nil }
-	// Dial returns a transport.Conn.
+	// Dial returns a transport.Conn, or nil if the service's Foreign has taken the server.
 	Dial func(ctx context.Context, addr string, cfg *resume.Config, svc Service) (net.Conn, error)
 	// Listen returns a transport.Listener.
 	Listen func(addr string, cfg *resume.Config, svc Service) (net.Listener, error)

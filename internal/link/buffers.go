@@ -97,7 +97,7 @@ func (d *Domain) equip(ctx context.Context, l *Link, role Role, need Need) (err 
 			return err
 		}
 	}
-	if role == Accepted {
+	if role == Accepted && !l.Private() {
 		d.addSpare(shared, sharing)
 	}
 	return nil
@@ -249,6 +249,9 @@ func (d *Domain) shelveLocked(bufs *linkBuffers) {
 
 // recycle takes back what l has. Its QP is destroyed and unlisted, or never was.
 func (d *Domain) recycle(l *Link) {
+	if l.extra != nil {
+		_ = CloseHard(l.extra)
+	}
 	if l.member != nil {
 		l.changeShare(MinCredits - int(l.share.Load()))
 		if err := l.member.Leave(); err != nil {

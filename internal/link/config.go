@@ -47,21 +47,15 @@ type Shape struct {
 	CellSize      int // the send buffer that each send context owns
 	LargeSendSize int // the send buffers that links borrow; 0 for none
 
-	// SharedSendDepth, if not zero, replaces SendDepth on an SRQ, and the cells keep their size. That is
-	// for a protocol that cannot cut its messages to fit.
-	SharedSendDepth int
+	// [Link.Deepen] adds receives of ExtraSize until the link has DeepDepth.
+	DeepDepth, ExtraSize int
 
 	maxInline int
 }
 
 // onSRQ returns the shape of a link whose receives are shared.
 func (s Shape) onSRQ() Shape {
-	s.RecvSize, s.maxInline = min(s.RecvSize, sharedSize), leanInline
-	if s.SharedSendDepth > 0 {
-		s.SendDepth = min(s.SendDepth, s.SharedSendDepth)
-	} else {
-		s.CellSize = min(s.CellSize, sharedCell)
-	}
+	s.RecvSize, s.CellSize, s.maxInline = min(s.RecvSize, sharedSize), min(s.CellSize, sharedCell), leanInline
 	return s
 }
 
@@ -69,6 +63,9 @@ func (s Shape) onSRQ() Shape {
 type Config struct {
 	Shape Shape
 	Lean  Shape // replaces Shape where memory is pinned and the budget is small
+
+	// Private resources are for one peer's links, one at a time. So no other peer can use their keys.
+	Private bool
 
 	Sharing      Sharing
 	Polling      Polling
@@ -89,7 +86,10 @@ func lean(attr verbs.DeviceAttr) bool {
 }
 
 // maxLanes returns how many CQs a domain may make only to spread its links.
-func maxLanes(attr verbs.DeviceAttr) int {
+func (c *Config) maxLanes(attr verbs.DeviceAttr) int {
+	if c.Private {
+		return 1
+	}
 	if !attr.Pinned {
 		return math.MaxInt32
 	}
@@ -108,7 +108,7 @@ func (c *Config) shape(attr verbs.DeviceAttr) Shape {
 	if s.RecvDepth > most {
 		s.RecvDepth, s.RecvBatch = most, min(s.RecvBatch, max(1, most/4))
 	}
-	s.SendDepth = min(s.SendDepth, most)
+	s.SendDepth, s.DeepDepth = min(s.SendDepth, most), min(s.DeepDepth, most)
 	return s
 }
 
@@ -121,8 +121,11 @@ func (s Shape) entries(shared bool) int {
 	if shared {
 		return s.SendDepth + 1
 	}
-	return s.SendDepth + 1 + s.RecvDepth + 1
+	return s.SendDepth + 1 + s.recvQueue()
 }
+
+// recvQueue returns the depth of the link's own receive queue, with room for the sentinel.
+func (s Shape) recvQueue() int { return max(s.RecvDepth, s.DeepDepth) + 1 }
 
 func (s Shape) inline() int { return min(s.CellSize, s.maxInline) }
 
@@ -141,6 +144,6 @@ func (c *Config) Pinned() (common, each int64) {
 	s := c.shape(attr)
 	lots, later := largeSendLots(s, lean(attr))
 	bulk := mem.Pages(largeSendLot*s.LargeSendSize) + int64(lots)*mem.Pages(later)
-	cqs := int64(min(runtime.GOMAXPROCS(0), maxLanes(attr))) * mem.Pages(cqRing(max(firstRoom, s.entries(false))))
+	cqs := int64(min(runtime.GOMAXPROCS(0), c.maxLanes(attr))) * mem.Pages(cqRing(max(firstRoom, s.entries(false))))
 	return bulk + mem.Pages(MaxZeros) + cqs, mem.Pages(s.bytes(false)) + mem.Pages(s.qpRings(false))
 }

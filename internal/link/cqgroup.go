@@ -41,12 +41,12 @@ func (g *cqGroup) place(d *Domain, entries int, role Role) (*poller, error) {
 		lanes, crowd = min(lanes, lanesPerSRQ, g.maxPollers()), linksPerLane
 	}
 	for len(g.pollers) < min(lanes, firstPollers) {
-		if err := g.addPoller(d, max(firstRoom, entries)); err != nil {
+		if err := g.addPoller(d, d.firstRoom(entries)); err != nil {
 			return nil, err
 		}
 	}
 	if n := len(g.pollers); n < lanes && role.isNew() && g.load(d) >= n*crowd*entries {
-		_ = g.addPoller(d, max(firstRoom, entries)) // the link can do without
+		_ = g.addPoller(d, d.firstRoom(entries)) // the link can do without
 	}
 	for {
 		if p := g.reserve(d, entries); p != nil {

@@ -1,5 +1,12 @@
 package link
 
+import (
+	"errors"
+
+	"github.com/goxprt/xprt/internal/mem"
+	"github.com/goxprt/xprt/verbs"
+)
+
 // A link's share of an SRQ may grow to usualShare. While few links want that much it may grow further, up
 // to a Conn's window and a little more.
 const (
@@ -85,4 +92,32 @@ func (l *Link) Receives() int {
 		return int(l.share.Load())
 	}
 	return l.buffers.shape.RecvDepth
+}
+
+// Deepen adds the shape's extra receives to the link's own, for a peer that needs one for each call. The caller holds
+// no lock of the handlers. After an error the link has failed.
+func (l *Link) Deepen() error {
+	s := l.buffers.shape
+	if s.DeepDepth <= s.RecvDepth || !l.dom.TryHold() {
+		return l.Err()
+	}
+	defer l.dom.Release()
+	extra, err := l.dom.New((s.DeepDepth-s.RecvDepth)*s.ExtraSize, verbs.AccessLocalWrite)
+	if err == nil {
+		err = l.extend(extra)
+	}
+	if err != nil {
+		l.Fail(err)
+	}
+	return err
+}
+
+func (l *Link) extend(extra *mem.Slab) error {
+	l.poller.token.Lock()
+	defer l.poller.token.Unlock()
+	if err := l.Err(); err != nil { // its pool may be the next link's
+		return errors.Join(err, CloseHard(extra))
+	}
+	l.extra = extra
+	return l.buffers.pool.Extend(extra.Bytes(), extra.LKey(), l.buffers.shape.ExtraSize)
 }

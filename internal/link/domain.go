@@ -74,7 +74,7 @@ func newDomain(r *Resources, dev verbs.Device) (*Domain, error) {
 	d := &Domain{
 		Source: mem.Source{PD: pd}, Attr: attr,
 		resources: r, device: dev, shape: r.cfg.shape(attr), lean: lean(attr),
-		procs: int32(runtime.GOMAXPROCS(0)), maxLanes: maxLanes(attr), stretch: stretch(attr), groups: []*cqGroup{{}},
+		procs: int32(runtime.GOMAXPROCS(0)), maxLanes: r.cfg.maxLanes(attr), stretch: stretch(attr), groups: []*cqGroup{{}},
 		wake: make(chan struct{}, 1), stop: make(chan struct{}), exit: make(chan struct{}),
 	}
 	if attr.Pinned {
@@ -189,6 +189,15 @@ func (d *Domain) relieve() {
 
 // lanes returns how many CQs the links of each kind spread over.
 func (d *Domain) lanes() int { return min(int(d.procs), d.maxLanes) }
+
+// firstRoom returns the entries for links in each of the first CQs. A private domain's have room for a link
+// and its successor.
+func (d *Domain) firstRoom(entries int) int {
+	if d.resources.cfg.Private {
+		return 2 * entries
+	}
+	return max(firstRoom, entries)
+}
 
 func (d *Domain) eachLink(f func(*Link)) {
 	var pollers []*poller

@@ -21,6 +21,7 @@ import (
 	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/internal/epoch"
+	"github.com/goxprt/xprt/internal/mem"
 	"github.com/goxprt/xprt/recvpool"
 	"github.com/goxprt/xprt/verbs"
 )
@@ -74,9 +75,10 @@ type Link struct {
 	local, remote net.Addr // final once ready is closed
 
 	// Guarded by the poller's token.
-	touched bool // in the current batch
-	heard   bool // since the last tick
-	quiet   int  // ticks of silence
+	extra   *mem.Slab // see Deepen; nil if there is none
+	touched bool      // in the current batch
+	heard   bool      // since the last tick
+	quiet   int       // ticks of silence
 
 	vigil    vigil
 	loans    loans
@@ -103,7 +105,7 @@ func (l *Link) createQP(shape Shape) error {
 	cfg := verbs.QPConfig{
 		CQ: l.poller.cq, OnEvent: l.event,
 		SendDepth: shape.SendDepth + 1, // room for the sentinels, even when the queues are full
-		RecvDepth: shape.RecvDepth + 1,
+		RecvDepth: shape.recvQueue(),
 		MaxInline: shape.inline(),
 	}
 	if l.member != nil {
@@ -258,6 +260,9 @@ func (l *Link) Shape() Shape { return l.buffers.shape }
 
 // Shared reports whether the link's receives come from an SRQ.
 func (l *Link) Shared() bool { return l.member != nil }
+
+// Private reports whether the link's protection domain is its peer's alone.
+func (l *Link) Private() bool { return l.dom.resources.cfg.Private }
 
 // Domain returns the resources that the link runs on.
 func (l *Link) Domain() *Domain { return l.dom }

@@ -49,7 +49,11 @@ func NewResources(cfg Config) *Resources {
 
 // DialResources returns those of the process's dialers that have cfg and prefer p, and holds them.
 // Dialers on other providers do not share them, or they would keep p's idle resources alive.
+// Private ones are new.
 func DialResources(cfg Config, p verbs.Provider) *Resources {
+	if cfg.Private {
+		return NewResources(cfg)
+	}
 	dialers.Lock()
 	defer dialers.Unlock()
 	key := dialKey{cfg, p}

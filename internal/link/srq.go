@@ -36,11 +36,8 @@ func (d *Domain) sharedCapacity() int {
 	return min(d.Attr.MaxSRQWR, d.Attr.MaxCQE/2)
 }
 
-// canShare reports whether the device's SRQs would hold a few links besides the pool's slack,
-// and the messages of a protocol that cannot cut them.
-func (d *Domain) canShare() bool {
-	return d.sharedCapacity() >= 16 && (d.shape.SharedSendDepth == 0 || d.shape.RecvSize <= sharedSize)
-}
+// canShare reports whether the device's SRQs would hold a few links besides the pool's slack.
+func (d *Domain) canShare() bool { return d.sharedCapacity() >= 16 }
 
 // laneSRQs returns how many SRQs the domain's lanes call for.
 func (d *Domain) laneSRQs() int { return (d.lanes() + lanesPerSRQ - 1) / lanesPerSRQ }

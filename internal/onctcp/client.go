@@ -88,7 +88,8 @@ func (c *Client) RoundTrip(ctx context.Context, call *wire.Call) error {
 	if err := c.acquire(ctx, c.turn); err != nil {
 		return err
 	}
-	xid, answered := c.expect()
+	xid, answered := c.expect(call.XID)
+	call.XID = xid
 	defer c.forget(xid)
 	call.Sent = true
 	go c.write(encodeCall(xid, call)) // a copy, since a record cannot be cut short when its caller leaves
@@ -124,15 +125,16 @@ func (c *Client) acquire(ctx context.Context, tokens chan struct{}) error {
 	return context.Cause(c.ctx)
 }
 
-func (c *Client) expect() (xid uint32, answered chan answer) {
+// expect returns the XID for a call. One that is sent again keeps its last, for the server's cache of replies.
+func (c *Client) expect(last uint32) (xid uint32, answered chan answer) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for c.lastXID++; c.waiting[c.lastXID] != nil; {
+	for xid = last; xid == 0 || c.waiting[xid] != nil; xid = c.lastXID {
 		c.lastXID++
 	}
 	answered = make(chan answer, 1)
-	c.waiting[c.lastXID] = answered
-	return c.lastXID, answered
+	c.waiting[xid] = answered
+	return xid, answered
 }
 
 // forget returns where the call with xid waits, or nil.

@@ -14,7 +14,6 @@ type Arena struct {
 	dom   *link.Domain
 	share *Share
 	limit atomic.Int64 // the budget's, which is slow to ask for
-	spare atomic.Int64 // see KeepAtMost; 0 for no limit
 
 	shelves       [shelfCount]shelf
 	registrations map[*registration]struct{} // guarded by memory.mu
@@ -37,22 +36,18 @@ func hold(d *link.Domain, s *Share) *Arena {
 	}).(*Arena)
 }
 
-// Unattached returns an arena of no domain, for blocks that no device reaches. Its owner calls Trim about
-// once a second, and Close.
-func Unattached() *Arena { return new(Arena) }
-
 // HasWindows reports whether the device has memory windows.
 func (a *Arena) HasWindows() bool { return a.dom.Attr.Windows }
 
 // access returns the rights with which to register a claim. On iWARP, which has no windows, the peer learns
-// the key of a Read's target and can write with it. So of whole blocks only a server's own are targets there.
+// the key of a Read's target and can write with it. So of whole blocks only local ones are targets there.
 func (a *Arena) access(c *Claim) verbs.Access {
 	access := verbs.AccessLocalWrite | c.Remote
 	switch {
+	case c.Block.local:
+		access |= verbs.AccessReadTarget
 	case a.HasWindows():
 		access |= verbs.AccessBind | verbs.AccessReadTarget
-	case a.share == Servers && c.Block.origin == pooled:
-		access |= verbs.AccessReadTarget
 	}
 	return access
 }
@@ -66,67 +61,43 @@ func (a *Arena) ReadTarget(b *Block, span []byte) Claim {
 	return c
 }
 
-// Get returns a block of at least n bytes, in which no other session's bytes are left. A nil arena
-// gives one that is used once.
+// Get returns a block of at least n bytes, in which no other session's bytes are left.
 func (a *Arena) Get(n int, owner uint64) (*Block, error) {
-	size := int(BlockSize(int64(n)))
-	if b := a.reuse(size, owner); b != nil {
-		if b.owner != owner {
-			b.owner = owner
-			clear(b.mem)
-		}
-		return b, nil
+	b, err := a.get(kindOf(n, false), owner)
+	if err != nil {
+		return nil, err
 	}
-	a.shed()
-	buf, err := MapBlock(size)
+	if b.owner != owner {
+		clear(b.mem[:b.dirty])
+		b.owner, b.dirty = owner, 0
+	}
+	b.used = len(b.mem)
+	return b, nil
+}
+
+// GetLocal is Get for this side's own Reads and Writes. The block has any content, and no window can be bound to it,
+// which lets a device reorder its accesses. Without windows the domain must be one peer's.
+func (a *Arena) GetLocal(n int, owner uint64) (*Block, error) {
+	b, err := a.get(kindOf(n, true), owner)
+	if err == nil {
+		b.owner = owner
+	}
+	return b, err
+}
+
+// get returns a free block from owner's shelf, or else from any, or else a new one.
+func (a *Arena) get(k kind, owner uint64) (*Block, error) {
+	for i := range uint64(shelfCount) {
+		if b := a.shelfOf(owner+i).take(k, owner); b != nil {
+			return b, nil
+		}
+	}
+	buf, err := MapBlock(k.size)
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrNoMapping, err)
 	}
-	mapped.Add(int64(size))
-	return &Block{mem: buf, home: a, owner: owner}, nil
-}
-
-// KeepAtMost limits the free blocks that the arena keeps when it has to map one of another size.
-func (a *Arena) KeepAtMost(bytes int64) {
-	if a.spare.Load() != bytes { // a store would pass its cache line around
-		a.spare.Store(bytes)
-	}
-}
-
-// shed unmaps the free blocks that are over that limit.
-func (a *Arena) shed() {
-	if a == nil || a.spare.Load() == 0 {
-		return
-	}
-	var surplus []*Block
-	room := a.spare.Load()
-	for i := range a.shelves {
-		surplus = a.shelves[i].remove(surplus, func(b *Block) bool {
-			fits := b.Size() <= room
-			if fits {
-				room -= b.Size()
-			}
-			return !fits
-		})
-	}
-	for _, b := range surplus {
-		memory.slow.Lock()
-		b.destroy()
-		memory.slow.Unlock()
-	}
-}
-
-// reuse returns a free block from owner's shelf, or else from any; or nil.
-func (a *Arena) reuse(size int, owner uint64) *Block {
-	if a == nil {
-		return nil
-	}
-	for i := range uint64(shelfCount) {
-		if b := a.shelfOf(owner+i).take(size, owner); b != nil {
-			return b
-		}
-	}
-	return nil
+	mapped.Add(int64(k.size))
+	return &Block{mem: buf, home: a, owner: owner, local: k.local}, nil
 }
 
 // Trim implements [link.Extension].

@@ -35,6 +35,10 @@ type Block struct {
 	home   *Arena       // takes it back when it is free; nil for a Buffer
 	stuck  atomic.Bool  // a device would not let go of it, so it is never reused or unmapped
 	owner  uint64       // the session whose bytes it holds
+	dirty  int          // how much of its start may hold those, apart from the current use
+	used   int          // and how much that may write
+	local  bool         // it is from GetLocal
+	huge   atomic.Bool  // a device has refused to register it whole
 	idle   atomic.Int32 // 0 while it is in use; else 1, and 1 more for each trim since
 
 	registrations atomic.Pointer[[]*registration] // replaced under memory.mu
@@ -81,7 +85,8 @@ func (b *Block) Release() {
 	if b == nil || b.origin != pooled {
 		return
 	}
-	if b.home != nil && !b.stuck.Load() && b.home.shelfOf(b.owner).put(b) {
+	b.dirty = max(b.dirty, b.used)
+	if !b.stuck.Load() && b.home.shelfOf(b.owner).put(b) {
 		return
 	}
 	go func() {
@@ -90,6 +95,10 @@ func (b *Block) Release() {
 		b.destroy()
 	}()
 }
+
+// Wrote says that this use of a block from Get has written only its first n bytes, which spares the next owner
+// clearing the rest.
+func (b *Block) Wrote(n int) { b.used = n }
 
 // Bytes returns the whole block.
 func (b *Block) Bytes() []byte { return b.mem }

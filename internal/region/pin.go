@@ -2,6 +2,7 @@ package region
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"slices"
 
@@ -16,6 +17,7 @@ var (
 	ErrGaveUp = errors.New("the call was waiting")
 
 	errShare = errors.New("other transfers have the share")
+	errHuge  = errors.New("the device does not register the Buffer whole")
 )
 
 // A Claim is part of a block that a transfer needs registered.
@@ -42,6 +44,9 @@ func (c *Claim) Slab() *mem.Slab { return c.slab }
 func (c *Claim) RemoteAddr() uint64 {
 	return c.slab.Addr() + uint64(Address(c.Span)-Address(c.slab.Bytes()))
 }
+
+// needsOwn reports whether the claim cannot use a registration of its whole block.
+func (c Claim) needsOwn() bool { return c.Remote != 0 || c.Apart || c.Block.huge.Load() }
 
 // memory returns what the claim registers.
 func (c *Claim) memory() []byte {
@@ -74,12 +79,20 @@ func (a *Arena) budget() int64 {
 // Pin registers all the claims or none, so that nobody holds some memory and waits for more. It
 // waits for room in the budget, unless stop is closed first, for ErrGaveUp, or gone, for ErrStopped.
 func (a *Arena) Pin(account *Account, claims []Claim, stop, gone <-chan struct{}) error {
+	err := a.pin(account, claims, stop, gone)
+	if errors.Is(err, errHuge) {
+		err = a.pin(account, claims, stop, gone)
+	}
+	return err
+}
+
+func (a *Arena) pin(account *Account, claims []Claim, stop, gone <-chan struct{}) error {
 	limit := a.budget()
 	if limit == mem.Unlimited && a.pinUnbilled(claims) {
 		return nil
 	}
 	memory.mu.Lock()
-	alone := slices.ContainsFunc(claims, func(c Claim) bool { return c.Remote != 0 || c.Apart }) || a.oversizeLocked(claims, limit)
+	alone := slices.ContainsFunc(claims, Claim.needsOwn) || a.oversizeLocked(claims, limit)
 	for i := range claims {
 		claims[i].account, claims[i].alone = account, alone
 	}
@@ -95,7 +108,7 @@ func (a *Arena) Pin(account *Account, claims []Claim, stop, gone <-chan struct{}
 	case limit == mem.Unlimited:
 		return a.register(claims, limit)
 	case need > limit:
-		return &shortageError{overWholeLimit(need, limit), need, limit}
+		return overWholeLimit(need, limit)
 	}
 	return a.await(claims, limit, stop, gone)
 }
@@ -119,7 +132,7 @@ func (a *Arena) pinUnbilled(claims []Claim) bool {
 	for i := range claims {
 		c := &claims[i]
 		r := c.Block.registrationIn(a)
-		if r == nil || c.Remote != 0 || c.Apart || r.unbilled.Inc() < 0 {
+		if r == nil || c.needsOwn() || r.unbilled.Inc() < 0 {
 			unpinUnbilled(claims[:i])
 			return false
 		}
@@ -265,7 +278,12 @@ func (a *Arena) billLocked(account *Account, n int64) {
 func (a *Arena) registerEvicting(c *Claim) (*mem.Slab, error) {
 	for {
 		slab, err := a.dom.Register(c.memory(), a.access(c))
-		if !errors.Is(err, mem.ErrLimit) || !evict(0) {
+		switch short := errors.Is(err, mem.ErrLimit); {
+		case err != nil && !short && !c.alone && c.Block.origin != pooled:
+			// Some devices limit the size of a region, and not all of those say so.
+			c.Block.huge.Store(true)
+			return nil, fmt.Errorf("%w: %w", errHuge, err)
+		case !short || !evict(0):
 			return slab, err
 		}
 	}

@@ -122,7 +122,7 @@ func (a *Arena) await(claims []Claim, limit int64, stop, gone <-chan struct{}) e
 			}
 		}
 		if short != nil && time.Now().After(giveUp) {
-			return &shortageError{short, a.need(claims), limit}
+			return short
 		}
 		select {
 		case <-unpinned:

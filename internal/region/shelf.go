@@ -20,23 +20,31 @@ type shelf struct {
 
 	mu      sync.Mutex // nothing is taken under it
 	closed  bool
-	free    map[int][]*Block // by size, the warmest last
+	free    map[kind][]*Block // the warmest last
 	windows []*Window
 	lent    bool // a window, since the last trim
 
 	_ [64]byte // keeps neighbours off each other's cache line
 }
 
+// A kind is what blocks have in common that can stand in for each other.
+type kind struct {
+	size  int
+	local bool
+}
+
+func kindOf(n int, local bool) kind { return kind{size: int(BlockSize(int64(n))), local: local} }
+
 func (a *Arena) shelfOf(owner uint64) *shelf { return &a.shelves[owner%shelfCount] }
 
 // take returns a free block, if possible one of owner's; or nil.
-func (s *shelf) take(size int, owner uint64) *Block {
+func (s *shelf) take(k kind, owner uint64) *Block {
 	if s.blocks.Load() == 0 {
 		return nil
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	free := s.free[size]
+	free := s.free[k]
 	if len(free) == 0 {
 		return nil
 	}
@@ -48,7 +56,7 @@ func (s *shelf) take(size int, owner uint64) *Block {
 		}
 	}
 	b := free[pick]
-	s.free[size] = slices.Delete(free, pick, pick+1)
+	s.free[k] = slices.Delete(free, pick, pick+1)
 	s.blocks.Dec()
 	b.idle.Store(0)
 	return b
@@ -62,10 +70,11 @@ func (s *shelf) put(b *Block) bool {
 		return false
 	}
 	if s.free == nil {
-		s.free = make(map[int][]*Block)
+		s.free = make(map[kind][]*Block)
 	}
 	b.idle.Store(1)
-	s.free[len(b.mem)] = append(s.free[len(b.mem)], b)
+	k := kind{size: len(b.mem), local: b.local}
+	s.free[k] = append(s.free[k], b)
 	s.blocks.Inc()
 	return true
 }
@@ -74,14 +83,14 @@ func (s *shelf) put(b *Block) bool {
 func (s *shelf) remove(gone []*Block, match func(*Block) bool) []*Block {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for size, free := range s.free {
+	for k, free := range s.free {
 		for i, b := range slices.Backward(free) {
 			if match(b) {
 				gone, free[i] = append(gone, b), nil
 				s.blocks.Dec()
 			}
 		}
-		s.free[size] = slices.DeleteFunc(free, func(b *Block) bool { return b == nil })
+		s.free[k] = slices.DeleteFunc(free, func(b *Block) bool { return b == nil })
 	}
 	return gone
 }

@@ -176,7 +176,11 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 	if err == nil && !c.peer.Hello.Resume && c.path.onTCP() {
 		err = srv.spareDescriptors()
 	}
-	if err == nil {
+	switch {
+	case err != nil:
+	case c.peer.Foreign:
+		c.link, err = srv.openForeign(c.pending.port.ctx, ep, c)
+	default:
 		c.link, err = srv.resources.Open(c.pending.port.ctx, ep, role, c.peer.need(), c)
 	}
 	if err != nil {
@@ -214,10 +218,7 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 
 // need says which receives a listener may give the peer's link.
 func (p Peer) need() link.Need {
-	switch {
-	case p.Foreign:
-		return link.OwnReceives
-	case p.Size() == Roomy && p.Hello.Resume:
+	if p.Size() == Roomy && p.Hello.Resume {
 		return link.Heavy
 	}
 	return link.AnyReceives
@@ -309,7 +310,11 @@ func (srv *Server) commit(c *candidate, commit codec.Commit) (codec.Verdict, []b
 }
 
 func (s *Session) admitLocked(c *candidate, commit codec.Commit) {
-	if s.proto == nil {
+	switch {
+	case s.proto != nil:
+	case c.peer.Foreign:
+		s.proto = s.server.svc.Foreign.Start(s)
+	default:
 		s.proto = s.server.start(s)
 	}
 	if c.session.Load() == nil {

@@ -28,8 +28,16 @@ type dialer struct {
 }
 
 // Dial starts a session with the listener at addr. It makes the protocol with start, whose End is
-// called if Dial fails after that.
+// called if Dial fails after that. It is dropped without that if the listener is foreign.
 func Dial(ctx context.Context, addr string, cfg *Config, svc Service, start func(*Session) Protocol) error {
+	err := dialSession(ctx, addr, cfg, svc, cfg.Links(svc), start)
+	if errors.Is(err, errNotPrivate) { // a queue pair has its domain before the listener says what it is
+		err = dialSession(ctx, addr, cfg, svc, cfg.privateLinks(svc), start)
+	}
+	return err
+}
+
+func dialSession(ctx context.Context, addr string, cfg *Config, svc Service, links link.Config, start func(*Session) Protocol) error {
 	texts := append([]string{addr}, cfg.Alternates...)
 	addrs, err := parseAddresses(cfg.Provider, texts...)
 	if err != nil {
@@ -40,7 +48,7 @@ func Dial(ctx context.Context, addr string, cfg *Config, svc Service, start func
 	}
 	d := &dialer{svc: svc, target: strings.Join(texts, " "), addrs: addrs, decided: make(chan struct{})}
 	d.ctx, d.cancel = context.WithCancel(context.Background())
-	s := newSession(cfg, link.DialResources(cfg.Links(svc), cmp.Or(cfg.Provider, addrs[0].providers[0])))
+	s := newSession(cfg, link.DialResources(links, cmp.Or(cfg.Provider, addrs[0].providers[0])))
 	s.dialer = d
 	s.machine.dialing = &dialing{refusalGrace: cfg.RefusalGrace, standby: cfg.Standby, takesPlain: cfg.PlainAfter > 0}
 	_, _ = rand.Read(s.id[:]) // never fails
@@ -138,6 +146,12 @@ func (s *Session) dial(ctx context.Context, c *candidate, hello codec.Hello, rol
 	if err != nil {
 		s.step(event{kind: evFailed, attempt: c.id, err: verdictError(verdict, err.Error())})
 		return
+	}
+	if peer.Foreign {
+		if err := l.Deepen(); err != nil {
+			s.step(event{kind: evFailed, attempt: c.id, err: err})
+			return
+		}
 	}
 	local, remote := ipAddrs(l)
 	peer.direct = !peer.Foreign && peer.Hello.From == local && peer.Hello.To == remote

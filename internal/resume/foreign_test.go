@@ -42,7 +42,7 @@ func (*stub) Drained(time.Duration, error) {}
 func TestForeignPeerAnswersDuringAttach(t *testing.T) {
 	device := verbstest.Inject(verbstest.Audited(t, soft.NewMem(soft.Personality{})))
 	shape := link.Shape{RecvDepth: 4, RecvSize: 1024, RecvBatch: 1, SendDepth: 4, CellSize: 64}
-	svc := Service{ID: codec.ServiceRPC, Shape: shape, Lean: shape, Preamble: func(link.Shape) (b [8]byte) { return b }}
+	svc := Service{ID: codec.ServiceRPC, Shape: shape, Lean: shape, Foreign: new(Foreign)}
 	cfg, err := Resolve(&Options[Change]{Provider: device})
 	require.NoError(t, err)
 	ln, err := device.Listen("foreign", verbs.ListenOptions{})
@@ -68,14 +68,15 @@ func TestForeignPeerAnswersDuringAttach(t *testing.T) {
 
 	got := make(chan string, 1)
 	var session *Session
-	require.NoError(t, Dial(t.Context(), "mem://foreign", cfg, svc, func(s *Session) Protocol {
+	svc.Foreign.Start = func(s *Session) Protocol {
 		session = s
 		return &stub{receive: func(msg []byte) { got <- string(msg) }, attach: func(l *link.Link) {
 			l.SendHandshake([]byte("call"))
 			<-answered
 			time.Sleep(20 * time.Millisecond) // a chance for the handler to get it wrong
 		}}
-	}))
+	}
+	require.NoError(t, Dial(t.Context(), "mem://foreign", cfg, svc, func(*Session) Protocol { return new(stub) }))
 	select {
 	case msg := <-got:
 		assert.Equal(t, "reply", msg)

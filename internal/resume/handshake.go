@@ -20,9 +20,8 @@ const (
 func (c *candidate) params(cfg *Config, svc Service, hello codec.Hello) verbs.ConnParams {
 	p := verbs.ConnParams{Retries: uint8(max(cfg.Retries, 0)), RNRRetries: uint8(max(cfg.RNRRetries, 0))}
 	shape := c.link.Shape()
-	if svc.Preamble != nil {
-		preamble := svc.Preamble(shape)
-		p.Data = preamble[:]
+	if svc.Foreign != nil {
+		p.Data = append(p.Data, svc.Foreign.Preamble[:]...)
 	}
 	if !c.peer.Foreign {
 		hello.Version, hello.Service, hello.Resizes = codec.Version, svc.ID, svc.Resizes
@@ -51,7 +50,7 @@ func readPeer(p verbs.ConnParams, svc Service) (Peer, codec.Verdict, error) {
 		hello, err = codec.ParseHello(p.Data[preambleSize:])
 	}
 	switch {
-	case errors.Is(err, codec.ErrNoMagic) && svc.Preamble != nil:
+	case errors.Is(err, codec.ErrNoMagic) && svc.Foreign != nil:
 		return Peer{Foreign: true, Params: p}, codec.Accepted, nil
 	case err != nil:
 		return Peer{}, codec.WrongService, err

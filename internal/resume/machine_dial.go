@@ -248,7 +248,8 @@ func (m *machine) onHandshakeEvent(l *linkRecord) {
 // links delivered nothing. The probe tells a path that drops large packets from one that works.
 func (m *machine) onConnected(l *linkRecord) {
 	l.peer = m.event.peer
-	if (m.state != connecting || m.dialing.joins) && l.peer.instance != m.dialing.home.instance {
+	stranger := l.peer.instance != m.dialing.home.instance || l.peer.foreign != m.dialing.home.foreign
+	if stranger && (m.state != connecting || m.dialing.joins) {
 		// Found out before the commit, this costs neither a working link nor the other paths.
 		m.failDial(l, errStranger)
 		return

@@ -110,9 +110,8 @@ type Service struct {
 	ID          codec.Service
 	Shape, Lean link.Shape
 
-	// Preamble, if not nil, returns the 8 bytes of private data that precede the hello. Such a
-	// service also talks to foreign peers, which send no hello and cannot resume or use an SRQ.
-	Preamble func(link.Shape) [preambleSize]byte
+	// Foreign, if not nil, has the service talk to peers that are not xprt too.
+	Foreign *Foreign
 	// ReadDepth is how many RDMA Reads either side may have in progress on a link.
 	ReadDepth uint8
 	// Resizes says that a link on an SRQ may be traded for one with receives of its own.
@@ -122,6 +121,15 @@ type Service struct {
 }
 
 const preambleSize = 8
+
+// Foreign describes the protocol for peers that send no hello. They cannot resume or use an SRQ, and their links are
+// deepened. Keys are opened to them, so on a device without memory windows each gets a private protection domain.
+type Foreign struct {
+	Preamble    [preambleSize]byte // the private data that precedes the hello
+	Shape, Lean link.Shape         // of a link in a private domain
+	// Start makes a session's protocol, in place of the service's own. It runs under the session's lock, so it must not block.
+	Start func(*Session) Protocol
+}
 
 // readDepth returns ReadDepth within a device's limit.
 func (s *Service) readDepth(attr verbs.DeviceAttr) uint8 {

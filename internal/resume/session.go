@@ -248,9 +248,14 @@ func (s *Session) attachLocked(c *candidate, early bool) {
 	local, remote := c.link.Addrs()
 	s.addrs.Store(&addrPair{local, remote}) // first, since Attach may hand the session to its user
 	var err error
-	if c.opened != nil {
+	if s.dialer != nil {
+		err = s.suitLocked(c)
+	}
+	switch {
+	case err != nil:
+	case c.opened != nil:
 		err = c.opened.Confirmed(c.peer.State)
-	} else {
+	default:
 		c.opened, err = s.proto.Attach(c.link, c.peer)
 	}
 	if err != nil {

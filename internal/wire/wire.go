@@ -87,6 +87,7 @@ type Call struct {
 	NoWait           bool
 
 	// Set by the wire.
+	XID                 uint32 // of a standard wire's last attempt, which the next repeats; or 0
 	Sent                bool   // some of it has left, so it may have run
 	Results, ResultData []byte // the capacity of Results is used if it is enough
 }

@@ -15,7 +15,6 @@ import (
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/calls"
-	"github.com/goxprt/xprt/internal/direct"
 	"github.com/goxprt/xprt/internal/onctcp"
 	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/resume"
@@ -40,9 +39,9 @@ type Client struct {
 	addr    string
 	cfg     *settings
 	service *service
-	connect func(context.Context) (net.Conn, error) // nil if it cannot dial again
-	plain   bool                                    // it does not ask whether the server is xprt
-	ctx     context.Context                         // ends at Close
+	connect func(context.Context) (_ net.Conn, foreign *Peer, _ error) // returns either; nil if it cannot dial again
+	plain   bool                                                       // it does not ask whether the server is xprt
+	ctx     context.Context                                            // ends at Close
 	cancel  context.CancelFunc
 	tasks   sync.WaitGroup // the dialing, and each connection until it is closed
 
@@ -116,15 +115,16 @@ func Dial(ctx context.Context, addr string, config *Config) (*Client, error) {
 		cfg.links.Seat.Siblings = resume.NewSiblings(cfg.Links)
 	}
 	c := newClient(addr, cfg)
-	c.connect = func(ctx context.Context) (net.Conn, error) {
-		return direct.Dial(ctx, addr, cfg.links, cfg.linkService())
-	}
+	c.connect = c.dialLinks
 	if hostPort, ok := oncAddress(addr); ok {
 		dialer := net.Dialer{Timeout: cfg.links.HandshakeTimeout}
 		if source := cfg.links.Source; source.IsValid() {
 			dialer.LocalAddr = &net.TCPAddr{IP: source.AsSlice(), Zone: source.Zone()}
 		}
-		c.plain, c.connect = true, func(ctx context.Context) (net.Conn, error) { return dialer.DialContext(ctx, "tcp", hostPort) }
+		c.plain, c.connect = true, func(ctx context.Context) (net.Conn, *Peer, error) {
+			conn, err := dialer.DialContext(ctx, "tcp", hostPort)
+			return conn, nil, err
+		}
 	}
 	if err := c.admit(ctx, c.dial(ctx)); err != nil {
 		return nil, resume.OpError("dial", addr, err)
@@ -145,12 +145,15 @@ func (c *Client) admit(ctx context.Context, err error) error {
 }
 
 func (c *Client) dial(ctx context.Context) error {
-	conn, err := c.connect(ctx)
+	conn, foreign, err := c.connect(ctx)
 	if dial, ok := errors.AsType[*net.OpError](err); ok {
 		err = dial.Err
 	}
 	if err != nil {
 		return withTLSHint(err)
+	}
+	if foreign != nil {
+		return c.enter(foreign, nil)
 	}
 	return c.adopt(ctx, conn)
 }
@@ -175,6 +178,11 @@ func (c *Client) adopt(ctx context.Context, conn net.Conn) error {
 	if server == nil {
 		return err
 	}
+	return c.enter(server, err)
+}
+
+// enter lists a new server until retire. It takes the next calls, unless its handshake has ended with err.
+func (c *Client) enter(server *Peer, err error) error {
 	c.mu.Lock()
 	c.tasks.Add(1)
 	c.servers = append(c.servers, server)
@@ -202,12 +210,7 @@ func (c *Client) greet(conn net.Conn) (*Peer, error) {
 		return nil, err
 	}
 	own, server := newConnection(conn, c.service)
-	server.made = &c.count.calls
-	cfg := c.service.wireConfig(server, &c.count.Counters)
-	cfg.PeerTimeout = 0 // a client has nobody else to make room for
-	cfg.Leaving = func(cause error) { c.noteLeaving(server, cause) }
-	cfg.Closed = func(cause error, _ func()) { c.retire(server, cause) }
-	cfg.Lost = func(lost net.Conn, _ error) { c.replaceLink(server, lost) }
+	cfg := c.wireConfigFor(server)
 	if !c.plain {
 		session, err := calls.Greet(conn, cfg, c.service.bulkConfig(server, region.Clients))
 		if errors.Is(err, wire.ErrGoingAway) {
@@ -225,6 +228,17 @@ func (c *Client) greet(conn net.Conn) (*Peer, error) {
 	session := onctcp.NewClient(conn, cfg)
 	own.Session, own.start, own.foreign = session, session.Start, true
 	return server, nil
+}
+
+// wireConfigFor returns the settings of the session with a new server.
+func (c *Client) wireConfigFor(server *Peer) wire.Config {
+	server.made = &c.count.calls
+	cfg := c.service.wireConfig(server, &c.count.Counters)
+	cfg.PeerTimeout = 0 // a client has nobody else to make room for
+	cfg.Leaving = func(cause error) { c.noteLeaving(server, cause) }
+	cfg.Closed = func(cause error, _ func()) { c.retire(server, cause) }
+	cfg.Lost = func(lost net.Conn, _ error) { c.replaceLink(server, lost) }
+	return cfg
 }
 
 // secure runs TLS on conn, if the client has that.

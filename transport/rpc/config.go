@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/goxprt/xprt/codec"
-	"github.com/goxprt/xprt/internal/direct"
+	"github.com/goxprt/xprt/internal/oncrdma"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/transport"
 )
@@ -17,7 +17,7 @@ import (
 // default, which suits most uses. The two ends need not agree. Set fields by name: more may be added.
 type Config struct {
 	// Transport has the settings of links: provider, path, polling, time-outs, admission and
-	// logging. Its RecvDepth, BufferSize, Window and MaxMessage apply only with TLS.
+	// logging. Its MaxMessage does not apply.
 	Transport *transport.Config
 	// TLS, if not nil, encrypts all calls. Both sides need it: a server that has it refuses clients
 	// without. ServerName defaults to the dialed host. Calls then travel as a stream on a
@@ -33,8 +33,8 @@ type Config struct {
 	// different paths as far as the address and the transport's Alternates give any, and share the Credits.
 	// With TLS, on a stream, or with a server that lacks the feature, one is used. A server ignores it.
 	Links int
-	// Inline is the largest message that travels without chunks, headers included: a multiple of
-	// 1 KiB up to 256 KiB, and 4 KiB by default. The smaller side's value applies.
+	// Inline is the largest message that travels without chunks to and from a peer that is not xprt, headers included: a
+	// multiple of 1 KiB up to 256 KiB, and 4 KiB by default. The smaller side's value applies, within the transport's BufferSize.
 	Inline int
 	// MaxPayload limits a call's arguments, and again its results: up to 1 GiB, and 64 MiB by
 	// default. The length word and the padding of bulk data do not count.
@@ -56,8 +56,8 @@ type Config struct {
 	Callbacks *Mux
 	// Auth is the credential of a client's calls. The default is AUTH_NONE.
 	Auth *AuthSys
-	// ResendTimeout is how long a server that is not xprt may leave a call unanswered before the
-	// client reconnects and resends it: 60 s by default. A negative value means for ever.
+	// ResendTimeout is how long an RPC-over-RDMA server that is not xprt may leave a call unanswered: 60 s by default, or
+	// for ever if it is negative. The client then reconnects, and resends the calls that are Idempotent.
 	ResendTimeout time.Duration
 }
 
@@ -71,7 +71,8 @@ const (
 // settings is a checked Config with its defaults filled in.
 type settings struct {
 	Config
-	links *resume.Config
+	links   *resume.Config
+	foreign oncrdma.Options
 }
 
 func (c *Config) resolve() (*settings, error) {
@@ -105,12 +106,13 @@ func (c *Config) resolve() (*settings, error) {
 	}
 	s.TLS = s.TLS.Clone() // it is used again at each dial, by when its owner may have changed it
 	s.links.Plain = false
-	s.Inline = cmp.Or(s.Inline, 4<<10)
+	s.foreign = oncrdma.Options{
+		Links: s.links, Credits: s.Credits, Inline: cmp.Or(s.Inline, 4<<10), ResendTimeout: cmp.Or(s.ResendTimeout, time.Minute),
+	}
 	s.Credits = cmp.Or(s.Credits, defaultCredits)
 	s.MaxStreams = cmp.Or(s.MaxStreams, 10000)
 	s.MaxPayload = cmp.Or(s.MaxPayload, 64<<20)
 	s.MaxMemory = cmp.Or(s.MaxMemory, 4*max(256<<20, int64(s.MaxPayload)))
-	s.ResendTimeout = cmp.Or(s.ResendTimeout, time.Minute)
 	return s, nil
 }
 
@@ -126,9 +128,6 @@ func (c *Config) resolveForServer(mux *Mux) (*settings, error) {
 	}
 	return s, nil
 }
-
-// linkService returns what the Conns are for. With TLS nothing but their byte stream carries data.
-func (s *settings) linkService() direct.Service { return direct.Service{Bulk: s.TLS == nil} }
 
 func invalid[T int | int64](field string, v T, use string) error {
 	return fmt.Errorf("invalid Config.%s %d: use %s, or 0 for the default", field, v, use)

@@ -36,6 +36,7 @@ type connection struct {
 	foreign bool          // it is not
 	done    chan struct{} // closed when it has been closed
 	conns   connSet
+	links   *resume.Session // under RFC 8166, in place of conns; else nil
 }
 
 // newConnection returns a connection on conn that has yet to get its session, and the other side as a Peer.
@@ -59,6 +60,9 @@ func (c *connection) useFrames(first *calls.Session) {
 }
 
 func (c *connection) Reconnect() {
+	if c.links != nil {
+		c.links.Reconnect()
+	}
 	for _, m := range c.conns.snapshot().members {
 		m.Reconnect()
 	}
@@ -67,6 +71,11 @@ func (c *connection) Reconnect() {
 func (c *connection) Paths() []transport.PathStats {
 	set := c.conns.snapshot()
 	paths := slices.Clone(set.lost.paths)
+	if c.links != nil {
+		for _, p := range c.links.Paths() {
+			paths = append(paths, transport.PathStats(p))
+		}
+	}
 	for _, m := range set.members {
 		paths = addPaths(paths, m.Paths())
 	}
@@ -74,6 +83,9 @@ func (c *connection) Paths() []transport.PathStats {
 }
 
 func (c *connection) Stats() resume.Stats {
+	if c.links != nil {
+		return c.links.Stats()
+	}
 	set := c.conns.snapshot()
 	stats := set.lost.past
 	for _, m := range slices.Backward(set.members) { // the oldest names the provider

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/oncrdma"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/wire"
 )
@@ -40,7 +41,7 @@ var (
 	// ErrNoCallbacks means that a [Peer] takes no calls: it has no [Config].Callbacks, or is not xprt.
 	ErrNoCallbacks = errors.New("the client serves no callbacks; set its Config.Callbacks")
 	// ErrChunk is ERR_CHUNK: the server could not use the call's chunks.
-	ErrChunk = errors.New("the server could not use the call's chunks; if the reply did not fit, raise Call.MaxResults")
+	ErrChunk = oncrdma.ErrChunk
 )
 
 // An Error is a service's own error. One that a handler returns, wrapped or not, reaches the caller
@@ -137,6 +138,9 @@ func overLimit(limit int) string {
 func callError(err error) error {
 	if ended, ok := errors.AsType[*wire.Ended](err); ok {
 		return outcomeUnknown(ended)
+	}
+	if v, ok := errors.AsType[*oncrdma.VersionError](err); ok {
+		return &VersionError{Layer: LayerTransport, Low: v.Low, High: v.High}
 	}
 	f, ok := errors.AsType[*wire.Failure](err)
 	if !ok {

@@ -278,7 +278,7 @@ func TestVanishedForeignClientLosesItsLink(t *testing.T) {
 				w.send(codec.RDMAHeader{XID: xid}, callBytes(xid, procEcho))
 				w.recv()
 			}
-			require.Equal(t, 1, s.Stats().Clients)
+			eventually(t, "the client is known", func() bool { return s.Stats().Clients == 1 })
 			eventually(t, "the client is dropped", func() bool {
 				r.faults.BlackHoleLinks() // the server's end counts only once Accept has returned
 				return s.Stats().Clients == 0

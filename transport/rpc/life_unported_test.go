@@ -2,9 +2,6 @@
 
 package rpc
 
-
-
-
 func TestShutdownWithAForeignClient(t *testing.T) {
 	r := newRig(t, memDevice)
 	g := r.gate(echo)

@@ -108,7 +108,7 @@ func (c *Client) fill(server *Peer, place int) {
 func (c *Client) join(server *Peer, place int) error {
 	cfg := *c.cfg.links
 	cfg.Seat.Index, cfg.Seat.Joins = place, true
-	conn, err := direct.Dial(server.ctx, c.addr, &cfg, c.cfg.linkService())
+	conn, err := direct.Dial(server.ctx, c.addr, &cfg, c.cfg.linkService(nil)) // a Conn that joins takes no other server
 	if err != nil {
 		return err
 	}

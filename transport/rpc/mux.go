@@ -121,8 +121,8 @@ func (m *Mux) register(proc Proc, p procedure) {
 // Place registers the Placer of a procedure. It panics if p is nil or the procedure has one.
 //
 // The Placer runs before the data is fetched, unless that comes with the call: as small data does, and all
-// with TLS or on a stream. It does not run for a call without Data. A client that is not xprt, or is an older
-// one, shows its Data only by sending it as a chunk; otherwise that stays in [Request].Args.
+// with TLS or on a stream. It does not run for a call without Data. A client that is not xprt shows its Data
+// only by sending it as one Read chunk that ends the call. Any other call of such a client gets [ErrGarbageArgs].
 func (m *Mux) Place(proc Proc, p Placer) {
 	if p == nil || m.placers[proc] != nil {
 		panic(fmt.Sprintf("rpc: the Placer of %v is nil, or is the second", proc))

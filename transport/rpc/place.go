@@ -11,7 +11,9 @@ import (
 )
 
 var (
-	errPlacePanic = errors.New("the Placer panicked")
+	errPlacePanic  = errors.New("the Placer panicked")
+	errUnplaceable = fmt.Errorf("%w: the procedure has a Placer, so a client that is not xprt must send its Data as one Read chunk at the end",
+		ErrGarbageArgs)
 	errNotHandled = errors.New("rpc: middleware answered the call while its Placer ran")
 )
 

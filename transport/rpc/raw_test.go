@@ -112,6 +112,9 @@ func (r *rig) rawServer(cfg Config) (*Client, *raw, func() *raw) {
 		return err
 	})
 	w := accept()
+	if !w.ep.Device().Attr().Windows { // the client comes back in a protection domain of its own
+		w = accept()
+	}
 	require.NoError(r.t, await(r.t, dialed))
 	r.t.Cleanup(func() { _ = c.Close() })
 	return c, w, accept

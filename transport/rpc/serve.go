@@ -4,8 +4,10 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"maps"
+	"net"
 	"runtime/debug"
 
 	"go.uber.org/atomic"
@@ -65,6 +67,12 @@ func (s *service) bulkConfig(p *Peer, share *region.Share) bulk.Config {
 	return cfg
 }
 
+func (s *service) warn(msg string, addr net.Addr, cause error) {
+	if logger := s.cfg.links.Logger; logger != nil {
+		logger.LogAttrs(context.Background(), slog.LevelWarn, msg, slog.Any("remote", addr), slog.String("cause", cause.Error()))
+	}
+}
+
 // notePanic counts and logs a panic of the user's code. Call it from the deferred function.
 func (s *service) notePanic(what string, cause any, attrs ...slog.Attr) {
 	s.panics.Inc()
@@ -111,8 +119,13 @@ func (v *invocation) load() error {
 	if req.Remote == nil {
 		req.Remote = p.Addr()
 	}
-	if placer := p.service.placers[req.Proc]; placer != nil && in.DataSize != wire.NoData {
+	switch placer := p.service.placers[req.Proc]; {
+	case placer == nil:
+	case in.DataSize != wire.NoData:
 		v.landing = &landing{placer: placer, size: in.DataSize}
+	case in.Foreign: // it may have Data, somewhere in its arguments
+		p.service.warn("xprt: refused", req.Remote, fmt.Errorf("%v: %w", req.Proc, errUnplaceable))
+		return errUnplaceable
 	}
 	if err := in.Body.Load(&v.ctx, v.landing != nil); err != nil {
 		return err

@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"log/slog"
 	"maps"
 	"net"
 	"slices"
@@ -62,17 +61,19 @@ func Listen(addr string, mux *Mux, config *Config) (*Server, error) {
 	if err != nil {
 		return nil, resume.OpError("listen", addr, err)
 	}
+	s := newServer(mux, cfg)
 	var ln net.Listener
 	hostPort, plain := oncAddress(addr)
-	if plain {
+	if s.plain = plain; plain {
 		ln, err = net.Listen("tcp", hostPort)
 	} else {
-		ln, err = direct.Listen(addr, cfg.links, cfg.linkService())
+		ln, err = direct.Listen(addr, cfg.links, cfg.linkService(s.welcomeForeign))
 	}
 	if err != nil {
+		s.cancel()
 		return nil, resume.OpError("listen", addr, err)
 	}
-	return serve(ln, mux, cfg, plain), nil
+	return s.serve(ln), nil
 }
 
 // NewServer starts a server that speaks ONC RPC with record marking on the connections of ln, as any RPC
@@ -89,13 +90,18 @@ func NewServer(ln net.Listener, mux *Mux, cfg *Config) (*Server, error) {
 		_ = ln.Close()
 		return nil, fmt.Errorf("rpc: new server: %w", err)
 	}
-	return serve(ln, mux, s, false), nil
+	return newServer(mux, s).serve(ln), nil
 }
 
-func serve(ln net.Listener, mux *Mux, cfg *settings, plain bool) *Server {
-	s := &Server{service: newService(cfg, mux), listener: ln, plain: plain, clients: make(map[*Peer]struct{})}
+func newServer(mux *Mux, cfg *settings) *Server {
+	s := &Server{service: newService(cfg, mux), clients: make(map[*Peer]struct{})}
 	s.hooks, s.bySecret = mux.hooks, make(map[codec.Secret]*Peer)
 	s.ctx, s.cancel = context.WithCancel(context.Background())
+	return s
+}
+
+func (s *Server) serve(ln net.Listener) *Server {
+	s.listener = ln
 	s.accepting.Go(s.accept)
 	return s
 }
@@ -130,12 +136,6 @@ func (s *Server) noteRefusal(conn net.Conn, why error) {
 	default:
 		s.refused.Inc()
 		s.warn("xprt: refused", conn.RemoteAddr(), why)
-	}
-}
-
-func (s *Server) warn(msg string, addr net.Addr, cause error) {
-	if logger := s.cfg.links.Logger; logger != nil {
-		logger.LogAttrs(s.ctx, slog.LevelWarn, msg, slog.Any("remote", addr), slog.String("cause", cause.Error()))
 	}
 }
 
@@ -190,8 +190,7 @@ func (s *Server) arrive() (flags codec.GreetingFlags) {
 func (s *Server) newClient(conn net.Conn, caller *calls.Caller, flags codec.GreetingFlags) (*Peer, error) {
 	own, client := newConnection(conn, s.service)
 	client.made = &client.count.callbacks
-	cfg := s.wireConfig(client, &client.count.Counters)
-	cfg.Closed = func(cause error, idle func()) { s.retire(client, cause, idle) }
+	cfg := s.wireConfigFor(client)
 	if s.plain || !caller.IsXprt {
 		if flags&codec.GreetingClosing != 0 {
 			return nil, wire.ErrGoingAway
@@ -212,6 +211,13 @@ func (s *Server) newClient(conn net.Conn, caller *calls.Caller, flags codec.Gree
 		client.made = nil
 	}
 	return client, nil
+}
+
+// wireConfigFor returns the settings of the session with a new client.
+func (s *Server) wireConfigFor(client *Peer) wire.Config {
+	cfg := s.wireConfig(client, &client.count.Counters)
+	cfg.Closed = func(cause error, idle func()) { s.retire(client, cause, idle) }
+	return cfg
 }
 
 // enter lists a new client until retire, and starts to serve it. It is nil if the greeting has failed.

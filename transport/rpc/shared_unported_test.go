@@ -10,8 +10,6 @@ func serverLink(p *peer) *link.Link {
 	return p.inlets[0].wire.(*rpcrdma.ServerChannel).Link()
 }
 
-
-
 func TestOtherClientsKeepReceivesOfTheirOwn(t *testing.T) {
 	r := newRig(t, memDevice)
 	r.links.Sharing = transport.ShareAlways
@@ -24,4 +22,3 @@ func TestOtherClientsKeepReceivesOfTheirOwn(t *testing.T) {
 		require.False(t, serverLink(p).Shared())
 	}
 }
-

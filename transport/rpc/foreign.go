@@ -1,0 +1,63 @@
+package rpc
+
+import (
+	"context"
+	"net"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/direct"
+	"github.com/goxprt/xprt/internal/oncrdma"
+	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/internal/wire"
+)
+
+// This file is for the peers on a device's links that are not xprt, and so speak plain RFC 8166.
+
+// linkService returns what the links are for. With TLS nothing but a Conn's byte stream carries data. Without, foreign
+// gives a protocol to each peer that turns out not to be xprt. It must not block, nor call the session.
+func (s *settings) linkService(foreign func(*resume.Session) resume.Protocol) direct.Service {
+	if s.TLS != nil {
+		return direct.Service{}
+	}
+	return direct.Service{Bulk: true, Foreign: s.foreign.Service(foreign)}
+}
+
+// newForeignPeer returns the peer at the other end of links. Its connection has yet to get its session.
+func newForeignPeer(links *resume.Session, svc *service) *Peer {
+	p := &Peer{service: svc, conn: &connection{links: links, foreign: true, done: make(chan struct{})}}
+	p.addr = func() net.Addr {
+		_, remote := links.Addrs()
+		return remote
+	}
+	p.init(links.Serial())
+	return p
+}
+
+// dialLinks returns a Conn to an xprt server, or else the server with its session.
+func (c *Client) dialLinks(ctx context.Context) (conn net.Conn, foreign *Peer, err error) {
+	conn, err = direct.Dial(ctx, c.addr, c.cfg.links, c.cfg.linkService(func(links *resume.Session) resume.Protocol {
+		foreign = newForeignPeer(links, c.service)
+		session, protocol := oncrdma.NewClient(links, &c.cfg.foreign, c.wireConfigFor(foreign))
+		foreign.conn.Session, foreign.conn.start = session, session.Start
+		return protocol
+	}))
+	return conn, foreign, err
+}
+
+// welcomeForeign makes a client of a new link.
+func (s *Server) welcomeForeign(links *resume.Session) resume.Protocol {
+	client := newForeignPeer(links, s.service)
+	session, protocol := oncrdma.NewServer(links, &s.cfg.foreign, s.wireConfigFor(client))
+	client.conn.Session, client.conn.start = session, session.Start
+	s.open.Inc()
+	if s.arrive()&codec.GreetingClosing == 0 {
+		go s.enter(client)
+		return protocol
+	}
+	s.refused.Inc()
+	go func() {
+		session.End(wire.ErrGoingAway)
+		s.enter(client)
+	}()
+	return protocol
+}
