@@ -112,6 +112,7 @@ type channel struct {
 	window int  // the most bytes of Reads and Writes in progress
 	due    atomic.Bool
 
+	heard          bool // the peer has sent a notice
 	lost           bool
 	windows        fifo.Queue[windowRequest] // they go first, so that a window is bound before the peer hears of it
 	messages       []byte
@@ -191,6 +192,10 @@ func (ch *channel) Notices(buf []byte) int {
 func (ch *channel) Take(notices []byte) (err error) {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
+	if !ch.heard {
+		ch.heard = true
+		ch.wakeAllLocked()
+	}
 	for len(notices) > 0 && err == nil {
 		var m codec.KeyMessage
 		m, notices, err = codec.ParseKeyMessage(notices)

@@ -1,6 +1,7 @@
 package bulk
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net"
@@ -54,6 +55,7 @@ type transfer struct {
 	ch     *channel
 	signal link.Signal
 	write  bool
+	losses int   // of links under earlier tries
 	own    []pin // for each part; the zero pin if it goes through bounce
 	bounce pin   // has those parts, and the target of the Read that follows Writes
 	direct bool  // the device reaches the user's own memory
@@ -75,14 +77,13 @@ func (e *Endpoint) Move(ctx context.Context, parts []Part, write bool) error {
 	if e == nil {
 		return ErrNoKey
 	}
-	for range maxLosses {
+	for losses := 0; ; losses++ {
 		t := freeTransfers.Get().(*transfer)
-		t.write = write
+		t.write, t.losses = write, losses
 		if err := e.move(ctx, t, parts); !errors.Is(err, errLinkLost) {
 			return err
 		}
 	}
-	return ErrNoKey
 }
 
 func (e *Endpoint) move(ctx context.Context, t *transfer, parts []Part) error {
@@ -93,6 +94,9 @@ func (e *Endpoint) move(ctx context.Context, t *transfer, parts []Part) error {
 		t.ch = e.current
 		t.ch.waiting++
 		err = t.runLocked(ctx, parts)
+		if errors.Is(err, ErrNoKey) && t.write && t.losses > 0 {
+			err = cmp.Or(t.fenceLocked(ctx, parts[0].name()), err)
+		}
 		t.ch.waiting--
 	}
 	if err != nil && t.busy() && (t.direct || errors.Is(err, errLinkLost)) && !t.takeBackLocked() && t.direct {
@@ -114,7 +118,7 @@ func (e *Endpoint) move(ctx context.Context, t *transfer, parts []Part) error {
 // runLocked releases mu meanwhile.
 func (t *transfer) runLocked(ctx context.Context, parts []Part) error {
 	ch := t.ch
-	if !ch.usable {
+	if !ch.usable || t.losses >= maxLosses {
 		return ErrNoKey
 	}
 	for i := range parts {
@@ -154,6 +158,15 @@ func (t *transfer) runLocked(ctx context.Context, parts []Part) error {
 		ch.link.Note(link.Delivered)
 	}
 	return err
+}
+
+// fenceLocked waits for any word from the peer on this link, which shows that it has left the earlier ones. A call that
+// repeats their Writes may then take any Conn. It releases mu meanwhile.
+func (t *transfer) fenceLocked(ctx context.Context, name codec.KeyName) error {
+	if k := t.ch.useLocked(name, t); k != nil { // else there are plenty of other requests
+		t.keys = append(t.keys, k)
+	}
+	return t.ch.awaitLocked(ctx, t, func() bool { return t.ch.heard })
 }
 
 // pin finds registered memory for each part, and fills it for a write. It reports whether there was enough.

@@ -166,8 +166,17 @@ func (c *Client) runBatch(ctx context.Context, b *batch, write bool) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	b.cut(write, maxPiece, server.limit)
-	err := server.movePieces(ctx, b.pieces)
+	size, links := maxPiece, server.conn.group.Len()
+	if links > 1 {
+		size = maxSpreadPiece
+	}
+	b.cut(write, size, server.limit)
+	var err error
+	if len(b.pieces) == 1 {
+		err = server.movePiece(ctx, &b.pieces[0])
+	} else {
+		err = server.movePieces(ctx, b.pieces, piecesPerLink*links)
+	}
 	if err != nil && c.ctx.Err() != nil {
 		return net.ErrClosed
 	}
@@ -175,17 +184,10 @@ func (c *Client) runBatch(ctx context.Context, b *batch, write bool) error {
 }
 
 // movePieces starts no more pieces after one has failed. It lets the others end, since taking one back may cost its link.
-func (p *Peer) movePieces(ctx context.Context, pieces []piece) (first error) {
-	if len(pieces) == 1 {
-		return p.movePiece(ctx, p.conn, &pieces[0])
-	}
-	return p.moveTogether(ctx, pieces)
-}
-
-func (p *Peer) moveTogether(ctx context.Context, pieces []piece) (first error) {
+func (p *Peer) movePieces(ctx context.Context, pieces []piece, atOnce int) (first error) {
 	var mu sync.Mutex
 	var workers sync.WaitGroup
-	for range min(len(pieces), piecesPerLink) {
+	for range min(len(pieces), atOnce) {
 		workers.Go(func() {
 			mu.Lock()
 			defer mu.Unlock()
@@ -193,7 +195,7 @@ func (p *Peer) moveTogether(ctx context.Context, pieces []piece) (first error) {
 				next := &pieces[0]
 				pieces = pieces[1:]
 				mu.Unlock()
-				err := p.movePiece(ctx, p.conn, next)
+				err := p.movePiece(ctx, next)
 				mu.Lock()
 				first = cmp.Or(first, err)
 			}

@@ -69,7 +69,7 @@ func TestEachKindOfMemoryMovesWithoutACopy(t *testing.T) {
 		cache := r.register(make([]byte, size))
 		r.mux.Place(procTest, func(context.Context, *Request, int) (Placement, error) { return Placement{Into: cache}, nil })
 		r.mux.Handle(procTest, func(_ context.Context, req *Request, reply *Reply) error { return reply.Lend(req.Data, nil) })
-		c := r.start()
+		c, _ := r.startWithPeer(Config{TrustedPeers: true})
 		for name, mem := range kinds {
 			b, err := Register(mem)
 			require.NoError(t, err, name)
@@ -121,7 +121,7 @@ func runExporter(t *testing.T) {
 		}
 		return err
 	})
-	fmt.Println(r.listen(Config{}).URL())
+	fmt.Println(r.listen(Config{TrustedPeers: true}).URL())
 	_, _ = io.Copy(io.Discard, os.Stdin)
 }
 
@@ -149,7 +149,7 @@ func TestAReadNeedsNoServerProcess(t *testing.T) {
 	_, err = fmt.Fscanln(bufio.NewReader(stdout), &r.addr)
 	require.NoError(t, err)
 
-	c, p := r.dial(Config{}), r.buffer(1<<20)
+	c, p := r.dial(Config{TrustedPeers: true}), r.buffer(1<<20)
 	handle, err := c.Call(r.ctx(), procTest, nil)
 	require.NoError(t, err)
 	require.NoError(t, c.ReadAt(r.ctx(), handle, p[:1], 0))

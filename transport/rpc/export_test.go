@@ -10,12 +10,16 @@ import (
 	"slices"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/bulk"
+	"github.com/goxprt/xprt/internal/direct"
+	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/transport"
 	"github.com/goxprt/xprt/verbs"
 	"github.com/goxprt/xprt/verbs/soft"
@@ -37,7 +41,25 @@ func (r *rig) export(p *Peer, mem []byte, access Access) *Export {
 	return e
 }
 
-func (r *rig) copies() bool { return r.name == overTLS || r.name == overTCP || r.name == overConn }
+// hasWindows reports whether c's links have memory windows.
+func hasWindows(c *Client) bool {
+	members := c.current.Load().conn.conns.snapshot().members
+	return len(members) > 0 && direct.Of(members[0].Conn).Link().Domain().Attr.Windows
+}
+
+// eachTrust runs a test with and without Config.TrustedPeers.
+func eachTrust(t *testing.T, all []device, test func(*testing.T, *rig, Config)) {
+	for _, trusted := range []bool{false, true} {
+		t.Run(fmt.Sprint("trusted: ", trusted), func(t *testing.T) {
+			each(t, all, func(t *testing.T, r *rig) { test(t, r, Config{TrustedPeers: trusted}) })
+		})
+	}
+}
+
+// usesKeys reports whether c, which has cfg as its server does, moves data by RDMA Read and Write.
+func (r *rig) usesKeys(c *Client, cfg Config) bool {
+	return r.name != overTLS && r.name != overTCP && r.name != overConn && (cfg.TrustedPeers || hasWindows(c))
+}
 
 // exportDevices has a device for each way in which an export is reached.
 func exportDevices() []device {
@@ -59,8 +81,8 @@ func TestAccessesOfEverySize(t *testing.T) {
 	if !onRDMA() {
 		all = append(all, srqDevice(), tlsDevice(), streamDevice)
 	}
-	each(t, all, func(t *testing.T, r *rig) {
-		c, peer := r.startWithPeer(Config{})
+	eachTrust(t, all, func(t *testing.T, r *rig, cfg Config) {
+		c, peer := r.startWithPeer(cfg)
 		exported, own, ctx := r.buffer(size+2), r.buffer(size+3), r.ctx()
 		e := r.export(peer, exported[1:][:size], ReadWrite)
 		want := make([]byte, size+2)
@@ -76,7 +98,7 @@ func TestAccessesOfEverySize(t *testing.T) {
 			}
 		}
 		requireSame(t, want, settled(t, e, exported))
-		require.Equal(t, r.copies(), r.server.Stats().Calls > 0, "only a copy takes a call")
+		require.Equal(t, r.usesKeys(c, cfg), r.server.Stats().Calls == 0, "only a copy takes a call")
 		require.EqualValues(t, 24, c.Stats().Accesses)
 		require.Zero(t, c.Stats().Reconnects)
 	})
@@ -84,9 +106,10 @@ func TestAccessesOfEverySize(t *testing.T) {
 
 func TestBatchesOfRanges(t *testing.T) {
 	random := rand.New(rand.NewPCG(verbstest.Seed(t), 0))
-	each(t, exportDevices(), func(t *testing.T, r *rig) {
+	eachTrust(t, exportDevices(), func(t *testing.T, r *rig, cfg Config) {
 		const exports, size, cell = 5, 200000, 4000
-		c, peer := r.startWithPeer(Config{MaxPayload: 50000})
+		cfg.MaxPayload = 50000
+		c, peer := r.startWithPeer(cfg)
 		exported, own := r.buffer(exports*size), r.buffer(exports*size)
 		want := make([]byte, exports*size)
 		var ranges []Range
@@ -243,7 +266,7 @@ func TestAccessesOutliveLinks(t *testing.T) {
 	}
 	each(t, all, func(t *testing.T, r *rig) {
 		const writers, size = 4, 300000
-		c, peer := r.startWithPeer(Config{Links: 2})
+		c, peer := r.startWithPeer(Config{Links: 2, TrustedPeers: true})
 		exported, own, ctx := r.buffer(writers*size), r.buffer(writers*size), r.ctx()
 		handle := r.export(peer, exported, ReadWrite).Handle()
 		r.breakLinksUnder(c, scaled(6, 4), writers, func(writer int, id uint32) {
@@ -283,7 +306,7 @@ func (r *rig) breakLinksUnder(c *Client, times, goroutines int, step func(gorout
 
 func TestUsersMemoryOutlivesItsDevice(t *testing.T) {
 	each(t, devices(), func(t *testing.T, r *rig) {
-		c, peer := r.startWithPeer(Config{})
+		c, peer := r.startWithPeer(Config{TrustedPeers: true})
 		exported, own := r.register(pattern(100000)), r.register(make([]byte, 100000))
 		handle := r.export(peer, exported, ReadOnly).Handle()
 		require.NoError(t, c.ReadAt(r.ctx(), handle, own, 0))
@@ -304,9 +327,10 @@ func TestNothingIsWrittenAfterClose(t *testing.T) {
 	if !onRDMA() {
 		all = append(all, tcpWith(soft.Personalities()[2]), tcpWith(soft.Personalities()[6]))
 	}
-	each(t, all, func(t *testing.T, r *rig) {
+	eachTrust(t, all, func(t *testing.T, r *rig, cfg Config) {
 		const writers, size = 4, 20000
-		c, peer := r.startWithPeer(Config{Links: 2})
+		cfg.Links = 2
+		c, peer := r.startWithPeer(cfg)
 		exported, ctx := r.buffer(writers*size), r.ctx()
 		for round := range scaled(40, 12) {
 			e := r.export(peer, exported, ReadWrite)
@@ -401,7 +425,7 @@ func TestAnAccessUsesAllLinks(t *testing.T) {
 func TestExportsOverTheLockedLimit(t *testing.T) {
 	const limit, size = 8 << 20, 1 << 20
 	each(t, devicesPinning(t, limit), func(t *testing.T, r *rig) {
-		c, peer := r.startWithPeer(Config{})
+		c, peer := r.startWithPeer(Config{TrustedPeers: true})
 		exported, got := r.register(pattern(limit+size)), r.buffer(limit+size)
 		for at := 0; at < len(exported); at += size {
 			require.NoError(t, c.ReadAt(r.ctx(), r.export(peer, exported[at:][:size], ReadOnly).Handle(), got[at:][:size], 0))
@@ -423,31 +447,72 @@ func TestExportsOverTheLockedLimit(t *testing.T) {
 	})
 }
 
-func TestAClientGetsFewKeysToOneExport(t *testing.T) {
-	r := newRig(t, memDevice)
-	peers := r.notePeers()
-	r.listen(Config{})
-	w, peer := r.rawExtended(1, peers, codec.RPCAccess)
-	handle := r.export(peer, r.buffer(1), ReadOnly).shared.Handle
-	const asked = 10
-	var asks []byte
-	for ticket := range uint32(asked) {
-		asks = codec.KeyNotice{Kind: codec.NoticeAskKey, Ticket: ticket, Handle: handle}.Append(asks)
+// A write that is held up on a silent path must not land on top of a later one, which may take the other Conn.
+func TestAWriteOnALeftLinkIsFenced(t *testing.T) {
+	r := newRig(t, tcpDevice)
+	c := r.startCabled(Config{Links: 2})
+	eventually(t, "each cable has a link", func() bool { return c.path(0).Active == 1 && c.path(1).Active == 1 })
+	exported := r.buffer(4 * maxSpreadPiece)
+	e := r.export(c.peer, exported, ReadWrite)
+	write := func(seed uint32) { require.NoError(t, c.WriteAt(r.ctx(), e.Handle(), seeded(seed, len(exported)), 0)) }
+	eventually(t, "each link has a key", func() bool {
+		write(1)
+		return min(c.path(0).BytesSent, c.path(1).BytesSent) >= maxSpreadPiece
+	})
+	var before []*link.Link
+	for _, m := range c.peer.conn.conns.snapshot().members {
+		before = append(before, direct.Of(m.Conn).Link())
 	}
-	w.send(codec.RDMAHeader{Proc: codec.ProcControl}, asks)
-	answers := map[codec.ExportStatus]int{}
-	for answers[codec.ExportOK]+answers[codec.ExportNoKey] < asked {
-		h, body := w.recv()
-		for answer := range slices.Chunk(body, codec.KeyNoticeSize) {
-			n, _, err := codec.ParseKeyNotice(answer)
+
+	c.cables[0].Silence()
+	eventually(t, "the link is left", func() bool {
+		write(2)
+		return c.path(0).Active == 0
+	})
+	write(3)
+	c.cables[0].Mend()
+	eventually(t, "the server's end of it has gone", func() bool {
+		return slices.ContainsFunc(before, func(l *link.Link) bool { return l.Err() != nil })
+	})
+	requireSame(t, seeded(3, len(exported)), settled(t, e, exported), "a late write has landed")
+}
+
+func TestMoreExportsThanKeys(t *testing.T) {
+	softwareOnly(t)
+	each(t, []device{memDevice}, func(t *testing.T, r *rig) {
+		const exports = 2*bulk.MaxKeys + 500
+		c, peer := r.startWithPeer(Config{})
+		exported, got := r.register(pattern(exports)), make([]byte, exports)
+		var ranges []Range
+		for i := range exports {
+			e, err := peer.Export(exported[i:][:1], ReadOnly)
 			require.NoError(t, err)
-			answers[n.Status]++
+			ranges = append(ranges, Range{e.Handle(), 0, got[i:][:1]})
 		}
-		if h.Proc == codec.ProcControl {
-			w.send(codec.RDMAHeader{Proc: codec.ProcAck})
+		require.NoError(t, c.ReadRanges(r.ctx(), ranges))
+		requireSame(t, exported, got)
+		require.LessOrEqual(t, r.auditor.Stats().Open.Windows, int64(2*bulk.MaxKeys))
+		require.Equal(t, exports, r.server.Stats().Exports)
+		require.NoError(t, r.server.Close())
+	})
+}
+
+func TestASlowRegistrationCostsNoLink(t *testing.T) {
+	r := newRig(t, memDevice)
+	c, peer := r.startWithPeer(Config{})
+	e, own := r.export(peer, r.buffer(100), ReadOnly), r.buffer(100)
+	require.NoError(t, c.ReadAt(r.ctx(), r.export(peer, r.buffer(1), ReadOnly).Handle(), own[:1], 0))
+	registering := make(chan struct{})
+	r.faults.SetHook(func(call verbstest.Call) error {
+		if call.Name == "PD.Register" {
+			close(registering)
+			time.Sleep(bulk.RecallGrace + 100*time.Millisecond)
 		}
-	}
-	require.Equal(t, 4, answers[codec.ExportOK])
-	w.send(codec.RDMAHeader{Proc: codec.ProcControl}, codec.KeyNotice{Kind: codec.NoticeReturnKey, Ticket: asked}.Append(nil))
-	await(t, w.down)
+		return nil
+	})
+	read := async(func() error { return c.ReadAt(r.ctx(), e.Handle(), own, 0) })
+	await(t, registering)
+	require.NoError(t, e.Close())
+	require.ErrorIs(t, await(t, read), ErrExportClosed)
+	require.Zero(t, c.Stats().Reconnects)
 }

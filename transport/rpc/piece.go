@@ -1,7 +1,6 @@
 package rpc
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,6 +8,7 @@ import (
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/bulk"
+	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/wire"
 )
 
@@ -19,27 +19,31 @@ type piece struct {
 	Bytes int // of all parts
 }
 
-// movePiece makes a piece on one connection: by keys if it can, and else by a call. Writes that a lost link has cut
-// short are repeated on the same connection, whose server knows to fence that link first.
-func (p *Peer) movePiece(ctx context.Context, c *connection, piece *piece) error {
-	load, err := c.group.Choose(piece.Bytes)
-	if err != nil {
-		return fmt.Errorf("%w: %w", ErrBadHandle, errServerLeft)
-	}
-	err = load.Session.Bulk().Move(ctx, piece.Parts, piece.Write)
-	load.Done(err == nil)
-	switch {
-	case errors.Is(err, bulk.ErrNoKey):
-		return p.copyPiece(ctx, c, piece)
-	case errors.Is(err, net.ErrClosed):
-		return fmt.Errorf("%w: %w", ErrBadHandle, errServerLeft)
-	default:
-		return err
+// movePiece makes a piece on one of the connections. If only that one ends, a read goes on in another. A write does
+// not, since nothing shows that what it has sent so far can no longer land.
+func (p *Peer) movePiece(ctx context.Context, piece *piece) error {
+	for repeated := false; ; repeated = true {
+		load, err := p.conn.group.Choose(piece.Bytes)
+		if err != nil {
+			return fmt.Errorf("%w: %w", ErrBadHandle, errServerLeft)
+		}
+		if repeated && piece.Write {
+			load.Done(false)
+			return fmt.Errorf("%w: one of Config.Links ended during the write, so parts of it may still land", resume.ErrLost)
+		}
+		err = load.Session.Bulk().Move(ctx, piece.Parts, piece.Write)
+		load.Done(err == nil)
+		if errors.Is(err, bulk.ErrNoKey) {
+			err = p.copyPiece(ctx, piece)
+		}
+		if !errors.Is(err, net.ErrClosed) {
+			return err
+		}
 	}
 }
 
-// copyPiece makes a piece by a call.
-func (p *Peer) copyPiece(ctx context.Context, c *connection, piece *piece) error {
+// copyPiece makes a piece by a call. It returns [net.ErrClosed] if the call's connection ends.
+func (p *Peer) copyPiece(ctx context.Context, piece *piece) error {
 	call := pieceCall(piece)
 	o, err := prepare(ctx, &call, p.service.cfg)
 	defer o.free()
@@ -47,8 +51,8 @@ func (p *Peer) copyPiece(ctx context.Context, c *connection, piece *piece) error
 		return err
 	}
 	p.made.Inc()
-	if ended, err := o.roundTrip(ctx, c); ended != nil {
-		return fmt.Errorf("%w: %w", ErrBadHandle, cmp.Or(ended.Cause, errLeft))
+	if ended, err := o.roundTrip(ctx, p.conn); ended != nil {
+		return net.ErrClosed
 	} else if err != nil {
 		return err
 	}

@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,7 +15,7 @@ var (
 	errPlacePanic  = errors.New("the Placer panicked")
 	errUnplaceable = fmt.Errorf("%w: the procedure has a Placer, so a client that is not xprt must send its Data as one Read chunk at the end",
 		ErrGarbageArgs)
-	errNotHandled = errors.New("rpc: middleware answered the call while its Placer ran")
+	errNotHandled = errors.New("rpc: the handler has not run to its end")
 )
 
 // A Placer chooses where a call's Data of the given size lands, or refuses the call with an error as a
@@ -43,6 +44,7 @@ type landing struct {
 
 	// Guarded by the invocation's mu, until that is concluded.
 	done   func(error)
+	landed bool
 	buffer *region.Buffer // holds data, or nil
 }
 
@@ -82,7 +84,10 @@ func (v *invocation) place(ctx context.Context, req *Request) ([]byte, error) {
 			return nil, ErrBufferExposed
 		}
 	}
-	return v.in.Body.LoadData(&v.ctx, into)
+	data, err := v.in.Body.LoadData(&v.ctx, into)
+	err = cmp.Or(err, v.ctx.Err())
+	l.landed = err == nil
+	return data, err
 }
 
 // ask runs the Placer.
@@ -100,6 +105,9 @@ func (v *invocation) ask(ctx context.Context, req *Request) (choice Placement, e
 func (l *landing) finish(err error) {
 	if l == nil {
 		return
+	}
+	if !l.landed || errors.Is(err, errPanic) { // middleware may have hidden the cause
+		err = errors.Join(errNotHandled, err)
 	}
 	done := l.done
 	l.buffer.Done()

@@ -131,7 +131,6 @@ func TestEachPlacementEndsOnce(t *testing.T) {
 				<-ctx.Done()
 			}
 			return Placement{Into: place, Done: func(err error) {
-				time.Sleep(20 * time.Millisecond) // the Placer of a resend must wait this out
 				held.Store(false)
 				ends <- err
 			}}, nil
@@ -145,13 +144,13 @@ func TestEachPlacementEndsOnce(t *testing.T) {
 			}
 			return nil
 		})
-		c := r.start()
+		c, _ := r.startWithPeer(Config{TrustedPeers: true})
 		call := func(args string) *Call { return &Call{Proc: procTest, Args: []byte(args), Data: pattern(len(place))} }
 
 		r.failNext(verbs.OpRead)
 		require.NoError(t, c.Do(r.ctx(), call("")))
-		require.ErrorIs(t, await(t, ends), errNotHandled)
 		require.NoError(t, await(t, ends))
+		require.EqualValues(t, 1, c.Stats().Reconnects)
 		requireSame(t, pattern(len(place)), place)
 
 		require.Error(t, c.Do(r.ctx(), call("fail")))
@@ -185,12 +184,12 @@ func TestLentMemoryIsKeptForResends(t *testing.T) {
 				done <- struct{}{}
 			})
 		})
-		c := r.start()
-		r.failNext(verbs.OpWrite)
+		c, _ := r.startWithPeer(Config{TrustedPeers: true})
+		r.failNext(verbs.OpRead)
 		call := Call{Proc: procTest, Into: r.register(make([]byte, 200000))}
 		require.NoError(t, c.Do(r.ctx(), &call))
 		requireSame(t, pattern(200000)[1:], call.ResultData)
-		require.EqualValues(t, 1, r.server.Stats().Resends)
+		require.EqualValues(t, 1, c.Stats().Resends)
 		require.Zero(t, region.Mapped(), "nothing was copied")
 		await(t, done)
 	})
@@ -261,7 +260,7 @@ func TestMemoryIsLeftAloneOnceItIsBack(t *testing.T) {
 		all = append(all, srqDevice())
 	}
 	each(t, all, func(t *testing.T, r *rig) {
-		const size, pieces, callers = 30000, 48, 6
+		const size, pieces, callers = pulled, 48, 6
 		pool, wiped := make(chan []byte, pieces), make([]byte, size)
 		for piece := range slices.Chunk(r.buffer(pieces*size), size) {
 			pool <- piece
@@ -284,8 +283,8 @@ func TestMemoryIsLeftAloneOnceItIsBack(t *testing.T) {
 			copy(piece, req.Data)
 			return reply.Lend(piece, func() { giveBack(piece) })
 		})
-		r.listen(Config{Credits: 8})
-		c := r.dial(Config{Links: 2})
+		r.listen(Config{Credits: 8, TrustedPeers: true})
+		c := r.dial(Config{Links: 2, TrustedPeers: true})
 		r.breakLinksUnder(c, scaled(30, 6), callers, func(_ int, id uint32) {
 			limit := patience
 			if id%4 == 0 {
@@ -301,5 +300,34 @@ func TestMemoryIsLeftAloneOnceItIsBack(t *testing.T) {
 		})
 		require.NoError(t, r.server.Shutdown(r.ctx()))
 		eventually(t, "all is back", func() bool { return len(pool) == pieces })
+	})
+}
+
+func TestUsersMemoryIsRegisteredOnce(t *testing.T) {
+	each(t, devices()[:1], func(t *testing.T, r *rig) {
+		const size = 100000
+		cache, own := r.register(make([]byte, 4*size)), r.register(pattern(4*size))
+		r.mux.Place(procTest, func(_ context.Context, req *Request, _ int) (Placement, error) {
+			return Placement{Into: cache[word(req.Args, 0):]}, nil
+		})
+		r.mux.Handle(procTest, func(_ context.Context, req *Request, reply *Reply) error { return reply.Lend(req.Data, nil) })
+		c, peer := r.startWithPeer(Config{})
+		if !hasWindows(c) {
+			t.Skip("the device lacks memory windows")
+		}
+		var warm int64
+		for i := range uint32(10) {
+			call := Call{Proc: procTest, Args: words(i * 1001), Data: own[i*77:][:size], Into: own[2*size+i:][:size]}
+			require.NoError(t, c.Do(r.ctx(), &call))
+			e := r.export(peer, cache[i*1001:][:size], ReadWrite)
+			require.NoError(t, c.ReadAt(r.ctx(), e.Handle(), own[3*size+i:][:size-i], 0))
+			requireSame(t, call.Data[:size-i], own[3*size+i:][:size-i])
+			require.NoError(t, c.WriteAt(r.ctx(), e.Handle(), own[:size], 0))
+			require.NoError(t, e.Close())
+			if i == 0 {
+				warm = r.auditor.Stats().Made.MRs
+			}
+		}
+		require.Equal(t, warm, r.auditor.Stats().Made.MRs)
 	})
 }

@@ -3,6 +3,7 @@ package rpc
 import (
 	"context"
 	"errors"
+	"net"
 	"slices"
 	"sync"
 	"testing"
@@ -10,59 +11,9 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/verbs"
-	"github.com/goxprt/xprt/verbs/soft"
 	"github.com/goxprt/xprt/verbs/verbstest"
 )
-
-// bothKindsOfKey has a device whose keys are windows, and one whose keys are registrations.
-func bothKindsOfKey() []device {
-	return []device{memDevice, memWith(soft.Personality{Name: "windowless", NoWindows: true})}
-}
-
-// rawWithKey returns a client driven by hand, an export of mem to it, and what its key opens.
-func (r *rig) rawWithKey(mem []byte, access Access) (*raw, *Export, codec.Segment) {
-	peers := r.notePeers()
-	r.listen(Config{})
-	w, peer := r.rawExtended(1, peers, codec.RPCAccess)
-	e := r.export(peer, mem, access)
-	w.send(codec.RDMAHeader{Proc: codec.ProcControl}, codec.KeyNotice{Kind: codec.NoticeAskKey, Handle: e.shared.Handle}.Append(nil))
-	h, body := w.recv()
-	for h.Proc != codec.ProcControl {
-		h, body = w.recv()
-	}
-	key, _, err := codec.ParseKeyNotice(body)
-	require.NoError(r.t, err)
-	require.Equal(r.t, codec.ExportOK, key.Status)
-	return w, e, codec.Segment{Handle: key.Key, Offset: key.Addr}
-}
-
-// An honest client checks its ranges itself, so only one that does not shows what the device enforces.
-func TestAKeyOpensNoMoreThanItsExport(t *testing.T) {
-	const margin, size = 100, 200
-	for name, tt := range map[string]struct {
-		access Access
-		at     uint64 // in the Buffer
-		lands  bool
-	}{
-		"within":    {ReadWrite, margin, true},
-		"before":    {ReadWrite, margin - 1, false},
-		"beyond":    {ReadWrite, margin + size, false},
-		"read-only": {ReadOnly, margin, false},
-	} {
-		t.Run(name, func(t *testing.T) {
-			each(t, bothKindsOfKey(), func(t *testing.T, r *rig) {
-				buffer := r.buffer(size + 2*margin)
-				w, e, opened := r.rawWithKey(buffer[margin:][:size], tt.access)
-				opened.Offset += tt.at - margin
-				w.write(opened, []byte{1})
-				w.hangUp()
-				require.Equal(t, tt.lands, slices.Contains(settled(t, e, buffer), 1), "whether the write has landed")
-			})
-		})
-	}
-}
 
 // requireToOutlastTheLink runs breakLink while no queue pair can be stopped, and then wait, which must not
 // return before they can. On a slow machine this can pass wrongly, but never fail wrongly.
@@ -87,17 +38,26 @@ func (r *rig) requireToOutlastTheLink(breakLink func(), wait func() error) error
 }
 
 func TestACallKeepsItsBufferUntilALostLinkHasStopped(t *testing.T) {
-	each(t, bothKindsOfKey(), func(t *testing.T, r *rig) {
-		g, c := r.gate(echo), r.start()
+	each(t, keyDevices(), func(t *testing.T, r *rig) {
+		// The Placer holds the call up while the server has a key to its Data.
+		entered, release := make(chan struct{}), make(chan struct{})
+		defer close(release)
+		r.mux.Handle(procTest, echoPlaced)
+		r.mux.Place(procTest, func(context.Context, *Request, int) (Placement, error) {
+			close(entered)
+			<-release
+			return Placement{}, nil
+		})
+		r.listen(Config{TrustedPeers: true})
+		c := r.dial(Config{TrustedPeers: true})
 		ctx, cancel := context.WithCancel(r.ctx())
-		done := start(ctx, c, &Call{Proc: procTest, Into: r.buffer(100)})
-		await(t, g.entered)
+		done := start(ctx, c, &Call{Proc: procTest, Data: r.buffer(pulled)})
+		await(t, entered)
 		err := r.requireToOutlastTheLink(c.Reconnect, func() error {
 			cancel()
 			return <-done
 		})
 		require.ErrorIs(t, err, context.Canceled)
-		g.open()
 	})
 }
 
@@ -131,4 +91,15 @@ func TestAReadThatCannotBeTakenBackIsReported(t *testing.T) {
 	eventually(t, "the device lets go after all", func() bool { return r.auditor.Stats().Open.QPs == 0 })
 	b.mem.Pardon()
 	require.NoError(t, b.Close())
+}
+
+// A key that is freed while its queue pair works could come to open other memory to a write that is on its way.
+func TestCloseWaitsUntilALostLinkHasStopped(t *testing.T) {
+	each(t, keyDevices(), func(t *testing.T, r *rig) {
+		w, peer := r.startAsker(Config{TrustedPeers: true})
+		e := r.export(peer, r.buffer(100), ReadWrite)
+		w.key(e)
+		endSession := func() { peer.conn.End(net.ErrClosed) }
+		require.NoError(t, r.requireToOutlastTheLink(endSession, e.Close))
+	})
 }

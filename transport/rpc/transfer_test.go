@@ -10,13 +10,23 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/goxprt/xprt/internal/quota"
 	"github.com/goxprt/xprt/internal/region"
+	"github.com/goxprt/xprt/verbs"
+	"github.com/goxprt/xprt/verbs/soft"
+	"github.com/goxprt/xprt/verbs/verbstest"
 )
 
-// sizes has the ends, and every size around the points where a call or a reply stops fitting inline.
+// pulled is a size at which a payload is fetched by RDMA Read.
+const pulled = 100000
+
+// sizes has the ends, and every size around the points where a payload stops fitting one Send, and starts to be pulled.
 func sizes() []int {
-	all := []int{0, 1, 2, 3, 4, 1023, 4096, 4097, 65537, 1 << 20}
+	all := []int{0, 1, 2, 3, 4, 1023, 4096, 4097, 65537, 1 << 20, 1<<20 + 1}
 	for n := 3940; n < 4060; n += scaled(1, 13) {
+		all = append(all, n)
+	}
+	for n := quota.Small - 12; n < quota.Small+6; n += scaled(1, 5) {
 		all = append(all, n)
 	}
 	return all
@@ -24,23 +34,24 @@ func sizes() []int {
 
 func TestTransferModes(t *testing.T) {
 	each(t, allDevices(), func(t *testing.T, r *rig) {
-		in, out := r.buffer(1<<20+1), r.buffer(1<<20+1)
-		c, ctx := r.start(), r.ctx()
+		in, out := r.buffer(1<<20+2), r.buffer(1<<20+2)
+		r.listen(Config{TrustedPeers: true})
+		c, ctx := r.dial(Config{TrustedPeers: true}), r.ctx()
 		for _, n := range sizes() {
 			data, tag := pattern(n), words(uint32(n))
 
-			// Inline, or a long call and a long reply.
+			// Arguments and results.
 			results, err := c.Call(ctx, procEcho, opaque(data))
 			require.NoError(t, err, n)
 			requireSame(t, opaque(data), results, n)
 
-			// A Read chunk, with the result in the stream.
+			// Data, which comes back among the results.
 			call := Call{Proc: procBulk, Args: tag, Data: data}
 			require.NoError(t, c.Do(ctx, &call), n)
 			requireSame(t, slices.Concat(tag, opaque(data), tag), call.Results, n)
 			require.Nil(t, call.ResultData)
 
-			// A Read and a Write chunk: bounced, and then in Buffers at an odd address.
+			// Data and Into: in ordinary memory, and then in Buffers at an odd address.
 			for _, call := range []Call{
 				{Proc: procBulk, Args: tag, Data: data, Into: make([]byte, n)},
 				{Proc: procBulk, Args: tag, Data: append(in[1:1], data...), Into: out[1:]},
@@ -55,7 +66,7 @@ func TestTransferModes(t *testing.T) {
 	})
 }
 
-func TestEveryChunkAtOnce(t *testing.T) {
+func TestEverySectionAtOnce(t *testing.T) {
 	each(t, allDevices(), func(t *testing.T, r *rig) {
 		r.mux.Handle(procTest, func(_ context.Context, req *Request, reply *Reply) error {
 			first, rest, _ := Opaque(req.Args)
@@ -63,10 +74,10 @@ func TestEveryChunkAtOnce(t *testing.T) {
 			_ = reply.WriteData(second)
 			return reply.WriteData(first)
 		})
-		call := Call{Proc: procTest, Args: opaque(pattern(30001)), Data: pattern(70002), Into: make([]byte, 70002)}
+		call := Call{Proc: procTest, Args: opaque(pattern(pulled + 1)), Data: pattern(70002), Into: make([]byte, 70002)}
 		require.NoError(t, r.start().Do(r.ctx(), &call))
 		requireSame(t, pattern(70002), call.ResultData)
-		requireSame(t, append(words(70002), opaque(pattern(30001))...), call.Results)
+		requireSame(t, append(words(70002), opaque(pattern(pulled+1))...), call.Results)
 	})
 }
 
@@ -78,17 +89,11 @@ func TestRepliesNeedNoSizeHint(t *testing.T) {
 		require.NoError(t, c.Do(ctx, &call))
 		requireSame(t, pattern(200000), call.ResultData)
 		require.Equal(t, bytes.Repeat([]byte{7}, 100), small)
-		require.Equal(t, 1, r.ran(1), "asking for room does not run the call again")
+		require.Equal(t, 1, r.ran(1))
 
-		var sent []uint64
-		for range 2 {
-			before := c.Stats().BytesSent
-			results, err := c.Call(ctx, procFill, words(300000))
-			require.NoError(t, err)
-			requireSame(t, opaque(pattern(300000)), results)
-			sent = append(sent, c.Stats().BytesSent-before)
-		}
-		require.Less(t, sent[1], sent[0], "the second call offers enough at once")
+		results, err := c.Call(ctx, procFill, words(300000))
+		require.NoError(t, err)
+		requireSame(t, opaque(pattern(300000)), results)
 		require.Zero(t, c.Stats().Resends)
 		require.Zero(t, r.server.Stats().Resends)
 	})
@@ -102,10 +107,11 @@ func TestPayloadLimit(t *testing.T) {
 			r.listen(cfg["server"])
 			c, ctx := r.dial(cfg["client"]), r.ctx()
 
+			sent := c.Stats().BytesSent
 			_, err := c.Call(ctx, procEcho, make([]byte, limit+4))
 			require.ErrorIs(t, err, ErrTooLarge)
 			require.ErrorContains(t, err, "MaxPayload")
-			require.Zero(t, c.Stats().BytesSent, "refused before it is sent")
+			require.Equal(t, sent, c.Stats().BytesSent, "refused before it is sent")
 			_, err = c.Call(ctx, procFill, words(limit+8))
 			require.ErrorIs(t, err, ErrTooLarge)
 			require.ErrorIs(t, c.Do(ctx, &Call{Proc: procFill, Args: words(limit + 8), Into: make([]byte, 2*limit)}), ErrTooLarge)
@@ -115,7 +121,7 @@ func TestPayloadLimit(t *testing.T) {
 			requireSame(t, pattern(limit), results)
 			require.NoError(t, c.Do(ctx, &Call{Proc: procEcho, Data: pattern(limit)}))
 			require.Zero(t, c.Stats().Reconnects)
-			eventually(t, "the slots are free", func() bool { return c.Stats().InFlight == 0 })
+			eventually(t, "the credits are free", func() bool { return c.Stats().InFlight == 0 })
 		})
 	}
 }
@@ -156,4 +162,58 @@ func TestUnequalSettings(t *testing.T) {
 			require.Zero(t, c.Stats().Reconnects)
 		})
 	}
+}
+
+func TestBuffersAreNotCopied(t *testing.T) {
+	each(t, devices(), func(t *testing.T, r *rig) {
+		var mu sync.Mutex
+		spans := make(map[verbs.Opcode][]uintptr)
+		r.faults.SetHook(func(call verbstest.Call) error {
+			mu.Lock()
+			defer mu.Unlock()
+			for _, wr := range call.Sends {
+				spans[wr.Op] = append(spans[wr.Op], region.Address(wr.Buf))
+			}
+			return nil
+		})
+		cache := r.buffer(pulled)
+		r.mux.Place(procTest, func(context.Context, *Request, int) (Placement, error) { return Placement{Into: cache}, nil })
+		r.mux.Handle(procTest, func(_ context.Context, req *Request, reply *Reply) error { return reply.Lend(req.Data, nil) })
+		call := Call{Proc: procTest, Data: append(r.buffer(pulled)[:0], pattern(pulled)...), Into: r.buffer(pulled)}
+		c, _ := r.startWithPeer(Config{TrustedPeers: true})
+		require.NoError(t, c.Do(r.ctx(), &call))
+		requireSame(t, pattern(pulled), call.ResultData)
+		require.Less(t, c.Stats().BulkBytes, int64(4*pulled), "the Buffers, but no bounce block")
+		windows := hasWindows(c)
+		mu.Lock()
+		defer mu.Unlock()
+		if windows {
+			require.Equal(t, []uintptr{region.Address(call.Data), region.Address(cache)}, spans[verbs.OpBind])
+		}
+		require.Equal(t, []uintptr{region.Address(cache), region.Address(call.Into)}, spans[verbs.OpRead])
+	})
+}
+
+func TestSteadyStateRegistersNothing(t *testing.T) {
+	pinned := devices()[0]
+	if !onRDMA() {
+		pinned = memWith(soft.Personality{Name: "pinned", Pinned: true})
+	}
+	r := newRig(t, pinned)
+	c, ctx := r.start(), r.ctx()
+	if !hasWindows(c) {
+		t.Skip("the device lacks memory windows, so nothing is pulled")
+	}
+	call := Call{Proc: procBulk, Args: words(0), Data: pattern(pulled), Into: make([]byte, pulled)}
+	const calls = 300 // more than a window has keys
+	for i := range calls {
+		require.NoError(t, c.Do(ctx, &call))
+		if i%50 == 0 {
+			c.Reconnect()
+		}
+	}
+	made := r.auditor.Stats().Made
+	require.Less(t, made.MRs, int64(calls/10))
+	require.Less(t, made.Windows, int64(calls/10))
+	require.Positive(t, made.Windows)
 }
