@@ -47,7 +47,8 @@ func (s *Session) takeMessageLocked(x *exchange, f *codec.CallFrame) (*exchange,
 	default:
 		s.wakeLocked(&st.receiver)
 	}
-	if !eager {
+	// Empty messages wait for no grant, so many may be ahead of the last growth.
+	if !eager && (m.size > 0 || s.received.unspent < m.cost()) {
 		s.growLocked(m.cost())
 	}
 	return x, nil

@@ -193,6 +193,9 @@ func (c *Claim) Release() {
 	a, q := c.account, c.account.quota
 	q.mu.Lock()
 	defer q.mu.Unlock()
+	if c.transit > 0 { // a modest reply reports no progress but its end
+		a.movedAt = time.Now()
+	}
 	c.setTransitLocked(0)
 	a.giveLocked(c.small)
 	if c.large > 0 {

@@ -1,0 +1,94 @@
+package rpc
+
+import (
+	"context"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/goxprt/xprt/codec"
+)
+
+func TestACallThatIsGivenUpHalfSentStopsThere(t *testing.T) {
+	r := newRig(t, streamDevice)
+	c, w := r.frameServer(Config{})
+	ctx, cancel := context.WithCancel(r.ctx())
+	data := pattern(manyPieces)
+	done := start(ctx, c, &Call{Proc: procEcho, Data: data})
+	id := w.await(codec.KindCall).ID
+	w.put(frame(codec.CallFrame{Kind: codec.KindGrant, Flags: codec.FlagCallee, ID: id, Count: manyPieces}))
+	_, got := w.next()
+
+	cancel()
+	require.ErrorIs(t, await(t, done), context.Canceled)
+	clear(data)
+	later := start(r.ctx(), c, &Call{Proc: procEcho})
+	var kinds []codec.CallKind
+	for f := (codec.CallFrame{}); f.Kind != codec.KindCall; {
+		var piece []byte
+		if f, piece = w.next(); f.Kind != codec.KindPiece {
+			kinds = append(kinds, f.Kind)
+		}
+		got = append(got, piece...)
+	}
+	require.Equal(t, []codec.CallKind{codec.KindCancel, codec.KindCall}, kinds)
+	require.NoError(t, w.Close())
+	require.ErrorIs(t, await(t, later), ErrOutcomeUnknown)
+	requireSame(t, pattern(manyPieces)[:len(got)], got, "the caller's memory was read after its return")
+	require.Less(t, len(got), manyPieces)
+}
+
+func TestAReplyStopsLandingWhenItsCallIsGivenUp(t *testing.T) {
+	r := newRig(t, streamDevice)
+	c, w := r.frameServer(Config{})
+	for _, bulk := range []bool{false, true} {
+		ctx, cancel := context.WithCancel(r.ctx())
+		memory := make([]byte, manyPieces)
+		call, reply := Call{Proc: procEcho, Results: memory}, codec.CallFrame{Kind: codec.KindReply, Size: manyPieces}
+		if bulk {
+			call.Results, call.Into, reply.Size, reply.Data = nil, memory, 0, manyPieces
+		}
+		done := start(ctx, c, &call)
+		reply.ID, reply.Flags = w.await(codec.KindCall).ID, codec.FlagCallee
+		frames := append(frame(reply), pieces(reply, pattern(manyPieces))...)
+		w.put(frames[:manyPieces/2])
+		w.put(frames[manyPieces/2:][:1]) // the client has taken the first half when it reads this
+
+		cancel()
+		require.ErrorIs(t, await(t, done), context.Canceled)
+		requireSame(t, pattern(manyPieces)[:1000], memory[:1000], "it lands as it arrives")
+		clear(memory)
+		w.put(frames[manyPieces/2+1:])
+		eventually(t, "the credit is back", func() bool { return c.Stats().InFlight == 0 })
+		requireSame(t, make([]byte, manyPieces), memory, "the caller's memory was written after its return")
+	}
+}
+
+func TestCutPayloadReachesNoHandler(t *testing.T) {
+	r := newRig(t, streamDevice)
+	r.listen(Config{})
+	w, id := r.frameClient(), uint32(0)
+	// cut sends the start of a call, and then gives it up.
+	cut := func(call, cancel codec.CallFlags, timeout time.Duration) {
+		id++
+		w.put(callFrame(procEcho, codec.CallFrame{ID: id, Flags: call, Size: 5000, Timeout: uint64(timeout)}))
+		if call == 0 {
+			w.await(codec.KindGrant)
+		}
+		w.put(pieces(codec.CallFrame{ID: id}, pattern(4999)), frame(codec.CallFrame{Kind: codec.KindCancel, ID: id, Flags: cancel}))
+		status := w.await(codec.KindReply).Status.Code
+		require.Zero(t, r.server.Stats().Calls, "a handler got a payload that was cut")
+		require.Equal(t, codec.StatusCancelled, status)
+	}
+	cut(codec.FlagEager, 0, 0)
+	cut(codec.FlagEager, codec.FlagExpired, time.Hour) // by the server's clock there is time left
+	cut(0, 0, 0)
+
+	w.put(callFrame(procEcho, codec.CallFrame{ID: 10, Size: 5000}))
+	w.await(codec.KindGrant)
+	w.put(pieces(codec.CallFrame{ID: 10}, pattern(4999)), callFrame(procEcho, codec.CallFrame{ID: 11, Flags: codec.FlagEager, Size: 2}, 1))
+	require.NoError(t, w.Close())
+	require.NoError(t, r.server.Shutdown(r.ctx()))
+	require.Zero(t, r.server.Stats().Calls, "a handler got a payload that was cut")
+}
