@@ -1,0 +1,136 @@
+package codec_test
+
+import (
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/goxprt/xprt/codec"
+)
+
+// A change to any of these bytes needs a new CallsVersion.
+var (
+	goldenGreeting   = wire("00000200 04000000 00000007 78700002 00002710 00020000")
+	goldenPrefix     = append(wire("00000003 aabbcc00"), codec.AppendEnvelope(nil, map[string]string{"k": "v"}, 0)...)
+	goldenCallFrames = map[string]codec.CallFrame{
+		"01 3e 07 00 01020304 00010000 00000011 00002122 00313233 41424344 51525354 61626364 7172737475767778": {
+			Kind: codec.KindCall, Level: 7, ID: 0x01020304, Length: codec.MaxPiece, Prefix: 0x11, Size: 0x2122, Data: 0x313233,
+			Flags:   codec.FlagEager | codec.FlagEagerArgs | codec.FlagHasData | codec.FlagTakesData | codec.FlagStream,
+			Program: 0x41424344, Version: 0x51525354, Procedure: 0x61626364, Timeout: 0x7172737475767778,
+		},
+		"02 01 00 10 00000001 00000002 00000003 00000004 00000005 00000006": {
+			Kind: codec.KindReply, Flags: codec.FlagCallee, ID: 1, Length: 2, Size: 3, Data: 4,
+			Status: codec.Status{Code: codec.StatusService, A: 5, B: 6},
+		},
+		"03 02 00 00 00000001 00000002 00000003": {Kind: codec.KindMessage, Flags: codec.FlagEager, ID: 1, Length: 2, Size: 3},
+		"04 00 00 00 00000001 00000002":          {Kind: codec.KindPiece, ID: 1, Length: 2},
+		"05 00 00 00 00000001 00000000 40100000": {Kind: codec.KindGrant, ID: 1, Count: codec.MaxCount},
+		"06 40 00 00 00000001 00000000":          {Kind: codec.KindCancel, Flags: codec.FlagExpired, ID: 1},
+		"07 00 00 00 00000001 00000000":          {Kind: codec.KindCloseSend, ID: 1},
+		"08 00 00 00 00000001 00000000 00000002": {Kind: codec.KindConsumed, ID: 1, Count: 2},
+		"09 00 00 00 00000000 00000000 00000002": {Kind: codec.KindAllow, Count: 2},
+		"0a 00 00 00 00000000 00000000 00000002": {Kind: codec.KindRecall, Count: 2},
+		"0b 00 00 00 00000000 00000000 00000002": {Kind: codec.KindReturn, Count: 2},
+		"0c 00 00 00 00000000 00000000":          {Kind: codec.KindGoAway},
+		"0d 00 00 00 00000000 00000000":          {Kind: codec.KindLastCall},
+	}
+)
+
+func TestGoldenGreeting(t *testing.T) {
+	pinned(t, codec.Greeting{
+		Credits: 512, MaxPayload: 64 << 20, Flags: codec.GreetingClosing | codec.GreetingScreens | codec.GreetingServes,
+		Version: codec.CallsVersion, Streams: 10000, Allowance: 128 << 10,
+	}, goldenGreeting, len(goldenGreeting), codec.ParseGreeting)
+
+	other, err := codec.ParseGreeting(wire("00000000 00000000 00000000 78700001"))
+	require.NoError(t, err)
+	require.EqualValues(t, 0x78700001, other.Version)
+
+	for _, bad := range []codec.Greeting{{MaxPayload: 1}, {Credits: 1}, {Credits: 1, MaxPayload: 1, Allowance: codec.MaxCount + 1}} {
+		bad.Version = codec.CallsVersion
+		_, err := codec.ParseGreeting(bad.Append(nil))
+		require.ErrorIs(t, err, codec.ErrMalformed)
+	}
+}
+
+func TestGoldenCallFrames(t *testing.T) {
+	for text, want := range goldenCallFrames {
+		golden := wire(text)
+		require.Equal(t, append([]byte("kept"), golden...), want.Append([]byte("kept")))
+		require.Equal(t, len(golden), want.Kind.HeaderSize())
+		for have := range len(golden) + 2 {
+			got := codec.CallFrame{Count: 99, Size: 99}
+			n, err := got.Parse(append(golden, 0xff)[:have:have])
+			require.NoError(t, err)
+			if have < len(golden) {
+				require.Zero(t, n)
+				continue
+			}
+			require.Equal(t, len(golden), n)
+			require.Equal(t, want, got)
+		}
+	}
+	require.Equal(t, []codec.ReplyStatus{16, 17, 18, 19, 20, 21, 22}, []codec.ReplyStatus{
+		codec.StatusService, codec.StatusCancelled, codec.StatusExpired, codec.StatusNestedDeadline,
+		codec.StatusTooLarge, codec.StatusRefused, codec.StatusWentAway,
+	})
+}
+
+func TestCallFramesOutOfRangeAreRefused(t *testing.T) {
+	for _, bad := range []codec.CallFrame{
+		{}, {Kind: codec.KindLastCall + 1}, {Kind: codec.KindPiece, Length: codec.MaxPiece + 1}, {Kind: codec.KindGrant, Length: 1},
+		{Kind: codec.KindCall, Prefix: codec.MaxPrefix + 1}, {Kind: codec.KindReply, Size: 1 << 31, Data: 1 << 31},
+		{Kind: codec.KindMessage, Size: codec.MaxCount + 1}, {Kind: codec.KindAllow, Count: codec.MaxCount + 1},
+	} {
+		_, err := new(codec.CallFrame).Parse(bad.Append(nil))
+		require.ErrorIs(t, err, codec.ErrMalformed, "%+v", bad)
+	}
+}
+
+func TestGoldenPrefix(t *testing.T) {
+	require.Empty(t, codec.AppendPrefix(nil, nil, map[string]string{}))
+	require.Equal(t, goldenPrefix, codec.AppendPrefix(nil, wire("aabbcc"), map[string]string{"k": "v"}))
+	credential, metadata, err := codec.ParsePrefix(goldenPrefix)
+	require.NoError(t, err)
+	require.Equal(t, wire("aabbcc"), credential)
+	require.Equal(t, map[string]string{"k": "v"}, metadata)
+	_, _, err = codec.ParsePrefix(goldenPrefix[:6])
+	require.ErrorIs(t, err, codec.ErrMalformed)
+}
+
+func FuzzGreeting(f *testing.F) { fuzzDecoder(f, goldenGreeting, codec.ParseGreeting) }
+
+func FuzzCallFrame(f *testing.F) {
+	for text := range goldenCallFrames {
+		f.Add(wire(text))
+	}
+	f.Fuzz(func(t *testing.T, b []byte) {
+		var frame codec.CallFrame
+		switch n, err := frame.Parse(slices.Clip(b)); {
+		case err != nil:
+			require.ErrorIs(t, err, codec.ErrMalformed)
+		case n == 0:
+			require.Less(t, len(b), codec.MaxCallFrame)
+		default:
+			require.Equal(t, b[:n], frame.Append(nil))
+			require.LessOrEqual(t, frame.Length, uint32(codec.MaxPiece))
+			require.LessOrEqual(t, uint64(frame.Size)+uint64(frame.Data), uint64(codec.MaxCount))
+		}
+	})
+}
+
+func FuzzPrefix(f *testing.F) {
+	f.Add(goldenPrefix)
+	f.Fuzz(func(t *testing.T, b []byte) {
+		credential, metadata, err := codec.ParsePrefix(slices.Clip(b))
+		if err != nil {
+			require.ErrorIs(t, err, codec.ErrMalformed)
+			return
+		}
+		sameCredential, sameMetadata, err := codec.ParsePrefix(codec.AppendPrefix(nil, credential, metadata))
+		require.NoError(t, err)
+		require.Equal(t, string(credential), string(sameCredential))
+		require.Equal(t, metadata, sameMetadata)
+	})
+}
