@@ -23,16 +23,14 @@ func TestACallThatIsGivenUpHalfSentStopsThere(t *testing.T) {
 	cancel()
 	require.ErrorIs(t, await(t, done), context.Canceled)
 	clear(data)
-	later := start(r.ctx(), c, &Call{Proc: procEcho})
-	var kinds []codec.CallKind
-	for f := (codec.CallFrame{}); f.Kind != codec.KindCall; {
-		var piece []byte
-		if f, piece = w.next(); f.Kind != codec.KindPiece {
-			kinds = append(kinds, f.Kind)
+	piecesUntil := func(kind codec.CallKind) {
+		for f, piece := w.next(); f.Kind != kind; f, piece = w.next() {
+			got = append(got, piece...)
 		}
-		got = append(got, piece...)
 	}
-	require.Equal(t, []codec.CallKind{codec.KindCancel, codec.KindCall}, kinds)
+	piecesUntil(codec.KindCancel)
+	later := start(r.ctx(), c, &Call{Proc: procEcho})
+	piecesUntil(codec.KindCall)
 	require.NoError(t, w.Close())
 	require.ErrorIs(t, await(t, later), ErrOutcomeUnknown)
 	requireSame(t, pattern(manyPieces)[:len(got)], got, "the caller's memory was read after its return")

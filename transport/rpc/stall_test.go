@@ -35,9 +35,9 @@ func TestStalledPeerIsDroppedOnlyWhenOthersWait(t *testing.T) {
 		"reader": func(l lab) {
 			c, conn := l.dialValved(Config{})
 			conn.in.shutAfter(wholeQuota / 4)
-			for range 2 { // its own second call is no reason
-				start(l.t.Context(), c, &Call{Proc: procFill, Args: words(wholeQuota)})
-			}
+			start(l.t.Context(), c, &Call{Proc: procFill, Args: words(wholeQuota)})
+			settle()
+			start(l.t.Context(), c, &Call{Proc: procEcho, Args: pattern(wholeQuota)}) // that its own call waits is no reason
 		},
 		"uploader": func(l lab) {
 			c, conn := l.dialValved(Config{})
