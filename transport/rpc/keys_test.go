@@ -53,7 +53,7 @@ func (r *rig) startAsker(cfg Config) (*asker, *Peer) {
 func (r *rig) dialAsker() *asker {
 	cfg, err := r.config(Config{}).resolve()
 	require.NoError(r.t, err)
-	conn, err := direct.Dial(r.ctx(), r.addr, cfg.links, cfg.linkService())
+	conn, err := direct.Dial(r.ctx(), r.addr, cfg.links, cfg.linkService(nil))
 	require.NoError(r.t, err)
 	r.t.Cleanup(func() { abort(conn) })
 	w := &asker{t: r.t, conn: direct.Of(conn), answers: make(chan codec.KeyMessage, 64), wrote: make(chan error, 1)}
