@@ -44,7 +44,7 @@ type Range struct {
 
 // ReadAt fills p from the export that handle names, starting at off. On RDMA no handler runs and, after
 // the first access on a link, the server's processor has no part in it. If p lies in a [Buffer] nothing is
-// copied. With TLS or on a stream it is a call, which copies.
+// copied. Where no key can be had, as with TLS, it is a call, which copies.
 //
 // It waits through link failures, and a large p is spread over all the client's links. It is not atomic:
 // bytes that change meanwhile may be read in any order. When it returns, for whatever reason, nothing

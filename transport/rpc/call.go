@@ -10,30 +10,29 @@ type Call struct {
 	Proc
 	// Name, if not empty, stands for the procedure's numbers in errors. It is not sent.
 	Name string
-	// Args is the arguments. Between xprt peers they are any bytes. Other servers, and older xprt
-	// ones, take only XDR, whose length is a multiple of 4.
+	// Args is the arguments. Between xprt peers they are any bytes. Other servers take only XDR, whose length is a
+	// multiple of 4.
 	Args []byte
 	// Data, if not nil, is a last argument of the type opaque<>, without length word or padding.
-	// If it is large, the server fetches it as a Read chunk.
+	// If it is large, the server fetches it when it has the room.
 	Data []byte
-	// Into, if not nil, is offered as a Write chunk for the bulk result: what an xprt handler passes
-	// to [Reply.WriteData]. Results then has only the length word of that opaque, unless the server
-	// is on a stream and is not xprt: that leaves it all in Results. After an error
-	// the content of Into is undefined. It must not overlap Args or Data, which may be sent again.
+	// Into, if not nil, takes the bulk result: what an xprt handler passes to [Reply.WriteData]. Results then has only
+	// the length word of that opaque, unless the server speaks plain ONC RPC on TCP: that leaves it all in Results.
+	// After an error the content of Into is undefined. It must not overlap Args or Data, which may be sent again.
 	Into []byte
-	// Idempotent says that the call may run more than once. It is then sent again where another
+	// Idempotent says that the call may run more than once. It is then sent again, up to 8 times, where another
 	// would fail with [ErrOutcomeUnknown].
 	Idempotent bool
 	// NoWait fails the call with [ErrNotSent] if there is no link to send it on, or the server is
 	// shutting down. Once it has been sent, it waits for a new link like any other.
 	NoWait bool
 	// Metadata reaches the handler as [Request].Metadata: at most 8 KiB of keys and values. It is
-	// left out if the server is not xprt, or is an older one.
+	// left out if the server is not xprt.
 	Metadata map[string]string
 	// Auth, if not nil, replaces [Config].Auth.
 	Auth *AuthSys
-	// MaxResults is the most that Results can be. A server that is not xprt must be told that if it
-	// is near [Config].Inline or over. With an xprt server it is a hint that may save a round trip.
+	// MaxResults is the most that Results can be. An RPC-over-RDMA server that is not xprt must be told that if it
+	// is near [Config].Inline or over. No other server needs it.
 	MaxResults int
 
 	// Results is set to the results. Its capacity is used if it is enough.

@@ -26,7 +26,7 @@ func (p *Peer) Call(ctx context.Context, proc Proc, args []byte) ([]byte, error)
 // Do makes a callback, from a handler or from anywhere else, with the guarantees of [Client.Do]. While the
 // client is absent it waits. Once that has gone for good, it fails with [transport.ErrConnLost].
 //
-// Callbacks have credits of their own, and are always copied. Into must be nil. A call that a callback's handler makes
+// Callbacks have credits of their own. Into must be nil. A call that a callback's handler makes
 // through its [Request].Peer fails once the server is shutting down.
 func (p *Peer) Do(ctx context.Context, call *Call) error {
 	switch {

@@ -104,8 +104,8 @@ func newClient(addr string, cfg *settings) *Client {
 }
 
 // Dial connects to a server. Like [net.Dial] it fails if nobody listens; only a Client that is
-// established tries again. ctx covers the dial alone. Addresses are those of package transport. If
-// the server's [Mux.Admit] refuses the client, the error matches [transport.ErrRefused].
+// established tries again. ctx covers the dial alone. If the server's [Mux.Admit] refuses the client, the error
+// matches [transport.ErrRefused]. Addresses are those of package transport, and "onc://host:port" for plain ONC RPC on TCP.
 func Dial(ctx context.Context, addr string, config *Config) (*Client, error) {
 	cfg, err := config.resolve()
 	if err != nil {

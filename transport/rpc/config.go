@@ -19,31 +19,32 @@ type Config struct {
 	// Transport has the settings of links: provider, path, polling, time-outs, admission and
 	// logging. Its MaxMessage does not apply.
 	Transport *transport.Config
-	// TLS, if not nil, encrypts all calls. Both sides need it: a server that has it refuses clients
-	// without. ServerName defaults to the dialed host. Calls then travel as a stream on a
-	// [transport.Conn], so they survive link failures as ever, but bulk data is copied.
+	// TLS, if not nil, encrypts all calls, whose data is then always copied. Both sides need it: a server that has it
+	// refuses clients without. ServerName defaults to the dialed host.
+	//
+	// It starts with the connection's first byte. That is not RFC 9289, so Linux's xprtsec=tls cannot connect.
 	TLS *tls.Config
-	// Credits is how many calls one client may have in flight: 1 to 2,048, and 64 by default.
-	// Further calls wait their turn. The smaller side's value applies, and a link may allow fewer:
-	// on a device with short queues, and 16 by default on RDMA where ulimit -l is under 256 MiB.
+	// Credits is how many calls one client may have in flight on each level of nesting (see [Handler]): 1 to 2,048.
+	// Further calls wait their turn, and the smaller side's value applies. The default is 512; with an RPC-over-RDMA
+	// peer that is not xprt it is 64, or 16 where ulimit -l is under 256 MiB.
 	Credits int
 	// MaxStreams is how many streams a server lets one client have open: 10,000 by default.
 	MaxStreams int
-	// Links is how many links a client spreads its calls over: 1 to 16, and 1 by default. They go on
+	// Links is how many connections a client spreads its calls over: 1 to 16, and 1 by default. They go on
 	// different paths as far as the address and the transport's Alternates give any, and share the Credits.
-	// With TLS, on a stream, or with a server that lacks the feature, one is used. A server ignores it.
+	// With [NewClient], or a server that is not xprt, one is used. A server ignores it.
 	Links int
 	// Inline is the largest message that travels without chunks to and from a peer that is not xprt, headers included: a
 	// multiple of 1 KiB up to 256 KiB, and 4 KiB by default. The smaller side's value applies, within the transport's BufferSize.
 	Inline int
-	// MaxPayload limits a call's arguments, and again its results: up to 1 GiB, and 64 MiB by
-	// default. The length word and the padding of bulk data do not count.
+	// MaxPayload limits a call's arguments, and again its results and each message of its stream: up to 1 GiB, and
+	// 64 MiB by default. The length word and the padding of bulk data do not count.
 	MaxPayload int
 
-	// MaxMemory bounds the memory of the calls of all a server's clients: arguments, results and kept
-	// replies. Calls of over 16 KiB wait their turn for it before their data is fetched. Results do not
-	// wait: they may overshoot, and hold back further large calls, so those of small calls are bounded
-	// only by Credits and MaxPayload. The default is 1 GiB, or four times MaxPayload or ReplyCache if that is more.
+	// MaxMemory bounds the arguments, results and stream messages that a server holds for all its clients, or a client
+	// for its callbacks. What has no room stays with its sender, and a [Reply]'s methods wait. A call's goroutine and
+	// the first 1 KiB of its results are bounded by Credits instead. The default is 1 GiB, or four times MaxPayload
+	// if that is more.
 	MaxMemory int64
 
 	// TrustedPeers lets an xprt peer reach this side's memory even where the device cannot keep a key to one peer,

@@ -31,7 +31,7 @@ var (
 // error, with [net.ErrClosed], and with the errors of package transport.
 var (
 	// ErrOutcomeUnknown means that the call may or may not have run, and was not sent again: the
-	// server was restarted, or the resume window passed.
+	// server was restarted, the resume window passed, or the link to a server that is not xprt failed.
 	ErrOutcomeUnknown = errors.New("outcome unknown: the call may have run")
 	// ErrTooLarge means that the arguments or the results are over [Config].MaxPayload on either side,
 	// or that a call's metadata is over its limit.

@@ -16,8 +16,10 @@ import (
 // up, when the client is gone for good, when the server is closed, and when the handler returns;
 // not when a link to an xprt client fails.
 //
-// After the return ctx stays ended, reply's methods fail, and req has empty Args. None of them ever
-// comes to stand for another call. A slice of [Request].Args or from [Reply.Alloc] must not be kept.
+// Make calls and callbacks under ctx. They are then one level of nesting deeper, with credits and memory of their own,
+// and cannot deadlock with the calls that wait for them. Under another context they can.
+//
+// After the return ctx stays ended, and reply's methods fail. None of the three ever comes to stand for another call.
 type Handler func(ctx context.Context, req *Request, reply *Reply) error
 
 // A Request is a call as its handler sees it.
@@ -26,20 +28,16 @@ type Request struct {
 	// Name is what [Mux.Name] has given the procedure, if anything.
 	Name string
 	// Args is all the arguments, however they travelled. [Opaque] finds bulk data in it.
-	//
-	// It is emptied when the handler returns, so copy what must last longer. A kept slice of
-	// arguments that came inline is overwritten by the same client's later calls. Larger ones lie
-	// in memory that goes on to serve any client and is later unmapped: using a kept slice of those
-	// reads or corrupts other clients' data, or crashes the program.
+	// It may be kept, unless [Request.Release] has been called.
 	Args []byte
 	// Data is the [Call]'s Data where a [Placer] has put it. Args is then the Call's Args alone. Without a
-	// Placer it is nil.
+	// Placer it is nil, and so it is in middleware.
 	Data []byte
 	// Auth is the caller's credential, or nil for AUTH_NONE.
 	Auth *AuthSys
-	// XID is the same in a call and in its resends.
+	// XID tells the call from others in progress on its connection. A client that is not xprt keeps it in a resend.
 	XID uint32
-	// Remote is the client's address on the link that brought the call.
+	// Remote is the client's address when the call began.
 	Remote net.Addr
 	// Peer is the client. It is the same in all that client's calls, across reconnects.
 	Peer *Peer
@@ -54,8 +52,9 @@ type Request struct {
 func (r *Request) Streaming() bool { return r.streaming }
 
 // Release says that the handler, and the middleware around it, will keep nothing of Args or Data once they have
-// returned, nor of what [Reply.Alloc] has given them so far. That memory then serves other calls, which is faster
-// than leaving it to the collector. After the return it does nothing.
+// returned, nor of what [Reply.Alloc] has given them so far. Until then they may use that memory, and reply from
+// it. Once the reply has been sent it serves other calls, which is faster than leaving it to the collector. After the
+// return Release does nothing.
 func (r *Request) Release() {
 	if v := r.call.lockIfOpen(); v != nil {
 		defer v.mu.Unlock()
@@ -120,9 +119,9 @@ func (m *Mux) register(proc Proc, p procedure) {
 
 // Place registers the Placer of a procedure. It panics if p is nil or the procedure has one.
 //
-// The Placer runs before the data is fetched, unless that comes with the call: as small data does, and all
-// with TLS or on a stream. It does not run for a call without Data. A client that is not xprt shows its Data
-// only by sending it as one Read chunk that ends the call. Any other call of such a client gets [ErrGarbageArgs].
+// The Placer runs after the middleware, and before the data is fetched, unless that is small and has come with the
+// call. It does not run for a call without Data. A client that is not xprt shows its Data only by sending it as one
+// Read chunk that ends the call. Any other call of such a client gets [ErrGarbageArgs].
 func (m *Mux) Place(proc Proc, p Placer) {
 	if p == nil || m.placers[proc] != nil {
 		panic(fmt.Sprintf("rpc: the Placer of %v is nil, or is the second", proc))

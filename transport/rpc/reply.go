@@ -11,8 +11,8 @@ var errReplied = errors.New("rpc: the Reply was used after its handler returned"
 // A Reply collects a handler's results. For a client that is not xprt they are
 // XDR: in all, a multiple of 4 bytes. Once one of its methods has failed, the call fails.
 //
-// Its methods may be called from any goroutine, and take turns. After the handler has returned they
-// do nothing and return an error.
+// Its methods may be called from any goroutine, and take turns. They wait for room in [Config].MaxMemory, until the
+// handler's context ends. After the handler has returned they do nothing and return an error.
 type Reply struct {
 	call *invocation
 }
@@ -31,7 +31,7 @@ func (r *Reply) Write(p []byte) (int, error) {
 }
 
 // Alloc returns n bytes for the handler to fill and pass, whole or in part, to [Reply.WriteData], which then copies
-// nothing. They are zeros, or left from earlier calls of the same client. The rules of [Request].Args apply to keeping them.
+// nothing. They are zeros. The rules of [Request].Args apply to keeping them.
 func (r *Reply) Alloc(n int) ([]byte, error) {
 	v := r.lock()
 	if v == nil {

@@ -55,7 +55,7 @@ type Server struct {
 }
 
 // Listen starts a server, which serves in the background until it is shut down or closed. Addresses
-// are those of package transport.
+// are those of package transport, and "onc://host:port" for plain ONC RPC on TCP.
 func Listen(addr string, mux *Mux, config *Config) (*Server, error) {
 	cfg, err := config.resolveForServer(mux)
 	if err != nil {
@@ -293,8 +293,8 @@ func (s *Server) Reconnect() {
 	}
 }
 
-// Shutdown closes the server once the calls in progress have been answered. It refuses new clients,
-// and tells xprt clients to keep further calls for the next server at the address. A client that is
+// Shutdown closes the server once the calls in progress have been answered. It refuses new clients, ends the
+// contexts of streams, and tells xprt clients to take further calls to the next server at the address. A client that is
 // owed a reply may still resume, so one that has vanished is waited for until the resume window
 // passes; any other gets a second. If ctx ends first, Shutdown closes the server all the same and returns ctx.Err().
 func (s *Server) Shutdown(ctx context.Context) error {

@@ -44,7 +44,7 @@ func TestSlowCallsHoldNoSharedReceives(t *testing.T) {
 	for range calls {
 		await(t, g.entered)
 	}
-	l := direct.Of(r.server.snapshot()[0].conn.conns.snapshot().members[0]).Link()
+	l := direct.Of(r.server.snapshot()[0].conn.conns.snapshot().members[0].Conn).Link()
 	require.True(t, l.Shared())
 	eventually(t, "what was borrowed is back", func() bool { return l.Borrowed() == 0 })
 	require.NoError(t, count(r.ctx(), c, 1, largeSize))

@@ -17,14 +17,14 @@ type ClientStats struct {
 	Provider  string // "rdma", "tcp" or "mem": of the current link, or of the last; "stream" on another net.Conn
 	Fallback  string // why a plain address is on TCP; empty if it is not
 	Connected bool   // there is a link now
-	Foreign   bool   // the server is not xprt, so a call may run more than once
+	Foreign   bool   // the server speaks a standard wire, without xprt's guarantees
 	InFlight  int    // calls that hold a credit now, cancelled ones included
 
 	Calls         uint64 // begun, with those that reach an export by copying
 	Failures      uint64 // calls that returned an error
 	Accesses      uint64 // reads and writes of exports; a batch is one
-	BytesSent     uint64 // messages, Read chunks and writes, with headers
-	BytesReceived uint64 // messages, Write and Reply chunks and reads, with headers
+	BytesSent     uint64 // with headers, and with what the server has read
+	BytesReceived uint64 // with headers, and with what the server has written
 
 	Reconnects    uint64        // links after the first
 	DialAttempts  uint64        // connects begun
@@ -133,10 +133,10 @@ type ServerStats struct {
 	Exports    int    // open now
 	Refused    uint64 // connection requests turned away
 
-	Calls         uint64 // begun; a resend from an xprt client does not count again
+	Calls         uint64 // begun, streams included
 	Panics        uint64 // in handlers
-	BytesSent     uint64 // messages, Write and Reply chunks, with headers
-	BytesReceived uint64 // messages and Read chunks, with headers
+	BytesSent     uint64 // with headers and bulk data
+	BytesReceived uint64 // likewise
 
 	Reconnects    uint64        // links of xprt clients after their first
 	Callbacks     uint64        // begun through a Peer
