@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/atomic"
 
+	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/transport"
 	"github.com/goxprt/xprt/verbs/verbstest"
 )
@@ -281,4 +282,23 @@ func TestIdleClientCostsNoGoroutine(t *testing.T) {
 		eventually(t, "keepalives go on", func() bool { return keepalives.Load() > 4 })
 		require.Zero(t, c.Stats().Reconnects)
 	})
+}
+
+func TestShutdownWithAForeignClient(t *testing.T) {
+	r := newRig(t, memDevice)
+	g := r.gate(echo)
+	s := r.listen(Config{})
+	w := r.rawClient(linuxData())
+	w.send(codec.RDMAHeader{XID: 1}, callBytes(1, procTest))
+	await(t, g.entered)
+	stopped := async(func() error { return s.Shutdown(context.Background()) })
+	eventually(t, "the server is closing", func() bool {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		return s.closing
+	})
+	g.open()
+	_, body := w.recv()
+	require.Equal(t, replyBytes(1), body)
+	require.NoError(t, await(t, stopped))
 }

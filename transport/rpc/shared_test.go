@@ -6,8 +6,10 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/direct"
 	"github.com/goxprt/xprt/internal/mem"
+	"github.com/goxprt/xprt/transport"
 	"github.com/goxprt/xprt/verbs/soft"
 )
 
@@ -53,4 +55,17 @@ func TestSlowCallsHoldNoSharedReceives(t *testing.T) {
 		require.NoError(t, await(t, done))
 	}
 	require.Zero(t, c.Stats().Reconnects)
+}
+
+func TestOtherClientsKeepReceivesOfTheirOwn(t *testing.T) {
+	r := newRig(t, memDevice)
+	r.links.Sharing = transport.ShareAlways
+	r.listen(Config{Credits: 24})
+	w := r.rawClient(linuxData())
+	w.send(codec.RDMAHeader{XID: 1}, callBytes(1, procEcho))
+	h, _ := w.recv()
+	require.EqualValues(t, 24, h.Credits)
+	require.Zero(t, r.auditor.Stats().Made.SRQs)
+	r.dial(Config{})
+	require.Positive(t, r.auditor.Stats().Made.SRQs, "an xprt client does share")
 }
