@@ -11,36 +11,37 @@ import (
 
 // A change to any of these bytes needs a new CallsVersion.
 var (
-	goldenGreeting   = wire("00000200 04000000 00000007 78700002 00002710 00020000")
+	goldenGreeting   = wire("00000200 04000000 00000007 78700002 00002710 00020000 01020000000000000000000000000000")
 	goldenPrefix     = append(wire("00000003 aabbcc00"), codec.AppendEnvelope(nil, map[string]string{"k": "v"}, 0)...)
 	goldenCallFrames = map[string]codec.CallFrame{
-		"01 3e 07 00 01020304 00010000 00000011 00002122 00313233 41424344 51525354 61626364 7172737475767778": {
+		"01 3e 07 00 01020304 00010000 00000011 00002122 00313233 41424344 51525354 61626364 81828384 7172737475767778": {
 			Kind: codec.KindCall, Level: 7, ID: 0x01020304, Length: codec.MaxPiece, Prefix: 0x11, Size: 0x2122, Data: 0x313233,
 			Flags:   codec.FlagEager | codec.FlagEagerArgs | codec.FlagHasData | codec.FlagTakesData | codec.FlagStream,
-			Program: 0x41424344, Version: 0x51525354, Procedure: 0x61626364, Timeout: 0x7172737475767778,
+			Program: 0x41424344, Version: 0x51525354, Procedure: 0x61626364, Offer: 0x81828384, Timeout: 0x7172737475767778,
 		},
-		"02 01 00 10 00000001 00000002 00000003 00000004 00000005 00000006": {
-			Kind: codec.KindReply, Flags: codec.FlagCallee, ID: 1, Length: 2, Size: 3, Data: 4,
+		"02 01 00 10 00000001 00000002 00000003 00000004 00000005 00000006 00000007": {
+			Kind: codec.KindReply, Flags: codec.FlagCallee, ID: 1, Length: 2, Size: 3, Data: 4, Offer: 7,
 			Status: codec.Status{Code: codec.StatusService, A: 5, B: 6},
 		},
-		"03 02 00 00 00000001 00000002 00000003": {Kind: codec.KindMessage, Flags: codec.FlagEager, ID: 1, Length: 2, Size: 3},
-		"04 00 00 00 00000001 00000002":          {Kind: codec.KindPiece, ID: 1, Length: 2},
-		"05 00 00 00 00000001 00000000 40100000": {Kind: codec.KindGrant, ID: 1, Count: codec.MaxCount},
-		"06 40 00 00 00000001 00000000":          {Kind: codec.KindCancel, Flags: codec.FlagExpired, ID: 1},
-		"07 00 00 00 00000001 00000000":          {Kind: codec.KindCloseSend, ID: 1},
-		"08 00 00 00 00000001 00000000 00000002": {Kind: codec.KindConsumed, ID: 1, Count: 2},
-		"09 00 00 00 00000000 00000000 00000002": {Kind: codec.KindAllow, Count: 2},
-		"0a 00 00 00 00000000 00000000 00000002": {Kind: codec.KindRecall, Count: 2},
-		"0b 00 00 00 00000000 00000000 00000002": {Kind: codec.KindReturn, Count: 2},
-		"0c 00 00 00 00000000 00000000":          {Kind: codec.KindGoAway},
-		"0d 00 00 00 00000000 00000000":          {Kind: codec.KindLastCall},
+		"03 02 00 00 00000001 00000002 00000003":          {Kind: codec.KindMessage, Flags: codec.FlagEager, ID: 1, Length: 2, Size: 3},
+		"04 00 00 00 00000001 00000002":                   {Kind: codec.KindPiece, ID: 1, Length: 2},
+		"05 00 00 00 00000001 00000000 00000002 40100000": {Kind: codec.KindGrant, ID: 1, Size: 2, Count: codec.MaxCount},
+		"06 01 00 00 00000001 00000000":                   {Kind: codec.KindFetched, Flags: codec.FlagCallee, ID: 1},
+		"07 40 00 00 00000001 00000000":                   {Kind: codec.KindCancel, Flags: codec.FlagExpired, ID: 1},
+		"08 00 00 00 00000001 00000000":                   {Kind: codec.KindCloseSend, ID: 1},
+		"09 00 00 00 00000001 00000000 00000002":          {Kind: codec.KindConsumed, ID: 1, Count: 2},
+		"0a 00 00 00 00000000 00000000 00000002":          {Kind: codec.KindAllow, Count: 2},
+		"0b 00 00 00 00000000 00000000 00000002":          {Kind: codec.KindRecall, Count: 2},
+		"0c 00 00 00 00000000 00000000 00000002":          {Kind: codec.KindReturn, Count: 2},
+		"0d 00 00 00 00000000 00000000":                   {Kind: codec.KindGoAway},
+		"0e 00 00 00 00000000 00000000":                   {Kind: codec.KindLastCall},
 	}
 )
 
 func TestGoldenGreeting(t *testing.T) {
 	pinned(t, codec.Greeting{
 		Credits: 512, MaxPayload: 64 << 20, Flags: codec.GreetingClosing | codec.GreetingScreens | codec.GreetingServes,
-		Version: codec.CallsVersion, Streams: 10000, Allowance: 128 << 10,
+		Version: codec.CallsVersion, Streams: 10000, Allowance: 128 << 10, Secret: codec.Secret{1, 2},
 	}, goldenGreeting, len(goldenGreeting), codec.ParseGreeting)
 
 	other, err := codec.ParseGreeting(wire("00000000 00000000 00000000 78700001"))
@@ -134,3 +135,25 @@ func FuzzPrefix(f *testing.F) {
 		require.Equal(t, metadata, sameMetadata)
 	})
 }
+
+var goldenKeyMessage = wire("02 05 01 00 01020304 1112131415161718 2122232425262728 b132333435363738 41424344 51525354 6162636465666768")
+
+func parseKeyMessage(b []byte) (*codec.KeyMessage, error) {
+	m, _, err := codec.ParseKeyMessage(b)
+	return &m, err
+}
+
+func TestGoldenKeyMessage(t *testing.T) {
+	handle := codec.Handle{Session: 0x1112131415161718, Serial: 0x2122232425262728, Size: 0x3132333435363738, Writable: true}
+	pinned(t, &codec.KeyMessage{
+		Action: codec.KeyGive, Status: codec.ExportNoKey, Used: true, ID: 0x01020304,
+		KeyName: codec.KeyName{Handle: handle, Segment: 0x41424344}, RKey: 0x51525354, Addr: 0x6162636465666768,
+	}, goldenKeyMessage, codec.KeyMessageSize, parseKeyMessage)
+	require.Equal(t, []codec.KeyAction{1, 2, 3, 4, 5}, []codec.KeyAction{codec.KeyAsk, codec.KeyGive, codec.KeyDeny, codec.KeyRecall, codec.KeyReturn})
+	for _, unknown := range []codec.KeyAction{0, codec.KeyReturn + 1} {
+		_, err := parseKeyMessage((&codec.KeyMessage{Action: unknown}).Append(nil))
+		require.ErrorIs(t, err, codec.ErrMalformed)
+	}
+}
+
+func FuzzKeyMessage(f *testing.F) { fuzzDecoder(f, goldenKeyMessage, parseKeyMessage) }
