@@ -138,6 +138,9 @@ func (c *Conn) deliverLocked() {
 	if (c.in.fin || c.ended) && !d.over {
 		d.over = true
 		err := cmp.Or(c.err, io.EOF)
+		if c.err == nil && !c.in.fin { // this side has ended it
+			err = net.ErrClosed
+		}
 		c.unlocked(func() { d.to.InputEnded(err) })
 	}
 }

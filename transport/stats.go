@@ -115,7 +115,7 @@ type Change struct {
 	Provider      string // of the new link, or else of the last
 	Fallback      string // why a plain address is on TCP; empty if it is not
 	Local, Remote net.Addr
-	Cause         error // with LinkLost, DrainFailed and a lone Switched, and with Closed unless the end was clean
+	Cause         error // with LinkLost and DrainFailed, and with Closed unless the end was clean
 }
 
 // A ChangeKind says what a [Change] is about. It is a string, fit to print.
@@ -132,7 +132,7 @@ const (
 	// Moved says that it has a new link on another provider.
 	Moved = resume.Moved
 	// Switched says that traffic has gone to another path of the same provider. On a dialer it follows
-	// Resumed. With several active links, it comes alone when one of them is lost.
+	// Resumed.
 	Switched = resume.Switched
 	// DrainFailed says that a link's drain hit its time limit, or its buffers are quarantined.
 	DrainFailed = resume.DrainFailed

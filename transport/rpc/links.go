@@ -148,11 +148,7 @@ func (s *Server) join(conn net.Conn, caller *calls.Caller, secret codec.Secret) 
 	if client == nil {
 		return caller.Refuse(calls.ErrUnknownPeer)
 	}
-	secure, _ := conn.(*tls.Conn)
-	if (secure != nil) != (client.tls != nil) {
-		return caller.Refuse(errOtherCertificate)
-	}
-	if secure != nil && !slices.EqualFunc(secure.ConnectionState().PeerCertificates, client.tls.PeerCertificates, (*x509.Certificate).Equal) {
+	if !sameCertificates(conn, client.tls) {
 		return caller.Refuse(errOtherCertificate)
 	}
 	session, err := client.conn.join(conn, 0, func() (*calls.Session, error) { return caller.Join(client.conn.group) })
@@ -162,6 +158,15 @@ func (s *Server) join(conn net.Conn, caller *calls.Caller, secret codec.Secret) 
 	s.open.Dec() // the client counts once
 	session.Start()
 	return nil
+}
+
+// sameCertificates reports whether the peer on conn has shown what first says, which is nil without TLS.
+func sameCertificates(conn net.Conn, first *tls.ConnectionState) bool {
+	secure, ok := conn.(*tls.Conn)
+	if !ok || first == nil {
+		return !ok && first == nil
+	}
+	return slices.EqualFunc(secure.ConnectionState().PeerCertificates, first.PeerCertificates, (*x509.Certificate).Equal)
 }
 
 // loseLink follows the end of one of a client's several connections.

@@ -1,8 +1,10 @@
 package rpc
 
 import (
+	"bytes"
 	"errors"
 	"slices"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -134,4 +136,54 @@ func TestATakeoverDoesNotHoldUpTheDrain(t *testing.T) {
 		require.NoError(t, errors.Join(c.Close(), server.Close()))
 		time.Sleep(time.Second) // for the sentry's last look
 	})
+}
+
+// The answer to the commit is held back until the call has left.
+func TestACallRidesBehindAResume(t *testing.T) {
+	softwareOnly(t)
+	// After a refusal the call is safe to make in the next session.
+	for name, window := range map[string]time.Duration{"accepted": patience, "refused": time.Millisecond} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t, memDevice)
+			peers := r.notePeers()
+			r.links.ResumeWindow = window
+			r.listen(Config{})
+			r.links.ResumeWindow = patience
+			c, peer := r.dial(Config{}), await(t, peers)
+			committed, called := make(chan struct{}), make(chan struct{})
+			noteCommit, noteCall := sync.OnceFunc(func() { close(committed) }), sync.OnceFunc(func() { close(called) })
+			defer noteCall()
+			r.faults.SetHook(func(call verbstest.Call) error {
+				if call.Name == "Provider.Resolve" && name == "refused" {
+					<-peer.Context().Done()
+				}
+				for _, wr := range call.Sends {
+					switch {
+					case bytes.HasPrefix(wr.Buf, []byte("xprtA")):
+						noteCommit()
+						<-called
+					case bytes.Contains(wr.Buf, seeded(1, 16)):
+						noteCall()
+					}
+				}
+				return nil
+			})
+			r.server.Reconnect()
+			await(t, committed)
+			require.NoError(t, count(r.ctx(), c, 1, 16))
+			require.Equal(t, 1, r.ran(1))
+		})
+	}
+}
+
+func TestACallThatWasAcknowledgedWatchesItsPath(t *testing.T) {
+	r := newRig(t, tcpDevice)
+	g := r.gate(echo)
+	c := r.startCabled(Config{})
+	done := start(r.ctx(), c.Client, &Call{Proc: procTest})
+	await(t, g.entered)
+	require.NoError(t, count(r.ctx(), c, 1, 0)) // its reply acknowledges both
+	c.cables[0].Silence()
+	g.open()
+	require.NoError(t, await(t, done))
 }

@@ -92,8 +92,7 @@ func (f *Fabric) OnChange(c transport.Change) {
 	if c.Kind == transport.Moved || c.Kind == transport.Switched {
 		f.moves.Inc()
 	}
-	left := c.Kind == transport.LinkLost || c.Kind == transport.Switched
-	if left && c.Cause != nil && strings.Contains(c.Cause.Error(), "went silent") {
+	if c.Kind == transport.LinkLost && c.Cause != nil && strings.Contains(c.Cause.Error(), "went silent") {
 		f.silences.Inc()
 	}
 }

@@ -165,12 +165,12 @@ func tlsRow(size, callers int, goal float64) row {
 }
 
 func failureGroups() []group {
-	limited := func(rates string) *probe {
-		return calls("xprt-rpc", 1<<20, 8, "-duration 400ms -shape results -rates "+rates)
+	limited := func(rates, flags string) *probe {
+		return calls("xprt-rpc", 1<<20, 8, "-duration 400ms -shape results -rates "+rates+flags)
 	}
-	twoPaths := func(what, first, second string) row {
-		return versus(what, bandwidth, limited(first+","+second+" -links 2"), atLeast(0.9),
-			together("the sum of each alone", limited(first), limited(second)))
+	twoPaths := func(what, first, second, flags string) row {
+		return versus(what, bandwidth, limited(first+","+second, " -links 2"+flags), atLeast(0.9),
+			together("the sum of each alone", limited(first, flags), limited(second, flags)))
 	}
 	const thousand = "-conns 1000" + onTCP
 	ours := storm("xprt", thousand+ofXprt)
@@ -189,8 +189,10 @@ func failureGroups() []group {
 			versus("64 B round trip with an idle standby", roundTrip, sweep("xprt", pingArgs+onTCP+ofXprt+" -standby"), atMost(1.03),
 				sweep("no standby", pingArgs+onTCP+ofXprt))),
 		newGroup("tcp/links", tcpSection,
-			twoPaths("RPC, 1 MiB results, two paths of 100 MiB/s", "100M", "100M"),
-			twoPaths("the same, one at 25 MiB/s", "100M", "25M")),
+			twoPaths("RPC, 1 MiB results, two paths of 100 MiB/s", "100M", "100M", ""),
+			twoPaths("the same, one at 25 MiB/s", "100M", "25M", ""),
+			twoPaths("RPC with TLS, 1 MiB results, two paths of 100 MiB/s", "100M", "100M", " -tls"),
+			twoPaths("the same, one at 25 MiB/s", "100M", "25M", " -tls")),
 	}
 }
 
