@@ -166,7 +166,7 @@ const (
 	BeatPing  Beat = 'P' // from the dialer
 	BeatAck   Beat = 'R' // a ping that also acknowledges an alarm
 	BeatPong  Beat = 'Q' // answers a ping
-	BeatAlarm Beat = 'W' // from the listener: it has heard nothing for a while, here or on an active link
+	BeatAlarm Beat = 'W' // from the listener: it has heard nothing for a while, here or on the active link
 )
 
 // Append appends the encoded beat to b.
