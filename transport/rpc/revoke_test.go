@@ -3,7 +3,6 @@ package rpc
 import (
 	"context"
 	"errors"
-	"net"
 	"slices"
 	"sync"
 	"testing"
@@ -99,7 +98,22 @@ func TestCloseWaitsUntilALostLinkHasStopped(t *testing.T) {
 		w, peer := r.startAsker(Config{TrustedPeers: true})
 		e := r.export(peer, r.buffer(100), ReadWrite)
 		w.key(e)
-		endSession := func() { peer.conn.End(net.ErrClosed) }
-		require.NoError(t, r.requireToOutlastTheLink(endSession, e.Close))
+		require.NoError(t, r.requireToOutlastTheLink(peer.conn.Reconnect, e.Close))
 	})
+}
+
+// A standby takes over before the drain, so only the fence holds the next write back.
+func TestNoWriteFollowsUntilALostLinkHasStopped(t *testing.T) {
+	r := newRig(t, tcpDevice)
+	r.links.Standby = true
+	c := r.startCabled(Config{})
+	handle := r.export(c.peer, r.buffer(100), ReadWrite).Handle()
+	write := func() error { return c.WriteAt(r.ctx(), handle, pattern(100), 0) }
+	require.NoError(t, write())
+	awaitStandby(t, c.Client)
+	takeOver := func() {
+		c.Reconnect()
+		eventually(t, "the server has the next link", func() bool { return r.server.Stats().Reconnects > 0 })
+	}
+	require.NoError(t, r.requireToOutlastTheLink(takeOver, write))
 }
