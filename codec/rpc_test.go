@@ -51,17 +51,6 @@ var rdmaGolden = []struct {
 		"ERR_VERS", codec.RDMAHeader{XID: 0xa6, Version: 2, Credits: 1, Proc: codec.ProcError, Fault: codec.FaultVersion, Detail: [2]uint32{1, 1}},
 		"000000a6 00000002 00000001 00000004 00000001 00000001 00000001",
 	},
-	{
-		"deadline", codec.RDMAHeader{XID: 0xa7, Version: 1, Credits: 1, Timeout: 5e9},
-		"000000a7 00000001 00000001 78700001 00000001 2a05f200 00000000  00000000 00000000 00000000",
-	},
-	{"abandon", codec.RDMAHeader{XID: 0xa8, Version: 1, Credits: 1, Proc: codec.ProcAbandon}, "000000a8 00000001 00000001 78700002"},
-	{
-		"room", codec.RDMAHeader{XID: 0xa9, Version: 1, Credits: 1, Proc: codec.ProcOutcome, Fault: codec.FaultRoom, Detail: [2]uint32{0x2000, 3}},
-		"000000a9 00000001 00000001 78700003 00000010 00002000 00000003",
-	},
-	{"control", codec.RDMAHeader{Version: 1, Credits: 1, Proc: codec.ProcControl}, "00000000 00000001 00000001 78700004"},
-	{"ack", codec.RDMAHeader{Version: 1, Credits: 1, Proc: codec.ProcAck}, "00000000 00000001 00000001 78700005"},
 }
 
 func TestRDMAHeaderGolden(t *testing.T) {
@@ -150,11 +139,6 @@ func TestRPCExtensionGolden(t *testing.T) {
 	require.Equal(t, rpcHex("f6ab0e18 010003ff"), block[:])
 	require.Equal(t, codec.InlineSizes{Send: 2048, Recv: 4096}, codec.ParseInlineSizes(rpcHex("0000 f6ab0e18 01010103 00")))
 	require.Equal(t, codec.InlineSizes{Send: 1024, Recv: 1024}, codec.ParseInlineSizes(rpcHex("f6ab0e18 02010303")))
-
-	require.Equal(t, rpcHex("00000003 00100002"), codec.Notice{Kind: codec.NoticeRelease, XID: 0x100002}.Append(nil))
-	require.Equal(t, rpcHex("00000040 04000000 00000001"), codec.RPCState{Slots: 64, MaxPayload: 64 << 20, Closing: true}.Append(nil))
-	require.Equal(t, codec.SlotXID(5), codec.NextXID(0x005fffff), "the sequence number wraps within its slot")
-	require.Equal(t, codec.MaxSlots-1, codec.XIDSlot(1<<32-1))
 }
 
 func FuzzRDMAHeader(f *testing.F) {
@@ -216,12 +200,6 @@ func FuzzRPCHeaders(f *testing.F) {
 		}
 		if data, rest, err := codec.ParseOpaque(msg); parsed(err) {
 			require.Len(t, codec.AppendOpaque(nil, data), len(msg)-len(rest))
-		}
-		if n, _, err := codec.ParseNotice(msg); parsed(err) {
-			require.Equal(t, msg[:codec.NoticeSize], n.Append(nil))
-		}
-		if s, err := codec.ParseRPCState(msg); parsed(err) {
-			require.True(t, s.Slots >= 1 && s.Slots <= codec.MaxSlots)
 		}
 		sizes := codec.ParseInlineSizes(msg)
 		block := sizes.Encode()

@@ -1,12 +1,12 @@
 package codec
 
-// This file is what RPCExtended adds inside RPC messages.
+// This file is xprt's own program, and the envelope of a call's metadata.
 
 // The extension's own program, which no handler sees.
 const (
 	ExtensionProgram = 0x3f787072
 	ExtensionVersion = 1
-	// ProcGreeting opens a stream. It takes and returns an RPCState.
+	// ProcGreeting opens a stream. It takes and returns a Greeting.
 	ProcGreeting = 0
 	// ProcAdmission takes and returns nothing, once the server has admitted the client.
 	ProcAdmission = 1
@@ -23,11 +23,6 @@ func IsExtensionCall(msg []byte, procedure uint32) bool {
 }
 
 const (
-	// VerifierEnvelope is the verifier of a call whose arguments follow an envelope.
-	VerifierEnvelope = 0x78700001
-	// VerifierSized is VerifierEnvelope with a word before the envelope: the size of the bulk data that
-	// ends the arguments.
-	VerifierSized = 0x78700002
 	// MaxMetadata limits the keys and values of a call, together.
 	MaxMetadata = 8 << 10
 	// MaxEnvelope is more than any envelope takes.
@@ -80,19 +75,3 @@ func ParseEnvelope(b []byte) (metadata map[string]string, args []byte, err error
 }
 
 var errEnvelope = malformed("metadata is cut short, repeats a key or is over %d bytes", MaxMetadata)
-
-// AppendServiceError appends what follows SYSTEM_ERR for a service's own error.
-func AppendServiceError(b []byte, code uint32, message string) []byte {
-	return AppendOpaque(appendWords(b, 0, code), []byte(message))
-}
-
-// ParseServiceError decodes what follows SYSTEM_ERR, and reports whether it is a service's own error.
-func ParseServiceError(b []byte) (code uint32, message string, ok bool) {
-	r := xdrReader{b: b}
-	text, code := r.word(), r.word()
-	if text != 0 {
-		return 0, "", false
-	}
-	message = string(r.opaque(1<<32 - 1))
-	return code, message, !r.short
-}

@@ -9,11 +9,8 @@ import (
 	"github.com/goxprt/xprt/codec"
 )
 
-func TestEnvelopeAndServiceErrorBytes(t *testing.T) {
+func TestEnvelopeBytes(t *testing.T) {
 	require.Equal(t, rpcHex("0001 0001 0002 6b 7676 01 00"), codec.AppendEnvelope(nil, map[string]string{"k": "vv"}, 5))
-	require.Equal(t, rpcHex("00000000 00000007 00000002 6e6f0000"), codec.AppendServiceError(nil, 7, "no"))
-	_, _, ok := codec.ParseServiceError(codec.AppendOpaque(nil, []byte("a plain text")))
-	require.False(t, ok)
 
 	for _, bad := range [][]byte{
 		nil, rpcHex("0000"), rpcHex("0000 04 00000000"), rpcHex("0000 02 00"), rpcHex("0001 0001 0001 6b"),

@@ -4,9 +4,8 @@ package codec
 
 // Encoded sizes.
 const (
-	HandleSize    = 24
-	ExtentSize    = HandleSize + 12
-	KeyNoticeSize = NoticeSize + HandleSize
+	HandleSize = 24
+	ExtentSize = HandleSize + 12
 )
 
 const writableBit = 1 << 63
@@ -121,47 +120,4 @@ func ParseExportResult(b []byte) (ExportResult, error) {
 		return ExportResult{}, malformed("an export's result of %d bytes is cut short", len(b))
 	}
 	return v, nil
-}
-
-// A KeyNotice is a longer item of a ProcControl, about a key to an export on that link.
-type KeyNotice struct {
-	Kind   NoticeKind
-	Ticket uint32 // the client's name for the key
-	Handle Handle // in NoticeAskKey
-
-	// In NoticeKey.
-	Status ExportStatus
-	Key    uint32
-	Addr   uint64
-}
-
-// IsKeyNotice reports whether b starts with the kind of a [KeyNotice].
-func IsKeyNotice(b []byte) bool {
-	r := xdrReader{b: b}
-	kind := NoticeKind(r.word())
-	return kind >= NoticeAskKey && kind <= NoticeFenced
-}
-
-// Append appends the encoded notice to b.
-func (n KeyNotice) Append(b []byte) []byte {
-	b = appendWords(b, uint32(n.Kind), n.Ticket)
-	if n.Kind == NoticeAskKey {
-		return n.Handle.Append(b)
-	}
-	return appendWords(be.AppendUint64(appendWords(b, uint32(n.Status), n.Key), n.Addr), 0, 0)
-}
-
-// ParseKeyNotice splits a key notice off the front of b.
-func ParseKeyNotice(b []byte) (n KeyNotice, rest []byte, err error) {
-	if len(b) < KeyNoticeSize {
-		return n, nil, malformed("a key notice of %d bytes is cut short", len(b))
-	}
-	r := xdrReader{b: b}
-	n.Kind, n.Ticket = NoticeKind(r.word()), r.word()
-	if n.Kind == NoticeAskKey {
-		n.Handle = r.handle()
-	} else {
-		n.Status, n.Key, n.Addr = ExportStatus(r.word()), r.word(), r.hyper()
-	}
-	return n, b[KeyNoticeSize:], nil
 }

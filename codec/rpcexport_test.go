@@ -11,10 +11,8 @@ import (
 )
 
 var (
-	handle    = codec.Handle{Session: 0x0102030405060708, Serial: 9, Size: 0x1000, Writable: true}
-	askKey    = codec.KeyNotice{Kind: codec.NoticeAskKey, Ticket: 7, Handle: handle}
-	keyAnswer = codec.KeyNotice{Kind: codec.NoticeKey, Ticket: 7, Status: codec.ExportClosed, Key: 0xabcd, Addr: 0x1122334455}
-	extents   = extentList{{Handle: handle, Offset: 16, Length: 3}}
+	handle  = codec.Handle{Session: 0x0102030405060708, Serial: 9, Size: 0x1000, Writable: true}
+	extents = extentList{{Handle: handle, Offset: 16, Length: 3}}
 )
 
 type extentList []codec.Extent
@@ -24,10 +22,8 @@ func (l extentList) Append(b []byte) []byte { return codec.AppendExtents(b, l) }
 func TestExportsOnTheWire(t *testing.T) {
 	const handleBytes = "0102030405060708" + "0000000000000009" + "8000000000001000"
 	for want, got := range map[string][]byte{
-		handleBytes:                      handle.Append(nil),
-		"0000000b00000007" + handleBytes: askKey.Append(nil),
-		"0000000c00000007" + "000000020000abcd" + "0000001122334455" + "0000000000000000": keyAnswer.Append(nil),
-		"00000001" + handleBytes + "0000000000000010" + "00000003":                        extents.Append(nil),
+		handleBytes: handle.Append(nil),
+		"00000001" + handleBytes + "0000000000000010" + "00000003": extents.Append(nil),
 		"0000000400000002": codec.ExportResult{Status: codec.ExportReadOnly, Index: 2}.Append(nil),
 	} {
 		require.Equal(t, want, hex.EncodeToString(got))
@@ -41,14 +37,6 @@ func TestAHandleAllowsItsRangeAlone(t *testing.T) {
 		require.Equal(t, codec.ExportOutOfRange, handle.Allows(r[0], r[1], false))
 	}
 	require.Equal(t, codec.ExportReadOnly, codec.Handle{Size: 1}.Allows(0, 1, true))
-}
-
-func FuzzKeyNotice(f *testing.F) {
-	f.Add(keyAnswer.Append(nil))
-	fuzzDecoder(f, askKey.Append(nil), func(b []byte) (codec.KeyNotice, error) {
-		n, _, err := codec.ParseKeyNotice(b)
-		return n, err
-	})
 }
 
 func FuzzExtents(f *testing.F) {

@@ -20,7 +20,7 @@ const (
 // An RDMAProc says what kind of message an [RDMAHeader] starts.
 type RDMAProc uint32
 
-// The RFC's procedures. The extension adds more.
+// The RFC's procedures.
 const (
 	ProcMsg   RDMAProc = 0 // the RPC message follows
 	ProcNoMsg RDMAProc = 1 // it is in a chunk
@@ -28,7 +28,7 @@ const (
 	ProcError RDMAProc = 4
 )
 
-// A Fault is the code of a ProcError or a ProcOutcome.
+// A Fault is the code of a ProcError.
 type Fault uint32
 
 // The faults of a ProcError.
@@ -72,10 +72,9 @@ type RDMAHeader struct {
 	Reads    []ReadSegment
 	Writes   []Chunk
 	Reply    Chunk
-	HasReply bool   // there is a Reply chunk, even if it has no segment
-	Timeout  uint64 // the extension: nanoseconds until the caller's deadline; 0 for none
+	HasReply bool // there is a Reply chunk, even if it has no segment
 
-	// Of ProcError and ProcOutcome.
+	// Of ProcError.
 	Fault  Fault
 	Detail [2]uint32
 }
@@ -94,38 +93,29 @@ func (h *RDMAHeader) Size() int {
 	if h.HasReply {
 		n += 4 + len(h.Reply)*segmentSize
 	}
-	if h.Timeout != 0 {
-		n += TimeoutSize
-	}
 	return n
 }
 
 // Append appends the encoded header to b.
 func (h *RDMAHeader) Append(b []byte) []byte {
-	if h.Proc == ProcMsg && h.Timeout == 0 && len(h.Reads) == 0 && len(h.Writes) == 0 && !h.HasReply { // most messages
+	if h.Proc == ProcMsg && len(h.Reads) == 0 && len(h.Writes) == 0 && !h.HasReply { // most messages
 		var plain [RDMAHeaderSize]byte
 		be.PutUint32(plain[:], h.XID)
 		be.PutUint32(plain[4:], h.Version)
 		be.PutUint32(plain[8:], h.Credits)
 		return append(b, plain[:]...)
 	}
-	b = appendWords(b, h.XID, h.Version, h.Credits)
-	if h.Timeout != 0 {
-		b = be.AppendUint64(appendWords(b, uint32(procTimed)), h.Timeout)
-	}
-	b = be.AppendUint32(b, uint32(h.Proc))
+	b = appendWords(b, h.XID, h.Version, h.Credits, uint32(h.Proc))
 	switch h.Proc {
 	case ProcMsg, ProcNoMsg:
 		return h.appendLists(b)
-	case ProcError, ProcOutcome:
-		if b = be.AppendUint32(b, uint32(h.Fault)); h.hasDetail() {
+	case ProcError:
+		if b = be.AppendUint32(b, uint32(h.Fault)); h.Fault == FaultVersion {
 			b = appendWords(b, h.Detail[:]...)
 		}
 	}
 	return b
 }
-
-func (h *RDMAHeader) hasDetail() bool { return h.Proc == ProcOutcome || h.Fault == FaultVersion }
 
 func (h *RDMAHeader) appendLists(b []byte) []byte {
 	for _, s := range h.Reads {
@@ -169,19 +159,13 @@ func (h *RDMAHeader) Parse(msg []byte) (body []byte, err error) {
 	if !r.short && h.Version != RDMAVersion && h.Proc != ProcError {
 		return nil, malformed("RPC-over-RDMA version %d is not %d", h.Version, RDMAVersion)
 	}
-	if h.Proc == procTimed {
-		if h.Timeout, h.Proc = r.hyper(), RDMAProc(r.word()); h.Timeout == 0 || h.Proc > ProcNoMsg {
-			return nil, malformed("a deadline is empty or precedes no call")
-		}
-	}
 	switch h.Proc {
 	case ProcMsg, ProcNoMsg:
 		err = h.parseLists(&r)
-	case ProcError, ProcOutcome:
-		if h.Fault = Fault(r.word()); h.hasDetail() {
+	case ProcError:
+		if h.Fault = Fault(r.word()); h.Fault == FaultVersion {
 			h.Detail = [2]uint32{r.word(), r.word()}
 		}
-	case ProcAbandon, ProcControl, ProcAck, ProcBackControl, ProcBackAck, ProcPart, ProcMore:
 	default:
 		err = malformed("unknown RPC-over-RDMA procedure %d", h.Proc)
 	}

@@ -134,15 +134,6 @@ func TestPeersWithoutCallbacksAreNotCalled(t *testing.T) {
 	foreign.requireSilence()
 }
 
-// rawExtended connects a raw xprt client that has the given features.
-func (r *rig) rawExtended(id byte, peers <-chan *Peer, features codec.RPCFeatures) (*raw, *Peer) {
-	w := r.rawClient(codec.Hello{Version: codec.Version, Service: codec.ServiceRPC, RecvSize: rawSize, Credits: 12}.Append(linuxData()))
-	state := codec.RPCState{Slots: 4, MaxPayload: 1 << 20, Features: codec.RPCExtended | features}
-	w.sendBytes(codec.Commit{ID: [16]byte{id}, Generation: 1, State: state.Append(nil)}.Append(nil))
-	w.recvBytes()
-	return w, await(r.t, peers)
-}
-
 func TestANestedCallDoesNotHoldUpShutdown(t *testing.T) {
 	r := newRig(t, memDevice)
 	g := r.gate(func(ctx context.Context, req *Request, _ *Reply) error {

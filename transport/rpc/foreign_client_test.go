@@ -99,7 +99,7 @@ func TestServerRefusesBadCalls(t *testing.T) {
 		for name, msg := range map[string][]byte{
 			"unknown procedure":     words(5, 1, 1, 9, 0, 0, 0),
 			"retired procedure":     words(5, 1, 1, 2, 0, 0, 0),
-			"the extension":         header(codec.RDMAHeader{Timeout: 1}, null),
+			"an extension":          append(words(5, 1, 1, 0x78700001, 0, 1, 0, 0, 0, 0), null...),
 			"cut short":             words(5, 1, 1, 0, 1, 0, 0),
 			"4 billion segments":    words(5, 1, 1, 0, 0, 1, 1<<32-1, 0, 0),
 			"no call":               header(codec.RDMAHeader{}),
@@ -109,6 +109,7 @@ func TestServerRefusesBadCalls(t *testing.T) {
 			"position past the end": header(reads(44, 8, 1), null),
 			"position zero inline":  header(reads(0, 8, 1), null),
 			"chunks that overlap":   header(backwards, null),
+			"a chunk in the header": header(reads(36, 8, 1), null),
 			"400 GiB":               header(reads(40, 1<<32-1, 100), null),
 			"no Reply chunk":        header(codec.RDMAHeader{}, callBytes(5, procFill), words(5000)),
 			"small Reply chunk":     header(codec.RDMAHeader{HasReply: true, Reply: small}, callBytes(5, procFill), words(5000)),
@@ -167,43 +168,6 @@ func TestServerDropsAClientThatIgnoresCredits(t *testing.T) {
 	w.awaitDown()
 	require.Empty(t, g.entered)
 	require.NoError(t, count(r.ctx(), r.dial(Config{}), 1, 0))
-}
-
-// native connects a raw client that speaks xprt's handshake.
-func (r *rig) native(generation uint64) *raw {
-	w := r.rawClient(codec.Hello{Version: codec.Version, Service: codec.ServiceRPC, RecvSize: rawSize, Credits: rawDepth}.Append(linuxData()))
-	w.sendBytes(codec.Commit{ID: [16]byte{1}, Generation: generation}.Append(nil))
-	confirm, err := codec.ParseConfirm(w.recvBytes())
-	require.NoError(r.t, err)
-	require.Equal(r.t, codec.Accepted, confirm.Verdict)
-	return w
-}
-
-func TestSlotTakesOnlyTheSameOrTheNextXID(t *testing.T) {
-	r := newRig(t, memDevice)
-	r.listen(Config{Credits: 4})
-	call := func(w *raw, xid uint32) { w.send(codec.RDMAHeader{XID: xid}, callBytes(xid, procCount), words(xid, 0)) }
-
-	w := r.native(1)
-	for _, xid := range []uint32{1, 1, 2, 3<<20 | 1, 2} {
-		call(w, xid)
-		_, body := w.recv()
-		require.Equal(t, xid, word(body, 6))
-		require.Equal(t, 1, r.ran(xid))
-	}
-	w.send(codec.RDMAHeader{Proc: codec.ProcControl}, codec.Notice{Kind: codec.NoticeRelease, XID: 2}.Append(nil))
-	h, _ := w.recv()
-	require.Equal(t, codec.ProcAck, h.Proc)
-	call(w, 2)
-	h, _ = w.recv()
-	require.Equal(t, codec.FaultLost, h.Fault, "a released call does not run again")
-
-	for i, xid := range []uint32{1, 4, 4<<20 | 1} {
-		w = r.native(uint64(2 + i))
-		call(w, xid)
-		w.awaitDown()
-	}
-	require.EqualValues(t, 3, r.total.Load())
 }
 
 func TestStalledTransferLosesItsLink(t *testing.T) {

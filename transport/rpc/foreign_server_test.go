@@ -3,6 +3,7 @@ package rpc
 import (
 	"bytes"
 	"context"
+	"strings"
 	"testing"
 	"time"
 
@@ -10,6 +11,7 @@ import (
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/verbs"
+	"github.com/goxprt/xprt/verbs/soft"
 )
 
 // These tests put a server that is not xprt behind the client.
@@ -26,7 +28,6 @@ func TestClientKeepsToTheGrant(t *testing.T) {
 		expect := func(n int) {
 			for range n {
 				h, _ := w.recv()
-				require.False(t, h.Extended())
 				open = append(open, h.XID)
 			}
 			w.requireSilence()
@@ -61,7 +62,7 @@ func TestClientResendsWithTheSameXID(t *testing.T) {
 	each(t, devices(), func(t *testing.T, r *rig) {
 		r.links.KeepAlive = 20 * time.Millisecond // for its ticks
 		c, w, accept := r.rawServer(Config{ResendTimeout: time.Duration(scaled(400, 3000)) * time.Millisecond})
-		done := start(r.ctx(), c, &Call{Proc: procEcho, Data: pattern(9000)})
+		done := start(r.ctx(), c, &Call{Proc: procEcho, Data: pattern(9000), Idempotent: true})
 		w.greet(8)
 		first, _ := w.recv()
 		w.hangUp()
@@ -121,7 +122,8 @@ func TestClientChecksReplies(t *testing.T) {
 		w.sendBytes(words(h.XID, 2, 8, 0, 0, 0, 0))
 		w.send(codec.RDMAHeader{XID: h.XID + 99}, replyBytes(h.XID+99))
 		w.send(codec.RDMAHeader{XID: h.XID}, callBytes(h.XID, procEcho))
-		w.send(codec.RDMAHeader{XID: h.XID, Proc: codec.ProcOutcome, Fault: codec.FaultRoom})
+		w.sendBytes(words(h.XID, 1, 8, 4, 16))
+		w.sendBytes(words(h.XID, 1, 8, 0x78700003, 16, 0, 0))
 		// All those are dropped. Linux uses a Reply chunk even for a reply as short as this.
 		w.write(h.Reply[0], append(replyBytes(h.XID), words(42)...))
 		h.Proc, h.Reply[0].Length, h.Writes[0][0].Length = codec.ProcNoMsg, 28, 0
@@ -216,4 +218,68 @@ func TestLateReadGetsNoLaterBytes(t *testing.T) {
 		require.NoError(t, c.Close())
 		require.Error(t, await(t, done))
 	})
+}
+
+func TestChunkKeyServesOneServer(t *testing.T) {
+	each(t, devices(), func(t *testing.T, r *rig) {
+		address := r.addr
+		c, first, _ := r.rawServer(Config{})
+		r.addr = strings.Replace(address, "://rpc", "://other", 1)
+		_, second, _ := r.rawServer(Config{})
+		done := start(r.ctx(), c, &Call{Proc: procEcho, Data: pattern(9000)})
+		first.greet(8)
+		h, _ := first.recv()
+
+		got, _ := second.read(h.Reads[0].Segment)
+		require.False(t, bytes.Equal(pattern(9000), got), "another server has read the chunk")
+		got, _ = first.read(h.Reads[0].Segment)
+		requireSame(t, pattern(9000), got)
+		first.send(codec.RDMAHeader{XID: h.XID, Credits: 8}, replyBytes(h.XID))
+		require.NoError(t, await(t, done))
+	})
+}
+
+func TestChunkKeyKeepsToItsRange(t *testing.T) {
+	all := devices()
+	if !onRDMA() {
+		all = append(all, memWith(soft.Personality{Name: "loose", LooseWindows: true}))
+	}
+	each(t, all, func(t *testing.T, r *rig) {
+		buf := append(r.buffer(16384)[:0], pattern(16384)...)
+		c, w, _ := r.rawServer(Config{})
+		done := start(r.ctx(), c, &Call{Proc: procEcho, Data: buf[:8192]})
+		w.greet(8)
+		h, _ := w.recv()
+		behind := h.Reads[0].Segment
+		behind.Offset += 8192
+		got, _ := w.read(behind)
+		require.False(t, bytes.Equal(buf[8192:], got), "the server has read past the chunk")
+		require.ErrorIs(t, await(t, done), ErrOutcomeUnknown)
+	})
+}
+
+// A server can claim to have written what it has not. The block was last used for the other server.
+func TestBounceBlockShowsNothingOfAnotherServers(t *testing.T) {
+	r := newRig(t, memDevice)
+	first, honest, _ := r.rawServer(Config{})
+	r.addr = "mem://other"
+	second, liar, _ := r.rawServer(Config{})
+	call := Call{Proc: procEcho, Into: make([]byte, 100000)}
+
+	done := start(r.ctx(), first, &call)
+	honest.greet(8)
+	h, _ := honest.recv()
+	block := h.Writes[0][0].Offset
+	honest.write(h.Writes[0][0], pattern(5000))
+	h.Writes[0][0].Length = 5000
+	honest.send(h, replyBytes(h.XID))
+	require.NoError(t, await(t, done))
+
+	done = start(r.ctx(), second, &call)
+	liar.greet(8)
+	h, _ = liar.recv()
+	require.Equal(t, block, h.Writes[0][0].Offset)
+	liar.send(h, replyBytes(h.XID))
+	require.NoError(t, await(t, done))
+	requireSame(t, make([]byte, 100000), call.ResultData)
 }

@@ -9,12 +9,12 @@ import (
 	"github.com/goxprt/xprt/codec"
 )
 
-// FuzzServer sends one message, as a foreign client and as an xprt one. Whatever it is, the server
+// FuzzServer sends one message as a client that is not xprt. Whatever it is, the server
 // goes on serving others, and nothing leaks.
 func FuzzServer(f *testing.F) {
 	chunk := codec.Chunk{{Handle: 1, Length: 9000}}
 	for _, h := range []codec.RDMAHeader{
-		{}, {Timeout: 1}, {Proc: codec.ProcAbandon}, {Proc: codec.ProcControl},
+		{}, {Proc: codec.ProcError},
 		{Writes: []codec.Chunk{chunk}}, {HasReply: true, Reply: chunk},
 		{Reads: []codec.ReadSegment{{Position: 44, Segment: chunk[0]}}},
 		{Proc: codec.ProcNoMsg, Reads: []codec.ReadSegment{{Segment: chunk[0]}}},
@@ -25,9 +25,7 @@ func FuzzServer(f *testing.F) {
 	f.Fuzz(func(t *testing.T, msg []byte) {
 		r := newRig(t, memDevice)
 		r.listen(Config{Credits: 2, MaxPayload: 1 << 16})
-		for _, w := range []*raw{r.rawClient(linuxData()), r.native(1)} {
-			w.sendBytes(msg[:min(len(msg), rawSize)])
-		}
+		r.rawClient(linuxData()).sendBytes(msg[:min(len(msg), rawSize)])
 		require.NoError(t, count(r.ctx(), r.dial(Config{}), 1, 9000))
 	})
 }

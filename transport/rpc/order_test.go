@@ -21,11 +21,11 @@ import (
 // Read. Those break the rules of package verbs, so what the auditor says of them is ignored.
 func overtaking(t *testing.T, test func(*testing.T, *rig)) {
 	if onRDMA() {
-		each(t, devices(), test)
+		each(t, allForeign(devices()), test)
 		return
 	}
 	p := soft.Personality{Name: "overtaking", OvertakenReads: true, NoWindows: true}
-	for _, d := range []device{memWith(p), tcpWith(p)} {
+	for _, d := range allForeign([]device{memWith(p), tcpWith(p)}) {
 		t.Run(d.name, func(t *testing.T) { test(t, newRigWith(t, d, verbstest.Audit)) })
 	}
 }
@@ -37,7 +37,7 @@ func TestOvertakenReadsKeepTheirBytes(t *testing.T) {
 		for caller := range uint32(8) {
 			callers.Go(func() {
 				for i := range uint32(scaled(40, 10)) {
-					assert.NoError(t, count(ctx, c, caller*1000+i, 64<<10))
+					assert.NoError(t, countForeign(ctx, c, caller*1000+i, 64<<10, false))
 				}
 			})
 		}

@@ -3,6 +3,7 @@ package rpc
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync"
 	"testing"
 
@@ -20,10 +21,10 @@ import (
 func TestStuckServerLeavesPinnedMemoryForOthers(t *testing.T) {
 	const size = 256 << 10
 	limitPinning(t, 8<<20)
-	each(t, []device{
+	each(t, allForeign([]device{
 		memWith(soft.Personality{Name: "pinned", Pinned: true}),
 		memWith(soft.Personality{Name: "windowless", Pinned: true, NoWindows: true}),
-	}, func(t *testing.T, r *rig) {
+	}), func(t *testing.T, r *rig) {
 		g := r.gate(echo)
 		stuck, healthy := r.start(), r.dial(Config{})
 		ctx, cancel := context.WithCancel(r.ctx())
@@ -36,7 +37,7 @@ func TestStuckServerLeavesPinnedMemoryForOthers(t *testing.T) {
 				return usage.ServerBusy == 0 && len(g.entered)+usage.Waiting == i+1
 			})
 		}
-		require.NoError(t, count(r.ctx(), healthy, 2, size))
+		require.NoError(t, countForeign(r.ctx(), healthy, 2, size, false))
 
 		cancel()
 		var err error
@@ -64,10 +65,10 @@ func devicesPinning(t *testing.T, limit int64) []device {
 	}
 }
 
-func TestSmallBudget(t *testing.T) {
+func TestForeignCallsOnASmallBudget(t *testing.T) {
 	const limit = 8 << 20
 	all := devicesPinning(t, limit)
-	each(t, all, func(t *testing.T, r *rig) {
+	each(t, allForeign(all), func(t *testing.T, r *rig) {
 		g := r.gate(echo)
 		c, ctx := r.start(), r.ctx()
 
@@ -76,8 +77,8 @@ func TestSmallBudget(t *testing.T) {
 		for caller := range uint32(scaled(16, 6)) {
 			callers.Go(func() {
 				for i := range uint32(scaled(4, 2)) {
-					assert.NoError(t, count(ctx, c, caller*10+i, 1<<20-int(caller%3)*300000))
-					if caller == 0 {
+					assert.NoError(t, countForeign(ctx, c, caller*10+i, 1<<20-int(caller%3)*300000, true))
+					if caller == 0 && i < maxResends {
 						c.Reconnect()
 					}
 				}
@@ -89,7 +90,7 @@ func TestSmallBudget(t *testing.T) {
 			return region.Snapshot().ServerBusy == 0
 		})
 
-		done := start(ctx, c, &Call{Proc: procTest, Data: pattern(1 << 20)})
+		done := start(ctx, c, &Call{Proc: procTest, Data: pattern(1 << 20), MaxResults: 1<<20 + 4})
 		await(t, g.entered)
 		assert.Zero(t, region.Snapshot().ServerBusy, "a slow handler pins nothing")
 
@@ -99,7 +100,7 @@ func TestSmallBudget(t *testing.T) {
 		eventually(t, "the large call waits", func() bool {
 			return region.Snapshot().Waiting == 1
 		})
-		require.NoError(t, count(ctx, c, 998, 100000))
+		require.NoError(t, countForeign(ctx, c, 998, 100000, false))
 		cancel()
 		require.ErrorIs(t, await(t, waiting), context.Canceled)
 		g.open()
@@ -109,17 +110,15 @@ func TestSmallBudget(t *testing.T) {
 		require.ErrorIs(t, err, transport.ErrMemoryLimit)
 		require.ErrorContains(t, err, "ulimit -l")
 
-		// It fits the client's side, and leaves no room for the server's.
-		err = c.Do(context.Background(), &Call{Proc: procEcho, Data: make([]byte, 5<<20)})
-		require.ErrorIs(t, err, transport.ErrMemoryLimit)
-		require.ErrorContains(t, err, "did not run")
-		require.NoError(t, count(ctx, c, 999, 1<<20))
+		// It leaves no room for a second copy, which the server's pieces do not need.
+		require.NoError(t, c.Do(ctx, &Call{Proc: Proc{testProgram, 1, 0}, Data: make([]byte, 5<<20)}))
+		require.NoError(t, countForeign(ctx, c, 999, 1<<20, false))
 	})
 	require.Zero(t, mem.Process.Used())
 }
 
 func TestCallsWithoutWindowsRegisterSideBySide(t *testing.T) {
-	r := newRig(t, memWith(soft.Personality{Name: "windowless", Pinned: true, NoWindows: true}))
+	r := newRig(t, foreign(memWith(soft.Personality{Name: "windowless", Pinned: true, NoWindows: true})))
 	c, ctx := r.start(), r.ctx()
 	var held atomic.Bool
 	registering, release := make(chan struct{}), make(chan struct{})
@@ -132,9 +131,27 @@ func TestCallsWithoutWindowsRegisterSideBySide(t *testing.T) {
 		}
 		return nil
 	})
-	slow := async(func() error { return count(ctx, c, 1, 9000) })
+	slow := async(func() error { return countForeign(ctx, c, 1, 9000, false) })
 	await(t, registering)
-	require.NoError(t, await(t, async(func() error { return count(ctx, c, 2, 9000) })))
+	require.NoError(t, await(t, async(func() error { return countForeign(ctx, c, 2, 9000, false) })))
 	finish()
 	require.NoError(t, await(t, slow))
+}
+
+// Under a small limit, a link for RPC leaves the budget to transfers.
+func TestLinksPinLittleOnASmallBudget(t *testing.T) {
+	limitPinning(t, 64<<20)
+	for sharing, most := range map[transport.Sharing]int64{transport.ShareNever: (156 + 180) << 10, transport.ShareAlways: (156 + 50) << 10} {
+		t.Run(fmt.Sprint(sharing), func(t *testing.T) {
+			const clients = 64
+			r := newRig(t, memWith(soft.Personality{Name: "pinned", Pinned: true}))
+			r.links.Sharing = sharing
+			require.NoError(t, count(r.ctx(), r.start(), 0, 0))
+			before := mem.Process.Used()
+			for id := range uint32(clients) {
+				require.NoError(t, count(r.ctx(), r.dial(Config{}), 1+id, 0))
+			}
+			require.LessOrEqual(t, (mem.Process.Used()-before)/clients, most, "both ends of a link")
+		})
+	}
 }

@@ -38,32 +38,17 @@ func limitPinning(t *testing.T, limit int64) {
 
 func TestFailedMappingIsNotTheLimitAndCostsNoLink(t *testing.T) {
 	allowed := failMappings(t)
-	r := newRig(t, memDevice)
-	r.mux.Handle(procTest, func(_ context.Context, _ *Request, reply *Reply) error { return reply.WriteData(pattern(2000)) })
-	r.listen(Config{})
-	c, ctx := r.dial(Config{Inline: 1024}), r.ctx()
-	check := func(err, want error, text string) {
-		t.Helper()
-		require.ErrorIs(t, err, want)
-		require.ErrorContains(t, err, text)
-		require.NotErrorIs(t, err, transport.ErrMemoryLimit)
-		require.Zero(t, c.Stats().Reconnects)
-	}
-
-	check(count(ctx, c, 1, 9000), syscall.ENOMEM, "out of memory")
-
-	err := c.Do(ctx, &Call{Proc: procCount, Args: words(1), Data: r.buffer(9000)})
-	check(err, ErrSystem, "did not run: out of memory")
-	require.Zero(t, r.ran(1))
-
-	// The client gets a block for its Reply chunk. The reply is too long only for that client's
-	// threshold, so the server first needs a block when it comes to send.
-	allowed.Store(1)
-	err = c.Do(ctx, &Call{Proc: procTest, MaxResults: 3000})
-	check(err, ErrSystem, "the call ran, and its reply cannot be sent: out of memory")
+	r := newRig(t, foreign(memDevice))
+	c, ctx := r.start(), r.ctx()
+	err := countForeign(ctx, c, 1, 9000, false)
+	require.ErrorIs(t, err, syscall.ENOMEM)
+	require.ErrorIs(t, err, ErrNotSent)
+	require.ErrorContains(t, err, "out of memory")
+	require.NotErrorIs(t, err, transport.ErrMemoryLimit)
 
 	allowed.Store(100)
-	require.NoError(t, count(ctx, c, 1, 9000))
+	require.NoError(t, countForeign(ctx, c, 1, 9000, false))
+	require.Zero(t, c.Stats().Reconnects)
 }
 
 // foreignTransfers has a call that the server must read size bytes for, and one that it must write
@@ -87,10 +72,6 @@ func TestForeignClientResendsAfterAShortage(t *testing.T) {
 			r.listen(Config{})
 			w := r.rawClient(linuxData())
 
-			call(w, 2*limit)
-			h, _ := w.recv()
-			require.Equal(t, codec.FaultChunk, h.Fault, "no resend could succeed")
-
 			rest := int(limit - mem.Process.Used())
 			require.NoError(t, mem.Process.Take(rest))
 			call(w, 1000)
@@ -100,7 +81,7 @@ func TestForeignClientResendsAfterAShortage(t *testing.T) {
 			mem.Process.Release(rest)
 			w = r.rawClient(linuxData())
 			call(w, 1000)
-			h, _ = w.recv()
+			h, _ := w.recv()
 			require.Equal(t, codec.ProcMsg, h.Proc)
 		})
 	}
@@ -116,19 +97,24 @@ func TestForeignClientResendsAfterAFailedMapping(t *testing.T) {
 	require.Empty(t, w.inbox)
 }
 
-func TestForeignTransferThatLinksLeaveNoRoomForIsRefused(t *testing.T) {
+func TestServersTransfersNeedRoomForOnePieceOnly(t *testing.T) {
 	const limit = 1 << 20
 	for name, call := range foreignTransfers {
 		t.Run(name, func(t *testing.T) {
 			limitPinning(t, limit)
 			r := newRig(t, memWith(soft.Personality{Name: "pinned", Pinned: true}))
+			r.mux = Mux{}
+			r.mux.Handle(procBulk, func(context.Context, *Request, *Reply) error { return nil })
+			r.mux.Handle(procFill, func(_ context.Context, _ *Request, reply *Reply) error { return reply.WriteData(pattern(rawMemory)) })
 			r.listen(Config{})
 			w := r.rawClient(linuxData())
-			call(w, int(limit-mem.Process.Used())+1000)
-			eventually(t, "an answer, or the link's end", func() bool { w.poll(); return len(w.down)+len(w.inbox) > 0 })
-			require.Empty(t, w.down)
-			h, _ := w.recv()
-			require.Equal(t, codec.FaultChunk, h.Fault)
+			rest := int(limit-mem.Process.Used()) - rawMemory/4
+			require.NoError(t, mem.Process.Take(rest))
+			defer mem.Process.Release(rest)
+			call(w, rawMemory)
+			h, body := w.recv()
+			require.Equal(t, codec.ProcMsg, h.Proc)
+			require.Equal(t, replyBytes(1), body[:len(replyBytes(1))])
 		})
 	}
 }

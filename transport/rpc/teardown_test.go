@@ -13,7 +13,7 @@ import (
 )
 
 func TestCloseFreesWhatBulkCallsRegistered(t *testing.T) {
-	r := newRig(t, memDevice)
+	r := newRig(t, foreign(memDevice))
 	for range 30 {
 		c := r.start()
 		require.NoError(t, c.Do(r.ctx(), &Call{Proc: Proc{testProgram, 1, 0}, Data: pattern(64 << 10)}))
@@ -26,7 +26,7 @@ func TestCloseFreesWhatBulkCallsRegistered(t *testing.T) {
 // The ring of a queue pair that cannot be destroyed reports its last invalidate long after that call has returned.
 func TestALateCompletionMeetsNoOtherCall(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1)) // so that a pool hands back what it was last given
-	r := newRig(t, memDevice)
+	r := newRig(t, foreign(memDevice))
 	g := r.gate(echo)
 	c := r.start()
 	var qp atomic.Uint32
