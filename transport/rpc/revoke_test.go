@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/goxprt/xprt/verbs"
+	"github.com/goxprt/xprt/verbs/soft"
 	"github.com/goxprt/xprt/verbs/verbstest"
 )
 
@@ -92,28 +93,28 @@ func TestAReadThatCannotBeTakenBackIsReported(t *testing.T) {
 	require.NoError(t, b.Close())
 }
 
-// A key that is freed while its queue pair works could come to open other memory to a write that is on its way.
-func TestCloseWaitsUntilALostLinkHasStopped(t *testing.T) {
-	each(t, keyDevices(), func(t *testing.T, r *rig) {
-		w, peer := r.startAsker(Config{TrustedPeers: true})
-		e := r.export(peer, r.buffer(100), ReadWrite)
-		w.key(e)
-		require.NoError(t, r.requireToOutlastTheLink(peer.conn.Reconnect, e.Close))
+// requireToOutlastATakeover is requireToOutlastTheLink for a link with a key to an export. Its standby takes over
+// before the drain.
+func requireToOutlastATakeover(t *testing.T, wait func(r *rig, c *Client, e *Export) error) {
+	each(t, []device{tcpDevice, tcpWith(soft.Personality{Name: "windowless", NoWindows: true})}, func(t *testing.T, r *rig) {
+		r.links.Standby = true
+		c := r.startCabled(Config{TrustedPeers: true})
+		e := r.export(c.peer, r.buffer(100), ReadWrite)
+		require.NoError(t, c.WriteAt(r.ctx(), e.Handle(), pattern(100), 0))
+		awaitStandby(t, c.Client)
+		takeOver := func() {
+			c.Reconnect()
+			eventually(t, "the server has the next link", func() bool { return r.server.Stats().Reconnects > 0 })
+		}
+		require.NoError(t, r.requireToOutlastTheLink(takeOver, func() error { return wait(r, c.Client, e) }))
 	})
 }
 
-// A standby takes over before the drain, so only the fence holds the next write back.
+// A key that is freed while its queue pair works could come to open other memory to a write that is on its way.
+func TestCloseWaitsUntilALostLinkHasStopped(t *testing.T) {
+	requireToOutlastATakeover(t, func(_ *rig, _ *Client, e *Export) error { return e.Close() })
+}
+
 func TestNoWriteFollowsUntilALostLinkHasStopped(t *testing.T) {
-	r := newRig(t, tcpDevice)
-	r.links.Standby = true
-	c := r.startCabled(Config{})
-	handle := r.export(c.peer, r.buffer(100), ReadWrite).Handle()
-	write := func() error { return c.WriteAt(r.ctx(), handle, pattern(100), 0) }
-	require.NoError(t, write())
-	awaitStandby(t, c.Client)
-	takeOver := func() {
-		c.Reconnect()
-		eventually(t, "the server has the next link", func() bool { return r.server.Stats().Reconnects > 0 })
-	}
-	require.NoError(t, r.requireToOutlastTheLink(takeOver, write))
+	requireToOutlastATakeover(t, func(r *rig, c *Client, e *Export) error { return c.WriteAt(r.ctx(), e.Handle(), pattern(100), 0) })
 }
