@@ -211,7 +211,7 @@ func (w *world) tell(s *side, ev event) {
 	}
 	switch l := s.machine.active(); {
 	case s != w.dialer || l == nil:
-	case ev.kind == evSilent && ev.attempt == l.id:
+	case ev.kind == evSilent && ev.attempt == l.id && !l.silent:
 		w.vouched = false
 	case ev.kind == evVouched:
 		w.vouched = w.vouched || l.silent && l.path != ev.path
@@ -243,18 +243,17 @@ func (w *world) checkDetach(s *side, ev event, rest []action) {
 		return
 	}
 	must(w.foreign || next.proven, "a working link was displaced by an unproven one")
+	d, from, to := s.machine.dialing, s.machine.link(rest[0].attempt).path, s.machine.link(ev.attempt).path
 	switch {
 	case ev.kind != evHeard:
 		w.seen["a working link is displaced"]++
-		if d := s.machine.dialing; next.path.fallback == old.path.fallback && d.owns(old.path) != d.owns(next.path) {
-			w.seen["a move to its own path"] += count(d.owns(next.path))
-		}
+		w.seen["a move to its own path"] += count(to.fallback == from.fallback && d.owns(to) && !d.owns(from))
 	case slices.ContainsFunc(rest, func(a action) bool { return errors.Is(a.err, errPathSilent) }):
 		must(next.answers+count(w.vouched) >= 2, "a silent link was left before another had answered twice")
 		w.seen["a silent link is left"]++
 		w.seen["a sibling's answer shortens a trial"] += count(next.answers == 1)
 	default:
-		must(s.machine.dialing.compare(next.path, old.path) < 0, "traffic returned to a path that is not preferred")
+		must(d.compare(to, from) < 0, "traffic returned to a path that is not preferred")
 		w.seen["a return"]++
 	}
 }
