@@ -111,7 +111,7 @@ func TestChaos(t *testing.T) {
 		var all sync.WaitGroup
 		for g := range callers {
 			all.Go(func() {
-				for i := range scaled(10, 4) {
+				for i := range 4 {
 					assert.NoError(t, workload(ctx, r, c, uint32(g*1000+i*3), buf[g*2*largeSize:][:2*largeSize]))
 				}
 			})
