@@ -95,7 +95,7 @@ func (c *nfsClient) create(t *testing.T, name string) []byte {
 
 func (c *nfsClient) write(file []byte, offset int, data []byte) error {
 	args := encoder{}.opaque(file).hyper(uint64(offset)).words(uint32(len(data)), fileSync)
-	d, err := c.do(&rpc.Call{Proc: nfsProc(nfsWrite), Args: args, Data: data})
+	d, err := c.do(&rpc.Call{Proc: nfsProc(nfsWrite), Args: args, Data: data, Idempotent: true})
 	if err != nil {
 		return err
 	}
@@ -108,7 +108,8 @@ func (c *nfsClient) write(file []byte, offset int, data []byte) error {
 }
 
 func (c *nfsClient) read(file []byte, offset int, into []byte) ([]byte, error) {
-	call := rpc.Call{Proc: nfsProc(nfsRead), Args: encoder{}.opaque(file).hyper(uint64(offset)).words(uint32(len(into))), Into: into}
+	args := encoder{}.opaque(file).hyper(uint64(offset)).words(uint32(len(into)))
+	call := rpc.Call{Proc: nfsProc(nfsRead), Args: args, Into: into, Idempotent: true}
 	_, err := c.do(&call)
 	return call.ResultData, err
 }
