@@ -276,7 +276,7 @@ func (k *issuedKey) Completed(err error) {
 	k.ch.mu.Unlock()
 	switch {
 	case !revoked:
-	case k.pin.Alone(): // a handler does not deregister
+	case k.pin.Alone() && k.ch.link.Domain().Attr.Pinned: // too slow for a handler
 		go k.free()
 	default:
 		k.free()

@@ -126,50 +126,60 @@ func (e *Endpoint) Pull(ctx context.Context, offer uint32, section int, into []b
 	if e == nil {
 		return 0, ErrNoKey
 	}
-	handle, buffer := offerHandle(offer, section, len(into)), bufferOf(into)
+	whole := Part{Handle: offerHandle(offer, section, len(into)), Data: into, Buffer: bufferOf(into)}
+	if len(into) > offerSegment {
+		return e.pullSegments(ctx, whole, moved)
+	}
+	if err := e.pullSegment(ctx, whole, moved); err != nil {
+		return 0, err
+	}
+	return len(into), nil
+}
+
+func (e *Endpoint) pullSegments(ctx context.Context, whole Part, moved func(n int)) (done int, err error) {
 	var (
 		mu      sync.Mutex
 		next    int
 		helpers sync.WaitGroup
 	)
-	done = len(into)
+	done = len(whole.Data)
 	pull := func() {
 		mu.Lock()
 		defer mu.Unlock()
-		for err == nil && next < len(into) {
-			at := next
-			data := into[at:min(at+offerSegment, len(into))]
-			next += len(data)
+		for err == nil && next < len(whole.Data) {
+			at, part := next, whole
+			part.Offset, part.Data = int64(at), whole.Data[at:min(at+offerSegment, len(whole.Data))]
+			next += len(part.Data)
 			mu.Unlock()
-			failure := e.pullSegment(ctx, Part{Handle: handle, Offset: int64(at), Data: data, Buffer: buffer})
-			if failure == nil {
-				moved(len(data))
-			}
+			failure := e.pullSegment(ctx, part, moved)
 			mu.Lock()
 			if failure != nil {
 				done, err = min(done, at), worse(err, failure)
 			}
 		}
 	}
-	for range min(pullers, (len(into)-1)/offerSegment+1) - 1 {
+	for range pullers - 1 {
 		helpers.Go(pull)
 	}
 	pull()
 	helpers.Wait()
-	if _, denied := errors.AsType[*DeniedError](err); denied { // its sender has given up, and says so in a frame
-		err = ErrNoKey
-	}
 	return done, err
 }
 
-func (e *Endpoint) pullSegment(ctx context.Context, part Part) error {
+func (e *Endpoint) pullSegment(ctx context.Context, part Part, moved func(n int)) error {
 	select {
 	case e.pulling <- struct{}{}:
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	defer func() { <-e.pulling }()
-	return e.Move(ctx, []Part{part}, false)
+	err := e.Move(ctx, []Part{part}, false)
+	<-e.pulling
+	if err == nil {
+		moved(len(part.Data))
+	} else if _, denied := errors.AsType[*DeniedError](err); denied { // its sender has given up, and says so in a frame
+		err = ErrNoKey
+	}
+	return err
 }
 
 // worse returns the error that says more of the memory's state.

@@ -321,11 +321,16 @@ func (e *Endpoint) freeWhenComplete(t *transfer) {
 	t.free()
 }
 
-// leaveLocked gives up the keys, and unlocks.
+// leaveLocked gives up the keys, and unlocks. That of a pulled segment goes back with whatever follows: the next
+// segment's request, the reply, or the word that all has come.
 func (e *Endpoint) leaveLocked(t *transfer, whole bool) {
 	t.entry.Remove()
 	for _, k := range t.keys {
 		t.ch.doneLocked(k, t, whole)
+	}
+	if whole && isOffer(t.keys[0].answer.Handle) {
+		e.mu.Unlock()
+		return
 	}
 	e.unlockAndPost()
 }
