@@ -78,7 +78,8 @@ func (s *Session) takeHeaderLocked(p []byte) ([]byte, error) {
 	r := &s.reader
 	header, had := p, len(r.partial)
 	if had > 0 {
-		header = append(r.partial, p[:min(len(p), codec.MaxCallFrame-had)]...)
+		r.partial = append(r.partial, p[:min(len(p), codec.MaxCallFrame-had)]...)
+		header = r.partial
 	}
 	var f codec.CallFrame
 	n, err := f.Parse(header)

@@ -219,7 +219,8 @@ func (c *call) Load(ctx context.Context, _ bool) error {
 	}
 	c.passOn()
 	if memory == nil {
-		memory = append(wire.GetBuffer(len(c.record))[:0], c.record...)
+		memory = wire.GetBuffer(len(c.record))
+		copy(memory, c.record)
 	} else {
 		c.Claim.Settle()
 	}
@@ -276,8 +277,9 @@ func (c *call) answer() {
 
 	s.writing.Lock()
 	defer s.writing.Unlock()
-	batch := append(wire.GetBuffer(min(size, piece))[:0], record...)
+	batch := wire.GetBuffer(min(size, piece))
 	defer wire.PutBuffer(batch)
+	batch = append(batch[:0], record...)
 	var err error
 	write := func(p []byte) {
 		if err == nil {

@@ -38,19 +38,18 @@ func (r *Result) reset() {
 	r.spare, r.adjoins, r.buffers, r.begun = nil, false, r.buffers[:0], false
 }
 
-// fill copies as much of p as there is room for, and returns the rest.
-func (r *Result) fill(p []byte) []byte {
+// fill adds a copy of p, for which there is room.
+func (r *Result) fill(p []byte) {
 	n := copy(r.spare, p)
 	switch last := len(r.Parts) - 1; {
 	case n == 0:
-		return p
+		return
 	case r.adjoins:
 		r.Parts[last] = r.Parts[last][:len(r.Parts[last])+n]
 	default:
 		r.Parts, r.adjoins = append(r.Parts, r.spare[:n]), true
 	}
 	r.spare, r.Size = r.spare[n:], r.Size+n
-	return p[n:]
 }
 
 // Append adds p to the results where it is. It must not change until the reply has been sent.

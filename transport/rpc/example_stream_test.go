@@ -53,12 +53,12 @@ func ExampleStream() {
 	}
 	defer s.Close()
 	go func() {
-		defer s.CloseSend()
 		for _, word := range []string{"one", "two"} {
 			if s.Send([]byte(word)) != nil {
 				return // Recv says why
 			}
 		}
+		_ = s.CloseSend()
 	}()
 	for {
 		msg, err := s.Recv(nil)

@@ -21,15 +21,14 @@ var rawGreeting = codec.Greeting{
 
 var procGreeting = Proc{codec.ExtensionProgram, codec.ExtensionVersion, codec.ProcGreeting}
 
-// greet returns the server's answer to g.
-func (w tcpPeer) greet(g codec.Greeting) codec.Greeting {
-	w.send(g.Append(callBytes(1, procGreeting)))
-	return must(codec.ParseGreeting(w.recv()[len(replyBytes(1)):]))
+func (w tcpPeer) greet() {
+	w.send(rawGreeting.Append(callBytes(1, procGreeting)))
+	w.recv()
 }
 
 func (r *rig) frameClient() framePeer {
 	w := r.tcpClient()
-	w.greet(rawGreeting)
+	w.greet()
 	return framePeer{w}
 }
 

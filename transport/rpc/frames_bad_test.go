@@ -95,7 +95,7 @@ func TestClientThatAsksAndNeverReadsIsDropped(t *testing.T) {
 	peers := r.notePeers()
 	_, connect := r.listenOnPipes(badFramesConfig)
 	w := connect()
-	w.greet(rawGreeting)
+	w.greet()
 	peer := await(t, peers)
 	_, _ = w.Write(slices.Repeat(frame(codec.CallFrame{Kind: codec.KindRecall}), 20000)) // the server may hang up first
 	await(t, peer.Context().Done())
@@ -108,7 +108,7 @@ func TestEmptyMessagesAreNoReasonToDropAClient(t *testing.T) {
 	r.holdStreams()
 	_, connect := r.listenOnPipes(badFramesConfig)
 	w := framePeer{connect()}
-	w.greet(rawGreeting)
+	w.greet()
 	w.put(callFrame(procStream, codec.CallFrame{ID: 1, Flags: codec.FlagEager | codec.FlagStream}),
 		slices.Repeat(frame(codec.CallFrame{Kind: codec.KindMessage, ID: 1}), 1500),
 		callFrame(procEcho, codec.CallFrame{ID: 2, Flags: codec.FlagEager}))

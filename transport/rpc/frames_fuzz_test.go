@@ -91,7 +91,7 @@ func FuzzFramesToAServer(f *testing.F) {
 		frame(h{Kind: codec.KindCancel, ID: 4}), frame(h{Kind: codec.KindRecall, Count: 9}),
 		frame(h{Kind: codec.KindReply, ID: 1, Flags: codec.FlagCallee}),
 	), uint16(4))
-	fuzzServer(f, awaitEnd, func(w tcpPeer) { w.greet(rawGreeting) })
+	fuzzServer(f, awaitEnd, tcpPeer.greet)
 }
 
 func FuzzRecordsToAServer(f *testing.F) {
@@ -134,7 +134,7 @@ func FuzzFramesToAClient(f *testing.F) {
 
 		require.NoError(t, w.Close())
 		for _, done := range all {
-			await(t, done)
+			_ = await(t, done) // the input decides how
 		}
 		require.Zero(t, c.Stats().InFlight)
 		require.Equal(t, make([]byte, 200), slices.Concat(memory[:100], memory[200:]))

@@ -15,8 +15,8 @@ import (
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
-	"github.com/goxprt/xprt/internal/rpcrdma"
 	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/internal/rpcrdma"
 	"github.com/goxprt/xprt/internal/rpcwire"
 	"github.com/goxprt/xprt/verbs/verbstest"
 )

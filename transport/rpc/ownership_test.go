@@ -90,7 +90,7 @@ func TestReleasedMemoryLastsUntilItsReplyHasLeft(t *testing.T) {
 			return reply.WriteData(req.Args)
 		})
 		other := l.start()
-		slow, conn := l.dialValved(Config{})
+		slow, conn := l.dialValved()
 		conn.in.shutAfter(size / 5)
 		call := Call{Proc: procTest, Args: pattern(size)}
 		done := start(l.ctx(), slow, &call)

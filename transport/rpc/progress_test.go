@@ -53,7 +53,7 @@ func TestCallThatMovesOutlastsPeerTimeout(t *testing.T) {
 	inLabs(t, func(t *testing.T, l lab) {
 		const size = 1 << 20
 		l.listen(Config{MaxMemory: size})
-		c, conn := l.dialValved(Config{})
+		c, conn := l.dialValved()
 		conn.in.slow(size / 3)
 		conn.out.slow(size / 3)
 		done := async(func() error { return count(t.Context(), c, 1, size) })
@@ -90,7 +90,7 @@ func TestSmallCallPassesALargeOne(t *testing.T) {
 	inLabs(t, func(t *testing.T, l lab) {
 		const size = 4 << 20
 		l.listen(Config{})
-		c, conn := l.dialValved(Config{})
+		c, conn := l.dialValved()
 		conn.in.slow(size)
 		conn.out.slow(size)
 		moved := func() int {
@@ -117,7 +117,7 @@ func TestSmallCallPassesALargeOne(t *testing.T) {
 func TestMediumCallTakesOneRoundTrip(t *testing.T) {
 	inLabs(t, func(t *testing.T, l lab) {
 		l.listen(Config{})
-		c, conn := l.dialValved(Config{})
+		c, conn := l.dialValved()
 		for id := range uint32(6) {
 			conn.in.shutAfter(0)
 			done := async(func() error { return count(t.Context(), c, id, 64<<10) })
@@ -172,7 +172,7 @@ func TestSlowPeersHoldUpNobody(t *testing.T) {
 				var all []<-chan error
 				var conns []*valvedConn
 				for range peers {
-					c, conn := l.dialValved(Config{})
+					c, conn := l.dialValved()
 					conn.in.slow(size / 4)
 					conn.out.slow(size / 4)
 					conns = append(conns, conn)

@@ -33,14 +33,14 @@ func (l lab) plainClient() tcpPeer {
 func TestStalledPeerIsDroppedOnlyWhenOthersWait(t *testing.T) {
 	for name, stall := range map[string]func(lab){
 		"reader": func(l lab) {
-			c, conn := l.dialValved(Config{})
+			c, conn := l.dialValved()
 			conn.in.shutAfter(wholeQuota / 4)
 			start(l.t.Context(), c, &Call{Proc: procFill, Args: words(wholeQuota)})
 			settle()
 			start(l.t.Context(), c, &Call{Proc: procEcho, Args: pattern(wholeQuota)}) // that its own call waits is no reason
 		},
 		"uploader": func(l lab) {
-			c, conn := l.dialValved(Config{})
+			c, conn := l.dialValved()
 			conn.out.shutAfter(wholeQuota / 4)
 			start(l.t.Context(), c, &Call{Proc: procEcho, Args: pattern(wholeQuota)})
 		},
@@ -121,7 +121,7 @@ func TestBusyReaderOfModestRepliesIsNotStalled(t *testing.T) {
 		})
 		l.listen(Config{MaxMemory: 8 << 20})
 		all := l.crowd(8 << 20)
-		c, conn := l.dialValved(Config{})
+		c, conn := l.dialValved()
 		conn.in.slow(2 * size * calls)
 		for range calls {
 			all = append(all, async(func() (err error) {
@@ -150,7 +150,7 @@ func TestAllowanceGrowsAndIsRecalled(t *testing.T) {
 			return nil
 		})
 		server := l.listen(Config{MaxMemory: 32 << 20})
-		c, conn := l.dialValved(Config{})
+		c, conn := l.dialValved()
 		first := server.Stats().MemoryBytes
 		require.EqualValues(t, 128<<10, first)
 		// unasked makes a burst of calls, and returns how many have come without a word from the server.

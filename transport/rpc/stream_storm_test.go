@@ -73,7 +73,7 @@ func TestEverythingArrivesOnce(t *testing.T) {
 			down := await(t, handlers)
 			all.Go(func() { assert.NoError(t, receive(up, worker)) })
 			all.Go(func() {
-				defer up.CloseSend()
+				defer func() { assert.NoError(t, up.CloseSend()) }()
 				for id := worker; id < rounds && !t.Failed(); id += workers {
 					assert.NoError(t, up.Send(stormMessage(id)))
 					assert.NoError(t, count(ctx, c, id, stormSize(id+1)))

@@ -73,12 +73,11 @@ func (l lab) start() *Client {
 }
 
 // dialValved returns a client whose valves are open.
-func (l lab) dialValved(cfg Config) (*Client, *valvedConn) {
+func (l lab) dialValved() (*Client, *valvedConn) {
 	conn, err := transport.Dial(l.ctx(), l.addr, &l.links)
 	require.NoError(l.t, err)
 	v := withValves(conn)
-	cfg.TLS = l.tls
-	c, err := NewClient(v, l.config(cfg))
+	c, err := NewClient(v, l.config(Config{TLS: l.tls}))
 	require.NoError(l.t, err)
 	l.t.Cleanup(func() { _ = c.Close() })
 	return c, v
