@@ -26,7 +26,7 @@ type KeyName struct {
 // A KeyMessage is about one key on one link.
 type KeyMessage struct {
 	Action KeyAction
-	Status ExportStatus // in KeyDeny
+	Status ExportStatus // in KeyDeny; or ExportNoKey in KeyReturn, from a peer that uses none on this link
 	Used   bool         // in KeyReturn: all of the segment has been read
 	ID     uint32       // the issuer's name for the key
 	KeyName

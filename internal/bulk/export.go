@@ -30,6 +30,7 @@ type Export struct {
 	unused  link.Signal  // the last of them has gone
 	exposed bool         // a device would not let go of it
 	moved   func(n int)  // of an offer; may be nil
+	pulled  int64
 }
 
 // NewExport returns the export of mem, which lies in a Buffer that stays open until Close has returned.

@@ -238,6 +238,7 @@ func (ch *channel) takeReturnLocked(m *codec.KeyMessage) {
 	if k == nil || k.state != held {
 		return
 	}
+	ch.usable = ch.usable && m.Status != codec.ExportNoKey
 	if _, size := bounds(k.name); m.Used && isOffer(k.name.Handle) {
 		ch.countLocked(int(size), true)
 		k.export.noteMoved(int(size))
@@ -248,7 +249,7 @@ func (ch *channel) takeReturnLocked(m *codec.KeyMessage) {
 func (x *Export) noteMoved(n int) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	if x.moved != nil {
+	if x.pulled += int64(n); x.moved != nil && x.pulled <= x.Handle.Size { // more is no progress
 		x.moved(n)
 	}
 }

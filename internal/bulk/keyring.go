@@ -105,7 +105,9 @@ func (ch *channel) takeAnswerLocked(m *codec.KeyMessage) error {
 			ch.retireLocked(k, false)
 		}
 	case m.Action == codec.KeyDeny:
-	case k == nil && ch.usable && isOffer(m.Handle) && ch.heldKeys < MaxKeys:
+	case !ch.usable:
+		ch.tellLocked(codec.KeyMessage{Action: codec.KeyReturn, ID: m.ID, Status: codec.ExportNoKey})
+	case k == nil && isOffer(m.Handle) && ch.heldKeys < MaxKeys:
 		ch.addKeyLocked(m.KeyName).answer = *m
 	default:
 		ch.tellLocked(codec.KeyMessage{Action: codec.KeyReturn, ID: m.ID})

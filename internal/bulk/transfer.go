@@ -129,12 +129,6 @@ func (t *transfer) runLocked(ctx context.Context, parts []Part) error {
 		t.keys = append(t.keys, k)
 	}
 	ch.link.Note(link.Sent)
-	ch.unlockAndPost()
-	pinned := t.pin(parts)
-	ch.mu.Lock()
-	if !pinned {
-		return ErrNoKey
-	}
 	unanswered := func(k *heldKey) bool { return !k.answered() }
 	if err := ch.awaitLocked(ctx, t, func() bool { return !slices.ContainsFunc(t.keys, unanswered) }); err != nil {
 		return err
@@ -147,6 +141,13 @@ func (t *transfer) runLocked(ctx context.Context, parts []Part) error {
 		default:
 			return &DeniedError{Range: parts[i].Range, Status: status}
 		}
+	}
+
+	ch.mu.Unlock()
+	pinned := t.pin(parts) // not before the answers, which a peer could hold back
+	ch.mu.Lock()
+	if !pinned {
+		return ErrNoKey
 	}
 
 	t.list(parts)

@@ -155,7 +155,11 @@ func (c *Claim) Moved(n int) {
 	defer q.mu.Unlock()
 	a.movedAt = time.Now()
 	wasClosed := a.transit[c.lane] >= q.transitLimit()
-	c.setTransitLocked(max(0, c.transit-int64(n)))
+	left := max(0, c.transit-int64(n))
+	if Direction(c.lane/2) == Outbound { // a peer that has pulled it all can still keep it, by not saying so
+		left = max(left, min(c.transit, 1))
+	}
+	c.setTransitLocked(left)
 	if wasClosed && a.transit[c.lane] < q.transitLimit() {
 		a.serveLocked()
 	}

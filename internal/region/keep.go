@@ -25,6 +25,7 @@ func (a *Arena) Keep(c *Claim, long bool) error {
 	most := a.budget() / 4 * 3
 	if long {
 		most = a.budget() / 2
+		c.Apart = c.Apart || a.cost(c.Block.mem) > most // even if it is registered now
 	}
 	done, err := a.reserveKept(c, most)
 	if err == nil && !done {
@@ -91,11 +92,12 @@ func (a *Arena) joinLocked(c *Claim, cost int64) bool {
 func (a *Arena) reserveKept(c *Claim, most int64) (done bool, err error) {
 	memory.mu.Lock()
 	defer memory.mu.Unlock()
+	most = min(most, a.budget()/4*3-Clients.busy-Servers.busy)
 	more := a.cost(c.Block.mem)
 	if r := c.Block.registrationIn(a); r != nil && r.keys > 0 {
 		more = 0
 	}
-	if c.alone = c.Remote != 0 || c.Apart || more > 0 && memory.kept+more > most; c.alone {
+	if c.alone = c.needsOwn() || more > 0 && memory.kept+more > most; c.alone {
 		more = a.cost(c.Span)
 	}
 	if more > 0 && memory.kept+more > most {

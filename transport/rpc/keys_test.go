@@ -1,16 +1,19 @@
 package rpc
 
 import (
+	"context"
 	"net"
 	"slices"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/direct"
 	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/wire"
 	"github.com/goxprt/xprt/sendctx"
 	"github.com/goxprt/xprt/verbs"
 	"github.com/goxprt/xprt/verbs/soft"
@@ -33,6 +36,7 @@ func keyDevices() []device {
 // An asker is a client whose keys are handled by hand, on its first link. It implements [direct.Passenger].
 type asker struct {
 	t       testing.TB
+	stream  net.Conn
 	conn    direct.Conn
 	link    *link.Link
 	answers chan codec.KeyMessage
@@ -56,7 +60,7 @@ func (r *rig) dialAsker() *asker {
 	conn, err := direct.Dial(r.ctx(), r.addr, cfg.links, cfg.linkService(nil))
 	require.NoError(r.t, err)
 	r.t.Cleanup(func() { abort(conn) })
-	w := &asker{t: r.t, conn: direct.Of(conn), answers: make(chan codec.KeyMessage, 64), wrote: make(chan error, 1)}
+	w := &asker{t: r.t, stream: conn, conn: direct.Of(conn), answers: make(chan codec.KeyMessage, 64), wrote: make(chan error, 1)}
 	w.conn.Share(func(l *link.Link, _ bool, _ int) direct.Passenger {
 		if w.link != nil {
 			return nil
@@ -64,19 +68,19 @@ func (r *rig) dialAsker() *asker {
 		w.link = l
 		return w
 	})
-	w.greet(conn)
+	w.greet()
 	return w
 }
 
-func (w *asker) greet(conn net.Conn) {
+func (w *asker) greet() {
 	call := codec.CallHeader{
 		RPCVersion: codec.RPCVersion, Program: codec.ExtensionProgram, Version: codec.ExtensionVersion, Procedure: codec.ProcGreeting,
 	}
 	greeting := codec.Greeting{Version: codec.CallsVersion, Credits: 1, MaxPayload: 1 << 20}
 	msg := greeting.Append(call.Append(nil))
-	_, err := conn.Write(append(codec.AppendMark(nil, len(msg)), msg...))
+	_, err := w.stream.Write(append(codec.AppendMark(nil, len(msg)), msg...))
 	require.NoError(w.t, err)
-	_, err = conn.Read(msg)
+	_, err = w.stream.Read(msg)
 	require.NoError(w.t, err)
 }
 
@@ -217,4 +221,38 @@ func TestAClientGetsOnlyTheKeysThatItNeeds(t *testing.T) {
 
 	w.tell(make([]byte, codec.KeyMessageSize))
 	await(t, w.link.Done())
+}
+
+func TestAClientThatKeepsAPulledReplyIsDropped(t *testing.T) {
+	r := newRig(t, memDevice)
+	r.links.PeerTimeout, r.links.KeepAlive, r.links.ResumeWindow = time.Second, 100*time.Millisecond, time.Second
+	w, peer := r.startAsker(Config{MaxMemory: wholeQuota})
+	other := r.dial(Config{})
+	call := codec.CallFrame{
+		Kind: codec.KindCall, Flags: codec.FlagEager, Length: 4, Size: 4,
+		Program: procFill.Program, Version: procFill.Version, Procedure: procFill.Procedure,
+	}
+	_, err := w.stream.Write(append(call.Append(nil), words(wholeQuota-4)...))
+	require.NoError(t, err)
+	key := await(t, w.answers)
+
+	waiting := async(func() error { return count(r.ctx(), other, 2, wholeQuota/2) })
+	for key.Action == codec.KeyGive { // each return claims progress
+		w.tell((&codec.KeyMessage{Action: codec.KeyReturn, ID: key.ID, Used: true}).Append(nil))
+		time.Sleep(10 * time.Millisecond)
+		w.tell((&codec.KeyMessage{Action: codec.KeyAsk, KeyName: key.KeyName}).Append(nil))
+		select {
+		case key = <-w.answers:
+		case <-w.link.Done():
+			key = codec.KeyMessage{}
+		case err := <-waiting:
+			require.NoError(t, err)
+			waiting, key = nil, codec.KeyMessage{}
+		}
+	}
+	await(t, peer.Context().Done())
+	require.ErrorIs(t, context.Cause(peer.Context()), wire.ErrStalled)
+	if waiting != nil {
+		require.NoError(t, await(t, waiting))
+	}
 }
