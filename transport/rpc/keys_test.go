@@ -229,7 +229,7 @@ func TestAClientThatKeepsAPulledReplyIsDropped(t *testing.T) {
 	w, peer := r.startAsker(Config{MaxMemory: wholeQuota})
 	other := r.dial(Config{})
 	call := codec.CallFrame{
-		Kind: codec.KindCall, Flags: codec.FlagEager, Length: 4, Size: 4,
+		Kind: codec.KindCall, Flags: codec.FlagEager | codec.FlagTakesData, Length: 4, Size: 4,
 		Program: procFill.Program, Version: procFill.Version, Procedure: procFill.Procedure,
 	}
 	_, err := w.stream.Write(append(call.Append(nil), words(wholeQuota-4)...))
@@ -237,22 +237,15 @@ func TestAClientThatKeepsAPulledReplyIsDropped(t *testing.T) {
 	key := await(t, w.answers)
 
 	waiting := async(func() error { return count(r.ctx(), other, 2, wholeQuota/2) })
-	for key.Action == codec.KeyGive { // each return claims progress
-		w.tell((&codec.KeyMessage{Action: codec.KeyReturn, ID: key.ID, Used: true}).Append(nil))
-		time.Sleep(10 * time.Millisecond)
+	for end := time.Now().Add(patience / 2); peer.Context().Err() == nil; time.Sleep(10 * time.Millisecond) {
+		require.True(t, time.Now().Before(end), "the client was not dropped")
+		w.tell((&codec.KeyMessage{Action: codec.KeyReturn, ID: key.ID, Used: true}).Append(nil)) // it claims progress
 		w.tell((&codec.KeyMessage{Action: codec.KeyAsk, KeyName: key.KeyName}).Append(nil))
 		select {
 		case key = <-w.answers:
-		case <-w.link.Done():
-			key = codec.KeyMessage{}
-		case err := <-waiting:
-			require.NoError(t, err)
-			waiting, key = nil, codec.KeyMessage{}
+		case <-peer.Context().Done():
 		}
 	}
-	await(t, peer.Context().Done())
 	require.ErrorIs(t, context.Cause(peer.Context()), wire.ErrStalled)
-	if waiting != nil {
-		require.NoError(t, await(t, waiting))
-	}
+	require.NoError(t, await(t, waiting))
 }
