@@ -70,6 +70,23 @@ func requirePending(t *testing.T, p *Pool, receives int, sentinel bool) {
 	require.Equal(t, sentinel, gotSentinel)
 }
 
+func TestPoolIsExtendedUntilItsNextOpen(t *testing.T) {
+	const depth, extra, small = 3, 6, size / 2
+	p, q := openPool(t, depth, 1)
+	require.NoError(t, p.Complete(q.receive("before"), discard))
+	require.NoError(t, p.Extend(make([]byte, extra*small), 2, small))
+	for range 3 * (depth + extra) {
+		require.Equal(t, depth+extra, p.Posted())
+		require.Equal(t, len(q.wrs[0].Buf) == small, q.wrs[0].LKey == 2)
+		var got string
+		require.NoError(t, p.Complete(q.receive("after"), func(msg []byte) { got = string(msg) }))
+		require.Equal(t, "after", got)
+	}
+	require.NoError(t, p.Stop(t.Context()))
+	require.NoError(t, p.Open(&queue{room: -1}, 2))
+	require.Equal(t, depth, p.Posted())
+}
+
 func TestPoolRefillsInBatches(t *testing.T) {
 	const depth, batch = 7, 3
 	p, q := openPool(t, depth, batch)

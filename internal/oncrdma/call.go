@@ -18,6 +18,7 @@ type call struct {
 	header codec.RDMAHeader // the call's, and then the answer's
 
 	base       []byte      // the message without its chunks: what came inline, or at position zero
+	atZero     codec.Chunk // holds the base of a long call; until Load, only its RPC header has been fetched
 	baseGiven  bool        // to the handler
 	chunks     []readChunk // that belong in base, in order
 	size       int         // of the message with them
@@ -57,27 +58,27 @@ func (c *call) leave() {
 	c.Reset()
 }
 
-// begin checks the Read list, fetches a long call, and fills in what precedes the arguments. A call that is too large is
-// refused before anything waits for it.
+// begin checks the Read list, and fills in what precedes the arguments. A call that is too large is refused before
+// anything waits for it.
 func (c *call) begin() error {
 	s, long := c.server, c.header.Proc == codec.ProcNoMsg
 	c.chunks = sortReads(c.header.Reads)
 	if long != (len(c.chunks) > 0 && c.chunks[0].position == 0) || len(c.chunks) > 0 && !s.channel.canRead {
 		return ErrChunk
 	}
-	baseSize, atZero := int64(len(c.base)), codec.Chunk(nil)
+	baseSize := int64(len(c.base))
 	if long {
-		atZero, c.chunks = c.chunks[0].segments, c.chunks[1:]
-		baseSize = atZero.Size()
+		c.atZero, c.chunks = c.chunks[0].segments, c.chunks[1:]
+		baseSize = c.atZero.Size()
 	}
 	limit := int64(s.cfg.MaxPayload) + wire.PayloadSlack
 	size, ok := joinedSize(baseSize, c.chunks)
 	if !ok || size > limit+codec.MaxCallHeader {
 		return ErrChunk
 	}
-	if long {
-		var err error
-		if c.base, err = c.allocateAndFetch(s.ctx, int(baseSize), atZero); err != nil {
+	if long { // the rest gets no memory before the client is admitted
+		c.base = wire.GetBuffer(int(min(baseSize, codec.MaxCallHeader)))
+		if err := c.fetch(c.base, c.atZero); err != nil {
 			return err
 		}
 	}
@@ -121,7 +122,7 @@ func padded(n int64) int64 { return n + -n&3 }
 
 // dataSize returns the length word that base ends in, if the call's one chunk holds those bytes.
 func (c *call) dataSize() int {
-	if len(c.chunks) != 1 || c.chunks[0].position != int64(len(c.base)) || len(c.base) < c.headerSize+4 {
+	if c.atZero != nil || len(c.chunks) != 1 || c.chunks[0].position != int64(len(c.base)) || len(c.base) < c.headerSize+4 {
 		return wire.NoData
 	}
 	size := int64(binary.BigEndian.Uint32(c.base[len(c.base)-4:]))
@@ -133,14 +134,11 @@ func (c *call) dataSize() int {
 
 // Load implements [wire.Body].
 func (c *call) Load(ctx context.Context, apart bool) error {
+	if err := c.loadBase(ctx); err != nil {
+		return err
+	}
 	if len(c.chunks) > 0 && !apart {
 		return c.join(ctx)
-	}
-	if c.header.Proc == codec.ProcMsg { // a long call has been charged
-		if err := c.Claim.Acquire(ctx, cap(c.base), quota.Inbound); err != nil {
-			return err
-		}
-		c.Claim.Settle()
 	}
 	c.Give(c.base)
 	c.Args, c.baseGiven = slices.Clip(c.base[c.headerSize:]), true
@@ -148,6 +146,19 @@ func (c *call) Load(ctx context.Context, apart bool) error {
 		c.Args = slices.Clip(c.Args[:len(c.Args)-4])
 	}
 	return nil
+}
+
+// loadBase charges for the base, and completes that of a long call.
+func (c *call) loadBase(ctx context.Context) error {
+	if c.atZero == nil {
+		defer c.Claim.Settle()
+		return c.Claim.Acquire(ctx, cap(c.base), quota.Inbound)
+	}
+	base, err := c.allocateAndFetch(ctx, int(c.atZero.Size()), c.atZero)
+	if err == nil {
+		c.base = base // the Credential lies in the old one, which is left to the collector
+	}
+	return err
 }
 
 // join makes Args of base and the chunks.

@@ -213,7 +213,7 @@ func (ch *clientChannel) Receive(msg []byte) {
 	if x.posted {
 		ch.link.Note(link.Delivered)
 	}
-	x.answer, x.body = h, append(wire.GetBuffer(len(body))[:0], body...)
+	x.answer, x.body = h, wire.Clone(body)
 	ch.granted = int(max(1, min(h.Credits, uint32(ch.backed))))
 	x.endLocked()
 }

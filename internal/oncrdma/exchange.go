@@ -208,7 +208,8 @@ func (x *exchange) decode(call *wire.Call, c *chunks) error {
 	case wire.Overlap(bulk, call.Into):
 		call.ResultData = call.Into[:len(bulk)]
 	default:
-		call.ResultData = append(call.Into[:0:len(call.Into)], bulk...)
+		call.ResultData = call.Into[:0:len(call.Into)]
+		call.ResultData = append(call.ResultData, bulk...)
 	}
 	return nil
 }

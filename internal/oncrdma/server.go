@@ -119,7 +119,7 @@ func (ch *serverChannel) Receive(msg []byte) {
 		return
 	}
 	if c.header.Proc == codec.ProcMsg {
-		c.base = append(wire.GetBuffer(len(body))[:0], body...)
+		c.base = wire.Clone(body)
 	}
 	s.calls[c] = struct{}{}
 	s.unanswered++

@@ -204,7 +204,7 @@ func (c *call) Load(ctx context.Context, _ bool) error {
 			if err != nil {
 				return err
 			}
-			c.record = append(larger[:0], c.record...)
+			c.record = larger[:copy(larger, c.record)]
 			wire.PutBuffer(memory)
 			memory = larger
 		}
@@ -219,7 +219,7 @@ func (c *call) Load(ctx context.Context, _ bool) error {
 	}
 	c.passOn()
 	if memory == nil {
-		memory = append(wire.GetBuffer(len(c.record))[:0], c.record...)
+		memory = wire.Clone(c.record)
 	} else {
 		c.Claim.Settle()
 	}
@@ -276,7 +276,8 @@ func (c *call) answer() {
 
 	s.writing.Lock()
 	defer s.writing.Unlock()
-	batch := append(wire.GetBuffer(min(size, piece))[:0], record...)
+	batch := wire.GetBuffer(min(size, piece))
+	batch = batch[:copy(batch, record)]
 	defer wire.PutBuffer(batch)
 	var err error
 	write := func(p []byte) {

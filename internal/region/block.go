@@ -103,14 +103,6 @@ func (b *Block) Wrote(n int) { b.used = n }
 // Bytes returns the whole block.
 func (b *Block) Bytes() []byte { return b.mem }
 
-// Size returns the length of a block from Get, and 0 for any other.
-func (b *Block) Size() int64 {
-	if b == nil || b.origin != pooled {
-		return 0
-	}
-	return int64(len(b.mem))
-}
-
 // Holds reports whether p, which is not empty, lies within the block.
 func (b *Block) Holds(p []byte) bool {
 	return b != nil && Address(p) >= Address(b.mem) && Address(p)+uintptr(len(p)) <= Address(b.mem)+uintptr(len(b.mem))

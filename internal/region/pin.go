@@ -80,7 +80,7 @@ func (a *Arena) budget() int64 {
 // waits for room in the budget, unless stop is closed first, for ErrGaveUp, or gone, for ErrStopped.
 func (a *Arena) Pin(account *Account, claims []Claim, stop, gone <-chan struct{}) error {
 	err := a.pin(account, claims, stop, gone)
-	if errors.Is(err, errHuge) {
+	for errors.Is(err, errHuge) { // once for each Buffer at most
 		err = a.pin(account, claims, stop, gone)
 	}
 	return err

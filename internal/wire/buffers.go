@@ -38,6 +38,9 @@ func GetBuffer(n int) []byte {
 	return b
 }
 
+// Clone returns a copy of p in a buffer from GetBuffer.
+func Clone(p []byte) []byte { return append(GetBuffer(len(p))[:0], p...) }
+
 func getBuffer(n int) (b []byte, used bool) {
 	if n == 0 {
 		return nil, false

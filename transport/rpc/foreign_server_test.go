@@ -245,7 +245,8 @@ func TestChunkKeyKeepsToItsRange(t *testing.T) {
 		all = append(all, memWith(soft.Personality{Name: "loose", LooseWindows: true}))
 	}
 	each(t, all, func(t *testing.T, r *rig) {
-		buf := append(r.buffer(16384)[:0], pattern(16384)...)
+		buf := r.buffer(16384)
+		copy(buf, pattern(len(buf)))
 		c, w, _ := r.rawServer(Config{})
 		done := start(r.ctx(), c, &Call{Proc: procEcho, Data: buf[:8192]})
 		w.greet(8)
@@ -282,4 +283,16 @@ func TestBounceBlockShowsNothingOfAnotherServers(t *testing.T) {
 	liar.send(h, replyBytes(h.XID))
 	require.NoError(t, await(t, done))
 	requireSame(t, make([]byte, 100000), call.ResultData)
+}
+
+func TestAChunkOnABufferOutlastsItsLostLink(t *testing.T) {
+	each(t, devices(), func(t *testing.T, r *rig) {
+		buf := r.buffer(9000)
+		c, w, _ := r.rawServer(Config{})
+		done := start(r.ctx(), c, &Call{Proc: procEcho, Into: buf})
+		w.greet(8)
+		w.recv()
+		err := r.requireToOutlastTheLink(c.Reconnect, func() error { return <-done })
+		require.ErrorIs(t, err, ErrOutcomeUnknown)
+	})
 }

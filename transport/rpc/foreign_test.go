@@ -388,6 +388,14 @@ func TestOversizedForeignCallWaitsForNothing(t *testing.T) {
 	require.NoError(t, await(t, held))
 }
 
+func TestRefusedForeignClientsLongCallIsNotFetched(t *testing.T) {
+	r := newRig(t, foreign(memDevice))
+	r.mux.Admit(func(*Peer) error { return errors.New("not you") })
+	err := r.start().Do(r.ctx(), &Call{Proc: procEcho, Args: make([]byte, 1<<20)})
+	require.ErrorIs(t, err, AuthRejectedCredential)
+	require.Less(t, r.server.Stats().BytesReceived, uint64(4096))
+}
+
 // noteSpans returns a function that lists where the work requests of one kind have started.
 func noteSpans(r *rig) func(verbs.Opcode) []uintptr {
 	var mu sync.Mutex
@@ -446,7 +454,7 @@ func TestForeignCallsRegisterNothingInTheSteadyState(t *testing.T) {
 	require.Less(t, made.Windows, int64(calls/10))
 }
 
-// A spiedDevice shows each registration to a function, which may refuse it. It has no windows of its own to offer.
+// These wrap a listener's device, to show each registration to a function that may refuse it.
 type (
 	spiedProvider struct {
 		verbs.Provider
