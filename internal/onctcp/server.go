@@ -204,7 +204,7 @@ func (c *call) Load(ctx context.Context, _ bool) error {
 			if err != nil {
 				return err
 			}
-			c.record = append(larger[:0], c.record...)
+			c.record = larger[:copy(larger, c.record)]
 			wire.PutBuffer(memory)
 			memory = larger
 		}
@@ -219,8 +219,7 @@ func (c *call) Load(ctx context.Context, _ bool) error {
 	}
 	c.passOn()
 	if memory == nil {
-		memory = wire.GetBuffer(len(c.record))
-		copy(memory, c.record)
+		memory = wire.Clone(c.record)
 	} else {
 		c.Claim.Settle()
 	}
@@ -278,8 +277,8 @@ func (c *call) answer() {
 	s.writing.Lock()
 	defer s.writing.Unlock()
 	batch := wire.GetBuffer(min(size, piece))
+	batch = batch[:copy(batch, record)]
 	defer wire.PutBuffer(batch)
-	batch = append(batch[:0], record...)
 	var err error
 	write := func(p []byte) {
 		if err == nil {
