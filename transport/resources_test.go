@@ -126,7 +126,6 @@ func TestAnnouncedSizeIsNotAllocated(t *testing.T) {
 	failsWith(t, receiving.wait(t), transport.ErrResumeExpired)
 }
 
-// A redial makes its queue pair while its last drains, but not with the room that another has just given back.
 func TestAStormMakesNoCQ(t *testing.T) {
 	if emulated {
 		t.Skip("it does not use the device")

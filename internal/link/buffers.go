@@ -91,36 +91,14 @@ func (d *Domain) equip(ctx context.Context, l *Link, role Role, need Need) (err 
 		}
 		l.share.Store(MinCredits)
 	}
-	if l.poller == nil {
-		l.entries = l.buffers.shape.entries(shared)
-		if l.poller, err = b.place(d, l.entries, role); err != nil {
-			return err
-		}
+	l.entries = l.buffers.shape.entries(shared)
+	if l.poller, err = b.place(d, l.entries, role); err != nil {
+		return err
 	}
 	if role == Accepted && !l.Private() {
 		d.addSpare(shared, sharing)
 	}
 	return nil
-}
-
-// placeBeside gives a dialer's link what its queue pair needs while the one before it still exists: a place
-// on a CQ, and the charge for its rings. It makes no CQ for that, and leaves room for the other absent sessions.
-func (d *Domain) placeBeside(l *Link) (_ ringCharge, ok bool) {
-	charge, err := d.chargeRing(d.shape.qpRings(false))
-	if err != nil {
-		return 0, false
-	}
-	d.alloc.Lock()
-	defer d.alloc.Unlock()
-	l.entries = d.shape.entries(false)
-	if g := d.groups[0]; g.places(d, l.entries) >= int(d.stock(false).kept.Load()) {
-		l.poller = g.reserve(d, l.entries)
-	}
-	if l.poller == nil {
-		charge.release()
-		return 0, false
-	}
-	return charge, true
 }
 
 // ownReceivesDue reports whether a link on a listener that shares when busy gets its own receives.

@@ -69,16 +69,6 @@ func (g *cqGroup) load(d *Domain) (entries int) {
 	return entries
 }
 
-// places returns how many more links of that size fit.
-func (g *cqGroup) places(d *Domain, entries int) (n int) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	for _, p := range g.pollers {
-		n += p.room / entries
-	}
-	return n
-}
-
 func (g *cqGroup) reserve(d *Domain, entries int) (best *poller) {
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -228,52 +228,6 @@ func TestPinnedRingsAreCharged(t *testing.T) {
 	require.Equal(t, 16<<10, conn.qpRings(true), "mlx5 gives 31 slots of 448 bytes a ring of 16 KiB")
 }
 
-func TestTheNextQPIsMadeDuringTheDrain(t *testing.T) {
-	bubble(t, soft.Personality{}, testConfig(ShareNever), func(b *fixture) {
-		old, _ := b.connect()
-		destroy := b.park(old.call("QP.Close"))
-		old.Fail(errTest)
-		b.await(destroy.reached, "the end of the flush")
-		synctest.Wait() // for the peer's drain
-		before := b.audit.Stats()
-
-		next := &peer{b: b, down: make(chan struct{}), filled: map[*byte]bool{}}
-		ep, opened := b.resolve(b.faults, b.ln.Addr().String()), make(chan error, 1)
-		go func() {
-			var err error
-			next.Link, err = b.near.Open(b.Context(), ep, Redialed, OwnReceives, next, old.down)
-			opened <- err
-		}()
-		synctest.Wait()
-		require.Equal(b, before.Made.QPs+1, b.audit.Stats().Made.QPs)
-		require.Equal(b, before.Posted, b.audit.Stats().Posted, "it has no buffers yet")
-
-		destroy.release()
-		require.NoError(b, <-opened)
-		require.Same(b, old.buffers, next.buffers)
-		b.accept(next, b.far).tell(next, "back")
-		next.drained()
-	})
-}
-
-func TestAnEarlyQPGoesIfItGetsNoBuffers(t *testing.T) {
-	bubble(t, soft.Personality{}, testConfig(ShareNever), func(b *fixture) {
-		near, _ := b.connect()
-		near.dom.trimBuffers(0) // frees the spare
-		refuse := b.on(anyCall("PD.Register"), func(*trap) error { return verbstest.ErrInjected })
-		defer refuse.release()
-		before, down := b.audit.Stats(), make(chan struct{})
-		time.AfterFunc(downAfter, func() { close(down) })
-
-		ep := b.resolve(b.faults, b.ln.Addr().String())
-		_, err := b.near.Open(b.Context(), ep, Redialed, OwnReceives, nil, down)
-		require.ErrorIs(b, err, verbstest.ErrInjected)
-		require.NoError(b, ep.Close())
-		require.Equal(b, before.Made.QPs+1, b.audit.Stats().Made.QPs)
-		require.Equal(b, before.Open.QPs, b.audit.Stats().Open.QPs)
-	})
-}
-
 func TestTimeHeldUpIsNotTheDrains(t *testing.T) {
 	bubble(t, soft.Personality{NeverFlush: true}, testConfig(ShareNever), func(b *fixture) {
 		near, _ := b.stalled()

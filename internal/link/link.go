@@ -101,7 +101,8 @@ type Link struct {
 	done     chan struct{}
 }
 
-func (l *Link) createQP(shape Shape) error {
+func (l *Link) createQP() error {
+	shape := l.buffers.shape
 	cfg := verbs.QPConfig{
 		CQ: l.poller.cq, OnEvent: l.event,
 		SendDepth: shape.SendDepth + 1, // room for the sentinels, even when the queues are full

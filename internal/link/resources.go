@@ -2,10 +2,8 @@ package link
 
 import (
 	"context"
-	"errors"
 	"io/fs"
 	"os"
-	"slices"
 	"sync"
 
 	"go.uber.org/atomic"
@@ -152,12 +150,7 @@ func (r Role) dials() bool { return r == Dialed || r == Redialed }
 // Open prepares a link on ep, with its receives posted. The caller holds r. On success the
 // link owns ep, and the caller must go on to Connect or Accept; after an error ep can only be
 // rejected or closed.
-//
-// A dialer passes a channel for each of its links that is draining, which is closed at that link's Down. The
-// new link has no buffers before then, but gets its queue pair meanwhile.
-func (r *Resources) Open(
-	ctx context.Context, ep verbs.Endpoint, role Role, need Need, h Handler, draining ...<-chan struct{},
-) (*Link, error) {
+func (r *Resources) Open(ctx context.Context, ep verbs.Endpoint, role Role, need Need, h Handler) (*Link, error) {
 	d, err := r.domain(ep.Device())
 	if err != nil {
 		return nil, err
@@ -168,53 +161,15 @@ func (r *Resources) Open(
 		ready: make(chan struct{}), progress: make(chan struct{}, 1),
 		unlisted: make(chan struct{}), done: make(chan struct{}),
 	}
-	err = l.awaitDrains(draining)
-	if err == nil {
-		err = d.equip(ctx, l, role, need)
-	}
-	if err == nil && l.qp == nil {
-		err = l.createQP(l.buffers.shape)
+	if err = d.equip(ctx, l, role, need); err == nil {
+		err = l.createQP()
 	}
 	if err != nil {
-		return nil, errors.Join(err, l.abandon())
+		close(l.ready) // for a teardown that an early event has started
+		d.recycle(l)
+		d.Release()
+		return nil, err
 	}
 	l.start()
 	return l, nil
-}
-
-// awaitDrains makes the queue pair while it waits, if that takes nothing that is short.
-func (l *Link) awaitDrains(draining []<-chan struct{}) error {
-	if slices.ContainsFunc(draining, isOpen) {
-		if charge, ok := l.dom.placeBeside(l); ok {
-			defer charge.release() // the buffers bring their own
-			if err := l.createQP(l.dom.shape); err != nil {
-				return err
-			}
-		}
-	}
-	for _, down := range draining {
-		<-down // within a second
-	}
-	return nil
-}
-
-func isOpen(ch <-chan struct{}) bool {
-	select {
-	case <-ch:
-		return false
-	default:
-		return true
-	}
-}
-
-// abandon undoes an Open that has failed. Nothing has been posted, so there is nothing to drain.
-func (l *Link) abandon() (err error) {
-	if l.qp != nil {
-		err = CloseHard(l.qp)
-		l.qp = nil
-	}
-	close(l.ready) // for a teardown that an early event has started
-	l.dom.recycle(l)
-	l.dom.Release()
-	return err
 }

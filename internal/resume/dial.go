@@ -166,7 +166,7 @@ func (s *Session) dial(ctx context.Context, c *candidate, hello codec.Hello, rol
 	s.awaitAnswers(c)
 }
 
-// open finds the route and makes the link's queue pair while earlier links drain, and then takes over their buffers.
+// open finds the route while earlier links drain, and then takes over their buffers.
 func (s *Session) open(ctx context.Context, c *candidate, resume bool, role link.Role, draining []<-chan struct{}) (*link.Link, error) {
 	options := s.cfg.pathOptions()
 	options.Source, options.Device = cmp.Or(c.path.source, options.Source), cmp.Or(c.path.device, options.Device)
@@ -180,7 +180,10 @@ func (s *Session) open(ctx context.Context, c *candidate, resume bool, role link
 	if err := s.cfg.fits(ep.Device().Attr()); err != nil {
 		return nil, errors.Join(err, ep.Close())
 	}
-	l, err := s.resources.Open(ctx, ep, role, link.OwnReceives, c, draining...)
+	for _, recycled := range draining {
+		<-recycled // within a second
+	}
+	l, err := s.resources.Open(ctx, ep, role, link.OwnReceives, c)
 	if err != nil {
 		return nil, errors.Join(err, ep.Close())
 	}
