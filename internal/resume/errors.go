@@ -43,7 +43,7 @@ var (
 	errNotNeeded      = errors.New("the link is no longer needed")
 	errNoAnswer       = errors.New("no answer came")
 	errOutOfTurn      = fmt.Errorf("%w: the peer spoke out of turn", codec.ErrMalformed)
-	errStranger       = fmt.Errorf("%w (was the server restarted?); dial again", ErrLost)
+	errOtherListener  = fmt.Errorf("%w (was the server restarted?); dial again", ErrLost)
 	errListenerClosed = fmt.Errorf("%w: the link failed, and the listener is closed", ErrLost)
 )
 

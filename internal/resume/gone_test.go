@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/goxprt/xprt/verbs"
+	"github.com/goxprt/xprt/verbs/soft"
 )
 
 // A fate is what dials on a path meet. It returns nil for silence.
@@ -57,7 +58,7 @@ func (s *script) endure(meets fate) (time.Duration, error) {
 		case doDial:
 			switch err := meets(a.path); {
 			case err == nil:
-			case errors.Is(err, errStranger):
+			case errors.Is(err, errOtherListener):
 				s.tell(event{kind: evConnected, attempt: a.attempt, peer: peerTraits{instance: 99}})
 			default:
 				s.tell(event{kind: evFailed, attempt: a.attempt, err: err})
@@ -73,6 +74,7 @@ func TestDeadOrOnlyAway(t *testing.T) {
 	const window = time.Minute
 	var (
 		refused  = syscall.ECONNREFUSED
+		hangUp   = errors.Join(soft.ErrPlainPeer, syscall.ECONNRESET)
 		both     = peerTraits{direct: true, onTCP: true}
 		rdmaOnly = peerTraits{direct: true}
 		proxied  = peerTraits{onTCP: true}
@@ -97,7 +99,7 @@ func TestDeadOrOnlyAway(t *testing.T) {
 		"refused on TCP":                     {both, []path{tcpPath}, 0, always(refused), tcpGrace, tcpGrace},
 		"refused on both":                    {both, plain, 0, always(refused), tcpGrace, tcpGrace},
 		"refused on TCP beside silent RDMA":  {both, plain, 0, byProvider(nil, refused), headStart + tcpGrace, headStart + tcpGrace},
-		"refused on RDMA alone":              {both, []path{rdmaPath}, 0, always(refused), rdmaGrace, rdmaGrace},
+		"refused on RDMA alone":              {both, []path{rdmaPath}, 0, always(refused), longGrace, longGrace},
 		"refused on RDMA beside silent TCP":  {both, plain, 0, byProvider(refused, nil), window, window},
 		"refused on TCP, which never served": {rdmaOnly, plain, 0, byProvider(syscall.ETIMEDOUT, refused), window, window},
 		"refused on TCP, busy on RDMA":       {both, plain, 0, byProvider(ErrRefused, refused), window, window},
@@ -106,15 +108,20 @@ func TestDeadOrOnlyAway(t *testing.T) {
 		"refused, with a longer grace":       {both, plain, 5 * time.Second, always(refused), 5 * time.Second, 5 * time.Second},
 		"refused, with a grace for a proxy":  {proxied, plain, time.Second, always(refused), time.Second, time.Second},
 		"refused, with no grace":             {both, plain, -1, always(refused), window, window},
+		"a proxy hangs up":                   {proxied, []path{tcpPath}, 0, always(hangUp), longGrace, longGrace},
+		"a proxy hangs up, with a grace":     {proxied, plain, 5 * time.Second, always(hangUp), 5 * time.Second, 5 * time.Second},
+		"a proxy hangs up, with no grace":    {proxied, plain, -1, always(hangUp), window, window},
+		"a proxy hangs up elsewhere":         {proxied, []path{rdmaPath, proxy}, 0, elsewhere(hangUp), window, window},
+		"the listener hangs up":              {both, []path{tcpPath}, 0, always(hangUp), window, window},
 		"busy":                               {both, plain, 0, always(ErrRefused), window, window},
 		"silence":                            {both, plain, 0, always(nil), window, window},
 		"no device":                          {both, []path{rdmaPath}, 0, always(verbs.ErrNoDevice), window, window},
-		"a successor":                        {both, plain, 0, always(errStranger), 0, 0},
-		"a successor that is not xprt":       {both, []path{tcpPath}, 0, always(verbs.ErrForeignPeer), strangerGrace, strangerGrace + time.Second/10},
-		"others behind a balancer":           {proxied, []path{tcpPath}, 0, always(errStranger), strangerGrace, strangerGrace + time.Second/10},
-		"others behind a hidden balancer":    {both, []path{tcpPath}, -1, always(errStranger), strangerGrace, strangerGrace + time.Second/10},
+		"a successor":                        {both, plain, 0, always(errOtherListener), 0, 0},
+		"a successor that is not xprt":       {both, []path{tcpPath}, 0, always(verbs.ErrForeignPeer), longGrace, longGrace + time.Second/10},
+		"others behind a balancer":           {proxied, []path{tcpPath}, 0, always(errOtherListener), longGrace, longGrace + time.Second/10},
+		"others behind a hidden balancer":    {both, []path{tcpPath}, -1, always(errOtherListener), longGrace, longGrace + time.Second/10},
 		"a proxy's error page":               {proxied, []path{tcpPath}, 0, always(verbs.ErrForeignPeer), window, window},
-		"another listener elsewhere":         {both, []path{rdmaPath, proxy}, 0, elsewhere(errStranger), window, window},
+		"another listener elsewhere":         {both, []path{rdmaPath, proxy}, 0, elsewhere(errOtherListener), window, window},
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := newScript(t, c.peer, c.paths...)
@@ -142,6 +149,22 @@ func TestRefusalsMustLast(t *testing.T) {
 		return syscall.EHOSTUNREACH
 	})
 	assert.ErrorIs(t, err, ErrExpired)
+}
+
+func TestHangUpsMustBePromptAndUnbroken(t *testing.T) {
+	hangUp := errors.Join(soft.ErrPlainPeer, syscall.ECONNRESET)
+	s := newScript(t, peerTraits{onTCP: true}, tcpPath)
+	s.lose(0)
+	fail := func(after time.Duration, err error) (counts bool) {
+		dial := s.dial()
+		s.now = s.now.Add(after)
+		s.tell(event{kind: evFailed, attempt: dial.attempt, err: err})
+		return s.machine.timers[timerGrace] != 0
+	}
+	require.True(t, fail(0, hangUp))
+	require.False(t, fail(0, syscall.ECONNREFUSED), "the proxy is restarting")
+	require.True(t, fail(0, hangUp))
+	require.False(t, fail(time.Second, hangUp), "the proxy cannot reach its server")
 }
 
 func TestOnlyADirectDialerTakesThePrivatePort(t *testing.T) {

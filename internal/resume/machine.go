@@ -35,6 +35,7 @@ type linkRecord struct {
 	state    linkState
 	path     path
 	peer     peerTraits
+	dialedAt time.Time
 	since    time.Time     // when it became active or the standby
 	attached bool          // the protocol has a channel on it
 	patience time.Duration // with which it is watched for silence; 0 if it is not
@@ -137,14 +138,13 @@ func (m *machine) onListenerClosed() {
 }
 
 func (m *machine) onLinkEvent(l *linkRecord) {
-	kind := m.event.kind
-	if kind == evStopped {
+	if m.event.kind == evStopped {
 		if m.dialing == nil || l.peer.foreign || !l.placed() && !l.isPromoted() {
 			return
 		}
-		kind = evFailed // the next link is made while this one drains
+		m.event.kind = evFailed // the next route is found while this link drains
 	}
-	switch {
+	switch kind := m.event.kind; {
 	case kind == evAttached:
 		m.activate(l)
 	case kind == evFailed && l.state == linkActive:

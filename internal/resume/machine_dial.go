@@ -50,7 +50,7 @@ type dialing struct {
 	home     home
 	last     path // of the latest commit
 	shunLast bool // that path failed to commit or to carry data, so it is tried last
-	omens    omens
+	evidence evidence
 
 	backoffSteps int
 	spareSteps   int // like backoffSteps, for the standby
@@ -173,6 +173,7 @@ func (m *machine) dialNext() {
 
 func (m *machine) dial(p path) *linkRecord {
 	l := m.addLink(m.newAttempt(), p)
+	l.dialedAt = m.event.now
 	m.stats.DialAttempts++
 	m.do(action{kind: doDial, attempt: l.id, path: m.dialing.home.route(l.path), resume: m.state != connecting, size: m.wantedSize()})
 	return l
@@ -229,7 +230,7 @@ func (m *machine) onHandshakeEvent(l *linkRecord) {
 		m.onProven(l)
 	case kind == evConfirmed && l.state == linkCommitting:
 		m.abandonRound(l) // one may have started beside the standby
-		m.forgetOmens()
+		m.forgetEvidence()
 		m.seat(l)
 	case kind == evConfirmed && l.state == linkJoining:
 		m.onSpareSeated()
@@ -248,13 +249,13 @@ func (m *machine) onHandshakeEvent(l *linkRecord) {
 // links delivered nothing. The probe tells a path that drops large packets from one that works.
 func (m *machine) onConnected(l *linkRecord) {
 	l.peer = m.event.peer
-	stranger := l.peer.instance != m.dialing.home.instance || l.peer.foreign != m.dialing.home.foreign
-	if stranger && (m.state != connecting || m.dialing.joins) {
+	other := l.peer.instance != m.dialing.home.instance || l.peer.foreign != m.dialing.home.foreign
+	if other && (m.state != connecting || m.dialing.joins) {
 		// Found out before the commit, this costs neither a working link nor the other paths.
-		m.failDial(l, errStranger)
+		m.failDial(l, errOtherListener)
 		return
 	}
-	m.forgetOmens()
+	m.forgetEvidence()
 	switch {
 	case m.wantedSize() == Roomy && l.peer.size == Cramped:
 		m.failDial(l, errNoRoom)

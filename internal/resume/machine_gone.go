@@ -16,35 +16,33 @@ import (
 // tells the two apart by what redials meet; docs/guarantees.md has the table.
 
 const (
-	// How long a direct path may refuse. A TCP port closes only with its listener, while one on RDMA
-	// takes up to a second to follow a device or an address that has returned.
+	// How long the signs of a listener's end must last. A TCP port closes only with its listener. One on RDMA takes up to
+	// a second to follow a device or an address that has returned, and a proxy may have other servers to try.
 	tcpGrace  = 250 * time.Millisecond
-	rdmaGrace = 2 * time.Second
+	longGrace = 2 * time.Second
 
-	// Behind a balancer, other listeners must have answered this often, and for this long, before the
-	// session's own counts as gone. Meanwhile the back-off stays within strangerSteps.
-	strangerTries = 8
-	strangerGrace = 2 * time.Second
-	strangerSteps = 5
+	// Behind a balancer, other listeners must also have answered this often. Meanwhile the back-off stays within balancerSteps.
+	balancerTries = 8
+	balancerSteps = 5
 )
 
 // A home is where the session's listener was last reached, and what it said there.
 type home struct {
 	peerTraits
 	paths []path // to that address, on each provider
-	// witness is the path whose refusal shows that the listener is gone. On the others it may never
+	// decisive is the path whose refusal shows that the listener is gone. On the others it may never
 	// have listened.
-	witness path
-	port    uint16 // if not 0, the listener is closed, and resumes only at this private port
+	decisive path
+	port     uint16 // if not 0, the listener is closed, and resumes only at this private port
 }
 
 // settle follows the commit on l, which is on one of paths.
 func (h *home) settle(l *linkRecord, paths []path) {
 	l.peer.roundTrip = h.roundTrip
-	h.peerTraits, h.witness = l.peer, l.path
+	h.peerTraits, h.decisive = l.peer, l.path
 	h.paths = slices.DeleteFunc(slices.Clone(paths), func(p path) bool { return p.addr != l.path.addr })
 	if i := slices.IndexFunc(h.paths, path.onTCP); i >= 0 && l.peer.onTCP {
-		h.witness = h.paths[i]
+		h.decisive = h.paths[i]
 	}
 }
 
@@ -71,23 +69,23 @@ func withPort(p path, port uint16) string {
 	return p.addr + ":" + strconv.Itoa(int(port))
 }
 
-// omens are the signs, since the listener last answered, that it is gone.
-type omens struct {
-	refusals      refusalState
-	strangers     int // other listeners that have answered at its address
-	firstStranger time.Time
+// evidence is the signs, since the listener last answered, that it is gone.
+type evidence struct {
+	refusals   refusalState
+	others     int // answers of other listeners at its address
+	firstOther time.Time
 }
 
 type refusalState uint8
 
 const (
 	notRefused refusalState = iota
-	inGrace                 // the witness has refused every dial since timerGrace was set
+	inGrace                 // the decisive path has turned every dial away since timerGrace was set
 	pastGrace               // one more refusal ends the session
 )
 
-func (m *machine) forgetOmens() {
-	m.dialing.omens = omens{}
+func (m *machine) forgetEvidence() {
+	m.dialing.evidence = evidence{}
 	m.stopTimer(timerGrace)
 }
 
@@ -98,69 +96,78 @@ func (m *machine) weigh(l *linkRecord, err error) error {
 	proxied := !d.home.direct || d.refusalGrace != 0
 	// "Busy" may be the listener's own word, on any path.
 	busy := errors.Is(err, ErrRefused) || slices.ContainsFunc(d.round.failures, func(f failure) bool { return errors.Is(f.err, ErrRefused) })
-	switch {
-	case l.path == d.home.witness && errors.Is(err, syscall.ECONNREFUSED) && !busy:
-		return m.noteRefusal()
-	case l.path == d.home.witness, busy:
-		d.omens.refusals = notRefused
+	switch grace := m.grace(l, err); {
+	case l.path == d.home.decisive && grace > 0 && !busy:
+		return m.noteRefusal(grace)
+	case l.path == d.home.decisive, busy:
+		d.evidence.refusals = notRefused
 		m.stopTimer(timerGrace)
 	}
 	switch {
 	case !atHome: // the session's own listener may only be out of reach
-	case errors.Is(err, errStranger) && proxied: // a balancer may pick the session's own next
-		return m.noteStranger()
+	case errors.Is(err, errOtherListener) && proxied: // a balancer may pick the session's own next
+		return m.noteOtherListener()
 	case errors.Is(err, verbs.ErrForeignPeer) && l.state == linkConnecting && !proxied:
 		// One is no proof: Config.Plain takes a late greeting for plain TCP.
-		return m.noteStranger()
+		return m.noteOtherListener()
 	case final(err):
 		return err
 	}
 	return nil
 }
 
-func (m *machine) noteRefusal() error {
+func (m *machine) noteRefusal(grace time.Duration) error {
 	d := m.dialing
-	switch grace := d.grace(); {
-	case d.omens.refusals == pastGrace:
-		return fmt.Errorf("%w: nothing has listened at %v for %v, so its process is gone; dial again", ErrLost, d.home.route(d.home.witness), grace)
-	case d.omens.refusals == notRefused && grace > 0:
-		d.omens.refusals = inGrace
+	switch d.evidence.refusals {
+	case pastGrace:
+		return fmt.Errorf("%w: no server has been at %v for %v, so its process is gone; dial again", ErrLost, d.home.route(d.home.decisive), grace)
+	case notRefused:
+		d.evidence.refusals = inGrace
 		m.setTimer(timerGrace, grace)
 	}
 	return nil
 }
 
-// grace returns how long refusals are waited out. If it is negative, the resume window decides.
-func (d *dialing) grace() time.Duration {
+// grace returns how long dials may fail as l's has before the listener counts as gone. Unless that is positive, the
+// resume window decides.
+func (m *machine) grace(l *linkRecord, err error) time.Duration {
+	d := m.dialing
+	refused := errors.Is(err, syscall.ECONNREFUSED)
+	// A proxy that was refused hangs up at once. One that takes long cannot reach its server, which may be alive.
+	hungUp := NotXprt(err) && errors.Is(err, syscall.ECONNRESET) && m.event.now.Sub(l.dialedAt) < headStart
 	switch {
+	case !refused && !hungUp:
+		return 0
 	case d.refusalGrace != 0:
 		return d.refusalGrace
-	case !d.home.direct: // a proxy may be restarting
-		return -1
-	case d.home.witness.provider.Name() == schemeRDMA:
-		return rdmaGrace
+	case hungUp && !d.home.direct:
+		return longGrace
+	case hungUp, !d.home.direct: // the listener itself is there, or a proxy may be restarting
+		return 0
+	case l.path.provider.Name() == schemeRDMA:
+		return longGrace
 	}
 	return tcpGrace
 }
 
-// onGraceOver asks the witness once more, at once: the round may be waiting for a silent path.
+// onGraceOver asks the decisive path once more, at once: the round may be waiting for a silent path.
 func (m *machine) onGraceOver() {
 	d := m.dialing
-	d.omens.refusals = pastGrace
+	d.evidence.refusals = pastGrace
 	m.abandonRound(nil)
-	d.round = round{queue: []path{d.home.witness}}
+	d.round = round{queue: []path{d.home.decisive}}
 	m.dialNext()
 }
 
-func (m *machine) noteStranger() error {
+func (m *machine) noteOtherListener() error {
 	d, now := m.dialing, m.event.now
-	if d.omens.strangers == 0 {
-		d.omens.firstStranger = now
+	if d.evidence.others == 0 {
+		d.evidence.firstOther = now
 	}
-	d.omens.strangers++
-	d.backoffSteps = min(d.backoffSteps, strangerSteps)
-	if d.omens.strangers >= strangerTries && now.Sub(d.omens.firstStranger) >= strangerGrace {
-		return errStranger
+	d.evidence.others++
+	d.backoffSteps = min(d.backoffSteps, balancerSteps)
+	if d.evidence.others >= balancerTries && now.Sub(d.evidence.firstOther) >= longGrace {
+		return errOtherListener
 	}
 	return nil
 }

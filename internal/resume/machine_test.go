@@ -115,6 +115,24 @@ func (s *script) establish(dial action) {
 	require.Equal(s, up, s.machine.state)
 }
 
+// addStandby has the session keep a standby from now on.
+func (s *script) addStandby() attempt {
+	s.machine.dialing.standby = true
+	s.now = s.now.Add(time.Second)
+	s.tell(event{kind: evHeard, attempt: s.machine.active().id})
+	return s.join()
+}
+
+// join makes the next link that is dialed the standby.
+func (s *script) join() attempt {
+	s.Helper()
+	id := s.connect().attempt
+	s.take(doProbe)
+	s.tell(event{kind: evProven, attempt: id})
+	s.tell(event{kind: evConfirmed, attempt: id})
+	return id
+}
+
 func (s *script) lose(activity link.Activity) {
 	s.now = s.now.Add(time.Second)
 	s.tell(event{kind: evFailed, attempt: s.machine.active().id, err: errBroken, activity: activity})
@@ -171,6 +189,17 @@ func TestAnOutageIsNotBlamedOnAbsentRDMA(t *testing.T) {
 	s.tell(event{kind: evFailed, attempt: s.dial().attempt, err: verbs.ErrNoDevice})
 	s.fire(timerWindow) // while TCP is still connecting
 	assert.ErrorContains(t, s.take(doEnd).err, errBroken.Error())
+}
+
+func TestAStandbyThatFailsDuringItsTakeoverKeepsItsCause(t *testing.T) {
+	for _, kind := range []eventKind{evStopped, evFailed} {
+		s := newScript(t, peerTraits{}, rdmaPath)
+		standby := s.addStandby()
+		s.lose(0)
+		s.tell(event{kind: kind, attempt: standby, err: errBroken})
+		s.fire(timerWindow)
+		assert.ErrorContains(t, s.take(doEnd).err, errUnconfirmed.Error()+": "+errBroken.Error())
+	}
 }
 
 func TestFalseAlarmsDoNotPutOffABetterPath(t *testing.T) {

@@ -51,7 +51,7 @@ var outages = struct {
 
 func (s *Session) outageKeyLocked() outageKey {
 	d := s.machine.dialing
-	return outageKey{s.reachLocked(), d.home.route(d.home.witness), d.omens.refusals}
+	return outageKey{s.reachLocked(), d.home.route(d.home.decisive), d.evidence.refusals}
 }
 
 func (s *Session) reachLocked() reach {

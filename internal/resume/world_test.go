@@ -365,7 +365,7 @@ func (w *world) do(s *side, a action) {
 		if errors.Is(a.err, ErrExpired) {
 			w.seen["the window passes"]++
 		}
-		if s == w.dialer && s.machine.dialing.omens.refusals == pastGrace && errors.Is(a.err, ErrLost) {
+		if s == w.dialer && s.machine.dialing.evidence.refusals == pastGrace && errors.Is(a.err, ErrLost) {
 			w.seen["the listener is gone"]++
 		}
 	case doRelease:
