@@ -73,10 +73,10 @@ type Config struct {
 	// ResumeWindow is how long a Conn may be without a link before it ends: 30 s by default.
 	ResumeWindow time.Duration
 	// RefusalGrace is how long a dialer's redials may be refused before it takes the server for dead,
-	// and the Conn ends. By default that is 250 ms on TCP and 2 s on RDMA alone, but the whole
-	// ResumeWindow where a proxy or NAT is seen in the path. A value that you set applies to any
-	// path, and a negative one means the whole window: use that behind a transparent proxy or
-	// balancer.
+	// and the Conn ends. By default that is 250 ms on TCP and 2 s on RDMA alone. Where a proxy or NAT
+	// is seen in the path it is the whole ResumeWindow, or 2 s if the proxy accepts and hangs up at
+	// once. A value that you set applies to both, on any path, and a negative one means the whole
+	// window: use that behind a transparent proxy or balancer.
 	RefusalGrace time.Duration
 	// HandshakeTimeout limits connecting a link, and again committing to it: 10 s by default.
 	HandshakeTimeout time.Duration
