@@ -33,12 +33,16 @@ type Faults struct {
 	failAt atomic.Int64
 	failed atomic.String
 
+	direct   *Path // of the links that are on no other
+	connects hole
+
 	mu       sync.Mutex
 	life     *life
 	qps      map[*faultQP]struct{}
-	made     uint64                   // QPs
-	mute     map[string]*muteListener // by port
-	restored chan struct{}            // not nil while connects are black-holed
+	made     uint64                    // QPs
+	mute     map[string]*muteListener  // by port
+	paths    map[string]*Path          // by the address that is dialed
+	accepted map[string]*faultEndpoint // by remote address, so that a dialer can tell its peer the path
 }
 
 // A Call is a verbs call that is about to be made.
@@ -67,7 +71,11 @@ var errRemoved = fmt.Errorf("%w: %w", ErrInjected, verbs.ErrDeviceGone)
 
 // Inject returns a fault injector for p, with p's name and optional interfaces.
 func Inject(p verbs.Provider) *Faults {
-	f := &Faults{inner: p, life: newLife(), qps: map[*faultQP]struct{}{}, mute: map[string]*muteListener{}}
+	f := &Faults{
+		inner: p, life: newLife(), qps: map[*faultQP]struct{}{}, mute: map[string]*muteListener{},
+		paths: map[string]*Path{}, accepted: map[string]*faultEndpoint{},
+	}
+	f.direct = &Path{f: f}
 	f.name.Store(p.Name())
 	return f
 }
@@ -113,13 +121,13 @@ func (f *Faults) SetHook(hook func(Call) error) {
 
 // KillLinks moves every connected queue pair to the error state and disconnects it. It returns how
 // many were working.
-func (f *Faults) KillLinks() int {
-	n := 0
-	for _, qp := range f.working() {
+func (f *Faults) KillLinks() int { return killAll(f.working()) }
+
+func killAll(qps []*faultQP) int {
+	for _, qp := range qps {
 		qp.kill(verbs.EventQPError)
-		n++
 	}
-	return n
+	return len(qps)
 }
 
 // BlackHoleLinks silences the links that are connected now, until Restore: their sends do not
@@ -132,20 +140,14 @@ func (f *Faults) BlackHoleLinks() {
 }
 
 // BlackHoleConnects leaves connection requests unanswered, in and out, until Restore.
-func (f *Faults) BlackHoleConnects() {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if f.restored == nil {
-		f.restored = make(chan struct{})
-	}
-}
+func (f *Faults) BlackHoleConnects() { f.connects.open() }
 
-// Restore ends both kinds of black hole. What was held back goes on its way.
+// Restore ends every black hole. What was held back goes on its way.
 func (f *Faults) Restore() {
+	f.connects.close()
 	f.mu.Lock()
-	if f.restored != nil {
-		close(f.restored)
-		f.restored = nil
+	for _, p := range f.paths {
+		p.hole.close()
 	}
 	f.mu.Unlock()
 	for _, qp := range f.all() {
@@ -203,11 +205,12 @@ func (f *Faults) Resolve(ctx context.Context, addr string, opt verbs.PathOptions
 	if err != nil {
 		return nil, err
 	}
+	path, addr := f.route(addr)
 	inner, err := f.inner.Resolve(ctx, addr, opt)
 	if err != nil {
 		return nil, err
 	}
-	return &faultEndpoint{Endpoint: inner, site: s}, nil
+	return newFaultEndpoint(s, inner, path, toListener), nil
 }
 
 func (f *Faults) begin(name string) (site, error) {
@@ -233,22 +236,6 @@ func (f *Faults) all() []*faultQP {
 
 func (f *Faults) working() []*faultQP {
 	return slices.DeleteFunc(f.all(), func(qp *faultQP) bool { return !qp.ep.connected.Load() || qp.failed.Load() })
-}
-
-// reachable waits while connects are black-holed.
-func (f *Faults) reachable(ctx context.Context) error {
-	f.mu.Lock()
-	restored := f.restored
-	f.mu.Unlock()
-	if restored == nil {
-		return nil
-	}
-	select {
-	case <-restored:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
 }
 
 // count counts n calls, and returns how many of them succeed.

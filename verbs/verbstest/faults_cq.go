@@ -16,6 +16,7 @@ type faultCQ struct {
 	inner   verbs.CQ
 	failure atomic.Error // an injected overrun
 	dark    atomic.Int64 // QPs in a black hole
+	shaped  atomic.Bool  // some QP has used a shaped path
 	hurried atomic.Bool  // the next poll ignores delays
 
 	// A fault must be able to end a Wait, so a goroutine waits on inner in the caller's place. It
@@ -124,8 +125,12 @@ func (cq *faultCQ) poll(wcs []verbs.WC) (int, error) {
 	cq.flushed = nil
 	holding := len(cq.held) > 0
 	cq.mu.Unlock()
-	if delay <= 0 && !holding && flushed == nil && cq.dark.Load() == 0 {
-		return cq.inner.Poll(wcs)
+	if delay <= 0 && !holding && flushed == nil && cq.dark.Load() == 0 && !cq.shaped.Load() {
+		n, err := cq.inner.Poll(wcs)
+		if err != nil || !cq.shaped.Load() {
+			return n, err
+		}
+		cq.hold(wcs[:n], time.Now()) // the first parcel's may be among them
 	}
 
 	now := time.Now()
@@ -144,7 +149,9 @@ func (cq *faultCQ) hold(wcs []verbs.WC, due time.Time) {
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
 	for _, wc := range wcs {
-		cq.held = append(cq.held, heldWC{wc, cq.qps[wc.QP], due})
+		if qp := cq.qps[wc.QP]; qp == nil || !cq.claimLocked(qp, wc) {
+			cq.held = append(cq.held, heldWC{wc, qp, due})
+		}
 	}
 }
 

@@ -52,8 +52,8 @@ func (l *faultListener) Next() (verbs.Endpoint, verbs.ConnParams, error) {
 	}
 	inner, p, err := l.Listener.Next()
 	if err == nil {
-		if l.f.reachable(l.ctx) == nil {
-			return &faultEndpoint{Endpoint: inner, site: l.site}, p, nil
+		if l.f.connects.wait(l.ctx) == nil {
+			return newFaultEndpoint(l.site, inner, l.f.direct, toDialer), p, nil
 		}
 		_ = inner.Close() // the listener is closed, which rejects waiting requests
 		err = verbs.ErrClosed

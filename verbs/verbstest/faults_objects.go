@@ -1,6 +1,7 @@
 package verbstest
 
 import (
+	"cmp"
 	"context"
 
 	"go.uber.org/atomic"
@@ -11,7 +12,15 @@ import (
 type faultEndpoint struct {
 	verbs.Endpoint
 	site
+	direction direction // of what it sends
+	path      atomic.Pointer[Path]
 	connected atomic.Bool
+}
+
+func newFaultEndpoint(s site, inner verbs.Endpoint, p *Path, d direction) *faultEndpoint {
+	e := &faultEndpoint{Endpoint: inner, site: s, direction: d}
+	e.path.Store(p)
+	return e
 }
 
 func (e *faultEndpoint) Device() verbs.Device { return faultDevice{e.Endpoint.Device(), e.site} }
@@ -23,10 +32,7 @@ func (e *faultEndpoint) Connect(ctx context.Context, p verbs.ConnParams) (verbs.
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(e.life.ctx, cancel)()
-	err := e.f.reachable(ctx)
-	if err == nil {
-		p, err = e.Endpoint.Connect(ctx, p)
-	}
+	p, err := e.connect(ctx, p)
 	if e.life.gone.Load() {
 		err = errRemoved
 	}
@@ -37,12 +43,34 @@ func (e *faultEndpoint) Connect(ctx context.Context, p verbs.ConnParams) (verbs.
 	return p, nil
 }
 
+func (e *faultEndpoint) connect(ctx context.Context, p verbs.ConnParams) (verbs.ConnParams, error) {
+	path := e.path.Load()
+	if err := e.f.connects.wait(ctx); err != nil {
+		return p, err
+	}
+	if err := path.cross(ctx); err != nil {
+		return p, err
+	}
+	p, err := e.Endpoint.Connect(ctx, p)
+	if err == nil {
+		e.f.mu.Lock()
+		if peer := e.f.accepted[e.LocalAddr().String()]; peer != nil {
+			peer.path.Store(path)
+		}
+		e.f.mu.Unlock()
+	}
+	return p, cmp.Or(path.cross(ctx), err)
+}
+
 func (e *faultEndpoint) Accept(p verbs.ConnParams) error {
 	if err := e.call(Call{Name: "Endpoint.Accept"}); err != nil {
 		return err
 	}
 	// Set first: the peer may be connected, and ask for a kill, before Accept returns.
 	e.connected.Store(true)
+	e.f.mu.Lock()
+	e.f.accepted[e.RemoteAddr().String()] = e
+	e.f.mu.Unlock()
 	return e.Endpoint.Accept(p)
 }
 
@@ -60,7 +88,14 @@ func (e *faultEndpoint) Disconnect() error {
 	return e.Endpoint.Disconnect()
 }
 
-func (e *faultEndpoint) Close() error { return e.closing("Endpoint.Close", e.Endpoint.Close) }
+func (e *faultEndpoint) Close() error {
+	e.f.mu.Lock()
+	if addr := e.RemoteAddr().String(); e.f.accepted[addr] == e {
+		delete(e.f.accepted, addr)
+	}
+	e.f.mu.Unlock()
+	return e.closing("Endpoint.Close", e.Endpoint.Close)
+}
 
 // A faultDevice is a value, equal to another for the same device in the same life.
 type faultDevice struct {

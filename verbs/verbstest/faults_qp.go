@@ -21,15 +21,18 @@ type faultQP struct {
 	onEvent func(verbs.Event)
 
 	failed atomic.Bool // moved to the error state through this wrapper
+	broken atomic.Bool // the device has said that it is in the error state
 	dark   atomic.Bool // in a black hole; changes under mu and events.Mutex
 
 	// mu keeps faults, which come from any goroutine, away from a QP that is being closed. It is
 	// taken before events.Mutex and the CQ's lock.
 	mu     sync.Mutex
 	closed bool
-	held   []verbs.SendWR // posted in the dark
+	held   []verbs.SendWR // accepted and not yet passed on, as in the dark
 	wrs    []verbs.SendWR // for unwrapping binds
 	binds  []verbs.Bind
+
+	traffic
 
 	events struct {
 		sync.Mutex
@@ -78,6 +81,9 @@ func (e *faultEndpoint) CreateQP(domain verbs.PD, cfg verbs.QPConfig) (verbs.QP,
 }
 
 func (qp *faultQP) event(ev verbs.Event) {
+	if ev == verbs.EventQPError {
+		qp.broken.Store(true)
+	}
 	qp.events.Lock()
 	dark := qp.dark.Load()
 	if dark && !slices.Contains(qp.events.held, ev) {
@@ -106,6 +112,8 @@ func (qp *faultQP) PostSend(wrs []verbs.SendWR) (int, error) {
 	switch {
 	case err != nil:
 		return 0, err
+	case qp.shapedLocked():
+		n, err = qp.dispatchLocked(wrs)
 	case qp.dark.Load():
 		n, err = qp.holdLocked(wrs)
 	default:
@@ -137,21 +145,26 @@ func (qp *faultQP) unwrapBindsLocked(wrs []verbs.SendWR) ([]verbs.SendWR, error)
 	return qp.wrs, nil
 }
 
-// holdLocked keeps wrs back, with a copy of all that the poster may reuse at once.
+// holdLocked keeps wrs back.
 func (qp *faultQP) holdLocked(wrs []verbs.SendWR) (int, error) {
 	for i, wr := range wrs {
 		if len(qp.held) >= qp.depth {
 			return i, verbs.ErrQueueFull
 		}
-		if wr.Flags&verbs.SendInline != 0 {
-			wr.Buf = bytes.Clone(wr.Buf)
-		}
-		if wr.Bind != nil {
-			wr.Bind = new(*wr.Bind)
-		}
-		qp.held = append(qp.held, wr)
+		qp.held = append(qp.held, keep(wr))
 	}
 	return len(wrs), nil
+}
+
+// keep returns wr with a copy of all that the poster may reuse at once.
+func keep(wr verbs.SendWR) verbs.SendWR {
+	if wr.Flags&verbs.SendInline != 0 {
+		wr.Buf = bytes.Clone(wr.Buf)
+	}
+	if wr.Bind != nil {
+		wr.Bind = new(*wr.Bind)
+	}
+	return wr
 }
 
 func (qp *faultQP) PostRecv(wrs []verbs.RecvWR) (int, error) {
@@ -170,6 +183,7 @@ func (qp *faultQP) SetError() error {
 func (qp *faultQP) failLocked() error {
 	qp.failed.Store(true)
 	err := qp.QP.SetError()
+	qp.recallLocked()
 	qp.restoreLocked()
 	return err
 }
@@ -216,9 +230,6 @@ func (qp *faultQP) restore() {
 }
 
 func (qp *faultQP) restoreLocked() {
-	if !qp.dark.Load() {
-		return
-	}
 	if len(qp.held) > 0 {
 		qp.postHeldLocked()
 	}
@@ -227,31 +238,28 @@ func (qp *faultQP) restoreLocked() {
 	}
 }
 
-// postHeldLocked passes on what was posted in the dark. It was accepted, so it must complete even
+// postHeldLocked passes on what was held back. It was accepted, so it must complete even
 // if the QP has failed since, and would now refuse or lose it.
 func (qp *faultQP) postHeldLocked() {
-	held := qp.held
-	qp.held = nil
 	n := 0
 	if !qp.losesPosts() {
-		n, _ = qp.QP.PostSend(held) // n says as much as the error
+		n, _ = qp.QP.PostSend(qp.held) // n says as much as the error
 	}
-	if n < len(held) {
+	if n < len(qp.held) {
 		qp.failed.Store(true)
 		_ = qp.QP.SetError()
-		qp.cq.flush(qp.num, held[n:])
+		qp.recallLocked()
+		qp.cq.flush(qp.num, qp.held[n:])
 	}
+	qp.held = qp.held[:0]
 	if d, ok := qp.QP.(verbs.Drainer); ok && qp.failed.Load() {
 		_ = d.Drain() // the owner's drain runs it too, and sees its error
 	}
 }
 
-// losesPosts reports whether a dark QP has failed, on a device with NoLateFlush.
+// losesPosts reports whether the QP has failed, on a device with NoLateFlush.
 func (qp *faultQP) losesPosts() bool {
-	qp.events.Lock()
-	failed := qp.failed.Load() || slices.Contains(qp.events.held, verbs.EventQPError)
-	qp.events.Unlock()
-	return failed && qp.ep.Endpoint.Device().Attr().NoLateFlush
+	return (qp.failed.Load() || qp.broken.Load()) && qp.ep.Endpoint.Device().Attr().NoLateFlush
 }
 
 func (qp *faultQP) Close() error {
@@ -264,6 +272,8 @@ func (qp *faultQP) Close() error {
 		return err
 	}
 	qp.closed = true
+	qp.recallLocked()
+	qp.held = nil
 	qp.setDarkLocked(false)
 	qp.cq.leave(qp)
 	qp.f.mu.Lock()
