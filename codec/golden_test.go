@@ -60,8 +60,6 @@ func TestGoldenHandshake(t *testing.T) {
 }
 
 func TestGoldenPaths(t *testing.T) {
-	pinned(t, codec.Hello{Version: 2, Resizes: true, Roomy: true}, wire("78707274 02 10 00 14 00000000 0000 0000"), 16, codec.ParseHello)
-	pinned(t, codec.Hello{Version: 2, Resizes: true, Cramped: true}, wire("78707274 02 10 00 18 00000000 0000 0000"), 16, codec.ParseHello)
 	pinned(t, codec.Hello{
 		Version: 2, Service: codec.ServiceConn, RecvSize: 65600, Credits: 16, Instance: 0x5152,
 		OnTCP: true, From: netip.MustParseAddrPort("192.0.2.1:258"), To: netip.MustParseAddrPort("[2001:db8::2]:772"),

@@ -42,11 +42,6 @@ type Hello struct {
 	Credits  uint16 // messages that the peer may send before it is granted more
 	Instance uint16 // a listener's, random: another value means another listener
 
-	// Resizes says that a Conn's dialer may trade a link on an SRQ for one with receives of its own.
-	// If both sides have it, a listener says that the link is Roomy, or that it is Cramped and a roomy
-	// one may be asked for, and a dialer asks for either in place of a healthy link.
-	Resizes, Roomy, Cramped bool
-
 	// The rest is a listener's. An address that is not IP is zero.
 	OnTCP    bool           // it listens on TCP at this address, whatever the link runs on
 	From, To netip.AddrPort // the dialer's address and its own, as it sees them
@@ -55,7 +50,7 @@ type Hello struct {
 // Append appends the encoded hello to b.
 func (h Hello) Append(b []byte) []byte {
 	start := len(b)
-	flags := flag(h.Resume) | flag(h.OnTCP)<<1 | flag(h.Roomy)<<2 | flag(h.Cramped)<<3 | flag(h.Resizes)<<4
+	flags := flag(h.Resume) | flag(h.OnTCP)<<1
 	b = append(append(b, magic...), h.Version, helloSize, byte(h.Service), flags)
 	b = be.AppendUint32(b, h.RecvSize)
 	b = be.AppendUint16(be.AppendUint16(b, h.Credits), h.Instance)
@@ -89,7 +84,6 @@ func ParseHello(b []byte) (Hello, error) {
 	}
 	h := Hello{
 		Version: Version, Service: Service(b[6]), Resume: b[7]&1 != 0, OnTCP: b[7]&2 != 0,
-		Roomy: b[7]&4 != 0, Cramped: b[7]&8 != 0, Resizes: b[7]&16 != 0,
 		RecvSize: be.Uint32(b[8:]), Credits: be.Uint16(b[12:]), Instance: be.Uint16(b[14:]),
 	}
 	if more := b[helloSize:b[5]]; len(more) >= 2*addrSize {

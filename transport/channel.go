@@ -26,7 +26,6 @@ type channel struct {
 	unconfirmed              bool          // this side does, and waits for the answer to its commit
 	bytesSent, bytesReceived uint64
 	noted                    link.Activity
-	gauge                    gauge
 
 	passenger    direct.Passenger // or nil
 	carriesReads bool             // both ways
@@ -69,13 +68,6 @@ func newChannel(c *Conn, l *link.Link, peer resume.Peer) *channel {
 	ch.carriesReads = peer.Params.InitiatorDepth > 0 && peer.Params.ResponderDepth > 0
 	ch.maxAtOnce = min(l.Shape().CellSize, ch.maxFrame) - codec.FrameHeaderSize
 	ch.loanSize = loanSize(l.Shape().LargeSendSize, ch.maxFrame)
-	size := peer.Size()
-	if c.listener != nil { // the dialer decides
-		size = resume.Fixed
-	}
-	if ch.gauge = newGauge(size, link.Now()); size == resume.Roomy {
-		l.RequestTick()
-	}
 	ch.sender = l.Sender(ch, &c.mu)
 	l.LendTo(ch)
 	c.moved = false // this link has not been asked for a tick
@@ -230,11 +222,7 @@ func (ch *channel) Polled() {
 			ch.sender.PumpLocked()
 		}
 	}
-	tooSmall := ch.gauge.tooSmall(ch.bytesSent)
 	ch.conn.unlockAndTell()
-	if tooSmall {
-		ch.conn.session.Unsuited(resume.Cramped)
-	}
 }
 
 func (ch *channel) Tick(ping bool) {
@@ -243,11 +231,7 @@ func (ch *channel) Tick(ping bool) {
 	if ch.open {
 		ch.tickLocked(ping)
 	}
-	tooLarge := ch.gauge.tick(ch.bytesSent, link.Now())
 	c.mu.Unlock()
-	if tooLarge {
-		c.session.Unsuited(resume.Roomy)
-	}
 }
 
 // tickLocked sends the acknowledgement that nothing else has carried, and makes an idle Conn cheap.
@@ -267,7 +251,7 @@ func (ch *channel) tickLocked(ping bool) {
 			ch.askFlags |= codec.FrameRecall
 		}
 	}
-	if c.moved || c.in.queue.len+c.out.queue.len > 0 || ch.gauge.size == resume.Roomy {
+	if c.moved || c.in.queue.len+c.out.queue.len > 0 {
 		ch.link.RequestTick()
 	}
 	c.moved = false

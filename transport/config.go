@@ -119,8 +119,6 @@ type Sharing = link.Sharing
 // Values of [Config].Sharing. On a device without SRQs, links never share.
 const (
 	// ShareAuto shares from the 17th link on, or from the 5th where ulimit -l is under 256 MiB.
-	// Above that limit, up to 16 more Conns have buffers of their own while their dialers send over 64 MiB a
-	// second. They get them, and give them back, by a reconnect.
 	ShareAuto = link.ShareAuto
 	// ShareAlways serves every link from the SRQ.
 	ShareAlways = link.ShareAlways
@@ -140,7 +138,7 @@ const (
 
 // service derives the sizes of a Conn's links.
 func service(cfg *resume.Config) resume.Service {
-	return resume.Service{ID: codec.ServiceConn, Resizes: cfg.Resizes(), Shape: shape(cfg, defaultPayload), Lean: shape(cfg, leanPayload)}
+	return resume.Service{ID: codec.ServiceConn, Shape: shape(cfg, defaultPayload), Lean: shape(cfg, leanPayload)}
 }
 
 func shape(cfg *resume.Config, payload int) link.Shape {

@@ -3,7 +3,6 @@ package transport_test
 import (
 	"sync"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -175,111 +174,5 @@ func TestAllLinksFailAtOnce(t *testing.T) {
 			works(t, ends.a, ends.b)
 		}
 		assert.EqualValues(t, 1, r.server.audit.Stats().Made.PDs, "an overrun would have cost the domain")
-	})
-}
-
-// pairInACrowd returns a Conn that has found the places with receives of their own taken by idle ones.
-func (r *rig) pairInACrowd() (client, server *transport.Conn) {
-	if emulated {
-		r.t.Skip("it does not use the device")
-	}
-	r.configure(func(c *transport.Config) { c.Sharing = transport.ShareAuto })
-	for range 20 {
-		r.pair()
-	}
-	client, server = r.pair()
-	require.True(r.t, server.Stats().Shared)
-	return client, server
-}
-
-func sendHeavilyUntil(t *testing.T, from, to *transport.Conn, done func() bool) {
-	data := noiseBytes(1, 1<<20)
-	eventually(t, "enough is sent", func() bool {
-		from.PassForHeavy()
-		sending := start(func() error { return writeError(from, data) })
-		expect(t, to, data)
-		require.NoError(t, sending.wait(t))
-		return done()
-	})
-}
-
-func TestAListenerMayCloseDuringAResize(t *testing.T) {
-	each(t, providers(), func(t *testing.T, r *rig) {
-		client, server := r.pairInACrowd()
-		var closing task
-		var begun atomic.Bool
-		closeOnce := sync.OnceFunc(func() {
-			closing = start(r.ln.Close)
-			begun.Store(true)
-			holdsWithin(50*time.Millisecond, func() bool { return r.ln.Stats().Handshakes == 0 })
-		})
-		r.client.SetHook(func(c verbstest.Call) error {
-			for _, wr := range c.Sends {
-				if commit, err := codec.ParseCommit(wr.Buf); err == nil && commit.Resume {
-					closeOnce() // the dialer has left its old link
-				}
-			}
-			return nil
-		})
-		sendHeavilyUntil(t, client, server, begun.Load)
-		require.NoError(t, closing.wait(t))
-		works(t, client, server)
-	})
-}
-
-func TestAShortResumeWindowRulesOutAResize(t *testing.T) {
-	each(t, providers()[:1], func(t *testing.T, r *rig) {
-		r.configure(func(c *transport.Config) { c.ResumeWindow = time.Millisecond })
-		client, _ := r.pairInACrowd()
-		assert.False(t, client.PassForHeavy())
-	})
-}
-
-// The clock is virtual, so the commit always arrives before the old link is drained.
-func TestAListenerSeesNoLossInAResize(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		var lost atomic.Int32
-		cfg := &transport.Config{Provider: onMem.provider(), Polling: transport.PollEvents}
-		cfg.OnChange = func(c transport.Change) {
-			if c.Kind == transport.LinkLost {
-				lost.Inc()
-			}
-		}
-		defer time.Sleep(patience) // for the last timers
-		ln, err := transport.Listen(onMem.addr, cfg)
-		require.NoError(t, err)
-		defer ln.Close()
-		var client, server *transport.Conn
-		for server == nil || !server.Stats().Shared {
-			client, err = transport.Dial(t.Context(), onMem.addr, cfg)
-			require.NoError(t, err)
-			defer client.Close()
-			accepted, err := ln.Accept()
-			require.NoError(t, err)
-			defer accepted.Close()
-			server = accepted.(*transport.Conn)
-		}
-		sendHeavilyUntil(t, client, server, func() bool { return !server.Stats().Shared })
-		time.Sleep(time.Second)
-		assert.Zero(t, lost.Load())
-	})
-}
-
-func TestAHeavySenderLeavesTheSRQ(t *testing.T) {
-	each(t, providers(), func(t *testing.T, r *rig) {
-		client, server := r.pairInACrowd()
-		registered := client.Stats().RegisteredBytes
-		sendHeavilyUntil(t, client, server, func() bool { return !server.Stats().Shared })
-		works(t, client, server)
-		assert.EqualValues(t, 1, client.Stats().Reconnects)
-		assert.Empty(t, r.client.seen(transport.LinkLost), "it was never without a link")
-
-		roomy := client.Stats().RegisteredBytes
-		require.Greater(t, roomy, registered)
-		client.Reconnect()
-		works(t, client, server)
-		eventually(t, "the receives are freed, and not passed on", func() bool {
-			return server.Stats().Shared && client.Stats().RegisteredBytes < roomy
-		})
 	})
 }

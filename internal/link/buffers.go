@@ -23,11 +23,7 @@ type Need uint8
 const (
 	AnyReceives Need = iota
 	OwnReceives      // it cannot be served from an SRQ
-	Heavy            // it sends much, so its link is to be roomy if it would otherwise share
 )
-
-// maxRoomy is how many links of a crowded domain have receives of their own on loan, until their dialers give them back.
-const maxRoomy = 16
 
 // linkBuffers are one registration, with the send ring and the receive pool that live in it. They pass
 // from link to link.
@@ -36,7 +32,6 @@ type linkBuffers struct {
 	shape Shape
 	ring  *sendctx.Ring
 	pool  *recvpool.Pool // nil for links on an SRQ
-	roomy bool           // they are for one link alone
 	// charge covers the rings of whichever QP uses the buffers, so that a reconnect needs no budget.
 	charge ringCharge
 }
@@ -71,12 +66,7 @@ func (d *Domain) equip(ctx context.Context, l *Link, role Role, need Need) (err 
 	d.alloc.Lock()
 	defer d.alloc.Unlock()
 	shared := sharing == ShareAlways || sharing == ShareAuto && !d.ownReceivesDue(role)
-	if shared && need == Heavy && d.resizes() && d.roomy.Load() < maxRoomy {
-		shared = false
-		l.buffers, err = d.newRoomyBuffers()
-	} else {
-		l.buffers, err = d.takeBuffers(shared, role)
-	}
+	l.buffers, err = d.takeBuffers(shared, role)
 	if !shared && sharing == ShareAuto && errors.Is(err, mem.ErrLimit) {
 		shared = true
 		l.buffers, err = d.takeBuffers(shared, role)
@@ -197,25 +187,6 @@ func (d *Domain) newBuffers(shared bool) (*linkBuffers, error) {
 	return bufs, nil
 }
 
-// newRoomyBuffers runs under alloc.
-func (d *Domain) newRoomyBuffers() (*linkBuffers, error) {
-	bufs, err := d.newBuffers(false)
-	if err == nil {
-		bufs.roomy = true
-		d.roomy.Inc()
-	}
-	return bufs, err
-}
-
-// resizes reports whether heavy links may be roomy: not if the user has chosen, or pinned memory is scarce.
-func (d *Domain) resizes() bool { return d.resources.cfg.Sharing == ShareAuto && !d.lean }
-
-// Cramped reports whether the link is on an SRQ, and a [Heavy] peer's next link might not be.
-func (l *Link) Cramped() bool { return l.Shared() && l.dom.resizes() }
-
-// Roomy reports whether the link has receives of its own only because its peer is [Heavy].
-func (l *Link) Roomy() bool { return l.buffers.roomy }
-
 func (d *Domain) shelveLocked(bufs *linkBuffers) {
 	stock := d.stock(bufs.pool == nil)
 	stock.free = append(stock.free, bufs)
@@ -240,18 +211,10 @@ func (d *Domain) recycle(l *Link) {
 	if l.poller != nil {
 		l.poller.room += l.entries
 	}
-	roomy := l.buffers != nil && l.buffers.roomy
-	switch {
-	case roomy: // in the stock they would go to an idle link, for good
-		d.stock(false).total--
-	case l.buffers != nil:
+	if l.buffers != nil {
 		d.shelveLocked(l.buffers)
 	}
 	d.mu.Unlock()
-	if roomy {
-		l.buffers.close()
-		d.roomy.Dec()
-	}
 }
 
 // spareBuffers returns how many links' buffers may outlast their holds until the next trim. With those, short

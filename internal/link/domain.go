@@ -31,7 +31,6 @@ type Domain struct {
 	holds         atomic.Int32
 	epochs        atomic.Uint32 // unique within the domain, since QP numbers are reused
 	draining      atomic.Int32
-	roomy         atomic.Int32 // links that are
 	raisedLastWQE atomic.Bool
 	oneAtATime    atomic.Bool  // see runsOneAtATime; read again every second
 	err           atomic.Error // why the domain takes no more links

@@ -35,8 +35,7 @@ func (l *Link) vacate() {
 	}
 }
 
-// keptCount has a roomy link's session keep a place on the SRQ, which is where it resumes.
-func (l *Link) keptCount() *atomic.Int32 { return &l.dom.stock(l.Shared() || l.Roomy()).kept }
+func (l *Link) keptCount() *atomic.Int32 { return &l.dom.stock(l.Shared()).kept }
 
 // keptPlaces returns how many absent sessions last had a link of this stock.
 func (s *bufferStock) keptPlaces() int {

@@ -23,7 +23,6 @@ type handshake struct {
 	candidate *candidate
 	phase     handshakePhase // guarded by the poller's token
 	timer     *time.Timer    // guarded by srv.mu
-	over      chan struct{}  // closed when a resize leaves; nil for other handshakes
 }
 
 // A handshakePhase says what a listener expects from the dialer.
@@ -41,9 +40,6 @@ const (
 func (h *handshake) leave() {
 	h.srv.mu.Lock()
 	defer h.srv.mu.Unlock()
-	if _, listed := h.srv.handshakes[h]; listed && h.over != nil {
-		close(h.over)
-	}
 	delete(h.srv.handshakes, h)
 	if h.timer != nil {
 		h.timer.Stop()
@@ -78,12 +74,6 @@ func (srv *Server) enter(h *handshake) error {
 		if err := srv.roomLocked(); err != nil {
 			return err
 		}
-	}
-	if h.candidate.peer.Size() != Fixed {
-		if srv.closed && h.port == srv.public {
-			return net.ErrClosed
-		}
-		h.over = make(chan struct{})
 	}
 	srv.handshakes[h] = struct{}{}
 	return nil
@@ -181,7 +171,7 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 	case c.peer.Foreign:
 		c.link, err = srv.openForeign(c.pending.port.ctx, ep, c)
 	default:
-		c.link, err = srv.resources.Open(c.pending.port.ctx, ep, role, c.peer.need(), c)
+		c.link, err = srv.resources.Open(c.pending.port.ctx, ep, role, link.AnyReceives, c)
 	}
 	if err != nil {
 		c.pending.leave()
@@ -195,9 +185,6 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 
 	hello := codec.Hello{Instance: srv.instance, OnTCP: srv.at.offersTCP()}
 	hello.To, hello.From = ipAddrs(c.link)
-	if c.peer.Hello.Resizes {
-		hello.Roomy, hello.Cramped = c.link.Roomy(), c.link.Cramped()
-	}
 	params := c.params(srv.cfg, srv.svc, hello)
 	reads := srv.svc.readDepth(attr)
 	params.InitiatorDepth, params.ResponderDepth = min(reads, c.peer.Params.InitiatorDepth), min(reads, c.peer.Params.ResponderDepth)
@@ -214,14 +201,6 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 	c.spokeAt.Store(link.Now())
 	_ = c.link.Accept(params) // a failure takes the link down, like any later one
 	c.link.Arm()
-}
-
-// need says which receives a listener may give the peer's link.
-func (p Peer) need() link.Need {
-	if p.Size() == Roomy && p.Hello.Resume {
-		return link.Heavy
-	}
-	return link.AnyReceives
 }
 
 // spareDescriptors fails unless a newcomer on TCP leaves a descriptor for each absent peer, and one with which

@@ -28,7 +28,6 @@ type candidate struct {
 	beats  beats
 	cause  error // with which the machine first dropped it
 
-	resizes   bool       // a dialer has made it to replace a healthy link
 	suspicion *suspicion // on a dialer, while the link is silent
 
 	stopDial context.CancelFunc // on a dialer

@@ -105,12 +105,12 @@ func (s *Session) dialLocked(a *action) {
 			draining = append(draining, old.recycled)
 		}
 	}
-	c := &candidate{id: a.attempt, path: a.path, recycled: make(chan struct{}), resizes: a.size != Fixed}
+	c := &candidate{id: a.attempt, path: a.path, recycled: make(chan struct{})}
 	c.session.Store(s)
 	s.candidates = append(s.candidates, c)
 	ctx, cancel := context.WithTimeout(context.Background(), s.cfg.HandshakeTimeout)
 	c.stopDial = cancel
-	hello, role := codec.Hello{Resume: a.resume, Roomy: a.size == Roomy, Cramped: a.size == Cramped}, link.Dialed
+	hello, role := codec.Hello{Resume: a.resume}, link.Dialed
 	if a.resume && s.machine.state == absent {
 		role = link.Redialed
 	}

@@ -35,7 +35,6 @@ type peerTraits struct {
 	foreign   bool // it sent none, so it knows no probe, commit or join, and cannot resume
 	direct    bool // both sides see the same addresses, so a refusal comes from the peer's own host
 	onTCP     bool // a listener serves TCP at its address
-	size      Size // of a dialer's link; to a listener, what a resize has asked for
 	instance  uint16
 	roundTrip time.Duration
 }
@@ -50,7 +49,6 @@ const (
 	evEnd                                 // the user or the protocol ends the session
 	evListenerClosed                      // the listener has given up its address
 	evListenerMoved                       // the dialer has been told so
-	evUnsuited                            // the protocol's traffic does not suit a link of the size in peer
 	evVouched                             // a sibling has been answered on a path
 
 	// A commit, or a join as the standby, has arrived on a standby, or on a new link that the listener has named with newAttempt.
@@ -85,7 +83,6 @@ type action struct {
 	err        error
 	path       path          // dial; askSiblings: the one in doubt
 	resume     bool          // dial, commit: the listener has confirmed the session before
-	size       Size          // dial: what a resize asks for
 	generation uint64        // commit, join
 	early      bool          // commit, attach
 	timer      timerKind     // setTimer, stopTimer

@@ -24,7 +24,7 @@ func (c *candidate) params(cfg *Config, svc Service, hello codec.Hello) verbs.Co
 		p.Data = append(p.Data, svc.Foreign.Preamble[:]...)
 	}
 	if !c.peer.Foreign {
-		hello.Version, hello.Service, hello.Resizes = codec.Version, svc.ID, svc.Resizes
+		hello.Version, hello.Service = codec.Version, svc.ID
 		hello.RecvSize, hello.Credits = uint32(shape.RecvSize), uint16(c.link.InitialCredits())
 		p.Data = hello.Append(p.Data)
 	}
@@ -61,7 +61,6 @@ func readPeer(p verbs.ConnParams, svc Service) (Peer, codec.Verdict, error) {
 	case hello.Credits < link.MinCredits || hello.Credits > MaxDepth || hello.RecvSize < MinBufferSize:
 		return Peer{}, codec.WrongService, fmt.Errorf("a hello with %d credits of %d bytes is out of range", hello.Credits, hello.RecvSize)
 	}
-	hello.Resizes = hello.Resizes && svc.Resizes
 	return Peer{Hello: hello, Params: p}, codec.Accepted, nil
 }
 

@@ -114,7 +114,6 @@ func (srv *Server) Close() error {
 	if closed {
 		return net.ErrClosed
 	}
-	srv.awaitResizes()
 	var private *port
 	var number uint16
 	if slices.ContainsFunc(sessions, (*Session).canMove) {
@@ -136,24 +135,6 @@ func (srv *Server) Close() error {
 		srv.release()
 	}()
 	return nil
-}
-
-// awaitResizes lets healthy sessions get from one link to the next, or they would count as having none.
-func (srv *Server) awaitResizes() {
-	srv.mu.Lock()
-	pending := slices.Collect(maps.Keys(srv.handshakes))
-	srv.mu.Unlock()
-	limit, cancel := context.WithTimeout(context.Background(), resizeTime)
-	defer cancel()
-	for _, h := range pending {
-		if h.over == nil {
-			continue
-		}
-		select {
-		case <-h.over:
-		case <-limit.Done():
-		}
-	}
 }
 
 func (srv *Server) release() {

@@ -40,7 +40,6 @@ type linkRecord struct {
 	attached bool          // the protocol has a channel on it
 	patience time.Duration // with which it is watched for silence; 0 if it is not
 	silent   bool
-	unsuited bool        // it is to be replaced by one of another size
 	bulk     bool        // much data was on it when it fell silent
 	datagram bool        // its request has left, as a datagram
 	original *linkRecord // whose request it repeats; nil for most
@@ -53,8 +52,8 @@ func (l *linkRecord) placed() bool { return l.state == linkActive || l.state == 
 
 // A machine makes every decision in the life of a session. It does no I/O, reads no clock and draws
 // no random number, so a test can play any order of events against it. This file has what both ends
-// share. The dialer's part is in machine_dial.go, and in five files on what it does when a request may be lost,
-// when the listener is gone, when a link is silent, to keep a standby and find better paths, and to resize one.
+// share. The dialer's part is in machine_dial.go, and in four files on what it does when a request may be lost,
+// when the listener is gone, when a link is silent, and to keep a standby and find better paths.
 type machine struct {
 	resumeWindow time.Duration
 	dialing      *dialing // nil on the listening side
@@ -118,8 +117,6 @@ func (m *machine) onRequest() {
 		m.onListenerClosed()
 	case evListenerMoved:
 		m.dialing.home.move(m.event.port)
-	case evUnsuited:
-		m.onUnsuited()
 	case evVouched:
 		m.onVouched(m.event.path)
 	}
@@ -238,7 +235,7 @@ func (m *machine) makeWayFor(next *linkRecord) {
 	}
 	m.drop(old, errDisplaced)
 	m.becomeAbsent(errDisplaced)
-	if m.dialing == nil && old.path.provider == next.path.provider && next.peer.size == Fixed { // this is often the first news of a loss
+	if m.dialing == nil && old.path.provider == next.path.provider { // this is often the first news of a loss
 		m.do(action{kind: doAnnounce, attempt: old.id, change: LinkLost, err: errDisplaced})
 	}
 }

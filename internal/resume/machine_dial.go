@@ -62,9 +62,6 @@ type dialing struct {
 	upgradeWait time.Duration
 	improveAt   time.Time // zero unless a try of a better path is planned
 
-	resizeWait time.Duration
-	resizeAt   time.Time // the earliest that a link is resized
-
 	used     path    // of the last link that a commit made active
 	hasty    int     // links in a row that were left for silence, young and under bulk data
 	returns  int     // to a preferred path, in a row, that did not last
@@ -116,12 +113,9 @@ func (m *machine) planRound(paths []path, lookupErrs []error) {
 		}
 	}
 	var queue []path
-	switch {
-	case d.task == taskResize:
-		queue = []path{m.active().path}
-	case m.state == up:
+	if m.state == up {
 		queue = m.betterPaths(m.seeksStandby())
-	default:
+	} else {
 		queue = slices.Clone(d.known)
 		slices.SortStableFunc(queue, func(a, b path) int { return cmp.Or(d.rank(a)-d.rank(b), d.compareKinds(a, b)) })
 		if m.state == absent && d.failedRounds == 0 && len(queue) > 1 {
@@ -175,7 +169,7 @@ func (m *machine) dial(p path) *linkRecord {
 	l := m.addLink(m.newAttempt(), p)
 	l.dialedAt = m.event.now
 	m.stats.DialAttempts++
-	m.do(action{kind: doDial, attempt: l.id, path: m.dialing.home.route(l.path), resume: m.state != connecting, size: m.wantedSize()})
+	m.do(action{kind: doDial, attempt: l.id, path: m.dialing.home.route(l.path), resume: m.state != connecting})
 	return l
 }
 
@@ -257,8 +251,6 @@ func (m *machine) onConnected(l *linkRecord) {
 	}
 	m.forgetEvidence()
 	switch {
-	case m.wantedSize() == Roomy && l.peer.size == Cramped:
-		m.failDial(l, errNoRoom)
 	case !l.peer.foreign && (m.state == up || m.dialing.fruitless >= fruitlessLimit):
 		l.state = linkProbing
 		m.do(action{kind: doProbe, attempt: l.id})
@@ -345,7 +337,7 @@ func (m *machine) failDial(l *linkRecord, err error) {
 	m.drop(l, err)
 	m.dropRepeat(l)
 	// Of several failures on RDMA, one that got as far as a device says the most.
-	if !l.path.fallback && d.task != taskResize && (len(d.round.failures) == 0 || !errors.Is(err, verbs.ErrNoDevice)) {
+	if !l.path.fallback && (len(d.round.failures) == 0 || !errors.Is(err, verbs.ErrNoDevice)) {
 		d.rdmaFailure = err.Error()
 		if errors.Is(err, verbs.ErrUnsupported) {
 			d.rdma = rdmaImpossible
@@ -417,7 +409,7 @@ func (m *machine) onDialerUp(l *linkRecord) (switched bool) {
 	d := m.dialing
 	switched, d.used = d.used != l.path, l.path
 	d.home.roundTrip = m.event.peer.roundTrip
-	d.failedRounds, d.improveAt, d.resizeWait = 0, time.Time{}, 0
+	d.failedRounds, d.improveAt = 0, time.Time{}
 	if d.hand.hasSiblings() && d.owns(l.path) {
 		d.upgradeWait = 0
 	}

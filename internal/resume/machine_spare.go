@@ -34,7 +34,6 @@ const (
 	taskRescue       // a standby, to tell whether a silent link's path or its peer is at fault
 	taskFill         // a standby to keep
 	taskImprove      // a better path for the standby if one is kept, by way of which the active link moves; else for that
-	taskResize       // a link of another size, on the same path
 )
 
 // review follows each change to the links of a session that is up.
@@ -56,8 +55,7 @@ func (m *machine) keepsStandby() bool { return m.dialing.standby && !m.dialing.h
 
 // seeksStandby reports whether the task's link is to be the standby.
 func (m *machine) seeksStandby() bool {
-	task := m.dialing.task
-	return task == taskRescue || task != taskResize && m.keepsStandby()
+	return m.dialing.task == taskRescue || m.keepsStandby()
 }
 
 func (m *machine) tendTask() {
@@ -84,8 +82,6 @@ func (m *machine) tendTask() {
 		m.setTimer(timerPause, pause)
 	case taskImprove:
 		m.setTimer(timerPause, d.untilImprovement(m.event.now))
-	case taskResize:
-		m.setTimer(timerPause, minBackoff)
 	}
 }
 
@@ -112,8 +108,6 @@ func (m *machine) nextTask() task {
 	switch {
 	case m.triable() != nil && m.witness() == nil:
 		return taskRescue
-	case active.unsuited && !active.silent:
-		return taskResize
 	case movable == nil:
 		return taskFill
 	case !movable.silent && len(m.betterPaths(m.keepsStandby())) > 0:
@@ -188,8 +182,6 @@ func (m *machine) onTaskFailed() {
 	switch d.task {
 	case taskImprove:
 		d.improveAt = time.Time{}
-	case taskResize:
-		m.onResizeFailed()
 	default:
 		d.spareSteps++
 	}

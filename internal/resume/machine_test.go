@@ -240,33 +240,3 @@ func TestAPeerThatSlowsDownIsNoSilentPath(t *testing.T) {
 	answerAfter(stall)
 	assert.Equal(t, suspect, s.take(doDrop).attempt, "a peer that is always slow must not hide a silent path")
 }
-
-func TestALinkIsResized(t *testing.T) {
-	s := newScript(t, peerTraits{size: Cramped}, rdmaPath, otherPath)
-	unsuited := func(size Size) bool {
-		s.tell(event{kind: evUnsuited, peer: peerTraits{size: size}})
-		return s.machine.dialing.task == taskResize
-	}
-	replace := func(size Size) action {
-		old := s.machine.active()
-		s.peer.size = size
-		dial := s.connect()
-		require.Equal(t, old.path, dial.path)
-		require.Same(t, old, s.machine.active(), "the old link works until the new one is proven")
-		return dial
-	}
-	require.False(t, unsuited(Roomy), "that is news of an earlier link")
-	require.True(t, unsuited(Cramped))
-	require.Equal(t, Roomy, replace(Cramped).size)
-	require.False(t, s.wants(doProbe), "a link that is no better is dropped")
-	require.False(t, unsuited(Cramped), "it waits before it asks again")
-
-	s.now = s.now.Add(resizeFirst)
-	for _, sizes := range [][2]Size{{Cramped, Roomy}, {Roomy, Cramped}} {
-		require.True(t, unsuited(sizes[0]))
-		dial := replace(sizes[1])
-		require.Equal(t, sizes[1], dial.size)
-		s.tell(event{kind: evProven, attempt: dial.attempt})
-		s.establish(dial)
-	}
-}

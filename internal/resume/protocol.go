@@ -86,22 +86,10 @@ func (p Peer) Left(credits int) int {
 	return credits - p.spent
 }
 
-// Size returns what a listener has said of the link, or what a dialer asks for.
-func (p Peer) Size() Size {
-	switch {
-	case !p.Hello.Resizes:
-	case p.Hello.Roomy:
-		return Roomy
-	case p.Hello.Cramped:
-		return Cramped
-	}
-	return Fixed
-}
-
 func (p Peer) traits() peerTraits {
 	return peerTraits{
 		foreign: p.Foreign, direct: p.direct, onTCP: p.Hello.OnTCP, instance: p.Hello.Instance,
-		roundTrip: p.RoundTrip, size: p.Size(),
+		roundTrip: p.RoundTrip,
 	}
 }
 
@@ -114,8 +102,6 @@ type Service struct {
 	Foreign *Foreign
 	// ReadDepth is how many RDMA Reads either side may have in progress on a link.
 	ReadDepth uint8
-	// Resizes says that a link on an SRQ may be traded for one with receives of its own.
-	Resizes bool
 	// Plain, if not nil, takes the connections of a listener's plain TCP clients.
 	Plain verbs.PlainTaker
 }

@@ -86,15 +86,14 @@ func (s *Session) afterCatchingUp(c *candidate, f func()) {
 }
 
 // takeoverTime is how long the link that a standby replaces waits for its drain. Stopping and destroying a
-// queue pair costs more than the takeover, and would hold up this session's and those of a crowd. The link
-// that a resize replaces waits too, so that the listener sees the commit and no loss.
+// queue pair costs more than the takeover, and would hold up this session's and those of a crowd.
 const takeoverTime = 25 * time.Millisecond
 
 // beginTakeoverLocked comes with a commit on c. Where peers reach each other's memory, the drain is what
 // takes that back, so it cannot wait.
 func (s *Session) beginTakeoverLocked(c *candidate) {
 	s.endTakeoverLocked()
-	if (c.peer.stoodBy || c.resizes) && s.service().ReadDepth == 0 {
+	if c.peer.stoodBy && s.service().ReadDepth == 0 {
 		s.takeover, s.endTakeover = context.WithTimeout(context.Background(), takeoverTime)
 	}
 }

@@ -151,8 +151,6 @@ func (w *world) mishap() {
 		w.tell(w.listener, event{kind: evListenerClosed, port: private})
 	case n == 3:
 		s.finished = len(s.attached) > 0
-	case n < 6 && s == w.dialer && !w.foreign:
-		w.tell(s, event{kind: evUnsuited, peer: peerTraits{size: Cramped + Size(w.random.IntN(2))}})
 	case n < 9:
 		w.tell(s, event{kind: evReconnect})
 	case n < 18 && len(s.attached) > 0:
@@ -407,7 +405,7 @@ func (w *world) dial(a action) {
 				w.fail(s, wr, pick(w, dialErrors))
 				return
 			}
-			peer := peerTraits{direct: w.direct, onTCP: true, instance: 1, size: Size(w.random.IntN(3))}
+			peer := peerTraits{direct: w.direct, onTCP: true, instance: 1}
 			if w.foreign {
 				peer = peerTraits{foreign: true}
 			} else if a.resume && w.oneIn(30) {
