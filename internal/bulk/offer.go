@@ -19,6 +19,9 @@ const (
 	maxPulling = 4
 )
 
+// pins reports whether keys on l cost pinned memory. Where they do not, maxUnasked and maxPulling would only add round trips.
+func pins(l *link.Link) bool { return l.Domain().Attr.Pinned }
+
 // The sections of a payload, which are offered apart so that each can land in memory of its own.
 const (
 	Head = iota
@@ -58,7 +61,7 @@ func (e *Endpoint) Offer(head [][]byte, data []byte, moved func(n int)) (o Offer
 	}
 	o = e.listLocked(head, size, data, moved)
 	var first *issuedKey
-	if x := o.first(); ch.offered < maxUnasked {
+	if x := o.first(); ch.offered < maxUnasked || !pins(ch.link) {
 		first, _ = ch.newKeyLocked(x, codec.KeyName{Handle: x.Handle})
 	}
 	e.mu.Unlock()
@@ -96,8 +99,8 @@ func (o *Offer) first() *Export {
 }
 
 // Close returns once neither the peer nor the device can touch the payload, and reports whether that is so. Once ctx
-// has ended, a peer that is slow to let go may lose its link. With polls the caller polls the link meanwhile.
-func (o *Offer) Close(ctx context.Context, polls bool) (revoked bool) {
+// has ended, a peer that is slow to let go may lose its link. The caller polls the link meanwhile.
+func (o *Offer) Close(ctx context.Context) (revoked bool) {
 	e, revoked := o.endpoint, true
 	for _, x := range o.sections {
 		if x == nil {
@@ -106,10 +109,7 @@ func (o *Offer) Close(ctx context.Context, polls bool) (revoked bool) {
 		e.mu.Lock()
 		delete(e.offers, x.Handle.Serial)
 		e.mu.Unlock()
-		var polled *link.Link
-		if polls {
-			polled = e.conn.Link()
-		}
+		polled := e.conn.Link()
 		if x.recall(max(RecallGrace, e.cfg.PeerTimeout)); !x.await(polled, ctx.Done()) {
 			x.recall(cancelGrace)
 			x.await(polled, nil)
@@ -167,13 +167,15 @@ func (e *Endpoint) pullSegments(ctx context.Context, whole Part, moved func(n in
 }
 
 func (e *Endpoint) pullSegment(ctx context.Context, part Part, moved func(n int)) error {
-	select {
-	case e.pulling <- struct{}{}:
-	case <-ctx.Done():
-		return ctx.Err()
+	if l := e.conn.Link(); l == nil || pins(l) {
+		select {
+		case e.pulling <- struct{}{}:
+			defer func() { <-e.pulling }()
+		case <-ctx.Done():
+			return ctx.Err()
+		}
 	}
 	err := e.Move(ctx, []Part{part}, false)
-	<-e.pulling
 	if err == nil {
 		moved(len(part.Data))
 	} else if _, denied := errors.AsType[*DeniedError](err); denied { // its sender has given up, and says so in a frame

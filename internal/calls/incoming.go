@@ -29,16 +29,18 @@ type incoming struct {
 	memory       []byte   // for what is allowed, laid out as the handler sees it; the wire's until Load
 	data         []byte   // after Load, the Data if that is apart and has come already
 	parts        [][]byte // of the reply
+	absence      absence  // of its worker
 }
 
 // A serveState says where an incoming call is.
 type serveState uint8
 
 const (
-	arriving serveState = iota // its eager bytes are
-	held                       // the peer has too many running in its other sessions
-	running                    // it is a worker's, or waits for one
-	answered                   // its reply is being sent
+	arriving    serveState = iota // its eager bytes are
+	held                          // the peer has too many running in its other sessions
+	running                       // it is a worker's, or waits for one
+	answered                      // its reply is being sent
+	withdrawing                   // that was on offer, and a worker is to take it back
 )
 
 var freeIncoming = sync.Pool{New: func() any { return new(incoming) }}
@@ -240,6 +242,8 @@ func (call *incoming) LoadData(ctx context.Context, into []byte) (data []byte, e
 func (call *incoming) fetch(ctx context.Context, head, data []byte) error {
 	s := call.session
 	r := rest{offer: call.offered, at: call.allowed, head: head, data: data, claim: &call.Claim}
+	call.absence.end()
+	defer call.absence.begin()
 	defer call.Claim.Settle()
 	s.mu.Lock()
 	defer s.leave()
@@ -327,17 +331,15 @@ func (call *incoming) sentLocked() {
 		call.free()
 		return
 	}
-	s.workers.running.Go(func() {
-		call.offer.Close(context.Background(), false) // a Buffer that stays exposed is refused from then on
-		call.free()
-	})
+	call.state = withdrawing
+	s.workers.ready.Push(call)
 }
 
 func (call *incoming) free() {
 	call.Reset()
 	wire.PutBuffer(call.memory)
 	clear(call.parts)
-	call.memory, call.data = nil, nil
+	call.memory, call.data, call.absence = nil, nil, absence{}
 	if call.stream == nil { // a stream may outlive its handler
 		call.session = nil
 		freeIncoming.Put(call)

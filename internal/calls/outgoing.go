@@ -70,7 +70,7 @@ func (g *Group) RoundTrip(ctx context.Context, call *wire.Call) error {
 	offer := o.offer
 	o.offer, o.offeredIn, o.rest.head, o.rest.data = bulk.Offer{}, nil, nil, nil
 	o.session.leave()
-	if !offer.Close(ctx, true) || errors.Is(failure, region.ErrExposed) {
+	if !offer.Close(ctx) || errors.Is(failure, region.ErrExposed) {
 		err = errors.Join(region.ErrExposed, err)
 	}
 	if free {

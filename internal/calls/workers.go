@@ -1,6 +1,7 @@
 package calls
 
 import (
+	"context"
 	"sync"
 	"time"
 
@@ -65,7 +66,11 @@ func (s *Session) work() {
 		w.roused = false
 		for w.ready.Len() > 0 || s.writableLocked() {
 			if w.ready.Len() > 0 && (w.unwritten < maxCorked || !s.writableLocked()) {
-				s.runLocked(w.ready.Pop())
+				if call := w.ready.Pop(); call.state == withdrawing {
+					s.withdrawLocked(call)
+				} else {
+					s.runLocked(call)
+				}
 				served = true
 				continue
 			}
@@ -87,15 +92,16 @@ func (s *Session) work() {
 func (s *Session) runLocked(call *incoming) {
 	w := &s.workers
 	s.rouseLocked()
-	var armed *link.Link
 	if w.wary > 0 {
-		w.wary, armed = w.wary-1, s.carrier.link()
+		w.wary, call.absence.armed = w.wary-1, s.carrier.link()
 	}
 	s.mu.Unlock()
 	call.Remote = s.carrier.remoteAddr()
-	began := link.Now()
+	if call.eager == call.size() { // else fetch comes first
+		call.absence.begin()
+	}
 	defer func() { // also if the handler ends its goroutine
-		slow := link.Now()-began >= slowHandler
+		slow := call.absence.end() >= slowHandler
 		call.offerReply()
 		s.mu.Lock()
 		if slow {
@@ -104,7 +110,38 @@ func (s *Session) runLocked(call *incoming) {
 		w.unwritten++
 		call.answerLocked()
 	}()
-	armed.WhileArmed(func() { s.cfg.Serve(&call.Incoming) })
+	s.cfg.Serve(&call.Incoming)
+}
+
+// withdrawLocked ends a call whose reply was on offer. It releases mu meanwhile.
+func (s *Session) withdrawLocked(call *incoming) {
+	s.rouseLocked()
+	s.mu.Unlock()
+	defer s.mu.Lock()
+	call.offer.Close(context.Background()) // a Buffer that stays exposed is refused from then on
+	call.free()
+}
+
+// An absence is a time in which a worker runs a handler, and so does not poll.
+type absence struct {
+	armed *link.Link // is kept armed meanwhile; may be nil
+	since time.Duration
+	on    bool
+}
+
+func (a *absence) begin() {
+	a.armed.AddWaiter()
+	a.since, a.on = link.Now(), true
+}
+
+// end returns how long it has lasted, if it had begun.
+func (a *absence) end() time.Duration {
+	if !a.on {
+		return 0
+	}
+	a.on = false
+	a.armed.RemoveWaiter()
+	return link.Now() - a.since
 }
 
 // restLocked waits until the worker is roused or dismissed. It releases mu meanwhile.

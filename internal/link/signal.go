@@ -128,9 +128,21 @@ func (l *Link) Poll() {
 // WhileArmed counts a waiter on the CQ while wait runs, for a goroutine that waits on something other than a
 // [Signal]. A nil link just waits.
 func (l *Link) WhileArmed(wait func()) {
+	l.AddWaiter()
+	defer l.RemoveWaiter()
+	wait()
+}
+
+// AddWaiter is the first half of WhileArmed.
+func (l *Link) AddWaiter() {
 	if l != nil {
 		l.poller.addWaiter()
-		defer l.poller.removeWaiter()
 	}
-	wait()
+}
+
+// RemoveWaiter is the second half.
+func (l *Link) RemoveWaiter() {
+	if l != nil {
+		l.poller.removeWaiter()
+	}
 }
