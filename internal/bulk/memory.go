@@ -47,7 +47,11 @@ func (ch *channel) pinBounce(into *pin, n int, u use) bool {
 		return false
 	}
 	if arena := ch.memory.Hold(); arena != nil {
-		if block, err := arena.Get(n, ch.owner); err == nil {
+		get := arena.Get
+		if u.remote == 0 && arena.HasWindows() { // it takes no window, so the device may reorder its accesses
+			get = arena.GetLocal
+		}
+		if block, err := get(n, ch.owner); err == nil {
 			*into = pin{arena: arena, Claim: region.Claim{Block: block, Span: block.Bytes()[:n]}, bounced: true}
 			return ch.keep(into, u)
 		}

@@ -220,10 +220,10 @@ func (o *outgoing) queueLocked() {
 	o.sendLocked(outPayload{source: o, parts: o.parts[:], offered: o.offerID() != 0})
 }
 
-// moveUnsentLocked passes the calls that have not left to other sessions, of which one must be a better choice.
+// moveUnsentLocked passes the calls that have not left to other sessions.
 func (s *Session) moveUnsentLocked() {
-	for o := range s.unsent.All {
-		o.queueLocked()
+	for range s.unsent.Len() { // a call comes back here if the others have just lost their links too
+		s.unsent.Peek().queueLocked()
 	}
 }
 
