@@ -269,7 +269,7 @@ func TestIdleFlagsAreIgnored(t *testing.T) {
 	r := newRig(t, onMem)
 	ln := r.listenByHand()
 	p, c := r.listeningPeer(ln)
-	p.send(frame(codec.Frame{Flags: 0xff00 | codec.FrameBye | codec.FrameClosedSeen}, []byte("a")))
+	p.send(frame(codec.Frame{Flags: 0xff00&^codec.FrameNotices | codec.FrameBye | codec.FrameClosedSeen}, []byte("a")))
 	p.send(frame(codec.Frame{Seq: 1, Flags: codec.FrameFIN | codec.FrameClosed | codec.FrameBye}, []byte("b")))
 	expect(t, c, []byte("ab"))
 	expectEOF(t, c)
