@@ -136,6 +136,7 @@ linters:
           files: ["**/internal/direct/*.go", "!$test"]
           allow:
             - $gostd
+            - github.com/goxprt/xprt/sendctx
             - github.com/goxprt/xprt/internal/link
             - github.com/goxprt/xprt/internal/resume
         quota:
@@ -167,6 +168,21 @@ linters:
             - github.com/goxprt/xprt/internal/quota
             - github.com/goxprt/xprt/internal/region
             - github.com/goxprt/xprt/internal/wire
+        bulk:
+          list-mode: strict
+          files: ["**/internal/bulk/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/atomic
+            - github.com/goxprt/xprt/verbs$
+            - github.com/goxprt/xprt/codec
+            - github.com/goxprt/xprt/sendctx
+            - github.com/goxprt/xprt/internal/direct
+            - github.com/goxprt/xprt/internal/fifo
+            - github.com/goxprt/xprt/internal/link
+            - github.com/goxprt/xprt/internal/quota
+            - github.com/goxprt/xprt/internal/region
+            - github.com/goxprt/xprt/internal/wire
         calls:
           list-mode: strict
           files: ["**/internal/calls/*.go", "!$test"]
@@ -178,6 +194,8 @@ linters:
             - github.com/goxprt/xprt/internal/fifo
             - github.com/goxprt/xprt/internal/link
             - github.com/goxprt/xprt/internal/quota
+            - github.com/goxprt/xprt/internal/region
+            - github.com/goxprt/xprt/internal/bulk
             - github.com/goxprt/xprt/internal/wire
         onctcp:
           list-mode: strict
@@ -202,6 +220,7 @@ linters:
             - github.com/goxprt/xprt/internal/resume
             - github.com/goxprt/xprt/internal/direct
             - github.com/goxprt/xprt/internal/oncrdma
+            - github.com/goxprt/xprt/internal/bulk
             - github.com/goxprt/xprt/internal/calls
             - github.com/goxprt/xprt/internal/onctcp
             - github.com/goxprt/xprt/internal/quota
