@@ -169,8 +169,11 @@ func (s *Session) findLocked(f *codec.CallFrame) *exchange {
 		if call := s.calls[f.ID]; call != nil {
 			return &call.exchange
 		}
-	} else if call := s.served[f.ID]; call != nil && (call.state != answered || f.Kind == codec.KindGrant) {
-		return &call.exchange
+	} else if call := s.served[f.ID]; call != nil {
+		// A reply that is on offer takes grants. A stream's never is, so such a grant was for its last message.
+		if call.state != answered || f.Kind == codec.KindGrant && call.stream == nil {
+			return &call.exchange
+		}
 	}
 	return nil
 }

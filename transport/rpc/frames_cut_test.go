@@ -90,3 +90,25 @@ func TestCutPayloadReachesNoHandler(t *testing.T) {
 	require.NoError(t, r.server.Shutdown(r.ctx()))
 	require.Zero(t, r.server.Stats().Calls, "a handler got a payload that was cut")
 }
+
+func TestAGrantMayCrossTheEndOfItsStream(t *testing.T) {
+	r := newRig(t, streamDevice)
+	streams := make(chan *Stream, 1)
+	r.mux.HandleStream(procStream, func(_ context.Context, _ *Request, s *Stream) error {
+		streams <- s
+		_ = s.Send(pattern(5000))
+		return nil
+	})
+	s, connect := r.listenOnPipes(Config{})
+	w := framePeer{connect()}
+	w.greet()
+	w.put(callFrame(procStream, codec.CallFrame{ID: 1, Flags: codec.FlagStream | codec.FlagEager}))
+	require.EqualValues(t, codec.KindMessage, w.read(1)[0]) // the rest of it holds the reply up
+
+	require.NoError(t, await(t, streams).Close())
+	eventually(t, "the handler has returned", func() bool { return s.Stats().Running == 0 })
+	w.put(frame(codec.CallFrame{Kind: codec.KindGrant, ID: 1, Count: 5000}))
+	w.put(frame(codec.CallFrame{Kind: codec.KindAllow})) // the server has taken the grant when it reads this
+	w.read(codec.KindMessage.HeaderSize() - 1)
+	require.Equal(t, codec.Success, w.await(codec.KindReply).Status.Code)
+}
