@@ -123,7 +123,7 @@ func (st *stream) fetchNextLocked(ctx context.Context, buf []byte) (_ message, o
 			buf = wire.GetBuffer(size)
 		}
 		s.mu.Lock()
-		if err != nil || st.ended {
+		if err != nil || st.nextState != announced { // the reply may have begun, and has the input then
 			return message{}, false
 		}
 	}

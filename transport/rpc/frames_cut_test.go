@@ -112,3 +112,38 @@ func TestAGrantMayCrossTheEndOfItsStream(t *testing.T) {
 	w.read(codec.KindMessage.HeaderSize() - 1)
 	require.Equal(t, codec.Success, w.await(codec.KindReply).Status.Code)
 }
+
+func TestAStreamsErrorDoesNotPassForTheMessageThatWaitedForRoom(t *testing.T) {
+	const text = "the disk is full"
+	r := newRig(t, streamDevice)
+	c, w := r.frameServer(Config{MaxMemory: 1}) // so one message at a time has room
+	announce := func() (codec.CallFrame, <-chan error) {
+		done := async(func() error {
+			s := must(c.Open(r.ctx(), &Call{Proc: procStream}))
+			defer s.Close()
+			_, err := s.Recv(nil)
+			return err
+		})
+		f := codec.CallFrame{Kind: codec.KindMessage, Flags: codec.FlagCallee, ID: w.await(codec.KindCall).ID, Size: uint32(len(text))}
+		w.put(frame(f))
+		return f, done
+	}
+	waiting := func() int {
+		_, n := c.service.quota.Usage()
+		return n
+	}
+	first, received := announce()
+	w.await(codec.KindGrant)
+	second, failed := announce()
+	eventually(t, "the second message waits for room", func() bool { return waiting() == 1 })
+
+	second.Kind, second.Status.Code = codec.KindReply, codec.StatusService
+	w.put(frame(second), pieces(first, pattern(len(text))))
+	require.NoError(t, await(t, received))
+	eventually(t, "the second gives its room back", func() bool {
+		used, _ := c.service.quota.Usage()
+		return used == 0
+	})
+	w.put(pieces(second, []byte(text)))
+	require.ErrorContains(t, await(t, failed), text)
+}
