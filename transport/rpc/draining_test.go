@@ -42,12 +42,15 @@ func balance(t *testing.T, backend *atomic.String) string {
 
 func TestNewCallsPassADrainingServer(t *testing.T) {
 	softwareOnly(t)
-	d := tcpDevice
-	d.name = overTLS
-	r := newRig(t, d)
+	secure := tcpDevice
+	secure.name = overTLS
+	each(t, []device{tcpDevice, secure}, testNewCallsPassADrainingServer)
+}
+
+func testNewCallsPassADrainingServer(t *testing.T, r *rig) {
 	g, held := r.gate(echo), r.holdStreams()
 	old := r.listen(Config{})
-	r.addr = d.addr
+	r.addr = tcpDevice.addr
 	next := r.listen(Config{})
 	backend := atomic.NewString(old.Addr().String())
 	r.addr = "tcp://" + balance(t, backend)
