@@ -64,7 +64,7 @@ func (a *Account) takeLocked(n int64) bool {
 	if !a.entry.Listed() || a.small+n > q.smallPerPeer() {
 		return false
 	}
-	if q.small+n > q.smallInAll() || q.used+n > q.ceiling() {
+	if q.small+n > q.smallInAll() || n > q.belowCeilingLocked() {
 		q.refused = true
 		q.noteShortageLocked()
 		return false
@@ -91,11 +91,12 @@ func (a *Account) giveLocked(n int64) {
 	}
 }
 
-// Crowded reports whether over half of the room for small amounts is taken.
+// Crowded reports whether over half of the room for small amounts is taken, or of what large ones always leave them.
 func (a *Account) Crowded() bool {
-	a.quota.mu.Lock()
-	defer a.quota.mu.Unlock()
-	return a.quota.small > a.quota.smallInAll()/2
+	q := a.quota
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.small > q.smallInAll()/2 || q.belowCeilingLocked() < q.smallPerPeer()/2
 }
 
 // Stalled returns for how long the peer has had memory on its way and moved none of it, or 0.
@@ -134,13 +135,16 @@ func (a *Account) serveLocked() (granted bool) {
 		// A claim that holds memory frees it by going on, so it may pass. So may a small one.
 		mayPass := c.large > 0 || c.wants <= Small
 		switch {
+		case c.takeSmallLocked():
+			c.resumeLocked()
 		case !c.laneIsOpenLocked(), short[c.level] && !mayPass:
 			return false
 		case !c.fitsLocked():
 			short[c.level] = true
 			return false
+		default:
+			c.grantLocked()
 		}
-		c.grantLocked()
 		close(c.granted)
 		q.waiting--
 		granted = true

@@ -61,9 +61,7 @@ func (c *Claim) ask(n int64, way Direction) <-chan struct{} {
 	defer q.mu.Unlock()
 	c.setTransitLocked(0)
 	c.lane, c.wants = q.laneOf(n, way), n
-	if n <= Small && a.takeLocked(n) {
-		c.small += n
-		c.setTransitLocked(n)
+	if c.takeSmallLocked() {
 		a.serveLocked()
 		return nil
 	}
@@ -94,12 +92,27 @@ func (c *Claim) withdraw() {
 	if at := slices.Index(a.waiters, c); at >= 0 {
 		a.waiters = slices.Delete(a.waiters, at, at+1)
 		q.waiting--
-		if c.large > 0 {
-			a.running[c.level]++
-		}
+		c.resumeLocked()
 	}
 	c.setTransitLocked(0)
 	a.serveLocked()
+}
+
+// resumeLocked follows a wait that has ended without a large amount.
+func (c *Claim) resumeLocked() {
+	if c.large > 0 {
+		c.account.running[c.level]++
+	}
+}
+
+// takeSmallLocked reports whether what the claim wants is a small amount, and has been taken as one.
+func (c *Claim) takeSmallLocked() bool {
+	if c.wants > Small || !c.account.takeLocked(c.wants) {
+		return false
+	}
+	c.small += c.wants
+	c.setTransitLocked(c.wants)
+	return true
 }
 
 func (q *Quota) laneOf(n int64, way Direction) int {

@@ -52,6 +52,17 @@ func (q *Quota) general() int64 { return q.limit - q.limit/4 }
 // ceiling is the most in use without the reserve.
 func (q *Quota) ceiling() int64 { return q.limit - q.limit/8 }
 
+// belowCeilingLocked returns the room under the ceiling. Claims that have the reserve take none, however large they are.
+func (q *Quota) belowCeilingLocked() int64 {
+	room := q.ceiling() - q.used
+	for _, c := range q.reserve {
+		if c != nil {
+			room += c.large
+		}
+	}
+	return room
+}
+
 // smallPerPeer is the most that one peer holds in small amounts. Large ones stop as far short of the ceiling.
 func (q *Quota) smallPerPeer() int64 { return q.limit / 64 }
 

@@ -250,3 +250,42 @@ func TestEachPeerGetsAShare(t *testing.T) {
 		w.requireNothingLeft()
 	})
 }
+
+// hold returns the claim of a new peer, which has n bytes at once.
+func hold(t *testing.T, q *Quota, n int64) *Claim {
+	t.Helper()
+	c := q.Open(deafHolder{}).Claim(0)
+	t.Cleanup(c.account.Close)
+	require.Nil(t, c.ask(n, Inbound))
+	c.Settle()
+	return &c
+}
+
+// fill takes all the room for large amounts, and the reserve with one of n bytes.
+func fill(t *testing.T, q *Quota, n int64) (general, reserve *Claim) {
+	general, reserve = hold(t, q, q.ceiling()-q.smallPerPeer()), hold(t, q, n)
+	require.Same(t, reserve, q.reserve[0])
+	return general, reserve
+}
+
+func TestTheReserveTakesNoRoomFromSmallAmounts(t *testing.T) {
+	q := New(testLimit)
+	fill(t, q, 2*testLimit)
+	require.EqualValues(t, Small, hold(t, q, Small).small)
+}
+
+func TestASmallAmountThatWaitsNeedsOnlySmallRoom(t *testing.T) {
+	q := New(testLimit)
+	fill(t, q, testLimit/8)
+	other := q.Open(deafHolder{})
+	require.False(t, other.Crowded())
+	require.True(t, other.TryTake(int(q.smallPerPeer())))
+	require.True(t, other.Crowded(), "the allowances of idle peers would keep the last room")
+
+	j := job{claim: q.Open(deafHolder{}).Claim(0)}
+	defer j.claim.account.Close()
+	j.granted = j.claim.ask(100, Inbound)
+	require.True(t, j.waits())
+	other.Close()
+	require.False(t, j.waits())
+}

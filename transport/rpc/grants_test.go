@@ -170,3 +170,16 @@ func TestRandomWorkEndsWithinMaxMemory(t *testing.T) {
 		})
 	}
 }
+
+func TestANewClientsSmallCallsPassACallThatIsOverMaxMemory(t *testing.T) {
+	const limit = 4 << 20
+	each(t, wires(), func(t *testing.T, r *rig) {
+		g := r.gate(func(context.Context, *Request, *Reply) error { return nil })
+		r.listen(Config{MaxMemory: limit})
+		huge := start(r.ctx(), r.dial(Config{}), &Call{Proc: procTest, Data: make([]byte, limit+1)})
+		await(t, g.entered)
+		require.NoError(t, count(r.ctx(), r.dial(Config{}), 1, 9000))
+		g.open()
+		require.NoError(t, await(t, huge))
+	})
+}
