@@ -131,12 +131,11 @@ func (c *Claim) fitsLocked() bool {
 	a, q := c.account, c.account.quota
 	held := a.small + a.large
 	leftByOthers := q.general() - (q.used - held)
-	fairShare := q.general() / int64(q.holders+1)
-	entitled := held+c.wants <= fairShare || a.running[c.level] == 0
+	entitled := held+c.wants <= q.fairShareLocked() || a.running[c.level] == 0
 	switch {
 	case held+c.wants <= leftByOthers/2, q.reserve[c.level] == c:
 		return true
-	case entitled && q.used+c.wants <= q.ceiling()-q.smallPerPeer():
+	case entitled && q.used+c.wants <= q.largeCeiling():
 		return true
 	case (entitled || c.large > 0) && q.reserve[c.level] == nil:
 		q.reserve[c.level] = c

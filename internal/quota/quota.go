@@ -63,7 +63,12 @@ func (q *Quota) belowCeilingLocked() int64 {
 	return room
 }
 
-// smallPerPeer is the most that one peer holds in small amounts. Large ones stop as far short of the ceiling.
+// largeCeiling is where large amounts stop, so that small ones have room.
+func (q *Quota) largeCeiling() int64 { return q.ceiling() - q.smallPerPeer() }
+
+func (q *Quota) fairShareLocked() int64 { return q.general() / int64(q.holders+1) }
+
+// smallPerPeer is the most that one peer holds in small amounts.
 func (q *Quota) smallPerPeer() int64 { return q.limit / 64 }
 
 func (q *Quota) smallInAll() int64 { return q.limit / 4 }
@@ -81,6 +86,7 @@ func (q *Quota) Usage() (used int64, waiting int) {
 
 // serveLocked gives each account in line its turn, after memory was freed.
 func (q *Quota) serveLocked() {
+	q.freeReserveLocked()
 	var served fifo.Queue[*Account]
 	for a := range q.line.All {
 		if a.serveLocked() {
@@ -90,6 +96,16 @@ func (q *Quota) serveLocked() {
 	for _, a := range served.All() {
 		if a.turn.Listed() {
 			q.line.Push(&a.turn, a)
+		}
+	}
+}
+
+// freeReserveLocked takes the reserve from claims that now fit without it. One may be a long poll's, and the next
+// shortage must not wait for that.
+func (q *Quota) freeReserveLocked() {
+	for level, c := range q.reserve {
+		if c != nil && q.used <= q.largeCeiling() && c.account.small+c.account.large <= q.fairShareLocked() {
+			q.reserve[level] = nil
 		}
 	}
 }

@@ -262,10 +262,10 @@ func hold(t *testing.T, q *Quota, n int64) *Claim {
 }
 
 // fill takes all the room for large amounts, and the reserve with one of n bytes.
-func fill(t *testing.T, q *Quota, n int64) (general, reserve *Claim) {
-	general, reserve = hold(t, q, q.ceiling()-q.smallPerPeer()), hold(t, q, n)
+func fill(t *testing.T, q *Quota, n int64) (general *Claim) {
+	general, reserve := hold(t, q, q.largeCeiling()), hold(t, q, n)
 	require.Same(t, reserve, q.reserve[0])
-	return general, reserve
+	return general
 }
 
 func TestTheReserveTakesNoRoomFromSmallAmounts(t *testing.T) {
@@ -288,4 +288,13 @@ func TestASmallAmountThatWaitsNeedsOnlySmallRoom(t *testing.T) {
 	require.True(t, j.waits())
 	other.Close()
 	require.False(t, j.waits())
+}
+
+// A long poll may come in a shortage, and stay for hours.
+func TestTheReserveIsFreeAgainOnceItsClaimFitsWithoutIt(t *testing.T) {
+	q := New(testLimit)
+	fill(t, q, 2*Small).Release()
+
+	c := hold(t, q, q.largeCeiling()-2*Small)
+	require.Nil(t, c.ask(2*Small, Outbound), "its results wait for the long poll")
 }
