@@ -387,6 +387,8 @@ func (c *Client) deliver(ctx context.Context, o *outbound) error {
 		}
 		ended, err := o.roundTrip(ctx, server.conn)
 		switch {
+		case ended == nil && err != nil && o.mayHaveRun && !o.Sent:
+			return fmt.Errorf("%w: %w", ErrOutcomeUnknown, err)
 		case ended == nil:
 			return err
 		case c.ctx.Err() != nil:

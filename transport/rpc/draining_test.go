@@ -72,3 +72,17 @@ func testNewCallsPassADrainingServer(t *testing.T, r *rig) {
 	require.NoError(t, await(t, running))
 	require.NoError(t, await(t, stopped))
 }
+
+func TestTheOutcomeIsUnknownIfAResendCannotLeave(t *testing.T) {
+	r := newRig(t, memDevice)
+	g := r.gate(echo)
+	c := r.start()
+	done := start(r.ctx(), c, &Call{Proc: procTest, Args: pattern(2000), Idempotent: true})
+	await(t, g.entered)
+	require.NoError(t, r.server.Close())
+	r.listen(Config{MaxPayload: 1000})
+	err := await(t, done)
+	require.ErrorIs(t, err, ErrTooLarge)
+	require.ErrorIs(t, err, ErrOutcomeUnknown)
+	require.NotErrorIs(t, err, ErrNotSent)
+}
