@@ -25,10 +25,8 @@ import (
 // maxResends is how often an Idempotent call is sent again. It may be what ends each session.
 const maxResends = 8
 
+// The pause between attempts to start a new session doubles between these.
 const (
-	// closeWait is how long Close waits for the peer, and then for the drain.
-	closeWait = time.Second
-	// The pause between attempts to start a new session doubles between these.
 	minRedial = 2 * time.Millisecond
 	maxRedial = time.Second
 )

@@ -1,10 +1,12 @@
 package rpc
 
 import (
+	"context"
 	"io"
 	"net"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"go.uber.org/atomic"
@@ -85,4 +87,17 @@ func TestTheOutcomeIsUnknownIfAResendCannotLeave(t *testing.T) {
 	require.ErrorIs(t, err, ErrTooLarge)
 	require.ErrorIs(t, err, ErrOutcomeUnknown)
 	require.NotErrorIs(t, err, ErrNotSent)
+}
+
+func TestCloseEndsTheLendingsOfHandlersThatHaveReturned(t *testing.T) {
+	r := newRig(t, memDevice)
+	b := must(NewBuffer(pulled))
+	r.mux.Handle(procTest, func(_ context.Context, _ *Request, reply *Reply) error {
+		reply.call.in.WhenSent(func() { time.Sleep(20 * time.Millisecond) }) // as a slow recall of the key would
+		return reply.Lend(b.Bytes(), nil)
+	})
+	c, _ := r.startWithPeer(Config{TrustedPeers: true})
+	require.NoError(t, c.Do(r.ctx(), &Call{Proc: procTest, Into: make([]byte, pulled)}))
+	require.NoError(t, r.server.Close())
+	require.NoError(t, b.Close())
 }

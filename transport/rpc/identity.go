@@ -28,6 +28,7 @@ type Peer struct {
 	conn    *connection
 	service *service
 	verdict *verdict       // nil unless the server has an Admit
+	idle    chan struct{}  // closed once a client has gone, and its calls hold nothing
 	made    *atomic.Uint64 // counts the calls to the peer; nil if it serves none
 	screens bool           // it is a server that has an Admit
 	limit   int            // it is a server, and takes payloads of this size
@@ -45,7 +46,7 @@ type peerCount struct {
 }
 
 func (p *Peer) init(id uint64) {
-	p.id = id
+	p.id, p.idle = id, make(chan struct{})
 	p.ctx, p.cancel = context.WithCancelCause(context.Background())
 }
 

@@ -29,6 +29,8 @@ import (
 const (
 	// acceptPause follows a failure of Accept, as for want of descriptors.
 	acceptPause = 50 * time.Millisecond
+	// closeWait is how long Close waits for its clients' connections to end.
+	closeWait = time.Second
 	// shutdownPoll is the longest pause between Shutdown's looks at the clients.
 	shutdownPoll = 50 * time.Millisecond
 )
@@ -254,6 +256,7 @@ func (s *Server) retire(client *Peer, cause error, idle func()) {
 	s.open.Dec()
 	close(client.conn.done)
 	idle()
+	close(client.idle)
 	client.leave()
 
 	var sum ServerStats
@@ -345,8 +348,12 @@ func (s *Server) Close() error {
 	limit, cancel := context.WithTimeout(context.Background(), closeWait)
 	defer cancel()
 	for _, client := range clients {
+		gone := client.conn.done
+		if client.count.running.Load() == 0 { // so that Buffers which its replies have borrowed can be closed next
+			gone = client.idle
+		}
 		select {
-		case <-client.conn.done:
+		case <-gone:
 		case <-limit.Done():
 		}
 	}
