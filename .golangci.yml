@@ -168,21 +168,6 @@ linters:
             - github.com/goxprt/xprt/internal/quota
             - github.com/goxprt/xprt/internal/region
             - github.com/goxprt/xprt/internal/wire
-        bulk:
-          list-mode: strict
-          files: ["**/internal/bulk/*.go", "!$test"]
-          allow:
-            - $gostd
-            - go.uber.org/atomic
-            - github.com/goxprt/xprt/verbs$
-            - github.com/goxprt/xprt/codec
-            - github.com/goxprt/xprt/sendctx
-            - github.com/goxprt/xprt/internal/direct
-            - github.com/goxprt/xprt/internal/fifo
-            - github.com/goxprt/xprt/internal/link
-            - github.com/goxprt/xprt/internal/quota
-            - github.com/goxprt/xprt/internal/region
-            - github.com/goxprt/xprt/internal/wire
         calls:
           list-mode: strict
           files: ["**/internal/calls/*.go", "!$test"]
