@@ -25,10 +25,8 @@ import (
 // maxResends is how often an Idempotent call is sent again. It may be what ends each session.
 const maxResends = 8
 
+// The pause between attempts to start a new session doubles between these.
 const (
-	// closeWait is how long Close waits for the peer, and then for the drain.
-	closeWait = time.Second
-	// The pause between attempts to start a new session doubles between these.
 	minRedial = 2 * time.Millisecond
 	maxRedial = time.Second
 )
@@ -387,6 +385,8 @@ func (c *Client) deliver(ctx context.Context, o *outbound) error {
 		}
 		ended, err := o.roundTrip(ctx, server.conn)
 		switch {
+		case ended == nil && err != nil && o.mayHaveRun && !o.Sent:
+			return fmt.Errorf("%w: %w", ErrOutcomeUnknown, err)
 		case ended == nil:
 			return err
 		case c.ctx.Err() != nil:

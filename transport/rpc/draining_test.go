@@ -1,10 +1,12 @@
 package rpc
 
 import (
+	"context"
 	"io"
 	"net"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"go.uber.org/atomic"
@@ -42,12 +44,15 @@ func balance(t *testing.T, backend *atomic.String) string {
 
 func TestNewCallsPassADrainingServer(t *testing.T) {
 	softwareOnly(t)
-	d := tcpDevice
-	d.name = overTLS
-	r := newRig(t, d)
+	secure := tcpDevice
+	secure.name = overTLS
+	each(t, []device{tcpDevice, secure}, testNewCallsPassADrainingServer)
+}
+
+func testNewCallsPassADrainingServer(t *testing.T, r *rig) {
 	g, held := r.gate(echo), r.holdStreams()
 	old := r.listen(Config{})
-	r.addr = d.addr
+	r.addr = tcpDevice.addr
 	next := r.listen(Config{})
 	backend := atomic.NewString(old.Addr().String())
 	r.addr = "tcp://" + balance(t, backend)
@@ -68,4 +73,31 @@ func TestNewCallsPassADrainingServer(t *testing.T) {
 	g.open()
 	require.NoError(t, await(t, running))
 	require.NoError(t, await(t, stopped))
+}
+
+func TestTheOutcomeIsUnknownIfAResendCannotLeave(t *testing.T) {
+	r := newRig(t, memDevice)
+	g := r.gate(echo)
+	c := r.start()
+	done := start(r.ctx(), c, &Call{Proc: procTest, Args: pattern(2000), Idempotent: true})
+	await(t, g.entered)
+	require.NoError(t, r.server.Close())
+	r.listen(Config{MaxPayload: 1000})
+	err := await(t, done)
+	require.ErrorIs(t, err, ErrTooLarge)
+	require.ErrorIs(t, err, ErrOutcomeUnknown)
+	require.NotErrorIs(t, err, ErrNotSent)
+}
+
+func TestCloseEndsTheLendingsOfHandlersThatHaveReturned(t *testing.T) {
+	r := newRig(t, memDevice)
+	b := must(NewBuffer(pulled))
+	r.mux.Handle(procTest, func(_ context.Context, _ *Request, reply *Reply) error {
+		reply.call.in.WhenSent(func() { time.Sleep(20 * time.Millisecond) }) // as a slow recall of the key would
+		return reply.Lend(b.Bytes(), nil)
+	})
+	c, _ := r.startWithPeer(Config{TrustedPeers: true})
+	require.NoError(t, c.Do(r.ctx(), &Call{Proc: procTest, Into: make([]byte, pulled)}))
+	require.NoError(t, r.server.Close())
+	require.NoError(t, b.Close())
 }
