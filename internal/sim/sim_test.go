@@ -1,0 +1,112 @@
+package sim
+
+import (
+	"encoding/json"
+	"flag"
+	"fmt"
+	"runtime"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"go.uber.org/atomic"
+)
+
+var (
+	seedsFlag  = flag.String("seeds", "", "play this seed, or those from FIRST-LAST, in place of the quick set")
+	planFlag   = flag.String("plan", "", "play this plan, as a failure prints it, and trace what happens")
+	shrinkFlag = flag.Duration("shrink", 20*time.Second, "how long to spend on shrinking a failure")
+	allFlag    = flag.Bool("all", false, "go on after a seed has failed")
+)
+
+const (
+	quickSeeds = 7
+	// tries is how often a single plan is played. A plan fixes all but the order of simultaneous events.
+	tries = 20
+)
+
+func TestSimulation(t *testing.T) {
+	if *planFlag != "" {
+		var plan Plan
+		require.NoError(t, json.Unmarshal([]byte(*planFlag), &plan), "-plan takes JSON, as a failure prints it")
+		p := &player{t: t, trace: true}
+		defer p.stop()
+		if failure := p.provoke(plan, tries); failure != nil {
+			t.Fatal(failure)
+		}
+		return
+	}
+	first, last := seeds(t)
+	next := atomic.NewUint64(first)
+	var players sync.WaitGroup
+	var failed atomic.Bool
+	for range min(runtime.NumCPU(), runtime.GOMAXPROCS(0)) {
+		players.Go(func() {
+			p := &player{t: t}
+			defer p.stop()
+			for seed := next.Inc() - 1; seed <= last && (*allFlag || !failed.Load()); seed = next.Inc() - 1 {
+				n := 1
+				if first == last {
+					n = tries
+				}
+				if failure := p.provoke(Draw(seed), n); failure != nil && (!failed.Swap(true) || *allFlag) {
+					t.Error(p.explain(seed, failure))
+				}
+			}
+		})
+	}
+	players.Wait()
+}
+
+func seeds(t *testing.T) (first, last uint64) {
+	switch {
+	case *seedsFlag != "":
+	case testing.Short():
+		return 1, quickSeeds / 5
+	default:
+		return 1, quickSeeds
+	}
+	from, to, isRange := strings.Cut(*seedsFlag, "-")
+	if !isRange {
+		to = from
+	}
+	first, err1 := strconv.ParseUint(from, 10, 63)
+	last, err2 := strconv.ParseUint(to, 10, 63)
+	if err1 != nil || err2 != nil || first > last {
+		t.Fatalf("-seeds is %q; give a number such as 7, or a range such as 1-1000", *seedsFlag)
+	}
+	return first, last
+}
+
+// provoke plays a plan up to n times, and returns the first failure.
+func (p *player) provoke(plan Plan, n int) (failure *Failure) {
+	for ; n > 0 && failure == nil; n-- {
+		failure = p.play(plan)
+	}
+	return failure
+}
+
+// explain shrinks a seed's plan, and says how to see its failure again.
+func (p *player) explain(seed uint64, failure *Failure) string {
+	deadline := time.Now().Add(*shrinkFlag)
+	least := failure
+	plan := Shrink(Draw(seed), func(plan Plan) bool {
+		if time.Now().After(deadline) {
+			return false
+		}
+		f := p.provoke(plan, 2)
+		if f == nil || f.Check != failure.Check {
+			return false
+		}
+		least = f
+		return true
+	})
+	text := fmt.Sprintf("seed %d: %v\nTo play it again:\n  go test ./internal/sim -seeds %[1]d\n", seed, failure)
+	if least != failure {
+		text += fmt.Sprintf("In a smaller cluster, %s\n", least.Detail)
+	}
+	return text + fmt.Sprintf("To trace that:\n  go test ./internal/sim -plan '%v'", plan)
+}
