@@ -69,9 +69,16 @@ func TestGoldenPaths(t *testing.T) {
 
 	pinned(t, codec.Commit{Early: true, Standby: true, State: []byte{}},
 		wire("78707274 43 0c 0000 00000000000000000000000000000000 0000000000000000"), 32, codec.ParseCommit)
-	for beat, golden := range map[codec.Beat]string{codec.BeatPing: "xprtP", codec.BeatAck: "xprtR", codec.BeatPong: "xprtQ", codec.BeatAlarm: "xprtW"} {
-		assert.Equal(t, golden, string(beat.Append(nil)))
-		assert.Equal(t, beat, codec.ParseBeat([]byte(golden)))
+	for beat, golden := range map[codec.Beat]string{
+		{Kind: codec.BeatPing}:  "78707274 50 000000 0000000000000000 00000000",
+		{Kind: codec.BeatAck}:   "78707274 52 000000 0000000000000000 00000000",
+		{Kind: codec.BeatAlarm}: "78707274 57 000000 0000000000000000 00000000",
+
+		{Kind: codec.BeatPong, Arrived: 0x0102030405060708, Pending: 0x090a0b0c}: "78707274 51 000000 0102030405060708 090a0b0c",
+	} {
+		assert.Equal(t, wire(golden), beat.Append(nil))
+		assert.Equal(t, beat, codec.ParseBeat(wire(golden)))
+		assert.Zero(t, codec.ParseBeat(wire(golden)[:19]))
 	}
 	assert.Zero(t, codec.ParseBeat(goldenCommit))
 

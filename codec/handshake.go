@@ -16,6 +16,7 @@ const (
 	refusalHead = 7
 	commitHead  = 32
 	confirmHead = 8
+	beatSize    = 20
 
 	// MaxReason is the longest text in a Refusal. Longer text is cut.
 	MaxReason = 140
@@ -153,29 +154,40 @@ type Commit struct {
 }
 
 // A Beat is a message on a standby link.
-type Beat uint8
+type Beat struct {
+	Kind BeatKind
 
-// Beats. The dialer has one ping unanswered at most, and the listener sends no alarm until its last is acknowledged.
+	// A pong says this of the active link, in bytes of data.
+	Arrived uint64 // at the listener, in all
+	Pending uint32 // sent by the listener, and not acknowledged
+}
+
+// A BeatKind says what a beat means.
+type BeatKind uint8
+
+// Kinds of beat. The dialer has one ping unanswered at most, and the listener sends no alarm until its last is acknowledged.
 const (
-	BeatPing  Beat = 'P' // from the dialer
-	BeatAck   Beat = 'R' // a ping that also acknowledges an alarm
-	BeatPong  Beat = 'Q' // answers a ping
-	BeatAlarm Beat = 'W' // from the listener: it has heard nothing for a while, here or on the active link
+	BeatPing  BeatKind = 'P' // from the dialer
+	BeatAck   BeatKind = 'R' // a ping that also acknowledges an alarm
+	BeatPong  BeatKind = 'Q' // answers a ping
+	BeatAlarm BeatKind = 'W' // from the listener: it has heard nothing for a while, here or on the active link
 )
 
 // Append appends the encoded beat to b.
-func (k Beat) Append(b []byte) []byte { return append(append(b, magic...), byte(k)) }
+func (t Beat) Append(b []byte) []byte {
+	return be.AppendUint32(be.AppendUint64(append(append(b, magic...), byte(t.Kind), 0, 0, 0), t.Arrived), t.Pending)
+}
 
-// ParseBeat returns the beat that b is, or 0.
+// ParseBeat returns the beat that b is, or the zero Beat.
 func ParseBeat(b []byte) Beat {
-	if len(b) != len(magic)+1 || !hasMagic(b) {
-		return 0
+	if len(b) != beatSize || !hasMagic(b) {
+		return Beat{}
 	}
-	switch k := Beat(b[len(magic)]); k {
+	switch k := BeatKind(b[len(magic)]); k {
 	case BeatPing, BeatAck, BeatPong, BeatAlarm:
-		return k
+		return Beat{Kind: k, Arrived: be.Uint64(b[8:]), Pending: be.Uint32(b[16:])}
 	}
-	return 0
+	return Beat{}
 }
 
 // Append appends the encoded commit to b.

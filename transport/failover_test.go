@@ -219,14 +219,14 @@ func TestTCPAlternateIsAFallback(t *testing.T) {
 
 func TestAnotherListenerOnRDMACostsNoLink(t *testing.T) {
 	r := newRig(t, dual)
-	stranger := r.newHost()
+	unrelated := r.newHost()
 	r.server.RemoveDevice() // so that the RDMA port stays free
 	client, server := r.pair()
-	other, err := transport.Listen("rdma://"+r.url, &stranger.cfg)
+	other, err := transport.Listen("rdma://"+r.url, &unrelated.cfg)
 	require.NoError(t, err)
 	defer other.Close()
 	eventually(t, "the dialer has tried it and left", func() bool {
-		s := stranger.audit.Stats()
+		s := unrelated.audit.Stats()
 		return s.Made.QPs > 0 && s.Open.QPs == 0
 	})
 	works(t, client, server)
@@ -234,12 +234,12 @@ func TestAnotherListenerOnRDMACostsNoLink(t *testing.T) {
 	assert.Zero(t, other.Stats().Conns)
 }
 
-func TestAStrangerDoesNotEndAnOutage(t *testing.T) {
+func TestAnotherListenerDoesNotEndAnOutage(t *testing.T) {
 	r := newRig(t, onTCP)
 	r.listen()
-	stranger, err := transport.Listen(r.addr, &r.newHost().cfg)
+	unrelated, err := transport.Listen(r.addr, &r.newHost().cfg)
 	require.NoError(t, err)
-	defer stranger.Close()
+	defer unrelated.Close()
 	var down atomic.Bool
 	through := relay(r.ln.Addr(), faultless, nil)
 	path := servePlain(t, func(c net.Conn) {
@@ -249,7 +249,7 @@ func TestAStrangerDoesNotEndAnOutage(t *testing.T) {
 		}
 		through(c)
 	})
-	r.url, r.client.cfg.Alternates = path.url(), []string{stranger.URL()}
+	r.url, r.client.cfg.Alternates = path.url(), []string{unrelated.URL()}
 	client, server := r.pair()
 
 	down.Store(true)
@@ -258,7 +258,7 @@ func TestAStrangerDoesNotEndAnOutage(t *testing.T) {
 	eventually(t, "the dialer is in its second round", func() bool { return client.Stats().DialAttempts > before+2 })
 	down.Store(false)
 	works(t, client, server)
-	assert.Zero(t, stranger.Stats().Conns)
+	assert.Zero(t, unrelated.Stats().Conns)
 }
 
 // iWARP listens on a TCP port, so it cannot have the one that TCP has.

@@ -67,7 +67,7 @@ func TestASilentPathIsLeft(t *testing.T) {
 	}
 }
 
-// A witness is proven by a probe, and here only one probe gets through.
+// The link on which a dialer asks is proven by a probe, and here only one probe gets through.
 func TestACrowdLeavesOnOneVerdict(t *testing.T) {
 	r := newRig(t, onTCP)
 	first, second := r.twoCables()
@@ -205,7 +205,7 @@ func TestATakeoverWaitsForNothing(t *testing.T) {
 			began := time.Now()
 			require.NoError(t, errors.Join(client.Close(), server.Close()))
 			assert.Less(t, time.Since(began), 10*time.Millisecond, "%s: Close sat out the takeover", n.name)
-			time.Sleep(time.Second) // for the sentry's last look
+			time.Sleep(time.Second) // for the monitor's last check
 		})
 	}
 }

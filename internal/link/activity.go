@@ -16,7 +16,7 @@ func (l *Link) Note(a Activity) {
 	if Activity(l.activity.Load())&a != a {
 		l.activity.Or(uint32(a))
 	}
-	if a == Sent && l.vigil.deaf.Load() {
+	if a == Sent && l.watch.idle.Load() {
 		l.expect()
 	}
 }

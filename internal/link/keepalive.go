@@ -2,6 +2,28 @@ package link
 
 import "time"
 
+// A link is alive while anything arrives on it: a message, or a piece of a Read. Whoever times its silence sets a
+// mark, and each arrival clears them all. A mark that is still set shows that nothing has arrived.
+const (
+	markTick    = 1 << iota // for keepalives
+	markCheck               // for the monitor
+	markWatcher             // the Watcher is to be told of the next arrival
+)
+
+// heardSince reports whether anything has arrived since it was last called with that mark.
+func (l *Link) heardSince(mark uint32) bool { return l.marks.Or(mark)&mark == 0 }
+
+// noteArrival runs under the poller's token.
+func (l *Link) noteArrival() {
+	if l.marks.Load() == 0 || l.marks.Swap(0)&markWatcher == 0 {
+		return
+	}
+	if l.watch.overdue.Swap(false) {
+		l.expect()
+	}
+	l.watch.watcher.Heard()
+}
+
 // RequestTick asks for one call of the handler's Tick.
 func (l *Link) RequestTick() {
 	if !l.ticking.Load() {
@@ -9,14 +31,11 @@ func (l *Link) RequestTick() {
 	}
 }
 
-// Hear counts a completion as word from the peer, as that of a Read is. It runs in a handler.
+// Hear counts the completion of a Read as word from the peer. It runs in a handler.
 func (l *Link) Hear() {
-	if l.failed.Load() {
-		return
-	}
-	l.heard = true
-	if l.vigil.ears.Load() != 0 {
-		l.noteHeard()
+	if !l.failed.Load() {
+		l.reading = true
+		l.noteArrival()
 	}
 }
 
@@ -26,9 +45,12 @@ func (l *Link) Watch() { l.watched.Store(true) }
 // tick counts ticks, not time, so that a pause of this process condemns no peer.
 func (l *Link) tick() {
 	cfg := &l.dom.resources.cfg
-	ping := false
-	if l.heard || !l.watched.Load() || cfg.KeepAlive <= 0 {
-		l.heard, l.quiet = false, 0
+	enabled := l.watched.Load() && cfg.KeepAlive > 0
+	// The peer sees nothing of this side's Reads, and its own ping would queue behind their data.
+	ping := l.reading && enabled
+	l.reading = false
+	if l.heardSince(markTick) || !enabled {
+		l.quiet = 0
 	} else {
 		l.quiet++
 		period := cfg.tick()

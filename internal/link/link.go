@@ -77,10 +77,11 @@ type Link struct {
 	// Guarded by the poller's token.
 	extra   *mem.Slab // see Deepen; nil if there is none
 	touched bool      // in the current batch
-	heard   bool      // since the last tick
+	reading bool      // a Read has completed since the last tick
 	quiet   int       // ticks of silence
 
-	vigil    vigil
+	watch    watch
+	marks    stdatomic.Uint32
 	loans    loans
 	activity stdatomic.Uint32
 	place    atomic.Uint32 // a placeState
@@ -123,10 +124,7 @@ func (l *Link) createQP() error {
 // start posts the receives. A failure fails the link, so that there is one way to take back work requests.
 func (l *Link) start() {
 	l.deliver = func(msg []byte) {
-		l.heard = true
-		if l.vigil.ears.Load() != 0 {
-			l.noteHeard()
-		}
+		l.noteArrival()
 		l.handler.Receive(msg)
 	}
 	l.buffers.ring.Open(l.qp, l.epoch)

@@ -160,7 +160,7 @@ func (d *Domain) lease() time.Duration {
 	if d.resources.cfg.Polling == PollBusy {
 		lease *= 10
 	}
-	if d.resources.watched.Load() {
+	if d.resources.monitor.period.Load() != 0 {
 		return lease
 	}
 	return max(lease, d.stretch*time.Millisecond)

@@ -21,8 +21,7 @@ type Resources struct {
 	root    fs.FS   // of the host, for the cgroup's quota
 	key     dialKey // zero unless listed in dialers
 	holds   atomic.Int32
-	sentry  sentry
-	watched atomic.Bool // some link has been watched for silence
+	monitor monitor
 
 	mu      sync.Mutex
 	domains map[verbs.Device]*Domain

@@ -3,104 +3,116 @@ package link
 import (
 	"slices"
 	"sync"
-	stdatomic "sync/atomic"
 	"time"
 
 	"go.uber.org/atomic"
 )
 
-// Keepalives find a dead link in seconds. This file finds one in milliseconds, while an answer is owed
-// on it. The data path sets no timer for that: it tests one flag for each message, and one goroutine
-// looks at the links that wait.
+// Keepalives find a dead link in seconds. This file finds a silent one in milliseconds, while an answer is owed
+// on it. The data path sets no timer for that: one goroutine checks the links that wait.
 
 const (
-	minLook = 2 * time.Millisecond
+	minCheck = 2 * time.Millisecond
 	// While a peer answers pings and still owes, as during a long call, the pings slow down to this.
 	slowestPings = 250 * time.Millisecond
-	// timePerByte allows for an answer that queues behind data: 1 Gbit/s.
-	timePerByte = 8 * time.Nanosecond
-	// False alarms add to everyone's patience: minLag at first, and twice as much whenever that has not
-	// been enough, up to maxLag. It halves each lagHalfLife.
-	minLag      = 4 * time.Millisecond
-	maxLag      = 500 * time.Millisecond
-	lagHalfLife = time.Second
 )
 
 // A Watcher is told of a link's silence.
 type Watcher interface {
-	// Owed reports whether the peer owes an answer, and how many bytes may be ahead of that.
-	Owed() (owed bool, bytes int)
-	// Silent reports that a ping has gone unanswered. Heard follows if the link speaks again.
-	Silent(bytes int)
-	// Heard reports the first message after Silent or [Link.Ping]. It runs in a handler.
+	// Owed reports whether the peer owes an answer.
+	Owed() bool
+	// Silent reports that a ping has gone unanswered for the time-out. Heard follows if the link speaks again.
+	Silent(timeout time.Duration)
+	// Heard reports the first arrival after Silent or [Link.Ping]. It runs in a handler.
 	Heard()
 }
 
-// The bits of vigil.ears. The next message clears them all.
-const (
-	earSentry  = 1 << iota // the sentry's: still set at its next look, it shows silence
-	earWatcher             // the Watcher is to be told
-)
+// A watch is what the monitor knows of one link.
+type watch struct {
+	watcher Watcher
+	floor   atomic.Duration // of the time-out; 0 while the link is not watched
+	idle    atomic.Bool     // no data has been sent since the last check
+	doubted atomic.Bool     // it is to ping even if nothing is owed
+	overdue atomic.Bool     // Silent has been reported, and nothing has arrived since
+	listed  atomic.Bool     // changed under the monitor's lock
 
-// A vigil is the watch on one link.
-type vigil struct {
-	watcher  Watcher
-	patience atomic.Duration // 0 while the link is not watched
-	ears     stdatomic.Uint32
-	deaf     atomic.Bool     // no data has been sent since the sentry's last look
-	doubted  atomic.Bool     // it is to ping even if nothing is owed
-	lateAt   atomic.Duration // when the ping went that Silent has reported; else 0
-
-	listed atomic.Bool // changed under the sentry's lock
-
-	// The sentry goroutine's own. It counts its looks and not the clock, so that a pause of this
+	// The monitor goroutine's own. It counts its checks and not the clock, so that a pause of this
 	// process condemns no path.
-	state    vigilState
-	quiet    time.Duration
+	state    watchState
+	quiet    time.Duration // since the last arrival or ping
 	interval time.Duration // of quiet before a ping
-	deadline time.Duration // of quiet for the ping's answer
-	pingedAt time.Duration
-	bytes    int
+	pings    roundTrips
 }
 
-type vigilState uint8
+type watchState uint8
 
 const (
-	vigilResting vigilState = iota // nothing is owed, or the link has only just been listed
-	vigilWaiting
-	vigilPinged
+	watchResting watchState = iota // nothing is owed, or the link has only just been listed
+	watchWaiting
+	watchPinged
 )
 
-// A sentry looks at the links of some [Resources] that wait for an answer. Its goroutine runs while there are any.
-type sentry struct {
+// roundTrips estimates how long a link stays silent after a ping, under its present load. See RFC 9002, section 5.3.
+type roundTrips struct {
+	smoothed, variance time.Duration
+	sampledAt          time.Duration
+}
+
+func (r *roundTrips) add(sample, now time.Duration) {
+	r.variance = (3*r.variance + (r.smoothed - sample).Abs()) / 4
+	r.smoothed = (7*r.smoothed + sample) / 8
+	r.sampledAt = now
+}
+
+// timeout is the RFC's probe time-out. A link that answers promptly is not pinged, so each while without a sample counts
+// as one of no delay. Else the time-out would outlast the load.
+func (r *roundTrips) timeout(floor, now time.Duration) time.Duration {
+	for {
+		timeout := r.smoothed + max(4*r.variance, floor)
+		next := r.sampledAt + max(timeout, slowestPings)
+		if timeout == floor || now < next {
+			return timeout
+		}
+		r.add(0, next)
+	}
+}
+
+// A monitor checks the links of some [Resources] that wait for an answer. Its goroutine runs while there are any.
+type monitor struct {
+	period atomic.Duration // suits the lowest floor so far; 0 until a link is watched
+
 	mu      sync.Mutex
 	links   []*Link
 	running bool
-	lag     time.Duration // added to the wait for an answer, as of lagAt
-	lagAt   time.Duration
 }
 
 // SetWatcher names the link's Watcher, before the link is connected.
-func (l *Link) SetWatcher(w Watcher) { l.vigil.watcher = w }
+func (l *Link) SetWatcher(w Watcher) { l.watch.watcher = w }
 
-// WatchSilence has a peer that owes an answer pinged after half of patience, and reported if it leaves that
-// unanswered for all of it. With 0 the watch ends.
-func (l *Link) WatchSilence(patience time.Duration) {
-	if l.vigil.patience.Swap(patience) != patience && patience > 0 {
-		l.dom.resources.watched.Store(true)
-		l.expect()
+// WatchSilence has a peer that owes an answer pinged after half of the link's time-out, which is floor at least, and reported
+// if it leaves that unanswered for all of it. With 0 the watch ends.
+func (l *Link) WatchSilence(floor time.Duration) {
+	if l.watch.floor.Swap(floor) == floor || floor == 0 {
+		return
 	}
+	m, period := &l.dom.resources.monitor, min(max(floor/4, minCheck), slowestPings)
+	m.mu.Lock()
+	if old := m.period.Load(); old == 0 || period < old {
+		m.period.Store(period)
+	}
+	m.mu.Unlock()
+	l.expect()
 }
 
 // Doubt has a watched link pinged even if nothing is owed on it.
 func (l *Link) Doubt() {
-	l.vigil.doubted.Store(true)
+	l.watch.doubted.Store(true)
 	l.expect()
 }
 
 // Ping asks the peer to speak, and has the Watcher told when it does. It runs a handler.
 func (l *Link) Ping() {
-	l.vigil.ears.Or(earWatcher)
+	l.marks.Or(markWatcher)
 	l.ping()
 }
 
@@ -118,140 +130,112 @@ func (l *Link) ping() {
 // the answers queue. It may run handlers.
 func (l *Link) CatchUp() {
 	l.poller.pollAll()
-	for began := Now(); l.posting() && Now()-began < maxLag; {
-		time.Sleep(minLook / 10)
+	for began := Now(); l.posting() && Now()-began < 2*slowestPings; {
+		time.Sleep(minCheck / 10)
 	}
 }
 
 func (l *Link) posting() bool { return !l.failed.Load() && l.buffers.ring.InBatch() }
 
-func (l *Link) noteHeard() {
-	v := &l.vigil
-	if v.ears.Swap(0)&earWatcher == 0 {
-		return
-	}
-	if pingedAt := v.lateAt.Swap(0); pingedAt != 0 && !l.failed.Load() { // a path that was left may return
-		l.dom.resources.sentry.noteLateAnswer(pingedAt)
-		l.expect()
-	}
-	v.watcher.Heard()
-}
-
-// expect lists a watched link with the sentry.
+// expect lists a watched link with the monitor.
 func (l *Link) expect() {
-	v, s := &l.vigil, &l.dom.resources.sentry
-	v.deaf.Store(false)
-	if v.listed.Load() || v.patience.Load() == 0 {
+	w, m := &l.watch, &l.dom.resources.monitor
+	w.idle.Store(false)
+	if w.listed.Load() || w.floor.Load() == 0 {
 		return
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if v.listed.Swap(true) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if w.listed.Swap(true) {
 		return
 	}
-	s.links = append(s.links, l)
-	if !s.running {
-		s.running = true
-		go s.run()
+	m.links = append(m.links, l)
+	if !m.running {
+		m.running = true
+		go m.run()
 	}
 }
 
-// noteLateAnswer counts a stall once, however long it was and however many links it held up. So a peer
-// that was paused does not delay the finding of a failure just after.
-func (s *sentry) noteLateAnswer(pingedAt time.Duration) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if pingedAt >= s.lagAt {
-		s.lag, s.lagAt = min(max(2*s.lagLocked(), minLag), maxLag), Now()
-	}
-}
-
-func (s *sentry) lagLocked() time.Duration {
-	return s.lag >> (max(Now()-s.lagAt, 0) / lagHalfLife)
-}
-
-func (s *sentry) run() {
+func (m *monitor) run() {
 	var links []*Link
 	for period := time.Duration(0); ; time.Sleep(period) {
-		s.mu.Lock()
-		s.links = slices.DeleteFunc(s.links, (*Link).restLocked)
-		links = append(links[:0], s.links...)
-		s.running = len(links) > 0
-		lag := s.lagLocked()
-		s.mu.Unlock()
+		m.mu.Lock()
+		m.links = slices.DeleteFunc(m.links, (*Link).restLocked)
+		links = append(links[:0], m.links...)
+		m.running = len(links) > 0
+		m.mu.Unlock()
 		if len(links) == 0 {
 			return
 		}
-		next := slowestPings
+		now := Now()
 		for _, l := range links {
-			l.look(period, lag)
-			next = min(next, l.vigil.patience.Load()/4)
+			l.check(period, now)
 		}
-		period = max(next, minLook)
+		period = m.period.Load()
 	}
 }
 
-// restLocked takes a link off the list if there is nothing to look for, and reports whether it did.
+// restLocked takes a link off the list if there is nothing to check, and reports whether it did.
 func (l *Link) restLocked() bool {
-	v := &l.vigil
-	v.listed.Store(false) // first, so that expect either sees that or is seen below
-	idle := v.state == vigilResting && v.deaf.Load()
-	if idle || v.lateAt.Load() != 0 || v.patience.Load() == 0 || l.failed.Load() {
-		v.state = vigilResting
+	w := &l.watch
+	w.listed.Store(false) // first, so that expect either sees that or is seen below
+	if w.state == watchResting && w.idle.Load() || w.overdue.Load() || w.floor.Load() == 0 || l.failed.Load() {
 		return true
 	}
-	v.listed.Store(true)
+	w.listed.Store(true)
 	return false
 }
 
-// look follows a time in which the link may have been silent.
-func (l *Link) look(elapsed, lag time.Duration) {
-	v := &l.vigil
-	patience := v.patience.Load()
-	heard := v.ears.Or(earSentry)&earSentry == 0
-	sent := !v.deaf.Swap(true)
-	v.quiet += elapsed
-	if sent {
-		v.interval = patience / 2
+// check follows a time in which the link may have been silent.
+func (l *Link) check(elapsed, now time.Duration) {
+	w := &l.watch
+	heard := l.heardSince(markCheck)
+	if w.state == watchPinged {
+		w.pings.sampledAt = now // one is on its way
 	}
+	timeout := w.pings.timeout(w.floor.Load(), now)
+	if w.state == watchPinged && heard {
+		w.pings.add(w.quiet, now)
+		w.interval = min(2*w.interval, max(timeout, slowestPings))
+	}
+	if sent := !w.idle.Swap(true); sent {
+		w.interval = timeout / 2
+	}
+	w.quiet += elapsed
 	switch {
-	case heard && v.state == vigilPinged && !sent:
-		v.state, v.quiet = vigilWaiting, 0
-		v.interval = min(2*v.interval, max(patience, slowestPings))
-	case heard, v.state == vigilResting:
-		v.state, v.quiet = vigilWaiting, 0
-	case v.state == vigilWaiting && v.quiet >= v.interval:
-		l.pingIfOwed(patience)
-	case v.state == vigilPinged && v.quiet >= v.deadline+lag:
-		if l.posting() { // the ping may not have left
-			v.deadline = v.quiet + patience
-			return
-		}
+	case heard, w.state == watchResting:
+		w.state, w.quiet = watchWaiting, 0
+	case w.state == watchWaiting && w.quiet >= w.interval:
+		l.pingIfOwed()
+	case w.state == watchWaiting, w.quiet < timeout:
+	case l.posting(): // the ping may not have left
+		w.quiet = 0
+	default:
 		l.poller.pollAll()
-		l.reportSilence()
+		l.reportSilence(timeout)
 	}
 }
 
-func (l *Link) pingIfOwed(patience time.Duration) {
-	v := &l.vigil
-	owed, bytes := v.watcher.Owed()
-	if doubted := v.doubted.Swap(false); !owed && !doubted {
-		v.state = vigilResting
+func (l *Link) pingIfOwed() {
+	w := &l.watch
+	if doubted := w.doubted.Swap(false); !doubted && !w.watcher.Owed() {
+		w.state = watchResting
 		return
 	}
-	v.state, v.deadline = vigilPinged, v.quiet+patience+time.Duration(bytes)*timePerByte
-	v.pingedAt, v.bytes = max(Now(), 1), bytes
+	w.state, w.quiet = watchPinged, 0
 	l.ping()
 }
 
-// reportSilence takes the token, so that Heard cannot overtake Silent.
-func (l *Link) reportSilence() {
-	v := &l.vigil
+// reportSilence takes the token, so that Heard cannot overtake Silent. However long the silence lasts, it counts as
+// twice the time-out. So a peer that was paused does not delay the finding of a failure just after.
+func (l *Link) reportSilence(timeout time.Duration) {
+	w := &l.watch
 	l.poller.token.Lock()
 	defer l.poller.token.Unlock()
-	if v.ears.Load()&earSentry != 0 && !l.failed.Load() {
-		v.lateAt.Store(v.pingedAt)
-		v.ears.Or(earWatcher)
-		v.watcher.Silent(v.bytes)
+	if l.marks.Load()&markCheck != 0 && !l.failed.Load() {
+		w.quiet = 2 * timeout
+		w.overdue.Store(true)
+		l.marks.Or(markWatcher)
+		w.watcher.Silent(timeout)
 	}
 }

@@ -2,37 +2,94 @@ package link
 
 import (
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/verbs/soft"
 )
 
-func TestOnlyRepeatedFalseAlarmsAddMuchPatience(t *testing.T) {
-	var s sentry
-	stalledAt := Now()
-	for range 1000 {
-		s.noteLateAnswer(stalledAt)
-	}
-	assert.Equal(t, minLag, s.lag, "one stall of many links")
-	for range 100 {
-		s.noteLateAnswer(Now())
-	}
-	assert.Equal(t, maxLag, s.lag, "a peer that stays slow")
+const testFloor = 4 * time.Millisecond
+
+// A creditor is a Watcher that is always owed an answer.
+type creditor struct {
+	silences, heard atomic.Int32
+	timeout         atomic.Duration
 }
 
-type hearing struct {
-	Watcher
-	heard bool
+func (*creditor) Owed() bool { return true }
+func (c *creditor) Heard()   { c.heard.Inc() }
+
+func (c *creditor) Silent(timeout time.Duration) {
+	c.silences.Inc()
+	c.timeout.Store(timeout)
 }
 
-func (h *hearing) Heard() { h.heard = true }
+// watching runs a test whose speak has the peer of a watched link send one message after a pause.
+func watching(t *testing.T, test func(c *creditor, speak func(after time.Duration))) {
+	bubble(t, soft.Personality{}, testConfig(ShareNever), func(b *fixture) {
+		near, far := b.connect()
+		c := new(creditor)
+		near.SetWatcher(c)
+		near.WatchSilence(testFloor)
+		test(c, func(after time.Duration) {
+			time.Sleep(after)
+			far.tell(near, "here")
+			near.Note(Sent)
+		})
+		near.WatchSilence(0)
+		time.Sleep(time.Second) // for the monitor's last check
+	})
+}
 
-func TestALateAnswerOnAFailedLinkIsNoFalseAlarm(t *testing.T) {
-	l, watcher := &Link{dom: &Domain{resources: new(Resources)}}, new(hearing)
-	l.SetWatcher(watcher)
-	l.vigil.ears.Store(earWatcher)
-	l.vigil.lateAt.Store(Now())
-	l.failed.Store(true)
-	l.noteHeard()
-	assert.True(t, watcher.heard)
-	assert.Zero(t, l.dom.resources.sentry.lag)
+func TestTheTimeoutFollowsTheLoad(t *testing.T) {
+	for _, gap := range []time.Duration{20 * time.Millisecond, 600 * time.Millisecond} {
+		watching(t, func(c *creditor, speak func(time.Duration)) {
+			for range 10 {
+				speak(gap)
+			}
+			learning := c.silences.Load()
+			require.Positive(t, learning)
+			require.Equal(t, learning, c.heard.Load())
+			for range 20 {
+				speak(gap)
+			}
+			assert.Equal(t, learning, c.silences.Load(), "the time-out has not grown to gaps of %v", gap)
+
+			for range 1000 {
+				speak(testFloor + gap/32)
+			}
+			time.Sleep(2 * gap)
+			assert.Equal(t, testFloor, c.timeout.Load().Truncate(time.Millisecond), "the time-out has outlasted the load")
+		})
+	}
+}
+
+func TestAPauseAddsLittleToTheTimeout(t *testing.T) {
+	watching(t, func(c *creditor, speak func(time.Duration)) {
+		speak(100 * time.Millisecond)
+		time.Sleep(5 * testFloor)
+		assert.EqualValues(t, 2, c.silences.Load())
+		assert.Less(t, c.timeout.Load(), 3*testFloor)
+	})
+}
+
+func TestReadsKeepBothEndsAlive(t *testing.T) {
+	cfg := testConfig(ShareNever)
+	cfg.KeepAlive, cfg.PeerTimeout = 2*time.Second, 5*time.Second
+	bubble(t, soft.Personality{}, cfg, func(b *fixture) {
+		near, _ := b.connect()
+		near.Watch()
+		time.Sleep(cfg.tick() / 2)
+		for range 20 {
+			near.poller.each((*Link).Hear)
+			time.Sleep(cfg.tick())
+		}
+		synctest.Wait()
+		require.NoError(b, near.Err())
+		require.EqualValues(b, 20, near.probes.Load(), "the peer was told nothing of the Reads")
+	})
 }

@@ -226,7 +226,7 @@ func (h *handshake) receive(msg []byte) {
 	case h.phase == expectProbeOrCommit && codec.IsProbe(msg):
 		h.phase = expectCommit
 		c.sendProbe()
-	case h.phase == expectBeatOrCommit && beat != 0:
+	case h.phase == expectBeatOrCommit && beat.Kind != 0:
 		s := c.session.Load()
 		s.mu.Lock()
 		defer s.mu.Unlock()

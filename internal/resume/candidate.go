@@ -28,7 +28,13 @@ type candidate struct {
 	beats  beats
 	cause  error // with which the machine first dropped it
 
-	suspicion *suspicion // on a dialer, while the link is silent
+	// On a dialer.
+	silence *silence // nil unless the link is silent
+	timing  timing
+	probed  struct { // until that is in timing
+		took  time.Duration
+		bytes int
+	}
 
 	stopDial context.CancelFunc // on a dialer
 	settled  link.Signal        // on a dialer: the link is attached or dropped
@@ -79,23 +85,28 @@ func (c *candidate) Stopped() {
 
 // Owed, Silent and Heard make a candidate its link's [link.Watcher].
 
-func (c *candidate) Owed() (owed bool, bytes int) { return (*c.channel.Load()).Owed() }
+func (c *candidate) Owed() bool {
+	owed, _ := (*c.channel.Load()).Owed()
+	return owed
+}
 
-func (c *candidate) Silent(bytes int) {
+func (c *candidate) Silent(timeout time.Duration) {
 	s := c.session.Load()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	company := s.dialer != nil && c.cause == nil && s.suspectLocked(c)
-	s.stepLocked(event{kind: evSilent, attempt: c.id, bytes: bytes, company: company})
+	ev := event{kind: evSilent, attempt: c.id, timeout: timeout}
+	if s.dialer != nil && c.cause == nil {
+		ev.pathUnderTest = s.dialer.dest.noteSilent(c, silenceKey{c.path, s.machine.hasSpares(), c.peer.Hello.Instance})
+	}
+	s.stepLocked(ev)
 }
 
 func (c *candidate) Heard() {
 	s := c.session.Load()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	c.leaveSuspicionLocked(foundAlive)
-	if c.cause == nil {
-		s.cfg.Seat.heard(s, c.path)
+	if s.dialer != nil {
+		s.dialer.dest.endSilence(c, true)
 	}
 	s.stepLocked(event{kind: evHeard, attempt: c.id})
 }
@@ -155,7 +166,9 @@ func (c *candidate) settleLocked() {
 
 func (c *candidate) dropLocked(cause error) {
 	c.cause, c.beats.standing = cmp.Or(c.cause, cause), false
-	c.leaveSuspicionLocked(foundNothing)
+	if d := c.session.Load().dialer; d != nil {
+		d.dest.endSilence(c, false)
+	}
 	if c.link != nil {
 		c.link.Fail(cause)
 	}

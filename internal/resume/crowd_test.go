@@ -6,19 +6,45 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/goxprt/xprt/internal/link"
 )
 
-func TestARoundTripInACrowdDoesNotCount(t *testing.T) {
+func TestAPathIsTimedByItsBest(t *testing.T) {
 	const alone, crowded = 100 * time.Microsecond, 50 * time.Millisecond
-	var table roundTripTable
+	var d destination
 	now := time.Now()
-	assert.Equal(t, crowded, table.note(rdmaPath, crowded, now))
-	assert.Equal(t, alone, table.note(rdmaPath, alone, now))
-	assert.Equal(t, alone, table.note(rdmaPath, crowded, now.Add(recentFor)))
-	assert.Equal(t, crowded, table.note(tcpPath, crowded, now), "each path has its own")
+	measure := func(p path, roundTrip, probe time.Duration) timing {
+		c := &candidate{path: p}
+		if probe > 0 {
+			c.probed.took, c.probed.bytes = probe, link.MaxZeros/2
+		}
+		d.measure(c, roundTrip, now)
+		return c.timing
+	}
+	assert.Equal(t, timing{roundTrip: crowded}, measure(rdmaPath, crowded, 0))
+	want := timing{roundTrip: alone, pace: 4 * alone}
+	assert.Equal(t, want, measure(rdmaPath, alone, 3*alone))
+	now = now.Add(recentFor)
+	assert.Equal(t, want, measure(rdmaPath, crowded, crowded))
+	assert.Equal(t, want, measure(rdmaPath, crowded, 0), "a link need not be probed itself")
+	assert.Equal(t, timing{roundTrip: crowded}, measure(tcpPath, crowded, 0), "each path has its own")
 
-	assert.Equal(t, crowded, table.note(rdmaPath, crowded, now.Add(2*recentFor)), "the route may have changed")
-	assert.Len(t, table.entries, 1, "paths that are no longer dialed are forgotten")
+	d.distrust(rdmaPath, true, now)
+	assert.Equal(t, timing{roundTrip: crowded, doublings: 1}, measure(rdmaPath, crowded, 0), "a verdict may mean that it has slowed down")
+	now = now.Add(2 * recentFor)
+	assert.Equal(t, timing{roundTrip: 2 * crowded}, measure(rdmaPath, 2*crowded, 0), "the route may have changed")
+	assert.Len(t, d.roundTrips.entries, 1, "paths that are no longer dialed are forgotten")
+}
+
+func TestADestinationGoesWithItsLastSession(t *testing.T) {
+	key := destinationKey{target: t.Name()}
+	first, second := holdDestination(key), holdDestination(key)
+	assert.Same(t, first, second)
+	first.release()
+	assert.Contains(t, destinations.byKey, key)
+	second.release()
+	assert.NotContains(t, destinations.byKey, key)
 }
 
 func TestAStandbyIsReplacedAfterTheCrowdHasMoved(t *testing.T) {
@@ -52,57 +78,44 @@ func TestASilentLinkWaitsForTheVerdictOnItsPath(t *testing.T) {
 	silent := func() (*script, attempt) {
 		s := newScript(t, peerTraits{onTCP: true}, rdmaPath, otherPath)
 		id := s.machine.active().id
-		s.tell(event{kind: evSilent, attempt: id, company: true})
-		require.Zero(t, s.machine.timers[timerPause], "it looks for a witness of its own")
+		s.tell(event{kind: evSilent, attempt: id, timeout: floorAlone, pathUnderTest: true})
+		require.Zero(t, s.machine.timers[timerPause], "it dials for a test of its own")
 		return s, id
 	}
 	s, id := silent()
-	s.tell(event{kind: evConvicted, attempt: id})
+	s.tell(event{kind: evVerdict, attempt: id})
 	assert.Equal(t, errPathSilent, s.take(doDrop).err)
-	assert.False(t, s.wants(doConvict), "a verdict is not passed on")
+	assert.False(t, s.wants(doVerdict), "a verdict is not passed on")
 	assert.Equal(t, otherPath, s.dial().path)
 
 	s, id = silent()
 	s.fire(timerVerdict)
-	assert.Equal(t, otherPath, s.dial().path, "without a verdict it holds its own trial")
+	assert.Equal(t, otherPath, s.dial().path, "without a verdict it makes its own test")
 	assert.Equal(t, id, s.machine.active().id)
-
-	s, id = silent()
-	s.tell(event{kind: evUntried, attempt: id})
-	assert.Equal(t, otherPath, s.dial().path, "at once, if none is to come")
 }
 
 func TestAVerdictIsSharedOnlyWhileThePathStaysSilent(t *testing.T) {
-	d := &dialer{target: t.Name()}
-	var listener uint16
-	suspect := func(p path) (*candidate, bool) {
-		c, s := &candidate{id: 1, path: p}, &Session{cfg: new(Config), dialer: d}
-		c.peer.Hello.Instance = listener
-		c.session.Store(s)
-		return c, s.suspectLocked(c)
+	d := holdDestination(destinationKey{target: t.Name()})
+	defer d.release()
+	silent := func(key silenceKey, underTest bool, why string) *candidate {
+		c := new(candidate)
+		assert.Equal(t, underTest, d.noteSilent(c, key), why)
+		return c
 	}
-	first, company := suspect(rdmaPath)
-	assert.False(t, company)
-	second, company := suspect(rdmaPath)
-	assert.True(t, company)
-	elsewhere, company := suspect(otherPath)
-	assert.False(t, company, "each path has its own")
+	key := silenceKey{path: rdmaPath}
+	first, second := silent(key, false, "it is the first"), silent(key, true, "it is the second")
+	elsewhere := silent(silenceKey{path: otherPath}, false, "each path has its own")
+	balanced := silent(silenceKey{path: rdmaPath, listener: 1}, false, "another listener at the address may only be paused")
+	assert.ElementsMatch(t, []*candidate{first, second}, d.shareVerdict(first))
+	assert.Equal(t, 1, d.silentBeside(second))
 
-	second.leaveSuspicionLocked(foundAlive)
-	late, company := suspect(rdmaPath)
-	assert.False(t, company, "the path has spoken since the first fell silent")
-	first.leaveSuspicionLocked(foundSilent)
-	assert.Contains(t, suspicions.byKey, late.suspicion.key, "so the verdict on that one is not for others")
-
-	heir, _ := suspect(rdmaPath)
-	late.leaveSuspicionLocked(foundNothing)
-	assert.Same(t, heir, heir.suspicion.tried, "a trial does not end with its link")
-
-	listener++
-	balanced, company := suspect(rdmaPath)
-	assert.False(t, company, "another listener at the address may only be paused")
-	for _, c := range []*candidate{heir, balanced, elsewhere} {
-		c.leaveSuspicionLocked(foundNothing)
+	d.endSilence(second, true)
+	assert.Empty(t, d.shareVerdict(first), "the path has spoken since the first fell silent")
+	late := silent(key, false, "no test holds for it")
+	d.endSilence(late, false)
+	last := silent(key, false, "the tested link has gone")
+	for _, c := range []*candidate{first, last, balanced, elsewhere} {
+		d.endSilence(c, false)
 	}
-	assert.Empty(t, suspicions.byKey)
+	assert.Empty(t, d.silences)
 }

@@ -17,7 +17,7 @@ import (
 // A dialer is what a session needs to look up and dial.
 type dialer struct {
 	svc     Service
-	target  string          // the addresses as the user wrote them
+	dest    *destination
 	ctx     context.Context // ends with the session
 	cancel  context.CancelFunc
 	decided chan struct{} // closed when the first dial has succeeded or failed
@@ -25,6 +25,12 @@ type dialer struct {
 	// Guarded by the session's lock.
 	addrs []address
 	wait  *outageWait // of the latest shared pause, until the round after it has had a result
+}
+
+// endWait takes the session out of its outage, if it is in one.
+func (d *dialer) endWait() {
+	d.dest.endWait(d.wait, outageKey{})
+	d.wait = nil
 }
 
 // Dial starts a session with the listener at addr. It makes the protocol with start, whose End is
@@ -46,14 +52,15 @@ func dialSession(ctx context.Context, addr string, cfg *Config, svc Service, lin
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	d := &dialer{svc: svc, target: strings.Join(texts, " "), addrs: addrs, decided: make(chan struct{})}
+	d := &dialer{svc: svc, addrs: addrs, decided: make(chan struct{})}
 	d.ctx, d.cancel = context.WithCancel(context.Background())
 	s := newSession(cfg, link.DialResources(links, cmp.Or(cfg.Provider, addrs[0].providers[0])))
 	s.dialer = d
+	d.dest = holdDestination(destinationKey{s.resources, cfg.pathOptions(), cfg.HandshakeTimeout, cfg.Network, strings.Join(texts, " ")})
 	s.machine.dialing = &dialing{refusalGrace: cfg.RefusalGrace, standby: cfg.Standby, takesPlain: cfg.PlainAfter > 0}
 	_, _ = rand.Read(s.id[:]) // never fails
 	s.proto = start(s)
-	cfg.Seat.take(s)
+	cfg.Seat.take(s.machine.dialing)
 
 	s.step(event{kind: evStart})
 	select {
@@ -157,7 +164,8 @@ func (s *Session) dial(ctx context.Context, c *candidate, hello codec.Hello, rol
 	peer.direct = !peer.Foreign && peer.Hello.From == local && peer.Hello.To == remote
 	s.mu.Lock()
 	c.peer = peer
-	s.stepLocked(event{kind: evConnected, attempt: c.id, peer: peer.traits()})
+	c.timing.pace = s.dialer.dest.paces.Get(c.path, time.Now())
+	s.stepLocked(event{kind: evConnected, attempt: c.id, peer: peer.traits(), timing: c.timing})
 	s.mu.Unlock()
 	if peer.Foreign { // no confirmation will bring a poll
 		c.Polled()

@@ -17,26 +17,27 @@ type event struct {
 	now      time.Time
 	finished bool // the protocol needs nothing more from the peer
 
-	err        error
-	paths      []path  // resolved
-	lookupErrs []error // resolved
-	path       path    // committed, joined, vouched
-	peer       peerTraits
-	generation uint64        // committed, joined
-	activity   link.Activity // failed
-	bytes      int           // silent: what may have been ahead of the answer
-	company    bool          // silent: so is an earlier link on its path, of any session
-	datagram   bool          // requested: see verbs.DeviceAttr.DatagramConnect
-	port       uint16        // listenerClosed, listenerMoved: where the session can resume now; 0 for nowhere
+	err           error
+	paths         []path  // resolved
+	lookupErrs    []error // resolved
+	path          path    // committed, joined
+	peer          peerTraits
+	generation    uint64        // committed, joined
+	activity      link.Activity // failed
+	timing        timing        // connected, attached
+	timeout       time.Duration // silent: that has passed
+	pathUnderTest bool          // silent: another session's link is being tested on its path
+	report        report
+	datagram      bool   // requested: see verbs.DeviceAttr.DatagramConnect
+	port          uint16 // listenerClosed, listenerMoved: where the session can resume now; 0 for nowhere
 }
 
 // peerTraits are what the other side's hello says of it.
 type peerTraits struct {
-	foreign   bool // it sent none, so it knows no probe, commit or join, and cannot resume
-	direct    bool // both sides see the same addresses, so a refusal comes from the peer's own host
-	onTCP     bool // a listener serves TCP at its address
-	instance  uint16
-	roundTrip time.Duration
+	foreign  bool // it sent none, so it knows no probe, commit or join, and cannot resume
+	direct   bool // both sides see the same addresses, so a refusal comes from the peer's own host
+	onTCP    bool // a listener serves TCP at its address
+	instance uint16
 }
 
 type eventKind uint8
@@ -49,7 +50,6 @@ const (
 	evEnd                                 // the user or the protocol ends the session
 	evListenerClosed                      // the listener has given up its address
 	evListenerMoved                       // the dialer has been told so
-	evVouched                             // a sibling has been answered on a path
 
 	// A commit, or a join as the standby, has arrived on a standby, or on a new link that the listener has named with newAttempt.
 	evCommitted
@@ -67,8 +67,8 @@ const (
 	evAttached     // the protocol has taken the link
 	evSilent       // the active link has not answered a ping
 	evHeard        // a link has spoken after evSilent or doPing
-	evConvicted    // the trial of another link has shown that a silent link's path is at fault
-	evUntried      // that other link has gone without a verdict
+	evReport       // the listener has answered a ping on the standby
+	evVerdict      // the test of another session's link has shown that a silent link's path is at fault
 	evAlarm        // the listener has sent an alarm on the standby
 	evStopped      // the link has failed, and is still draining
 	evFailed       // the link has failed, or could not be made
@@ -81,13 +81,14 @@ type action struct {
 	attempt attempt
 
 	err        error
-	path       path          // dial; askSiblings: the one in doubt
+	path       path          // dial
 	resume     bool          // dial, commit: the listener has confirmed the session before
 	generation uint64        // commit, join
 	early      bool          // commit, attach
 	timer      timerKind     // setTimer, stopTimer
-	after      time.Duration // setTimer; lookUp: its limit, or 0 for none; watch: the patience, or 0
-	shared     bool          // setTimer: the pause may last until another session has found the listener
+	after      time.Duration // setTimer; lookUp: its limit, or 0 for none; watch: the floor of the time-out, or 0
+	shared     bool          // setTimer: the pause may last until another session has found the listener; verdict: it holds for others
+	double     bool          // verdict: bulk data is to get twice the time on that path
 	change     ChangeKind    // announce
 	port       uint16        // tellPort
 }
@@ -108,8 +109,7 @@ const (
 	doWatch       // for silence
 	doDoubt       // has the active link pinged
 	doPing        // gives evHeard if the peer answers; on a listener's standby it is an alarm
-	doAskSiblings // may give evVouched
-	doConvict     // gives evConvicted for the other silent links on the path
+	doVerdict     // on a silent link; may give evVerdict for the others on its path
 	doConfirm     // answers a commit with "accepted"
 	doRefuseStale // answers it with "stale"
 	doTellPort    // has the protocol tell the dialer where to resume
@@ -130,8 +130,8 @@ const (
 	timerHeadStart                  // before the next dial of a round, or the next repeat
 	timerWindow                     // the resume window
 	timerGrace                      // for which refusals are waited out
-	timerTrial                      // of a silent link
-	timerVerdict                    // for which a silent link waits for another's trial
+	timerTest                       // of a silent link
+	timerVerdict                    // for which a silent link waits for another's test
 	timerSteady                     // before the return to a preferred path
 	timerKinds
 )

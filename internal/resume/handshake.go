@@ -90,7 +90,7 @@ func (c *candidate) receiveAnswer(msg []byte) bool {
 	if c.channel.Load() != nil {
 		return false
 	}
-	if beat := codec.ParseBeat(msg); beat != 0 && c.peer.stoodBy {
+	if beat := codec.ParseBeat(msg); beat.Kind != 0 && c.peer.stoodBy {
 		s.takeBeatLocked(c, beat)
 		return true
 	}
@@ -99,6 +99,7 @@ func (c *candidate) receiveAnswer(msg []byte) bool {
 	switch {
 	case codec.IsProbe(msg):
 		ev.kind = evProven
+		c.probed.took, c.probed.bytes = link.Now()-c.spokeAt.Load(), min(len(msg), int(c.peer.Hello.RecvSize), link.MaxZeros)
 	case err != nil:
 		ev.err = fmt.Errorf("%w: %w", verbs.ErrForeignPeer, err)
 	case confirm.Verdict == codec.Accepted:

@@ -38,9 +38,10 @@ type linkRecord struct {
 	dialedAt time.Time
 	since    time.Time     // when it became active or the standby
 	attached bool          // the protocol has a channel on it
-	patience time.Duration // with which it is watched for silence; 0 if it is not
+	timing   timing        // on a dialer
+	floor    time.Duration // of the time-out with which it is watched for silence; 0 if it is not
+	timeout  time.Duration // after which it fell silent
 	silent   bool
-	bulk     bool        // much data was on it when it fell silent
 	datagram bool        // its request has left, as a datagram
 	original *linkRecord // whose request it repeats; nil for most
 }
@@ -117,8 +118,6 @@ func (m *machine) onRequest() {
 		m.onListenerClosed()
 	case evListenerMoved:
 		m.dialing.home.move(m.event.port)
-	case evVouched:
-		m.onVouched(m.event.path)
 	}
 }
 
@@ -148,7 +147,7 @@ func (m *machine) onLinkEvent(l *linkRecord) {
 		m.lose(l, m.event.err)
 	case kind == evFailed && l.state == linkStandby:
 		m.loseSpare(l, m.event.err)
-	case kind == evSilent, kind == evHeard, kind == evConvicted, kind == evUntried, kind == evAlarm:
+	case kind == evSilent, kind == evHeard, kind == evReport, kind == evVerdict, kind == evAlarm:
 		if l.placed() {
 			m.onNews(l)
 		}
@@ -166,8 +165,8 @@ func (m *machine) onTimer(kind timerKind) {
 		m.beginRound()
 	case timerHeadStart:
 		m.onHeadStartOver()
-	case timerTrial:
-		m.onTrialTimer()
+	case timerTest:
+		m.onTestTimer()
 	case timerVerdict:
 		m.review()
 	case timerSteady:
@@ -287,7 +286,7 @@ func (m *machine) lose(l *linkRecord, cause error) {
 
 func (m *machine) becomeAbsent(cause error) {
 	m.state, m.cause = absent, cause
-	m.stopTimer(timerTrial)
+	m.stopTimer(timerTest)
 	m.stopTimer(timerVerdict)
 	m.stopTimer(timerSteady)
 	m.setTimer(timerWindow, m.resumeWindow)

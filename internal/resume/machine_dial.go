@@ -45,8 +45,7 @@ type dialing struct {
 	round    round
 	known    []path // all that the addresses stood for at the last look-up, and the home
 	task     task
-	trial    trial
-	vouched  path // on which a sibling has been answered since the active link fell silent
+	test     pathTest
 	home     home
 	last     path // of the latest commit
 	shunLast bool // that path failed to commit or to carry data, so it is tried last
@@ -54,7 +53,7 @@ type dialing struct {
 
 	backoffSteps int
 	spareSteps   int // like backoffSteps, for the standby
-	failedRounds int // since the link was lost
+	failedRounds int // since the link was lost, or the dial began
 	fruitless    int // links in a row that delivered nothing
 
 	rdma        rdmaHistory
@@ -63,7 +62,6 @@ type dialing struct {
 	improveAt   time.Time // zero unless a try of a better path is planned
 
 	used     path    // of the last link that a commit made active
-	hasty    int     // links in a row that were left for silence, young and under bulk data
 	returns  int     // to a preferred path, in a row, that did not last
 	returned attempt // the link of the last one
 }
@@ -118,24 +116,9 @@ func (m *machine) planRound(paths []path, lookupErrs []error) {
 	} else {
 		queue = slices.Clone(d.known)
 		slices.SortStableFunc(queue, func(a, b path) int { return cmp.Or(d.rank(a)-d.rank(b), d.compareKinds(a, b)) })
-		if m.state == absent && d.failedRounds == 0 && len(queue) > 1 {
-			m.askSiblings(queue[0])
-		}
 	}
 	d.round = round{queue: queue, lookupErrs: lookupErrs}
-	if d.task == taskRescue {
-		d.round.advance(d.vouched)
-	}
 	m.dialNext()
-}
-
-// advance makes p the next path to dial, and reports whether it was still to be dialed.
-func (r *round) advance(p path) bool {
-	i := slices.Index(r.queue, p)
-	if i > 0 {
-		r.queue = slices.Insert(slices.Delete(r.queue, i, i+1), 0, p)
-	}
-	return i >= 0
 }
 
 // rank puts RDMA before TCP. What worked last goes first, or last if it is shunned.
@@ -182,9 +165,20 @@ func (m *machine) giveHeadStart() {
 		m.stopTimer(timerHeadStart)
 	case r.repeated:
 		m.setTimer(timerHeadStart, maxBackoff)
+	case m.hurries():
+		m.setTimer(timerHeadStart, floorWithSpares)
 	default:
 		m.setTimer(timerHeadStart, headStart)
 	}
+}
+
+// hurries reports whether the next path is dialed almost at once. A session with siblings is likely to have another that
+// works, and returns to its own later. That is no reason to fall back to TCP.
+func (m *machine) hurries() bool {
+	d := m.dialing
+	urgent := m.state == absent && d.failedRounds == 0 || d.task == taskRescue && d.spareSteps == 0
+	next := d.round.queue
+	return urgent && d.hand.hasSiblings() && !d.home.foreign && len(next) > 0 && (!next[0].fallback || d.last.fallback)
 }
 
 func (m *machine) onHeadStartOver() {
@@ -239,10 +233,10 @@ func (m *machine) onHandshakeEvent(l *linkRecord) {
 	}
 }
 
-// onConnected commits at once, or probes first if the link would displace a working one or recent
-// links delivered nothing. The probe tells a path that drops large packets from one that works.
+// onConnected commits at once, or probes first if the link would displace a working one or recent links delivered
+// nothing. The probe tells a path that drops large packets from one that works, and a slow one from a fast one.
 func (m *machine) onConnected(l *linkRecord) {
-	l.peer = m.event.peer
+	l.peer, l.timing = m.event.peer, m.event.timing
 	other := l.peer.instance != m.dialing.home.instance || l.peer.foreign != m.dialing.home.foreign
 	if other && (m.state != connecting || m.dialing.joins) {
 		// Found out before the commit, this costs neither a working link nor the other paths.
@@ -251,7 +245,7 @@ func (m *machine) onConnected(l *linkRecord) {
 	}
 	m.forgetEvidence()
 	switch {
-	case !l.peer.foreign && (m.state == up || m.dialing.fruitless >= fruitlessLimit):
+	case !l.peer.foreign && (m.state == up || m.dialing.fruitless >= fruitlessLimit || m.needsPace(l)):
 		l.state = linkProbing
 		m.do(action{kind: doProbe, attempt: l.id})
 	default:
@@ -279,7 +273,7 @@ func (m *machine) commit(l *linkRecord) {
 	resume := m.state != connecting
 	d.home.settle(l, d.known)
 	m.abandonRound(l)
-	d.last, d.shunLast, d.trial, d.spareSteps = l.path, false, trial{}, 0
+	d.last, d.shunLast, d.test, d.spareSteps = l.path, false, pathTest{}, 0
 	m.makeWayFor(l)
 	if l.peer.foreign {
 		m.seat(l)
@@ -358,7 +352,8 @@ func (m *machine) onRoundFailed() {
 			m.stats.Fallback = cmp.Or(d.rdmaFailure, m.stats.Fallback)
 		}
 		m.onTaskFailed()
-	case m.state == connecting && errors.Is(err, errUnconfirmed) && m.generation < firstCommits:
+	case m.state == connecting && (errors.Is(err, errUnproven) || errors.Is(err, errUnconfirmed) && m.generation < firstCommits):
+		d.failedRounds++
 		m.beginRound() // the listener may have made its end already
 	case m.state == connecting, m.event.finished && errors.Is(err, syscall.ECONNREFUSED):
 		m.end(err)
@@ -394,6 +389,8 @@ func (m *machine) interruption(err error) error {
 		switch {
 		case l.state == linkConnecting && l.original == nil:
 			failures = append(failures, failure{l.path, fmt.Errorf("no answer to the request, so it may not be an xprt peer: %w", err)})
+		case l.state == linkProbing:
+			failures = append(failures, failure{l.path, fmt.Errorf("%w: %w", probeError(errNoAnswer), err)})
 		case l.state == linkCommitting:
 			failures = append(failures, failure{l.path, fmt.Errorf("no answer to the commit: %w", err)})
 		}
@@ -408,7 +405,7 @@ func (m *machine) interruption(err error) error {
 func (m *machine) onDialerUp(l *linkRecord) (switched bool) {
 	d := m.dialing
 	switched, d.used = d.used != l.path, l.path
-	d.home.roundTrip = m.event.peer.roundTrip
+	l.timing = m.event.timing
 	d.failedRounds, d.improveAt = 0, time.Time{}
 	if d.hand.hasSiblings() && d.owns(l.path) {
 		d.upgradeWait = 0
@@ -425,7 +422,7 @@ func (m *machine) onDialerUp(l *linkRecord) (switched bool) {
 func (m *machine) redial(lost *linkRecord, cause error) {
 	d := m.dialing
 	m.abandonRound(nil)
-	d.trial = trial{}
+	d.test = pathTest{}
 	d.judge(lost, cause, m.event)
 	d.judgeReturn(lost, m.event.now)
 	d.shunLast = d.shunLast || lost.silent

@@ -38,7 +38,6 @@ type home struct {
 
 // settle follows the commit on l, which is on one of paths.
 func (h *home) settle(l *linkRecord, paths []path) {
-	l.peer.roundTrip = h.roundTrip
 	h.peerTraits, h.decisive = l.peer, l.path
 	h.paths = slices.DeleteFunc(slices.Clone(paths), func(p path) bool { return p.addr != l.path.addr })
 	if i := slices.IndexFunc(h.paths, path.onTCP); i >= 0 && l.peer.onTCP {

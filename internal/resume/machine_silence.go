@@ -1,68 +1,84 @@
 package resume
 
-import "time"
+import (
+	"cmp"
+	"math"
+	"time"
 
-// A link that owes an answer and is silent is a suspect. It is left only once another link, the witness,
-// has answered twice while the suspect has not: a peer that is paused or overloaded is silent on both.
-// A sibling's answer on another path counts as the first of those, with no wait after it.
-
-const (
-	// A link is pinged after a silence of half its patience, and is a suspect if the answer takes all of it.
-	// A standby makes a false alarm cheap.
-	patienceWithSpares = 4 * time.Millisecond
-	patienceAlone      = 50 * time.Millisecond
-	patientTrips       = 4
-	// Once a witness has shown that the peer is awake, the suspect's answer has only the way back to make.
-	lastTrips = 2
-	// bulkBytes can take longer to cross a slow path than any patience. So patience doubles, up to
-	// maxHasty times, while young links are left with that much on them.
-	bulkBytes = 64 << 10
-	maxHasty  = 10
-	// witnessLimit is how long a witness may take before it counts as silent itself.
-	witnessLimit = time.Second
-	// A suspect waits this many times its patience for the verdict on an earlier one; see [suspicion].
-	verdictPatience = 8
+	"github.com/goxprt/xprt/internal/link"
 )
 
-// A trial is the test of one suspect.
-type trial struct {
-	suspect, witness attempt
-	askedAt          time.Time     // zero unless the witness owes an answer
-	prompt           time.Duration // the most that its next answer may take; 0 before the first
+// A link that owes an answer and is silent may be dead, or slow, or its peer may be paused. So the dialer asks on another
+// link how much the peer has received. It leaves the silent one only when two answers give the same count, the second is prompt,
+// and what is on the link has had time to cross between them. A peer that is paused or overloaded is silent or slow on both.
+
+const (
+	// The floors of a link's time-out. Where a spare link makes a false alarm cheap, it is lower.
+	floorWithSpares = 4 * time.Millisecond
+	floorAlone      = 50 * time.Millisecond
+	floorTrips      = 4
+	// answerLimit is how long the other link may take before it counts as silent itself.
+	answerLimit = time.Second
+	// A link waits this many time-outs for the verdict on an earlier one; see [silence].
+	verdictTimeouts = 8
+)
+
+// A pathTest asks about a silent link on another.
+type pathTest struct {
+	silent, other attempt
+	askedAt       time.Time     // zero unless an answer is owed
+	prompt        time.Duration // the most that the next answer may take; 0 before the first
+	arrived       uint64        // by the last answer
+	since         time.Time     // when an answer first gave that count
 }
 
-func (m *machine) patience() time.Duration { return m.patienceFor(patientTrips) }
+// A flow is one direction of a link, in bytes.
+type flow struct {
+	arrived uint64
+	pending uint64 // sent, and not known to have arrived
+}
 
-// patienceFor returns a wait that spans a number of round trips at least.
-func (m *machine) patienceFor(trips time.Duration) time.Duration {
-	d := m.dialing
-	if d == nil {
-		return patienceWithSpares
+// A report is what the two ends know of the active link.
+type report struct {
+	out, in flow
+	sharers int // other links that are silent on its path
+}
+
+func (m *machine) hasSpares() bool { return m.dialing.standby || m.dialing.hand.hasSiblings() }
+
+// floor returns the least time-out of the session's links, whatever their paths.
+func (m *machine) floor() time.Duration {
+	if m.dialing == nil || m.hasSpares() {
+		return floorWithSpares
 	}
-	least := patienceAlone
-	if m.keepsStandby() || d.hand.hasSiblings() {
-		least = patienceWithSpares
-	}
-	return max(least, trips*d.home.roundTrip) << d.hasty
+	return floorAlone
 }
 
 // watchLink has the active link watched for silence, if that could lead anywhere.
 func (m *machine) watchLink() {
-	watch := m.standby() != nil
+	l, watch := m.active(), m.standby() != nil
 	if d := m.dialing; d != nil {
-		watch = !d.home.foreign && (d.standby || d.hand.hasSiblings() || len(d.usablePaths()) > 1)
+		watch = !d.home.foreign && (m.hasSpares() || len(d.usablePaths()) > 1)
 	}
-	var patience time.Duration
+	var floor time.Duration
 	if watch {
-		patience = m.patience()
+		floor = max(m.floor(), floorTrips*l.timing.roundTrip)
 	}
-	if l := m.active(); l.patience != patience {
-		l.patience = patience
-		m.do(action{kind: doWatch, attempt: l.id, after: patience})
+	if l.floor != floor {
+		l.floor = floor
+		m.do(action{kind: doWatch, attempt: l.id, after: floor})
 	}
 }
 
-// onNews takes evSilent, evHeard, evConvicted, evUntried and evAlarm.
+// needsPace reports whether a first link is to be probed, for the sake of telling slowness from silence later. A fallback
+// has nowhere better to go, and a dial does not fail for want of the measurement.
+func (m *machine) needsPace(l *linkRecord) bool {
+	d := m.dialing
+	mayMove := m.hasSpares() || len(d.known) > 1 && !l.path.fallback
+	return m.state == connecting && mayMove && l.timing.pace == 0 && d.failedRounds == 0
+}
+
+// onNews takes evSilent, evHeard, evReport, evVerdict and evAlarm.
 func (m *machine) onNews(l *linkRecord) {
 	d, ev := m.dialing, m.event
 	switch {
@@ -73,23 +89,20 @@ func (m *machine) onNews(l *linkRecord) {
 	case ev.kind == evAlarm:
 		m.do(action{kind: doDoubt, attempt: m.active().id})
 	case ev.kind == evSilent:
-		if ev.company && m.suspect() == nil {
-			m.setTimer(timerVerdict, verdictPatience*m.patience())
+		if ev.pathUnderTest && m.silentLink() == nil {
+			m.setTimer(timerVerdict, verdictTimeouts*ev.timeout)
 		}
-		l.silent, l.bulk = true, ev.bytes >= bulkBytes
-		d.spareSteps, d.vouched = 0, path{}
-		m.askSiblings(l.path)
+		l.silent, l.timeout, d.spareSteps = true, ev.timeout, 0
 		m.review()
-	case ev.kind == evConvicted:
-		if l.state == linkActive && l.silent {
-			m.leave(l)
+	case ev.kind == evVerdict:
+		if l == m.silentLink() {
+			m.lose(l, errPathSilent)
 		}
-	case ev.kind == evUntried:
-		m.stopTimer(timerVerdict)
-		m.review()
-	case l.id == d.trial.witness && !d.trial.askedAt.IsZero():
-		m.onWitnessHeard()
-	case l.id == d.returned && l == m.preferredStandby():
+	case ev.kind == evReport:
+		if l.id == d.test.other && !d.test.askedAt.IsZero() {
+			m.onReport(&ev.report)
+		}
+	case l.id == d.returned && l == m.preferredStandby() && d.test.other == 0:
 		m.commit(l)
 	default:
 		l.silent = false
@@ -97,109 +110,88 @@ func (m *machine) onNews(l *linkRecord) {
 	}
 }
 
-func (m *machine) askSiblings(doubtful path) {
-	if d := m.dialing; d.hand.hasSiblings() && !d.home.foreign {
-		m.do(action{kind: doAskSiblings, path: doubtful})
-	}
-}
-
-// onVouched turns at once to a path that works, if the session's own is silent or has yet to take a new link.
-func (m *machine) onVouched(p path) {
-	d, suspect := m.dialing, m.suspect()
-	switch {
-	case suspect != nil && suspect.path != p:
-		d.vouched, d.trial = p, trial{}
-		m.review()
-	case m.state != absent:
-		return
-	}
-	answered := m.findLink(func(l *linkRecord) bool { return l.inHandshake() && l.state != linkConnecting }) != nil
-	if !answered && d.round.advance(p) {
-		m.dialNext()
-	}
-}
-
-func (m *machine) suspect() *linkRecord {
+// silentLink returns the active link, if it is silent.
+func (m *machine) silentLink() *linkRecord {
 	return m.findLink(func(l *linkRecord) bool { return l.state == linkActive && l.silent })
 }
 
-// triable returns a suspect, unless the session waits for the verdict on another's.
-func (m *machine) triable() *linkRecord {
-	if m.timers[timerVerdict] != 0 {
-		return nil
-	}
-	return m.suspect()
+// needsTest reports whether the active link is silent, and waits for no verdict on another session's.
+func (m *machine) needsTest() bool { return m.silentLink() != nil && m.timers[timerVerdict] == 0 }
+
+// soundStandby returns the standby, unless it is silent.
+func (m *machine) soundStandby() *linkRecord {
+	return m.findLink(func(l *linkRecord) bool { return l.state == linkStandby && !l.silent })
 }
 
-func (m *machine) witness() *linkRecord {
-	return m.findLink(func(l *linkRecord) bool { return l.placed() && !l.silent })
-}
-
-// tendTrial ends a trial that has lost its suspect or its witness, and starts one that is due.
-func (m *machine) tendTrial() {
-	t := &m.dialing.trial
-	suspect, witness := m.link(t.suspect), m.link(t.witness)
-	if suspect != nil && suspect.placed() && suspect.silent && witness != nil && witness.placed() && !witness.silent {
+// tendTest ends a test that has lost either of its links, and starts one that is due.
+func (m *machine) tendTest() {
+	t, silent, other := &m.dialing.test, m.silentLink(), m.soundStandby()
+	if silent != nil && other != nil && t.silent == silent.id && t.other == other.id {
 		return
 	}
-	*t = trial{}
-	m.stopTimer(timerTrial)
-	if m.suspect() == nil {
+	*t = pathTest{}
+	m.stopTimer(timerTest)
+	if silent == nil {
 		m.stopTimer(timerVerdict)
 	}
-	suspect, witness = m.triable(), m.witness()
-	if suspect != nil && witness != nil {
-		t.suspect, t.witness = suspect.id, witness.id
-		if m.dialing.vouched != (path{}) {
-			t.prompt = m.patienceFor(lastTrips)
-		}
-		m.askWitness()
+	if m.needsTest() && other != nil {
+		t.silent, t.other = silent.id, other.id
+		m.ask()
 	}
 }
 
-func (m *machine) askWitness() {
-	t := &m.dialing.trial
+func (m *machine) ask() {
+	t := &m.dialing.test
 	t.askedAt = m.event.now
-	m.do(action{kind: doPing, attempt: t.witness})
-	m.setTimer(timerTrial, witnessLimit+t.prompt)
+	m.do(action{kind: doPing, attempt: t.other})
+	m.setTimer(timerTest, answerLimit+t.prompt)
 }
 
-func (m *machine) onTrialTimer() {
-	t := &m.dialing.trial
+func (m *machine) onTestTimer() {
+	t := &m.dialing.test
 	if t.askedAt.IsZero() {
-		m.askWitness()
+		m.ask()
 		return
 	}
-	m.link(t.witness).silent = true
+	m.link(t.other).silent = true
 	m.review()
 }
 
-// onWitnessHeard convicts the suspect if this answer was prompt, and not the first. A slow answer shows a
-// slow peer, which is given as long again to answer on the suspect, before the witness is asked once more.
-func (m *machine) onWitnessHeard() {
-	t := &m.dialing.trial
-	took := m.event.now.Sub(t.askedAt)
-	t.askedAt = time.Time{}
-	if t.prompt == 0 || took > t.prompt {
-		least := m.patienceFor(lastTrips)
-		t.prompt = max(least, min(2*took, witnessLimit))
-		m.setTimer(timerTrial, max(least, min(took, witnessLimit)))
+// onReport gives the verdict, or plans the next question. A slow answer shows a slow peer, which is given as long again.
+func (m *machine) onReport(r *report) {
+	t, now := &m.dialing.test, m.event.now
+	l, took := m.link(t.silent), now.Sub(t.askedAt)
+	if t.prompt == 0 || r.out.arrived != t.arrived {
+		t.arrived, t.since = r.out.arrived, now
+	}
+	least := max(m.floor(), l.timeout/2) // the peer is awake, so its answer has only the way back to make
+	if left := t.since.Add(r.crossing(l.timing, t.since.Sub(l.since), least)).Sub(now); left > 0 || took > t.prompt {
+		t.askedAt, t.prompt = time.Time{}, max(least, min(2*took, answerLimit))
+		m.setTimer(timerTest, max(left, least, min(took, answerLimit)))
 		return
 	}
-	suspect := m.link(t.suspect)
-	if suspect.path != m.link(t.witness).path { // else only the link is at fault
-		m.do(action{kind: doConvict, attempt: suspect.id})
-	}
-	m.leave(suspect)
+	m.do(action{
+		kind: doVerdict, attempt: l.id,
+		shared: l.path != m.link(t.other).path, // else only the link is at fault
+		// A path that lets a probe burst through may be too slow for bulk data, and would be left again and again.
+		double: r.isBulk() && r.out.arrived+r.in.arrived < r.out.pending+r.in.pending,
+	})
+	m.lose(l, errPathSilent)
 }
 
-// leave gives up a link that has been convicted.
-func (m *machine) leave(suspect *linkRecord) {
-	d := m.dialing
-	if suspect.bulk && m.event.now.Sub(suspect.since) < 16*m.patience() {
-		d.hasty = min(d.hasty+1, maxHasty)
-	} else {
-		d.hasty = 0
+// isBulk reports whether more is on the link than a probe has measured.
+func (r *report) isBulk() bool { return r.out.pending+r.in.pending > link.MaxZeros }
+
+// crossing adds to least the time that what is on a link of that age may need: at its share of the path's pace, or at its
+// own average if that is better. Without a probe, all of the handshake's round trip may have been its bytes.
+func (r *report) crossing(t timing, age, least time.Duration) time.Duration {
+	pace := cmp.Or(t.pace, t.roundTrip*link.MaxZeros/handshakeRoom)
+	perByte, wait := float64(pace)*float64(1+r.sharers)/link.MaxZeros, float64(least)
+	for _, f := range []flow{r.out, r.in} {
+		wait += float64(f.pending) * min(perByte, float64(age)/float64(max(f.arrived, 1)))
 	}
-	m.lose(suspect, errPathSilent)
+	if r.isBulk() {
+		wait = math.Ldexp(wait, t.doublings)
+	}
+	return time.Duration(min(wait, float64(time.Hour)))
 }

@@ -42,10 +42,10 @@ func (m *machine) review() {
 		return
 	}
 	if m.dialing != nil {
-		m.tendTrial()
+		m.tendTest()
 		m.tendTask()
 		m.tendReturn()
-	} else if standby := m.standby(); standby != nil && m.suspect() != nil {
+	} else if standby := m.standby(); standby != nil && m.silentLink() != nil {
 		m.do(action{kind: doPing, attempt: standby.id}) // an alarm: only the dialer decides
 	}
 	m.watchLink()
@@ -60,7 +60,7 @@ func (m *machine) seeksStandby() bool {
 
 func (m *machine) tendTask() {
 	d := m.dialing
-	if l := m.standby(); l != nil && !m.keepsStandby() && m.suspect() == nil {
+	if l := m.standby(); l != nil && !m.keepsStandby() && m.silentLink() == nil {
 		m.drop(l, errNotNeeded)
 	}
 	next := m.nextTask()
@@ -106,7 +106,7 @@ func (m *machine) nextTask() task {
 		movable = m.standby()
 	}
 	switch {
-	case m.triable() != nil && m.witness() == nil:
+	case m.needsTest() && m.soundStandby() == nil:
 		return taskRescue
 	case movable == nil:
 		return taskFill

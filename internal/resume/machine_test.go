@@ -38,7 +38,7 @@ func TestEveryOrderOfEvents(t *testing.T) {
 		"a request is repeated",
 		"a probe", "a working link is displaced", "a stale commit", "the listener has finished", "the window passes",
 		"the listener is gone", "a dial to the private port",
-		"the standby takes over", "a silent link is left", "a verdict is shared", "a return", "a sibling's answer shortens a trial", "a sibling's path is dialed", "a move to its own path",
+		"the standby takes over", "a silent link is left", "a verdict is shared", "a return", "a move to its own path",
 		string(Switched),
 		string(LinkLost), string(Resumed), string(Moved), string(Closed),
 	} {
@@ -52,6 +52,7 @@ type script struct {
 	machine machine
 	paths   []path
 	peer    peerTraits
+	timing  timing // of the next link
 	now     time.Time
 	actions []action // not yet taken
 }
@@ -82,6 +83,9 @@ func (s *script) take(kind actionKind) action {
 func (s *script) fire(kind timerKind) {
 	s.Helper()
 	require.NotZero(s, s.machine.timers[kind], "the timer is not set")
+	if kind == timerTest {
+		s.now = s.now.Add(s.take(doSetTimer).after)
+	}
 	s.tell(event{kind: evTimer, attempt: s.machine.timers[kind]})
 }
 
@@ -106,12 +110,15 @@ func (s *script) connect() action {
 
 func (s *script) establish(dial action) {
 	s.Helper()
+	if s.wants(doProbe) {
+		s.tell(event{kind: evProven, attempt: dial.attempt})
+	}
 	if !s.peer.foreign {
 		s.take(doCommit)
 		s.tell(event{kind: evConfirmed, attempt: dial.attempt})
 	}
 	s.take(doAttach)
-	s.tell(event{kind: evAttached, attempt: dial.attempt})
+	s.tell(event{kind: evAttached, attempt: dial.attempt, timing: s.timing})
 	require.Equal(s, up, s.machine.state)
 }
 
@@ -212,31 +219,4 @@ func TestFalseAlarmsDoNotPutOffABetterPath(t *testing.T) {
 		assert.Equal(t, left, s.take(doSetTimer).after)
 		s.now = s.now.Add(upgradeFirst / 2)
 	}
-}
-
-func TestAPeerThatSlowsDownIsNoSilentPath(t *testing.T) {
-	s := newScript(t, peerTraits{onTCP: true}, rdmaPath, otherPath)
-	s.now = s.now.Add(time.Second) // to a trial, the zero time means that nothing is asked
-	suspect := s.machine.active().id
-	s.tell(event{kind: evSilent, attempt: suspect})
-	witness := s.connect().attempt
-	s.take(doProbe)
-	s.tell(event{kind: evProven, attempt: witness})
-	s.tell(event{kind: evConfirmed, attempt: witness})
-	answerAfter := func(took time.Duration) {
-		require.Equal(t, witness, s.take(doPing).attempt)
-		s.now = s.now.Add(took)
-		s.tell(event{kind: evHeard, attempt: witness})
-	}
-
-	const stall = 4 * patienceAlone
-	answerAfter(time.Millisecond)
-	s.fire(timerTrial)
-	answerAfter(stall)
-	require.False(t, s.wants(doDrop), "a slow answer convicted the link")
-	assert.Equal(t, stall, s.take(doSetTimer).after, "the suspect gets as long as the witness took")
-
-	s.fire(timerTrial)
-	answerAfter(stall)
-	assert.Equal(t, suspect, s.take(doDrop).attempt, "a peer that is always slow must not hide a silent path")
 }

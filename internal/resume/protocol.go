@@ -48,7 +48,7 @@ type Channel interface {
 	// Confirmed brings the listener's state to a dialer's channel that was attached early. It runs under
 	// the session's lock, before any Receive. An error ends the session.
 	Confirmed(state []byte) error
-	// Owed is as in [link.Watcher].
+	// Owed reports whether the peer owes an answer, and how many bytes may be ahead of that.
 	Owed() (owed bool, bytes int)
 	// Traffic returns the bytes that the channel has carried. It may come after Close.
 	Traffic() (sent, received uint64)
@@ -87,10 +87,7 @@ func (p Peer) Left(credits int) int {
 }
 
 func (p Peer) traits() peerTraits {
-	return peerTraits{
-		foreign: p.Foreign, direct: p.direct, onTCP: p.Hello.OnTCP, instance: p.Hello.Instance,
-		roundTrip: p.RoundTrip,
-	}
+	return peerTraits{foreign: p.Foreign, direct: p.direct, onTCP: p.Hello.OnTCP, instance: p.Hello.Instance}
 }
 
 // A Service describes the protocol that sessions run.

@@ -47,18 +47,3 @@ func (r *Recent[K, V]) Put(key K, value V, now time.Time) {
 	}
 	r.entries[key] = dated[V]{value, now}
 }
-
-// roundTrips has the best recent round trip of each path that this process dials. A session has only its
-// handshakes to measure by, and one made in a crowd mostly measures the crowd.
-var roundTrips roundTripTable
-
-type roundTripTable struct{ Recent[path, time.Duration] }
-
-// note takes a measurement on p, and returns the best. Of two that race, either may stay.
-func (t *roundTripTable) note(p path, took time.Duration, now time.Time) time.Duration {
-	if best := t.Get(p, now); best != 0 && best < took {
-		return best
-	}
-	t.Put(p, took, now)
-	return took
-}

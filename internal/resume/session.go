@@ -174,7 +174,7 @@ func (s *Session) doLocked(a *action) {
 	case doStandBy:
 		c.peer.stoodBy, c.beats = true, beats{standing: true}
 		if s.dialer != nil {
-			roundTrips.note(c.path, link.Now()-c.spokeAt.Load(), time.Now())
+			s.dialer.dest.measure(c, link.Now()-c.spokeAt.Load(), time.Now())
 		}
 		c.settleLocked()
 	case doWatch:
@@ -183,10 +183,8 @@ func (s *Session) doLocked(a *action) {
 		c.link.Doubt()
 	case doPing:
 		go s.afterCatchingUp(c, c.link.Ping)
-	case doAskSiblings:
-		s.cfg.Seat.Siblings.ask(s, a.path)
-	case doConvict:
-		c.leaveSuspicionLocked(foundSilent)
+	case doVerdict:
+		s.giveVerdictLocked(c, a)
 	case doConfirm:
 		c.answerCommit(codec.Accepted, s.stateLocked())
 	case doRefuseStale:
@@ -216,6 +214,9 @@ func (s *Session) doLocked(a *action) {
 		s.endLocked(a.err)
 	case doRelease:
 		go func() { // freeing waits for pollers, and the caller may be one
+			if s.dialer != nil {
+				s.dialer.dest.release()
+			}
 			s.resources.Release()
 			close(s.done)
 		}()
@@ -273,11 +274,21 @@ func (s *Session) attachLocked(c *candidate, early bool) {
 	c.channel.Store(&c.opened)
 	c.link.RequestTick() // one that the channel has asked for may have come before it could be passed on
 	c.settleLocked()
-	traits := c.peer.traits()
-	if s.dialer != nil && !traits.foreign {
-		traits.roundTrip = roundTrips.note(c.path, traits.roundTrip, time.Now())
+	if s.dialer != nil && !c.peer.Foreign {
+		s.dialer.dest.measure(c, c.peer.RoundTrip, time.Now())
 	}
-	s.stepLocked(event{kind: evAttached, attempt: c.id, peer: traits})
+	s.stepLocked(event{kind: evAttached, attempt: c.id, timing: c.timing})
+}
+
+func (s *Session) giveVerdictLocked(c *candidate, a *action) {
+	s.dialer.dest.distrust(c.path, a.double, time.Now())
+	if links := s.dialer.dest.shareVerdict(c); a.shared && len(links) > 1 {
+		go func() {
+			for _, other := range links {
+				other.session.Load().step(event{kind: evVerdict, attempt: other.id})
+			}
+		}()
+	}
 }
 
 func (s *Session) finishLocked(c *candidate) {
@@ -300,7 +311,6 @@ func (s *Session) endLocked(err error) {
 	s.endTakeoverLocked()
 	if s.dialer != nil {
 		s.dialer.cancel()
-		s.cfg.Seat.leave(s)
 	} else {
 		s.server.forget(s, err)
 	}
@@ -313,7 +323,9 @@ func (s *Session) setTimerLocked(a *action) {
 	fire := func() { s.step(event{kind: evTimer, attempt: id}) }
 	switch {
 	case a.shared:
-		s.timers[a.timer] = s.dialer.awaitOutage(s.outageKeyLocked(), Jitter(a.after), fire)
+		d, known := s.dialer, s.machine.dialing
+		d.wait = d.dest.awaitOutage(d.wait, outageKey{known.home.route(known.home.decisive), known.evidence.refusals}, Jitter(a.after), fire)
+		s.timers[a.timer] = d.wait.alarm
 	case a.timer == timerPause:
 		s.dialer.endWait()
 		s.timers[a.timer] = time.AfterFunc(Jitter(a.after), fire)

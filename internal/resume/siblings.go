@@ -2,23 +2,19 @@ package resume
 
 import (
 	"cmp"
-	"maps"
-	"slices"
-	"sync"
+
+	"go.uber.org/atomic"
 )
 
 // Siblings are the dialers' sessions of one client, which spread over its paths. Each prefers a hand of them, as
-// if they had been dealt out, and they tell each other which paths answer.
+// if they had been dealt out.
 type Siblings struct {
 	seats int
-
-	mu       sync.Mutex        // comes after the lock of a session
-	sessions map[*Session]path // each with the path that it doubts, while it waits for another's answer
-	home     home              // of the latest one that has not joined
+	home  atomic.Pointer[home] // of the latest one that has not joined
 }
 
 // NewSiblings returns room for n sessions.
-func NewSiblings(n int) *Siblings { return &Siblings{seats: n, sessions: make(map[*Session]path)} }
+func NewSiblings(n int) *Siblings { return &Siblings{seats: n} }
 
 // A Seat is a session's place among its siblings. The zero Seat is that of a session which has none.
 type Seat struct {
@@ -49,75 +45,20 @@ func (h hand) holds(p path, known []path) bool {
 	return before%hands == h.index%hands
 }
 
-// take lists a new session, and tells its machine of the seat.
-func (seat Seat) take(s *Session) {
-	all, d := seat.Siblings, s.machine.dialing
-	if all == nil {
+// take tells a new session's machine of the seat.
+func (seat Seat) take(d *dialing) {
+	if seat.Siblings == nil {
 		return
 	}
-	all.mu.Lock()
-	defer all.mu.Unlock()
-	all.sessions[s] = path{}
-	d.hand, d.joins = hand{seat.Index, all.seats}, seat.Joins
-	if seat.Joins {
-		d.home.instance, d.home.paths = all.home.instance, all.home.paths
+	d.hand, d.joins = hand{seat.Index, seat.Siblings.seats}, seat.Joins
+	if at := seat.Siblings.home.Load(); seat.Joins && at != nil {
+		d.home.instance, d.home.paths = at.instance, at.paths
 	}
 }
 
 // settle follows the session's first link.
 func (seat Seat) settle(at home) {
-	if all := seat.Siblings; all != nil && !seat.Joins {
-		all.mu.Lock()
-		defer all.mu.Unlock()
-		all.home = at
-	}
-}
-
-func (seat Seat) leave(s *Session) {
-	if all := seat.Siblings; all != nil {
-		all.mu.Lock()
-		defer all.mu.Unlock()
-		delete(all.sessions, s)
-	}
-}
-
-// ask pings the links of the others that are not on the doubtful path. The first answer gives the asker evVouched.
-func (all *Siblings) ask(asker *Session, doubtful path) {
-	all.mu.Lock()
-	defer all.mu.Unlock()
-	all.sessions[asker] = doubtful
-	others := slices.DeleteFunc(slices.Collect(maps.Keys(all.sessions)), func(s *Session) bool { return s == asker })
-	go func() {
-		for _, s := range others {
-			if c := s.soundLink(); c != nil && c.path != doubtful {
-				asker.afterCatchingUp(c, c.link.Ping)
-			}
-		}
-	}()
-}
-
-// soundLink returns the active link, unless there is none or it is silent.
-func (s *Session) soundLink() *candidate {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if l := s.machine.active(); l != nil && !l.silent {
-		return s.candidateLocked(l.id)
-	}
-	return nil
-}
-
-// heard follows an answer that s has had on p.
-func (seat Seat) heard(s *Session, p path) {
-	all := seat.Siblings
-	if all == nil {
-		return
-	}
-	all.mu.Lock()
-	defer all.mu.Unlock()
-	for other, doubtful := range all.sessions {
-		if other != s && doubtful != (path{}) && doubtful != p {
-			all.sessions[other] = path{}
-			go other.step(event{kind: evVouched, path: p})
-		}
+	if seat.Siblings != nil && !seat.Joins {
+		seat.Siblings.home.Store(new(at))
 	}
 }

@@ -48,34 +48,32 @@ func newSibling(t *testing.T, others ...path) *script {
 	return s
 }
 
-func TestASiblingsAnswerMovesASilentSession(t *testing.T) {
-	third := path{provider: rdmaPath.provider, addr: "192.0.2.3:7", route: route{order: 2}}
-	s := newSibling(t, otherPath, third)
-	suspect := s.machine.active().id
-	s.tell(event{kind: evSilent, attempt: suspect})
-	require.Equal(t, rdmaPath, s.take(doAskSiblings).path)
-	s.tell(event{kind: evVouched, path: third})
-	witness := s.connect()
-	require.Equal(t, third, witness.path, "the path that has answered goes first")
-	s.tell(event{kind: evProven, attempt: witness.attempt})
-	s.tell(event{kind: evConfirmed, attempt: witness.attempt})
-	s.take(doPing)
-	s.tell(event{kind: evHeard, attempt: witness.attempt})
-	require.True(t, s.wants(doCommit), "it waits for a second answer")
-	s.establish(witness)
+func TestASiblingLeavesItsPathAndReturns(t *testing.T) {
+	s := newSibling(t, otherPath)
+	other := s.fallSilent()
+	s.answer(other, 0, report{})
+	s.fire(timerTest)
+	s.answer(other, 0, report{})
+	s.establish(action{attempt: other})
 
 	back := s.connect()
 	require.Equal(t, rdmaPath, back.path, "it returns to its own path")
-	s.tell(event{kind: evProven, attempt: back.attempt})
 	s.establish(back)
 	require.Zero(t, s.machine.timers[timerPause], "and stays there")
 }
 
-func TestASiblingsAnswerCutsAHeadStartShort(t *testing.T) {
-	s := newSibling(t, otherPath)
-	s.lose(link.Delivered)
-	require.Equal(t, rdmaPath, s.dial().path)
-	s.take(doAskSiblings)
-	s.tell(event{kind: evVouched, path: otherPath})
-	require.Equal(t, otherPath, s.take(doDial).path)
+func TestASiblingHurriesToAnotherPath(t *testing.T) {
+	for next, want := range map[path]time.Duration{otherPath: floorWithSpares, tcpPath: headStart} {
+		s := newSibling(t, next)
+		s.lose(link.Delivered)
+		require.Equal(t, rdmaPath, s.dial().path)
+		require.Equal(t, want, s.take(doSetTimer).after, "the head start before %v", next)
+
+		s.fire(timerHeadStart)
+		for _, l := range slices.Clone(s.machine.links) {
+			s.tell(event{kind: evFailed, attempt: l.id, err: errBroken})
+		}
+		s.dial()
+		require.Equal(t, headStart, s.take(doSetTimer).after, "in an outage nothing hurries")
+	}
 }

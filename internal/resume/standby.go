@@ -36,22 +36,25 @@ func (s *Session) beatLocked(c *candidate) {
 		beat = codec.BeatAck
 	}
 	c.beats.awaited, c.beats.ackDue = true, false
-	c.link.SendHandshake(beat.Append(nil))
+	c.link.SendHandshake(codec.Beat{Kind: beat}.Append(nil))
 }
 
 func (s *Session) takeBeatLocked(c *candidate, beat codec.Beat) {
 	switch dialer := s.dialer != nil; {
-	case dialer && beat == codec.BeatPong:
+	case dialer && beat.Kind == codec.BeatPong:
 		c.beats.awaited = false
 		if c.beats.ackDue {
 			s.beatLocked(c)
 		}
-	case dialer && beat == codec.BeatAlarm:
+		r := s.reportLocked()
+		r.out.arrived, r.in.pending = beat.Arrived, uint64(beat.Pending)
+		s.stepLocked(event{kind: evReport, attempt: c.id, report: r})
+	case dialer && beat.Kind == codec.BeatAlarm:
 		c.beats.ackDue = true
 		s.beatLocked(c)
 		s.stepLocked(event{kind: evAlarm, attempt: c.id})
-	case !dialer && (beat == codec.BeatPing || beat == codec.BeatAck) && !c.beats.pongDue:
-		c.beats.awaited = c.beats.awaited && beat != codec.BeatAck
+	case !dialer && (beat.Kind == codec.BeatPing || beat.Kind == codec.BeatAck) && !c.beats.pongDue:
+		c.beats.awaited = c.beats.awaited && beat.Kind != codec.BeatAck
 		c.beats.pongDue = true
 		go s.afterCatchingUp(c, func() { s.pong(c) })
 	default:
@@ -64,8 +67,25 @@ func (s *Session) pong(c *candidate) {
 	defer s.mu.Unlock()
 	c.beats.pongDue = false
 	if c.beats.standing {
-		c.link.SendHandshake(codec.BeatPong.Append(nil))
+		r := s.reportLocked()
+		c.link.SendHandshake(codec.Beat{Kind: codec.BeatPong, Arrived: r.in.arrived, Pending: uint32(r.out.pending)}.Append(nil))
 	}
+}
+
+// reportLocked returns what this end knows of the active link.
+func (s *Session) reportLocked() (r report) {
+	l := s.machine.active()
+	if l == nil {
+		return r
+	}
+	c := s.candidateLocked(l.id)
+	_, pending := c.opened.Owed()
+	_, r.in.arrived = c.opened.Traffic()
+	r.out.pending = uint64(pending)
+	if s.dialer != nil {
+		r.sharers = s.dialer.dest.silentBeside(c)
+	}
+	return r
 }
 
 // afterCatchingUp calls f once all that has arrived on the links other than c is handled. Else c could

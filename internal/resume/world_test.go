@@ -26,10 +26,10 @@ type world struct {
 	dialer   *side
 	listener *side // nil until the first commit
 	wires    []*wire
-	closed   bool // the listener
-	direct   bool // the path
+	arrived  uint64 // at the listener
+	closed   bool   // the listener
+	direct   bool   // the path
 	seen     map[string]int
-	vouched  bool     // a sibling has answered on another path since the dialer's link fell silent
 	trace    []string // nil unless wanted
 }
 
@@ -57,7 +57,7 @@ type wire struct {
 	proven    bool
 	committed bool
 	standing  map[*side]bool
-	answers   int // times that it was heard
+	reports   []uint64 // what each of its answers has said to have arrived
 }
 
 // namedProvider is all that a machine needs of a provider.
@@ -159,9 +159,9 @@ func (w *world) mishap() {
 		w.fail(s, pick(w, s.attached), errBroken)
 	case n < 50 && len(s.attached) > 0 && !w.foreign:
 		id := pick(w, s.attached).ids[s]
-		w.tell(s, event{kind: evSilent, attempt: id, bytes: w.random.IntN(2 * bulkBytes), company: s == w.dialer && w.oneIn(3)})
+		w.tell(s, event{kind: evSilent, attempt: id, timeout: floorAlone, pathUnderTest: s == w.dialer && w.oneIn(3)})
 		if s == w.dialer && w.oneIn(5) {
-			w.later(func() { w.tell(s, event{kind: pick(w, []eventKind{evConvicted, evUntried}), attempt: id}) })
+			w.later(func() { w.tell(s, event{kind: evVerdict, attempt: id}) })
 		}
 		if w.oneIn(3) {
 			w.later(func() { w.tell(s, event{kind: evHeard, attempt: id}) })
@@ -198,21 +198,14 @@ func (w *world) fail(s *side, wr *wire, cause error) {
 // tell gives a side's machine an event, does what it says, and checks it.
 func (w *world) tell(s *side, ev event) {
 	ev.now, ev.finished = w.now, s.finished
-	if wr := s.links[ev.attempt]; wr != nil && ev.kind == evHeard {
-		wr.answers++
+	if wr := s.links[ev.attempt]; wr != nil && ev.kind == evReport && !s.machine.dialing.test.askedAt.IsZero() {
+		wr.reports = append(wr.reports, ev.report.out.arrived)
 	}
-	if l := s.machine.link(ev.attempt); l != nil && ev.kind == evConvicted && l.state == linkActive {
+	if l := s.machine.link(ev.attempt); l != nil && ev.kind == evVerdict && l.state == linkActive {
 		defer func(silent bool) {
 			must(silent == (l.state != linkActive), "a verdict on a path took a link that had spoken, or spared a silent one")
 			w.seen["a verdict is shared"] += count(silent)
 		}(l.silent)
-	}
-	switch l := s.machine.active(); {
-	case s != w.dialer || l == nil:
-	case ev.kind == evSilent && ev.attempt == l.id && !l.silent:
-		w.vouched = false
-	case ev.kind == evVouched:
-		w.vouched = w.vouched || l.silent && l.path != ev.path
 	}
 	wasEnded, wasUp := s.ended, s.machine.state == up
 	actions := s.machine.step(&ev, nil)
@@ -224,10 +217,6 @@ func (w *world) tell(s *side, ev event) {
 		must(a.kind > doFinish || i == len(actions)-1, "an action that may answer at once was not the last")
 		if a.kind == doDetach && wasUp {
 			w.checkDetach(s, ev, actions[i:])
-		}
-		if a.kind == doDial && ev.kind == evVouched {
-			must(a.path == s.machine.dialing.home.route(ev.path), "a sibling's answer brought a dial on another path")
-			w.seen["a sibling's path is dialed"]++
 		}
 		w.do(s, a)
 	}
@@ -243,13 +232,14 @@ func (w *world) checkDetach(s *side, ev event, rest []action) {
 	must(w.foreign || next.proven, "a working link was displaced by an unproven one")
 	d, from, to := s.machine.dialing, s.machine.link(rest[0].attempt).path, s.machine.link(ev.attempt).path
 	switch {
+	case ev.kind == evReport:
+		n := len(next.reports)
+		must(n >= 2, "a silent link was left before another had answered twice")
+		must(next.reports[n-1] == next.reports[n-2], "a link was left while its bytes were arriving")
+		w.seen["a silent link is left"]++
 	case ev.kind != evHeard:
 		w.seen["a working link is displaced"]++
 		w.seen["a move to its own path"] += count(to.fallback == from.fallback && d.owns(to) && !d.owns(from))
-	case slices.ContainsFunc(rest, func(a action) bool { return errors.Is(a.err, errPathSilent) }):
-		must(next.answers+count(w.vouched) >= 2, "a silent link was left before another had answered twice")
-		w.seen["a silent link is left"]++
-		w.seen["a sibling's answer shortens a trial"] += count(next.answers == 1)
 	default:
 		must(d.compare(to, from) < 0, "traffic returned to a path that is not preferred")
 		w.seen["a return"]++
@@ -275,7 +265,7 @@ func (w *world) checkState(s *side) {
 		must(busy, "there is no standby and nothing is done about it")
 	}
 	must((m.state == absent) == (s.timers[timerWindow] != 0), "the resume window does not match the absence")
-	must(s.timers[timerVerdict] == 0 || m.suspect() != nil, "a verdict is awaited with no suspect")
+	must(s.timers[timerVerdict] == 0 || m.silentLink() != nil, "a verdict is awaited with no silent link")
 	must(m.state == absent || s.timers[timerGrace] == 0, "refusals are waited out with a working link")
 	if m.dialing != nil && (m.state == connecting || m.state == absent) {
 		busy := s.lookups > 0 || s.timers[timerPause] != 0 || m.findLink((*linkRecord).inHandshake) != nil
@@ -314,11 +304,6 @@ func (w *world) do(s *side, a action) {
 		wr.standing[s] = true
 	case doPing:
 		w.ping(s, wr)
-	case doAskSiblings:
-		must(s.machine.dialing.hand.hasSiblings() && !w.foreign, "siblings were asked that cannot be there")
-		if answered := pick(w, w.paths); !w.oneIn(4) {
-			w.later(func() { w.tell(s, event{kind: evVouched, path: answered}) })
-		}
 	case doConfirm:
 		must(len(s.attached) == 0 || s.machine.link(a.attempt).state != linkCommitting, "the state was sent while a link could change it")
 		w.answer(wr, event{kind: evConfirmed})
@@ -431,12 +416,17 @@ func (w *world) answer(wr *wire, ev event) {
 
 // ping lets a dialer's ping be answered, or not. A listener's is an alarm.
 func (w *world) ping(s *side, wr *wire) {
-	kind := evHeard
-	if s != w.dialer {
-		kind = evAlarm
-	}
-	if !w.oneIn(8) {
-		w.later(func() { w.tell(w.dialer, event{kind: kind, attempt: wr.ids[w.dialer]}) })
+	id := wr.ids[w.dialer]
+	switch {
+	case w.oneIn(8):
+	case s != w.dialer:
+		w.later(func() { w.tell(w.dialer, event{kind: evAlarm, attempt: id}) })
+	default:
+		w.later(func() {
+			w.arrived += uint64(count(w.oneIn(4)))
+			w.tell(s, event{kind: evHeard, attempt: id})
+			w.tell(s, event{kind: evReport, attempt: id, report: report{out: flow{w.arrived, w.random.Uint64N(2 * link.MaxZeros)}}})
+		})
 	}
 }
 

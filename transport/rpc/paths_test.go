@@ -134,7 +134,7 @@ func TestATakeoverDoesNotHoldUpTheDrain(t *testing.T) {
 		synctest.Wait()
 		assert.EqualValues(t, 2, stopped.Load(), "an end of the old link still works")
 		require.NoError(t, errors.Join(c.Close(), server.Close()))
-		time.Sleep(time.Second) // for the sentry's last look
+		time.Sleep(time.Second) // for the monitor's last check
 	})
 }
 
@@ -186,4 +186,76 @@ func TestACallThatWasAcknowledgedWatchesItsPath(t *testing.T) {
 	c.cables[0].Silence()
 	g.open()
 	require.NoError(t, await(t, done))
+}
+
+// onShapedPaths runs test in virtual time, with a client that echoes on two paths of which shape has set the speeds.
+func onShapedPaths(t *testing.T, cfg Config, shape func(first, second *verbstest.Path), test func(*testing.T, *Client, *verbstest.Path)) {
+	softwareOnly(t)
+	emptyPools()
+	defer emptyPools()
+	synctest.Test(t, func(t *testing.T) {
+		device := verbstest.Inject(memDevice.make())
+		first, second := device.Path("first", "server"), device.Path("second", "server")
+		shape(first, second)
+		links := transport.Config{Provider: device, Polling: transport.PollEvents, Standby: cfg.Links == 0}
+		var mux Mux
+		mux.Handle(procEcho, echo)
+		server, err := Listen("mem://server", &mux, &Config{Transport: new(links)})
+		require.NoError(t, err)
+		links.Alternates, cfg.Transport = []string{"mem://second"}, &links
+		c, err := Dial(t.Context(), "mem://first", &cfg)
+		require.NoError(t, err)
+		defer func() {
+			first.Restore()
+			assert.NoError(t, errors.Join(c.Close(), server.Close()))
+			time.Sleep(time.Minute)
+		}()
+		time.Sleep(5 * time.Second)
+		test(t, c, first)
+	})
+}
+
+func TestHealthyPathsKeepTheirLinks(t *testing.T) {
+	for name, c := range map[string]struct {
+		shape       func(first, second *verbstest.Path)
+		calls, size int
+	}{
+		"slow":         {func(a, b *verbstest.Path) { a.Shape(1e6, time.Millisecond); b.Shape(1e9, 0) }, 1, 2 << 20},
+		"near and far": {func(a, b *verbstest.Path) { a.Shape(1e9, 0); b.Shape(1e9, 40*time.Millisecond) }, 30, 64},
+	} {
+		for _, links := range []int{0, 2} {
+			onShapedPaths(t, Config{Links: links}, c.shape, func(t *testing.T, client *Client, _ *verbstest.Path) {
+				var callers sync.WaitGroup
+				for range 3 {
+					callers.Go(func() {
+						for range c.calls {
+							assert.NoError(t, client.Do(t.Context(), &Call{Proc: procEcho, Args: pattern(c.size)}))
+							time.Sleep(10 * time.Millisecond)
+						}
+					})
+				}
+				callers.Wait()
+				assert.Zero(t, client.Stats().Reconnects, "%s, with %d links", name, links)
+			})
+		}
+	}
+}
+
+func TestASilentPathIsLeftIn25Milliseconds(t *testing.T) {
+	fast := func(a, b *verbstest.Path) { a.Shape(1e9, 10*time.Microsecond); b.Shape(1e9, 20*time.Microsecond) }
+	for _, links := range []int{0, 2} {
+		for _, size := range []int{64, 512 << 10} {
+			onShapedPaths(t, Config{Links: links}, fast, func(t *testing.T, c *Client, first *verbstest.Path) {
+				first.BlackHole()
+				began := time.Now()
+				var callers sync.WaitGroup
+				for range 2 {
+					callers.Go(func() { assert.NoError(t, c.Do(t.Context(), &Call{Proc: procEcho, Args: pattern(size)})) })
+				}
+				callers.Wait()
+				assert.LessOrEqual(t, time.Since(began), 25*time.Millisecond, "%d bytes, with %d links", size, links)
+				assert.EqualValues(t, 1, c.Stats().Reconnects)
+			})
+		}
+	}
 }

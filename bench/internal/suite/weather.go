@@ -14,7 +14,7 @@ import (
 const (
 	// soakPaths is enough for a link and its standby to fail together, and leave a way.
 	soakPaths = 3
-	// briefFault spans a dialer's patience, so that paths return at every stage of being left.
+	// briefFault spans a link's time-out, so that paths return at every stage of being left.
 	briefFault = 30 * time.Millisecond
 	// longFault ends a fault that some dialers are slow to leave.
 	longFault = time.Second

@@ -1,0 +1,96 @@
+package resume
+
+import (
+	"cmp"
+	"sync"
+	"time"
+
+	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/verbs"
+)
+
+// A destination is what the sessions that dial one address know in common, for as long as there are any: the timing of
+// its paths, who redials for all in an [outage], and who tests a path for all in a [silence].
+type destination struct {
+	key   destinationKey
+	holds int // guarded by destinations' lock
+
+	// Each path's best, since a handshake in a crowd mostly measures the crowd.
+	roundTrips, paces Recent[path, time.Duration]
+	doublings         Recent[path, int]
+
+	mu       sync.Mutex // comes after the lock of a session
+	outages  map[outageKey]*outage
+	silences map[silenceKey]*silence
+}
+
+// A destinationKey is the settings that decide which paths a dialer has.
+type destinationKey struct {
+	resources *link.Resources
+	options   verbs.PathOptions
+	timeout   time.Duration
+	network   string
+	target    string // the addresses as the user wrote them
+}
+
+var destinations = struct {
+	sync.Mutex
+	byKey map[destinationKey]*destination
+}{byKey: make(map[destinationKey]*destination)}
+
+func holdDestination(key destinationKey) *destination {
+	destinations.Lock()
+	defer destinations.Unlock()
+	d := destinations.byKey[key]
+	if d == nil {
+		d = &destination{key: key, outages: make(map[outageKey]*outage), silences: make(map[silenceKey]*silence)}
+		destinations.byKey[key] = d
+	}
+	d.holds++
+	return d
+}
+
+func (d *destination) release() {
+	destinations.Lock()
+	defer destinations.Unlock()
+	if d.holds--; d.holds == 0 {
+		delete(destinations.byKey, d.key)
+	}
+}
+
+// A timing is what has been measured of a path.
+type timing struct {
+	roundTrip time.Duration
+	pace      time.Duration // what a probe's [link.MaxZeros] bytes add to that; 0 if none has been timed
+	doublings int           // of the wait for bulk data, since the pace has proved too hopeful
+}
+
+// measure takes the round trip of c's last exchange, and that of its probe, and updates c's timing.
+func (d *destination) measure(c *candidate, roundTrip time.Duration, now time.Time) {
+	t := &c.timing
+	t.roundTrip, t.doublings = best(&d.roundTrips, c.path, roundTrip, now), d.doublings.Get(c.path, now)
+	if c.probed.bytes == 0 {
+		t.pace = cmp.Or(d.paces.Get(c.path, now), t.pace)
+		return
+	}
+	t.pace = best(&d.paces, c.path, max(c.probed.took-t.roundTrip, 1)*link.MaxZeros/time.Duration(c.probed.bytes), now)
+	c.probed.bytes = 0
+}
+
+// best takes a measurement on p, and returns the least of late. Of two that race, either may stay.
+func best(table *Recent[path, time.Duration], p path, took time.Duration, now time.Time) time.Duration {
+	if least := table.Get(p, now); least != 0 && least < took {
+		return least
+	}
+	table.Put(p, took, now)
+	return took
+}
+
+// distrust follows a verdict on p. The path may only have become slower, so it is measured afresh.
+func (d *destination) distrust(p path, double bool, now time.Time) {
+	d.roundTrips.Put(p, 0, now)
+	d.paces.Put(p, 0, now)
+	if double {
+		d.doublings.Put(p, d.doublings.Get(p, now)+1, now)
+	}
+}
