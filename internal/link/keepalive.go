@@ -7,7 +7,7 @@ import "time"
 const (
 	markTick    = 1 << iota // for keepalives
 	markCheck               // for the monitor
-	markWatcher             // the Watcher is to be told of the next arrival
+	markOverdue             // the Watcher has been told of a silence
 )
 
 // heardSince reports whether anything has arrived since it was last called with that mark.
@@ -15,13 +15,10 @@ func (l *Link) heardSince(mark uint32) bool { return l.marks.Or(mark)&mark == 0 
 
 // noteArrival runs under the poller's token.
 func (l *Link) noteArrival() {
-	if l.marks.Load() == 0 || l.marks.Swap(0)&markWatcher == 0 {
-		return
-	}
-	if l.watch.overdue.Swap(false) {
+	if l.marks.Load() != 0 && l.marks.Swap(0)&markOverdue != 0 {
 		l.expect()
+		l.watch.watcher.Heard()
 	}
-	l.watch.watcher.Heard()
 }
 
 // RequestTick asks for one call of the handler's Tick.

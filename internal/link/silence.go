@@ -23,7 +23,7 @@ type Watcher interface {
 	Owed() bool
 	// Silent reports that a ping has gone unanswered for the time-out. Heard follows if the link speaks again.
 	Silent(timeout time.Duration)
-	// Heard reports the first arrival after Silent or [Link.Ping]. It runs in a handler.
+	// Heard reports the first arrival after Silent. It runs in a handler.
 	Heard()
 }
 
@@ -33,7 +33,6 @@ type watch struct {
 	floor   atomic.Duration // of the time-out; 0 while the link is not watched
 	idle    atomic.Bool     // no data has been sent since the last check
 	doubted atomic.Bool     // it is to ping even if nothing is owed
-	overdue atomic.Bool     // Silent has been reported, and nothing has arrived since
 	listed  atomic.Bool     // changed under the monitor's lock
 
 	// The monitor goroutine's own. It counts its checks and not the clock, so that a pause of this
@@ -110,22 +109,6 @@ func (l *Link) Doubt() {
 	l.expect()
 }
 
-// Ping asks the peer to speak, and has the Watcher told when it does. It runs a handler.
-func (l *Link) Ping() {
-	l.marks.Or(markWatcher)
-	l.ping()
-}
-
-func (l *Link) ping() {
-	p := l.poller
-	p.token.Lock()
-	if !l.failed.Load() {
-		l.handler.Tick(true)
-	}
-	p.token.Unlock()
-	p.arm()
-}
-
 // CatchUp handles all that has arrived for the link, and waits a while for a post in progress, behind which
 // the answers queue. It may run handlers.
 func (l *Link) CatchUp() {
@@ -179,7 +162,7 @@ func (m *monitor) run() {
 func (l *Link) restLocked() bool {
 	w := &l.watch
 	w.listed.Store(false) // first, so that expect either sees that or is seen below
-	if w.state == watchResting && w.idle.Load() || w.overdue.Load() || w.floor.Load() == 0 || l.failed.Load() {
+	if w.state == watchResting && w.idle.Load() || l.marks.Load()&markOverdue != 0 || w.floor.Load() == 0 || l.failed.Load() {
 		return true
 	}
 	w.listed.Store(true)
@@ -223,7 +206,12 @@ func (l *Link) pingIfOwed() {
 		return
 	}
 	w.state, w.quiet = watchPinged, 0
-	l.ping()
+	l.poller.token.Lock()
+	if !l.failed.Load() {
+		l.handler.Tick(true)
+	}
+	l.poller.token.Unlock()
+	l.Arm()
 }
 
 // reportSilence takes the token, so that Heard cannot overtake Silent. However long the silence lasts, it counts as
@@ -234,8 +222,7 @@ func (l *Link) reportSilence(timeout time.Duration) {
 	defer l.poller.token.Unlock()
 	if l.marks.Load()&markCheck != 0 && !l.failed.Load() {
 		w.quiet = 2 * timeout
-		w.overdue.Store(true)
-		l.marks.Or(markWatcher)
+		l.marks.Or(markOverdue)
 		w.watcher.Silent(timeout)
 	}
 }

@@ -14,14 +14,15 @@ import (
 
 const testFloor = 4 * time.Millisecond
 
-// A creditor is a Watcher that is always owed an answer.
+// A creditor is a Watcher that is owed an answer until it is paid.
 type creditor struct {
 	silences, heard atomic.Int32
+	paid            atomic.Bool
 	timeout         atomic.Duration
 }
 
-func (*creditor) Owed() bool { return true }
-func (c *creditor) Heard()   { c.heard.Inc() }
+func (c *creditor) Owed() bool { return !c.paid.Load() }
+func (c *creditor) Heard()     { c.heard.Inc() }
 
 func (c *creditor) Silent(timeout time.Duration) {
 	c.silences.Inc()
@@ -59,9 +60,11 @@ func TestTheTimeoutFollowsTheLoad(t *testing.T) {
 			}
 			assert.Equal(t, learning, c.silences.Load(), "the time-out has not grown to gaps of %v", gap)
 
-			for range 1000 {
-				speak(testFloor + gap/32)
-			}
+			c.paid.Store(true)
+			speak(0)
+			time.Sleep(10*time.Second + 20*gap)
+			c.paid.Store(false)
+			speak(0)
 			time.Sleep(2 * gap)
 			assert.Equal(t, testFloor, c.timeout.Load().Truncate(time.Millisecond), "the time-out has outlasted the load")
 		})

@@ -63,7 +63,9 @@ func (c *candidate) Tick(ping bool) {
 	if channel := c.channel.Load(); channel != nil {
 		(*channel).Tick(ping)
 	} else if s := c.session.Load(); s != nil && ping {
-		s.beat(c)
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.beatLocked(c)
 	}
 }
 

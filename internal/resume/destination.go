@@ -15,9 +15,7 @@ type destination struct {
 	key   destinationKey
 	holds int // guarded by destinations' lock
 
-	// Each path's best, since a handshake in a crowd mostly measures the crowd.
-	roundTrips, paces Recent[path, time.Duration]
-	doublings         Recent[path, int]
+	timings Recent[path, timing]
 
 	mu       sync.Mutex // comes after the lock of a session
 	outages  map[outageKey]*outage
@@ -58,39 +56,30 @@ func (d *destination) release() {
 	}
 }
 
-// A timing is what has been measured of a path.
+// A timing is what has been measured of a path, at best: a handshake in a crowd mostly measures the crowd.
 type timing struct {
 	roundTrip time.Duration
 	pace      time.Duration // what a probe's [link.MaxZeros] bytes add to that; 0 if none has been timed
 	doublings int           // of the wait for bulk data, since the pace has proved too hopeful
 }
 
-// measure takes the round trip of c's last exchange, and that of its probe, and updates c's timing.
+// measure takes the round trip of c's last exchange, and that of its probe, and updates c's timing. Of two that race, either may stay.
 func (d *destination) measure(c *candidate, roundTrip time.Duration, now time.Time) {
-	t := &c.timing
-	t.roundTrip, t.doublings = best(&d.roundTrips, c.path, roundTrip, now), d.doublings.Get(c.path, now)
-	if c.probed.bytes == 0 {
-		t.pace = cmp.Or(d.paces.Get(c.path, now), t.pace)
-		return
+	known := d.timings.Get(c.path, now)
+	t := known
+	t.roundTrip = min(cmp.Or(t.roundTrip, roundTrip), roundTrip)
+	if c.probed.bytes > 0 {
+		pace := max(c.probed.took-t.roundTrip, 1) * link.MaxZeros / time.Duration(c.probed.bytes)
+		t.pace, c.probed.bytes = min(cmp.Or(t.pace, pace), pace), 0
 	}
-	t.pace = best(&d.paces, c.path, max(c.probed.took-t.roundTrip, 1)*link.MaxZeros/time.Duration(c.probed.bytes), now)
-	c.probed.bytes = 0
-}
-
-// best takes a measurement on p, and returns the least of late. Of two that race, either may stay.
-func best(table *Recent[path, time.Duration], p path, took time.Duration, now time.Time) time.Duration {
-	if least := table.Get(p, now); least != 0 && least < took {
-		return least
+	if t != known {
+		d.timings.Put(c.path, t, now)
 	}
-	table.Put(p, took, now)
-	return took
+	t.pace = cmp.Or(t.pace, c.timing.pace)
+	c.timing = t
 }
 
 // distrust follows a verdict on p. The path may only have become slower, so it is measured afresh.
 func (d *destination) distrust(p path, double bool, now time.Time) {
-	d.roundTrips.Put(p, 0, now)
-	d.paces.Put(p, 0, now)
-	if double {
-		d.doublings.Put(p, d.doublings.Get(p, now)+1, now)
-	}
+	d.timings.Put(p, timing{doublings: d.timings.Get(p, now).doublings + count(double)}, now)
 }

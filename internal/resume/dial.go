@@ -164,7 +164,7 @@ func (s *Session) dial(ctx context.Context, c *candidate, hello codec.Hello, rol
 	peer.direct = !peer.Foreign && peer.Hello.From == local && peer.Hello.To == remote
 	s.mu.Lock()
 	c.peer = peer
-	c.timing.pace = s.dialer.dest.paces.Get(c.path, time.Now())
+	c.timing = s.dialer.dest.timings.Get(c.path, time.Now())
 	s.stepLocked(event{kind: evConnected, attempt: c.id, peer: peer.traits(), timing: c.timing})
 	s.mu.Unlock()
 	if peer.Foreign { // no confirmation will bring a poll

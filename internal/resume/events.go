@@ -66,7 +66,7 @@ const (
 	evRefused      // the listener has answered it with anything else
 	evAttached     // the protocol has taken the link
 	evSilent       // the active link has not answered a ping
-	evHeard        // a link has spoken after evSilent or doPing
+	evHeard        // it has spoken again
 	evReport       // the listener has answered a ping on the standby
 	evVerdict      // the test of another session's link has shown that a silent link's path is at fault
 	evAlarm        // the listener has sent an alarm on the standby
@@ -108,7 +108,7 @@ const (
 	doStandBy     // the link takes beats from now on
 	doWatch       // for silence
 	doDoubt       // has the active link pinged
-	doPing        // gives evHeard if the peer answers; on a listener's standby it is an alarm
+	doPing        // gives evReport if the peer answers; on a listener's standby it is an alarm
 	doVerdict     // on a silent link; may give evVerdict for the others on its path
 	doConfirm     // answers a commit with "accepted"
 	doRefuseStale // answers it with "stale"

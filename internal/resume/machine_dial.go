@@ -247,6 +247,9 @@ func (m *machine) onConnected(l *linkRecord) {
 	switch {
 	case !l.peer.foreign && (m.state == up || m.dialing.fruitless >= fruitlessLimit || m.needsPace(l)):
 		l.state = linkProbing
+		if m.timers[timerHeadStart] != 0 { // it has answered, and on a far path its probe takes as long again
+			m.setTimer(timerHeadStart, headStart+m.event.now.Sub(l.dialedAt))
+		}
 		m.do(action{kind: doProbe, attempt: l.id})
 	default:
 		m.commit(l)

@@ -98,11 +98,11 @@ func (m *machine) onNews(l *linkRecord) {
 		if l == m.silentLink() {
 			m.lose(l, errPathSilent)
 		}
-	case ev.kind == evReport:
-		if l.id == d.test.other && !d.test.askedAt.IsZero() {
+	case l.id == d.test.other:
+		if !d.test.askedAt.IsZero() {
 			m.onReport(&ev.report)
 		}
-	case l.id == d.returned && l == m.preferredStandby() && d.test.other == 0:
+	case l.id == d.returned && l == m.preferredStandby():
 		m.commit(l)
 	default:
 		l.silent = false

@@ -64,9 +64,7 @@ func (m *machine) tendTask() {
 		m.drop(l, errNotNeeded)
 	}
 	next := m.nextTask()
-	// The listener drops a standby when it takes the next, and news of that may come first.
-	replacing := m.findLink(func(l *linkRecord) bool { return l.state == linkJoining }) != nil
-	if next == d.task || next == taskFill && replacing {
+	if next == d.task || next == taskFill && m.replacesStandby() {
 		return
 	}
 	m.abandonRound(nil)
@@ -83,6 +81,11 @@ func (m *machine) tendTask() {
 	case taskImprove:
 		m.setTimer(timerPause, d.untilImprovement(m.event.now))
 	}
+}
+
+// replacesStandby reports whether the listener may have taken the next standby. News of the last one's end can come first.
+func (m *machine) replacesStandby() bool {
+	return m.findLink(func(l *linkRecord) bool { return l.state == linkJoining }) != nil
 }
 
 // untilImprovement returns the pause before a better path is tried. Other tasks that come between do not
@@ -191,6 +194,9 @@ func (m *machine) onTaskFailed() {
 
 // loseSpare handles the failure of the standby.
 func (m *machine) loseSpare(l *linkRecord, cause error) {
+	if m.replacesStandby() {
+		cause = errDisplaced
+	}
 	m.drop(l, cause)
 	if d := m.dialing; d != nil {
 		d.spareSteps = min(d.spareSteps+1, flapLimit)

@@ -182,7 +182,7 @@ func (s *Session) doLocked(a *action) {
 	case doDoubt:
 		c.link.Doubt()
 	case doPing:
-		go s.afterCatchingUp(c, c.link.Ping)
+		go s.afterCatchingUp(c, s.beatLocked)
 	case doVerdict:
 		s.giveVerdictLocked(c, a)
 	case doConfirm:

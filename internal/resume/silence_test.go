@@ -23,7 +23,6 @@ func (s *script) answer(other attempt, took time.Duration, r report) (moved bool
 	s.Helper()
 	require.Equal(s, other, s.take(doPing).attempt)
 	s.now = s.now.Add(took)
-	s.tell(event{kind: evHeard, attempt: other})
 	s.tell(event{kind: evReport, attempt: other, report: r})
 	return s.wants(doDrop)
 }
@@ -100,6 +99,27 @@ func TestEachLinkHasTheFloorOfItsOwnPath(t *testing.T) {
 	s.lose(link.Delivered)
 	s.establish(s.connect())
 	assert.Equal(t, floorTrips*s.timing.roundTrip, s.take(doWatch).after)
+}
+
+func TestAFarPathIsNotOvertakenDuringItsProbe(t *testing.T) {
+	const roundTrip = 400 * time.Millisecond
+	s := &script{T: t, machine: machine{dialing: new(dialing)}, paths: []path{rdmaPath, otherPath}}
+	s.tell(event{kind: evStart})
+	id := s.dial().attempt
+	s.now = s.now.Add(roundTrip)
+	s.tell(event{kind: evConnected, attempt: id})
+	assert.Equal(t, headStart+roundTrip, s.take(doSetTimer).after)
+}
+
+func TestAStandbyThatIsReplacedHasNotFailed(t *testing.T) {
+	s := newScript(t, peerTraits{}, rdmaPath)
+	old := s.addStandby()
+	s.paths, s.machine.dialing.known = []path{rdmaPath, otherPath}, []path{rdmaPath, otherPath}
+	s.tell(event{kind: evHeard, attempt: s.machine.active().id})
+	s.tell(event{kind: evProven, attempt: s.connect().attempt})
+	s.take(doJoin)
+	s.tell(event{kind: evFailed, attempt: old, err: errBroken})
+	assert.Equal(t, errDisplaced, s.take(doDrop).err)
 }
 
 func TestWhichFirstLinksAreTimed(t *testing.T) {

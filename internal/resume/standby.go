@@ -17,13 +17,7 @@ type beats struct {
 	pongDue  bool // on a listener
 }
 
-// beat asks the peer of a standby link to speak.
-func (s *Session) beat(c *candidate) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.beatLocked(c)
-}
-
+// beatLocked asks the peer of a standby link to speak.
 func (s *Session) beatLocked(c *candidate) {
 	if !c.beats.standing || c.beats.awaited {
 		return
@@ -56,15 +50,13 @@ func (s *Session) takeBeatLocked(c *candidate, beat codec.Beat) {
 	case !dialer && (beat.Kind == codec.BeatPing || beat.Kind == codec.BeatAck) && !c.beats.pongDue:
 		c.beats.awaited = c.beats.awaited && beat.Kind != codec.BeatAck
 		c.beats.pongDue = true
-		go s.afterCatchingUp(c, func() { s.pong(c) })
+		go s.afterCatchingUp(c, s.pongLocked)
 	default:
 		c.link.Fail(errOutOfTurn)
 	}
 }
 
-func (s *Session) pong(c *candidate) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
+func (s *Session) pongLocked(c *candidate) {
 	c.beats.pongDue = false
 	if c.beats.standing {
 		r := s.reportLocked()
@@ -88,9 +80,9 @@ func (s *Session) reportLocked() (r report) {
 	return r
 }
 
-// afterCatchingUp calls f once all that has arrived on the links other than c is handled. Else c could
+// afterCatchingUp speaks on c once all that has arrived on the links other than c is handled. Else c could
 // answer before them just because their poller or their sender is short of a processor, and they would pass for silent.
-func (s *Session) afterCatchingUp(c *candidate, f func()) {
+func (s *Session) afterCatchingUp(c *candidate, speakLocked func(*candidate)) {
 	var others []*link.Link
 	s.mu.Lock()
 	for _, other := range s.candidates {
@@ -102,7 +94,10 @@ func (s *Session) afterCatchingUp(c *candidate, f func()) {
 	for _, l := range others {
 		l.CatchUp()
 	}
-	f()
+	s.mu.Lock()
+	speakLocked(c)
+	s.mu.Unlock()
+	c.link.Arm()
 }
 
 // takeoverTime is how long the link that a standby replaces waits for its drain. Stopping and destroying a

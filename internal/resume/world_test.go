@@ -232,12 +232,12 @@ func (w *world) checkDetach(s *side, ev event, rest []action) {
 	must(w.foreign || next.proven, "a working link was displaced by an unproven one")
 	d, from, to := s.machine.dialing, s.machine.link(rest[0].attempt).path, s.machine.link(ev.attempt).path
 	switch {
-	case ev.kind == evReport:
+	case slices.ContainsFunc(rest, func(a action) bool { return errors.Is(a.err, errPathSilent) }):
 		n := len(next.reports)
 		must(n >= 2, "a silent link was left before another had answered twice")
 		must(next.reports[n-1] == next.reports[n-2], "a link was left while its bytes were arriving")
 		w.seen["a silent link is left"]++
-	case ev.kind != evHeard:
+	case ev.kind != evReport:
 		w.seen["a working link is displaced"]++
 		w.seen["a move to its own path"] += count(to.fallback == from.fallback && d.owns(to) && !d.owns(from))
 	default:
@@ -424,7 +424,6 @@ func (w *world) ping(s *side, wr *wire) {
 	default:
 		w.later(func() {
 			w.arrived += uint64(count(w.oneIn(4)))
-			w.tell(s, event{kind: evHeard, attempt: id})
 			w.tell(s, event{kind: evReport, attempt: id, report: report{out: flow{w.arrived, w.random.Uint64N(2 * link.MaxZeros)}}})
 		})
 	}
