@@ -42,9 +42,15 @@ func (r *rig) export(p *Peer, mem []byte, access Access) *Export {
 }
 
 // hasWindows reports whether c's links have memory windows.
-func hasWindows(c *Client) bool {
+func hasWindows(c *Client) bool { return deviceOf(c).Windows }
+
+// deviceOf returns nothing for a client that has no Conn.
+func deviceOf(c *Client) verbs.DeviceAttr {
 	members := c.current.Load().conn.conns.snapshot().members
-	return len(members) > 0 && direct.Of(members[0].Conn).Link().Domain().Attr.Windows
+	if len(members) == 0 {
+		return verbs.DeviceAttr{}
+	}
+	return direct.Of(members[0].Conn).Link().Domain().Attr
 }
 
 // eachTrust runs a test with and without Config.TrustedPeers.

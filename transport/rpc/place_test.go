@@ -16,6 +16,7 @@ import (
 
 	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/verbs"
+	"github.com/goxprt/xprt/verbs/soft"
 	"github.com/goxprt/xprt/verbs/verbstest"
 )
 
@@ -304,8 +305,12 @@ func TestMemoryIsLeftAloneOnceItIsBack(t *testing.T) {
 }
 
 func TestUsersMemoryIsRegisteredOnce(t *testing.T) {
-	each(t, devices()[:1], func(t *testing.T, r *rig) {
-		const size = 100000
+	all := devices()[:1]
+	if !onRDMA() {
+		all = append(all, memWith(soft.Personality{Name: "loose", LooseWindows: true, Pinned: true}))
+	}
+	each(t, all, func(t *testing.T, r *rig) {
+		const size, rounds = 100000, 10
 		cache, own := r.register(make([]byte, 4*size)), r.register(pattern(4*size))
 		r.mux.Place(procTest, func(_ context.Context, req *Request, _ int) (Placement, error) {
 			return Placement{Into: cache[word(req.Args, 0):]}, nil
@@ -316,7 +321,7 @@ func TestUsersMemoryIsRegisteredOnce(t *testing.T) {
 			t.Skip("the device lacks memory windows")
 		}
 		var warm int64
-		for i := range uint32(10) {
+		for i := range uint32(rounds) {
 			call := Call{Proc: procTest, Args: words(i * 1001), Data: own[i*77:][:size], Into: own[2*size+i:][:size]}
 			require.NoError(t, c.Do(r.ctx(), &call))
 			e := r.export(peer, cache[i*1001:][:size], ReadWrite)
@@ -327,6 +332,9 @@ func TestUsersMemoryIsRegisteredOnce(t *testing.T) {
 			if i == 0 {
 				warm = r.auditor.Stats().Made.MRs
 			}
+		}
+		if deviceOf(c).LooseWindows { // each key needs its range registered alone: the call's, the reply's and the export's
+			warm += 3 * (rounds - 1)
 		}
 		require.Equal(t, warm, r.auditor.Stats().Made.MRs)
 	})
