@@ -187,6 +187,10 @@ func (c *call) join(ctx context.Context) error {
 // LoadData implements [wire.Body].
 func (c *call) LoadData(ctx context.Context, into []byte) ([]byte, error) {
 	if into != nil {
+		if err := c.chargeBlock(ctx, toCopy(into), quota.Inbound); err != nil {
+			return nil, err
+		}
+		defer c.Claim.Settle()
 		return into, c.fetch(into, c.chunks[0].segments)
 	}
 	data, err := c.allocateAndFetch(ctx, c.DataSize, c.chunks[0].segments)

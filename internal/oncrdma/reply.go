@@ -1,6 +1,9 @@
 package oncrdma
 
-import "github.com/goxprt/xprt/codec"
+import (
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/quota"
+)
 
 // reply sends the call's outcome: the bulk result to the first Write chunk, and the rest inline or to the Reply chunk.
 func (c *call) reply() {
@@ -19,6 +22,9 @@ func (c *call) reply() {
 	}
 	if !fits {
 		s.answer(ch.fault(h))
+		return
+	}
+	if c.chargeBlock(s.ctx, max(toCopy(bulk), long), quota.Outbound) != nil { // the link has gone
 		return
 	}
 	msg := ch.header(h, inline)

@@ -1,12 +1,14 @@
 package oncrdma
 
 import (
+	"context"
 	"errors"
 	"net"
 	"slices"
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/quota"
 	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/verbs"
 )
@@ -56,6 +58,21 @@ func (c *call) transfer(op verbs.Opcode, chunk codec.Chunk, first []byte, size i
 		ch.link.Fail(err)
 	}
 	return err
+}
+
+// chargeBlock waits for room for the block that a call copies size bytes through. Without that, a client that has stalled
+// would hold a block for each credit, since the service's own memory is not charged.
+func (c *call) chargeBlock(ctx context.Context, size int, way quota.Direction) error {
+	return c.Claim.Acquire(ctx, min(size, c.server.channel.piece), way)
+}
+
+// toCopy returns how much of p goes through a block: none if it is in a Buffer.
+func toCopy(p []byte) int {
+	if buffer := region.UseBuffer(p); buffer != nil {
+		buffer.Done()
+		return 0
+	}
+	return len(p)
 }
 
 // fetch fills into from the start of a Read chunk.

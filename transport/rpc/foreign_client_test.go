@@ -250,3 +250,38 @@ func TestVanishedForeignClientLosesItsLink(t *testing.T) {
 		})
 	}
 }
+
+// The service's own memory is not charged, but the blocks that it is copied through are.
+func TestBlocksOfAStalledForeignClientStayWithinMaxMemory(t *testing.T) {
+	const size, calls, limit = 1 << 20, 32, 8 << 20
+	for _, way := range []string{"lent", "placed"} {
+		t.Run(way, func(t *testing.T) {
+			r := newRig(t, memDevice)
+			entered, stalled := make(chan struct{}, calls), make(chan struct{})
+			own := func(ctx context.Context) []byte {
+				entered <- struct{}{}
+				select {
+				case <-stalled:
+				case <-ctx.Done():
+				}
+				return make([]byte, size)
+			}
+			r.mux.Handle(procTest, func(ctx context.Context, _ *Request, reply *Reply) error { return reply.Lend(own(ctx), nil) })
+			h := codec.RDMAHeader{Writes: []codec.Chunk{{{Length: size}}}}
+			if way == "placed" {
+				r.mux.Place(procTest, func(ctx context.Context, _ *Request, _ int) (Placement, error) { return Placement{Into: own(ctx)}, nil })
+				h = codec.RDMAHeader{Reads: []codec.ReadSegment{{Position: 44, Segment: codec.Segment{Length: size}}}}
+			}
+			s := r.listen(Config{MaxPayload: size, MaxMemory: limit})
+			w := r.rawClient(linuxData())
+			for h.XID = range uint32(calls) {
+				w.send(h, callBytes(h.XID, procTest), words(size))
+				await(t, entered)
+			}
+			r.faults.BlackHoleLinks()
+			close(stalled)
+			eventually(t, "each call has a block or waits", func() bool { return s.Stats().Waiting+int(region.Mapped()/size) >= calls })
+			require.LessOrEqual(t, region.Mapped(), int64(limit), "the blocks are over MaxMemory")
+		})
+	}
+}
