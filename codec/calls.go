@@ -93,8 +93,6 @@ const (
 	MaxPiece = 64 << 10 // payload bytes in one frame
 	MaxCount = 1<<30 + 1<<20
 
-	// MaxPrefix is the most that a credential and metadata take.
-	MaxPrefix = 4 + maxAuthBody + MaxEnvelope
 	// MaxCallFrame is the longest encoded frame, without the bytes that it carries.
 	MaxCallFrame = 48
 
@@ -203,24 +201,4 @@ func (f *CallFrame) Parse(b []byte) (n int, err error) {
 		return 0, malformed("a size in a frame of kind %d is out of range", kind)
 	}
 	return n, nil
-}
-
-// AppendPrefix appends what precedes a call's arguments: the body of an AUTH_SYS credential, and metadata. That is
-// nothing if both are empty.
-func AppendPrefix(b, credential []byte, metadata map[string]string) []byte {
-	if len(credential) == 0 && len(metadata) == 0 {
-		return b
-	}
-	return AppendEnvelope(AppendOpaque(b, credential), metadata, 0)
-}
-
-// ParsePrefix is the reverse of [AppendPrefix]. The metadata is a copy.
-func ParsePrefix(b []byte) (credential []byte, metadata map[string]string, err error) {
-	if len(b) == 0 {
-		return nil, nil, nil
-	}
-	if credential, b, err = ParseOpaque(b); err == nil {
-		metadata, _, err = ParseEnvelope(b)
-	}
-	return credential, metadata, err
 }

@@ -12,7 +12,7 @@ import (
 // A change to any of these bytes needs a new CallsVersion.
 var (
 	goldenGreeting   = wire("00000200 04000000 00000007 78700002 00002710 00020000 01020000000000000000000000000000")
-	goldenPrefix     = append(wire("00000003 aabbcc00"), codec.AppendEnvelope(nil, map[string]string{"k": "v"}, 0)...)
+	goldenPrefix     = wire("00000003 aabbcc00 0001 0001 0001 6b 76 03 000000")
 	goldenCallFrames = map[string]codec.CallFrame{
 		"01 3e 07 00 01020304 00010000 00000011 00002122 00313233 41424344 51525354 61626364 81828384 7172737475767778": {
 			Kind: codec.KindCall, Level: 7, ID: 0x01020304, Length: codec.MaxPiece, Prefix: 0x11, Size: 0x2122, Data: 0x313233,
@@ -96,8 +96,15 @@ func TestGoldenPrefix(t *testing.T) {
 	require.NoError(t, err)
 	require.Equal(t, wire("aabbcc"), credential)
 	require.Equal(t, map[string]string{"k": "v"}, metadata)
-	_, _, err = codec.ParsePrefix(goldenPrefix[:6])
-	require.ErrorIs(t, err, codec.ErrMalformed)
+
+	for _, bad := range [][]byte{
+		goldenPrefix[:6], goldenPrefix[:8], wire("00000000 0000"), wire("00000000 0000 04 00000000"), wire("00000000 0000 02 00"),
+		wire("00000000 0001 0001 0001 6b"), wire("00000000 0002 00000000 00000000 00"),
+		codec.AppendPrefix(nil, nil, map[string]string{"k": string(make([]byte, codec.MaxMetadata))}),
+	} {
+		_, _, err = codec.ParsePrefix(bad)
+		require.ErrorIs(t, err, codec.ErrMalformed, "%x", bad)
+	}
 }
 
 func FuzzGreeting(f *testing.F) { fuzzDecoder(f, goldenGreeting, codec.ParseGreeting) }
@@ -123,13 +130,17 @@ func FuzzCallFrame(f *testing.F) {
 
 func FuzzPrefix(f *testing.F) {
 	f.Add(goldenPrefix)
+	f.Add(codec.AppendPrefix(nil, nil, map[string]string{"": "a", "b": ""}))
 	f.Fuzz(func(t *testing.T, b []byte) {
 		credential, metadata, err := codec.ParsePrefix(slices.Clip(b))
 		if err != nil {
 			require.ErrorIs(t, err, codec.ErrMalformed)
 			return
 		}
-		sameCredential, sameMetadata, err := codec.ParsePrefix(codec.AppendPrefix(nil, credential, metadata))
+		again := codec.AppendPrefix(nil, credential, metadata)
+		require.LessOrEqual(t, len(again)-len(credential), codec.MaxPrefix)
+		require.Zero(t, len(again)%4)
+		sameCredential, sameMetadata, err := codec.ParsePrefix(again)
 		require.NoError(t, err)
 		require.Equal(t, string(credential), string(sameCredential))
 		require.Equal(t, metadata, sameMetadata)

@@ -1,6 +1,6 @@
 package codec
 
-// This file is what RPCExports adds: ranges of a server's memory that a client reads and writes.
+// This file is exports: ranges of a server's memory that a client reads and writes.
 
 // Encoded sizes.
 const (
@@ -58,7 +58,7 @@ type ExportStatus uint32
 // Statuses of an export.
 const (
 	ExportOK      ExportStatus = iota
-	ExportUnknown              // the handle is not one of this session's
+	ExportUnknown              // the handle is not one of this client's
 	ExportClosed
 	ExportOutOfRange
 	ExportReadOnly

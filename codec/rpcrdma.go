@@ -61,7 +61,7 @@ func (c Chunk) Size() (n int64) {
 	return n
 }
 
-// An RDMAHeader starts every message on an RPC link.
+// An RDMAHeader starts every message of RFC 8166.
 type RDMAHeader struct {
 	XID     uint32
 	Version uint32
