@@ -94,7 +94,7 @@ func (a *Arena) get(k kind, owner uint64) (*Block, error) {
 	}
 	buf, err := MapBlock(k.size)
 	if err != nil {
-		return nil, fmt.Errorf("%w: %w", ErrNoMapping, err)
+		return nil, fmt.Errorf("out of memory: %w", err)
 	}
 	mapped.Add(int64(k.size))
 	return &Block{mem: buf, home: a, owner: owner, local: k.local}, nil
@@ -125,8 +125,8 @@ func (a *Arena) sweep(closing bool) {
 	var windows []*Window
 	for i := range a.shelves {
 		s := &a.shelves[i]
-		windows = append(windows, s.sweep(closing)...)
-		blocks = s.remove(blocks, func(b *Block) bool { return b.idle.Inc() > 1+idleTrims || closing })
+		windows = append(windows, s.sweepWindows(closing)...)
+		blocks = append(blocks, s.sweepBlocks(closing)...)
 	}
 	if closing {
 		memory.mu.Lock()

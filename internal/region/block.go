@@ -1,7 +1,6 @@
 package region
 
 import (
-	"errors"
 	"math"
 	"math/bits"
 	"slices"
@@ -13,22 +12,18 @@ import (
 )
 
 const (
-	// Headroom is added to each size of block, so that a round payload and its headers fit together.
-	Headroom = 4 << 10
+	// headroom is added to each size of block, so that a round payload and its headers fit together.
+	headroom = 4 << 10
 	// idleTrims is how many trims a free block survives.
 	idleTrims = 3
 )
-
-// ErrNoMapping means that the system would not map a block. Unlike other failures to set up a transfer,
-// it has nothing to do with the device or with the limit on locked memory.
-var ErrNoMapping = errors.New("out of memory")
 
 // MapBlock is a variable so that tests can make it fail.
 var MapBlock = mem.Map
 
 // A Block is a mapping for bulk data. It is registered in a domain when a transfer first needs
-// that, and stays so until the memory is wanted elsewhere. So data that merely waits, such as a
-// slow handler's arguments or a kept reply, holds no pinned memory back.
+// that, and stays so until the memory is wanted elsewhere. So a free block or an idle Buffer
+// holds no pinned memory back.
 type Block struct {
 	mem    []byte
 	origin origin
@@ -48,9 +43,9 @@ type Block struct {
 type origin uint8
 
 const (
-	pooled        origin = iota // it is from Get
+	pooled        origin = iota // it is from Get or GetLocal
 	mappedForUser               // it is a Buffer's, and is unmapped with that
-	adopted                     // it is a Buffer's, and outlives that
+	adopted                     // it is the user's, and outlives the block
 )
 
 // A registration makes a whole block usable in one arena.
@@ -73,14 +68,14 @@ const evicted = math.MinInt32 / 2
 
 func (r *registration) inUse() bool { return r.users > 0 || r.keys > 0 || r.unbilled.Load() > 0 }
 
-// BlockSize returns the size of a block for n bytes. There are four steps between powers of two.
-func BlockSize(n int64) int64 {
-	n = max(n-Headroom, 16<<10)
+// blockSize returns the size of a block for n bytes. There are four steps between powers of two.
+func blockSize(n int64) int64 {
+	n = max(n-headroom, 16<<10)
 	step := int64(1) << (bits.Len64(uint64(n-1)) - 3)
-	return (n+step-1)&^(step-1) + Headroom
+	return (n+step-1)&^(step-1) + headroom
 }
 
-// Release gives back a block from Get, and ignores any other. No transfer uses it. It does not block.
+// Release gives back a block from Get or GetLocal, and ignores any other. No transfer uses it. It does not block.
 func (b *Block) Release() {
 	if b == nil || b.origin != pooled {
 		return

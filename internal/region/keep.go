@@ -54,12 +54,7 @@ func (a *Arena) registerKept(c *Claim) error {
 	if registered { // by another, meanwhile
 		return nil
 	}
-	for cost > 0 && evict(a.budget()/4*3-cost) {
-	}
-	if !c.alone && c.Block.origin != adopted {
-		a.dom.Prepare(c.Block.mem)
-	}
-	slab, err := a.registerEvicting(c)
+	slab, err := a.registerInRoom(c, a.budget())
 	memory.mu.Lock()
 	defer memory.mu.Unlock()
 	c.slab = slab

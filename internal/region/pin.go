@@ -203,13 +203,7 @@ func (a *Arena) register(claims []Claim, limit int64) error {
 		if c.slab != nil {
 			continue
 		}
-		cost := a.cost(c.memory())
-		for cost > 0 && evict(limit/4*3-cost) {
-		}
-		if !c.alone && c.Block.origin != adopted {
-			a.dom.Prepare(c.Block.mem)
-		}
-		slab, err := a.registerEvicting(c)
+		slab, err := a.registerInRoom(c, limit)
 		if err != nil {
 			a.unpin(claims, false)
 			return err
@@ -272,6 +266,18 @@ func (a *Arena) chargeLocked(account *Account, n int64) {
 func (a *Arena) billLocked(account *Account, n int64) {
 	a.share.busy += n
 	account.busy += n
+}
+
+// registerInRoom first gives up idle registrations until the claim leaves links their quarter of the limit. It runs
+// under memory.slow.
+func (a *Arena) registerInRoom(c *Claim, limit int64) (*mem.Slab, error) {
+	cost := a.cost(c.memory())
+	for cost > 0 && evict(limit/4*3-cost) {
+	}
+	if !c.alone && c.Block.origin != adopted {
+		a.dom.Prepare(c.Block.mem)
+	}
+	return a.registerEvicting(c)
 }
 
 // registerEvicting gives up idle registrations until the claim fits the limit. It runs under memory.slow.

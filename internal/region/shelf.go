@@ -33,7 +33,7 @@ type kind struct {
 	local bool
 }
 
-func kindOf(n int, local bool) kind { return kind{size: int(BlockSize(int64(n))), local: local} }
+func kindOf(n int, local bool) kind { return kind{size: int(blockSize(int64(n))), local: local} }
 
 func (a *Arena) shelfOf(owner uint64) *shelf { return &a.shelves[owner%shelfCount] }
 
@@ -79,13 +79,13 @@ func (s *shelf) put(b *Block) bool {
 	return true
 }
 
-// remove appends the blocks that match to gone. It asks about the warmest of each size first.
-func (s *shelf) remove(gone []*Block, match func(*Block) bool) []*Block {
+// sweepBlocks returns the blocks that have been free for idleTrims, or all if the shelf is closing.
+func (s *shelf) sweepBlocks(closing bool) (gone []*Block) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for k, free := range s.free {
-		for i, b := range slices.Backward(free) {
-			if match(b) {
+		for i, b := range free {
+			if b.idle.Inc() > 1+idleTrims || closing {
 				gone, free[i] = append(gone, b), nil
 				s.blocks.Dec()
 			}
@@ -95,8 +95,8 @@ func (s *shelf) remove(gone []*Block, match func(*Block) bool) []*Block {
 	return gone
 }
 
-// sweep returns the windows if none has been asked for lately, or the shelf is closing.
-func (s *shelf) sweep(closing bool) (idle []*Window) {
+// sweepWindows returns the windows if none has been asked for lately, or the shelf is closing.
+func (s *shelf) sweepWindows(closing bool) (idle []*Window) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if closing || !s.lent {
