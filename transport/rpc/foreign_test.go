@@ -512,26 +512,37 @@ func (p spiedPD) Register(buf []byte, access verbs.Access) (verbs.MR, error) {
 	return p.PD.Register(buf, access)
 }
 
+func (p spiedPD) AllocWindow() (verbs.Window, error) {
+	return p.PD.(verbs.WindowAllocator).AllocWindow()
+}
+
 func TestBufferTooLargeForOneRegistrationMovesInParts(t *testing.T) {
-	r := newRig(t, foreign(memDevice))
-	store := r.buffer(8 << 20)
-	var refused atomic.Int32
-	r.spyOnServer(func(buf []byte, _ verbs.Access) error {
-		if len(buf) < len(store) {
+	softwareOnly(t)
+	each(t, []device{foreign(memDevice), memDevice}, func(t *testing.T, r *rig) {
+		const size = 256 << 10
+		store := r.buffer(8 << 20)
+		var refused, parts atomic.Int32
+		r.spyOnServer(func(buf []byte, _ verbs.Access) error {
+			if len(buf) == len(store) {
+				refused.Inc()
+				return syscall.EINVAL
+			}
+			if region.Address(buf) == region.Address(store) {
+				parts.Inc()
+			}
 			return nil
+		})
+		r.serveFrom(store)
+		c := r.start()
+		for range 3 {
+			call := Call{Proc: procTest, Data: pattern(size), Into: make([]byte, size)}
+			require.NoError(t, c.Do(r.ctx(), &call))
+			requireSame(t, call.Data, call.ResultData)
 		}
-		refused.Inc()
-		return syscall.EINVAL
+		require.EqualValues(t, 1, refused.Load(), "the refusal is remembered")
+		require.EqualValues(t, 6, parts.Load(), "nothing is copied")
+		require.Zero(t, c.Stats().Reconnects)
 	})
-	r.serveFrom(store)
-	c := r.start()
-	for range 3 {
-		call := Call{Proc: procTest, Data: pattern(64 << 10), Into: make([]byte, 64<<10)}
-		require.NoError(t, c.Do(r.ctx(), &call))
-		requireSame(t, call.Data, call.ResultData)
-	}
-	require.EqualValues(t, 1, refused.Load())
-	require.Zero(t, c.Stats().Reconnects)
 }
 
 // A device may reorder its accesses only to memory that takes no window.
