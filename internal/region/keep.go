@@ -43,7 +43,7 @@ func (a *Arena) registerKept(c *Claim) error {
 	cost := a.cost(c.memory())
 	if c.alone && cost == 0 { // nothing is shared, and nothing need make room
 		var err error
-		c.slab, err = a.dom.Register(c.Span, a.access(c))
+		c.slab, err = a.registerOnce(c)
 		return err
 	}
 	memory.slow.Lock()

@@ -80,7 +80,7 @@ func (a *Arena) budget() int64 {
 // waits for room in the budget, unless stop is closed first, for ErrGaveUp, or gone, for ErrStopped.
 func (a *Arena) Pin(account *Account, claims []Claim, stop, gone <-chan struct{}) error {
 	err := a.pin(account, claims, stop, gone)
-	for errors.Is(err, errHuge) { // once for each Buffer at most
+	for errors.Is(err, errHuge) { // the next attempt registers ranges
 		err = a.pin(account, claims, stop, gone)
 	}
 	return err
@@ -238,7 +238,7 @@ func (a *Arena) registerSpans(claims []Claim, limit int64) error {
 	}
 	for i := range claims {
 		c := &claims[i]
-		slab, err := a.dom.Register(c.Span, a.access(c))
+		slab, err := a.registerOnce(c)
 		if errors.Is(err, mem.ErrLimit) {
 			memory.slow.Lock()
 			slab, err = a.registerEvicting(c)
@@ -283,16 +283,24 @@ func (a *Arena) registerInRoom(c *Claim, limit int64) (*mem.Slab, error) {
 // registerEvicting gives up idle registrations until the claim fits the limit. It runs under memory.slow.
 func (a *Arena) registerEvicting(c *Claim) (*mem.Slab, error) {
 	for {
-		slab, err := a.dom.Register(c.memory(), a.access(c))
-		switch short := errors.Is(err, mem.ErrLimit); {
-		case err != nil && !short && !c.alone && c.Block.origin != pooled:
-			// Some devices limit the size of a region, and not all of those say so.
-			c.Block.huge.Store(true)
-			return nil, fmt.Errorf("%w: %w", errHuge, err)
-		case !short || !evict(0):
+		if slab, err := a.registerOnce(c); !errors.Is(err, mem.ErrLimit) || !evict(0) {
 			return slab, err
 		}
 	}
+}
+
+// registerOnce also learns whether a Buffer is too large for the device. Some limit the size of a region, and not all
+// of those say so. If a range of it is refused too, its size was not the cause.
+func (a *Arena) registerOnce(c *Claim) (*mem.Slab, error) {
+	slab, err := a.dom.Register(c.memory(), a.access(c))
+	if err == nil || errors.Is(err, mem.ErrLimit) || c.Block.origin == pooled {
+		return slab, err
+	}
+	c.Block.huge.Store(!c.alone)
+	if c.alone {
+		return nil, err
+	}
+	return nil, fmt.Errorf("%w: %w", errHuge, err)
 }
 
 // evict deregisters one idle registration if more than most bytes are pinned, and reports whether there

@@ -545,6 +545,32 @@ func TestBufferTooLargeForOneRegistrationMovesInParts(t *testing.T) {
 	})
 }
 
+func TestBufferIsRegisteredWholeOnceItsDeviceWorksAgain(t *testing.T) {
+	softwareOnly(t)
+	each(t, []device{foreign(memDevice), memDevice}, func(t *testing.T, r *rig) {
+		const size = 256 << 10
+		store := r.buffer(8 << 20)
+		var works, whole atomic.Bool
+		r.spyOnServer(func(buf []byte, _ verbs.Access) error {
+			if region.Address(buf) == region.Address(store) && !works.Load() {
+				return syscall.EIO
+			}
+			if len(buf) == len(store) {
+				whole.Store(true)
+			}
+			return nil
+		})
+		r.serveFrom(store)
+		c, call := r.start(), Call{Proc: procTest, Data: pattern(size), Into: make([]byte, size)}
+		if err := c.Do(r.ctx(), &call); c.Stats().Foreign { // xprt peers copy instead
+			require.ErrorIs(t, err, ErrOutcomeUnknown)
+		}
+		works.Store(true)
+		require.NoError(t, c.Do(r.ctx(), &call))
+		require.True(t, whole.Load(), "a passing fault costs a registration for each transfer")
+	})
+}
+
 // A device may reorder its accesses only to memory that takes no window.
 func TestServerRegistersNeitherHandlersMemoryNorRightsToBind(t *testing.T) {
 	r := newRig(t, foreign(memDevice))
