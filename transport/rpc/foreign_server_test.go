@@ -292,7 +292,12 @@ func TestAChunkOnABufferOutlastsItsLostLink(t *testing.T) {
 		done := start(r.ctx(), c, &Call{Proc: procEcho, Into: buf})
 		w.greet(8)
 		w.recv()
-		err := r.requireToOutlastTheLink(c.Reconnect, func() error { return <-done })
+		err := r.requireToOutlastTheLink(func() {
+			c.Reconnect()
+			if r.name == memDevice.name { // it takes a second, so once will do
+				eventually(t, "the session has given the link up", func() bool { return c.Stats().InFlight == 0 })
+			}
+		}, func() error { return <-done })
 		require.ErrorIs(t, err, ErrOutcomeUnknown)
 	})
 }

@@ -112,7 +112,8 @@ func (r *rig) rawServer(cfg Config) (*Client, *raw, func() *raw) {
 		return err
 	})
 	w := accept()
-	if !w.ep.Device().Attr().Windows { // the client comes back in a protection domain of its own
+	eventually(r.t, "the client stays or hangs up", func() bool { return len(dialed)+len(w.down) > 0 })
+	if len(dialed) == 0 { // without windows it comes back, in a protection domain of its own
 		w = accept()
 	}
 	require.NoError(r.t, await(r.t, dialed))
