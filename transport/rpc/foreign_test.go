@@ -419,9 +419,17 @@ func noteSpans(r *rig) func(verbs.Opcode) []uintptr {
 
 // serveFrom has procTest place its Data in store, and lend it back.
 func (r *rig) serveFrom(store []byte) {
-	r.mux.Place(procTest, func(context.Context, *Request, int) (Placement, error) { return Placement{Into: store}, nil })
-	r.mux.Handle(procTest, func(_ context.Context, req *Request, reply *Reply) error { return reply.Lend(req.Data, nil) })
-	r.t.Cleanup(r.requireBudgetsEmpty) // the lending ends a little after the reply, and before the Buffer can be closed
+	var uses atomic.Int32
+	r.mux.Place(procTest, func(context.Context, *Request, int) (Placement, error) {
+		uses.Inc()
+		return Placement{Into: store, Done: func(error) { uses.Dec() }}, nil
+	})
+	r.mux.Handle(procTest, func(_ context.Context, req *Request, reply *Reply) error {
+		uses.Inc()
+		return reply.Lend(req.Data, func() { uses.Dec() })
+	})
+	// The lending ends a little after the reply, and before the Buffer can be closed.
+	r.t.Cleanup(func() { eventually(r.t, "the store is given back", func() bool { return uses.Load() == 0 }) })
 }
 
 func TestForeignCallsCopyNoBuffer(t *testing.T) {

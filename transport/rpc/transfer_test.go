@@ -177,8 +177,7 @@ func TestBuffersAreNotCopied(t *testing.T) {
 			return nil
 		})
 		cache := r.buffer(pulled)
-		r.mux.Place(procTest, func(context.Context, *Request, int) (Placement, error) { return Placement{Into: cache}, nil })
-		r.mux.Handle(procTest, func(_ context.Context, req *Request, reply *Reply) error { return reply.Lend(req.Data, nil) })
+		r.serveFrom(cache)
 		call := Call{Proc: procTest, Data: append(r.buffer(pulled)[:0], pattern(pulled)...), Into: r.buffer(pulled)}
 		c, _ := r.startWithPeer(Config{TrustedPeers: true})
 		require.NoError(t, c.Do(r.ctx(), &call))
