@@ -11,6 +11,10 @@ import (
 	"github.com/goxprt/xprt/internal/wire"
 )
 
+// firstFetch is how much of a long call is fetched at once. It holds any RPC header, and all of a call that has
+// only just missed the least inline size.
+const firstFetch = 2 * codec.MinInline
+
 // A call is one call on a server, and the [wire.Body] of its own Incoming.
 type call struct {
 	wire.Incoming
@@ -18,7 +22,7 @@ type call struct {
 	header codec.RDMAHeader // the call's, and then the answer's
 
 	base       []byte      // the message without its chunks: what came inline, or at position zero
-	atZero     codec.Chunk // holds the base of a long call; until Load, only its RPC header has been fetched
+	atZero     codec.Chunk // holds the base of a long call; until Load, only its start has been fetched
 	baseGiven  bool        // to the handler
 	chunks     []readChunk // that belong in base, in order
 	size       int         // of the message with them
@@ -77,7 +81,7 @@ func (c *call) begin() error {
 		return ErrChunk
 	}
 	if long { // the rest gets no memory before the client is admitted
-		c.base = wire.GetBuffer(int(min(baseSize, codec.MaxCallHeader)))
+		c.base = wire.GetBuffer(int(min(baseSize, firstFetch)))
 		if err := c.fetch(c.base, c.atZero); err != nil {
 			return err
 		}
@@ -150,7 +154,7 @@ func (c *call) Load(ctx context.Context, apart bool) error {
 
 // loadBase charges for the base, and completes that of a long call.
 func (c *call) loadBase(ctx context.Context) error {
-	if c.atZero == nil {
+	if int64(len(c.base)) >= c.atZero.Size() {
 		defer c.Claim.Settle()
 		return c.Claim.Acquire(ctx, cap(c.base), quota.Inbound)
 	}

@@ -104,7 +104,7 @@ func (w *asker) key(e *Export) codec.KeyMessage {
 
 // write writes a 1, and returns when it has landed or the link has failed.
 func (w *asker) write(rkey uint32, addr uint64) {
-	slab, err := w.link.Domain().New(2, verbs.AccessReadTarget)
+	slab, err := w.link.Domain().New(2, verbs.AccessLocalWrite|verbs.AccessReadTarget)
 	require.NoError(w.t, err)
 	slab.Bytes()[0] = 1
 	w.mu.Lock()
