@@ -225,7 +225,9 @@ func TestChunkKeyServesOneServer(t *testing.T) {
 		address := r.addr
 		c, first, _ := r.rawServer(Config{})
 		r.addr = strings.Replace(address, "://rpc", "://other", 1)
-		_, second, _ := r.rawServer(Config{})
+		other, second, _ := r.rawServer(Config{})
+		start(r.ctx(), other, &Call{Proc: procEcho})
+		second.recv() // a server may post nothing before its client has spoken
 		done := start(r.ctx(), c, &Call{Proc: procEcho, Data: pattern(9000)})
 		first.greet(8)
 		h, _ := first.recv()
