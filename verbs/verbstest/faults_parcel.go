@@ -18,6 +18,7 @@ type parcel struct {
 
 	// Under the CQ's lock.
 	back bool
+	lost bool // on its way back
 	wc   verbs.WC
 }
 
@@ -33,6 +34,7 @@ type traffic struct {
 	// Under the CQ's lock.
 	returning []*parcel // signalled and posted, with their completions still to be shown
 	completed int       // those at its front whose completions have been polled
+	flushing  bool      // one was lost, so none succeeds any more
 }
 
 func isLocal(wr verbs.SendWR) bool { return wr.Op == verbs.OpBind || wr.Op == verbs.OpInvalidate }
@@ -124,6 +126,9 @@ func (qp *faultQP) recallLocked() {
 	qp.outbound = nil
 	qp.cq.mu.Lock()
 	defer qp.cq.mu.Unlock()
+	for _, p := range qp.returning {
+		p.lost = p.lost || !p.back && !qp.broken.Load() // a device that fails a request has completed the earlier ones
+	}
 	qp.cq.giveUpLocked(qp)
 }
 
@@ -167,12 +172,15 @@ func (cq *faultCQ) giveUpLocked(qp *faultQP) {
 		p.back = true
 	}
 	cq.showLocked(qp)
-	qp.returning = nil
 }
 
 func (cq *faultCQ) showLocked(qp *faultQP) {
 	for ; qp.completed > 0 && qp.returning[0].back; qp.completed-- {
-		cq.held = append(cq.held, heldWC{shift(&qp.returning).wc, qp, time.Now().Add(cq.f.delay.Load())})
+		p := shift(&qp.returning)
+		if qp.flushing = qp.flushing || p.lost; qp.flushing && p.wc.Status == verbs.StatusOK {
+			p.wc.Status = verbs.StatusFlushed
+		}
+		cq.held = append(cq.held, heldWC{p.wc, qp, time.Now().Add(cq.f.delay.Load())})
 		cq.wakeUp()
 	}
 }

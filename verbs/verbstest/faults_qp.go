@@ -182,8 +182,8 @@ func (qp *faultQP) SetError() error {
 
 func (qp *faultQP) failLocked() error {
 	qp.failed.Store(true)
-	err := qp.QP.SetError()
 	qp.recallLocked()
+	err := qp.QP.SetError()
 	qp.restoreLocked()
 	return err
 }
