@@ -160,8 +160,10 @@ func TestGoldenKeyMessage(t *testing.T) {
 		Action: codec.KeyGive, Status: codec.ExportNoKey, Used: true, ID: 0x01020304,
 		KeyName: codec.KeyName{Handle: handle, Segment: 0x41424344}, RKey: 0x51525354, Addr: 0x6162636465666768,
 	}, goldenKeyMessage, codec.KeyMessageSize, parseKeyMessage)
-	require.Equal(t, []codec.KeyAction{1, 2, 3, 4, 5}, []codec.KeyAction{codec.KeyAsk, codec.KeyGive, codec.KeyDeny, codec.KeyRecall, codec.KeyReturn})
-	for _, unknown := range []codec.KeyAction{0, codec.KeyReturn + 1} {
+	require.Equal(t, []codec.KeyAction{1, 2, 3, 4, 5, 6}, []codec.KeyAction{
+		codec.KeyAsk, codec.KeyGive, codec.KeyDeny, codec.KeyRecall, codec.KeyReturn, codec.KeyProgress,
+	})
+	for _, unknown := range []codec.KeyAction{0, codec.KeyProgress + 1} {
 		_, err := parseKeyMessage((&codec.KeyMessage{Action: unknown}).Append(nil))
 		require.ErrorIs(t, err, codec.ErrMalformed)
 	}

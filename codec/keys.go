@@ -8,13 +8,14 @@ const KeyMessageSize = 48
 // A KeyAction says what a [KeyMessage] is for.
 type KeyAction uint8
 
-// Actions. The holder of a key sends the first and the last, and its issuer the others.
+// Actions. The holder of a key sends the first and the last two, and its issuer the others.
 const (
-	KeyAsk    KeyAction = 1 + iota // for a key to the segment
-	KeyGive                        // the key; it may come unasked
-	KeyDeny                        // Status says why there is none
-	KeyRecall                      // it is wanted back; this may cross KeyReturn
-	KeyReturn                      // no work request uses it any more
+	KeyAsk      KeyAction = 1 + iota // for a key to the segment
+	KeyGive                          // the key; it may come unasked
+	KeyDeny                          // Status says why there is none
+	KeyRecall                        // it is wanted back; this may cross KeyReturn
+	KeyReturn                        // no work request uses it any more
+	KeyProgress                      // one more Read of an offer's segment has completed
 )
 
 // A KeyName is what one key opens: a segment of an export, or of a payload that is on offer.
@@ -42,7 +43,7 @@ func (m *KeyMessage) Append(b []byte) []byte {
 
 // ParseKeyMessage splits a message off the front of b.
 func ParseKeyMessage(b []byte) (m KeyMessage, rest []byte, err error) {
-	if len(b) < KeyMessageSize || b[0] < byte(KeyAsk) || b[0] > byte(KeyReturn) {
+	if len(b) < KeyMessageSize || b[0] < byte(KeyAsk) || b[0] > byte(KeyProgress) {
 		return m, nil, malformed("a message of %d bytes about a key is cut short or unknown", len(b))
 	}
 	r := xdrReader{b: b[4:]}

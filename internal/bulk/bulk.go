@@ -44,7 +44,7 @@ type Config struct {
 	Find func(h codec.Handle) (*Export, codec.ExportStatus)
 	// Account is charged for the memory that data is copied through.
 	Account *quota.Account
-	// PeerTimeout is how long a key to an offer may go unused. With 0 it may for ever.
+	// PeerTimeout is how long the peer may hold a key to an offer and pull nothing. With 0 it may for ever.
 	PeerTimeout time.Duration
 	Share       *region.Share
 	Counters    *wire.Counters
@@ -118,6 +118,7 @@ type channel struct {
 	messages       []byte
 	toPost         fifo.List[*transfer]
 	inFlight       int // bytes
+	pace           int // the bytes of Writes that the path takes in a stride
 	waiting        int // transfers
 	sent, received uint64
 
@@ -126,7 +127,7 @@ type channel struct {
 }
 
 func (e *Endpoint) attach(l *link.Link, carriesReads bool, window int) direct.Passenger {
-	ch := &channel{Endpoint: e, link: l, window: window}
+	ch := &channel{Endpoint: e, link: l, window: window, pace: leastWrites}
 	ch.memory.Link, ch.memory.Share = l, e.cfg.Share
 	ch.usable = carriesReads && (l.Domain().Attr.Windows || e.cfg.Trusted)
 	e.mu.Lock()
@@ -207,6 +208,8 @@ func (ch *channel) Take(notices []byte) (err error) {
 			ch.takeAskLocked(m.KeyName)
 		case m.Action == codec.KeyReturn:
 			ch.takeReturnLocked(&m)
+		case m.Action == codec.KeyProgress:
+			ch.takeProgressLocked(&m)
 		default:
 			err = ch.takeAnswerLocked(&m)
 		}

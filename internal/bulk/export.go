@@ -30,7 +30,8 @@ type Export struct {
 	unused  link.Signal  // the last of them has gone
 	exposed bool         // a device would not let go of it
 	moved   func(n int)  // of an offer; may be nil
-	pulled  int64
+	pulled  int64        // bytes, and
+	reads   int64        // Reads, that the peer has reported
 }
 
 // NewExport returns the export of mem, which lies in a Buffer that stays open until Close has returned.

@@ -20,10 +20,11 @@ var errRecall = errors.New("the peer did not let go of a key in time")
 
 // An issuer is the keys that this side has made on one link, until they are freed.
 type issuer struct {
-	issued  map[uint32]*issuedKey
-	twins   map[codec.KeyName]int
-	lastID  uint32
-	offered int // of them, the keys to offers
+	issued   map[uint32]*issuedKey
+	twins    map[codec.KeyName]int
+	lastID   uint32
+	offered  int       // of them, the keys to offers
+	pulledAt time.Time // when the peer last got further with one of those
 }
 
 // An issuedKey opens one segment on one link: by a window, or for a trusted peer by a registration of its own.
@@ -214,8 +215,11 @@ func (k *issuedKey) takeBack() {
 	ch := k.ch
 	ch.mu.Lock()
 	defer ch.unlockAndPost()
+	patience := ch.cfg.PeerTimeout - time.Since(ch.pulledAt)
 	switch withdrawn := isOffer(k.name.Handle) && ch.offers[k.name.Handle.Serial] != k.export; {
 	case k.state == freeing:
+	case isOffer(k.name.Handle) && !withdrawn && patience > 0: // its Reads may be queued behind others
+		k.afterLocked(patience, k.takeBack)
 	case !withdrawn:
 		ch.link.Fail(errRecall)
 	default:
@@ -241,17 +245,11 @@ func (ch *channel) takeReturnLocked(m *codec.KeyMessage) {
 	ch.usable = ch.usable && m.Status != codec.ExportNoKey
 	if _, size := bounds(k.name); m.Used && isOffer(k.name.Handle) {
 		ch.countLocked(int(size), true)
-		k.export.noteMoved(int(size))
+		if k.export.notePulled(int(size)) {
+			ch.pulledAt = time.Now()
+		}
 	}
 	k.revokeLocked()
-}
-
-func (x *Export) noteMoved(n int) {
-	x.mu.Lock()
-	defer x.mu.Unlock()
-	if x.pulled += int64(n); x.moved != nil && x.pulled <= x.Handle.Size { // more is no progress
-		x.moved(n)
-	}
 }
 
 func (k *issuedKey) revokeLocked() {

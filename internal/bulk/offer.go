@@ -175,7 +175,7 @@ func (e *Endpoint) pullSegment(ctx context.Context, part Part, moved func(n int)
 			return ctx.Err()
 		}
 	}
-	err := e.Move(ctx, []Part{part}, false)
+	err := e.persist(ctx, []Part{part}, false, moved)
 	if err == nil {
 		moved(len(part.Data))
 	} else if _, denied := errors.AsType[*DeniedError](err); denied { // its sender has given up, and says so in a frame

@@ -7,6 +7,7 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/fifo"
@@ -66,6 +67,9 @@ type transfer struct {
 	wrs               []verbs.SendWR
 	posted, completed int
 	failed            bool
+	moved             func(n int) // of a pull, until its user leaves
+	began             time.Time   // when the first request was posted
+	crossed           int         // bytes since then, with those that were ahead of it
 }
 
 var freeTransfers = sync.Pool{New: func() any { return new(transfer) }}
@@ -77,9 +81,13 @@ func (e *Endpoint) Move(ctx context.Context, parts []Part, write bool) error {
 	if e == nil {
 		return ErrNoKey
 	}
+	return e.persist(ctx, parts, write, nil)
+}
+
+func (e *Endpoint) persist(ctx context.Context, parts []Part, write bool, moved func(n int)) error {
 	for losses := 0; ; losses++ {
 		t := freeTransfers.Get().(*transfer)
-		t.write, t.losses = write, losses
+		t.write, t.losses, t.moved = write, losses, moved
 		if err := e.move(ctx, t, parts); !errors.Is(err, errLinkLost) {
 			return err
 		}
@@ -99,6 +107,7 @@ func (e *Endpoint) move(ctx context.Context, t *transfer, parts []Part) error {
 		}
 		t.ch.waiting--
 	}
+	t.moved = nil
 	if err != nil && t.busy() && (t.direct || errors.Is(err, errLinkLost)) && !t.takeBackLocked() && t.direct {
 		err = errors.Join(region.ErrExposed, ctx.Err())
 	}
@@ -206,9 +215,9 @@ func (t *transfer) eachBounced(parts []Part, move func(own, bounce []byte)) {
 // list makes the work requests. A Write may complete before its bytes have landed, as on iWARP, so a Read of the
 // last byte follows.
 func (t *transfer) list(parts []Part) {
-	op, spare := verbs.OpRead, t.bounce.Span
+	op, most, spare := verbs.OpRead, maxRequest, t.bounce.Span
 	if t.write {
-		op = verbs.OpWrite
+		op, most = verbs.OpWrite, min(most, t.ch.pace)
 	}
 	var wr verbs.SendWR
 	for i, part := range parts {
@@ -219,7 +228,7 @@ func (t *transfer) list(parts []Part) {
 		key := &t.keys[i].answer
 		start, _ := bounds(key.KeyName)
 		wr = verbs.SendWR{Op: op, LKey: from.Slab().LKey(), RKey: key.RKey, RemoteAddr: key.Addr + uint64(part.Offset-start)}
-		for wr.Buf = range slices.Chunk(buf, maxRequest) {
+		for wr.Buf = range slices.Chunk(buf, most) {
 			t.wrs = append(t.wrs, wr)
 			wr.RemoteAddr += uint64(len(wr.Buf))
 		}
@@ -229,13 +238,18 @@ func (t *transfer) list(parts []Part) {
 	}
 }
 
-func (ch *channel) mayPostLocked() bool { return ch.toPost.Len() > 0 && ch.inFlight < ch.window }
+func (ch *channel) mayPostLocked() bool {
+	return ch.toPost.Len() > 0 && ch.inFlight < ch.window && (!ch.toPost.Peek().write || ch.inFlight < ch.pace)
+}
 
 // addNextLocked adds a work request with a completion of its own. A later one does not show that a Read's data has
 // arrived, nor on siw that a Write's source is free.
 func (t *transfer) addNextLocked(batch *sendctx.Ring) {
 	wr := t.wrs[t.posted]
 	batch.Add(wr, t)
+	if t.posted == 0 && (t.write || t.moved != nil) {
+		t.began, t.crossed = time.Now(), t.ch.inFlight
+	}
 	t.ch.inFlight += len(wr.Buf)
 	if t.posted++; t.posted == len(t.wrs) {
 		t.turn.Remove()
@@ -252,6 +266,7 @@ func (t *transfer) Completed(err error) {
 	ch.inFlight -= len(wr.Buf)
 	if err == nil {
 		ch.countLocked(len(wr.Buf), wr.Op == verbs.OpWrite)
+		t.noteProgressLocked(len(wr.Buf))
 	}
 	if !t.busy() && !t.turn.Listed() {
 		t.signal.Notify()
