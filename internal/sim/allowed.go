@@ -27,6 +27,8 @@ const (
 	streamWindow = 256 * kib
 	firstWindow  = mib
 	sharedBuffer = 8 * kib
+
+	leanSendBuffers = 32 // of a host or a listener
 )
 
 // ringPath joins the RPC servers.
@@ -150,6 +152,9 @@ func (p *Plan) window(g *Group, j Job, up bool) int {
 		size = min(size, sharedBuffer)
 	}
 	frames = min(frames, cmp.Or(to.RecvDepth, 16)) - 1 // one is kept for returning credits
+	if p.lean() {
+		frames = min(frames, max(1, leanSendBuffers/p.senders(g, up)))
+	}
 	if j.Gap > 0 || !j.flows() {
 		size = min(size, max(1, j.Size, j.Reply)) // frames need not be full
 	}
@@ -158,6 +163,17 @@ func (p *Plan) window(g *Group, j Job, up bool) int {
 		window = min(window, streamWindow)
 	}
 	return window
+}
+
+// senders returns how many Conns share their send buffers with one of the group's.
+func (p *Plan) senders(g *Group, up bool) int {
+	switch {
+	case !up:
+		return max(1, p.peersBeside(g, (*Group).busy))
+	case g.OneHost:
+		return g.Peers * max(1, g.Links)
+	}
+	return 1
 }
 
 // frame returns the largest payload of a message.

@@ -20,6 +20,7 @@ const (
 
 	// longestFault leaves a peer time to come back within the resume window.
 	longestFault = 6 * time.Second
+	shortTimeout = Duration(5 * time.Second)
 	resumeWindow = 30 * time.Second
 )
 
@@ -37,7 +38,7 @@ func Draw(seed uint64) Plan {
 	if d.chance(0.05) {
 		p.Procs = pick(d, 2, 4, 16)
 	}
-	p.Settings, p.Trusted = d.settings(), d.chance(0.3)
+	p.Settings, p.Trusted, p.TLS = d.settings(), d.chance(0.3), d.chance(0.1)
 	p.Sharing = pick(d, transport.ShareAuto, transport.ShareAuto, transport.ShareAlways, transport.ShareNever)
 	p.MoreServers = pick(d, 0, 0, 1, 2)
 
@@ -104,7 +105,7 @@ func (d dice) settings() (s Settings) {
 	s.SendDepth, s.RecvDepth = sometimes(d.number(4, deepest)), sometimes(d.number(4, min(deepest, 24)))
 	s.BufferSize, s.Window = sometimes(d.number(2*kib, 64*kib)), sometimes(d.number(4*kib, 2*mib))
 	s.Credits = sometimes(d.number(1, 32))
-	s.PeerTimeout = pick(d, 0, 0, Duration(5*time.Second))
+	s.PeerTimeout = pick(d, 0, 0, shortTimeout)
 	return s
 }
 
@@ -217,26 +218,34 @@ func (d dice) slowPaths() {
 		return Path{Rate: int64(d.spread(slowest, 3e6)), Delay: d.duration(nearest, farthest)}
 	})
 	g.Standby = d.chance(0.5)
+	if d.chance(0.3) {
+		d.plan.Settings.PeerTimeout = shortTimeout
+	}
 	bytes := d.number(500*kib, 3*mib)
 	j := d.stream(pick(d, Upload, Download), bytes)
 	if g.RPC && d.chance(0.8) {
 		j = pick(d, Job{Kind: Call, Size: bytes}, Job{Kind: Call, Reply: bytes}, Job{Kind: Callback, Size: bytes}, Job{Kind: Access, Size: bytes / 2})
-		j.Count, j.Bulk = 1, d.chance(0.5)
+		j.Count, j.Lanes, j.Bulk = 1, pick(d, 1, 1, 2, 8), d.chance(0.5)
+		j.Size, j.Reply = j.Size/j.Lanes, j.Reply/j.Lanes
 	}
 	g.Jobs = []Job{j}
 	d.add(g)
 }
 
-// flapping is distant peers that lose their links again and again, so that timers fire in mid-handshake.
+// flapping is distant, chatty peers that lose their links again and again, so that timers fire in mid-handshake.
 func (d dice) flapping() {
-	for range 1 + d.IntN(4) {
+	for range 2 + d.IntN(5) {
 		g := d.group(d.chance(0.2), func() Path {
 			return Path{Rate: int64(d.spread(1e6, fastest)), Delay: d.duration(50*time.Millisecond, farthest)}
 		})
 		g.Late = false
-		g.Jobs = []Job{d.job(pick(d, Upload, Download, Download, Rally), 100*kib, 8)}
-		for range d.number(2, 8) {
-			g.Faults = append(g.Faults, Fault{Kind: Kill, Path: d.IntN(2), At: d.duration(100*time.Millisecond, 5*time.Second)})
+		for _, kind := range pick(d, []JobKind{Rally}, []JobKind{Upload, Download}, []JobKind{Upload, Download}) {
+			j := Job{Kind: kind, Count: d.number(10, 30), Size: d.size(8 * kib), Reply: 1}
+			j.Gap = d.duration(2*time.Second, 4*time.Second) / Duration(j.Count)
+			g.Jobs = append(g.Jobs, j)
+		}
+		for range d.number(1, 4) {
+			g.Faults = append(g.Faults, Fault{Kind: Kill, Path: d.IntN(2), At: d.duration(100*time.Millisecond, 2*time.Second)})
 		}
 		d.add(g)
 	}

@@ -2,6 +2,7 @@ package sim
 
 import (
 	"context"
+	"crypto/tls"
 	"encoding/binary"
 	"fmt"
 	"slices"
@@ -31,6 +32,7 @@ type hub struct {
 	arrivals  [maxPeers]chan *transport.Conn // by peer
 	servers   []*server
 	callbacks *rpc.Mux
+	tls       *tls.Config
 }
 
 // A server is one of the ring.
@@ -41,7 +43,7 @@ type server struct {
 }
 
 func (r *run) newHub() *hub {
-	h := &hub{run: r, callbacks: new(rpc.Mux)}
+	h := &hub{run: r, callbacks: new(rpc.Mux), tls: r.tlsConfig()}
 	h.callbacks.Handle(procWork, h.handler(nil))
 	if slices.ContainsFunc(r.plan.Groups, func(g Group) bool { return !g.RPC }) {
 		h.listen()
@@ -89,7 +91,10 @@ func (h *hub) greet(conn *transport.Conn) {
 
 func (h *hub) serve() {
 	config := func() *rpc.Config {
-		return &rpc.Config{Transport: h.config(), Credits: h.plan.Settings.Credits, MaxMemory: int64(h.plan.MaxMemory), TrustedPeers: h.plan.Trusted}
+		return &rpc.Config{
+			Transport: h.config(), TLS: h.tls, TrustedPeers: h.plan.Trusted,
+			Credits: h.plan.Settings.Credits, MaxMemory: int64(h.plan.MaxMemory),
+		}
 	}
 	for i := range 1 + h.plan.MoreServers {
 		s := new(server)

@@ -100,7 +100,8 @@ func (p *peer) connect() {
 	var err error
 	if g.RPC {
 		p.client, err = rpc.Dial(context.Background(), p.host.urls[0], &rpc.Config{
-			Transport: cfg, Credits: g.Settings.Credits, Links: g.Links, TrustedPeers: p.plan.Trusted, Callbacks: p.hub.callbacks,
+			Transport: cfg, TLS: p.hub.tls, TrustedPeers: p.plan.Trusted,
+			Credits: g.Settings.Credits, Links: g.Links, Callbacks: p.hub.callbacks,
 		})
 		p.must(err, p.name+" dials")
 		_, err = p.client.Call(context.Background(), procHello, word(nil, p.id))

@@ -31,6 +31,7 @@ type Plan struct {
 	Settings    Settings          `json:",omitzero"` // of them all
 	Sharing     transport.Sharing `json:",omitzero"`
 	MaxMemory   int               `json:",omitzero"`
+	TLS         bool              `json:",omitzero"`
 	Trusted     bool              `json:",omitzero"`
 
 	Groups []Group

@@ -26,7 +26,7 @@ func (p *Plan) edits() []func() {
 		g := &p.Groups[i]
 		edits = slices.Concat(edits, []func(){halve(&g.Peers)}, drops(&g.Faults, 0), drops(&g.Jobs, 1), drops(&g.Paths, 1))
 	}
-	edits = append(edits, zero(&p.Procs), zero(&p.Lean), zero(&p.Sharing), zero(&p.MoreServers), zero(&p.MaxMemory), zero(&p.Trusted))
+	edits = append(edits, zero(&p.Procs), zero(&p.Lean), zero(&p.Sharing), zero(&p.MoreServers), zero(&p.MaxMemory), zero(&p.Trusted), zero(&p.TLS))
 	edits = append(append(edits, p.Settings.edits()...), zero(&p.Device))
 	for i := range p.Groups {
 		g := &p.Groups[i]

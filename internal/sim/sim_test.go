@@ -4,6 +4,8 @@ import (
 	"encoding/json"
 	"flag"
 	"fmt"
+	"os"
+	"path/filepath"
 	"runtime"
 	"strconv"
 	"strings"
@@ -30,11 +32,9 @@ const (
 
 func TestSimulation(t *testing.T) {
 	if *planFlag != "" {
-		var plan Plan
-		require.NoError(t, json.Unmarshal([]byte(*planFlag), &plan), "-plan takes JSON, as a failure prints it")
 		p := &player{t: t, trace: true}
 		defer p.stop()
-		if failure := p.provoke(plan, tries); failure != nil {
+		if failure := p.provoke(parse(t, *planFlag), tries); failure != nil {
 			t.Fatal(failure)
 		}
 		return
@@ -59,6 +59,32 @@ func TestSimulation(t *testing.T) {
 		})
 	}
 	players.Wait()
+}
+
+// Each plan in testdata/plans once showed a fault, and is named for it.
+func TestKeptPlans(t *testing.T) {
+	if *seedsFlag != "" || *planFlag != "" {
+		t.Skip("a seed or a plan was asked for")
+	}
+	files, err := filepath.Glob("testdata/plans/*.json")
+	require.NoError(t, err)
+	require.NotEmpty(t, files)
+	p := &player{t: t}
+	defer p.stop()
+	for _, file := range files {
+		text, err := os.ReadFile(file)
+		require.NoError(t, err)
+		if failure := p.provoke(parse(t, string(text)), 2); failure != nil {
+			t.Errorf("%v\nTo trace it:\n  go test ./internal/sim -plan \"$(cat internal/sim/%s)\"", failure, file)
+		}
+	}
+}
+
+func parse(t *testing.T, text string) (plan Plan) {
+	decoder := json.NewDecoder(strings.NewReader(text))
+	decoder.DisallowUnknownFields()
+	require.NoError(t, decoder.Decode(&plan), "a plan is JSON, as a failure prints it")
+	return plan
 }
 
 func seeds(t *testing.T) (first, last uint64) {
