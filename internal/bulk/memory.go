@@ -79,7 +79,7 @@ func (ch *channel) keep(p *pin, u use) bool {
 // unpin gives up a pin that the device has done with, or none.
 func (ch *channel) unpin(p *pin) {
 	if p.arena != nil {
-		p.arena.Unkeep(&p.Claim)
+		p.arena.Release(&p.Claim)
 		ch.release(p)
 	}
 }

@@ -1,7 +1,6 @@
 package region
 
 import (
-	"math"
 	"math/bits"
 	"slices"
 
@@ -54,19 +53,24 @@ type registration struct {
 	block *Block
 	arena *Arena
 
-	unbilled atomic.Int32 // transfers in progress that no limit applies to; or evicted
-
-	// Guarded by memory.mu.
-	users  int      // transfers in progress
-	payer  *Account // of the first of them
-	billed int64    // to that
-	keys   int      // claims that are kept
+	transfers, keys users // the claims that are pinned, and those that are kept; guarded by memory.mu
 }
 
-// evicted is the count of a registration's unbilled transfers once it is going.
-const evicted = math.MinInt32 / 2
+// users are claims that share a registration, which the first of them pays for.
+type users struct {
+	count  int
+	payer  *Account
+	billed int64
+}
 
-func (r *registration) inUse() bool { return r.users > 0 || r.keys > 0 || r.unbilled.Load() > 0 }
+func (r *registration) usersLike(c *Claim) *users {
+	if c.account == nil {
+		return &r.keys
+	}
+	return &r.transfers
+}
+
+func (r *registration) inUse() bool { return r.transfers.count > 0 || r.keys.count > 0 }
 
 // blockSize returns the size of a block for n bytes. There are four steps between powers of two.
 func blockSize(n int64) int64 {
@@ -131,6 +135,9 @@ func (b *Block) deregister(s *mem.Slab) bool {
 
 // Quarantine keeps a block that a device may still reach from being reused or unmapped.
 func (b *Block) Quarantine() { b.stuck.Store(true) }
+
+// Quarantined reports whether that has happened. b may be nil.
+func (b *Block) Quarantined() bool { return b != nil && b.stuck.Load() }
 
 func (b *Block) registered() []*registration {
 	if all := b.registrations.Load(); all != nil {

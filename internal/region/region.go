@@ -13,7 +13,7 @@ import (
 )
 
 // memory has the locks of all registrations. They are one family because they compete for one budget, and
-// because a block outlives domains. Without a limit on locked memory, the steady state takes neither.
+// because a block outlives domains.
 var memory struct {
 	// slow comes first. It serialises registering, deregistering and unmapping,
 	// so handlers never take it.

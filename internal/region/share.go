@@ -1,17 +1,12 @@
 package region
 
 import (
-	"errors"
 	"time"
 
 	"github.com/goxprt/xprt/internal/fifo"
-	"github.com/goxprt/xprt/internal/mem"
 )
 
 const (
-	// pinPatience is how long a transfer waits for memory that no other transfer will return.
-	pinPatience = 2 * time.Second
-	pinRetry    = 20 * time.Millisecond
 	// The first in line keeps the others back for rightOfWay in each rightOfWayPeriod: so a large
 	// transfer is not starved, and one that waits for a slow call does not stop all the rest.
 	rightOfWay       = 100 * time.Millisecond
@@ -35,7 +30,7 @@ type Share struct {
 // so each may have only two thirds of what the others have left, or one transfer. The zero Account is empty.
 type Account struct{ busy int64 } // guarded by memory.mu
 
-// A waiter stands for a transfer that waits. It is guarded by memory.mu.
+// A waiter stands for a transfer that waits. That writes it under memory.mu.
 type waiter struct {
 	listed bool
 	capped bool // it waits for its own peer, so it has no right of way
@@ -56,7 +51,7 @@ var (
 	Servers = new(Share)
 )
 
-// yieldsLocked reports whether w, which is nil for a newcomer, must let another go first.
+// yieldsLocked reports whether w must let another go first.
 func (s *Share) yieldsLocked(w *waiter) bool {
 	for _, first := range s.line.All() {
 		if !first.capped {
@@ -66,12 +61,27 @@ func (s *Share) yieldsLocked(w *waiter) bool {
 	return false
 }
 
+// waitLocked returns a channel that is closed when memory is released. With inLine, w takes its place unless it has one.
+func (s *Share) waitLocked(w *waiter, inLine bool) <-chan struct{} {
+	if inLine && !w.listed {
+		if s.line.Len() == 0 {
+			s.since = time.Now()
+		}
+		w.listed = true
+		s.line.Push(w)
+	}
+	if memory.unpinned == nil {
+		memory.unpinned = make(chan struct{})
+	}
+	return memory.unpinned
+}
+
 func (s *Share) leave(w *waiter) {
-	memory.mu.Lock()
-	defer memory.mu.Unlock()
 	if !w.listed {
 		return
 	}
+	memory.mu.Lock()
+	defer memory.mu.Unlock()
 	if s.line.Peek() == w {
 		s.since = time.Now()
 		announceLocked()
@@ -87,82 +97,30 @@ func announceLocked() {
 	}
 }
 
-// await waits in line while other transfers have the memory. If it is missing even without them,
-// await leaves the line and tries for pinPatience more.
-func (a *Arena) await(claims []Claim, limit int64, stop, gone <-chan struct{}) error {
-	s, w := a.share, &waiter{listed: true}
-	memory.mu.Lock()
-	s.line.Push(w)
-	if s.line.Len() == 1 {
-		s.since = time.Now()
-	}
-	memory.mu.Unlock()
-	defer s.leave(w)
-	var short error
-	var giveUp time.Time
-	for {
-		memory.mu.Lock()
-		_, verdict := a.admitLocked(claims, limit)
-		w.capped = verdict == accountFull
-		goes := verdict == admitted && !s.yieldsLocked(w)
-		alone := s.busy == 0 && Servers.busy == 0
-		if memory.unpinned == nil {
-			memory.unpinned = make(chan struct{})
-		}
-		unpinned := memory.unpinned
-		memory.mu.Unlock()
-		if goes {
-			switch err := a.register(claims, limit); {
-			case errors.Is(err, errShare):
-			case !errors.Is(err, mem.ErrLimit):
-				return err
-			case alone && short == nil:
-				short, giveUp = err, time.Now().Add(pinPatience)
-				s.leave(w)
-			}
-		}
-		if short != nil && time.Now().After(giveUp) {
-			return short
-		}
-		select {
-		case <-unpinned:
-		case <-time.After(pinRetry): // links free memory too
-		case <-stop:
-			return stillWaiting(a.need(claims), limit, verdict)
-		case <-gone:
-			return ErrStopped
-		}
-	}
-}
-
-// admitLocked reports whether a claim is not registered, and whether the share may use them all.
-func (a *Arena) admitLocked(claims []Claim, limit int64) (missing bool, verdict admission) {
+// admitLocked says whether the share may use all the claims.
+func (a *Arena) admitLocked(claims []Claim) admission {
 	var more int64
 	for i := range claims {
 		c := &claims[i]
-		r := c.Block.registrationIn(a)
-		if r == nil || c.alone {
-			missing, r = true, nil
-		}
-		if (r == nil || !r.inUse()) && !repeats(claims, i) {
+		if r := c.Block.registrationIn(a); c.alone || (r == nil || !r.inUse()) && !repeats(claims, i) {
 			more += a.cost(c.memory())
 		}
 	}
-	room := limit/4*3 - Clients.busy - Servers.busy - memory.kept
+	room := a.forBulk() - Clients.busy - Servers.busy - memory.kept
 	own := claims[0].account.busy
 	if a.share == Clients {
-		most := limit / 2
+		most := a.budget() / 2
 		if own == 0 {
-			most += limit / 8
+			most += a.budget() / 8
 		}
 		room = min(room, most-Clients.busy)
 	}
 	switch {
 	case more == 0 || a.share.busy == 0:
 	case own > 0 && own+more > (own+room)/3*2:
-		return missing, accountFull
+		return accountFull
 	case more > room:
-		return missing, shareFull
+		return shareFull
 	}
-	return missing, admitted
+	return admitted
 }

@@ -1,6 +1,9 @@
 package region
 
-import "github.com/goxprt/xprt/verbs"
+import (
+	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/verbs"
+)
 
 // A Window is a memory window with the key of its latest bind.
 type Window struct {
@@ -28,6 +31,13 @@ func (a *Arena) TakeWindow(owner uint64) (*Window, error) {
 	}
 	w.Key = w.Key&^0xff | (w.Key+1)&0xff
 	return w, nil
+}
+
+// Discard closes a window on the block whose state is unknown, after the end of its link.
+func (b *Block) Discard(w *Window) {
+	if link.CloseHard(w) != nil {
+		b.Quarantine()
+	}
 }
 
 // Release gives back a window that is known to be unbound. Its arena is still held.
