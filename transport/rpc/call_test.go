@@ -286,11 +286,12 @@ func TestReleasedMemoryCarriesNoBytesBetweenClients(t *testing.T) {
 	})
 	first := r.start()
 	second := r.dial(Config{})
-	require.NoError(t, first.Do(r.ctx(), &Call{Proc: procFill, Args: words(50000), Into: make([]byte, 50000)}))
-	require.NoError(t, count(r.ctx(), first, 1, 0))
-	call := Call{Proc: procTest, Into: make([]byte, 50000)}
-	require.NoError(t, second.Do(r.ctx(), &call))
-	requireSame(t, make([]byte, 50000), call.ResultData)
+	for range 200 { // a pool hands memory on only if both handlers run on one processor
+		require.NoError(t, first.Do(r.ctx(), &Call{Proc: procFill, Args: words(50000), Into: make([]byte, 50000)}))
+		call := Call{Proc: procTest, Into: make([]byte, 50000)}
+		require.NoError(t, second.Do(r.ctx(), &call))
+		requireSame(t, make([]byte, 50000), call.ResultData)
+	}
 }
 
 func TestBufferThatCannotBeFencedIsRefused(t *testing.T) {
