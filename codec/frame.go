@@ -1,5 +1,10 @@
 package codec
 
+import (
+	"math"
+	"time"
+)
+
 // Sizes in a Conn's protocol.
 const (
 	FrameHeaderSize    = 32
@@ -7,7 +12,8 @@ const (
 	// MaxFragment is the most bytes that a fragment header can announce.
 	MaxFragment = 1<<30 - 1
 
-	streamStateSize = 24
+	streamStateSize = 28
+	roundTripUnit   = 16 * time.Microsecond
 )
 
 // FrameFlags are the flags of a [Frame].
@@ -20,32 +26,35 @@ const (
 	FrameClosed                            // the sender takes no more data
 	FrameClosedSeen                        // the sender has seen FrameClosed
 	FramePing                              // answer with any frame
-	FrameRecall                            // give back the credits that you can spare
+	FrameRecall                            // give up the credits and the window that you are not using, and say FrameYield
 	FrameBye                               // from the listener: both directions are finished, so hang up
 	FrameReset                             // the sender has aborted the connection, or never accepted it, so end it with an error
 	FrameMoved                             // from the listener: it has given up its port, so resume at Port
 	FrameNotices                           // the payload is KeyMessages for this link, and no part of the stream
+	FrameBlocked                           // the sender is short of credits or of window
+	FrameYield                             // the answer to FrameRecall: the sender keeps no more than a first window beyond this frame's payload
 )
 
 // A Frame is the header of every message on a Conn's link after the commit and its confirmation.
-// Ack and Consumed are cumulative, so a frame with no payload need never be replayed.
+// Ack and Limit are cumulative, so a frame with no payload need never be replayed.
 type Frame struct {
-	Flags    FrameFlags
-	Grant    uint16 // further messages that the receiver may send
-	Return   uint16 // credits that the sender gives up unused
-	Seq      uint64 // sequence number of the payload's first byte, or of the next to be sent
-	Ack      uint64 // the sender has everything before this
-	Consumed uint64 // the sender's user has read everything before this
-	Port     uint16 // with FrameMoved
+	Flags     FrameFlags
+	Grant     uint16        // further messages that the receiver may send
+	Seq       uint64        // sequence number of the payload's first byte, or of the next to be sent
+	Ack       uint64        // the sender has everything before this
+	Limit     uint64        // the sender has room for everything before this
+	Port      uint16        // with FrameMoved
+	RoundTrip time.Duration // with FrameBlocked: that of the idle path, rounded up to 16 µs, and about a second at most
 }
 
 // Put encodes the header into the first [FrameHeaderSize] bytes of b.
 func (f *Frame) Put(b []byte) {
 	_ = b[FrameHeaderSize-1]
-	be.PutUint64(b, uint64(f.Flags)<<48|uint64(f.Grant)<<32|uint64(f.Return)<<16|uint64(f.Port))
+	roundTrip := min((f.RoundTrip+roundTripUnit-1)/roundTripUnit, math.MaxUint16)
+	be.PutUint64(b, uint64(f.Flags)<<48|uint64(f.Grant)<<32|uint64(roundTrip)<<16|uint64(f.Port))
 	be.PutUint64(b[8:], f.Seq)
 	be.PutUint64(b[16:], f.Ack)
-	be.PutUint64(b[24:], f.Consumed)
+	be.PutUint64(b[24:], f.Limit)
 }
 
 // Parse decodes the header of b into f and returns the payload.
@@ -53,23 +62,25 @@ func (f *Frame) Parse(b []byte) ([]byte, error) {
 	if len(b) < FrameHeaderSize {
 		return nil, malformed("a frame of %d bytes is shorter than its header", len(b))
 	}
-	f.Flags, f.Grant, f.Return, f.Port = FrameFlags(be.Uint16(b)), be.Uint16(b[2:]), be.Uint16(b[4:]), be.Uint16(b[6:])
-	f.Seq, f.Ack, f.Consumed = be.Uint64(b[8:]), be.Uint64(b[16:]), be.Uint64(b[24:])
+	f.Flags, f.Grant, f.Port = FrameFlags(be.Uint16(b)), be.Uint16(b[2:]), be.Uint16(b[6:])
+	f.RoundTrip = time.Duration(be.Uint16(b[4:])) * roundTripUnit
+	f.Seq, f.Ack, f.Limit = be.Uint64(b[8:]), be.Uint64(b[16:]), be.Uint64(b[24:])
 	return b[FrameHeaderSize:], nil
 }
 
 // StreamState is a Conn's state in a [Commit] or a [Confirm].
 type StreamState struct {
 	Ack        uint64 // as in a Frame; the peer replays from here
-	Consumed   uint64
-	Window     uint32 // the most unread bytes that the sender holds; the smaller side's applies
+	Limit      uint64
+	Window     uint32 // the unread bytes that the sender holds at first; the smaller side's applies
 	MaxMessage uint32 // the largest message that the sender takes; likewise
+	MaxWindow  uint32 // what the window may grow to; likewise
 }
 
 // Append appends the encoded state to b.
 func (s StreamState) Append(b []byte) []byte {
-	b = be.AppendUint64(be.AppendUint64(b, s.Ack), s.Consumed)
-	return be.AppendUint32(be.AppendUint32(b, s.Window), s.MaxMessage)
+	b = be.AppendUint64(be.AppendUint64(b, s.Ack), s.Limit)
+	return be.AppendUint32(be.AppendUint32(be.AppendUint32(b, s.Window), s.MaxMessage), s.MaxWindow)
 }
 
 // ParseStreamState decodes a state, which may be followed by fields of a later release.
@@ -78,8 +89,8 @@ func ParseStreamState(b []byte) (StreamState, error) {
 		return StreamState{}, malformed("a stream state of %d bytes is cut short", len(b))
 	}
 	return StreamState{
-		Ack: be.Uint64(b), Consumed: be.Uint64(b[8:]),
-		Window: be.Uint32(b[16:]), MaxMessage: be.Uint32(b[20:]),
+		Ack: be.Uint64(b), Limit: be.Uint64(b[8:]),
+		Window: be.Uint32(b[16:]), MaxMessage: be.Uint32(b[20:]), MaxWindow: be.Uint32(b[24:]),
 	}, nil
 }
 

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"strings"
 	"testing"
+	"time"
 	"unicode/utf8"
 
 	"github.com/stretchr/testify/assert"
@@ -26,7 +27,7 @@ func wire(fields string) []byte {
 var (
 	goldenHello     = wire("78707274 02 10 01 01 00010040 0010 5152")
 	goldenRefusal   = wire("78707274 02 01 04 66756c6c")
-	goldenState     = wire("0102030405060708 1112131415161718 00100000 04000000")
+	goldenState     = wire("0102030405060708 1112131415161718 00100000 04000000 08000000")
 	goldenCommit    = wire("78707274 43 01 0000 000102030405060708090a0b0c0d0e0f 2122232425262728 aabb")
 	goldenConfirm   = wire("78707274 41 06 0000 aabb")
 	goldenAddresses = wire("78707274 02 34 01 02 00010040 0010 5152" +
@@ -51,8 +52,8 @@ func pinned[T interface{ Append([]byte) []byte }](t *testing.T, value T, golden 
 func TestGoldenHandshake(t *testing.T) {
 	pinned(t, codec.Hello{Version: 2, Service: codec.ServiceConn, Resume: true, RecvSize: 65600, Credits: 16, Instance: 0x5152}, goldenHello, 16, codec.ParseHello)
 	pinned(t, codec.Refusal{Version: 2, Verdict: codec.Busy, Reason: "full"}, goldenRefusal, 11, codec.ParseRefusal)
-	pinned(t, codec.StreamState{Ack: 0x0102030405060708, Consumed: 0x1112131415161718, Window: 1 << 20, MaxMessage: 64 << 20},
-		goldenState, 24, codec.ParseStreamState)
+	pinned(t, codec.StreamState{Ack: 0x0102030405060708, Limit: 0x1112131415161718, Window: 1 << 20, MaxMessage: 64 << 20, MaxWindow: 128 << 20},
+		goldenState, 28, codec.ParseStreamState)
 	pinned(t, codec.Commit{
 		ID: [16]byte{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}, Generation: 0x2122232425262728, Resume: true, State: []byte{0xaa, 0xbb},
 	}, goldenCommit, 32, codec.ParseCommit)
@@ -90,8 +91,8 @@ func TestGoldenPaths(t *testing.T) {
 
 func TestGoldenFrame(t *testing.T) {
 	want := codec.Frame{
-		Flags: codec.FrameFIN | codec.FramePing, Grant: 0x0304, Return: 0x0506,
-		Seq: 0x1112131415161718, Ack: 0x2122232425262728, Consumed: 0x3132333435363738,
+		Flags: codec.FrameFIN | codec.FramePing, Grant: 0x0304, RoundTrip: 0x0506 * 16 * time.Microsecond,
+		Seq: 0x1112131415161718, Ack: 0x2122232425262728, Limit: 0x3132333435363738,
 	}
 	buf := wire(strings.Repeat("ff", codec.FrameHeaderSize) + "aabb")
 	want.Put(buf)

@@ -27,9 +27,19 @@ const none = math.MaxUint32
 
 var errLedger = errors.New("the device completed a receive that does not match what was posted")
 
+// A Borrowed is a registered buffer that a pool has from a [Stock].
+type Borrowed interface {
+	Bytes() []byte
+	LKey() uint32
+	Return()
+}
+
+// A Stock lends a buffer, or returns nil. It must not block.
+type Stock func() Borrowed
+
 // A Pool is the only poster on the receive queue of one QP at a time. That queue needs room for
 // the pool's depth and one sentinel. A pool's life is Open, any number of Completes, Drain, then
-// Open again once that QP is destroyed and its completions are gone.
+// Reclaim once that QP is destroyed and its completions are gone.
 //
 // Receives complete in order, so the ledger is two counters and a list: the device owns the buffers
 // in order from completed up to posted. Each of the others is free, being delivered, or kept.
@@ -45,12 +55,14 @@ type Pool struct {
 	epoch uint32
 
 	// These belong to the caller of Complete.
-	buffers  [][]byte       // own, and those of Extend
-	extraKey uint32         // of the latter
-	order    []uint32       // a ring of buffers, whose length is a power of two
-	freed    uint64         // the free buffers follow the posted ones in order, up to here
-	current  uint32         // the buffer being delivered; none once it is kept
-	wrs      []verbs.RecvWR // scratch
+	extra   []buffer // by Extend or Borrow; their numbers follow those of own
+	vacant  []uint32 // the numbers of those that have been given back
+	kept    int
+	shedTo  int            // borrowed buffers are given back while more than this many in all are not kept
+	order   []uint32       // a ring of buffers, whose length is a power of two
+	freed   uint64         // the free buffers follow the posted ones in order, up to here
+	current uint32         // the buffer being delivered; none once it is kept
+	wrs     []verbs.RecvWR // scratch
 
 	posted    atomic.Uint64
 	completed atomic.Uint64
@@ -78,27 +90,77 @@ func (p *Pool) Open(qp verbs.QP, epoch uint32) error {
 	p.posted.Store(0)
 	p.completed.Store(0)
 	p.sentinel.Store(false)
-	p.buffers, p.freed = p.own, 0
-	for buffer := range p.buffers {
+	p.freed = 0
+	for buffer := range p.own {
 		p.free(uint32(buffer))
 	}
 	p.gate.Reopen(epoch)
 	return p.refill()
 }
 
-// Extend posts further buffers of size bytes, which divide mem and serve until the next Open. The queue must have room
-// for them. It comes once after an Open, and must not overlap Complete.
+// Extend posts further buffers of size bytes, which divide mem and serve until Reclaim. The queue must have room
+// for them. It must not overlap Complete.
 func (p *Pool) Extend(mem []byte, lkey uint32, size int) error {
-	p.buffers, p.extraKey = slices.AppendSeq(slices.Clip(p.own), slices.Chunk(mem, size)), lkey
-	order := newOrder(len(p.buffers))
+	for part := range slices.Chunk(mem, size) {
+		p.add(buffer{mem: part, lkey: lkey})
+	}
+	return p.refill()
+}
+
+// Fit moves the pool towards depth buffers. It borrows at once, as far as the stock goes. A posted receive cannot
+// be withdrawn, so a buffer is given back only when a message has used it. The queue must have room. It must not
+// overlap Complete.
+func (p *Pool) Fit(depth int, stock Stock) error {
+	p.shedTo = depth
+	if p.Depth() >= depth {
+		return nil
+	}
+	for p.Depth() < depth {
+		b := stock()
+		if b == nil {
+			break
+		}
+		p.add(buffer{mem: b.Bytes(), lkey: b.LKey(), borrowed: b})
+	}
+	return p.refill()
+}
+
+// Depth returns how many buffers the pool has, posted or not. It must not overlap Complete.
+func (p *Pool) Depth() int { return len(p.own) + len(p.extra) - len(p.vacant) }
+
+func (p *Pool) add(b buffer) {
+	number := uint32(len(p.own) + len(p.extra))
+	if n := len(p.vacant); n > 0 {
+		number, p.vacant = p.vacant[n-1], p.vacant[:n-1]
+		p.extra[int(number)-len(p.own)] = b
+	} else {
+		p.extra = append(p.extra, b)
+	}
+	if p.Depth() > len(p.order) {
+		p.fitOrder()
+	}
+	*p.at(p.freed) = number
+	p.freed++
+}
+
+func (p *Pool) fitOrder() {
+	order := newOrder(p.Depth())
 	for n := p.completed.Load(); n < p.freed; n++ {
 		order[n%uint64(len(order))] = *p.at(n)
 	}
-	p.order, p.wrs = order, make([]verbs.RecvWR, len(p.buffers))
-	for buffer := len(p.own); buffer < len(p.buffers); buffer++ {
-		p.free(uint32(buffer))
+	p.order = order
+}
+
+// Reclaim leaves the pool with its own buffers alone. The QP must be destroyed.
+func (p *Pool) Reclaim() {
+	for _, b := range p.extra {
+		if b.borrowed != nil {
+			b.borrowed.Return()
+		}
 	}
-	return p.refill()
+	if p.extra != nil {
+		p.extra, p.vacant, p.order = nil, nil, newOrder(len(p.own))
+	}
 }
 
 // Complete handles a completion of the current epoch; one goroutine calls it at a time. It passes
@@ -122,10 +184,11 @@ func (p *Pool) Complete(wc *verbs.WC, deliver func(msg []byte)) error {
 		return nil
 	}
 	p.current = *p.at(next)
-	if int64(wc.Len) > int64(len(p.buffers[p.current])) {
+	mem, _ := p.buffer(p.current)
+	if int64(wc.Len) > int64(len(mem)) {
 		return errLedger
 	}
-	deliver(p.buffers[p.current][:wc.Len])
+	deliver(mem[:wc.Len])
 	if p.current != none {
 		p.free(p.current)
 	}
@@ -138,12 +201,14 @@ func (p *Pool) Complete(wc *verbs.WC, deliver func(msg []byte)) error {
 // Keep is for deliver. It leaves the message where it is until Return, and returns its buffer's number.
 func (p *Pool) Keep() (buffer uint32) {
 	buffer, p.current = p.current, none
+	p.kept++
 	return buffer
 }
 
-// Return takes back kept buffers, as it must before the next Open. It must not overlap Complete.
+// Return takes back kept buffers, as it must before Reclaim. It must not overlap Complete.
 func (p *Pool) Return(buffers []uint32) error {
 	for _, buffer := range buffers {
+		p.kept--
 		p.free(buffer)
 	}
 	if !p.refillDue() {
@@ -154,15 +219,32 @@ func (p *Pool) Return(buffers []uint32) error {
 
 func (p *Pool) at(n uint64) *uint32 { return &p.order[n&uint64(len(p.order)-1)] }
 
-func (p *Pool) free(buffer uint32) {
-	*p.at(p.freed) = buffer
+func (p *Pool) buffer(number uint32) (mem []byte, lkey uint32) {
+	if int(number) < len(p.own) {
+		return p.own[number], p.lkey
+	}
+	b := &p.extra[int(number)-len(p.own)]
+	return b.mem, b.lkey
+}
+
+func (p *Pool) free(number uint32) {
+	if i := int(number) - len(p.own); i >= 0 && p.extra[i].borrowed != nil && p.Depth()-p.kept > p.shedTo {
+		p.extra[i].borrowed.Return()
+		p.extra[i] = buffer{}
+		if p.vacant = append(p.vacant, number); len(p.vacant) == len(p.extra) {
+			p.extra, p.vacant = nil, nil
+			p.fitOrder()
+		}
+		return
+	}
+	*p.at(p.freed) = number
 	p.freed++
 }
 
 // refillDue reports whether the queue lacks a batch, and any buffer is free.
 func (p *Pool) refillDue() bool {
 	posted := p.posted.Load()
-	return p.completed.Load()+uint64(len(p.buffers))-posted >= p.batch && p.freed > posted
+	return p.completed.Load()+uint64(p.Depth())-posted >= p.batch && p.freed > posted
 }
 
 // refill posts every free buffer. The test for a drain and the post are one read section.
@@ -172,13 +254,11 @@ func (p *Pool) refill() error {
 	}
 	defer p.gate.Exit()
 	first := p.posted.Load()
-	wrs := p.wrs[:p.freed-first]
+	wrs := slices.Grow(p.wrs[:0], int(p.freed-first))[:p.freed-first] // only a deepened pool outgrows the scratch
 	for i := range wrs {
 		wr, n := &wrs[i], first+uint64(i)
-		wr.ID, wr.Buf, wr.LKey = epoch.ID(epoch.Recv, p.epoch, n), p.buffers[*p.at(n)], p.lkey
-		if int(*p.at(n)) >= len(p.own) {
-			wr.LKey = p.extraKey
-		}
+		wr.ID = epoch.ID(epoch.Recv, p.epoch, n)
+		wr.Buf, wr.LKey = p.buffer(*p.at(n))
 	}
 	// Counted after the post, since Posted backs credits. No Complete can run meanwhile.
 	n, err := p.qp.PostRecv(wrs)

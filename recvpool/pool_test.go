@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"pgregory.net/rapid"
 
 	"github.com/goxprt/xprt/internal/epoch"
 	"github.com/goxprt/xprt/verbs"
@@ -70,7 +71,7 @@ func requirePending(t *testing.T, p *Pool, receives int, sentinel bool) {
 	require.Equal(t, sentinel, gotSentinel)
 }
 
-func TestPoolIsExtendedUntilItsNextOpen(t *testing.T) {
+func TestPoolIsExtendedUntilReclaim(t *testing.T) {
 	const depth, extra, small = 3, 6, size / 2
 	p, q := openPool(t, depth, 1)
 	require.NoError(t, p.Complete(q.receive("before"), discard))
@@ -83,8 +84,69 @@ func TestPoolIsExtendedUntilItsNextOpen(t *testing.T) {
 		require.Equal(t, "after", got)
 	}
 	require.NoError(t, p.Stop(t.Context()))
+	p.Reclaim()
 	require.NoError(t, p.Open(&queue{room: -1}, 2))
 	require.Equal(t, depth, p.Posted())
+}
+
+// A testStock lends up to so many buffers.
+type testStock struct{ left int }
+
+type testBuffer struct {
+	stock *testStock
+	mem   []byte
+}
+
+func (s *testStock) take() Borrowed {
+	if s.left == 0 {
+		return nil
+	}
+	s.left--
+	return &testBuffer{s, make([]byte, size)}
+}
+
+func (b *testBuffer) Bytes() []byte { return b.mem }
+func (b *testBuffer) LKey() uint32  { return 7 }
+func (b *testBuffer) Return()       { b.stock.left++; b.stock = nil }
+
+func TestPoolBorrowsAndGivesBack(t *testing.T) {
+	const own, lendable = 4, 40
+	rapid.Check(t, func(t *rapid.T) {
+		p, q := New(make([]byte, Size(own, size)), 1, own, size, 1), &queue{room: -1}
+		require.NoError(t, p.Open(q, 1))
+		stock := &testStock{left: lendable}
+		var kept []uint32
+		t.Repeat(map[string]func(*rapid.T){
+			"fit": func(t *rapid.T) {
+				depth := rapid.IntRange(own, 2*lendable).Draw(t, "depth")
+				require.NoError(t, p.Fit(depth, stock.take))
+				require.GreaterOrEqual(t, p.Depth(), min(depth, own+lendable))
+			},
+			"receive": func(t *rapid.T) {
+				keep := len(q.wrs) > 1 && rapid.Bool().Draw(t, "keep")
+				require.NoError(t, p.Complete(q.receive("x"), func(msg []byte) {
+					require.Equal(t, "x", string(msg))
+					if msg[0] = 0; keep {
+						kept = append(kept, p.Keep())
+					}
+				}))
+			},
+			"return": func(t *rapid.T) { require.NoError(t, p.Return(kept)); kept = nil },
+			"": func(t *rapid.T) {
+				require.Equal(t, own+lendable, stock.left+len(q.wrs)+len(kept))
+				require.Equal(t, len(q.wrs), p.Posted())
+			},
+		})
+		require.NoError(t, errors.Join(p.Fit(own, stock.take), p.Return(kept)))
+		if rapid.Bool().Draw(t, "the link ends") {
+			p.Reclaim()
+		} else {
+			for range len(q.wrs) {
+				require.NoError(t, p.Complete(q.receive("x"), discard))
+			}
+		}
+		require.Equal(t, lendable, stock.left)
+	})
 }
 
 func TestPoolRefillsInBatches(t *testing.T) {

@@ -27,10 +27,12 @@ type Shared struct {
 	capacity int
 	batch    int
 	slack    int
+	stock    Stock // of the buffers for what members borrow
 
 	mu        sync.Mutex
-	lendable  int // the most that members may borrow between them
 	buffers   []buffer
+	vacant    []uint32 // the slots of those that have gone back to the stock
+	own       int      // those of Add
 	free      []uint32
 	queue     []posting // from head on, what no QP is known to have taken, oldest first
 	head      int
@@ -46,9 +48,10 @@ type Shared struct {
 }
 
 type buffer struct {
-	mem    []byte
-	lkey   uint32
-	serial uint64 // 0 unless the device owns it
+	mem      []byte
+	lkey     uint32
+	serial   uint64   // 0 unless the device owns it
+	borrowed Borrowed // nil unless it is a stock's
 }
 
 type posting struct {
@@ -71,12 +74,11 @@ type Member struct {
 
 // NewShared makes an empty pool of buffers of size bytes for srq, which has room for capacity of
 // them. At most pollers goroutines call Complete at a time.
-func NewShared(srq verbs.SRQ, capacity, size, pollers int) *Shared {
+func NewShared(srq verbs.SRQ, capacity, size, pollers int, stock Stock) *Shared {
 	batch := max(1, min(16, capacity/16))
 	return &Shared{
 		srq: srq, size: size, capacity: capacity, batch: batch, slack: batch + pollers,
-		lendable: min(256, max(capacity/16, 8)),
-		members:  make(map[*Member]struct{}),
+		stock: stock, members: make(map[*Member]struct{}),
 	}
 }
 
@@ -85,37 +87,55 @@ func NewShared(srq verbs.SRQ, capacity, size, pollers int) *Shared {
 func (s *Shared) Add(mem []byte, lkey uint32) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for ; len(mem) >= s.size && len(s.buffers) < s.capacity; mem = mem[s.size:] {
-		s.free = append(s.free, uint32(len(s.buffers)))
-		s.buffers = append(s.buffers, buffer{mem: mem[:s.size:s.size], lkey: lkey})
+	for ; len(mem) >= s.size && s.countLocked() < s.capacity; mem = mem[s.size:] {
+		s.addLocked(buffer{mem: mem[:s.size:s.size], lkey: lkey})
+		s.own++
 	}
 	return s.refillLocked()
 }
 
-// Census returns how many buffers the pool has, how many of them it could still promise (less
+func (s *Shared) countLocked() int { return len(s.buffers) - len(s.vacant) }
+
+func (s *Shared) addLocked(b buffer) {
+	slot := uint32(len(s.buffers))
+	if n := len(s.vacant); n > 0 {
+		slot, s.vacant = s.vacant[n-1], s.vacant[:n-1]
+		s.buffers[slot] = b
+	} else {
+		s.buffers = append(s.buffers, b)
+	}
+	s.free = append(s.free, slot)
+}
+
+// lendableLocked returns how many receives members could borrow. The pool's own buffers are not for that, or
+// there would be none for a link that resumes.
+func (s *Shared) lendableLocked() int { return min(s.spareLocked(), s.countLocked()-s.own-s.lent) }
+
+// coverLocked takes buffers from the stock until there are n available, and returns how many of those there are.
+func (s *Shared) coverLocked(n int, available func() int) int {
+	for available() < n && s.countLocked() < s.capacity {
+		b := s.stock()
+		if b == nil {
+			break
+		}
+		s.addLocked(buffer{mem: b.Bytes(), lkey: b.LKey(), borrowed: b})
+	}
+	if s.refillLocked() != nil { // the next completion meets the error again, and reports it
+		return 0
+	}
+	return max(0, min(n, available()))
+}
+
+// Census returns how many buffers Add has given the pool, how many of them are left for new members (less
 // than zero if it is short), and how many are overtaken and not yet back.
 func (s *Shared) Census() (buffers, spare, overtaken int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return len(s.buffers), s.spareLocked(), len(s.overtaken)
-}
-
-// SetLendable changes how many receives the members may borrow between them.
-func (s *Shared) SetLendable(n int) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.lendable = n
-}
-
-// Low reports whether the pool is too small for its members to borrow all that they may.
-func (s *Shared) Low() bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.spareLocked()+s.lent < s.lendable
+	return s.own, s.spareLocked() + s.lent - (s.countLocked() - s.own), len(s.overtaken)
 }
 
 func (s *Shared) spareLocked() int {
-	return len(s.buffers) - s.promised - s.slack - len(s.overtaken) - int(s.departures-s.cleared)
+	return s.countLocked() - s.promised - s.slack - len(s.overtaken) - int(s.departures-s.cleared)
 }
 
 // Join promises share receives to a QP that is not connected yet. It returns nil if the pool is
@@ -123,7 +143,7 @@ func (s *Shared) spareLocked() int {
 func (s *Shared) Join(share int) *Member {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.spareLocked() < share {
+	if s.coverLocked(share, s.spareLocked) < share {
 		return nil
 	}
 	m := &Member{pool: s, share: share, past: s.newest, departures: s.departures}
@@ -132,14 +152,12 @@ func (s *Shared) Join(share int) *Member {
 	return m
 }
 
-// Borrow adds up to n receives to the member's share and returns how many. It takes a quarter of
-// what is left at most, so that others can borrow too. The total is capped, since an SRQ that has
-// grown for busy links cannot shrink again.
+// Borrow adds up to n receives to the member's share and returns how many.
 func (m *Member) Borrow(n int) int {
 	s := m.pool
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	n = max(0, min(n, min(s.spareLocked(), s.lendable-s.lent)/4))
+	n = s.coverLocked(n, s.lendableLocked)
 	m.lendLocked(n)
 	return n
 }
@@ -151,7 +169,8 @@ func (m *Member) lendLocked(n int) {
 	m.pool.lent += n
 }
 
-// Repay gives back n borrowed receives, for which the peer holds no credit.
+// Repay gives back n borrowed receives, for which the peer holds no credit. A posted receive cannot be withdrawn, so
+// the stock gets its buffers as messages use them.
 func (m *Member) Repay(n int) {
 	m.pool.mu.Lock()
 	defer m.pool.mu.Unlock()
@@ -210,7 +229,14 @@ func (m *Member) Return(buffers []uint32) error { return m.pool.takeBack(buffers
 func (s *Shared) takeBack(slots ...uint32) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.free = append(s.free, slots...)
+	for _, slot := range slots {
+		if b := &s.buffers[slot]; b.borrowed != nil && s.lendableLocked() > 0 {
+			b.borrowed.Return()
+			*b, s.vacant = buffer{}, append(s.vacant, slot)
+		} else {
+			s.free = append(s.free, slot)
+		}
+	}
 	if len(s.free) < s.batch {
 		return nil
 	}

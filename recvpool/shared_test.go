@@ -13,30 +13,32 @@ import (
 
 func newShared(t require.TestingT, buffers int) (*Shared, *queue) {
 	q := &queue{room: -1}
-	s := NewShared(q, buffers, size, 1)
+	s := NewShared(q, buffers, size, 1, new(testStock).take)
 	require.NoError(t, s.Add(make([]byte, (buffers+1)*size), 1))
 	require.Len(t, q.wrs, buffers)
 	return s, q
 }
 
-func TestSharedAdmission(t *testing.T) {
-	s, _ := newShared(t, 64)
+func TestSharedBorrowsFromItsStockAndGivesBack(t *testing.T) {
+	q, stock := &queue{room: -1}, &testStock{left: 20}
+	s := NewShared(q, 64, size, 1, stock.take)
+	require.NoError(t, s.Add(make([]byte, 10*size), 1))
 	_, spare, _ := s.Census()
-	require.Nil(t, s.Join(spare+1))
-	m := s.Join(3)
-	require.Positive(t, m.Borrow(100))
-	for m.Borrow(100) > 0 {
-		continue
-	}
-	other := s.Join(3)
-	require.NotNil(t, other, "a greedy member left no room for a new one")
-	require.Zero(t, other.Borrow(1))
-	m.Repay(1)
-	require.Equal(t, 1, other.Borrow(1))
-	require.NoError(t, m.Leave())
+	m := s.Join(spare - 1)
+	require.Equal(t, 20, stock.left)
+	require.Equal(t, 15, m.Borrow(15))
+	require.Equal(t, 5, stock.left, "the pool's own spare buffer is for new members")
+	other := s.Join(4)
+	require.Equal(t, 2, other.Borrow(3))
+	require.Nil(t, s.Join(1))
+	require.Len(t, q.wrs, 30)
+
+	m.Repay(15)
 	require.NoError(t, other.Leave())
-	_, after, _ := s.Census()
-	require.Equal(t, spare, after)
+	for range 30 {
+		require.NoError(t, s.Complete(q.receive("x"), m, discard))
+	}
+	require.Equal(t, 20, stock.left)
 }
 
 func TestSharedRecoversOnlyWithProof(t *testing.T) {
@@ -70,7 +72,7 @@ func TestSharedTakesBackAStrangersBuffer(t *testing.T) {
 
 func TestSharedKeepsRefusedBuffers(t *testing.T) {
 	q := &queue{room: 2}
-	s := NewShared(q, 4, size, 1)
+	s := NewShared(q, 4, size, 1, new(testStock).take)
 	require.ErrorIs(t, s.Add(make([]byte, 4*size), 1), errRefused)
 	q.room = -1
 	require.NoError(t, s.Complete(q.receive("x"), nil, nil))
@@ -88,7 +90,9 @@ func TestSharedAgainstAModel(t *testing.T) {
 	}
 	const buffers = 48
 	rapid.Check(t, func(t *rapid.T) {
-		s, q := newShared(t, buffers)
+		q, stock := &queue{room: -1}, &testStock{left: buffers / 2}
+		s := NewShared(q, buffers, size, 1, stock.take)
+		require.NoError(t, s.Add(make([]byte, buffers/2*size), 1))
 		var qps []*qp
 		pick := func(t *rapid.T) *qp {
 			if len(qps) == 0 {
@@ -114,6 +118,12 @@ func TestSharedAgainstAModel(t *testing.T) {
 				}
 			},
 			"borrow": func(t *rapid.T) { p := pick(t); p.share += p.Borrow(p.share) },
+			"repay": func(t *rapid.T) {
+				p := pick(t)
+				n := p.share - max(3, len(p.taken))
+				p.Repay(n)
+				p.share -= n
+			},
 			"take": func(t *rapid.T) {
 				if p := pick(t); len(p.taken) < p.share {
 					p.taken = append(p.taken, q.take())
@@ -151,6 +161,6 @@ func TestSharedAgainstAModel(t *testing.T) {
 		last := &qp{Member: s.Join(0), taken: []verbs.RecvWR{q.take()}}
 		require.NotNil(t, last.Member)
 		leave(last, 0)
-		require.Equal(t, buffers, len(q.wrs)+len(s.free), "the SRQ lost buffers")
+		require.Equal(t, buffers, len(q.wrs)+len(s.free)+stock.left, "the SRQ lost buffers")
 	})
 }

@@ -8,8 +8,7 @@ import (
 	"go.uber.org/atomic"
 )
 
-// Buffers is a stock of large send buffers that the rings of one protection domain borrow, so that
-// an idle link holds none.
+// Buffers is a stock of buffers that the links of one protection domain borrow, so that an idle link holds none.
 //
 // The free ones lie on a shelf for each processor. A ring uses one shelf, and turns to the others
 // only when that runs low, so in a steady state the rings of different shelves share nothing.
@@ -19,8 +18,8 @@ type Buffers struct {
 	shelves []shelf
 	rings   atomic.Uint32 // counted to spread them over the shelves
 
-	mu   sync.Mutex // taken before a shelf's
-	lots []int      // buffers in each Add
+	mu   sync.Mutex     // taken before a shelf's
+	lots map[uint32]int // buffers in each Add, by its key
 }
 
 type shelf struct {
@@ -37,7 +36,6 @@ type shelf struct {
 type Buffer struct {
 	mem  []byte
 	lkey uint32
-	lot  int
 	home *shelf // that lent it
 }
 
@@ -47,13 +45,13 @@ func (b *Buffer) Bytes() []byte { return b.mem }
 // LKey returns the key of that memory.
 func (b *Buffer) LKey() uint32 { return b.lkey }
 
-// Return ends a [Ring.Borrow]. The device must be done with the buffer.
+// Return ends a [Ring.Borrow] or a [Buffers.Take]. The device must be done with the buffer.
 func (b *Buffer) Return() { b.home.put(b) }
 
 // NewBuffers makes an empty stock of buffers of size bytes. It calls starved, which must not
-// block, when a ring that holds none gets none, or a Borrow finds few.
+// block, when a Stage or a Take gets none, or a Borrow finds few.
 func NewBuffers(size int, starved func()) *Buffers {
-	b := &Buffers{size: size, starved: starved, shelves: make([]shelf, runtime.GOMAXPROCS(0))}
+	b := &Buffers{size: size, starved: starved, lots: make(map[uint32]int), shelves: make([]shelf, runtime.GOMAXPROCS(0))}
 	for i := range b.shelves {
 		b.shelves[i].stock, b.shelves[i].index = b, i
 	}
@@ -67,37 +65,46 @@ func (b *Buffers) Add(mem []byte, lkey uint32) {
 	defer b.mu.Unlock()
 	lot := make([]Buffer, len(mem)/b.size)
 	for i := range lot {
-		lot[i] = Buffer{mem: mem[i*b.size : (i+1)*b.size : (i+1)*b.size], lkey: lkey, lot: len(b.lots)}
+		lot[i] = Buffer{mem: mem[i*b.size : (i+1)*b.size : (i+1)*b.size], lkey: lkey}
 		b.shelves[0].put(&lot[i])
 	}
-	b.lots = append(b.lots, len(lot))
+	b.lots[lkey] += len(lot)
 }
 
-// Remove takes back the memory of the latest Add that still stands, unless some of it is lent.
-func (b *Buffers) Remove() bool {
+// Remove takes back the memory that was added under lkey, unless some of it is lent.
+func (b *Buffers) Remove(lkey uint32) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	last, home := len(b.lots)-1, 0
+	home := 0
 	for i := range b.shelves {
 		s := &b.shelves[i]
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		for _, buf := range s.free {
-			if buf.lot == last {
+			if buf.lkey == lkey {
 				home++
 			}
 		}
 	}
-	if last < 0 || home < b.lots[last] {
+	if home == 0 || home < b.lots[lkey] {
 		return false
 	}
 	for i := range b.shelves {
 		s := &b.shelves[i]
-		s.free = slices.DeleteFunc(s.free, func(buf *Buffer) bool { return buf.lot == last })
+		s.free = slices.DeleteFunc(s.free, func(buf *Buffer) bool { return buf.lkey == lkey })
 		s.count.Store(int32(len(s.free)))
 	}
-	b.lots = b.lots[:last]
+	delete(b.lots, lkey)
 	return true
+}
+
+// Take lends a buffer to a user that is no ring, or returns nil.
+func (b *Buffers) Take() *Buffer {
+	buf := b.shelves[0].get(0)
+	if buf == nil {
+		b.starved()
+	}
+	return buf
 }
 
 func (b *Buffers) nextShelf() *shelf { return &b.shelves[b.rings.Inc()%uint32(len(b.shelves))] }

@@ -43,9 +43,10 @@ type Completer interface {
 // contexts behind it. Some devices report a Send while an earlier Read is still being filled.
 type Ring struct {
 	gate  epoch.Gate
-	cells []byte // a small buffer for each context, so that a link can always speak
+	cells []byte // small buffers, used in turn, so that a link can always speak
 	lkey  uint32
-	cell  int
+	cell  int    // their size
+	base  int    // their number, and the least depth
 	bulk  *shelf // nil if there are no large buffers
 	slots []slot
 
@@ -55,13 +56,20 @@ type Ring struct {
 	inline int
 
 	// The producer's.
-	head    uint64
-	at      int    // head, modulo the depth
-	quiet   int    // contexts since the last signalled one
-	staged  []byte // by Stage
-	wrs     []verbs.SendWR
-	lent    bool // the batch holds a borrowed buffer
-	refused bool // a post failed; what follows it must not be sent
+	head   uint64
+	at     int    // head, modulo the depth
+	quiet  int    // contexts since the last signalled one
+	staged []byte // by Stage
+	cellAt int    // the next cell
+	// cellFree holds, for each cell, the tail from which it is free. It is nil at the base depth, where a free
+	// context implies a free cell.
+	cellFree []uint64
+	rest     []byte // what the batch has not used of its last borrowed buffer
+	restIn   int    // the slot that holds that buffer
+	starved  bool   // the batch has gone without a borrowed buffer
+	wrs      []verbs.SendWR
+	lent     bool // the batch holds a borrowed buffer
+	refused  bool // a post failed; what follows it must not be sent
 
 	reached uint64 // the consumer's: just past the latest context that has completed
 
@@ -91,7 +99,7 @@ const (
 // New makes a ring of depth contexts that divide mem, registered under lkey, between them. The
 // caller frees mem after the ring's last QP. Larger sends borrow from bulk, which may be nil.
 func New(mem []byte, lkey uint32, depth int, bulk *Buffers) *Ring {
-	r := &Ring{cells: mem, lkey: lkey, cell: len(mem) / depth, slots: make([]slot, depth)}
+	r := &Ring{cells: mem, lkey: lkey, cell: len(mem) / depth, base: depth, slots: make([]slot, depth)}
 	if bulk != nil {
 		r.bulk = bulk.nextShelf()
 	}
@@ -119,6 +127,7 @@ func (r *Ring) Begin(epoch uint32) bool {
 		r.gate.Exit()
 		return false
 	}
+	r.rest, r.starved = nil, false
 	return true
 }
 
@@ -126,14 +135,51 @@ func (r *Ring) Begin(epoch uint32) bool {
 func (r *Ring) InBatch() bool { return r.gate.Entered() }
 
 // Room returns how many more work requests the batch can take. If that is less than half the
-// depth, a completion is on its way or in the batch.
-func (r *Ring) Room() int { return len(r.slots) - int(r.head-r.tail.Load()) }
+// base depth, a completion is on its way or in the batch.
+func (r *Ring) Room() int {
+	tail := r.tail.Load()
+	if r.cellFree != nil && r.cellFree[r.cellAt] > tail {
+		return 0
+	}
+	return len(r.slots) - int(r.head-tail)
+}
+
+// Depth returns how many contexts the ring has, and how many of them are in use.
+func (r *Ring) Depth() (depth, used int) { return len(r.slots), int(r.head - r.tail.Load()) }
+
+// Resize changes the depth, to no less than that of New or than the contexts in use. The send queue must have room.
+// The contexts that it adds have no small buffers. It must not overlap Complete or the building of a batch, and a
+// return to the base depth must not overlap End either.
+func (r *Ring) Resize(depth int) {
+	slots := make([]slot, depth)
+	for n := r.tail.Load(); n < r.head; n++ {
+		slots[n%uint64(depth)] = r.slots[n%uint64(len(r.slots))]
+	}
+	r.slots, r.at = slots, int(r.head%uint64(depth))
+	switch {
+	case depth == r.base:
+		r.cellFree, r.wrs = nil, nil
+	case r.cellFree == nil:
+		r.cellFree = make([]uint64, r.base)
+		for age := range min(uint64(r.base), r.head) { // as if every context had used a cell
+			r.cellFree[(r.cellAt+r.base-1-int(age))%r.base] = r.head - age
+		}
+	}
+}
+
+// Starved reports whether the batch has gone without a large buffer.
+func (r *Ring) Starved() bool { return r.starved }
 
 // Stage returns the buffer for the next Send, which may be shorter than want, but not shorter than
 // a context's own. It returns nil if the caller should wait for a completion.
 func (r *Ring) Stage(want int) []byte {
 	if r.Room() == 0 {
 		return nil
+	}
+	if want > r.cell && want <= len(r.rest) { // the buffer passes to its last user
+		r.slots[r.at].buf, r.slots[r.restIn].buf = r.slots[r.restIn].buf, nil
+		r.staged = r.rest
+		return r.staged
 	}
 	if want > r.cell && r.bulk != nil {
 		// The more a ring holds, the more it must leave, so that a few dead peers cannot take all.
@@ -143,12 +189,13 @@ func (r *Ring) Stage(want int) []byte {
 			r.slots[r.at].buf, r.staged = b, b.mem
 			return b.mem
 		}
+		r.starved = true
+		r.bulk.stock.starved()
 		if held > 0 {
 			return nil
 		}
-		r.bulk.stock.starved()
 	}
-	r.staged = r.cells[r.at*r.cell:][:r.cell]
+	r.staged = r.cells[r.cellAt*r.cell:][:r.cell]
 	return r.staged
 }
 
@@ -174,11 +221,23 @@ func (r *Ring) Send(n int, done Completer) {
 	wr.Op, wr.Buf, wr.LKey = verbs.OpSend, r.staged[:n], r.lkey
 	if b := r.slots[r.at].buf; b != nil {
 		wr.LKey, r.lent = b.lkey, true
+		r.rest, r.restIn = r.staged[n:], r.at
+	} else {
+		r.useCell()
 	}
 	if n <= r.inline {
 		wr.Flags = verbs.SendInline
 	}
 	r.enter(wr, done)
+}
+
+func (r *Ring) useCell() {
+	if r.cellFree != nil {
+		r.cellFree[r.cellAt] = r.head + 1
+	}
+	if r.cellAt++; r.cellAt == r.base {
+		r.cellAt = 0
+	}
 }
 
 // Add adds a work request on the caller's own memory; there must be Room. With a Completer it is
@@ -190,7 +249,7 @@ func (r *Ring) Add(wr verbs.SendWR, done Completer) {
 
 // enter gives the batch's last work request the next context.
 func (r *Ring) enter(wr *verbs.SendWR, done Completer) {
-	if r.Room() == 0 {
+	if depth, used := r.Depth(); used == depth {
 		panic("sendctx: Add to a full ring")
 	}
 	wr.ID = epoch.ID(epoch.Send, r.epoch, r.head)
@@ -203,7 +262,7 @@ func (r *Ring) enter(wr *verbs.SendWR, done Completer) {
 	r.at = r.after(r.at)
 	r.quiet++
 	// A queue full of unsignalled requests would never free a slot.
-	if own || r.quiet >= len(r.slots)/2 || len(wr.Buf) >= lentSize && wr.Op != verbs.OpBind {
+	if own || r.quiet >= r.base/2 || len(wr.Buf) >= lentSize && wr.Op != verbs.OpBind {
 		wr.Flags |= verbs.SendSignaled
 		r.quiet = 0
 	}
@@ -337,9 +396,12 @@ func (r *Ring) Pending() (contexts int, sentinel bool) {
 	return max(0, int(int64(r.awaited.Load()-r.tail.Load()))), r.sentinel.Load()
 }
 
-// Reclaim retires every context that is left. The QP must be destroyed.
+// Reclaim retires every context that is left, and returns to the base depth. The QP must be destroyed.
 func (r *Ring) Reclaim() {
 	r.retire(r.head, true)
 	clear(r.wrs[:cap(r.wrs)]) // they point into callers' memory
-	r.qp = nil
+	if len(r.slots) > r.base {
+		r.Resize(r.base)
+	}
+	r.qp, r.rest = nil, nil
 }

@@ -169,7 +169,7 @@ func TestPartialPost(t *testing.T) {
 		require.Len(t, done, room)
 		r.Reclaim()
 		require.Equal(t, results{ErrFlushed, ErrFlushed, ErrFlushed}, done)
-		require.True(t, bulk.Remove(), "a buffer is still lent")
+		require.True(t, bulk.Remove(bulkKey), "a buffer is still lent")
 	}
 }
 
@@ -187,7 +187,8 @@ func TestBuffersAreShared(t *testing.T) {
 	}
 	rings := []*Ring{hog(), hog()}
 	require.Positive(t, rings[1].held.Load(), "the first ring left nothing")
-	require.Zero(t, starved)
+	require.Positive(t, starved)
+	starved = 0
 
 	r, q := openRing(4, bulk)
 	require.NoError(t, batch(t, r, nil, bulkSize))
@@ -195,16 +196,16 @@ func TestBuffersAreShared(t *testing.T) {
 	require.Equal(t, 1, starved)
 
 	bulk.Add(make([]byte, bulkSize), 3)
-	require.True(t, bulk.Remove())
-	require.False(t, bulk.Remove())
+	require.False(t, bulk.Remove(bulkKey))
+	require.True(t, bulk.Remove(3))
 	for _, r := range rings {
 		r.Reclaim()
 	}
-	require.True(t, bulk.Remove())
-	require.False(t, bulk.Remove())
+	require.True(t, bulk.Remove(bulkKey))
+	require.False(t, bulk.Remove(bulkKey))
 }
 
-// In any order of batches and completions, across the wrap of the ids: no buffer is staged while
+// In any order of batches, completions and resizes, across the wrap of the ids: no buffer is staged while
 // the device has it, the queue never overflows or sticks, and an idle ring holds no shared buffer.
 func TestRingAgainstAModel(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
@@ -227,7 +228,9 @@ func TestRingAgainstAModel(t *testing.T) {
 						break
 					}
 					for _, wr := range slices.Concat(q.wrs, r.wrs) {
-						require.NotSame(t, &buf[0], &wr.Buf[0])
+						for i := range wr.Buf {
+							require.NotSame(t, &buf[0], &wr.Buf[i])
+						}
 					}
 					if n = min(n, len(buf)); n%5 == 0 {
 						asked++
@@ -237,10 +240,15 @@ func TestRingAgainstAModel(t *testing.T) {
 					}
 				}
 				require.NoError(t, r.End())
-				require.Len(t, q.wrs, depth-r.Room())
-				if blocked || 2*r.Room() < depth {
+				contexts, used := r.Depth()
+				require.Len(t, q.wrs, used)
+				require.LessOrEqual(t, used, contexts)
+				if blocked || 2*r.Room() < depth && contexts == depth {
 					require.True(t, slices.ContainsFunc(q.wrs, signaled), "no completion is on its way")
 				}
+			},
+			"resize": func(t *rapid.T) {
+				r.Resize(max(len(q.wrs), depth*rapid.IntRange(1, 3).Draw(t, "times")))
 			},
 			"complete": func(t *rapid.T) {
 				if wc, ok := q.complete(verbs.StatusOK); ok {
@@ -251,7 +259,7 @@ func TestRingAgainstAModel(t *testing.T) {
 		q.completeAll(t, r, verbs.StatusOK)
 		require.Len(t, done, asked)
 		require.NoError(t, errors.Join(done...))
-		require.True(t, bulk.Remove())
+		require.True(t, bulk.Remove(bulkKey))
 	})
 }
 
@@ -329,5 +337,5 @@ func TestShelvesLendEachBufferOnce(t *testing.T) {
 		})
 	}
 	all.Wait()
-	require.True(t, bulk.Remove(), "a buffer was lost between the shelves")
+	require.True(t, bulk.Remove(bulkKey), "a buffer was lost between the shelves")
 }

@@ -11,11 +11,6 @@ import (
 
 // A channel is the state of a Conn on one link, guarded by Conn.mu. It is the link's
 // [resume.Channel] and its [link.Source].
-//
-// Credits count posted receives. They return without waiting for the user, so a reader that stops
-// holds up data, through the window, but never control frames. The last credit is spent only on
-// returning credits, or on a last word to a silent peer, so the two sides do not both run dry; and credits alone are returned only when
-// two or more are owed, so such frames do not answer each other for ever.
 type channel struct {
 	conn                     *Conn
 	link                     *link.Link
@@ -30,21 +25,26 @@ type channel struct {
 	passenger    direct.Passenger // or nil
 	carriesReads bool             // both ways
 
-	credits    int // messages that this side may send
-	granted    int // messages that the peer may send
-	owed       int // receives posted that the peer has not been granted
+	credits        credits
+	tuner          tuner
+	pathProbe      pathProbe
+	wantedReceives int // by the tuner
+	baseSends      int // the contexts that the link has without borrowing
+
 	maxFrame   int // the peer's receive size, or that of this side's send buffers
 	maxAtOnce  int // the payload of a small send buffer
 	loanSize   int // the payload of a lent send buffer; 0 if it takes none
 	lowCredits int // so few that the peer grants more, as soon as it has reposted its receives
 
-	toldFlags    codec.FrameFlags // the lasting flags that have been sent
-	askFlags     codec.FrameFlags // flags to send once
-	answerDue    bool             // the peer wants a frame
-	recalled     bool             // the peer wants its spare credits back
-	ackSent      uint64
-	consumedSent uint64
-	flushAsked   uint64 // Flush has asked for an acknowledgement up to here
+	toldFlags  codec.FrameFlags // the lasting flags that have been sent
+	askFlags   codec.FrameFlags // flags to send once
+	answerDue  bool             // the peer wants a frame
+	recalling  bool             // this side has sent a recall, and waits for the yield
+	yieldDue   bool             // the peer has
+	blocked    bool             // a frame has had to wait, and the peer has not been told
+	ackSent    uint64
+	limitSent  uint64
+	flushAsked uint64 // Flush has asked for an acknowledgement up to here
 
 	burst   int // small frames since the user last waited for input
 	cork    cork
@@ -61,10 +61,12 @@ type channel struct {
 func newChannel(c *Conn, l *link.Link, peer resume.Peer) *channel {
 	ch := &channel{
 		conn: c, link: l, open: true, since: link.Now(),
-		credits: peer.Left(int(peer.Hello.Credits)), granted: peer.Left(l.InitialCredits()), overlaps: peer.Early && c.listener != nil,
+		credits:    credits{held: peer.Left(int(peer.Hello.Credits)), granted: peer.Left(l.InitialCredits())},
+		overlaps:   peer.Early && c.listener != nil,
 		maxFrame:   min(int(min(peer.Hello.RecvSize, codec.MaxFragment)), l.Shape().LargeSendSize),
 		lowCredits: int(peer.Hello.Credits) / 4,
 	}
+	ch.baseSends = l.Shape().SendDepth
 	ch.carriesReads = peer.Params.InitiatorDepth > 0 && peer.Params.ResponderDepth > 0
 	ch.maxAtOnce = min(l.Shape().CellSize, ch.maxFrame) - codec.FrameHeaderSize
 	ch.loanSize = loanSize(l.Shape().LargeSendSize, ch.maxFrame)
@@ -97,6 +99,10 @@ func (ch *channel) closeLocked() {
 }
 
 func (ch *channel) Receive(msg []byte) {
+	if len(msg) == 0 {
+		ch.receiveFiller()
+		return
+	}
 	var frame codec.Frame
 	payload, err := frame.Parse(msg)
 	c := ch.conn
@@ -115,7 +121,7 @@ func (ch *channel) Receive(msg []byte) {
 		c.deliverLocked()
 	}
 	reset := err == nil && frame.Flags&codec.FrameReset != 0
-	if err == nil && ch.credits == 0 && ch.granted == 0 {
+	if err == nil && ch.credits.exhausted() {
 		err = errNoCredits // a new link brings new ones
 	}
 	if err == nil && frame.Flags&(codec.FrameReset|codec.FrameBye|codec.FrameMoved) == 0 {
@@ -138,22 +144,26 @@ func (ch *channel) Receive(msg []byte) {
 	}
 }
 
+// receiveFiller takes an empty message, which only uses up a credit.
+func (ch *channel) receiveFiller() {
+	ch.conn.mu.Lock()
+	defer ch.conn.mu.Unlock()
+	if err := ch.credits.receive(0); err != nil && ch.open {
+		ch.closeLocked()
+		ch.link.Fail(err)
+	}
+}
+
 func (ch *channel) receiveLocked(frame *codec.Frame, payload []byte) error {
 	c := ch.conn
-	spent := 1 + int(frame.Return)
-	if spent > ch.granted {
-		return protocolError("it used %d credits and had %d", uint64(spent), uint64(ch.granted))
+	if err := ch.credits.receive(int(frame.Grant)); err != nil {
+		return err
 	}
-	ch.granted -= spent
 	ch.heard = true
-	ch.credits += int(frame.Grant)
-	if ch.credits > resume.MaxDepth {
-		return protocolError("%d credits are more than %d", uint64(ch.credits), resume.MaxDepth)
-	}
 	if frame.Ack > c.out.acked {
 		ch.noteLocked(link.Delivered)
 	}
-	if err := c.acknowledgeLocked(frame.Ack, frame.Consumed); err != nil {
+	if err := c.acknowledgeLocked(frame.Ack, frame.Limit); err != nil {
 		return err
 	}
 	if frame.Flags&codec.FrameNotices != 0 {
@@ -171,20 +181,15 @@ func (ch *channel) receiveLocked(frame *codec.Frame, payload []byte) error {
 		if err := ch.acceptLocked(frame, payload); err != nil {
 			return err
 		}
+		ch.tuner.arrived(len(payload), c.in.consumed)
 		ch.noteLocked(link.Advanced)
 		ch.answerDue = ch.answerDue || fin
 	}
-	switch {
-	case !ch.link.Shared():
-	case ch.link.Excess() > 0:
-		ch.repayLocked(ch.link.Excess())
-	case len(payload) > 0 && 2*ch.granted <= ch.link.PostedReceives():
-		ch.link.Borrow()
-	case frame.Return > 0:
-		ch.repayLocked(ch.link.Borrowed())
+	if ch.pathProbe.holds() {
+		ch.pathProbe.acknowledged(c.out.acked, &c.roundTrip)
 	}
 	if frame.Flags&^codec.FrameMessages != 0 {
-		ch.heedLocked(frame.Flags)
+		ch.heedLocked(frame)
 	}
 	c.noteFinishedLocked()
 	return nil
@@ -198,8 +203,8 @@ func (ch *channel) noteLocked(a link.Activity) {
 	}
 }
 
-func (ch *channel) heedLocked(flags codec.FrameFlags) {
-	c := ch.conn
+func (ch *channel) heedLocked(frame *codec.Frame) {
+	c, flags := ch.conn, frame.Flags
 	if flags&codec.FrameClosed != 0 {
 		c.peerClosedLocked()
 	}
@@ -207,9 +212,17 @@ func (ch *channel) heedLocked(flags codec.FrameFlags) {
 		c.in.refusalSeen = true
 	}
 	if flags&codec.FrameRecall != 0 {
-		ch.recalled = true
+		ch.yieldDue = true
+		ch.credits.recall()
 	}
-	if flags&(codec.FramePing|codec.FrameRecall) != 0 {
+	if flags&codec.FrameYield != 0 && ch.recalling {
+		ch.recalling = false
+		c.yieldedLocked()
+	}
+	if flags&codec.FrameBlocked != 0 {
+		ch.growLocked(frame.RoundTrip)
+	}
+	if flags&codec.FramePing != 0 {
 		ch.answerDue = true
 	}
 }
@@ -217,7 +230,7 @@ func (ch *channel) heedLocked(flags codec.FrameFlags) {
 func (ch *channel) Polled() {
 	ch.conn.mu.Lock()
 	if ch.open {
-		ch.owed = max(0, ch.link.PostedReceives()-ch.granted)
+		ch.fitLocked()
 		if ch.Due() {
 			ch.sender.PumpLocked()
 		}
@@ -246,11 +259,8 @@ func (ch *channel) tickLocked(ping bool) {
 	c.out.queue.ownIfStuck()
 	if !c.moved {
 		c.trimLocked()
-		ch.repayLocked(ch.link.Borrowed())
-		if ch.link.Borrowed() > 0 {
-			ch.askFlags |= codec.FrameRecall
-		}
 	}
+	ch.shrinkLocked()
 	if c.moved || c.in.queue.len+c.out.queue.len > 0 {
 		ch.link.RequestTick()
 	}
@@ -263,7 +273,7 @@ func (ch *channel) Owed() (owed bool, bytes int) {
 	c := ch.conn
 	c.mu.Lock()
 	out, to, live := &c.out, c.delivery.to, ch.open && !c.out.discarded
-	blocked := out.written-out.consumed > c.window/2 // it may be waiting to hear that the peer has read on
+	blocked := out.limit-out.written < c.window/2 // it may be waiting to hear that the peer has read on
 	if ch.passenger != nil {
 		owed, bytes = ch.passenger.Owed()
 	}
@@ -280,12 +290,4 @@ func (ch *channel) Traffic() (sent, received uint64) {
 		sent, received = ch.passenger.Traffic()
 	}
 	return sent + ch.bytesSent, received + ch.bytesReceived
-}
-
-// repayLocked gives back up to most receives that the link has borrowed from the SRQ and the peer has no credit for.
-func (ch *channel) repayLocked(most int) {
-	if l := ch.link; most > 0 {
-		l.Repay(min(most, l.PostedReceives()-ch.granted))
-		ch.owed = l.PostedReceives() - ch.granted
-	}
 }

@@ -6,6 +6,7 @@ import (
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/sendctx"
+	"github.com/goxprt/xprt/verbs"
 )
 
 const (
@@ -36,7 +37,7 @@ func (c *Conn) pumpLocked() {
 
 // Due implements [link.Source].
 func (ch *channel) Due() bool {
-	return ch.open && (ch.conn.out.unsent() > 0 || ch.controlDueLocked() || ch.passengerDue())
+	return ch.open && (ch.conn.out.unsent() > 0 || ch.controlDueLocked() || ch.passengerDue() || ch.credits.surplus > 0)
 }
 
 // Fill implements [link.Source].
@@ -45,13 +46,17 @@ func (ch *channel) Fill(batch *sendctx.Ring) (added bool) {
 	for ch.addFrameLocked(batch) {
 		added = true
 	}
-	ch.link.KeepArmed(ch.conn.out.unsent() > 0 || ch.passengerDue())
+	for ch.credits.surplus > 0 && batch.Room() > 1 && ch.credits.discard() {
+		batch.Add(verbs.SendWR{Op: verbs.OpSend}, nil) // a filler
+		added = true
+	}
+	ch.link.KeepArmed(ch.conn.out.unsent() > 0 || ch.passengerDue() || ch.credits.surplus > 0)
 	return added
 }
 
 // controlDueLocked reports whether a frame is due even if it carries no data.
 func (ch *channel) controlDueLocked() bool {
-	return ch.owed >= 2 && ch.owed >= ch.granted || ch.answerDue || ch.askFlags != 0 ||
+	return ch.credits.grantDue() || ch.answerDue || ch.askFlags != 0 || ch.yieldDue && ch.conn.out.unsent() == 0 ||
 		ch.windowDueLocked() || ch.flushDueLocked() || !ch.conn.steadyLocked() && ch.endingDueLocked()
 }
 
@@ -65,12 +70,14 @@ func (ch *channel) endingDueLocked() bool {
 }
 
 func (ch *channel) windowDueLocked() bool {
-	return ch.conn.in.consumed-ch.consumedSent >= ch.conn.window/4
+	in := &ch.conn.in
+	return in.consumed+in.window.size >= ch.limitSent+in.window.size/4
 }
 
+// flushDueLocked reports whether to ask for an acknowledgement, since a Flush or a Write waits for one.
 func (ch *channel) flushDueLocked() bool {
 	out := &ch.conn.out
-	return out.flushers > 0 && out.sent > max(ch.flushAsked, out.acked)
+	return (out.flushers > 0 || ch.conn.overBudgetLocked()) && out.sent > max(ch.flushAsked, out.acked)
 }
 
 func (c *Conn) finDueLocked() bool {
@@ -102,16 +109,20 @@ func (ch *channel) addFrameLocked(batch *sendctx.Ring) bool {
 	c, out := ch.conn, &ch.conn.out
 	unsent := out.unsent()
 	n := min(unsent, ch.maxFrame-codec.FrameHeaderSize)
-	small := n == unsent && n < smallFrame
 	mayWait := !out.fin && out.flushers == 0
+	if mayWait && ch.pathProbe.holds() {
+		n = 0
+	}
+	small := n == unsent && n < smallFrame
 	coalesce := small && ch.burst >= burstLimit && mayWait
 	// A paused peer grants nothing, so the last credits are kept for full frames and for the close.
-	saving := n < ch.maxFrame/2 && ch.credits <= ch.lowCredits && mayWait
+	saving := n < ch.maxFrame/2 && ch.credits.held <= ch.lowCredits && mayWait
 	if (n == 0 || saving || coalesce && ch.cork.set.Load()) && !ch.controlDueLocked() {
 		return false
 	}
-	last := ch.credits == 1 && ch.owed == 0
-	if ch.credits == 0 || last && !ch.spendsLastCreditLocked(n) {
+	last := !ch.credits.canSend()
+	if ch.credits.held == 0 || last && !ch.spendsLastCreditLocked(n) {
+		ch.blocked = true
 		if n > 0 && !ch.stalled {
 			ch.stalled = true
 			c.count.stalls++
@@ -165,7 +176,7 @@ func (ch *channel) cutLocked(n int) (whole *lentRun, cut int) {
 	out := &ch.conn.out
 	left, run, _ := out.queue.locate(int(out.sent - out.acked))
 	switch {
-	case left > n, left < n && left < ch.maxFrame/2 && ch.credits <= ch.lowCredits:
+	case left > n, left < n && left < ch.maxFrame/2 && ch.credits.held <= ch.lowCredits:
 		return nil, n
 	case run == nil, left < len(run.data):
 		return nil, left
@@ -196,6 +207,10 @@ func (ch *channel) carryLocked(frame *codec.Frame, n int) {
 	ch.bytesSent += uint64(n)
 	ch.link.Note(link.Sent)
 	ch.stalled = false
+	ch.blocked = ch.blocked || out.limit-out.written < c.window/8 || ch.credits.held <= 2 && out.sent < out.written
+	if ch.blocked || ch.pathProbe.state != probeIdle {
+		ch.probePathLocked(frame)
+	}
 	if out.mode == modeMessages {
 		frame.Flags |= codec.FrameMessages
 	}
@@ -215,19 +230,18 @@ func (ch *channel) fillHeaderLocked(frame *codec.Frame) {
 	frame.Flags |= ch.askFlags
 	ch.askFlags, ch.answerDue = 0, false
 
-	frame.Ack, frame.Consumed = c.in.received, c.in.consumed
-	ch.ackSent, ch.consumedSent = frame.Ack, frame.Consumed
-
-	frame.Grant = uint16(ch.owed)
-	ch.granted += ch.owed
-	ch.owed = 0
-	ch.credits--
-	if ch.recalled {
-		spare := max(0, ch.credits-2)
-		frame.Return = uint16(spare)
-		ch.credits -= spare
-		ch.recalled = false
+	if ch.blocked {
+		frame.Flags |= codec.FrameBlocked
+		frame.RoundTrip, ch.blocked = c.roundTrip, false
 	}
+	if ch.yieldDue && out.unsent() == 0 {
+		frame.Flags |= codec.FrameYield
+		ch.yieldDue = false
+	}
+
+	frame.Ack, frame.Limit = c.in.received, c.in.advertise()
+	ch.ackSent, ch.limitSent = frame.Ack, frame.Limit
+	frame.Grant = uint16(ch.credits.send())
 }
 
 func (ch *channel) addEndingLocked(frame *codec.Frame) {

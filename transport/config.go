@@ -46,15 +46,18 @@ type Config struct {
 	// rule out among honest peers: 6 by default, 7 for ever, -1 for never.
 	RNRRetries int
 
-	// SendDepth is how many sends may be outstanding on a link: 4 to 4096, and 30 by default.
+	// SendDepth is how many sends may be outstanding on a link: 4 to 4096. By default that is 30, which
+	// grows to fill a path on the software device. An adapter's send queue cannot grow.
 	SendDepth int
-	// RecvDepth is how many receive buffers a link has: 4 to 4096, and 16 by default.
+	// RecvDepth is how many receive buffers a link has: 4 to 4096. By default it starts with 16,
+	// and borrows more to fill a path.
 	RecvDepth int
 	// BufferSize is the payload of one buffer: 1 KiB to 4 MiB. The default is 64 KiB, or 32 KiB on
 	// RDMA where ulimit -l is under 256 MiB. A sender never exceeds its peer's size.
 	BufferSize int
 	// Window is how many bytes may be written and not yet read before Write blocks: 4 KiB to
-	// 1 GiB, and 1 MiB by default. The smaller side's value applies.
+	// 1 GiB. By default it starts at 1 MiB, and grows to fill a path, up to 64 MiB. The smaller
+	// side's value applies.
 	Window int
 	// MaxMessage is the largest message: up to 1 GiB, and 64 MiB by default. The smaller side's
 	// value applies.
@@ -149,6 +152,7 @@ func shape(cfg *resume.Config, payload int) link.Shape {
 		RecvDepth: depth, RecvSize: size, RecvBatch: depth / 4,
 		SendDepth: cmp.Or(cfg.SendDepth, 30), // with the sentinel, within a ring of 32
 		CellSize:  512, LargeSendSize: size,
+		MaxRecvDepth: cmp.Or(cfg.RecvDepth, resume.MaxDepth), MaxSendDepth: cmp.Or(cfg.SendDepth, resume.MaxDepth),
 	}
 }
 

@@ -31,7 +31,8 @@ type Conn struct {
 	writers turns
 	changed chan struct{} // closed at the next change that Flush may wait for
 
-	window     uint64 // agreed with the peer; 0 before the first link
+	window     uint64 // the first and least, agreed with the peer; 0 before the first link
+	maxWindow  uint64
 	maxMessage int
 	roundTrip  time.Duration // of the last handshake that measured one
 	movedTo    uint16        // the private port of its closed Listener, or 0

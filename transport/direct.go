@@ -96,7 +96,7 @@ func (d *directConn) Room() int {
 	if d.channel == nil {
 		return 0
 	}
-	return int(d.out.consumed + d.window - d.out.written)
+	return (*Conn)(d).roomLocked()
 }
 
 func (d *directConn) Link() *link.Link { return d.delivery.link.Load() }

@@ -17,7 +17,7 @@ const (
 
 // outbound is the sending direction. Sequence numbers count bytes, and then one for the FIN:
 //
-//	consumed <= acked <= sent <= high <= end(), and written <= consumed + window
+//	acked <= sent <= high <= end(), and written <= limit
 //
 // Write takes only what the peer has room for, so nothing written waits for the peer's user.
 type outbound struct {
@@ -26,7 +26,8 @@ type outbound struct {
 	sent       uint64      // posted on this link
 	high       uint64      // posted on any link
 	acked      uint64
-	consumed   uint64 // read by the peer's user
+	limit      uint64 // the peer has room up to here
+	borrowed   int    // of the listener's budget, for unacknowledged bytes beyond a first window
 	mode       mode
 	fin        bool // no more will be written
 	midMessage bool
@@ -62,6 +63,7 @@ type inbound struct {
 	queue       streamQueue // received and unread
 	received    uint64
 	consumed    uint64
+	window      receiveWindow
 	mode        mode
 	fin         bool
 	refusalSeen bool // the user has closed the Conn, and the peer knows that it takes no more
@@ -77,16 +79,17 @@ func protocolError(format string, a, b uint64) error {
 }
 
 // acknowledgeLocked applies the peer's two counts.
-func (c *Conn) acknowledgeLocked(ack, consumed uint64) error {
+func (c *Conn) acknowledgeLocked(ack, limit uint64) error {
 	out := &c.out
 	switch {
 	case ack > out.high:
 		return protocolError("it acknowledged %d, and only %d was sent", ack, out.high)
 	case ack < out.acked:
 		return protocolError("it acknowledged %d after %d", ack, out.acked)
-	case consumed > min(ack, out.written) || consumed < out.consumed:
-		return protocolError("it has read %d of the %d that it has", consumed, ack)
+	case limit > ack+c.maxWindow:
+		return protocolError("it offers room up to %d, which is more than a window beyond %d", limit, ack)
 	}
+	before := min(out.limit, out.acked+c.window+uint64(out.borrowed))
 	if ack > out.acked {
 		if !out.discarded {
 			out.queue.drop(int(min(ack, out.written) - out.acked))
@@ -94,8 +97,9 @@ func (c *Conn) acknowledgeLocked(ack, consumed uint64) error {
 		out.acked, out.sent = ack, max(out.sent, ack) // an earlier link may have brought it
 		c.changeLocked()
 	}
-	if consumed > out.consumed {
-		out.consumed = consumed
+	// A lower limit takes back a grown window, but leaves room for a Write that has begun.
+	out.limit = max(limit, min(out.limit, out.written+c.window))
+	if out.limit > before {
 		c.writers.signal.Notify()
 	}
 	return nil
@@ -125,8 +129,8 @@ func (ch *channel) acceptLocked(frame *codec.Frame, payload []byte) error {
 	switch {
 	case frame.Seq != in.received || in.fin:
 		return protocolError("data at %d does not follow what came up to %d", frame.Seq, in.received)
-	case end > in.consumed+c.window:
-		return protocolError("data up to %d overruns the window, which ends at %d", end, in.consumed+c.window)
+	case end > in.window.promised:
+		return protocolError("data up to %d overruns the window, which ends at %d", end, in.window.promised)
 	case len(payload) > 0 && in.mode != modeUnset && in.mode != m:
 		return protocolError("data from %d to %d switches between bytes and messages", frame.Seq, end)
 	}

@@ -44,3 +44,9 @@ func (c *Conn) StallRead(unwritable []byte) (source []byte, end func()) {
 	c.mu.Unlock()
 	return nil, nil
 }
+
+// SetWindowBudget replaces the budget of a listener that has no Conn yet.
+func (ln *Listener) SetWindowBudget(bytes int) { ln.windows.Limit = bytes }
+
+// WindowsGrownBy returns how much of the budget is in use.
+func (ln *Listener) WindowsGrownBy() int { return ln.windows.Used() }

@@ -14,9 +14,9 @@ func (c *Conn) writeAtOnceLocked(p []byte) bool {
 		return false
 	case c.writers.busy, c.writers.expired, out.mode != modeBytes:
 		return false
-	case out.sent != out.written, out.written+uint64(n) > out.consumed+c.window:
+	case out.sent != out.written, n > c.roomLocked():
 		return false
-	case ch.credits <= max(1, ch.lowCredits), ch.burst >= burstLimit, ch.passengerDue():
+	case ch.credits.held <= max(1, ch.lowCredits), ch.burst >= burstLimit, ch.passengerDue():
 		return false
 	}
 	batch := ch.sender.BeginLocked()

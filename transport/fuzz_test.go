@@ -22,7 +22,7 @@ func FuzzFrames(f *testing.F) {
 	last := codec.FragmentHeader(codec.FragmentLast, 2)
 	f.Add(frame(codec.Frame{Ack: 3}, []byte("ab")), idle, frame(codec.Frame{Seq: 2, Flags: codec.FrameFIN}, []byte("c")), uint8(1))
 	f.Add(frame(codec.Frame{Flags: codec.FrameMessages}, append(last[:], "ab"...)), idle, idle, uint8(2))
-	f.Add(frame(codec.Frame{Flags: codec.FrameClosed | codec.FrameRecall, Return: 1}, nil), idle, idle, uint8(4))
+	f.Add(frame(codec.Frame{Flags: codec.FrameClosed | codec.FrameRecall}, nil), idle, idle, uint8(4))
 
 	f.Fuzz(func(t *testing.T, first, second, third []byte, options uint8) {
 		n := onMem

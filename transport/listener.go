@@ -21,6 +21,8 @@ type Listener struct {
 	conns   map[*Conn]struct{}
 	ended   Stats // the sums of the Conns that have left conns
 	closed  bool
+
+	windows mem.Quota // what its Conns' windows have grown by
 }
 
 // Listen starts to listen. Port 0 picks a port that is free on every provider used. See the
@@ -34,7 +36,7 @@ func Listen(addr string, cfg *Config) (*Listener, error) {
 }
 
 func listen(addr string, r *resume.Config, svc resume.Service) (_ *Listener, err error) {
-	ln := &Listener{conns: make(map[*Conn]struct{})}
+	ln := &Listener{conns: make(map[*Conn]struct{}), windows: mem.Quota{Limit: windowBudget}}
 	ln.arrived.L = &ln.mu
 	if r.Plain {
 		svc.Plain = (*plainTaker)(ln)

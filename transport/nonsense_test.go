@@ -22,15 +22,12 @@ var badFrames = []struct {
 	name, cause string
 	frames      [][]byte
 }{
-	{"empty", "shorter than its header", [][]byte{{}}},
 	{"short", "shorter than its header", [][]byte{make([]byte, codec.FrameHeaderSize-1)}},
 	{"foreign", "credits", [][]byte{[]byte("GET / HTTP/1.1\r\nHost: example.com\r\n\r\n")}},
 	{"ack of unsent", "only 10 was sent", [][]byte{frame(codec.Frame{Ack: 11}, nil)}},
 	{"ack withdrawn", "acknowledged 4 after 5", [][]byte{frame(codec.Frame{Ack: 5}, nil), frame(codec.Frame{Ack: 4}, nil)}},
-	{"read more than it has", "has read 6", [][]byte{frame(codec.Frame{Ack: 5, Consumed: 6}, nil)}},
-	{"read withdrawn", "has read 4", [][]byte{frame(codec.Frame{Ack: 5, Consumed: 5}, nil), frame(codec.Frame{Ack: 5, Consumed: 4}, nil)}},
+	{"room beyond the window", "more than a window", [][]byte{frame(codec.Frame{Ack: 5, Limit: 6 + 4<<10}, nil)}},
 	{"huge grant", "credits are more than", [][]byte{frame(codec.Frame{Grant: 65535}, nil)}},
-	{"huge return", "credits and had", [][]byte{frame(codec.Frame{Return: 1000}, nil)}},
 	{"gap", "does not follow", [][]byte{frame(codec.Frame{Seq: 1}, []byte("no"))}},
 	{"wrapping", "does not follow", [][]byte{frame(codec.Frame{Seq: 1<<64 - 1}, []byte("no"))}},
 	{"repeat", "does not follow", [][]byte{frame(codec.Frame{}, []byte("ok")), frame(codec.Frame{}, []byte("no"))}},

@@ -35,7 +35,7 @@ func (ch *channel) passengerDue() bool { return ch.passenger != nil && ch.passen
 // addPassengerLocked adds what is due of the passenger's to the batch, and reports whether there was any.
 func (ch *channel) addPassengerLocked(batch *sendctx.Ring) bool {
 	added, left := ch.passenger.Fill(batch)
-	for left > 0 && (ch.credits > 1 || ch.credits == 1 && ch.owed > 0) {
+	for left > 0 && ch.credits.canSend() {
 		buf := batch.Stage(0)
 		if buf == nil {
 			break

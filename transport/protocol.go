@@ -15,10 +15,11 @@ type protocol Conn
 func (p *protocol) AppendState(b []byte) []byte {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	window, maxWindow := windows(p.cfg)
 	// The next channel's first frame repeats these counts, so it need not know that they were sent.
 	return codec.StreamState{
-		Ack: p.in.received, Consumed: p.in.consumed,
-		Window: uint32(p.cfg.Window), MaxMessage: uint32(p.cfg.MaxMessage),
+		Ack: p.in.received, Limit: p.in.advertise(),
+		Window: uint32(window), MaxWindow: uint32(maxWindow), MaxMessage: uint32(p.cfg.MaxMessage),
 	}.Append(b)
 }
 
@@ -36,6 +37,7 @@ func (p *protocol) Attach(l *link.Link, peer resume.Peer) (resume.Channel, error
 		}
 	}
 	c.channel, c.roundTrip = ch, cmp.Or(peer.RoundTrip, c.roundTrip)
+	ch.startTuningLocked()
 	c.delivery.refused = nil
 	c.delivery.link.Store(l)
 	ch.boardLocked()
@@ -117,10 +119,10 @@ func (c *Conn) applyStateLocked(b []byte) error {
 		if state.Window < resume.MinWindow {
 			return protocolError("a window of %d bytes is below %d", uint64(state.Window), resume.MinWindow)
 		}
-		c.window = min(uint64(c.cfg.Window), uint64(state.Window))
+		c.agreeOnWindow(state)
 		c.maxMessage = int(min(uint32(c.cfg.MaxMessage), state.MaxMessage))
 	}
-	return c.acknowledgeLocked(state.Ack, state.Consumed)
+	return c.acknowledgeLocked(state.Ack, state.Limit)
 }
 
 func (p *protocol) End(err error) {
@@ -129,6 +131,7 @@ func (p *protocol) End(err error) {
 	defer c.mu.Unlock()
 	c.ended, c.err = true, err
 	c.out.queue.release()
+	c.releaseWindowsLocked()
 	c.tidyHeldLocked()
 	c.stopLingerLocked()
 	c.wakeAllLocked()

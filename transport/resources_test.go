@@ -27,7 +27,7 @@ func TestReconnectRegistersNothing(t *testing.T) {
 	})
 }
 
-// Where there may be several SRQs, each registers what it lends when a link first wants that, and only then.
+// Where there may be several SRQs, what they lend is registered when a link first wants it, and only then.
 func TestReconnectRegistersNothingAmongSeveralSRQs(t *testing.T) {
 	if emulated {
 		t.Skip("it does not use the device")
@@ -38,10 +38,9 @@ func TestReconnectRegistersNothingAmongSeveralSRQs(t *testing.T) {
 		client, server := r.pair()
 		first := r.server.audit.Stats().Made.Bytes
 		eventually(t, "the SRQ has all that it lends", func() bool {
-			for range 8 { // more frames than the link has credits for
-				write(t, client, []byte("x"))
-			}
-			expect(t, server, []byte("xxxxxxxx"))
+			data := noiseBytes(1, 512<<10) // more frames than the link has credits for
+			write(t, client, data)
+			expect(t, server, data)
 			return r.server.audit.Stats().Made.Bytes >= first+lendable
 		})
 		r.reconnectsRegisterNothing(client, server)

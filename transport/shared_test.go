@@ -3,7 +3,6 @@ package transport_test
 import (
 	"sync"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -94,54 +93,17 @@ func TestOneLinksDrainPausesNoOther(t *testing.T) {
 	})
 }
 
-func TestBorrowedCreditsAreRecalled(t *testing.T) {
-	r := newRig(t, onMem.shared())
-	r.server.cfg.KeepAlive, r.server.cfg.PeerTimeout = 20*time.Millisecond, time.Hour
-	r.listen()
-	p, c := r.dialingPeer(1)
-	reserve := int(p.hello.Credits)
-	credits, owed, seq := reserve-1, 0, uint64(0)
-	send := func(f codec.Frame, payload []byte) {
-		f.Seq, f.Grant = seq, uint16(owed)
-		p.send(frame(f, payload))
-		credits, owed, seq = credits-1-int(f.Return), 0, seq+uint64(len(payload))
-	}
-	next := func() codec.Frame {
-		f := p.frame()
-		credits, owed = credits+int(f.Grant), owed+1
-		return f
-	}
-	for credits < 4*reserve { // a busy link borrows
-		if credits > 0 {
-			send(codec.Frame{}, []byte{0})
-		}
-		for p.poll(); credits == 0 || len(p.inbox) > 0; {
-			next()
-		}
-	}
-	for next().Flags&codec.FrameRecall == 0 { // and an idle one is asked for the surplus
-		continue
-	}
-	send(codec.Frame{Return: uint16(credits - 2)}, nil)
-	for range 3 {
-		for next().Flags&codec.FramePing == 0 {
-			continue
-		}
-		assert.LessOrEqual(t, credits, reserve)
-		send(codec.Frame{}, nil)
-	}
-	send(codec.Frame{Flags: codec.FrameFIN | codec.FrameClosed}, nil)
-	expect(t, c, make([]byte, seq))
-	expectEOF(t, c)
-	p.close()
-}
-
 func TestRecallIsAnswered(t *testing.T) {
 	r := newRig(t, onMem)
 	p, c := r.listeningPeer(r.listenByHand())
 	p.send(frame(codec.Frame{Flags: codec.FrameRecall}, nil))
-	// The commit and this frame took one each, and the Conn keeps two.
-	assert.EqualValues(t, peerDepth-4, p.frame().Return)
+	assert.Equal(t, codec.FrameYield, p.frame().Flags)
+	// The commit and that frame took one credit each, and the Conn keeps two.
+	for range peerDepth - 4 {
+		require.Empty(t, p.receive())
+	}
+	p.send(frame(codec.Frame{Flags: codec.FramePing}, nil))
+	assert.Zero(t, p.frame().Flags)
 	p.sayBye(c)
 }
 

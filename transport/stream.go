@@ -147,7 +147,7 @@ func (c *Conn) awaitRoomLocked(ctx context.Context, want mode, need int) (room i
 		case out.mode == modeBytes && want == modeMessages:
 			return 0, errWroteBytes
 		}
-		room = int(out.consumed + c.window - out.written)
+		room = c.roomLocked()
 		if room >= need {
 			return room, nil
 		}

@@ -79,7 +79,6 @@ func (d *Domain) equip(ctx context.Context, l *Link, role Role, need Need) (err 
 		if b, l.member, err = d.joinShared(role); err != nil {
 			return err
 		}
-		l.share.Store(MinCredits)
 	}
 	l.entries = l.buffers.shape.entries(shared)
 	if l.poller, err = b.place(d, l.entries, role); err != nil {
@@ -163,7 +162,7 @@ func (d *Domain) newBuffers(shared bool) (*linkBuffers, error) {
 	if shared {
 		s = s.onSRQ()
 	}
-	if err := d.largeSends.prime(); err != nil {
+	if err := d.primeSends(); err != nil {
 		return nil, err
 	}
 	charge, err := d.chargeRing(s.qpRings(shared))
@@ -187,6 +186,16 @@ func (d *Domain) newBuffers(shared bool) (*linkBuffers, error) {
 	return bufs, nil
 }
 
+// primeSends registers the first large send buffers, with the zeros behind them. It runs under alloc.
+func (d *Domain) primeSends() error {
+	size := largeSendLot * d.shape.LargeSendSize
+	err := d.largeSends.prime(size, MaxZeros)
+	if slabs := d.largeSends.slabs; len(slabs) > 0 && d.zeros.Buf == nil {
+		d.zeros = verbs.SendWR{Op: verbs.OpSend, Buf: slabs[0].Bytes()[size:], LKey: slabs[0].LKey()}
+	}
+	return err
+}
+
 func (d *Domain) shelveLocked(bufs *linkBuffers) {
 	stock := d.stock(bufs.pool == nil)
 	stock.free = append(stock.free, bufs)
@@ -202,7 +211,6 @@ func (d *Domain) recycle(l *Link) {
 		_ = CloseHard(l.extra)
 	}
 	if l.member != nil {
-		l.changeShare(MinCredits - int(l.share.Load()))
 		if err := l.member.Leave(); err != nil {
 			d.retire(err)
 		}

@@ -26,6 +26,13 @@ const (
 
 	sharedSize = 8 << 10 // an SRQ's buffers
 	sharedCell = 128     // CellSize on an SRQ, where idle links must be cheap
+
+	// maxBorrowed is the depth to which a link's queues may grow. Where they take memory, only the receive queue grows,
+	// to adapterRecvDepth, which fits the page that it takes anyway.
+	maxBorrowed      = 4096
+	adapterRecvDepth = 63
+	// ownBudget is the bytes that a domain's links may borrow for receive queues of their own.
+	ownBudget = 128 << 20
 )
 
 // Sharing says when accepted links take their receives from an SRQ.
@@ -47,6 +54,9 @@ type Shape struct {
 	CellSize      int // the send buffer that each send context owns
 	LargeSendSize int // the send buffers that links borrow; 0 for none
 
+	// A protocol that borrows sets these to the most that it can use. A link's shape has what it may grow to.
+	MaxRecvDepth, MaxSendDepth int
+
 	// [Link.Deepen] adds receives of ExtraSize until the link has DeepDepth.
 	DeepDepth, ExtraSize int
 
@@ -56,7 +66,27 @@ type Shape struct {
 // onSRQ returns the shape of a link whose receives are shared.
 func (s Shape) onSRQ() Shape {
 	s.RecvSize, s.CellSize, s.maxInline = min(s.RecvSize, sharedSize), min(s.CellSize, sharedCell), leanInline
+	s.MaxRecvDepth = maxBorrowed
 	return s
+}
+
+// freeQueues reports whether a deep queue costs no more than a shallow one, as on the software device.
+func freeQueues(attr verbs.DeviceAttr) bool { return !attr.Pinned && !attr.PinnedQueues }
+
+// quotas returns how many receives a domain's links may borrow for their own queues, and how many send contexts.
+// Each of its CQs has room for them all.
+func (s Shape) quotas(attr verbs.DeviceAttr) (receives, sends int) {
+	if s.MaxRecvDepth > s.RecvDepth {
+		budget := ownBudget
+		if attr.Pinned {
+			budget = leanLimit / 8
+		}
+		receives = min(budget/s.RecvSize, maxBorrowed)
+	}
+	if s.MaxSendDepth > s.SendDepth {
+		sends = attr.MaxCQE / 8
+	}
+	return receives, sends
 }
 
 // Config is what the links of one [Resources] have in common.
@@ -109,6 +139,15 @@ func (c *Config) shape(attr verbs.DeviceAttr) Shape {
 		s.RecvDepth, s.RecvBatch = most, min(s.RecvBatch, max(1, most/4))
 	}
 	s.SendDepth, s.DeepDepth = min(s.SendDepth, most), min(s.DeepDepth, most)
+	recvs, sends := min(most, maxBorrowed), min(most, maxBorrowed)
+	switch {
+	case c.Private || lean(attr) || attr.MaxCQE < 16*maxBorrowed:
+		recvs, sends = 0, 0
+	case !freeQueues(attr):
+		recvs, sends = min(most, adapterRecvDepth), 0
+	}
+	s.MaxRecvDepth = max(s.RecvDepth, min(s.MaxRecvDepth, recvs))
+	s.MaxSendDepth = max(s.SendDepth, min(s.MaxSendDepth, sends))
 	return s
 }
 
@@ -142,8 +181,9 @@ func (s Shape) bytes(shared bool) int {
 func (c *Config) Pinned() (common, each int64) {
 	attr := verbs.DeviceAttr{Pinned: true, MaxQPWR: 1 << 15, MaxCQE: 1 << 16}
 	s := c.shape(attr)
+	borrowed, _ := s.quotas(attr)
 	lots, later := largeSendLots(s, lean(attr))
 	bulk := mem.Pages(largeSendLot*s.LargeSendSize) + int64(lots)*mem.Pages(later)
-	cqs := int64(min(runtime.GOMAXPROCS(0), c.maxLanes(attr))) * mem.Pages(cqRing(max(firstRoom, s.entries(false))))
+	cqs := int64(min(runtime.GOMAXPROCS(0), c.maxLanes(attr))) * mem.Pages(cqRing(max(firstRoom, s.entries(false))+borrowed))
 	return bulk + mem.Pages(MaxZeros) + cqs, mem.Pages(s.bytes(false)) + mem.Pages(s.qpRings(false))
 }

@@ -1,8 +1,6 @@
 package link
 
 import (
-	"go.uber.org/atomic"
-
 	"github.com/goxprt/xprt/internal/mem"
 	"github.com/goxprt/xprt/recvpool"
 	"github.com/goxprt/xprt/verbs"
@@ -20,17 +18,16 @@ const (
 )
 
 // A cqGroup is a few CQs, with the SRQ that their links share, if they share one. An overrun is fatal
-// to a CQ, so a link joins one only if a flush of every queue on it would fit, the whole SRQ too.
+// to a CQ, so a link joins one only if a flush of every queue on it would fit, with the whole SRQ and all that links may borrow.
 type cqGroup struct {
 	pollers []*poller // appended to under both alloc and mu
 
 	srq      verbs.SRQ
 	charge   ringCharge
 	pool     *recvpool.Shared
-	capacity int           // of the SRQ
-	slabs    []*mem.Slab   // guarded by alloc
-	heavy    atomic.Int32  // links whose share is heavyShare or more
-	lending  atomic.Uint32 // a lendingState
+	capacity int         // of the SRQ
+	slabs    []*mem.Slab // guarded by alloc
+	receives mem.Quota   // that its links borrow
 }
 
 // place reserves entries on the least busy CQ. The first CQs are all made at once, and more only for
@@ -87,7 +84,11 @@ func (g *cqGroup) reserve(d *Domain, entries int) (best *poller) {
 func (g *cqGroup) maxPollers() int { return max(firstPollers, min(sharedPollers, g.capacity/16)) }
 
 func (g *cqGroup) addPoller(d *Domain, room int) error {
-	p, err := newPoller(d, g, min(g.capacity+room, d.Attr.MaxCQE))
+	borrowed := d.sends.Limit
+	if g.srq == nil {
+		borrowed += g.receives.Limit
+	}
+	p, err := newPoller(d, g, min(g.capacity+room, d.Attr.MaxCQE-borrowed), borrowed)
 	if err != nil {
 		return err
 	}
@@ -97,12 +98,15 @@ func (g *cqGroup) addPoller(d *Domain, room int) error {
 	return nil
 }
 
-func (g *cqGroup) close() {
+// close reports whether the SRQ has let go of its buffers.
+func (g *cqGroup) close() bool {
 	for _, p := range g.pollers {
 		_ = p.close()
 	}
-	if g.srq == nil || CloseHard(g.srq) == nil {
-		closeSlabs(g.slabs)
-		g.charge.release()
+	if g.srq != nil && CloseHard(g.srq) != nil {
+		return false
 	}
+	closeSlabs(g.slabs)
+	g.charge.release()
+	return true
 }

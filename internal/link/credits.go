@@ -7,22 +7,8 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// A link's share of an SRQ may grow to usualShare. While few links want that much it may grow further, up
-// to a Conn's window and a little more.
-const (
-	heavyShare   = 24
-	usualShare   = 48
-	largestShare = 136
-)
-
-// PostedReceives returns how many messages the peer could send now without finding the queue empty: the
-// most credits that it may hold. Call it in a handler or inside a batch.
-func (l *Link) PostedReceives() int {
-	if l.member != nil {
-		return int(l.share.Load() - l.loans.receives.Load())
-	}
-	return l.buffers.pool.Posted()
-}
+// A link starts with the receives and send contexts of its shape. To fill a path it borrows more, within its fair
+// share of a [mem.Quota], and gives them back when its protocol no longer wants them.
 
 // InitialCredits returns how many receives back the link when it is connected.
 func (l *Link) InitialCredits() int {
@@ -32,66 +18,85 @@ func (l *Link) InitialCredits() int {
 	return l.buffers.shape.RecvDepth
 }
 
-// fairShare leaves one more heavy link about as much as the others have.
-func (l *Link) fairShare() int {
-	heavy := int(l.poller.group.heavy.Load())
-	return max(usualShare, min(largestShare, l.dom.lendable()/(heavy+1)+2*receiveReserve))
-}
-
-func (l *Link) changeShare(by int) {
-	now := int(l.share.Add(int32(by)))
-	switch was := now - by; {
-	case was < heavyShare && now >= heavyShare:
-		l.poller.group.heavy.Inc()
-	case was >= heavyShare && now < heavyShare:
-		l.poller.group.heavy.Dec()
-	}
-}
-
-// Borrow tries to double the link's share of an SRQ. Call it in a handler.
-func (l *Link) Borrow() {
-	if l.member == nil {
-		return
-	}
-	share := int(l.share.Load())
-	want := min(share, l.fairShare()-share)
-	if want <= 0 {
-		return
-	}
-	got := l.member.Borrow(want)
-	l.changeShare(got)
-	if lending := &l.poller.group.lending; got < want && lending.Load() == lendingLittle {
-		lending.CompareAndSwap(lendingLittle, lendingWanted)
-		l.dom.nudge()
-	}
-}
-
-// Borrowed returns how far the link's share of an SRQ is above its reserve, less what it has lent.
-func (l *Link) Borrowed() int { return max(0, int(l.share.Load()-l.loans.receives.Load())-MinCredits) }
-
-// Excess returns how much of that it should repay even though it is busy, since others have become so.
-func (l *Link) Excess() int {
-	share := int(l.share.Load())
-	if share <= usualShare {
-		return 0
-	}
-	return max(0, min(share-l.fairShare(), l.Borrowed()))
-}
-
-// Repay gives back n borrowed receives, for which the peer holds no credit. Call it in a handler.
-func (l *Link) Repay(n int) {
-	if n > 0 {
-		l.changeShare(-n)
-		l.member.Repay(n)
-	}
-}
-
 // Receives returns how many the link has in all, posted or not.
-func (l *Link) Receives() int {
-	if l.member != nil {
-		return int(l.share.Load())
+func (l *Link) Receives() int { return l.InitialCredits() + int(l.borrowedReceives.Load()) }
+
+// FitReceives moves the link towards want receives, and returns how many are posted: the most credits that the
+// peer may hold. It holds granted now. Call it in a handler.
+func (l *Link) FitReceives(want, granted int) (posted int) {
+	if held := int(l.borrowedReceives.Load()); (want > l.InitialCredits() || held > 0) && !l.failed.Load() {
+		want = min(want, l.buffers.shape.MaxRecvDepth) - l.InitialCredits()
+		if l.member != nil {
+			held = l.fitShared(held, want, granted)
+		} else {
+			held = l.fitOwn(held, want)
+		}
+		l.borrowedReceives.Store(int32(held))
 	}
-	return l.buffers.shape.RecvDepth
+	if l.member != nil {
+		return l.Receives() - l.loans.queue.Len()
+	}
+	return l.buffers.pool.Posted()
+}
+
+// fitShared and fitOwn take what the link has borrowed and wants to, and return what it then has.
+func (l *Link) fitShared(held, want, granted int) int {
+	inUse := min(held, max(granted-MinCredits, 0)+l.loans.queue.Len())
+	quota := &l.poller.group.receives
+	share := quota.Resize(held, inUse, want)
+	if share < held {
+		l.member.Repay(held - share)
+	}
+	if share <= held {
+		return share
+	}
+	held += l.member.Borrow(share - held)
+	if held < share && l.dom.sharedReceives.starved.Load() {
+		l.dom.sharedReceives.await(l)
+	}
+	return quota.Resize(share, held, held)
+}
+
+func (l *Link) fitOwn(held, want int) int {
+	pool, quota, own := l.buffers.pool, &l.poller.group.receives, l.InitialCredits()
+	share := quota.Resize(held, 0, want)
+	if err := pool.Fit(own+share, l.dom.ownReceives.take); err != nil {
+		l.Fail(err)
+	}
+	held = pool.Depth() - own
+	if held < share {
+		l.dom.ownReceives.await(l)
+	}
+	return quota.Resize(share, held, held)
+}
+
+// FitLocked makes room for want more sends than are outstanding, as far as it can. With 0 it gives such room back.
+// It reports whether the link has any. Call it in a handler.
+func (s *Sender) FitLocked(want int) (borrowed bool) {
+	l, shape := s.link, &s.link.buffers.shape
+	if l.failed.Load() {
+		return false
+	}
+	depth, used := l.buffers.ring.Depth()
+	switch held := l.borrowedSends; {
+	case want > 0 && used+want > depth && depth < shape.MaxSendDepth:
+		l.borrowedSends = l.dom.sends.Resize(held, held, min(2*(used+want), shape.MaxSendDepth)-shape.SendDepth)
+	case want == 0 && used <= shape.SendDepth && !s.posting:
+		l.borrowedSends = l.dom.sends.Resize(held, 0, 0)
+	}
+	if next := shape.SendDepth + l.borrowedSends; next != depth {
+		l.buffers.ring.Resize(next)
+	}
+	return l.borrowedSends > 0
+}
+
+// repay gives back all that a link has borrowed. Its QP is destroyed.
+func (l *Link) repay() {
+	if l.member == nil {
+		l.buffers.pool.Reclaim()
+	}
+	l.poller.group.receives.Resize(int(l.borrowedReceives.Swap(0)), 0, 0)
+	l.dom.sends.Resize(l.borrowedSends, 0, 0)
 }
 
 // Deepen adds the shape's extra receives to the link's own, for a peer that needs one for each call. The caller holds

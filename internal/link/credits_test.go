@@ -8,25 +8,31 @@ import (
 	"github.com/goxprt/xprt/verbs/soft"
 )
 
+// fit is FitReceives for a peer that holds no more than its first credits.
+func (p *peer) fit(want int) (posted int) {
+	p.poller.token.Lock()
+	defer p.poller.token.Unlock()
+	return p.FitReceives(want, MinCredits)
+}
+
 func TestBusyLinksEvenOutTheirShares(t *testing.T) {
-	bubble(t, soft.Personality{}, testConfig(ShareAlways), func(b *fixture) {
+	bubble(t, soft.Personality{MaxSRQWR: 1024}, testConfig(ShareAlways), func(b *fixture) {
 		var busy []*peer
 		for len(busy) < 5 {
 			near, _ := b.connect()
 			busy = append(busy, near)
-			for range 40 {
+			for range 10 {
 				for _, p := range busy {
-					p.Repay(p.Excess())
-					p.Borrow()
+					p.fit(maxBorrowed)
 				}
 			}
 			for _, p := range busy {
-				require.GreaterOrEqual(b, p.Receives(), min(128, 256/(len(busy)+1)), "of %d links", len(busy))
+				require.InDelta(b, 256/(float64(len(busy))+0.5), p.Receives()-MinCredits, 2, "of %d links", len(busy))
 			}
 		}
 		for _, p := range busy {
 			p.drained()
 		}
-		require.Zero(b, busy[0].poller.group.heavy.Load())
+		require.Zero(b, busy[0].poller.group.receives.Used())
 	})
 }

@@ -13,9 +13,10 @@ import (
 const largeMessage = 16 << 10
 
 // pollAll handles every completion that was in the CQ when it was called. Others may go on adding
-// to the CQ, so it stops after as many as the CQ holds.
+// to the CQ, so it stops after as many as its links can have in it.
 func (p *poller) pollAll() {
-	for polled, more := 0, true; more && polled < p.size+pollBatch; {
+	most := p.size + p.group.receives.Used() + p.dom.sends.Used()
+	for polled, more := 0, true; more && polled < most+pollBatch; {
 		var n int
 		p.token.Lock()
 		n, more = p.pollLocked(nil)

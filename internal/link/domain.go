@@ -3,6 +3,7 @@ package link
 import (
 	"fmt"
 	"io"
+	"math"
 	"runtime"
 	"slices"
 	"sync"
@@ -38,8 +39,12 @@ type Domain struct {
 
 	// alloc serialises calls that create or free resources. Handlers never take it, and ticks never
 	// wait for it.
-	alloc      sync.Mutex
-	largeSends largeSendStock
+	alloc sync.Mutex
+	zeros verbs.SendWR // a Send of MaxZeros bytes that nobody writes; set before the first link
+
+	// What links borrow.
+	largeSends, ownReceives, sharedReceives *stock
+	sends                                   mem.Quota // of send contexts
 
 	mu        sync.Mutex
 	groups    []*cqGroup // the first is for links with their own receives
@@ -82,7 +87,7 @@ func newDomain(r *Resources, dev verbs.Device) (*Domain, error) {
 	d.holds.Store(1)
 	d.oneAtATime.Store(runsOneAtATime(r.root))
 	sizeNeighbourhoods(d.procs)
-	d.largeSends.init(d)
+	d.initBorrowing()
 	go d.maintain()
 	return d, nil
 }
@@ -182,8 +187,24 @@ func (d *Domain) maintain() {
 
 // relieve registers the buffers that handlers have gone without.
 func (d *Domain) relieve() {
-	d.largeSends.relieve()
-	d.relieveSRQs()
+	for _, s := range d.bufferStocks() {
+		s.relieve()
+	}
+}
+
+func (d *Domain) bufferStocks() [3]*stock {
+	return [3]*stock{d.largeSends, d.ownReceives, d.sharedReceives}
+}
+
+func (d *Domain) initBorrowing() {
+	s := d.shape
+	lots, size := largeSendLots(s, d.lean)
+	d.largeSends = d.newStock(s.LargeSendSize, size, 1, 1+lots, 0)
+	// Quotas bound the other two.
+	d.ownReceives = d.newStock(s.RecvSize, wholeHugePages(s.RecvSize), 0, math.MaxInt, verbs.AccessLocalWrite)
+	shared := s.onSRQ().RecvSize
+	d.sharedReceives = d.newStock(shared, d.sharedLot()*shared, 1, math.MaxInt, verbs.AccessLocalWrite)
+	d.groups[0].receives.Limit, d.sends.Limit = s.quotas(d.Attr)
 }
 
 // lanes returns how many CQs the links of each kind spread over.
@@ -220,7 +241,9 @@ func (d *Domain) trim() {
 		}
 	}
 	d.trimBuffers(0)
-	d.largeSends.trim()
+	for _, s := range d.bufferStocks() {
+		s.trim()
+	}
 	if extension != nil {
 		extension.Trim()
 	}
@@ -231,8 +254,12 @@ func (d *Domain) trim() {
 func (d *Domain) close() {
 	close(d.stop)
 	<-d.exit
+	srqsClosed := true
 	for _, g := range d.groups {
-		g.close()
+		srqsClosed = g.close() && srqsClosed
+	}
+	if srqsClosed {
+		closeSlabs(d.sharedReceives.slabs)
 	}
 	if d.extension != nil {
 		_ = d.extension.Close()
@@ -243,6 +270,7 @@ func (d *Domain) close() {
 		}
 	}
 	closeSlabs(d.largeSends.slabs)
+	closeSlabs(d.ownReceives.slabs)
 	_ = CloseHard(d.PD)
 }
 

@@ -88,6 +88,7 @@ func (l *Link) teardown() {
 
 	l.buffers.ring.Reclaim()
 	l.callLoansIn()
+	l.repay()
 	l.dom.recycle(l)
 	goDown() // the next link need not wait for the connection manager's farewell
 	err = errors.Join(err, CloseHard(l.ep))

@@ -75,22 +75,24 @@ type Link struct {
 	local, remote net.Addr // final once ready is closed
 
 	// Guarded by the poller's token.
-	extra   *mem.Slab // see Deepen; nil if there is none
-	touched bool      // in the current batch
-	reading bool      // a Read has completed since the last tick
-	quiet   int       // ticks of silence
+	extra         *mem.Slab // see Deepen; nil if there is none
+	touched       bool      // in the current batch
+	reading       bool      // a Read has completed since the last tick
+	quiet         int       // ticks of silence
+	borrowedSends int       // contexts beyond the shape's
 
 	watch    watch
 	marks    stdatomic.Uint32
 	loans    loans
 	activity stdatomic.Uint32
 	place    atomic.Uint32 // a placeState
-	share    atomic.Int32  // of the SRQ
 	wanting  atomic.Bool
 	ticking  atomic.Bool
 	watched  atomic.Bool
 	lastWQE  atomic.Bool
 	failed   atomic.Bool
+
+	borrowedReceives atomic.Int32 // beyond InitialCredits; written under the token
 
 	mu    sync.Mutex
 	cause error
@@ -106,8 +108,8 @@ func (l *Link) createQP() error {
 	shape := l.buffers.shape
 	cfg := verbs.QPConfig{
 		CQ: l.poller.cq, OnEvent: l.event,
-		SendDepth: shape.SendDepth + 1, // room for the sentinels, even when the queues are full
-		RecvDepth: shape.recvQueue(),
+		SendDepth: shape.MaxSendDepth + 1, // room for the sentinels, even when the queues are full
+		RecvDepth: max(shape.recvQueue(), shape.MaxRecvDepth+1),
 		MaxInline: shape.inline(),
 	}
 	if l.member != nil {

@@ -45,7 +45,6 @@ type loans struct {
 	borrower atomic.Pointer[Borrower]
 	open     sync.WaitGroup // those that are held
 	sends    atomic.Int32
-	receives atomic.Int32 // the length of queue
 
 	// Guarded by the poller's token.
 	queue    fifo.Queue[*Loan] // of receive buffers that their pool has not got back, oldest first
@@ -95,7 +94,6 @@ func (l *Link) LendReceived() *Loan {
 	loan := l.newLoan()
 	loan.receive = l.receivePool().Keep()
 	l.loans.queue.Push(loan)
-	l.loans.receives.Inc()
 	return loan
 }
 
@@ -175,7 +173,6 @@ func (l *Link) repostLocked() bool {
 	default:
 		l.Fail(err)
 	}
-	s.receives.Store(int32(s.queue.Len()))
 	return true
 }
 

@@ -23,7 +23,7 @@ func (h *hoarder) Receive(msg []byte) {
 	if loan := h.LendReceived(); loan != nil {
 		h.loans, h.kept = append(h.loans, loan), append(h.kept, msg)
 	}
-	h.Borrow()
+	h.FitReceives(48, h.Receives())
 	h.peer.Receive(msg)
 }
 
@@ -38,14 +38,14 @@ func TestLentReceives(t *testing.T) {
 				h := &hoarder{peer: near}
 				near.handler = h
 				near.LendTo(h)
-				near.Borrow()
+				near.fit(2 * MinCredits)
 				far.tell(near, "first")
 				for range 200 {
 					far.tell(near, "later")
 				}
 				synctest.Wait()
 				require.Len(b, h.loans, near.Receives()-receiveReserve)
-				require.Equal(b, receiveReserve, near.PostedReceives())
+				require.Equal(b, receiveReserve, near.fit(48))
 
 				for _, loan := range h.loans[1:] {
 					loan.Release()

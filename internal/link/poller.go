@@ -28,7 +28,7 @@ type poller struct {
 	around *neighbourhood
 	cq     verbs.CQ
 	charge ringCharge
-	size   int
+	size   int           // without the entries for what links borrow
 	room   int           // entries not promised to a link; guarded by dom.mu
 	exit   chan struct{} // closed when the background goroutine ends
 
@@ -55,12 +55,12 @@ type poller struct {
 	penalty int32        // what skip is set to after a spin in vain; only the spinning goroutine uses it
 }
 
-func newPoller(d *Domain, b *cqGroup, size int) (*poller, error) {
-	charge, err := d.chargeRing(cqRing(size))
+func newPoller(d *Domain, b *cqGroup, size, borrowed int) (*poller, error) {
+	charge, err := d.chargeRing(cqRing(size + borrowed))
 	if err != nil {
 		return nil, err
 	}
-	cq, err := d.device.CreateCQ(size)
+	cq, err := d.device.CreateCQ(size + borrowed)
 	if err != nil {
 		charge.release()
 		return nil, fmt.Errorf("create a completion queue on %s: %w", d.Attr.Name, err)

@@ -28,7 +28,7 @@ func (s Shape) qpRings(shared bool) int {
 	units := (sendSlotHead + s.inline() + sendSlotUnit - 1) / sendSlotUnit
 	size := powerOfTwo((s.SendDepth + 1) * units * sendSlotUnit)
 	if !shared {
-		size += powerOfTwo(s.recvQueue()) * recvSlot
+		size += powerOfTwo(max(s.recvQueue(), s.MaxRecvDepth+1)) * recvSlot
 	}
 	return size
 }

@@ -40,6 +40,9 @@ func (s *Sender) PumpLocked() {
 			return
 		}
 		if !s.source.Fill(batch) {
+			if batch.Starved() {
+				s.link.dom.largeSends.await(s.link)
+			}
 			s.link.postBatch()
 			return
 		}
@@ -104,7 +107,7 @@ func (l *Link) SendZeros(most int) {
 	}
 	defer l.postBatch()
 	most = min(most, MaxZeros)
-	if zeros := l.dom.largeSends.zeros; zeros.Buf != nil {
+	if zeros := l.dom.zeros; zeros.Buf != nil {
 		zeros.Buf = zeros.Buf[:min(most, l.dom.shape.LargeSendSize)]
 		batch.Add(zeros, nil)
 		return

@@ -12,24 +12,12 @@ import (
 )
 
 const (
-	sharedLot = 96 // buffers added to an SRQ at a time
+	reserveLot = 12 // buffers added to an SRQ at a time, for the links' first credits
 	// smallSRQ is the capacity of an SRQ where memory is short, or links spread over several.
 	smallSRQ = 1023
-	// firstLendable is what links may borrow of an SRQ that has no buffers for more yet.
-	firstLendable = 8
 )
 
 var errGroupFull = errors.New("no room on the shared receive queue")
-
-// A lendingState says whether an SRQ has the buffers that its links may borrow. It cannot shed them again, so
-// where there may be several SRQs none gets them before they are wanted.
-type lendingState = uint32
-
-const (
-	lendingFully lendingState = iota
-	lendingLittle
-	lendingWanted
-)
 
 // sharedCapacity returns the largest SRQ that leaves a CQ room for links.
 func (d *Domain) sharedCapacity() int {
@@ -42,8 +30,8 @@ func (d *Domain) canShare() bool { return d.sharedCapacity() >= 16 }
 // laneSRQs returns how many SRQs the domain's lanes call for.
 func (d *Domain) laneSRQs() int { return (d.lanes() + lanesPerSRQ - 1) / lanesPerSRQ }
 
-// lendable returns how many buffers the links of one SRQ may borrow between them.
-func (d *Domain) lendable() int {
+// sharedLot returns how many buffers are registered at a time for the links on SRQs to borrow.
+func (d *Domain) sharedLot() int {
 	if d.lean {
 		return 63
 	}
@@ -96,7 +84,10 @@ func (d *Domain) joinShared(role Role) (*cqGroup, *recvpool.Member, error) {
 // nextCapacity returns that of one more SRQ. Those beyond the lanes' grow, so that there are never many.
 func (d *Domain) nextCapacity() int {
 	capacity := 8191
-	if d.lean || d.laneSRQs() > 1 {
+	switch {
+	case freeQueues(d.Attr):
+		capacity = 4*maxBorrowed - 1
+	case d.lean || d.laneSRQs() > 1:
 		capacity = smallSRQ
 	}
 	if n := len(d.groups); n > d.laneSRQs() {
@@ -106,6 +97,10 @@ func (d *Domain) nextCapacity() int {
 }
 
 func (d *Domain) addGroup() error {
+	size := d.shape.onSRQ().RecvSize
+	if d.lean || d.laneSRQs() == 1 { // several cost as much in slack, so theirs waits until it is wanted, if it can
+		_ = d.sharedReceives.prime(d.sharedLot()*size, 0) // links can do without
+	}
 	capacity := d.nextCapacity()
 	charge, err := d.chargeRing(srqRing(capacity))
 	if err != nil {
@@ -117,12 +112,10 @@ func (d *Domain) addGroup() error {
 		return fmt.Errorf("create a shared receive queue on %s: %w", d.Attr.Name, err)
 	}
 	g := &cqGroup{srq: srq, charge: charge, capacity: capacity}
-	g.pool = recvpool.NewShared(srq, capacity, min(d.shape.RecvSize, sharedSize), g.maxPollers())
-	if len(d.groups) > 1 || d.laneSRQs() > 1 {
-		g.lending.Store(lendingLittle)
-		g.pool.SetLendable(min(firstLendable, capacity/4))
-	} else {
-		g.pool.SetLendable(min(d.lendable(), capacity/4))
+	g.pool = recvpool.NewShared(srq, capacity, size, g.maxPollers(), d.sharedReceives.take)
+	g.receives.Limit = min(capacity/4, maxBorrowed)
+	if d.lean {
+		g.receives.Limit = min(g.receives.Limit, d.sharedLot())
 	}
 	d.mu.Lock()
 	d.groups = append(d.groups, g)
@@ -142,13 +135,9 @@ func (g *cqGroup) full(d *Domain) bool {
 	return len(g.pollers) >= g.maxPollers()
 }
 
-// join grows the pool for a new peer before it runs low, so that a resuming one finds room.
 func (g *cqGroup) join(d *Domain, role Role) (*recvpool.Member, error) {
 	if g.full(d) {
 		return nil, errGroupFull
-	}
-	if role == Accepted {
-		g.topUp(d)
 	}
 	for {
 		if m := g.joinAsItIs(d, role); m != nil {
@@ -160,49 +149,23 @@ func (g *cqGroup) join(d *Domain, role Role) (*recvpool.Member, error) {
 	}
 }
 
-// joinAsItIs returns nil if the pool would have to grow.
+// joinAsItIs returns nil if the pool would have to grow. Rather than that, a resuming link uses buffers that are for borrowing.
 func (g *cqGroup) joinAsItIs(d *Domain, role Role) *recvpool.Member {
-	kept := min(MinCredits*d.keptFrom(role), g.capacity/2) // the rest find room in other groups
-	if _, spare, _ := g.pool.Census(); spare < kept+MinCredits {
+	// Two more places serve a link that resumes while its last one drains, and receives that lost links may have kept.
+	kept := min(MinCredits*(d.keptFrom(role)+2), g.capacity/2) // the rest find room in other groups
+	if _, spare, _ := g.pool.Census(); spare < kept+MinCredits && role != Resumed {
 		return nil
 	}
 	return g.pool.Join(MinCredits)
 }
 
-// topUp adds the buffers that links may borrow, as far as it can: what there is may be enough.
-func (g *cqGroup) topUp(d *Domain) {
-	for g.pool.Low() {
-		if g.grow(d) != nil {
-			return
-		}
-	}
-}
-
-// relieveSRQs lets the SRQs lend fully whose links have asked for that.
-func (d *Domain) relieveSRQs() {
-	if !d.alloc.TryLock() {
-		return
-	}
-	defer d.alloc.Unlock()
-	for _, g := range d.groups {
-		if g.lending.CompareAndSwap(lendingWanted, lendingFully) {
-			g.pool.SetLendable(min(d.lendable(), g.capacity/4))
-			g.topUp(d)
-		}
-	}
-}
-
 func (g *cqGroup) grow(d *Domain) error {
 	have, _, _ := g.pool.Census()
-	lot := sharedLot
-	if g.lending.Load() != lendingFully {
-		lot /= 8 // what is left over of a lot is idle, in each SRQ
-	}
-	n := min(lot, g.capacity-have)
-	if n == 0 {
+	n := min(reserveLot, g.capacity-g.receives.Limit-have)
+	if n <= 0 {
 		return errGroupFull
 	}
-	slab, err := d.New(n*min(d.shape.RecvSize, sharedSize), verbs.AccessLocalWrite)
+	slab, err := d.New(n*d.shape.onSRQ().RecvSize, verbs.AccessLocalWrite)
 	if err != nil {
 		return err
 	}

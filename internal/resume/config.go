@@ -49,8 +49,8 @@ type Options[C ~changeFields] struct {
 	OnChange func(C)
 }
 
-// A Config is Options that have been checked, with the defaults filled in. Queue depths and the
-// buffer size stay zero if unset: their defaults are the service's.
+// A Config is Options that have been checked, with the defaults filled in. Queue depths, the
+// buffer size and the window stay zero if unset: their defaults are the service's.
 type Config struct {
 	Options[Change]
 
@@ -95,7 +95,7 @@ func Resolve[C ~changeFields](o *Options[C]) (*Config, error) {
 		SendDepth:  o.SendDepth,
 		RecvDepth:  o.RecvDepth,
 		BufferSize: o.BufferSize,
-		Window:     cmp.Or(o.Window, 1<<20),
+		Window:     o.Window,
 		MaxMessage: cmp.Or(o.MaxMessage, 64<<20),
 		Polling:    o.Polling,
 		Sharing:    o.Sharing,

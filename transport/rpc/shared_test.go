@@ -14,7 +14,7 @@ import (
 )
 
 func TestIdleClientPinsLittleOnTheServer(t *testing.T) {
-	const clients = 32 // the SRQ grows by enough for that many at a time
+	const clients = 32 // the SRQ grows by whole lots for that many
 	limitPinning(t, 1<<30)
 	r := newRig(t, tcpWith(soft.Personality{Name: "pinned", Pinned: true, PinnedQueues: true}))
 	r.listen(Config{})
@@ -48,7 +48,7 @@ func TestSlowCallsHoldNoSharedReceives(t *testing.T) {
 	}
 	l := direct.Of(r.server.snapshot()[0].conn.conns.snapshot().members[0].Conn).Link()
 	require.True(t, l.Shared())
-	eventually(t, "what was borrowed is back", func() bool { return l.Borrowed() == 0 })
+	eventually(t, "what was borrowed is back", func() bool { return l.Receives() == l.InitialCredits() })
 	require.NoError(t, count(r.ctx(), c, 1, largeSize))
 	g.open()
 	for _, done := range calls {

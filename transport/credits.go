@@ -1,0 +1,67 @@
+package transport
+
+import (
+	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/resume"
+)
+
+// credits is one end's part in the credit rule, which is the same for every kind of receive queue.
+//
+// A credit stands for a posted receive. It returns without waiting for the user, so a reader that stops holds
+// up data, through the window, but never control frames. The last credit is spent only on a frame that grants
+// some, so the two ends do not both run dry. A frame is sent for its grant alone only when two or more are owed,
+// so such frames do not answer each other for ever.
+type credits struct {
+	held    int // messages that this side may send
+	granted int // messages that the peer may send
+	owed    int // receives posted that the peer has not been granted
+	surplus int // of those held, how many the peer has recalled
+}
+
+// back notes how many receives are posted for the peer.
+func (c *credits) back(posted int) { c.owed = max(0, posted-c.granted) }
+
+// canSend reports whether a frame may be sent. Only a last word to a silent peer goes without that.
+func (c *credits) canSend() bool { return c.held > 1 || c.held == 1 && c.owed > 0 }
+
+// grantDue reports whether a frame is due for its grant alone.
+func (c *credits) grantDue() bool { return c.owed >= 2 && c.owed >= c.granted }
+
+// exhausted reports whether neither side can ever send again.
+func (c *credits) exhausted() bool { return c.held == 0 && c.granted == 0 }
+
+// send accounts for a frame, and returns its grant.
+func (c *credits) send() (grant int) {
+	grant, c.owed = c.owed, 0
+	c.granted += grant
+	c.held--
+	return grant
+}
+
+// receive accounts for a message from the peer.
+func (c *credits) receive(grant int) error {
+	if c.granted == 0 {
+		return protocolError("it used %d credits and had %d", 1, 0)
+	}
+	c.granted--
+	if c.held += grant; c.held > resume.MaxDepth {
+		return protocolError("%d credits are more than %d", uint64(c.held), resume.MaxDepth)
+	}
+	return nil
+}
+
+// spare returns how many credits can go unused, and leave one for a frame besides the last.
+func (c *credits) spare() int { return max(0, c.held-(link.MinCredits-1)) }
+
+// recall marks the spare credits to be discarded. A receive cannot be withdrawn, so each takes an empty message.
+func (c *credits) recall() { c.surplus = c.spare() }
+
+// discard accounts for such a message, and reports whether one is due.
+func (c *credits) discard() bool {
+	if c.surplus = min(c.surplus, c.spare()); c.surplus == 0 {
+		return false
+	}
+	c.surplus--
+	c.held--
+	return true
+}

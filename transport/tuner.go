@@ -1,0 +1,139 @@
+package transport
+
+import (
+	"time"
+
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/link"
+)
+
+const (
+	// headroom is how many round trips of data a blocked peer gets room for. Credits come back in halves, so two would
+	// only just fill the path.
+	headroom = 3
+	// maxStep is the most that a size is multiplied by at a time.
+	maxStep = 4
+)
+
+// A tuner decides how many bytes the peer may have on their way, which sets both the window and the receives.
+// While the peer says that it is blocked, that is a multiple of what comes, and is read, in a round trip. Otherwise it decays.
+type tuner struct {
+	receiveSize int // the payload that each of the link's receives stands for
+
+	size  int
+	least int // what the link has without borrowing
+	busy  int // what a blocked peer gets however short the path: an SRQ's small buffers are slow in small numbers
+	most  int
+
+	// The rate is measured from here.
+	measuring bool
+	since     time.Duration // by link.Now
+	consumed  uint64
+	load      int // the bytes that have come, with short frames counted as longer, since each takes a whole receive
+
+	// Since the last review.
+	reviewed  time.Duration
+	frames    int // with data
+	blocked   bool
+	roundTrip time.Duration // as the peer last gave it
+}
+
+// arrived notes a frame with n bytes of data, and what the user has read so far.
+func (t *tuner) arrived(n int, consumed uint64) {
+	t.frames++
+	if !t.measuring {
+		t.measuring, t.since, t.consumed, t.load = true, link.Now(), consumed, 0
+	}
+	t.load += min(maxStep*n, t.receiveSize)
+}
+
+// grow follows the peer's word that it is blocked. It shrinks too, if the path or the reader is what holds it up.
+func (t *tuner) grow(consumed uint64, roundTrip time.Duration) {
+	t.blocked, t.roundTrip = true, roundTrip
+	switch {
+	case t.size < t.busy:
+		t.size = min(2*t.size, t.busy)
+	case t.measuring && consumed-t.consumed >= uint64(t.size/2):
+		now := link.Now()
+		inRoundTrip := float64(t.load) * float64(roundTrip) / float64(max(now-t.since, 1))
+		size := int(min(headroom*inRoundTrip, maxStep*float64(t.size)))
+		t.size = min(max(size, t.size-t.size/8, t.busy), t.most)
+		t.since, t.consumed, t.load = now, consumed, 0
+	}
+}
+
+// review takes back what a peer that was not blocked has done without: half, or all that it has not used even once.
+// It returns the frames that have come since the last review, unless it is too early to tell.
+func (t *tuner) review() (frames int, ok bool) {
+	now := link.Now()
+	if now-t.reviewed < maxStep*t.roundTrip {
+		return 0, false
+	}
+	if !t.blocked {
+		t.size, t.measuring = max(t.least, min(t.size/2, t.frames*t.receiveSize)), false
+	}
+	frames = t.frames
+	t.reviewed, t.frames, t.blocked = now, 0, false
+	return frames, true
+}
+
+// startTuningLocked starts a new link from the least, since its path may be another.
+func (ch *channel) startTuningLocked() {
+	c := ch.conn
+	shape := ch.link.Shape()
+	receiveSize := shape.RecvSize - 2*codec.FrameHeaderSize
+	least := min(ch.link.InitialCredits()*receiveSize, firstWindow)
+	ch.tuner = tuner{
+		receiveSize: receiveSize, reviewed: ch.since,
+		size: least, least: least, busy: least, most: max(min(int(c.maxWindow), shape.MaxRecvDepth*receiveSize), firstWindow),
+	}
+	if ch.link.Shared() {
+		ch.tuner.busy = firstWindow
+	}
+	ch.limitSent = c.window
+	ch.retuneLocked()
+}
+
+func (ch *channel) retuneLocked() {
+	ch.wantedReceives = max(ch.link.InitialCredits(), ch.tuner.size/ch.tuner.receiveSize)
+	ch.conn.resizeWindowLocked(uint64(ch.tuner.size))
+}
+
+func (ch *channel) growLocked(roundTrip time.Duration) {
+	before := ch.tuner.size
+	if ch.tuner.grow(ch.conn.in.consumed, roundTrip); ch.tuner.size != before || before > firstWindow {
+		ch.retuneLocked()
+		ch.link.RequestTick()
+	}
+}
+
+// fitLocked gives the link the receives that the tuner wants, and the send contexts that its credits can use.
+func (ch *channel) fitLocked() {
+	credits := &ch.credits
+	credits.back(ch.link.FitReceives(ch.wantedReceives, credits.granted))
+	plenty := credits.held > ch.baseSends && (ch.conn.moved || credits.surplus > 0)
+	if (plenty || ch.conn.out.unsent() > 0 && credits.held > 0) && ch.sender.FitLocked(credits.held) {
+		ch.link.RequestTick()
+	}
+}
+
+// shrinkLocked runs at each tick, and asks for more of them until all that was borrowed is back.
+func (ch *channel) shrinkLocked() {
+	c := ch.conn
+	if frames, ok := ch.tuner.review(); ok {
+		ch.retuneLocked()
+		ch.fitLocked()
+		// What the peer is about to use comes back without a recall.
+		unused := ch.link.Receives()-ch.wantedReceives > frames || c.unusedWindowLocked() > uint64(frames*ch.tuner.receiveSize)
+		if unused && !ch.recalling {
+			ch.recalling = true
+			ch.askFlags |= codec.FrameRecall
+			c.in.window.limit = 0 // so that it is computed afresh
+		}
+	}
+	ch.pathProbe.tick()
+	sends := !c.moved && ch.sender.FitLocked(0)
+	if c.trimWindowsLocked() || sends || ch.tuner.size > ch.tuner.least || ch.link.Receives() > ch.link.InitialCredits() {
+		ch.link.RequestTick()
+	}
+}
