@@ -39,6 +39,12 @@ func (r *rig) startCabled(cfg Config) cabled {
 	peers := r.notePeers()
 	r.listen(cfg)
 	cables := [2]*cable.Cable{cable.New(r.t, r.server.Addr().String()), cable.New(r.t, r.server.Addr().String())}
+	// Close may return before its Conns have ended. Cut off then, they would wait out their resume window.
+	r.t.Cleanup(func() {
+		cables[0].Mend()
+		cables[1].Mend()
+		eventually(r.t, "the links have ended", func() bool { return r.auditor.Stats().Open.QPs == 0 })
+	})
 	r.addr, r.links.Alternates, cfg.Callbacks = cables[0].URL, []string{cables[1].URL}, &r.mux
 	c := r.dial(cfg)
 	return cabled{Client: c, peer: await(r.t, peers), cables: cables}
