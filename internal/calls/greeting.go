@@ -58,11 +58,12 @@ func greet(conn net.Conn, own codec.Greeting) (peer codec.Greeting, isXprt bool,
 		XID: rand.Uint32(), RPCVersion: codec.RPCVersion,
 		Program: codec.ExtensionProgram, Version: codec.ExtensionVersion, Procedure: codec.ProcGreeting,
 	}
-	if err := writeRecord(conn, own.Append(call.Append(nil))); err != nil {
-		return peer, false, err
+	unsent := writeRecord(conn, own.Append(call.Append(nil)))
+	if unsent != nil && cipherOf(conn) == nil { // else a server that has hung up may have said why, in a TLS alert
+		return peer, false, unsent
 	}
 	record, err := readShortRecord(conn)
-	if err != nil {
+	if err = cmp.Or(err, unsent); err != nil {
 		return peer, false, fmt.Errorf("read the reply to the first call: %w", err)
 	}
 	var reply codec.ReplyHeader

@@ -129,6 +129,13 @@ func (g *Group) GoAway() (idle bool) {
 	return idle
 }
 
+// AwaitsFarewell reports whether the client has yet to answer GoAway in some session, and so may still make calls.
+func (g *Group) AwaitsFarewell() bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return slices.ContainsFunc(g.sessions, func(s *Session) bool { return s.phase == warned })
+}
+
 // leaveLocked follows a server's word, in any session, that it goes away.
 func (g *Group) leaveLocked() {
 	if g.phase == open {

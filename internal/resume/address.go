@@ -162,6 +162,12 @@ func PlainAddress(text string) (hostPort string, ok bool) {
 	return net.JoinHostPort(a.host, a.port), err == nil && a.offersTCP()
 }
 
+// CheckAddress returns what [Dial] would find wrong with the form of an address. The provider may be nil.
+func CheckAddress(text string, custom verbs.Provider) error {
+	_, err := parseAddresses(custom, text)
+	return err
+}
+
 // Host returns the host of an address, which on mem:// is its name. The provider may be nil.
 func Host(text string, custom verbs.Provider) string {
 	a, _ := parseAddress(text, custom) // a malformed one has none

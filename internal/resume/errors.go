@@ -73,6 +73,9 @@ type typed string
 func (typed) Network() string  { return Network }
 func (t typed) String() string { return string(t) }
 
+// Addr returns an address as the user wrote it.
+func Addr(text string) net.Addr { return typed(text) }
+
 // verdictError turns a listener's answer into an error. The reason is the peer's text.
 func verdictError(v codec.Verdict, reason string) error {
 	switch v {

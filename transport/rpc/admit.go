@@ -16,6 +16,10 @@ import (
 // admissionProc is answered once the server has judged the client.
 var admissionProc = wire.Proc{Program: codec.ExtensionProgram, Version: codec.ExtensionVersion, Procedure: codec.ProcAdmission}
 
+func newAdmission() *outbound {
+	return &outbound{Call: wire.Call{Proc: admissionProc}, idempotent: true}
+}
+
 var errHookPanic = errors.New("the server's Admit panicked")
 
 // hooks are the user's functions at the two ends of a peer's life. Either may be nil.

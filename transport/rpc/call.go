@@ -5,6 +5,12 @@ import (
 	"fmt"
 )
 
+// A Caller makes calls: a [*Client] or a [*Pool].
+type Caller interface {
+	Do(ctx context.Context, call *Call) error
+	Open(ctx context.Context, call *Call) (*Stream, error)
+}
+
 // A Call is one call for [Client.Do]. It may be used again once Do has returned.
 type Call struct {
 	Proc
@@ -34,6 +40,8 @@ type Call struct {
 	// MaxResults is the most that Results can be. An RPC-over-RDMA server that is not xprt must be told that if it
 	// is near [Config].Inline or over. No other server needs it.
 	MaxResults int
+	// OnSend, if not nil, is told the server before each attempt to send the call. An error fails the call.
+	OnSend func(server *Peer) error
 
 	// Results is set to the results. Its capacity is used if it is enough.
 	Results []byte
@@ -63,8 +71,8 @@ func (c *Client) Call(ctx context.Context, proc Proc, args []byte) ([]byte, erro
 // When ctx ends, Do returns an error that matches ctx.Err(), and the call may or may not have run.
 // An xprt server passes the deadline and the cancellation on to the handler.
 func (c *Client) Do(ctx context.Context, call *Call) error {
-	if chain := c.middleware.Load(); chain != nil {
-		return through(ctx, *chain, call, c.call)
+	if chain := c.middleware.load(); chain != nil {
+		return through(ctx, chain, call, c.call)
 	}
 	return c.call(ctx, call)
 }

@@ -45,7 +45,7 @@ func (p *Peer) Do(ctx context.Context, call *Call) error {
 // roundTrip makes a call in the session with p, and in no later one.
 func (p *Peer) roundTrip(ctx context.Context, o *outbound) error {
 	p.made.Inc()
-	ended, err := o.roundTrip(ctx, p.conn)
+	ended, err := o.roundTrip(ctx, p)
 	if ended != nil && !o.Sent {
 		return fmt.Errorf("%w: the peer has gone, or is shutting down (%w)", resume.ErrLost, cmp.Or(ended.Cause, errLeft))
 	}

@@ -43,8 +43,9 @@ type Client struct {
 	cancel  context.CancelFunc
 	tasks   sync.WaitGroup // the dialing, and each connection until it is closed
 
-	current    atomic.Pointer[Peer]         // the server that takes new calls, or nil; replaced under mu
-	middleware atomic.Pointer[[]Middleware] // replaced under mu
+	current    atomic.Pointer[Peer] // the server that takes new calls, or nil; replaced under mu
+	left       chan struct{}        // for a Pool: nudged when that is cleared
+	middleware chain
 	count      clientCount
 
 	// mu comes after the wires' locks.
@@ -54,6 +55,7 @@ type Client struct {
 	history  sessionHistory
 	foreign  bool
 	lastEnd  error
+	dialErr  error     // of the latest attempt to dial again
 	lostAt   time.Time // when the last connection went
 	redial   *redial   // nil unless it is dialing
 }
@@ -86,7 +88,7 @@ func NewClient(conn net.Conn, cfg *Config) (*Client, error) {
 		_ = conn.Close()
 		return nil, fmt.Errorf("rpc: new client: %w", err)
 	}
-	c := newClient(fmt.Sprint(conn.RemoteAddr()), s)
+	c := newClient(fmt.Sprint(conn.RemoteAddr()), s, newService(s, s.Callbacks))
 	ctx, cancel := withHandshakeTimeout(context.Background(), s)
 	defer cancel()
 	if err := c.admit(ctx, c.adopt(ctx, conn)); err != nil {
@@ -95,8 +97,8 @@ func NewClient(conn net.Conn, cfg *Config) (*Client, error) {
 	return c, nil
 }
 
-func newClient(addr string, cfg *settings) *Client {
-	c := &Client{addr: addr, cfg: cfg, service: newService(cfg, cfg.Callbacks)}
+func newClient(addr string, cfg *settings, callbacks *service) *Client {
+	c := &Client{addr: addr, cfg: cfg, service: callbacks}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	return c
 }
@@ -109,10 +111,19 @@ func Dial(ctx context.Context, addr string, config *Config) (*Client, error) {
 	if err != nil {
 		return nil, resume.OpError("dial", addr, err)
 	}
+	c := newDialer(addr, cfg, newService(cfg, cfg.Callbacks))
+	if err := c.admit(ctx, c.dial(ctx)); err != nil {
+		return nil, resume.OpError("dial", addr, err)
+	}
+	return c, nil
+}
+
+// newDialer returns a client that has yet to dial. cfg becomes its own.
+func newDialer(addr string, cfg *settings, callbacks *service) *Client {
 	if cfg.Links > 1 {
 		cfg.links.Seat.Siblings = resume.NewSiblings(cfg.Links)
 	}
-	c := newClient(addr, cfg)
+	c := newClient(addr, cfg, callbacks)
 	c.connect = c.dialLinks
 	if hostPort, ok := oncAddress(addr); ok {
 		dialer := net.Dialer{Timeout: cfg.links.HandshakeTimeout}
@@ -124,17 +135,13 @@ func Dial(ctx context.Context, addr string, config *Config) (*Client, error) {
 			return conn, nil, err
 		}
 	}
-	if err := c.admit(ctx, c.dial(ctx)); err != nil {
-		return nil, resume.OpError("dial", addr, err)
-	}
-	return c, nil
+	return c
 }
 
 // admit follows the first dial, which has ended with err, and waits for the server's verdict on the client.
 func (c *Client) admit(ctx context.Context, err error) error {
 	if server := c.current.Load(); err == nil && server != nil && server.screens {
-		ask := outbound{Call: wire.Call{Proc: admissionProc}, idempotent: true}
-		err = c.deliver(ctx, &ask)
+		err = c.deliver(ctx, newAdmission())
 	}
 	if err != nil {
 		_ = c.Close()
@@ -158,7 +165,7 @@ func (c *Client) dial(ctx context.Context) error {
 
 func withTLSHint(err error) error {
 	if errors.Is(err, transport.ErrForeignPeer) {
-		return fmt.Errorf("%w; or set Config.TLS on both sides, if one has it", err)
+		return rejection{fmt.Errorf("%w; or set Config.TLS on both sides, if one has it", err)}
 	}
 	return err
 }
@@ -166,7 +173,7 @@ func withTLSHint(err error) error {
 // adopt starts a session on conn, or closes it.
 func (c *Client) adopt(ctx context.Context, conn net.Conn) error {
 	var server *Peer
-	err := handshake(ctx, conn, c.cfg, func() (err error) {
+	err := c.handshake(ctx, conn, func(conn net.Conn) (err error) {
 		server, err = c.greet(conn)
 		return err
 	})
@@ -201,12 +208,8 @@ func (c *Client) enter(server *Peer, err error) error {
 	return err
 }
 
-// greet does the handshakes, and returns the server with its session.
+// greet returns the server with its session.
 func (c *Client) greet(conn net.Conn) (*Peer, error) {
-	conn, err := c.secure(conn)
-	if err != nil {
-		return nil, err
-	}
 	own, server := newConnection(conn, c.service)
 	cfg := c.wireConfigFor(server)
 	if !c.plain {
@@ -239,25 +242,36 @@ func (c *Client) wireConfigFor(server *Peer) wire.Config {
 	return cfg
 }
 
-// secure runs TLS on conn, if the client has that.
-func (c *Client) secure(conn net.Conn) (net.Conn, error) {
+// handshake runs TLS on conn if the client has that, and then greet. With TLS 1.3 it is greet that hears what the server
+// makes of the client's certificate.
+func (c *Client) handshake(ctx context.Context, conn net.Conn, greet func(net.Conn) error) error {
 	if c.cfg.TLS == nil {
-		return conn, nil
+		return handshake(ctx, conn, c.cfg, func() error { return greet(conn) })
 	}
-	secure := calls.Secure(conn, c.tlsConfig(), tls.Client)
-	return secure, secure.Handshake()
+	var shown *tls.Certificate
+	cfg := c.tlsConfig()
+	recordCertificate(cfg, &shown)
+	secure := calls.Secure(conn, cfg, tls.Client)
+	err := handshake(ctx, conn, c.cfg, func() error {
+		if err := secure.Handshake(); err != nil {
+			return err
+		}
+		return greet(secure)
+	})
+	if err != nil && ctx.Err() == nil && !errors.Is(err, errClosing) && !errors.Is(err, wire.ErrGoingAway) {
+		err = nameOwnCertificate(nameCertificate(err), shown)
+		c.service.warn("xprt: handshake failed", resume.Addr(c.addr), err)
+	}
+	return err
 }
 
+// tlsConfig returns a copy for one connection.
 func (c *Client) tlsConfig() *tls.Config {
-	cfg := c.cfg.TLS
-	if cfg.ServerName == "" {
-		addr := c.addr
-		if hostPort, ok := oncAddress(addr); ok {
-			addr = hostPort
-		}
-		cfg = cfg.Clone()
-		cfg.ServerName = cmp.Or(resume.Host(addr, c.cfg.links.Provider), addr)
+	addr, cfg := c.addr, c.cfg.TLS.Clone()
+	if hostPort, ok := oncAddress(addr); ok {
+		addr = hostPort
 	}
+	cfg.ServerName = cmp.Or(cfg.ServerName, resume.Host(addr, c.cfg.links.Provider), addr)
 	return cfg
 }
 
@@ -267,6 +281,7 @@ func (c *Client) noteLeaving(server *Peer, cause error) {
 	defer c.mu.Unlock()
 	if c.current.CompareAndSwap(server, nil) {
 		c.lastEnd = cause
+		nudge(c.left)
 	}
 }
 
@@ -284,10 +299,15 @@ func (c *Client) retire(server *Peer, cause error) {
 		c.lostAt = time.Time{}
 	}
 	if c.redial != nil {
-		select {
-		case c.redial.nudge <- struct{}{}:
-		default:
-		}
+		nudge(c.redial.nudge)
+	}
+}
+
+// nudge leaves a signal in ch, unless that has one or is nil.
+func nudge(ch chan<- struct{}) {
+	select {
+	case ch <- struct{}{}:
+	default:
 	}
 }
 
@@ -318,18 +338,19 @@ func (c *Client) awaitDial(ctx context.Context, noWait bool) error {
 		c.tasks.Go(c.dialAgain)
 	}
 	if noWait { // the dial is for the next call
-		return wire.ErrAbsent
+		return withCause(wire.ErrAbsent, c.dialErr)
 	}
 	r := c.redial
 	r.waiters++
 	defer func() { r.waiters-- }()
 	c.mu.Unlock()
-	defer c.mu.Lock()
 	select {
 	case <-r.done:
+		c.mu.Lock()
 		return r.err
 	case <-ctx.Done():
-		return ctx.Err()
+		c.mu.Lock()
+		return withCause(ctx.Err(), c.dialErr)
 	}
 }
 
@@ -339,11 +360,14 @@ func (c *Client) dialAgain() {
 	for pause := minRedial; ; pause = min(2*pause, maxRedial) {
 		err := c.dial(c.ctx)
 		c.mu.Lock()
+		if c.dialErr = nil; err != nil {
+			c.dialErr = resume.OpError("dial", c.addr, err)
+		}
 		r, patient := c.redial, len(c.servers) > 0 || time.Since(c.lostAt) < c.cfg.links.ResumeWindow
 		again := err != nil && c.ctx.Err() == nil && r.waiters > 0 && patient
 		if !again {
-			if err != nil && c.ctx.Err() == nil {
-				r.err = resume.OpError("dial", c.addr, err)
+			if c.ctx.Err() == nil {
+				r.err = c.dialErr
 			}
 			c.redial = nil
 			close(r.done)
@@ -378,15 +402,13 @@ func (c *Client) call(ctx context.Context, call *Call) error {
 func (c *Client) deliver(ctx context.Context, o *outbound) error {
 	for resends := 0; ; {
 		server, err := c.server(ctx, o.NoWait)
-		if err != nil && o.mayHaveRun {
-			return fmt.Errorf("%w: %w", ErrOutcomeUnknown, err)
-		} else if err != nil {
-			return err
+		if err != nil {
+			return o.unsent(err)
 		}
-		ended, err := o.roundTrip(ctx, server.conn)
+		ended, err := o.roundTrip(ctx, server)
 		switch {
-		case ended == nil && err != nil && o.mayHaveRun && !o.Sent:
-			return fmt.Errorf("%w: %w", ErrOutcomeUnknown, err)
+		case ended == nil && err != nil && !o.Sent:
+			return o.unsent(err)
 		case ended == nil:
 			return err
 		case c.ctx.Err() != nil:

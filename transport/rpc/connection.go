@@ -12,6 +12,7 @@ import (
 	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/internal/calls"
+	"github.com/goxprt/xprt/internal/direct"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/wire"
 	"github.com/goxprt/xprt/transport"
@@ -41,7 +42,7 @@ type connection struct {
 
 // newConnection returns a connection on conn that has yet to get its session, and the other side as a Peer.
 func newConnection(conn net.Conn, svc *service) (*connection, *Peer) {
-	c, p := &connection{done: make(chan struct{})}, &Peer{service: svc, addr: conn.RemoteAddr}
+	c, p := &connection{done: make(chan struct{})}, &Peer{service: svc, addr: conn.RemoteAddr, local: conn.LocalAddr}
 	if own := c.conns.add(conn, 0); own != nil {
 		p.init(own.Stats().ID)
 	} else {
@@ -57,6 +58,15 @@ func newConnection(conn net.Conn, svc *service) (*connection, *Peer) {
 // useFrames gives the connection its session with an xprt peer.
 func (c *connection) useFrames(first *calls.Session) {
 	c.Session, c.group, c.start = first.Group(), first.Group(), first.Start
+}
+
+// linked reports whether there is a link to send on.
+func (c *connection) linked() bool {
+	if c.links != nil {
+		return c.links.Stats().Connected
+	}
+	members := c.conns.snapshot().members
+	return len(members) == 0 || slices.ContainsFunc(members, func(m seat) bool { return direct.Of(m.Conn).Link() != nil })
 }
 
 func (c *connection) Reconnect() {

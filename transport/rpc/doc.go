@@ -4,6 +4,7 @@
 // A server registers a [Handler] for each [Proc] on a [Mux], and calls [Listen]. A client calls
 // [Dial], and then [Client.Call], [Client.Do] or [Client.Open] from any number of goroutines. Arguments and results
 // are bytes; package typed makes them Go values. A handler knows its client as a [Peer], and may call that back.
+// A [Pool] is one client for many servers.
 // [Config].TLS encrypts it all, and [NewClient] and [NewServer] run the same service on any [net.Conn].
 //
 // Between two xprt peers a handler runs at most once for each call, and the caller gets that run's

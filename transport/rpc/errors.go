@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"strings"
 
 	"github.com/goxprt/xprt/codec"
@@ -175,4 +176,16 @@ func callError(err error) error {
 		return err
 	}
 	return fmt.Errorf("%w: %q", err, f.Text[:min(len(f.Text), wire.MaxText)])
+}
+
+// withCause adds to the error of a call that has waited in vain why no server was reached, if that is known. The cause
+// must not make it pass for the end of the call's context, or of the client.
+func withCause(err, cause error) error {
+	switch {
+	case cause == nil:
+		return err
+	case errors.Is(cause, context.DeadlineExceeded), errors.Is(cause, context.Canceled), errors.Is(cause, net.ErrClosed):
+		return fmt.Errorf("%w; %s", err, cause.Error())
+	}
+	return fmt.Errorf("%w; %w", err, cause)
 }

@@ -29,6 +29,10 @@ func newForeignPeer(links *resume.Session, svc *service) *Peer {
 		_, remote := links.Addrs()
 		return remote
 	}
+	p.local = func() net.Addr {
+		local, _ := links.Addrs()
+		return local
+	}
 	p.init(links.Serial())
 	return p
 }

@@ -18,22 +18,25 @@ import (
 //
 // In a callback's [Request] it is the server, for as long as that knows this client.
 type Peer struct {
-	id      uint64
-	secret  codec.Secret // with which a client adds connections
-	ctx     context.Context
-	cancel  context.CancelCauseFunc
-	addr    func() net.Addr
-	tls     *tls.ConnectionState
-	exports *exportTable // nil if the peer can reach none
-	conn    *connection
-	service *service
-	verdict *verdict       // nil unless the server has an Admit
-	idle    chan struct{}  // closed once a client has gone, and its calls hold nothing
-	made    *atomic.Uint64 // counts the calls to the peer; nil if it serves none
-	screens bool           // it is a server that has an Admit
-	limit   int            // it is a server, and takes payloads of this size
-	count   peerCount
-	machine atomic.Pointer[string] // in its last AUTH_SYS credential, or nil
+	id        uint64
+	secret    codec.Secret // with which a client adds connections
+	ctx       context.Context
+	cancel    context.CancelCauseFunc
+	addr      func() net.Addr
+	local     func() net.Addr
+	tls       *tls.ConnectionState
+	exports   *exportTable // nil if the peer can reach none
+	conn      *connection
+	service   *service
+	verdict   *verdict       // nil unless the server has an Admit
+	idle      chan struct{}  // closed once a client has gone, and its calls hold nothing
+	made      *atomic.Uint64 // counts the calls to the peer; nil if it serves none
+	screens   bool           // it is a server that has an Admit
+	limit     int            // it is a server, and takes payloads of this size
+	count     peerCount
+	isClient  bool
+	dismissed atomic.Bool            // by Close
+	machine   atomic.Pointer[string] // in its last AUTH_SYS credential, or nil
 
 	mu    sync.Mutex // nothing is taken under it
 	value any
@@ -67,6 +70,14 @@ func (p *Peer) Addr() net.Addr {
 		return members[0].RemoteAddr()
 	}
 	return p.addr()
+}
+
+// LocalAddr returns this side's address on that link.
+func (p *Peer) LocalAddr() net.Addr {
+	if members := p.conn.conns.snapshot().members; len(members) > 0 {
+		return members[0].LocalAddr()
+	}
+	return p.local()
 }
 
 // SetValue stores the service's own state for the client.

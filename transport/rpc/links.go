@@ -29,11 +29,12 @@ type connSet struct {
 }
 
 type connSetState struct {
-	members []member // oldest first
+	members []seat // oldest first
 	lost    sessionHistory
 }
 
-type member struct {
+// A seat is one of those Conns.
+type seat struct {
 	*transport.Conn
 	place int // among a client's Links
 }
@@ -52,7 +53,7 @@ func (s *connSet) add(conn net.Conn, place int) *transport.Conn {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		next := s.snapshot()
-		next.members = append(slices.Clip(next.members), member{own, place})
+		next.members = append(slices.Clip(next.members), seat{own, place})
 		s.state.Store(&next)
 	}
 	return own
@@ -63,7 +64,7 @@ func (s *connSet) remove(conn net.Conn) (place int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	next := s.snapshot()
-	i := slices.IndexFunc(next.members, func(m member) bool { return net.Conn(m.Conn) == calls.Bare(conn) })
+	i := slices.IndexFunc(next.members, func(m seat) bool { return net.Conn(m.Conn) == calls.Bare(conn) })
 	if i < 0 {
 		return 0
 	}
@@ -113,11 +114,7 @@ func (c *Client) join(server *Peer, place int) error {
 		return err
 	}
 	var session *calls.Session
-	err = handshake(server.ctx, conn, c.cfg, func() error {
-		secure, err := c.secure(conn)
-		if err != nil {
-			return err
-		}
+	err = c.handshake(server.ctx, conn, func(secure net.Conn) (err error) {
 		session, err = server.conn.join(conn, place, func() (*calls.Session, error) { return server.conn.group.Join(secure) })
 		return err
 	})

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"maps"
 	"slices"
+	"sync"
 
 	"go.uber.org/atomic"
 )
@@ -21,18 +22,28 @@ type Invoker func(ctx context.Context, call *Call) error
 type Middleware func(ctx context.Context, call *Call, next Invoker) error
 
 // Use adds middleware for the calls that start from now on. The first added is the outermost.
-func (c *Client) Use(m Middleware) {
+func (c *Client) Use(m Middleware) { c.middleware.add(m) }
+
+// A chain is the middleware of a Client or a Pool. Readers take no lock.
+type chain struct {
+	mu   sync.Mutex
+	list atomic.Pointer[[]Middleware]
+}
+
+func (c *chain) add(m Middleware) {
 	if m == nil {
 		panic("rpc: the Middleware is nil")
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	var chain []Middleware
-	if old := c.middleware.Load(); old != nil {
-		chain = slices.Clone(*old)
+	c.list.Store(new(append(slices.Clip(c.load()), m)))
+}
+
+func (c *chain) load() []Middleware {
+	if list := c.list.Load(); list != nil {
+		return *list
 	}
-	chain = append(chain, m)
-	c.middleware.Store(&chain)
+	return nil
 }
 
 // through passes call along the chain to last. It keeps its own account of what was sent, since middleware may return the error of a

@@ -17,6 +17,7 @@ import (
 type outbound struct {
 	wire.Call
 	idempotent bool
+	onSend     func(*Peer) error // may be nil
 	mayHaveRun bool              // it was sent in some session
 	buffers    [4]*region.Buffer // that hold any of its memory; they stay open
 }
@@ -26,7 +27,7 @@ var freeOutbound = sync.Pool{New: func() any { return new(outbound) }}
 // prepare returns the outbound for call, after an error too. Its free must follow.
 func prepare(ctx context.Context, call *Call, cfg *settings) (*outbound, error) {
 	o := freeOutbound.Get().(*outbound)
-	o.idempotent, o.mayHaveRun = call.Idempotent, false
+	o.idempotent, o.onSend, o.mayHaveRun = call.Idempotent, call.OnSend, false
 	o.Call = wire.Call{
 		Proc: wire.Proc(call.Proc), Level: wire.Level(ctx), Credential: o.Credential[:0], Metadata: call.Metadata,
 		Args: call.Args, Data: call.Data, Into: call.Into, MaxResults: call.MaxResults, NoWait: call.NoWait,
@@ -57,10 +58,36 @@ func prepare(ctx context.Context, call *Call, cfg *settings) (*outbound, error) 
 	return o, checkMetadata(call.Metadata)
 }
 
-// roundTrip makes the call in one session. If that ends first, it also returns how.
-func (o *outbound) roundTrip(ctx context.Context, c *connection) (*wire.Ended, error) {
-	o.Sent = false
-	return o.classify(c.RoundTrip(ctx, &o.Call))
+// roundTrip makes the call in the session with p. If that ends first, it also returns how.
+func (o *outbound) roundTrip(ctx context.Context, p *Peer) (*wire.Ended, error) {
+	if err := o.begin(p); err != nil {
+		return nil, err
+	}
+	return o.classify(p.conn.RoundTrip(ctx, &o.Call))
+}
+
+// open is roundTrip for the call of s.
+func (o *outbound) open(s *Stream, p *Peer) (_ *wire.Ended, err error) {
+	if err := o.begin(p); err != nil {
+		return nil, err
+	}
+	s.wire, err = p.conn.Open(s.ctx, &o.Call)
+	return o.classify(err)
+}
+
+func (o *outbound) begin(p *Peer) error {
+	if o.Sent = false; o.onSend == nil {
+		return nil
+	}
+	return o.onSend(p)
+}
+
+// unsent returns the error of a call whose last attempt has not left, because of err.
+func (o *outbound) unsent(err error) error {
+	if o.mayHaveRun {
+		return fmt.Errorf("%w: %w", ErrOutcomeUnknown, err)
+	}
+	return err
 }
 
 func (o *outbound) classify(err error) (*wire.Ended, error) {

@@ -51,7 +51,7 @@ func (p *Peer) copyPiece(ctx context.Context, piece *piece) error {
 		return err
 	}
 	p.made.Inc()
-	if ended, err := o.roundTrip(ctx, p.conn); ended != nil {
+	if ended, err := o.roundTrip(ctx, p); ended != nil {
 		return net.ErrClosed
 	} else if err != nil {
 		return err

@@ -299,7 +299,7 @@ func (r *rig) ran(id uint32) int {
 	return r.runs[id]
 }
 
-// A doer is a Client or a Peer.
+// A doer is a Client, a Pool or a Peer.
 type doer interface {
 	Do(ctx context.Context, call *Call) error
 }
@@ -378,7 +378,7 @@ func stacks() string {
 	return string(buf[:runtime.Stack(buf, true)])
 }
 
-var engineFrame = regexp.MustCompile(`rpc\.\(\*(Client|Server|Peer)\)`)
+var engineFrame = regexp.MustCompile(`rpc\.\(\*(Client|Server|Peer|Pool|member)\)`)
 
 func (r *rig) requireBudgetsEmpty() {
 	for _, s := range r.servers {

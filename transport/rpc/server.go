@@ -158,7 +158,7 @@ func (s *Server) greet(conn net.Conn) error {
 	if s.cfg.TLS != nil {
 		secure := calls.Secure(conn, s.cfg.TLS, tls.Server)
 		if err := handshake(s.ctx, secure, s.cfg, secure.Handshake); err != nil {
-			return err
+			return nameCertificate(err)
 		}
 		conn = secure
 	}
@@ -217,6 +217,7 @@ func (s *Server) newClient(conn net.Conn, caller *calls.Caller, flags codec.Gree
 
 // wireConfigFor returns the settings of the session with a new client.
 func (s *Server) wireConfigFor(client *Peer) wire.Config {
+	client.isClient = true
 	cfg := s.wireConfig(client, &client.count.Counters)
 	cfg.Closed = func(cause error, idle func()) { s.retire(client, cause, idle) }
 	return cfg
@@ -243,6 +244,7 @@ func (s *Server) enter(client *Peer) {
 		client.conn.End(net.ErrClosed)
 	}
 	client.conn.start()
+	client.closeAtExpiry()
 	client.judge()
 }
 
@@ -321,9 +323,7 @@ func (s *Server) dismiss() bool {
 	none := s.arriving == 0 && len(s.clients) == 0
 	s.mu.Unlock()
 	for _, client := range s.snapshot() {
-		if client.conn.GoAway() {
-			client.conn.End(nil)
-		}
+		client.goAway()
 	}
 	return none
 }

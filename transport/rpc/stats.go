@@ -37,6 +37,27 @@ type ClientStats struct {
 	BulkBytes       int64 // mapped for RPC's bulk data in the whole process, Buffers included
 }
 
+// add sums up the clients of a Pool.
+func (s *ClientStats) add(o ClientStats) {
+	if o.Connected || s.Provider == "" {
+		s.Provider = o.Provider
+	}
+	if o.Connected {
+		s.Connected, s.Fallback, s.Foreign = true, cmp.Or(s.Fallback, o.Fallback), s.Foreign || o.Foreign
+	}
+	s.InFlight += o.InFlight
+	s.BytesSent += o.BytesSent
+	s.BytesReceived += o.BytesReceived
+	s.Reconnects += o.Reconnects
+	s.DialAttempts += o.DialAttempts
+	s.Resends += o.Resends
+	s.CreditStalls += o.CreditStalls
+	s.DrainTime += o.DrainTime
+	s.DrainTimeouts += o.DrainTimeouts
+}
+
+func processMemory() (registered, bulk int64) { return mem.Registered(), region.Mapped() }
+
 // sessionHistory adds up the counters of a client's past sessions.
 type sessionHistory struct {
 	past  resume.Stats
@@ -104,9 +125,9 @@ func (c *Client) Stats() ClientStats {
 // with adds the sum of a client's sessions, and the process's memory.
 func (s ClientStats) with(sum resume.Stats, sessions uint64) ClientStats {
 	s.Provider, s.Fallback, s.Connected = sum.Provider, sum.Fallback, sum.Connected
-	s.Reconnects, s.DialAttempts = sum.Reconnects+sessions-1, sum.DialAttempts
+	s.Reconnects, s.DialAttempts = sum.Reconnects+max(sessions, 1)-1, sum.DialAttempts
 	s.DrainTime, s.DrainTimeouts = sum.DrainTime, sum.DrainTimeouts
-	s.RegisteredBytes, s.BulkBytes = mem.Registered(), region.Mapped()
+	s.RegisteredBytes, s.BulkBytes = processMemory()
 	return s
 }
 
@@ -194,6 +215,6 @@ func (s *Server) Stats() ServerStats {
 	}
 	sum.MemoryBytes, sum.Waiting = s.quota.Usage()
 	sum.Panics = s.panics.Load()
-	sum.RegisteredBytes, sum.BulkBytes = mem.Registered(), region.Mapped()
+	sum.RegisteredBytes, sum.BulkBytes = processMemory()
 	return sum
 }

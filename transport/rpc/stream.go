@@ -28,7 +28,7 @@ type Stream struct {
 	label  string
 	ctx    context.Context // ends with the stream, and then has its error as the cause
 	end    context.CancelCauseFunc
-	client context.Context // ends when the caller's Client is closed; nil for a handler
+	client context.Context // ends when the caller's Client or Pool is closed; nil for a handler
 	chain  *chainResult    // nil unless it has passed through a client's middleware
 }
 
@@ -71,8 +71,8 @@ func (m *Mux) HandleStream(proc Proc, h func(ctx context.Context, req *Request, 
 // A stream takes none of the Credits. Past the server's [Config].MaxStreams, Open fails with [ErrTooManyStreams]. With
 // a server that is not xprt it fails with [errors.ErrUnsupported]. A stream is never sent again, even if it is Idempotent.
 func (c *Client) Open(ctx context.Context, call *Call) (*Stream, error) {
-	if chain := c.middleware.Load(); chain != nil {
-		return c.openThrough(ctx, *chain, call)
+	if chain := c.middleware.load(); chain != nil {
+		return openThrough(ctx, chain, call, c.open)
 	}
 	return c.open(ctx, call)
 }
@@ -91,8 +91,8 @@ func (c *Client) open(ctx context.Context, call *Call) (*Stream, error) {
 		if server, err = c.server(ctx, o.NoWait); err != nil {
 			break
 		}
-		s.wire, err = server.conn.Open(s.ctx, &o.Call)
-		if ended, _ := o.classify(err); ended != nil { // it was not sent
+		var ended *wire.Ended
+		if ended, err = o.open(s, server); ended != nil { // it was not sent
 			err = nil
 		}
 	}
@@ -105,7 +105,7 @@ func (c *Client) open(ctx context.Context, call *Call) (*Stream, error) {
 }
 
 // openThrough runs the middleware for as long as the stream lasts, so that what it does around a call covers that.
-func (c *Client) openThrough(ctx context.Context, chain []Middleware, call *Call) (*Stream, error) {
+func openThrough(ctx context.Context, chain []Middleware, call *Call, open func(context.Context, *Call) (*Stream, error)) (*Stream, error) {
 	result, opened := &chainResult{done: make(chan struct{})}, make(chan *Stream, 1)
 	var taken atomic.Bool
 	own := *call
@@ -118,7 +118,7 @@ func (c *Client) openThrough(ctx context.Context, chain []Middleware, call *Call
 			if taken.Swap(true) {
 				return call.fail(errOpenedTwice, false)
 			}
-			s, err := c.open(ctx, call)
+			s, err := open(ctx, call)
 			if err != nil {
 				taken.Store(false)
 				return err

@@ -45,9 +45,13 @@ func must[T any](v T, err error) T {
 
 // issue returns a certificate. The first is the authority's own.
 func (a *authority) issue(name string) tls.Certificate {
+	return a.issueUntil(name, time.Now().Add(24*time.Hour))
+}
+
+func (a *authority) issueUntil(name string, end time.Time) tls.Certificate {
 	public, private, _ := ed25519.GenerateKey(nil)
 	cert := &x509.Certificate{
-		SerialNumber: big.NewInt(1), Subject: pkix.Name{CommonName: name}, NotAfter: time.Now().Add(24 * time.Hour),
+		SerialNumber: big.NewInt(1), Subject: pkix.Name{CommonName: name}, NotAfter: end,
 		DNSNames: []string{resume.Host(memDevice.addr, nil)}, IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)},
 		IsCA: a.cert == nil, BasicConstraintsValid: true,
 	}

@@ -48,8 +48,8 @@ func (p StreamProc[A, In, Out]) Handle(mux *rpc.Mux, f func(ctx context.Context,
 	})
 }
 
-// Open calls the procedure, as [rpc.Client.Open] does.
-func (p StreamProc[A, In, Out]) Open(ctx context.Context, c *rpc.Client, args A) (*Stream[In, Out], error) {
+// Open calls the procedure, as [rpc.Client.Open] and [rpc.Pool.Open] do.
+func (p StreamProc[A, In, Out]) Open(ctx context.Context, c rpc.Caller, args A) (*Stream[In, Out], error) {
 	in := bytebufferpool.Get()
 	defer bytebufferpool.Put(in)
 	if err := p.checkTypes(); err != nil {

@@ -127,18 +127,38 @@ func Request(ctx context.Context) *rpc.Request {
 	return req
 }
 
-// Call calls the procedure, as [rpc.Client.Do] does.
-func (p Proc[A, R]) Call(ctx context.Context, c *rpc.Client, args A) (R, error) {
-	return p.call(ctx, c, nil, args)
+// Call calls the procedure, as [rpc.Client.Do] and [rpc.Pool.Do] do.
+func (p Proc[A, R]) Call(ctx context.Context, c rpc.Caller, args A) (R, error) {
+	return p.call(ctx, c, args)
 }
 
 // CallPeer makes a callback, as [rpc.Peer.Do] does.
 func (p Proc[A, R]) CallPeer(ctx context.Context, peer *rpc.Peer, args A) (R, error) {
-	return p.call(ctx, nil, peer, args)
+	return p.call(ctx, peer, args)
 }
 
-// call calls c, or peer if that is nil. Behind an interface, the rpc.Call would cost an allocation.
-func (p Proc[A, R]) call(ctx context.Context, c *rpc.Client, peer *rpc.Peer, args A) (R, error) {
+// A doer is an rpc.Caller or an *rpc.Peer.
+type doer interface {
+	Do(ctx context.Context, call *rpc.Call) error
+}
+
+// do keeps call on the stack for the library's own types. Behind an interface it would cost an allocation.
+func do(ctx context.Context, d doer, call *rpc.Call) error {
+	switch d := d.(type) {
+	case *rpc.Client:
+		return d.Do(ctx, call)
+	case *rpc.Pool:
+		return d.Do(ctx, call)
+	case *rpc.Peer:
+		return d.Do(ctx, call)
+	}
+	own := *call
+	err := d.Do(ctx, &own)
+	call.Results = own.Results
+	return err
+}
+
+func (p Proc[A, R]) call(ctx context.Context, d doer, args A) (R, error) {
 	var none R
 	if err := p.checkTypes(); err != nil {
 		return none, notSent(p.Name, p.Proc(), err)
@@ -153,13 +173,7 @@ func (p Proc[A, R]) call(ctx context.Context, c *rpc.Client, peer *rpc.Peer, arg
 		Proc: p.Proc(), Name: p.Name, Args: in.B, Results: out.B,
 		Idempotent: p.Idempotent, NoWait: p.NoWait, MaxResults: p.MaxResults,
 	}
-	var err error
-	if c != nil {
-		err = c.Do(ctx, &call)
-	} else {
-		err = peer.Do(ctx, &call)
-	}
-	if err != nil {
+	if err := do(ctx, d, &call); err != nil {
 		return none, err
 	}
 	out.B = call.Results

@@ -129,3 +129,32 @@ func TestWhatAHandlerKeepsStaysItsOwn(t *testing.T) {
 	}
 	require.Len(t, xids, calls)
 }
+
+// forwarder is an rpc.Caller of the user's own.
+type forwarder struct{ rpc.Caller }
+
+func TestAnyCallerServes(t *testing.T) {
+	double := typed.Proc[int32, int32]{Program: 0x20000001, Version: 1, Procedure: 1}
+	repeat := typed.StreamProc[int32, struct{}, int32]{Program: 0x20000001, Version: 1, Procedure: 2}
+	var mux rpc.Mux
+	double.Handle(&mux, func(_ context.Context, n int32) (int32, error) { return 2 * n, nil })
+	repeat.Handle(&mux, func(_ context.Context, n int32, s *typed.Stream[int32, struct{}]) error { return s.Send(n) })
+	server, err := rpc.Listen("mem://"+t.Name(), &mux, nil)
+	require.NoError(t, err)
+	defer server.Close()
+	pool, err := rpc.NewPool([]string{server.URL()}, nil)
+	require.NoError(t, err)
+	defer pool.Close()
+
+	for _, c := range []rpc.Caller{pool, forwarder{pool}} {
+		n, err := double.Call(t.Context(), c, 21)
+		require.NoError(t, err)
+		require.EqualValues(t, 42, n)
+		s, err := repeat.Open(t.Context(), c, 7)
+		require.NoError(t, err)
+		n, err = s.Recv()
+		require.NoError(t, err)
+		require.EqualValues(t, 7, n)
+		require.NoError(t, s.Close())
+	}
+}

@@ -1,0 +1,176 @@
+package rpc
+
+import (
+	"context"
+	"errors"
+	"sync"
+
+	"go.uber.org/atomic"
+
+	"github.com/goxprt/xprt/internal/resume"
+)
+
+// A member is one server of a Pool. Its Client never dials for a call: run does that for it.
+type member struct {
+	target
+	pool   *Pool
+	client *Client
+	ctx    context.Context // ends when the Pool no longer lists it
+	retire context.CancelFunc
+	idle   chan struct{} // nudged when a call or a stream ends after that
+
+	server         atomic.Pointer[Peer] // the latest that has admitted the client, or nil
+	calls, streams atomic.Int64
+	silence        silence
+	chosenAt       atomic.Uint64 // the Pool's turn
+
+	// Guarded by the Pool's lock.
+	tried bool  // the first attempt to connect is over
+	err   error // of the latest
+}
+
+func (p *Pool) newMember(t target) *member {
+	cfg, links := *p.cfg, *p.cfg.links
+	cfg.links, cfg.foreign.Links = &links, &links
+	links.OnChange = func(change resume.Change) {
+		p.wake()
+		if tell := p.cfg.links.OnChange; tell != nil {
+			tell(change)
+		}
+	}
+	if cfg.TLS != nil && cfg.TLS.ServerName == "" {
+		cfg.TLS = cfg.TLS.Clone()
+		cfg.TLS.ServerName = t.name
+	}
+	m := &member{target: t, pool: p, client: newDialer(t.addr, &cfg, p.service), idle: make(chan struct{}, 1)}
+	m.client.left = make(chan struct{}, 1)
+	m.ctx, m.retire = context.WithCancel(p.ctx)
+	return m
+}
+
+// ready returns the server if a call could leave for it now, and else nil.
+func (m *member) ready() *Peer {
+	if server := m.server.Load(); server != nil && server == m.client.current.Load() && server.conn.linked() {
+		return server
+	}
+	return nil
+}
+
+// run is the member's life.
+func (m *member) run() {
+	for wait := minRedial; m.ctx.Err() == nil; sleep(m.ctx, wait) {
+		server, err := m.connect()
+		m.noteAttempt(server, err)
+		if err != nil {
+			wait = min(2*wait, maxRedial)
+			continue
+		}
+		for wait = minRedial; m.client.current.Load() == server && m.ctx.Err() == nil; {
+			select {
+			case <-m.client.left:
+			case <-m.ctx.Done():
+			}
+		}
+	}
+	m.server.Store(nil)
+	for m.calls.Load()+m.streams.Load() > 0 && m.pool.ctx.Err() == nil {
+		select {
+		case <-m.idle:
+		case <-m.pool.ctx.Done():
+		}
+	}
+	_ = m.client.Close()
+	m.pool.forget(m)
+}
+
+// connect returns a server that has admitted the client.
+func (m *member) connect() (*Peer, error) {
+	if err := m.client.dial(m.ctx); err != nil {
+		return nil, err
+	}
+	server := m.client.current.Load()
+	if server == nil {
+		return nil, errServerLeft
+	}
+	if !server.screens {
+		return server, nil
+	}
+	ended, err := newAdmission().roundTrip(m.ctx, server)
+	if err == nil {
+		return server, nil
+	}
+	server.conn.End(nil)
+	if ended != nil {
+		return nil, errServerLeft
+	}
+	return nil, rejection{err}
+}
+
+func (m *member) noteAttempt(server *Peer, err error) {
+	if m.ctx.Err() != nil {
+		return
+	}
+	m.silence.reset()
+	m.server.Store(server)
+	p := m.pool
+	p.mu.Lock()
+	isNews := err != nil && m.err == nil && !errors.Is(err, errClosing)
+	if m.tried, m.err = true, nil; err != nil {
+		m.err = resume.OpError("dial", m.addr, err)
+		p.doubtLocked(m.target)
+	}
+	p.wakeLocked()
+	p.mu.Unlock()
+	if isNews {
+		p.service.warn("xprt: server out of reach", resume.Addr(m.addr), err)
+	}
+}
+
+// load returns how much is outstanding at the server. Streams may rest for ever, so they weigh only against streams.
+func (m *member) load(forStream bool) int64 {
+	n := m.calls.Load() + m.silence.unanswered(m.heard())
+	if forStream {
+		n += m.streams.Load()
+	}
+	return n
+}
+
+// heard changes whenever the server says something.
+func (m *member) heard() uint64 { return m.client.count.Received.Load() }
+
+// release ends a call's or a stream's part in the load.
+func (m *member) release(count *atomic.Int64) {
+	if count.Dec() == 0 && m.server.Load() == nil {
+		nudge(m.idle)
+	}
+}
+
+// A silence counts the calls that were given up since a server last said anything. They stay in its load, or one that is
+// paused would look idle after each time-out.
+type silence struct {
+	mu    sync.Mutex // for writers
+	since atomic.Uint64
+	calls atomic.Int64
+}
+
+// note follows the end of a call that was sent. before and after are what had been heard at its two ends.
+func (s *silence) note(before, after uint64) {
+	if before != after {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.since.Swap(after) != after {
+		s.calls.Store(0)
+	}
+	s.calls.Inc()
+}
+
+func (s *silence) unanswered(heard uint64) int64 {
+	if s.since.Load() != heard {
+		return 0
+	}
+	return s.calls.Load()
+}
+
+func (s *silence) reset() { s.calls.Store(0) }
