@@ -220,6 +220,18 @@ linters:
             - github.com/valyala/bytebufferpool
             - github.com/goxprt/xprt/codec
             - github.com/goxprt/xprt/transport/rpc$
+        xgrpc:
+          list-mode: strict
+          files: ["**/transport/rpc/xgrpc/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/atomic
+            - google.golang.org/genproto/googleapis/rpc/status
+            - google.golang.org/grpc
+            - google.golang.org/protobuf
+            - github.com/goxprt/xprt/internal/wire
+            - github.com/goxprt/xprt/transport$
+            - github.com/goxprt/xprt/transport/rpc$
         stand-in:
           list-mode: strict
           files: ["**/internal/standin/**", "!$test"]

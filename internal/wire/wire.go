@@ -103,6 +103,7 @@ func (c *Call) Check(limit int) error {
 // A Stream is messages both ways within one call. Package rpc documents the methods.
 type Stream interface {
 	Send(ctx context.Context, msg []byte) error
+	// Recv with a nil buf returns memory from [GetBuffer], which package xgrpc gives back.
 	Recv(ctx context.Context, buf []byte) ([]byte, error)
 	CloseSend()
 }
