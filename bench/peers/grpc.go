@@ -20,6 +20,9 @@ import (
 // grpcWindow is large enough never to stall, and being static it turns off the probing for one.
 const grpcWindow = 64 << 20
 
+// grpcMaxMessage has room for protobuf's framing.
+const grpcMaxMessage = stack.MaxSize + 1<<10
+
 // grpcBuffer lets a large message pass in few system calls, and keeps small clients small.
 func grpcBuffer(spec stack.Spec) int { return min(max(spec.Size, spec.Reply, 32<<10), 256<<10) }
 
@@ -49,20 +52,6 @@ func grpcCredentials(spec stack.Spec) (credentials.TransportCredentials, error) 
 }
 
 func listenGRPC(spec stack.Spec, h stack.Handler) (stack.Server, error) {
-	creds, err := grpcCredentials(spec)
-	if err != nil {
-		return nil, err
-	}
-	ln, err := spec.ListenTCP()
-	if err != nil {
-		return nil, err
-	}
-	s := grpc.NewServer(
-		grpc.Creds(creds), grpc.ForceServerCodecV2(rawCodec{}), grpc.MaxRecvMsgSize(stack.MaxSize),
-		grpc.StaticStreamWindowSize(grpcWindow), grpc.StaticConnWindowSize(grpcWindow),
-		grpc.ReadBufferSize(grpcBuffer(spec)), grpc.WriteBufferSize(grpcBuffer(spec)),
-		grpc.NumStreamWorkers(uint32(max(64, runtime.GOMAXPROCS(0)))), grpc.WaitForHandlers(true),
-	)
 	call := func(_ any, _ context.Context, decode func(any) error, _ grpc.UnaryServerInterceptor) (any, error) {
 		m := new(mem.BufferSlice)
 		if err := decode(m); err != nil {
@@ -78,7 +67,27 @@ func listenGRPC(spec stack.Spec, h stack.Handler) (stack.Server, error) {
 		defer m.Free()
 		return &mem.BufferSlice{mem.SliceBuffer(h(m.Materialize()))}, nil
 	}
-	s.RegisterService(&grpc.ServiceDesc{ServiceName: "b", Methods: []grpc.MethodDesc{{MethodName: "c", Handler: call}}}, nil)
+	desc := &grpc.ServiceDesc{ServiceName: "b", Methods: []grpc.MethodDesc{{MethodName: "c", Handler: call}}}
+	return serveGRPC(spec, desc, nil, grpc.ForceServerCodecV2(rawCodec{}))
+}
+
+// serveGRPC starts a tuned server.
+func serveGRPC(spec stack.Spec, desc *grpc.ServiceDesc, impl any, opts ...grpc.ServerOption) (stack.Server, error) {
+	creds, err := grpcCredentials(spec)
+	if err != nil {
+		return nil, err
+	}
+	ln, err := spec.ListenTCP()
+	if err != nil {
+		return nil, err
+	}
+	s := grpc.NewServer(append(opts,
+		grpc.Creds(creds), grpc.MaxRecvMsgSize(grpcMaxMessage),
+		grpc.StaticStreamWindowSize(grpcWindow), grpc.StaticConnWindowSize(grpcWindow),
+		grpc.ReadBufferSize(grpcBuffer(spec)), grpc.WriteBufferSize(grpcBuffer(spec)),
+		grpc.NumStreamWorkers(uint32(max(64, runtime.GOMAXPROCS(0)))), grpc.WaitForHandlers(true),
+	)...)
+	s.RegisterService(desc, impl)
 	served := make(chan error, 1)
 	go func() { served <- s.Serve(ln) }()
 	return grpcServer{s, ln.Addr().String(), served}, nil
@@ -102,6 +111,15 @@ func (s grpcServer) Close() error {
 }
 
 func dialGRPC(ctx context.Context, url string, spec stack.Spec, path *stack.Path) (stack.Client, error) {
+	c, err := connectGRPC(ctx, url, spec, path, grpc.ForceCodecV2(rawCodec{}))
+	if err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
+// connectGRPC returns a tuned client.
+func connectGRPC(ctx context.Context, url string, spec stack.Spec, path *stack.Path, opts ...grpc.CallOption) (*grpcClient, error) {
 	creds, err := grpcCredentials(spec)
 	if err != nil {
 		return nil, err
@@ -110,7 +128,7 @@ func dialGRPC(ctx context.Context, url string, spec stack.Spec, path *stack.Path
 	cc, err := grpc.NewClient("passthrough:///"+url,
 		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return socket.Dial(ctx) }),
 		grpc.WithTransportCredentials(creds), grpc.WithAuthority(stack.ServerName),
-		grpc.WithDefaultCallOptions(grpc.ForceCodecV2(rawCodec{}), grpc.MaxCallRecvMsgSize(stack.MaxSize), grpc.WaitForReady(true)),
+		grpc.WithDefaultCallOptions(append(opts, grpc.MaxCallRecvMsgSize(grpcMaxMessage), grpc.WaitForReady(true))...),
 		grpc.WithStaticStreamWindowSize(grpcWindow), grpc.WithStaticConnWindowSize(grpcWindow),
 		grpc.WithReadBufferSize(grpcBuffer(spec)), grpc.WithWriteBufferSize(grpcBuffer(spec)),
 		grpc.WithDisableRetry(), grpc.WithDisableServiceConfig(), grpc.WithIdleTimeout(0),
@@ -129,7 +147,7 @@ func dialGRPC(ctx context.Context, url string, spec stack.Spec, path *stack.Path
 			return nil, errors.Join(ctx.Err(), cc.Close())
 		}
 	}
-	return grpcClient{socket, cc}, nil
+	return &grpcClient{socket, cc}, nil
 }
 
 type grpcClient struct {

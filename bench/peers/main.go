@@ -12,7 +12,7 @@ import (
 )
 
 func stacks() []stack.Stack {
-	return slices.Concat(stack.Builtin(), spinningStacks(), []stack.Stack{grpcStack(), drpcStack()})
+	return slices.Concat(stack.Builtin(), spinningStacks(), []stack.Stack{grpcStack(), drpcStack()}, stubStacks())
 }
 
 func main() {

@@ -28,7 +28,7 @@ func listenExport(spec Spec, h Handler) (Server, error) {
 		}
 		return err
 	})
-	server, err := spec.serveRPC(&mux)
+	server, err := spec.ServeRPC(&mux)
 	if err != nil {
 		return nil, errors.Join(err, buffer.Close())
 	}
@@ -43,7 +43,7 @@ type exportServer struct {
 func (s exportServer) Close() error { return errors.Join(s.Server.Close(), s.buffer.Close()) }
 
 func dialExport(ctx context.Context, url string, spec Spec, path *Path) (Client, error) {
-	c, err := spec.dialRPC(ctx, url, path)
+	c, err := spec.DialRPC(ctx, url, path)
 	if err != nil {
 		return nil, err
 	}

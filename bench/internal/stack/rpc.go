@@ -29,7 +29,8 @@ func (s Spec) rpcConfig(path *Path) (*rpc.Config, error) {
 	return &rpc.Config{Transport: cfg, TLS: secure, Links: s.Links}, err
 }
 
-func (s Spec) serveRPC(mux *rpc.Mux) (Server, error) {
+// ServeRPC starts an RPC server with the settings of s.
+func (s Spec) ServeRPC(mux *rpc.Mux) (Server, error) {
 	cfg, err := s.rpcConfig(nil)
 	if err != nil {
 		return nil, err
@@ -41,7 +42,8 @@ func (s Spec) serveRPC(mux *rpc.Mux) (Server, error) {
 	return rpcServer{server}, nil
 }
 
-func (s Spec) dialRPC(ctx context.Context, url string, path *Path) (*rpc.Client, error) {
+// DialRPC connects to one. The path may be nil.
+func (s Spec) DialRPC(ctx context.Context, url string, path *Path) (*rpc.Client, error) {
 	cfg, err := s.rpcConfig(path)
 	if err != nil {
 		return nil, err
@@ -65,7 +67,7 @@ func listenRPC(spec Spec, h Handler) (Server, error) {
 		_, err = reply.Write(h(request))
 		return err
 	})
-	return spec.serveRPC(&mux)
+	return spec.ServeRPC(&mux)
 }
 
 type rpcServer struct{ *rpc.Server }
@@ -76,7 +78,7 @@ func (s rpcServer) Counters() Counters {
 }
 
 func dialRPC(ctx context.Context, url string, spec Spec, path *Path) (Client, error) {
-	c, err := spec.dialRPC(ctx, url, path)
+	c, err := spec.DialRPC(ctx, url, path)
 	if err != nil {
 		return nil, err
 	}

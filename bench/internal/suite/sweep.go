@@ -93,7 +93,7 @@ func (s sweep) define(p *Program, fs *flag.FlagSet) func() error {
 		"the peers use the first", listOf(size(1<<10, 1<<30)))
 	if s.rpc {
 		fs.BoolVar(&w.pool, "pool", false, "give each caller a connection of its own, even where they could share one")
-		fs.BoolVar(&w.tls, "tls", false, "encrypt with TLS, which the stacks xprt-rpc and grpc can")
+		fs.BoolVar(&w.tls, "tls", false, "encrypt with TLS, which xprt-rpc and the stacks of gRPC can")
 		declare(fs, &w.shape, "shape", "echo", "`what` has the size: arguments, results, or echo for both", oneOf(shapes))
 	}
 	if s.oneWay {

@@ -121,6 +121,7 @@ func (w *workshop) rpcGroups() []group {
 		newGroup(sizesID, tcpSection, w.sizeRows()...),
 		newGroup("tcp/thresholds", tcpSection, thresholdRows()...),
 		newGroup("tcp/tls", tcpSection, tlsRow(64, 1, 3), tlsRow(64, 64, 3), tlsRow(1<<20, 1, 1.2), tlsRow(1<<20, 64, 1.2)),
+		newGroup("tcp/xgrpc", tcpSection, xgrpcRows()...),
 	}
 }
 
@@ -164,11 +165,28 @@ func tlsRow(size, callers int, goal float64) row {
 		calls("xprt-rpc", size, callers, "-tls"), atLeast(goal), bothWays("grpc", size, callers, "-tls")...)
 }
 
+// xgrpcRows run the same generated code on both sides of each row.
+func xgrpcRows() []row {
+	same := func(what, ours, theirs string, size, callers int, more string, goal float64) row {
+		return versus("gRPC stubs, "+what, perSecond, calls(ours, size, callers, more), atLeast(goal), calls(theirs, size, callers, more))
+	}
+	return []row{
+		same("64 B, one caller", "xgrpc", "grpc-stubs", 64, 1, "", 3),
+		same("64 B, 64 callers", "xgrpc", "grpc-stubs", 64, 64, "", 3),
+		same("1 MiB each way, one caller", "xgrpc", "grpc-stubs", 1<<20, 1, "", 1),
+		same("1 MiB each way, 64 callers", "xgrpc", "grpc-stubs", 1<<20, 64, "", 1),
+		same("1 MiB each way on one stream", "xgrpc-stream", "grpc-stream", 1<<20, 1, "", 1),
+		same("1 MiB each way on 64 streams", "xgrpc-stream", "grpc-stream", 1<<20, 64, "", 1),
+		same("1 MiB one way on one stream", "xgrpc-stream", "grpc-stream", 1<<20, 1, "-shape results -duration 1s", 1),
+	}
+}
+
 func failureGroups() []group {
 	limited := func(rates, flags string) *probe {
 		return calls("xprt-rpc", 1<<20, 8, "-duration 400ms -shape results -rates "+rates+flags)
 	}
-	twoPaths := func(what, first, second, flags string) row {
+	twoPaths := func(what, second, flags string) row {
+		const first = "100M"
 		return versus(what, bandwidth, limited(first+","+second, " -links 2"+flags), atLeast(0.9),
 			together("the sum of each alone", limited(first, flags), limited(second, flags)))
 	}
@@ -189,10 +207,10 @@ func failureGroups() []group {
 			versus("64 B round trip with an idle standby", roundTrip, sweep("xprt", pingArgs+onTCP+ofXprt+" -standby"), atMost(1.03),
 				sweep("no standby", pingArgs+onTCP+ofXprt))),
 		newGroup("tcp/links", tcpSection,
-			twoPaths("RPC, 1 MiB results, two paths of 100 MiB/s", "100M", "100M", ""),
-			twoPaths("the same, one at 25 MiB/s", "100M", "25M", ""),
-			twoPaths("RPC with TLS, 1 MiB results, two paths of 100 MiB/s", "100M", "100M", " -tls"),
-			twoPaths("the same, one at 25 MiB/s", "100M", "25M", " -tls")),
+			twoPaths("RPC, 1 MiB results, two paths of 100 MiB/s", "100M", ""),
+			twoPaths("the same, one at 25 MiB/s", "25M", ""),
+			twoPaths("RPC with TLS, 1 MiB results, two paths of 100 MiB/s", "100M", " -tls"),
+			twoPaths("the same, one at 25 MiB/s", "25M", " -tls")),
 	}
 }
 
