@@ -225,7 +225,9 @@ func TestChunkKeyServesOneServer(t *testing.T) {
 		address := r.addr
 		c, first, _ := r.rawServer(Config{})
 		r.addr = strings.Replace(address, "://rpc", "://other", 1)
-		_, second, _ := r.rawServer(Config{})
+		other, second, _ := r.rawServer(Config{})
+		start(r.ctx(), other, &Call{Proc: procEcho})
+		second.recv() // a server may post nothing before its client has spoken
 		done := start(r.ctx(), c, &Call{Proc: procEcho, Data: pattern(9000)})
 		first.greet(8)
 		h, _ := first.recv()
@@ -292,7 +294,12 @@ func TestAChunkOnABufferOutlastsItsLostLink(t *testing.T) {
 		done := start(r.ctx(), c, &Call{Proc: procEcho, Into: buf})
 		w.greet(8)
 		w.recv()
-		err := r.requireToOutlastTheLink(c.Reconnect, func() error { return <-done })
+		err := r.requireToOutlastTheLink(func() {
+			c.Reconnect()
+			if r.name == memDevice.name { // it takes a second, so once will do
+				eventually(t, "the session has given the link up", func() bool { return c.Stats().InFlight == 0 })
+			}
+		}, func() error { return <-done })
 		require.ErrorIs(t, err, ErrOutcomeUnknown)
 	})
 }

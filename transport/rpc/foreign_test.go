@@ -419,9 +419,17 @@ func noteSpans(r *rig) func(verbs.Opcode) []uintptr {
 
 // serveFrom has procTest place its Data in store, and lend it back.
 func (r *rig) serveFrom(store []byte) {
-	r.mux.Place(procTest, func(context.Context, *Request, int) (Placement, error) { return Placement{Into: store}, nil })
-	r.mux.Handle(procTest, func(_ context.Context, req *Request, reply *Reply) error { return reply.Lend(req.Data, nil) })
-	r.t.Cleanup(r.requireBudgetsEmpty) // the lending ends a little after the reply, and before the Buffer can be closed
+	var uses atomic.Int32
+	r.mux.Place(procTest, func(context.Context, *Request, int) (Placement, error) {
+		uses.Inc()
+		return Placement{Into: store, Done: func(error) { uses.Dec() }}, nil
+	})
+	r.mux.Handle(procTest, func(_ context.Context, req *Request, reply *Reply) error {
+		uses.Inc()
+		return reply.Lend(req.Data, func() { uses.Dec() })
+	})
+	// The lending ends a little after the reply, and before the Buffer can be closed.
+	r.t.Cleanup(func() { eventually(r.t, "the store is given back", func() bool { return uses.Load() == 0 }) })
 }
 
 func TestForeignCallsCopyNoBuffer(t *testing.T) {
@@ -512,26 +520,63 @@ func (p spiedPD) Register(buf []byte, access verbs.Access) (verbs.MR, error) {
 	return p.PD.Register(buf, access)
 }
 
+func (p spiedPD) AllocWindow() (verbs.Window, error) {
+	return p.PD.(verbs.WindowAllocator).AllocWindow()
+}
+
 func TestBufferTooLargeForOneRegistrationMovesInParts(t *testing.T) {
-	r := newRig(t, foreign(memDevice))
-	store := r.buffer(8 << 20)
-	var refused atomic.Int32
-	r.spyOnServer(func(buf []byte, _ verbs.Access) error {
-		if len(buf) < len(store) {
+	softwareOnly(t)
+	each(t, []device{foreign(memDevice), memDevice}, func(t *testing.T, r *rig) {
+		const size = 256 << 10
+		store := r.buffer(8 << 20)
+		var refused, parts atomic.Int32
+		r.spyOnServer(func(buf []byte, _ verbs.Access) error {
+			if len(buf) == len(store) {
+				refused.Inc()
+				return syscall.EINVAL
+			}
+			if region.Address(buf) == region.Address(store) {
+				parts.Inc()
+			}
 			return nil
+		})
+		r.serveFrom(store)
+		c := r.start()
+		for range 3 {
+			call := Call{Proc: procTest, Data: pattern(size), Into: make([]byte, size)}
+			require.NoError(t, c.Do(r.ctx(), &call))
+			requireSame(t, call.Data, call.ResultData)
 		}
-		refused.Inc()
-		return syscall.EINVAL
+		require.EqualValues(t, 1, refused.Load(), "the refusal is remembered")
+		require.EqualValues(t, 6, parts.Load(), "nothing is copied")
+		require.Zero(t, c.Stats().Reconnects)
 	})
-	r.serveFrom(store)
-	c := r.start()
-	for range 3 {
-		call := Call{Proc: procTest, Data: pattern(64 << 10), Into: make([]byte, 64<<10)}
+}
+
+func TestBufferIsRegisteredWholeOnceItsDeviceWorksAgain(t *testing.T) {
+	softwareOnly(t)
+	each(t, []device{foreign(memDevice), memDevice}, func(t *testing.T, r *rig) {
+		const size = 256 << 10
+		store := r.buffer(8 << 20)
+		var works, whole atomic.Bool
+		r.spyOnServer(func(buf []byte, _ verbs.Access) error {
+			if region.Address(buf) == region.Address(store) && !works.Load() {
+				return syscall.EIO
+			}
+			if len(buf) == len(store) {
+				whole.Store(true)
+			}
+			return nil
+		})
+		r.serveFrom(store)
+		c, call := r.start(), Call{Proc: procTest, Data: pattern(size), Into: make([]byte, size)}
+		if err := c.Do(r.ctx(), &call); c.Stats().Foreign { // xprt peers copy instead
+			require.ErrorIs(t, err, ErrOutcomeUnknown)
+		}
+		works.Store(true)
 		require.NoError(t, c.Do(r.ctx(), &call))
-		requireSame(t, call.Data, call.ResultData)
-	}
-	require.EqualValues(t, 1, refused.Load())
-	require.Zero(t, c.Stats().Reconnects)
+		require.True(t, whole.Load(), "a passing fault costs a registration for each transfer")
+	})
 }
 
 // A device may reorder its accesses only to memory that takes no window.
