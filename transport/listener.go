@@ -54,7 +54,9 @@ type plainTaker Listener
 func (ln *plainTaker) TakePlain(c net.Conn) {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
-	ln.plain++
+	if check, ok := c.(interface{ Left() bool }); !ok || !check.Left() { // a health check is no client
+		ln.plain++
+	}
 	ln.waiting = append(ln.waiting, c)
 	ln.arrived.Signal()
 }

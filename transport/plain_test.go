@@ -60,6 +60,24 @@ func TestOnePortServesBothKinds(t *testing.T) {
 	works(t, client, server)
 }
 
+func TestHealthChecksAreNoPlainClients(t *testing.T) {
+	r := newRig(t, onTCP)
+	r.server.cfg.Plain = true
+	r.listen()
+	for _, linger := range []int{-1, 0} {
+		check := r.dialPlain()
+		require.NoError(t, check.SetLinger(linger))
+		require.NoError(t, check.Close())
+		r.acceptPlain()
+	}
+	reader := r.dialPlain() // looks the same, and is still served
+	require.NoError(t, reader.CloseWrite())
+	write(t, r.acceptPlain(), []byte("news"))
+	expect(t, reader, []byte("news"))
+	assert.Zero(t, r.ln.Stats().Plain)
+	assert.Zero(t, r.ln.Stats().Refused)
+}
+
 func TestPlainClientsThatWaitAreLimited(t *testing.T) {
 	r := newRig(t, onTCP)
 	r.server.cfg.Plain, r.server.cfg.MaxConns = true, 1

@@ -22,6 +22,11 @@ func (r *report) tryDial(ctx context.Context, rdma verbs.Provider, addr string) 
 	if scheme = strings.ToLower(scheme); !named {
 		scheme, hostPort = "", bare
 	}
+	if _, port, err := net.SplitHostPort(strings.TrimSuffix(hostPort, "/")); err == nil && scheme != "mem" {
+		if _, err := net.DefaultResolver.LookupPort(ctx, "tcp", port); err != nil {
+			return &net.AddrError{Addr: addr, Err: "invalid port; use 1 to 65535, or the name of a service"}
+		}
+	}
 	// Before the dial, which may use up the time.
 	first, why := firstProvider(ctx, rdma, scheme, hostPort)
 	conn, err := transport.Dial(ctx, addr, nil)

@@ -173,7 +173,7 @@ func TestProblems(t *testing.T) {
 }
 
 func TestUsage(t *testing.T) {
-	for _, args := range [][]string{{"-what"}, {"a:1", "b:1"}, {"-timeout", "0s"}, {"no-port"}, {"http://localhost:1"}} {
+	for _, args := range [][]string{{"-what"}, {"a:1", "b:1"}, {"-timeout", "0s"}, {"no-port"}, {"http://localhost:1"}, {"localhost:70x"}, {"TCP://localhost:70000/"}} {
 		status, stdout, stderr := newFakeHost().run(args...)
 		assert.Equal(t, exitUsage, status, args)
 		assert.Empty(t, stdout, args)

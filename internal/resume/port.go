@@ -217,6 +217,9 @@ func (srv *Server) noteBinding(b *binding, err error) {
 	if err != nil {
 		level, msg, why = slog.LevelWarn, "xprt: not listening", err.Error()
 	}
+	if b.optional && errors.Is(err, verbs.ErrUnsupported) { // so it is at every start of this program
+		level, msg = slog.LevelInfo, "xprt: listening on TCP alone"
+	}
 	if why == b.cause {
 		return
 	}

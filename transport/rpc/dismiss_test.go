@@ -19,27 +19,29 @@ import (
 	"github.com/goxprt/xprt/codec"
 )
 
-// A warnings keeps what is logged at that level and above.
-type warnings struct {
+// A logBook keeps what is logged.
+type logBook struct {
 	mu   sync.Mutex
 	text strings.Builder
 }
 
-func (w *warnings) Write(p []byte) (int, error) {
+func (w *logBook) Write(p []byte) (int, error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	return w.text.Write(p)
 }
 
-func (w *warnings) String() string {
+func (w *logBook) String() string {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	return w.text.String()
 }
 
-func (r *rig) logWarnings() *warnings {
-	w := new(warnings)
-	r.links.Logger = slog.New(slog.NewTextHandler(w, &slog.HandlerOptions{Level: slog.LevelWarn}))
+func (r *rig) logWarnings() *logBook { return r.logFrom(slog.LevelWarn) }
+
+func (r *rig) logFrom(level slog.Level) *logBook {
+	w := new(logBook)
+	r.links.Logger = slog.New(slog.NewTextHandler(w, &slog.HandlerOptions{Level: level}))
 	return w
 }
 

@@ -12,6 +12,7 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"go.uber.org/atomic"
@@ -133,6 +134,7 @@ func (s *Server) accept() {
 func (s *Server) noteRefusal(conn net.Conn, why error) {
 	switch {
 	case errors.Is(why, io.EOF), s.ctx.Err() != nil: // it left without a word, or the server did
+	case errors.Is(why, syscall.ECONNRESET) && !errors.Is(why, resume.ErrLost): // so do health checks that end with a reset
 	case errors.Is(why, wire.ErrGoingAway):
 		s.refused.Inc()
 	default:

@@ -104,10 +104,11 @@ func (l *tcpListener) limit(conn net.Conn, d time.Duration) (stop func() bool) {
 func (l *tcpListener) handshake(conn *net.TCPConn) {
 	var start []byte
 	if l.plain != nil {
-		start = l.readStart(conn)
+		var left bool
+		start, left = l.readStart(conn)
 		if string(start) != wireMagic && l.ctx.Err() == nil {
 			l.unreserve()
-			l.plain.TakePlain(asPlain(conn, start))
+			l.plain.TakePlain(asPlain(conn, start, left))
 			return
 		}
 	}

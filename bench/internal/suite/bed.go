@@ -45,8 +45,8 @@ type bed struct {
 
 func newBed(p *Program, fs *flag.FlagSet, sharing string) *bed {
 	b := &bed{Program: p, flags: fs}
-	fs.StringVar(&b.spec.Addr, "addr", "tcp://127.0.0.1:0", "`address` at which the server listens: rdma://HOST:0, tcp://HOST:0 or mem://NAME")
-	fs.StringVar(&b.server, "server", "", "run the server in the \"bench server\" at this `host:port`")
+	declare(fs, &b.spec.Addr, "addr", "tcp://127.0.0.1:0", "`address` at which the server listens: rdma://HOST:0, tcp://HOST:0 or mem://NAME", address)
+	declare(fs, &b.server, "server", "", "run the server in the \"bench server\" at this `host:port`", tcpAddress)
 	fs.BoolVar(&b.json, "json", false, "print the results as JSON")
 	declare(fs, &b.processes, "processes", "", "`number` of processes: 1, or 2 to run the server in a child", count(1, 2))
 	declare(fs, &b.spec.Polling, "polling", "adaptive", "polling `mode`: adaptive, busy or events", oneOf(pollings))
@@ -283,10 +283,11 @@ func (b *bed) guard(f *fleet, expected time.Duration, work func() error) error {
 func (p *Program) dumpGoroutines() { _ = pprof.Lookup("goroutine").WriteTo(p.Err, 1) }
 
 func defineServer(p *Program, fs *flag.FlagSet) func() error {
-	addr := fs.String("listen", "", "TCP `host:port` for the client's -server flag, or - for standard input and output;\n"+
-		"whoever reaches it can start servers here, so keep it to a trusted network")
+	var addr string
+	declare(fs, &addr, "listen", "", "TCP `host:port` for the client's -server flag, or - for standard input and output;\n"+
+		"whoever reaches it can start servers here, so keep it to a trusted network", tcpAddress)
 	return func() error {
-		switch *addr {
+		switch addr {
 		case "":
 			return usagef("-listen is needed, such as -listen 192.0.2.1:7400")
 		case "-":
@@ -297,7 +298,7 @@ func defineServer(p *Program, fs *flag.FlagSet) func() error {
 			stack.Serve(stack.Duplex{Reader: in, WriteCloser: os.Stdout}, p.Stacks)
 			return nil
 		}
-		ln, err := net.Listen("tcp", *addr)
+		ln, err := net.Listen("tcp", addr)
 		if err != nil {
 			return err
 		}

@@ -47,7 +47,7 @@ type exporter struct {
 
 func defineExports(p *Program, fs *flag.FlagSet) func() error {
 	e := new(exporter)
-	fs.StringVar(&e.spec.Addr, "addr", "mem://exports", "`address` at which the server, in this process, listens")
+	declare(fs, &e.spec.Addr, "addr", "mem://exports", "`address` at which the server, in this process, listens", address)
 	declare(fs, &e.count, "exports", "100", "`number` of exports that stay open", count(1, 1_000_000))
 	declare(fs, &e.mib, "buffer", "8", "`MiB` of the Buffer that they lie in", count(1, 1<<20))
 	declare(fs, &e.duration, "duration", "100ms", "`time` of each measurement, after a warm-up of a quarter of it", span(time.Millisecond))

@@ -1,9 +1,11 @@
 package suite
 
 import (
+	"errors"
 	"flag"
 	"fmt"
 	"maps"
+	"net"
 	"slices"
 	"strconv"
 	"strings"
@@ -68,6 +70,38 @@ func span(least time.Duration) func(string) (time.Duration, error) {
 	}
 }
 
+// address takes what transport.Listen does, and returns it in one spelling.
+func address(text string) (string, error) {
+	scheme, rest := "", strings.TrimSpace(text)
+	if name, after, ok := strings.Cut(rest, "://"); ok {
+		scheme, rest = strings.ToLower(name)+"://", after
+	}
+	if scheme == "mem://" {
+		return scheme + rest, nil
+	}
+	rest = strings.TrimSuffix(rest, "/")
+	_, port, err := net.SplitHostPort(rest)
+	if err != nil {
+		return "", err
+	}
+	if _, err := net.LookupPort("tcp", port); err != nil {
+		return "", fmt.Errorf("invalid port %q; want 0 to 65535, or the name of a service", port)
+	}
+	return scheme + rest, nil
+}
+
+// tcpAddress is address for plain TCP. It returns a host and a port, or "-" for that.
+func tcpAddress(text string) (string, error) {
+	if text == "-" {
+		return text, nil
+	}
+	addr, err := address(text)
+	if addr = strings.TrimPrefix(addr, "tcp://"); strings.Contains(addr, "://") {
+		return "", errors.New("want host:port, on TCP")
+	}
+	return addr, err
+}
+
 func oneOf[T any](choices map[string]T) func(string) (T, error) {
 	return func(text string) (T, error) {
 		v, ok := choices[text]
@@ -81,7 +115,7 @@ func oneOf[T any](choices map[string]T) func(string) (T, error) {
 func listOf[T any](parse func(string) (T, error)) func(string) ([]T, error) {
 	return func(text string) (list []T, _ error) {
 		for item := range strings.SplitSeq(text, ",") {
-			v, err := parse(item)
+			v, err := parse(strings.TrimSpace(item))
 			if err != nil {
 				return nil, err
 			}

@@ -73,7 +73,7 @@ func defineSoak(p *Program, fs *flag.FlagSet) func() error {
 	for _, each := range soft.Personalities() {
 		byName[each.Name], names = each, append(names, each.Name)
 	}
-	fs.StringVar(&s.addr, "addr", "mem://soak", "`address` to listen at: mem://NAME, tcp://HOST:0 or rdma://HOST:0")
+	declare(fs, &s.addr, "addr", "mem://soak", "`address` to listen at: mem://NAME, tcp://HOST:0 or rdma://HOST:0", address)
 	fs.Uint64Var(&s.seed, "seed", 0, "`number` that picks sizes and breaks (default random)")
 	fs.BoolVar(&s.json, "json", false, "print the results as JSON")
 	declare(fs, &s.reconnects, "reconnects", "50000", "`number` of reconnects, divided among the runs", count(1, 2e9))

@@ -177,6 +177,8 @@ func TestMistakes(t *testing.T) {
 		"":                                       "usage:",
 		"speed":                                  `no command "speed"`,
 		"latency now":                            `unexpected argument "now"`,
+		"latency -addr tcp://127.0.0.1:7x":       "invalid port",
+		"latency -server rdma://a:1":             "on TCP",
 		"latency -size 1x":                       "not a size",
 		"latency -size 0":                        "want a size from 1 B to 16 MiB",
 		"latency -rounds 0":                      "from 1 to 1000",
