@@ -30,6 +30,7 @@ type Claim struct {
 	lane         int
 	transit      int64 // bytes that have yet to move
 	wants        int64
+	lingers      bool // it had the reserve at the last look, and nothing in transit
 	granted      chan struct{}
 }
 
@@ -138,10 +139,10 @@ func (c *Claim) fitsLocked() bool {
 	case entitled && q.used+c.wants <= q.largeCeiling():
 		return true
 	case (entitled || c.large > 0) && q.reserve[c.level] == nil:
-		q.reserve[c.level] = c
+		q.reserve[c.level], c.lingers = c, false
 		return true
 	}
-	return false
+	return q.borrower == c && q.used+c.wants <= q.limit
 }
 
 func (c *Claim) grantLocked() {
@@ -220,6 +221,9 @@ func (c *Claim) Release() {
 	}
 	if q.reserve[c.level] == c {
 		q.reserve[c.level] = nil
+	}
+	if q.borrower == c {
+		q.borrower = nil
 	}
 	c.small, c.large, c.age = 0, 0, 0
 	q.serveLocked()

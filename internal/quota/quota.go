@@ -9,6 +9,9 @@
 // A claim that has its level's reserve is never refused, which is why all work ends: a call waits only for calls
 // on its own level or a deeper one. So the limit holds as long as those claims together fit the reserve.
 //
+// Such a claim may be a long poll's. Once it has lingered for a second, claims that hold memory and wait for more
+// borrow what it leaves of the limit, one at a time. If it grows meanwhile, the limit may be passed by that loan.
+//
 // Small amounts wait in no line while they are under a quarter of the limit in all.
 package quota
 
@@ -38,6 +41,7 @@ type Quota struct {
 	holders  int   // accounts that hold a large amount
 	waiting  int   // claims
 	reserve  [Levels]*Claim
+	borrower *Claim // may use what the reserve's claims leave of the limit; mostly nil
 	accounts fifo.List[*Account]
 	line     fifo.List[*Account] // those with a claim that waits for room, in the order of their turns
 	refused  bool                // a small amount was, since the last look
@@ -110,6 +114,25 @@ func (q *Quota) freeReserveLocked() {
 	}
 }
 
+// lendReserveLocked finds a borrower on a level whose reserve has been with one running handler since the last look.
+func (q *Quota) lendReserveLocked() {
+	var blocked [Levels]bool
+	for level, c := range q.reserve {
+		if c != nil {
+			blocked[level], c.lingers = c.lingers && c.transit == 0, c.transit == 0
+		}
+	}
+	for a := range q.line.All {
+		for _, c := range a.waiters {
+			if blocked[c.level] && c.large > 0 && c.laneIsOpenLocked() && q.used+c.wants <= q.limit {
+				q.borrower = c
+				a.serveLocked()
+				return
+			}
+		}
+	}
+}
+
 func (q *Quota) noteShortageLocked() {
 	if q.look == nil {
 		q.look = time.AfterFunc(lookEvery, q.tellHolders)
@@ -128,6 +151,7 @@ func (q *Quota) tellHolders() {
 	if q.line.Len() > 0 || q.refused {
 		q.refused = false
 		q.noteShortageLocked()
+		q.lendReserveLocked()
 		for a := range q.accounts.All {
 			n := notice{holder: a.holder}
 			if othersWait := q.line.Len() > 1 || q.line.Len() == 1 && !a.turn.Listed(); othersWait {

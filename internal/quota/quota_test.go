@@ -1,8 +1,11 @@
 package quota
 
 import (
+	"context"
+	"errors"
 	"slices"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -297,4 +300,38 @@ func TestTheReserveIsFreeAgainOnceItsClaimFitsWithoutIt(t *testing.T) {
 
 	c := hold(t, q, q.largeCeiling()-2*Small)
 	require.Nil(t, c.ask(2*Small, Outbound), "its results wait for the long poll")
+}
+
+func TestALongHandlerInTheReserveHoldsUpNoResults(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const result = testLimit / 32
+		q := New(testLimit)
+		first, second := hold(t, q, q.largeCeiling()/2), hold(t, q, q.largeCeiling()/2)
+		poll := hold(t, q, 2*Small)
+		require.Same(t, poll, q.reserve[0])
+		ctx, cancel := context.WithTimeout(t.Context(), 3*lookEvery)
+		defer cancel()
+
+		done := make(chan error)
+		for _, c := range []*Claim{first, second} {
+			go func() {
+				err := errors.Join(c.Acquire(ctx, result, Outbound), c.Acquire(ctx, result, Outbound))
+				c.Release()
+				done <- err
+			}()
+		}
+		require.NoError(t, errors.Join(<-done, <-done), "they wait for the long poll")
+		require.Nil(t, q.borrower)
+	})
+}
+
+func TestNoLoanFromTheReserveExceedsTheLimit(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		q := New(testLimit)
+		general := fill(t, q, testLimit/16)
+		ctx, cancel := context.WithTimeout(t.Context(), 10*lookEvery)
+		defer cancel()
+		require.NoError(t, general.Acquire(ctx, testLimit/16, Outbound))
+		require.ErrorIs(t, general.Acquire(ctx, testLimit/16, Outbound), context.DeadlineExceeded)
+	})
 }
