@@ -232,6 +232,26 @@ linters:
             - github.com/goxprt/xprt/internal/wire
             - github.com/goxprt/xprt/transport$
             - github.com/goxprt/xprt/transport/rpc$
+        xotel:
+          list-mode: strict
+          files: ["**/transport/rpc/xotel/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.opentelemetry.io/otel$
+            - go.opentelemetry.io/otel/attribute
+            - go.opentelemetry.io/otel/codes
+            - go.opentelemetry.io/otel/metric
+            - go.opentelemetry.io/otel/propagation
+            - go.opentelemetry.io/otel/trace
+            - github.com/goxprt/xprt/codec
+            - github.com/goxprt/xprt/transport$
+            - github.com/goxprt/xprt/transport/rpc$
+        all-but-xotel:
+          list-mode: lax
+          files: ["$all", "!**/transport/rpc/xotel/*.go", "!$test"]
+          deny:
+            - pkg: go.opentelemetry.io
+              desc: xotel alone links OpenTelemetry
         stand-in:
           list-mode: strict
           files: ["**/internal/standin/**", "!$test"]
