@@ -63,20 +63,15 @@ func describe(c *x509.Certificate) string {
 // recordCertificate has a client's cfg choose its certificate as before, and store that in shown.
 func recordCertificate(cfg *tls.Config, shown **tls.Certificate) {
 	choose := cfg.GetClientCertificate
-	if choose == nil {
-		choose = func(req *tls.CertificateRequestInfo) (*tls.Certificate, error) {
-			for i := range cfg.Certificates {
-				if c := &cfg.Certificates[i]; req.SupportsCertificate(c) == nil {
-					return c, nil
-				}
-			}
-			return new(tls.Certificate), nil
+	cfg.GetClientCertificate = func(req *tls.CertificateRequestInfo) (_ *tls.Certificate, err error) {
+		if choose != nil {
+			*shown, err = choose(req)
+		} else if i := slices.IndexFunc(cfg.Certificates, func(c tls.Certificate) bool { return req.SupportsCertificate(&c) == nil }); i >= 0 {
+			*shown = &cfg.Certificates[i]
+		} else {
+			*shown = new(tls.Certificate)
 		}
-	}
-	cfg.GetClientCertificate = func(req *tls.CertificateRequestInfo) (c *tls.Certificate, err error) {
-		c, err = choose(req)
-		*shown = c
-		return c, err
+		return *shown, err
 	}
 }
 

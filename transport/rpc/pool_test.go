@@ -123,7 +123,9 @@ func TestPausedServerHoldsUpOnlyItsOwnCalls(t *testing.T) {
 		done := async(func() error { return p.Do(ctx, &Call{Proc: procEcho}) })
 		eventually(t, "the call ends, or is held", func() bool { return len(done) > 0 || p.Stats().Servers[0].BytesSent > paused.BytesSent })
 		giveUp()
-		await(t, done)
+		if err := await(t, done); err != nil {
+			require.ErrorIs(t, err, context.Canceled)
+		}
 	}
 	require.Equal(t, []int{0, 20}, r.spread(p, 20), "the call that was given up still counts")
 	path.Mend()

@@ -39,7 +39,7 @@ func (l *tcpListener) readStart(conn net.Conn) (start []byte, left bool) {
 			var n int
 			n, err = conn.Read(start[len(start):len(wireMagic)])
 			start = start[:len(start)+n]
-			left = len(start) == 0 && err != nil && !errors.Is(err, os.ErrDeadlineExceeded)
+			left = left || len(start) == 0 && err != nil && !errors.Is(err, os.ErrDeadlineExceeded)
 		}
 		stop()
 	}

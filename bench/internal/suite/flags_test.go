@@ -8,9 +8,9 @@ import (
 
 func TestFlagsTakeWhatTheLibraryDoes(t *testing.T) {
 	for typed, want := range map[string]string{
-		" TCP://127.0.0.1:0/ ": "tcp://127.0.0.1:0", "[::1]:7/": "[::1]:7", "Mem://A/": "mem://A/", ":0": ":0",
+		"TCP://127.0.0.1:0/": "tcp://127.0.0.1:0", "[::1]:7/": "[::1]:7", "Mem://A/": "mem://A/", ":0": ":0",
 	} {
-		got, err := address(typed)
+		got, err := address(" " + typed + " ")
 		require.NoError(t, err, typed)
 		require.Equal(t, want, got)
 	}

@@ -27,14 +27,14 @@ func Example() {
 	mux.Use(xotel.ServerMiddleware())
 	server, err := rpc.Listen("mem://traced", &mux, nil)
 	if err != nil {
-		log.Fatal(err)
+		log.Panic(err)
 	}
 	defer server.Close()
 	defer xotel.Observe(server)()
 
 	client, err := rpc.Dial(context.Background(), server.URL(), nil)
 	if err != nil {
-		log.Fatal(err)
+		log.Panic(err)
 	}
 	defer client.Close()
 	client.Use(xotel.ClientMiddleware())
