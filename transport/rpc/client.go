@@ -44,7 +44,7 @@ type Client struct {
 	tasks   sync.WaitGroup // the dialing, and each connection until it is closed
 
 	current    atomic.Pointer[Peer] // the server that takes new calls, or nil; replaced under mu
-	left       chan struct{}        // for a Pool: nudged when that is cleared
+	news       chan struct{}        // for a Pool: nudged when that is cleared, or gains a Conn
 	middleware chain
 	count      clientCount
 
@@ -164,10 +164,14 @@ func (c *Client) dial(ctx context.Context) error {
 }
 
 func withTLSHint(err error) error {
-	if errors.Is(err, transport.ErrForeignPeer) {
-		return rejection{fmt.Errorf("%w; or set Config.TLS on both sides, if one has it", err)}
+	if !errors.Is(err, transport.ErrForeignPeer) {
+		return err
 	}
-	return err
+	err = fmt.Errorf("%w; or set Config.TLS on both sides, if one has it", err)
+	if resume.NotXprt(err) { // it may be the error page of a proxy whose server is restarting
+		return err
+	}
+	return rejection{err}
 }
 
 // adopt starts a session on conn, or closes it.
@@ -281,7 +285,7 @@ func (c *Client) noteLeaving(server *Peer, cause error) {
 	defer c.mu.Unlock()
 	if c.current.CompareAndSwap(server, nil) {
 		c.lastEnd = cause
-		nudge(c.left)
+		nudge(c.news)
 	}
 }
 

@@ -123,6 +123,7 @@ func (c *Client) join(server *Peer, place int) error {
 		return err
 	}
 	session.Start() // if the handshake's time was up after all, the session ends and is replaced
+	nudge(c.news)
 	return nil
 }
 

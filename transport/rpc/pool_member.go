@@ -43,7 +43,7 @@ func (p *Pool) newMember(t target) *member {
 		cfg.TLS.ServerName = t.name
 	}
 	m := &member{target: t, pool: p, client: newDialer(t.addr, &cfg, p.service), idle: make(chan struct{}, 1)}
-	m.client.left = make(chan struct{}, 1)
+	m.client.news = make(chan struct{}, 1)
 	m.ctx, m.retire = context.WithCancel(p.ctx)
 	return m
 }
@@ -67,7 +67,8 @@ func (m *member) run() {
 		}
 		for wait = minRedial; m.client.current.Load() == server && m.ctx.Err() == nil; {
 			select {
-			case <-m.client.left:
+			case <-m.client.news:
+				m.pool.wake()
 			case <-m.ctx.Done():
 			}
 		}
@@ -100,7 +101,7 @@ func (m *member) connect() (*Peer, error) {
 		return server, nil
 	}
 	server.conn.End(nil)
-	if ended != nil {
+	if ended != nil || !errors.Is(err, resume.ErrRefused) {
 		return nil, errServerLeft
 	}
 	return nil, rejection{err}

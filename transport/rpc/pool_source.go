@@ -16,6 +16,8 @@ import (
 // tell an answer's time to live.
 const lookUpEvery = 5 * time.Second
 
+const memScheme = "mem://"
+
 // A target is one server of a Pool.
 type target struct {
 	addr string // what to dial
@@ -52,19 +54,19 @@ func parseSources(addrs []string, cfg *settings) ([]*source, error) {
 }
 
 func parseSource(addr string, cfg *settings) (*source, error) {
-	if strings.Contains(addr, ",") {
-		return nil, &net.AddrError{Addr: addr, Err: "it is a list; give each address as a string of its own"}
-	}
 	s, rest := new(source), strings.TrimSpace(addr)
 	if scheme, after, ok := strings.Cut(rest, "://"); ok {
 		s.scheme, rest = strings.ToLower(scheme)+"://", after
+	}
+	if strings.Contains(rest, ",") && s.scheme != memScheme {
+		return nil, &net.AddrError{Addr: addr, Err: "it is a list; give each address as a string of its own"}
 	}
 	if s.scheme != oncScheme {
 		if err := resume.CheckAddress(addr, cfg.links.Provider); err != nil {
 			return nil, err
 		}
 	}
-	if s.scheme == "mem://" {
+	if s.scheme == memScheme {
 		s.text = s.scheme + rest
 		s.targets = []target{{addr: s.text}}
 		return s, nil

@@ -343,6 +343,19 @@ func TestPoolPassesServersThatRejectIt(t *testing.T) {
 	require.Equal(t, []int{6, 0, 0}, r.spread(p, 6))
 }
 
+func TestPoolWaitsBehindAProxyThatHangsUp(t *testing.T) {
+	r := newRig(t, tcpDevice)
+	backend := atomic.NewString("127.0.0.1:0")
+	p := r.pool([]string{"tcp://" + balance(t, backend)}, Config{})
+	done := async(func() error { return count(r.ctx(), p, 1, 0) })
+	eventually(t, "a dial has failed", func() bool {
+		servers := p.Stats().Servers
+		return len(servers) > 0 && servers[0].LastError != ""
+	})
+	backend.Store(r.listen(Config{}).Addr().String())
+	require.NoError(t, await(t, done))
+}
+
 func TestPoolSpreadsStreams(t *testing.T) {
 	r := newRig(t, memDevice)
 	r.holdStreams()
