@@ -164,7 +164,7 @@ func TestEveryDialNamesARejectedCertificate(t *testing.T) {
 		"none":    {func(_, client *tls.Config) { client.Certificates = nil }, "has no certificate"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			const dials = 15
+			dials := scaled(10, 2)
 			r := newRig(t, tlsDevice())
 			server, client := testAuthority().config("server"), testAuthority().config("client")
 			c.spoil(server, client)

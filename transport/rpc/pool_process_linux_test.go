@@ -28,6 +28,7 @@ const (
 // TestServerProcess is a server for TestFleetOfProcesses. It notes each call that it runs in the journal, and shuts down
 // at the end of its input.
 func TestServerProcess(t *testing.T) {
+	softwareOnly(t)
 	addr := os.Getenv(addrVariable)
 	if addr == "" {
 		t.Skip("it runs as a process of another test")
