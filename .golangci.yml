@@ -220,6 +220,38 @@ linters:
             - github.com/valyala/bytebufferpool
             - github.com/goxprt/xprt/codec
             - github.com/goxprt/xprt/transport/rpc$
+        xgrpc:
+          list-mode: strict
+          files: ["**/transport/rpc/xgrpc/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.uber.org/atomic
+            - google.golang.org/genproto/googleapis/rpc/status
+            - google.golang.org/grpc
+            - google.golang.org/protobuf
+            - github.com/goxprt/xprt/internal/wire
+            - github.com/goxprt/xprt/transport$
+            - github.com/goxprt/xprt/transport/rpc$
+        xotel:
+          list-mode: strict
+          files: ["**/transport/rpc/xotel/*.go", "!$test"]
+          allow:
+            - $gostd
+            - go.opentelemetry.io/otel$
+            - go.opentelemetry.io/otel/attribute
+            - go.opentelemetry.io/otel/codes
+            - go.opentelemetry.io/otel/metric
+            - go.opentelemetry.io/otel/propagation
+            - go.opentelemetry.io/otel/trace
+            - github.com/goxprt/xprt/codec
+            - github.com/goxprt/xprt/transport$
+            - github.com/goxprt/xprt/transport/rpc$
+        all-but-xotel:
+          list-mode: lax
+          files: ["$all", "!**/transport/rpc/xotel/*.go", "!$test"]
+          deny:
+            - pkg: go.opentelemetry.io
+              desc: xotel alone links OpenTelemetry
         stand-in:
           list-mode: strict
           files: ["**/internal/standin/**", "!$test"]

@@ -12,6 +12,7 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"go.uber.org/atomic"
@@ -133,6 +134,7 @@ func (s *Server) accept() {
 func (s *Server) noteRefusal(conn net.Conn, why error) {
 	switch {
 	case errors.Is(why, io.EOF), s.ctx.Err() != nil: // it left without a word, or the server did
+	case errors.Is(why, syscall.ECONNRESET) && !errors.Is(why, resume.ErrLost): // so do health checks that end with a reset
 	case errors.Is(why, wire.ErrGoingAway):
 		s.refused.Inc()
 	default:
@@ -158,7 +160,7 @@ func (s *Server) greet(conn net.Conn) error {
 	if s.cfg.TLS != nil {
 		secure := calls.Secure(conn, s.cfg.TLS, tls.Server)
 		if err := handshake(s.ctx, secure, s.cfg, secure.Handshake); err != nil {
-			return err
+			return nameCertificate(err)
 		}
 		conn = secure
 	}
@@ -217,6 +219,7 @@ func (s *Server) newClient(conn net.Conn, caller *calls.Caller, flags codec.Gree
 
 // wireConfigFor returns the settings of the session with a new client.
 func (s *Server) wireConfigFor(client *Peer) wire.Config {
+	client.isClient = true
 	cfg := s.wireConfig(client, &client.count.Counters)
 	cfg.Closed = func(cause error, idle func()) { s.retire(client, cause, idle) }
 	return cfg
@@ -243,6 +246,7 @@ func (s *Server) enter(client *Peer) {
 		client.conn.End(net.ErrClosed)
 	}
 	client.conn.start()
+	client.closeAtExpiry()
 	client.judge()
 }
 
@@ -321,9 +325,7 @@ func (s *Server) dismiss() bool {
 	none := s.arriving == 0 && len(s.clients) == 0
 	s.mu.Unlock()
 	for _, client := range s.snapshot() {
-		if client.conn.GoAway() {
-			client.conn.End(nil)
-		}
+		client.goAway()
 	}
 	return none
 }
