@@ -144,14 +144,11 @@ func (p *Plan) window(g *Group, j Job, up bool) int {
 	frames := min(cmp.Or(from.SendDepth, 30), cmp.Or(device.MaxQPWR, 1<<14)-1)
 	size := p.frame(g)
 	if up && p.shares(g) {
-		pool := min(256, cmp.Or(device.MaxSRQWR, 1<<18)/2)
-		if p.lean() {
-			pool = 63
-		}
-		frames = min(frames, max(3, pool/max(1, p.peersBeside(g, (*Group).busy))))
-		size = min(size, sharedBuffer)
+		frames, size = min(frames, 3+p.lendable()/(1+p.rivals(g))), min(size, sharedBuffer)
+	} else {
+		frames = min(frames, cmp.Or(to.RecvDepth, 16))
 	}
-	frames = min(frames, cmp.Or(to.RecvDepth, 16)) - 1 // one is kept for returning credits
+	frames-- // one is kept for returning credits
 	if p.lean() {
 		frames = min(frames, max(1, leanSendBuffers/p.senders(g, up)))
 	}
@@ -165,11 +162,27 @@ func (p *Plan) window(g *Group, j Job, up bool) int {
 	return window
 }
 
+// lendable returns the fewest receives that an SRQ may have to lend.
+func (p *Plan) lendable() int {
+	if p.lean() {
+		return 63
+	}
+	return min(1024, cmp.Or(p.personality().MaxSRQWR, 1024)) / 4
+}
+
+// rivals counts the Conns that may be busy at a listener while one of the group's is, that one included.
+func (p *Plan) rivals(g *Group) int {
+	return max(1, p.peersBeside(g, func(o *Group) bool {
+		over := g.Late && o.Start < g.Start && !o.stopped() && time.Duration(o.Start)+multiple*p.ideal(o) < time.Duration(g.Start)
+		return o.busy() && !over
+	}))
+}
+
 // senders returns how many Conns share their send buffers with one of the group's.
 func (p *Plan) senders(g *Group, up bool) int {
 	switch {
 	case !up:
-		return max(1, p.peersBeside(g, (*Group).busy))
+		return p.rivals(g)
 	case g.OneHost:
 		return g.Peers * max(1, g.Links)
 	}

@@ -68,7 +68,7 @@ func (d dice) spread(lo, hi float64) float64 { return lo * math.Pow(hi/lo, d.Flo
 func (d dice) number(lo, hi int) int { return min(hi, int(d.spread(float64(lo), float64(hi+1)))) }
 
 func (d dice) duration(lo, hi time.Duration) Duration {
-	return Duration(time.Duration(d.spread(float64(lo), float64(hi))).Round(time.Microsecond))
+	return Duration(d.spread(float64(lo), float64(hi))).round()
 }
 
 // size returns that of a payload, often one beside a threshold.
@@ -82,7 +82,7 @@ func (d dice) size(most int) int {
 // add adds a group, with as many peers as there is room for.
 func (d dice) add(g Group) {
 	room := maxPeers
-	if d.plan.Lean {
+	if d.plan.lean() {
 		room /= 4
 	}
 	for _, o := range d.plan.Groups {
@@ -193,23 +193,30 @@ func (d dice) crowd() {
 	far := func() Path {
 		return Path{Rate: int64(d.spread(10e6, fastest)), Delay: d.duration(10*time.Millisecond, farthest)}
 	}
-	d.plan.Sharing, d.plan.MoreServers = transport.ShareAlways, 0
-
-	many := Group{Peers: pick(d, 8, 8, 10, 12, 12, 16, 24, 40), OneHost: d.chance(0.9), RPC: rpc, Paths: []Path{d.path()}}
-	if d.chance(0.03) {
-		many.Peers = maxPeers - 10
+	p := d.plan
+	p.Sharing, p.MoreServers = transport.ShareAlways, 0
+	if d.chance(0.6) { // an SRQ that a few can empty
+		p.Device, p.Lean, p.Settings, p.Groups = pick(d, "purging", "iwarp", "lingering"), true, Settings{}, nil
 	}
-	chatter := Job{Kind: pick(d, Upload, Rally), Count: 400 / many.Peers, Size: d.number(1, 2*kib), Reply: 1}
+
+	many := Group{Peers: pick(d, 4, 6, 8, 10, 12, 16, 24, 40), OneHost: d.chance(0.9), RPC: rpc, Paths: []Path{d.path()}}
+	if d.chance(0.05) {
+		many.Peers = maxPeers
+	}
+	chatter := Job{Kind: pick(d, Upload, Rally), Count: min(40, 400/many.Peers), Size: d.number(1, 2*kib), Reply: 1}
 	chatter.Gap = d.duration(8*time.Second, 20*time.Second) / Duration(chatter.Count)
 	many.Jobs = []Job{chatter}
-	if d.chance(0.4) {
-		many.Paths, many.Jobs = []Path{far()}, []Job{d.stream(Upload, 3*mib/many.Peers)}
+	if d.chance(0.6) {
+		many.Paths, many.Jobs = []Path{far()}, []Job{d.stream(Upload, 4*mib/many.Peers)}
 	}
 	busy := d.group(rpc, far)
 	busy.Peers, busy.Late = pick(d, 1, 1, 2, 4), d.chance(0.8)
-	busy.Start, busy.Jobs = d.duration(2*time.Second, 6*time.Second), []Job{d.stream(Upload, 3*mib/busy.Peers)}
+	busy.Start, busy.Jobs = d.duration(time.Second, 6*time.Second), []Job{d.stream(Upload, 3*mib/busy.Peers)}
 	d.add(busy)
 	d.add(many)
+	if n := len(p.Groups); many.busy() && d.chance(0.7) {
+		p.Groups[n-2].Start += Duration(multiple * p.ideal(&p.Groups[n-1])).round()
+	}
 }
 
 // slowPaths is transfers that outlast the time-outs, on paths that may be watched for silence.
@@ -295,7 +302,7 @@ func (d dice) nesting() {
 func (d dice) storm() {
 	p := d.plan
 	during := func(g *Group) Duration {
-		return Duration(time.Duration(d.Float64() * float64(min(p.ideal(g), 10*time.Second))).Round(time.Microsecond))
+		return Duration(d.Float64() * float64(min(p.ideal(g), 10*time.Second))).round()
 	}
 	for range d.number(1, 6) {
 		g := &p.Groups[d.IntN(len(p.Groups))]

@@ -137,6 +137,8 @@ func (d *Duration) UnmarshalText(text []byte) error {
 	return err
 }
 
+func (d Duration) round() Duration { return Duration(time.Duration(d).Round(time.Microsecond)) }
+
 func (d Duration) sleep() { time.Sleep(time.Duration(d)) }
 
 // String returns the plan as one line of JSON.

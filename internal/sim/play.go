@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"runtime"
 	"runtime/pprof"
+	"slices"
 	"strings"
 	"sync"
 	"testing/synctest"
@@ -63,7 +64,7 @@ type run struct {
 func Play(plan Plan, trace func(string)) *Failure {
 	runtime.GOMAXPROCS(cmp.Or(plan.Procs, 1))
 	mem.Process = mem.NewBudget(mem.Unlimited)
-	if plan.Lean {
+	if plan.lean() {
 		mem.Process = mem.NewBudget(250 * mib)
 	}
 	r := &run{plan: &plan, began: time.Now(), trace: trace, failure: make(chan *Failure, 1)}
@@ -75,7 +76,7 @@ func Play(plan Plan, trace func(string)) *Failure {
 
 func (r *run) play() {
 	synctest.Wait()
-	goroutines := bubbled()
+	goroutines := len(bubbled())
 	var end context.CancelFunc
 	r.ending, end = context.WithCancel(context.Background())
 	r.hub = r.newHub()
@@ -179,17 +180,19 @@ func (r *run) checkLeaks(goroutines int) {
 		r.fail(Leaked, "%v", err)
 	case mem.Registered() != 0, region.Mapped() != 0, mem.Process.Used() != 0:
 		r.fail(Leaked, "%d bytes are still registered, %d mapped and %d charged", mem.Registered(), region.Mapped(), mem.Process.Used())
-	case bubbled() > goroutines:
+	case len(bubbled()) > goroutines:
 		r.fail(Leaked, "goroutines are left:\n%s", stacks())
 	}
 }
 
-// bubbled counts the goroutines in the bubble.
-func bubbled() int {
-	buf := make([]byte, 64*kib)
-	return strings.Count(string(buf[:runtime.Stack(buf, true)]), "synctest bubble")
+// bubbled returns the stack of each goroutine in the bubble.
+func bubbled() []string {
+	var text strings.Builder
+	_ = pprof.Lookup("goroutine").WriteTo(&text, 2) // a Builder takes all
+	return slices.DeleteFunc(strings.Split(text.String(), "\n\n"), func(stack string) bool { return !strings.Contains(stack, "synctest bubble") })
 }
 
+// stacks returns those of all goroutines, with like ones together.
 func stacks() string {
 	var text strings.Builder
 	_ = pprof.Lookup("goroutine").WriteTo(&text, 1) // a Builder takes all

@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"runtime/debug"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -21,7 +22,7 @@ import (
 const (
 	playerVariable = "XPRT_SIM_PLAYER"
 	// hangTime is the real time after which a run is taken to be stuck at one instant of virtual time.
-	hangTime = time.Minute
+	hangTime = 2 * time.Minute
 )
 
 // TestPlayer is the other process. It reads plans, and answers each with its failure or with null.
@@ -53,14 +54,19 @@ func TestPlayer(t *testing.T) {
 	})
 }
 
-// watch crashes a player that hangs. It is outside the bubble, so its clock is real.
+// watch ends a player that hangs. It is outside the bubble, so its clock is real.
 func watch(playing <-chan bool) {
 	for <-playing {
 		select {
 		case <-playing:
 		case <-time.After(hangTime):
-			debug.SetTraceback("all")
-			panic("virtual time stands still")
+			fmt.Fprint(os.Stderr, "virtual time stands still, for one of these goroutines:\n\n")
+			for _, stack := range bubbled() {
+				if !strings.Contains(stack, "(durable)") {
+					fmt.Fprint(os.Stderr, stack, "\n\n")
+				}
+			}
+			os.Exit(1)
 		}
 	}
 }

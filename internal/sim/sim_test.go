@@ -25,7 +25,7 @@ var (
 )
 
 const (
-	quickSeeds = 7
+	quickSeeds = 200
 	// tries is how often a single plan is played. A plan fixes all but the order of simultaneous events.
 	tries = 20
 )
