@@ -44,6 +44,8 @@ type Stock func() Borrowed
 // Receives complete in order, so the ledger is two counters and a list: the device owns the buffers
 // in order from completed up to posted. Each of the others is free, being delivered, or kept.
 type Pool struct {
+	Stock Stock // that Fit borrows from
+
 	gate  epoch.Gate
 	mem   []byte
 	lkey  uint32
@@ -55,7 +57,7 @@ type Pool struct {
 	epoch uint32
 
 	// These belong to the caller of Complete.
-	extra   []buffer // by Extend or Borrow; their numbers follow those of own
+	extra   []buffer // by Extend or Fit; their numbers follow those of own
 	vacant  []uint32 // the numbers of those that have been given back
 	kept    int
 	shedTo  int            // borrowed buffers are given back while more than this many in all are not kept
@@ -107,26 +109,26 @@ func (p *Pool) Extend(mem []byte, lkey uint32, size int) error {
 	return p.refill()
 }
 
-// Fit moves the pool towards depth buffers. It borrows at once, as far as the stock goes. A posted receive cannot
+// Fit moves the pool towards so many borrowed buffers, and returns how many it has. It borrows at once, as far as the stock goes. A posted receive cannot
 // be withdrawn, so a buffer is given back only when a message has used it. The queue must have room. It must not
 // overlap Complete.
-func (p *Pool) Fit(depth int, stock Stock) error {
-	p.shedTo = depth
-	if p.Depth() >= depth {
-		return nil
+func (p *Pool) Fit(borrowed int) (int, error) {
+	p.shedTo = len(p.own) + borrowed
+	if p.depth() >= p.shedTo {
+		return p.depth() - len(p.own), nil
 	}
-	for p.Depth() < depth {
-		b := stock()
+	for p.depth() < p.shedTo {
+		b := p.Stock()
 		if b == nil {
 			break
 		}
 		p.add(buffer{mem: b.Bytes(), lkey: b.LKey(), borrowed: b})
 	}
-	return p.refill()
+	return p.depth() - len(p.own), p.refill()
 }
 
-// Depth returns how many buffers the pool has, posted or not. It must not overlap Complete.
-func (p *Pool) Depth() int { return len(p.own) + len(p.extra) - len(p.vacant) }
+// depth returns how many buffers the pool has, posted or not.
+func (p *Pool) depth() int { return len(p.own) + len(p.extra) - len(p.vacant) }
 
 func (p *Pool) add(b buffer) {
 	number := uint32(len(p.own) + len(p.extra))
@@ -136,7 +138,7 @@ func (p *Pool) add(b buffer) {
 	} else {
 		p.extra = append(p.extra, b)
 	}
-	if p.Depth() > len(p.order) {
+	if p.depth() > len(p.order) {
 		p.fitOrder()
 	}
 	*p.at(p.freed) = number
@@ -144,7 +146,7 @@ func (p *Pool) add(b buffer) {
 }
 
 func (p *Pool) fitOrder() {
-	order := newOrder(p.Depth())
+	order := newOrder(p.depth())
 	for n := p.completed.Load(); n < p.freed; n++ {
 		order[n%uint64(len(order))] = *p.at(n)
 	}
@@ -228,7 +230,7 @@ func (p *Pool) buffer(number uint32) (mem []byte, lkey uint32) {
 }
 
 func (p *Pool) free(number uint32) {
-	if i := int(number) - len(p.own); i >= 0 && p.extra[i].borrowed != nil && p.Depth()-p.kept > p.shedTo {
+	if i := int(number) - len(p.own); i >= 0 && p.extra[i].borrowed != nil && p.depth()-p.kept > p.shedTo {
 		p.extra[i].borrowed.Return()
 		p.extra[i] = buffer{}
 		if p.vacant = append(p.vacant, number); len(p.vacant) == len(p.extra) {
@@ -244,7 +246,7 @@ func (p *Pool) free(number uint32) {
 // refillDue reports whether the queue lacks a batch, and any buffer is free.
 func (p *Pool) refillDue() bool {
 	posted := p.posted.Load()
-	return p.completed.Load()+uint64(p.Depth())-posted >= p.batch && p.freed > posted
+	return p.completed.Load()+uint64(p.depth())-posted >= p.batch && p.freed > posted
 }
 
 // refill posts every free buffer. The test for a drain and the post are one read section.

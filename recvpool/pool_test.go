@@ -115,12 +115,15 @@ func TestPoolBorrowsAndGivesBack(t *testing.T) {
 		p, q := New(make([]byte, Size(own, size)), 1, own, size, 1), &queue{room: -1}
 		require.NoError(t, p.Open(q, 1))
 		stock := &testStock{left: lendable}
+		p.Stock = stock.take
 		var kept []uint32
 		t.Repeat(map[string]func(*rapid.T){
 			"fit": func(t *rapid.T) {
-				depth := rapid.IntRange(own, 2*lendable).Draw(t, "depth")
-				require.NoError(t, p.Fit(depth, stock.take))
-				require.GreaterOrEqual(t, p.Depth(), min(depth, own+lendable))
+				want := rapid.IntRange(0, 2*lendable).Draw(t, "want")
+				got, err := p.Fit(want)
+				require.NoError(t, err)
+				require.GreaterOrEqual(t, got, min(want, lendable))
+				require.Equal(t, lendable-stock.left, got)
 			},
 			"receive": func(t *rapid.T) {
 				keep := len(q.wrs) > 1 && rapid.Bool().Draw(t, "keep")
@@ -137,7 +140,8 @@ func TestPoolBorrowsAndGivesBack(t *testing.T) {
 				require.Equal(t, len(q.wrs), p.Posted())
 			},
 		})
-		require.NoError(t, errors.Join(p.Fit(own, stock.take), p.Return(kept)))
+		_, err := p.Fit(0)
+		require.NoError(t, errors.Join(err, p.Return(kept)))
 		if rapid.Bool().Draw(t, "the link ends") {
 			p.Reclaim()
 		} else {

@@ -64,9 +64,10 @@ type Member struct {
 	pool    *Shared
 	current uint32 // the buffer being delivered; none once it is kept
 
+	borrowed int // written under pool.mu, by the caller of Fit
+
 	// Guarded by pool.mu.
 	share      int
-	borrowed   int
 	past       uint64 // the QP holds no buffer with a serial up to this
 	departures uint64 // the pool's count when the member joined
 	received   bool
@@ -152,29 +153,25 @@ func (s *Shared) Join(share int) *Member {
 	return m
 }
 
-// Borrow adds up to n receives to the member's share and returns how many.
-func (m *Member) Borrow(n int) int {
+// Fit moves what the member has borrowed towards a number, and returns the result. The peer holds no credit for any
+// that it gives up. A posted receive cannot be withdrawn, so the stock gets its buffers as messages use them.
+// The error is nil: one of the SRQ is reported by Complete.
+func (m *Member) Fit(borrowed int) (int, error) {
+	more := borrowed - m.borrowed
+	if more == 0 {
+		return borrowed, nil
+	}
 	s := m.pool
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	n = s.coverLocked(n, s.lendableLocked)
-	m.lendLocked(n)
-	return n
-}
-
-func (m *Member) lendLocked(n int) {
-	m.share += n
-	m.borrowed += n
-	m.pool.promised += n
-	m.pool.lent += n
-}
-
-// Repay gives back n borrowed receives, for which the peer holds no credit. A posted receive cannot be withdrawn, so
-// the stock gets its buffers as messages use them.
-func (m *Member) Repay(n int) {
-	m.pool.mu.Lock()
-	defer m.pool.mu.Unlock()
-	m.lendLocked(-n)
+	if more > 0 {
+		more = s.coverLocked(more, s.lendableLocked)
+	}
+	m.share += more
+	m.borrowed += more
+	s.promised += more
+	s.lent += more
+	return m.borrowed, nil
 }
 
 // Leave ends the membership. The QP must be destroyed, and its completions handled or purged.

@@ -19,6 +19,12 @@ func newShared(t require.TestingT, buffers int) (*Shared, *queue) {
 	return s, q
 }
 
+func fit(t require.TestingT, m *Member, borrowed int) int {
+	got, err := m.Fit(borrowed)
+	require.NoError(t, err)
+	return got
+}
+
 func TestSharedBorrowsFromItsStockAndGivesBack(t *testing.T) {
 	q, stock := &queue{room: -1}, &testStock{left: 20}
 	s := NewShared(q, 64, size, 1, stock.take)
@@ -26,14 +32,14 @@ func TestSharedBorrowsFromItsStockAndGivesBack(t *testing.T) {
 	_, spare, _ := s.Census()
 	m := s.Join(spare - 1)
 	require.Equal(t, 20, stock.left)
-	require.Equal(t, 15, m.Borrow(15))
+	require.Equal(t, 15, fit(t, m, 15))
 	require.Equal(t, 5, stock.left, "the pool's own spare buffer is for new members")
 	other := s.Join(4)
-	require.Equal(t, 2, other.Borrow(3))
+	require.Equal(t, 2, fit(t, other, 3))
 	require.Nil(t, s.Join(1))
 	require.Len(t, q.wrs, 30)
 
-	m.Repay(15)
+	require.Zero(t, fit(t, m, 0))
 	require.NoError(t, other.Leave())
 	for range 30 {
 		require.NoError(t, s.Complete(q.receive("x"), m, discard))
@@ -117,12 +123,10 @@ func TestSharedAgainstAModel(t *testing.T) {
 					qps = append(qps, &qp{Member: m, share: 3})
 				}
 			},
-			"borrow": func(t *rapid.T) { p := pick(t); p.share += p.Borrow(p.share) },
+			"borrow": func(t *rapid.T) { p := pick(t); p.share = 3 + fit(t, p.Member, 2*p.share-3) },
 			"repay": func(t *rapid.T) {
 				p := pick(t)
-				n := p.share - max(3, len(p.taken))
-				p.Repay(n)
-				p.share -= n
+				p.share = 3 + fit(t, p.Member, max(0, len(p.taken)-3))
 			},
 			"take": func(t *rapid.T) {
 				if p := pick(t); len(p.taken) < p.share {

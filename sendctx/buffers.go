@@ -10,33 +10,33 @@ import (
 
 // Buffers is a stock of buffers that the links of one protection domain borrow, so that an idle link holds none.
 //
-// The free ones lie on a shelf for each processor. A ring uses one shelf, and turns to the others
-// only when that runs low, so in a steady state the rings of different shelves share nothing.
+// The free ones lie on a shard for each processor. A ring uses one shard, and turns to the others
+// only when that runs low, so in a steady state the rings of different shards share nothing.
 type Buffers struct {
 	size    int
 	starved func()
-	shelves []shelf
-	rings   atomic.Uint32 // counted to spread them over the shelves
+	shards  []shard
+	rings   atomic.Uint32 // counted to spread them over the shards
 
-	mu   sync.Mutex     // taken before a shelf's
+	mu   sync.Mutex     // taken before a shard's
 	lots map[uint32]int // buffers in each Add, by its key
 }
 
-type shelf struct {
+type shard struct {
 	stock *Buffers
 	index int
 	count atomic.Int32 // of free, for a look without the lock
 
 	mu   sync.Mutex
 	free []*Buffer // a stack, so that the warmest is used next
-	_    [64]byte  // keeps shelves out of each other's cache lines
+	_    [64]byte  // keeps shards out of each other's cache lines
 }
 
 // A Buffer is one of a stock's.
 type Buffer struct {
 	mem  []byte
 	lkey uint32
-	home *shelf // that lent it
+	home *shard // that lent it
 }
 
 // Bytes returns the buffer's memory.
@@ -51,9 +51,9 @@ func (b *Buffer) Return() { b.home.put(b) }
 // NewBuffers makes an empty stock of buffers of size bytes. It calls starved, which must not
 // block, when a Stage or a Take gets none, or a Borrow finds few.
 func NewBuffers(size int, starved func()) *Buffers {
-	b := &Buffers{size: size, starved: starved, lots: make(map[uint32]int), shelves: make([]shelf, runtime.GOMAXPROCS(0))}
-	for i := range b.shelves {
-		b.shelves[i].stock, b.shelves[i].index = b, i
+	b := &Buffers{size: size, starved: starved, lots: make(map[uint32]int), shards: make([]shard, runtime.GOMAXPROCS(0))}
+	for i := range b.shards {
+		b.shards[i].stock, b.shards[i].index = b, i
 	}
 	return b
 }
@@ -66,7 +66,7 @@ func (b *Buffers) Add(mem []byte, lkey uint32) {
 	lot := make([]Buffer, len(mem)/b.size)
 	for i := range lot {
 		lot[i] = Buffer{mem: mem[i*b.size : (i+1)*b.size : (i+1)*b.size], lkey: lkey}
-		b.shelves[0].put(&lot[i])
+		b.shards[0].put(&lot[i])
 	}
 	b.lots[lkey] += len(lot)
 }
@@ -76,8 +76,8 @@ func (b *Buffers) Remove(lkey uint32) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	home := 0
-	for i := range b.shelves {
-		s := &b.shelves[i]
+	for i := range b.shards {
+		s := &b.shards[i]
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		for _, buf := range s.free {
@@ -89,8 +89,8 @@ func (b *Buffers) Remove(lkey uint32) bool {
 	if home == 0 || home < b.lots[lkey] {
 		return false
 	}
-	for i := range b.shelves {
-		s := &b.shelves[i]
+	for i := range b.shards {
+		s := &b.shards[i]
 		s.free = slices.DeleteFunc(s.free, func(buf *Buffer) bool { return buf.lkey == lkey })
 		s.count.Store(int32(len(s.free)))
 	}
@@ -100,27 +100,27 @@ func (b *Buffers) Remove(lkey uint32) bool {
 
 // Take lends a buffer to a user that is no ring, or returns nil.
 func (b *Buffers) Take() *Buffer {
-	buf := b.shelves[0].get(0)
+	buf := b.shards[0].get(0)
 	if buf == nil {
 		b.starved()
 	}
 	return buf
 }
 
-func (b *Buffers) nextShelf() *shelf { return &b.shelves[b.rings.Inc()%uint32(len(b.shelves))] }
+func (b *Buffers) nextShard() *shard { return &b.shards[b.rings.Inc()%uint32(len(b.shards))] }
 
 // count returns about how many buffers are free.
 func (b *Buffers) count() (free int) {
-	for i := range b.shelves {
-		free += int(b.shelves[i].count.Load())
+	for i := range b.shards {
+		free += int(b.shards[i].count.Load())
 	}
 	return free
 }
 
-// gather moves buffers to s until it has want, and reports whether it has. It leaves spare on each other shelf.
-func (b *Buffers) gather(s *shelf, want, spare int) bool {
-	for i := 1; i < len(b.shelves); i++ {
-		other := &b.shelves[(s.index+i)%len(b.shelves)]
+// gather moves buffers to s until it has want, and reports whether it has. It leaves spare on each other shard.
+func (b *Buffers) gather(s *shard, want, spare int) bool {
+	for i := 1; i < len(b.shards); i++ {
+		other := &b.shards[(s.index+i)%len(b.shards)]
 		for int(other.count.Load()) > spare && int(s.count.Load()) < want {
 			if buf := other.take(spare); buf != nil {
 				s.put(buf)
@@ -131,7 +131,7 @@ func (b *Buffers) gather(s *shelf, want, spare int) bool {
 }
 
 // get lends a buffer if that leaves the stock with spare of them.
-func (s *shelf) get(spare int) *Buffer {
+func (s *shard) get(spare int) *Buffer {
 	for {
 		if buf := s.take(spare); buf != nil {
 			return buf
@@ -143,7 +143,7 @@ func (s *shelf) get(spare int) *Buffer {
 	}
 }
 
-func (s *shelf) take(spare int) *Buffer {
+func (s *shard) take(spare int) *Buffer {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	n := len(s.free) - 1
@@ -156,7 +156,7 @@ func (s *shelf) take(spare int) *Buffer {
 	return buf
 }
 
-func (s *shelf) put(buf *Buffer) {
+func (s *shard) put(buf *Buffer) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.free = append(s.free, buf)

@@ -47,7 +47,7 @@ type Ring struct {
 	lkey  uint32
 	cell  int    // their size
 	base  int    // their number, and the least depth
-	bulk  *shelf // nil if there are no large buffers
+	bulk  *shard // nil if there are no large buffers
 	slots []slot
 
 	// Set by Open, before the gate opens.
@@ -101,7 +101,7 @@ const (
 func New(mem []byte, lkey uint32, depth int, bulk *Buffers) *Ring {
 	r := &Ring{cells: mem, lkey: lkey, cell: len(mem) / depth, base: depth, slots: make([]slot, depth)}
 	if bulk != nil {
-		r.bulk = bulk.nextShelf()
+		r.bulk = bulk.nextShard()
 	}
 	return r
 }
@@ -206,7 +206,7 @@ func (r *Ring) Borrow(spare int) *Buffer {
 	if r.bulk == nil {
 		return nil
 	}
-	// Taking what another shelf will miss is a shortage too, or the two would go on trading buffers.
+	// Taking what another shard will miss is a shortage too, or the two would go on trading buffers.
 	if s := r.bulk; int(s.count.Load()) <= spare && !s.stock.gather(s, spare+1, spare+1) {
 		s.stock.starved()
 	}

@@ -319,7 +319,7 @@ func TestLargeRequestsAreSignalled(t *testing.T) {
 	}
 }
 
-func TestShelvesLendEachBufferOnce(t *testing.T) {
+func TestShardsLendEachBufferOnce(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(4))
 	bulk := newBulk(12, func() {})
 	var all sync.WaitGroup
@@ -337,5 +337,5 @@ func TestShelvesLendEachBufferOnce(t *testing.T) {
 		})
 	}
 	all.Wait()
-	require.True(t, bulk.Remove(bulkKey), "a buffer was lost between the shelves")
+	require.True(t, bulk.Remove(bulkKey), "a buffer was lost between the shards")
 }

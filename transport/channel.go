@@ -220,7 +220,7 @@ func (ch *channel) heedLocked(frame *codec.Frame) {
 		c.yieldedLocked()
 	}
 	if flags&codec.FrameBlocked != 0 {
-		ch.growLocked(frame.RoundTrip)
+		ch.tuner.peerBlocked(frame.RoundTrip)
 	}
 	if flags&codec.FramePing != 0 {
 		ch.answerDue = true

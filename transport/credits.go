@@ -5,6 +5,9 @@ import (
 	"github.com/goxprt/xprt/internal/resume"
 )
 
+// grantBatch is how many credits are always worth a frame of their own.
+const grantBatch = 8
+
 // credits is one end's part in the credit rule, which is the same for every kind of receive queue.
 //
 // A credit stands for a posted receive. It returns without waiting for the user, so a reader that stops holds
@@ -24,8 +27,11 @@ func (c *credits) back(posted int) { c.owed = max(0, posted-c.granted) }
 // canSend reports whether a frame may be sent. Only a last word to a silent peer goes without that.
 func (c *credits) canSend() bool { return c.held > 1 || c.held == 1 && c.owed > 0 }
 
-// grantDue reports whether a frame is due for its grant alone.
-func (c *credits) grantDue() bool { return c.owed >= 2 && c.owed >= c.granted }
+// grantDue reports whether a frame is due for its grant alone: when half of the receives are owed, or a quarter of
+// many. Those that wait for a grant carry nothing.
+func (c *credits) grantDue() bool {
+	return c.owed >= 2 && c.owed >= c.granted || c.owed >= grantBatch && 3*c.owed >= c.granted
+}
 
 // exhausted reports whether neither side can ever send again.
 func (c *credits) exhausted() bool { return c.held == 0 && c.granted == 0 }

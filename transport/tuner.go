@@ -8,11 +8,13 @@ import (
 )
 
 const (
-	// headroom is how many round trips of data a blocked peer gets room for. Credits come back in halves, so two would
-	// only just fill the path.
+	// headroom is how many round trips of data a blocked peer gets room for. Credits and window come back in
+	// batches, so two would only just fill the path.
 	headroom = 3
 	// maxStep is the most that a size is multiplied by at a time.
-	maxStep = 4
+	maxStep = 8
+	// maxWaste bounds how many times its length a short frame counts, so that a chatty peer gets no large buffers.
+	maxWaste = 4
 )
 
 // A tuner decides how many bytes the peer may have on their way, which sets both the window and the receives.
@@ -27,6 +29,7 @@ type tuner struct {
 
 	// The rate is measured from here.
 	measuring bool
+	waiting   bool          // the peer is blocked, and too little has been read to tell the rate
 	since     time.Duration // by link.Now
 	consumed  uint64
 	load      int // the bytes that have come, with short frames counted as longer, since each takes a whole receive
@@ -44,33 +47,43 @@ func (t *tuner) arrived(n int, consumed uint64) {
 	if !t.measuring {
 		t.measuring, t.since, t.consumed, t.load = true, link.Now(), consumed, 0
 	}
-	t.load += min(maxStep*n, t.receiveSize)
+	t.load += min(maxWaste*n, t.receiveSize)
 }
 
-// grow follows the peer's word that it is blocked. It shrinks too, if the path or the reader is what holds it up.
-func (t *tuner) grow(consumed uint64, roundTrip time.Duration) {
-	t.blocked, t.roundTrip = true, roundTrip
+// peerBlocked notes the peer's word for that.
+func (t *tuner) peerBlocked(roundTrip time.Duration) {
+	t.blocked, t.waiting, t.roundTrip = true, true, roundTrip
+}
+
+// adjust sizes for a peer that waits, and reports whether it could. The size shrinks if the path or the reader is
+// what holds the peer up.
+func (t *tuner) adjust(consumed uint64) bool {
 	switch {
 	case t.size < t.busy:
 		t.size = min(2*t.size, t.busy)
-	case t.measuring && consumed-t.consumed >= uint64(t.size/2):
+	case t.measuring && consumed-t.consumed >= uint64(max(t.size/4, t.busy/2)):
 		now := link.Now()
-		inRoundTrip := float64(t.load) * float64(roundTrip) / float64(max(now-t.since, 1))
+		inRoundTrip := float64(t.load) * float64(t.roundTrip) / float64(max(now-t.since, 1))
 		size := int(min(headroom*inRoundTrip, maxStep*float64(t.size)))
 		t.size = min(max(size, t.size-t.size/8, t.busy), t.most)
 		t.since, t.consumed, t.load = now, consumed, 0
+	default:
+		return false
 	}
+	t.waiting = false
+	return true
 }
 
 // review takes back what a peer that was not blocked has done without: half, or all that it has not used even once.
 // It returns the frames that have come since the last review, unless it is too early to tell.
 func (t *tuner) review() (frames int, ok bool) {
 	now := link.Now()
-	if now-t.reviewed < maxStep*t.roundTrip {
+	if now-t.reviewed < headroom*t.roundTrip {
 		return 0, false
 	}
 	if !t.blocked {
-		t.size, t.measuring = max(t.least, min(t.size/2, t.frames*t.receiveSize)), false
+		t.size = max(t.least, min(t.size/2, t.frames*t.receiveSize))
+		t.measuring, t.waiting = false, false
 	}
 	frames = t.frames
 	t.reviewed, t.frames, t.blocked = now, 0, false
@@ -99,16 +112,12 @@ func (ch *channel) retuneLocked() {
 	ch.conn.resizeWindowLocked(uint64(ch.tuner.size))
 }
 
-func (ch *channel) growLocked(roundTrip time.Duration) {
-	before := ch.tuner.size
-	if ch.tuner.grow(ch.conn.in.consumed, roundTrip); ch.tuner.size != before || before > firstWindow {
+// fitLocked gives the link the receives that the tuner wants, and the send contexts that its credits can use.
+func (ch *channel) fitLocked() {
+	if ch.tuner.waiting && ch.tuner.adjust(ch.conn.in.consumed) {
 		ch.retuneLocked()
 		ch.link.RequestTick()
 	}
-}
-
-// fitLocked gives the link the receives that the tuner wants, and the send contexts that its credits can use.
-func (ch *channel) fitLocked() {
 	credits := &ch.credits
 	credits.back(ch.link.FitReceives(ch.wantedReceives, credits.granted))
 	plenty := credits.held > ch.baseSends && (ch.conn.moved || credits.surplus > 0)

@@ -16,15 +16,6 @@ import (
 // recycleWait is how long a resumed link waits for a draining link's buffers before it gets new ones.
 const recycleWait = 250 * time.Millisecond
 
-// A Need says which receives suit a link's peer. A dialed link has its own in any case.
-type Need uint8
-
-// Needs of a peer.
-const (
-	AnyReceives Need = iota
-	OwnReceives      // it cannot be served from an SRQ
-)
-
 // linkBuffers are one registration, with the send ring and the receive pool that live in it. They pass
 // from link to link.
 type linkBuffers struct {
@@ -41,23 +32,23 @@ func (b *linkBuffers) close() {
 	b.charge.release()
 }
 
-type bufferStock struct {
+type freeList struct {
 	free  []*linkBuffers
 	total int
 	kept  atomic.Int32 // places of absent sessions
 }
 
-func (d *Domain) stock(shared bool) *bufferStock {
+func (d *Domain) freeList(shared bool) *freeList {
 	if shared {
-		return &d.stocks[1]
+		return &d.freeLists[1]
 	}
-	return &d.stocks[0]
+	return &d.freeLists[0]
 }
 
 // equip gives l buffers and a place on a CQ. After an error, recycle takes back what l got.
-func (d *Domain) equip(ctx context.Context, l *Link, role Role, need Need) (err error) {
+func (d *Domain) equip(ctx context.Context, l *Link, role Role) (err error) {
 	sharing := d.resources.cfg.Sharing
-	if role.dials() || need == OwnReceives || !d.canShare() {
+	if role.dials() || role == AcceptedForeign || !d.canShare() {
 		sharing = ShareNever
 	}
 	if role == Resumed {
@@ -84,7 +75,7 @@ func (d *Domain) equip(ctx context.Context, l *Link, role Role, need Need) (err 
 	if l.poller, err = b.place(d, l.entries, role); err != nil {
 		return err
 	}
-	if role == Accepted && !l.Private() {
+	if (role == Accepted || role == AcceptedForeign) && !l.Private() {
 		d.addSpare(shared, sharing)
 	}
 	return nil
@@ -98,7 +89,7 @@ func (d *Domain) ownReceivesDue(role Role) bool {
 	if d.lean {
 		most = 4
 	}
-	return len(d.stock(false).free) > d.keptFrom(role) || d.stock(false).total < most
+	return len(d.freeList(false).free) > d.keptFrom(role) || d.freeList(false).total < most
 }
 
 // awaitBuffers waits briefly while no buffers are free and a drain is about to return some.
@@ -106,7 +97,7 @@ func (d *Domain) awaitBuffers(ctx context.Context) {
 	var limit <-chan time.Time
 	for {
 		d.mu.Lock()
-		if len(d.stocks[0].free)+len(d.stocks[1].free) > 0 || d.draining.Load() == 0 || d.stocks[1].total > 2 {
+		if len(d.freeLists[0].free)+len(d.freeLists[1].free) > 0 || d.draining.Load() == 0 || d.freeLists[1].total > 2 {
 			d.mu.Unlock()
 			return // where many links share, another small registration costs less than the wait
 		}
@@ -130,10 +121,10 @@ func (d *Domain) awaitBuffers(ctx context.Context) {
 
 func (d *Domain) takeBuffers(shared bool, role Role) (*linkBuffers, error) {
 	d.mu.Lock()
-	stock := d.stock(shared)
-	if n := len(stock.free); n > d.keptFrom(role) {
-		bufs := stock.free[n-1]
-		stock.free = stock.free[:n-1]
+	list := d.freeList(shared)
+	if n := len(list.free); n > d.keptFrom(role) {
+		bufs := list.free[n-1]
+		list.free = list.free[:n-1]
 		d.mu.Unlock()
 		return bufs, nil
 	}
@@ -144,14 +135,14 @@ func (d *Domain) takeBuffers(shared bool, role Role) (*linkBuffers, error) {
 // addSpare registers, if it can, the buffers that a peer's next link will need while its last drains.
 func (d *Domain) addSpare(shared bool, sharing Sharing) {
 	d.mu.Lock()
-	have := len(d.stocks[0].free)+len(d.stocks[1].free) > 0
+	have := len(d.freeLists[0].free)+len(d.freeLists[1].free) > 0
 	d.mu.Unlock()
 	if have {
 		return
 	}
 	if bufs, err := d.newBuffers(shared || sharing == ShareAuto && !d.ownReceivesDue(Accepted)); err == nil {
 		d.mu.Lock()
-		d.shelveLocked(bufs)
+		d.putFreeLocked(bufs)
 		d.mu.Unlock()
 	}
 }
@@ -179,9 +170,10 @@ func (d *Domain) newBuffers(shared bool) (*linkBuffers, error) {
 	bufs.ring = sendctx.New(slab.Bytes()[:cells], slab.LKey(), s.SendDepth, d.largeSends.buffers)
 	if !shared {
 		bufs.pool = recvpool.New(slab.Bytes()[cells:], slab.LKey(), s.RecvDepth, s.RecvSize, s.RecvBatch)
+		bufs.pool.Stock = d.ownReceives.take
 	}
 	d.mu.Lock()
-	d.stock(shared).total++
+	d.freeList(shared).total++
 	d.mu.Unlock()
 	return bufs, nil
 }
@@ -196,9 +188,9 @@ func (d *Domain) primeSends() error {
 	return err
 }
 
-func (d *Domain) shelveLocked(bufs *linkBuffers) {
-	stock := d.stock(bufs.pool == nil)
-	stock.free = append(stock.free, bufs)
+func (d *Domain) putFreeLocked(bufs *linkBuffers) {
+	list := d.freeList(bufs.pool == nil)
+	list.free = append(list.free, bufs)
 	if d.recycled != nil {
 		close(d.recycled)
 		d.recycled = nil
@@ -220,7 +212,7 @@ func (d *Domain) recycle(l *Link) {
 		l.poller.room += l.entries
 	}
 	if l.buffers != nil {
-		d.shelveLocked(l.buffers)
+		d.putFreeLocked(l.buffers)
 	}
 	d.mu.Unlock()
 }
@@ -240,11 +232,11 @@ func (d *Domain) trimBuffers(spares int) {
 	most := int(d.resources.holds.Load()) + spares
 	d.mu.Lock()
 	for _, shared := range []bool{true, false} {
-		stock := d.stock(shared)
-		for n := len(stock.free); n > stock.keptPlaces() && d.stocks[0].total+d.stocks[1].total > most; n-- {
-			surplus = append(surplus, stock.free[n-1])
-			stock.free[n-1], stock.free = nil, stock.free[:n-1]
-			stock.total--
+		list := d.freeList(shared)
+		for n := len(list.free); n > list.keptPlaces() && d.freeLists[0].total+d.freeLists[1].total > most; n-- {
+			surplus = append(surplus, list.free[n-1])
+			list.free[n-1], list.free = nil, list.free[:n-1]
+			list.total--
 		}
 	}
 	d.mu.Unlock()

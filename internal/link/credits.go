@@ -26,12 +26,7 @@ func (l *Link) Receives() int { return l.InitialCredits() + int(l.borrowedReceiv
 func (l *Link) FitReceives(want, granted int) (posted int) {
 	if held := int(l.borrowedReceives.Load()); (want > l.InitialCredits() || held > 0) && !l.failed.Load() {
 		want = min(want, l.buffers.shape.MaxRecvDepth) - l.InitialCredits()
-		if l.member != nil {
-			held = l.fitShared(held, want, granted)
-		} else {
-			held = l.fitOwn(held, want)
-		}
-		l.borrowedReceives.Store(int32(held))
+		l.borrowedReceives.Store(int32(l.borrow(held, want, granted)))
 	}
 	if l.member != nil {
 		return l.Receives() - l.loans.queue.Len()
@@ -39,33 +34,19 @@ func (l *Link) FitReceives(want, granted int) (posted int) {
 	return l.buffers.pool.Posted()
 }
 
-// fitShared and fitOwn take what the link has borrowed and wants to, and return what it then has.
-func (l *Link) fitShared(held, want, granted int) int {
-	inUse := min(held, max(granted-MinCredits, 0)+l.loans.queue.Len())
-	quota := &l.poller.group.receives
+// borrow moves what the link has borrowed from held towards want, and returns the result.
+func (l *Link) borrow(held, want, granted int) int {
+	quota, from, inUse := &l.poller.group.receives, l.dom.ownReceives, 0
+	if l.member != nil {
+		from, inUse = l.dom.sharedReceives, min(held, max(granted-MinCredits, 0)+l.loans.queue.Len())
+	}
 	share := quota.Resize(held, inUse, want)
-	if share < held {
-		l.member.Repay(held - share)
-	}
-	if share <= held {
-		return share
-	}
-	held += l.member.Borrow(share - held)
-	if held < share && l.dom.sharedReceives.starved.Load() {
-		l.dom.sharedReceives.await(l)
-	}
-	return quota.Resize(share, held, held)
-}
-
-func (l *Link) fitOwn(held, want int) int {
-	pool, quota, own := l.buffers.pool, &l.poller.group.receives, l.InitialCredits()
-	share := quota.Resize(held, 0, want)
-	if err := pool.Fit(own+share, l.dom.ownReceives.take); err != nil {
+	held, err := l.receivePool().Fit(share)
+	if err != nil {
 		l.Fail(err)
 	}
-	held = pool.Depth() - own
-	if held < share {
-		l.dom.ownReceives.await(l)
+	if held < share && from.starved.Load() {
+		from.await(l)
 	}
 	return quota.Resize(share, held, held)
 }

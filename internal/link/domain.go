@@ -48,7 +48,7 @@ type Domain struct {
 
 	mu        sync.Mutex
 	groups    []*cqGroup // the first is for links with their own receives
-	stocks    [2]bufferStock
+	freeLists [2]freeList
 	recycled  chan struct{} // closed when a link's buffers come back; nil if nobody waits
 	extension Extension
 
@@ -187,12 +187,12 @@ func (d *Domain) maintain() {
 
 // relieve registers the buffers that handlers have gone without.
 func (d *Domain) relieve() {
-	for _, s := range d.bufferStocks() {
+	for _, s := range d.stocks() {
 		s.relieve()
 	}
 }
 
-func (d *Domain) bufferStocks() [3]*stock {
+func (d *Domain) stocks() [3]*stock {
 	return [3]*stock{d.largeSends, d.ownReceives, d.sharedReceives}
 }
 
@@ -241,7 +241,7 @@ func (d *Domain) trim() {
 		}
 	}
 	d.trimBuffers(0)
-	for _, s := range d.bufferStocks() {
+	for _, s := range d.stocks() {
 		s.trim()
 	}
 	if extension != nil {
@@ -264,8 +264,8 @@ func (d *Domain) close() {
 	if d.extension != nil {
 		_ = d.extension.Close()
 	}
-	for i := range d.stocks {
-		for _, bufs := range d.stocks[i].free {
+	for i := range d.freeLists {
+		for _, bufs := range d.freeLists[i].free {
 			bufs.close()
 		}
 	}

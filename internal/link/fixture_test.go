@@ -317,7 +317,7 @@ func (b *fixture) open(set *Resources, ep verbs.Endpoint) *peer {
 		d.procs = 1
 	}
 	p := &peer{b: b, down: make(chan struct{}), filled: map[*byte]bool{}}
-	p.Link, err = set.Open(b.Context(), watchedEndpoint{ep, p}, Accepted, AnyReceives, p)
+	p.Link, err = set.Open(b.Context(), watchedEndpoint{ep, p}, Accepted, p)
 	require.NoError(b, err)
 	b.mu.Lock()
 	defer b.mu.Unlock()

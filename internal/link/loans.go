@@ -97,13 +97,14 @@ func (l *Link) LendReceived() *Loan {
 	return loan
 }
 
-// A keeper is a link's own pool of receives, or its share of an SRQ.
-type keeper interface {
+// A receivePool is a link's own pool of receives, or its share of an SRQ.
+type receivePool interface {
+	Fit(borrowed int) (int, error)
 	Keep() (buffer uint32)
 	Return(buffers []uint32) error
 }
 
-func (l *Link) receivePool() keeper {
+func (l *Link) receivePool() receivePool {
 	if l.member != nil {
 		return l.member
 	}

@@ -11,7 +11,7 @@ type placeState = uint32
 const (
 	placeNone  placeState = iota
 	placeInUse            // by the link
-	placeKept             // the link has failed, and is counted in its stock's kept
+	placeKept             // the link has failed, and is counted in its free list's kept
 )
 
 // KeepPlace has the link's resources kept from newcomers after its failure, until GiveUpPlace.
@@ -35,10 +35,10 @@ func (l *Link) vacate() {
 	}
 }
 
-func (l *Link) keptCount() *atomic.Int32 { return &l.dom.stock(l.Shared()).kept }
+func (l *Link) keptCount() *atomic.Int32 { return &l.dom.freeList(l.Shared()).kept }
 
-// keptPlaces returns how many absent sessions last had a link of this stock.
-func (s *bufferStock) keptPlaces() int {
+// keptPlaces returns how many absent sessions last had a link of this kind.
+func (s *freeList) keptPlaces() int {
 	return max(0, int(s.kept.Load())) // giving a place up can be counted a moment before keeping it
 }
 
@@ -48,7 +48,7 @@ func (d *Domain) keptFrom(role Role) int {
 	if role == Resumed || role == Redialed {
 		return 0
 	}
-	return d.stock(false).keptPlaces() + d.stock(true).keptPlaces()
+	return d.freeList(false).keptPlaces() + d.freeList(true).keptPlaces()
 }
 
 // KeptPlaces returns how many places are kept on all devices.

@@ -25,7 +25,7 @@ func TestSessionsThatSwapPlacesLoseNoneToNewcomers(t *testing.T) {
 				links := map[*Link]bool{}
 				admit := func(role Role) (*Link, error) {
 					l := &Link{dom: d}
-					if err := d.equip(b.Context(), l, role, AnyReceives); err != nil {
+					if err := d.equip(b.Context(), l, role); err != nil {
 						d.recycle(l)
 						return nil, err
 					}

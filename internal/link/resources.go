@@ -137,19 +137,20 @@ type Role uint8
 
 // Roles of a link.
 const (
-	Dialed   Role = iota
-	Accepted      // for a new peer
-	Resumed       // accepted, for a peer whose last link may still be draining
-	Redialed      // dialed, in place of a link that was lost
+	Dialed          Role = iota
+	Accepted             // for a new peer
+	AcceptedForeign      // likewise, for one that cannot be served from an SRQ
+	Resumed              // accepted, for a peer whose last link may still be draining
+	Redialed             // dialed, in place of a link that was lost
 )
 
-func (r Role) isNew() bool { return r == Dialed || r == Accepted }
+func (r Role) isNew() bool { return r != Resumed && r != Redialed }
 func (r Role) dials() bool { return r == Dialed || r == Redialed }
 
 // Open prepares a link on ep, with its receives posted. The caller holds r. On success the
 // link owns ep, and the caller must go on to Connect or Accept; after an error ep can only be
 // rejected or closed.
-func (r *Resources) Open(ctx context.Context, ep verbs.Endpoint, role Role, need Need, h Handler) (*Link, error) {
+func (r *Resources) Open(ctx context.Context, ep verbs.Endpoint, role Role, h Handler) (*Link, error) {
 	d, err := r.domain(ep.Device())
 	if err != nil {
 		return nil, err
@@ -160,7 +161,7 @@ func (r *Resources) Open(ctx context.Context, ep verbs.Endpoint, role Role, need
 		ready: make(chan struct{}), progress: make(chan struct{}, 1),
 		unlisted: make(chan struct{}), done: make(chan struct{}),
 	}
-	if err = d.equip(ctx, l, role, need); err == nil {
+	if err = d.equip(ctx, l, role); err == nil {
 		err = l.createQP()
 	}
 	if err != nil {

@@ -171,7 +171,7 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 	case c.peer.Foreign:
 		c.link, err = srv.openForeign(c.pending.port.ctx, ep, c)
 	default:
-		c.link, err = srv.resources.Open(c.pending.port.ctx, ep, role, link.AnyReceives, c)
+		c.link, err = srv.resources.Open(c.pending.port.ctx, ep, role, c)
 	}
 	if err != nil {
 		c.pending.leave()

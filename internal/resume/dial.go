@@ -191,7 +191,7 @@ func (s *Session) open(ctx context.Context, c *candidate, resume bool, role link
 	for _, recycled := range draining {
 		<-recycled // within a second
 	}
-	l, err := s.resources.Open(ctx, ep, role, link.OwnReceives, c)
+	l, err := s.resources.Open(ctx, ep, role, c)
 	if err != nil {
 		return nil, errors.Join(err, ep.Close())
 	}

@@ -27,7 +27,7 @@ func (srv *Server) openForeign(ctx context.Context, ep verbs.Endpoint, c *candid
 		resources = link.NewResources(srv.cfg.privateLinks(srv.svc))
 		defer resources.Release() // the domain goes with the link
 	}
-	l, err := resources.Open(ctx, ep, link.Accepted, link.OwnReceives, c)
+	l, err := resources.Open(ctx, ep, link.AcceptedForeign, c)
 	if err == nil {
 		_ = l.Deepen() // a failure takes the link down, like any later one
 	}

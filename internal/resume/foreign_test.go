@@ -57,7 +57,7 @@ func TestForeignPeerAnswersDuringAttach(t *testing.T) {
 		defer close(accepted)
 		ep, _, err := ln.Next()
 		if assert.NoError(t, err) {
-			far, err = resources.Open(t.Context(), ep, link.Accepted, link.AnyReceives, &stub{receive: func([]byte) {
+			far, err = resources.Open(t.Context(), ep, link.Accepted, &stub{receive: func([]byte) {
 				far.SendHandshake([]byte("reply"))
 				close(answered)
 			}})
