@@ -95,6 +95,13 @@ func (s *Shared) Add(mem []byte, lkey uint32) error {
 	return s.refillLocked()
 }
 
+// Room returns how many more buffers the SRQ can hold, beside the pool's own and those that it has borrowed.
+func (s *Shared) Room() int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.capacity - s.countLocked()
+}
+
 func (s *Shared) countLocked() int { return len(s.buffers) - len(s.vacant) }
 
 func (s *Shared) addLocked(b buffer) {

@@ -36,3 +36,17 @@ func TestBusyLinksEvenOutTheirShares(t *testing.T) {
 		require.Zero(b, busy[0].poller.group.receives.Used())
 	})
 }
+
+// Links that resume take buffers from the stock, and so may fill an SRQ that could have had more of its own.
+func TestAnSRQFullOfBorrowedBuffersDoesNotGrow(t *testing.T) {
+	bubble(t, soft.Personality{MaxSRQWR: 128}, testConfig(ShareAlways), func(b *fixture) {
+		near, _ := b.connect()
+		d, g := near.dom, near.poller.group
+		for g.pool.Join(1) != nil {
+			continue
+		}
+		d.alloc.Lock()
+		defer d.alloc.Unlock()
+		require.ErrorIs(b, g.grow(d), errGroupFull)
+	})
+}

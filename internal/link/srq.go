@@ -161,7 +161,7 @@ func (g *cqGroup) joinAsItIs(d *Domain, role Role) *recvpool.Member {
 
 func (g *cqGroup) grow(d *Domain) error {
 	have, _, _ := g.pool.Census()
-	n := min(reserveLot, g.capacity-g.receives.Limit-have)
+	n := min(reserveLot, g.capacity-g.receives.Limit-have, g.pool.Room())
 	if n <= 0 {
 		return errGroupFull
 	}
