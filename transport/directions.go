@@ -89,7 +89,7 @@ func (c *Conn) acknowledgeLocked(ack, limit uint64) error {
 	case limit > ack+c.maxWindow:
 		return protocolError("it offers room up to %d, which is more than a window beyond %d", limit, ack)
 	}
-	before := min(out.limit, out.acked+c.window+uint64(out.borrowed))
+	before := min(out.limit, out.acked+c.window) // beyond that, a Write may be waiting for the budget
 	if ack > out.acked {
 		if !out.discarded {
 			out.queue.drop(int(min(ack, out.written) - out.acked))

@@ -1,6 +1,7 @@
 package link
 
 import (
+	"errors"
 	"fmt"
 	"testing"
 
@@ -51,6 +52,11 @@ func TestSessionsThatSwapPlacesLoseNoneToNewcomers(t *testing.T) {
 
 				crowd()
 				require.Len(b, latest, 2, "links of both kinds")
+				// Newcomers leave a margin on the SRQ in any case, so let the links' own buffers be what is short.
+				d.Budget = nil
+				require.NoError(b, errors.Join(d.groups[1].grow(d), d.groups[1].grow(d)))
+				d.Budget = mem.NewBudget(0)
+				crowd()
 				first, second := latest[firstShares], latest[!firstShares]
 				first.vacate()
 				second.vacate()
