@@ -85,7 +85,7 @@ func (ch *channel) confirmLocked(state []byte) error {
 	return err
 }
 
-// Move implements [resume.Mover].
+// Move implements [resume.Resumer].
 func (p *protocol) Move(port uint16) {
 	c := (*Conn)(p)
 	c.mu.Lock()
@@ -94,7 +94,7 @@ func (p *protocol) Move(port uint16) {
 	c.pumpLocked()
 }
 
-// Finish implements [resume.Finisher].
+// Finish implements [resume.Resumer].
 func (p *protocol) Finish(peer resume.Peer) error {
 	c := (*Conn)(p)
 	c.mu.Lock()

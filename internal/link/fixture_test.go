@@ -172,6 +172,7 @@ func anyCall(name string) func(verbstest.Call) bool {
 // A peer is a link with a handler that records what happens.
 type peer struct {
 	*Link
+	creditor
 	b      *fixture
 	signal Signal
 	down   chan struct{}

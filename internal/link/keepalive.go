@@ -7,7 +7,7 @@ import "time"
 const (
 	markTick    = 1 << iota // for keepalives
 	markCheck               // for the monitor
-	markOverdue             // the Watcher has been told of a silence
+	markOverdue             // the handler has been told of a silence
 )
 
 // heardSince reports whether anything has arrived since it was last called with that mark.
@@ -17,7 +17,7 @@ func (l *Link) heardSince(mark uint32) bool { return l.marks.Or(mark)&mark == 0 
 func (l *Link) noteArrival() {
 	if l.marks.Load() != 0 && l.marks.Swap(0)&markOverdue != 0 {
 		l.expect()
-		l.watch.watcher.Heard()
+		l.handler.Heard()
 	}
 }
 

@@ -36,7 +36,7 @@ var (
 	errQPFailed     = errors.New(verbs.EventQPError.String())
 )
 
-// A Handler is the protocol on a link. Receive, Polled and Tick run under the poller's token, one
+// A Handler is the protocol on a link. Receive, Polled, Tick, Silent and Heard run under the poller's token, one
 // at a time; they must not block, poll, register memory or run user code.
 type Handler interface {
 	// Receive gets each message in order, during the drain too. It must not keep msg, except by
@@ -47,6 +47,12 @@ type Handler interface {
 	// Tick follows RequestTick within a second. With ping set, the peer has been silent and
 	// should be asked to speak.
 	Tick(ping bool)
+	// Awaits reports whether the peer owes an answer. It is asked only after [Link.WatchSilence].
+	Awaits() bool
+	// Silent reports that a ping has gone unanswered for the time-out.
+	Silent(timeout time.Duration)
+	// Heard reports the first arrival after Silent.
+	Heard()
 	// Stopped runs once, as the drain begins: nothing more is posted, and what had arrived has been
 	// handled. The device is told only after it returns, so it may hold the drain up, but briefly.
 	Stopped()

@@ -17,19 +17,8 @@ const (
 	slowestPings = 250 * time.Millisecond
 )
 
-// A Watcher is told of a link's silence.
-type Watcher interface {
-	// Owed reports whether the peer owes an answer.
-	Owed() bool
-	// Silent reports that a ping has gone unanswered for the time-out. Heard follows if the link speaks again.
-	Silent(timeout time.Duration)
-	// Heard reports the first arrival after Silent. It runs in a handler.
-	Heard()
-}
-
 // A watch is what the monitor knows of one link.
 type watch struct {
-	watcher Watcher
 	floor   atomic.Duration // of the time-out; 0 while the link is not watched
 	idle    atomic.Bool     // no data has been sent since the last check
 	doubted atomic.Bool     // it is to ping even if nothing is owed
@@ -84,9 +73,6 @@ type monitor struct {
 	links   []*Link
 	running bool
 }
-
-// SetWatcher names the link's Watcher, before the link is connected.
-func (l *Link) SetWatcher(w Watcher) { l.watch.watcher = w }
 
 // WatchSilence has a peer that owes an answer pinged after half of the link's time-out, which is floor at least, and reported
 // if it leaves that unanswered for all of it. With 0 the watch ends.
@@ -201,7 +187,7 @@ func (l *Link) check(elapsed, now time.Duration) {
 
 func (l *Link) pingIfOwed() {
 	w := &l.watch
-	if doubted := w.doubted.Swap(false); !doubted && !w.watcher.Owed() {
+	if doubted := w.doubted.Swap(false); !doubted && !l.handler.Awaits() {
 		w.state = watchResting
 		return
 	}
@@ -223,6 +209,6 @@ func (l *Link) reportSilence(timeout time.Duration) {
 	if l.marks.Load()&markCheck != 0 && !l.failed.Load() {
 		w.quiet = 2 * timeout
 		l.marks.Or(markOverdue)
-		w.watcher.Silent(timeout)
+		l.handler.Silent(timeout)
 	}
 }

@@ -14,15 +14,15 @@ import (
 
 const testFloor = 4 * time.Millisecond
 
-// A creditor is a Watcher that is owed an answer until it is paid.
+// A creditor is the part of a Handler that is owed an answer until it is paid.
 type creditor struct {
 	silences, heard atomic.Int32
 	paid            atomic.Bool
 	timeout         atomic.Duration
 }
 
-func (c *creditor) Owed() bool { return !c.paid.Load() }
-func (c *creditor) Heard()     { c.heard.Inc() }
+func (c *creditor) Awaits() bool { return !c.paid.Load() }
+func (c *creditor) Heard()       { c.heard.Inc() }
 
 func (c *creditor) Silent(timeout time.Duration) {
 	c.silences.Inc()
@@ -33,10 +33,8 @@ func (c *creditor) Silent(timeout time.Duration) {
 func watching(t *testing.T, test func(c *creditor, speak func(after time.Duration))) {
 	bubble(t, soft.Personality{}, testConfig(ShareNever), func(b *fixture) {
 		near, far := b.connect()
-		c := new(creditor)
-		near.SetWatcher(c)
 		near.WatchSilence(testFloor)
-		test(c, func(after time.Duration) {
+		test(&near.creditor, func(after time.Duration) {
 			time.Sleep(after)
 			far.tell(near, "here")
 			near.Note(Sent)

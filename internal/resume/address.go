@@ -113,14 +113,11 @@ func parseAddress(text string, custom verbs.Provider) (address, error) {
 	if err != nil {
 		return address{}, &net.AddrError{Addr: text, Err: err.Error()}
 	}
-	if a.host, a.port, err = net.SplitHostPort(strings.TrimSuffix(rest, "/")); err != nil {
-		var syntax *net.AddrError
-		if errors.As(err, &syntax) {
-			return bad(syntax.Err)
-		}
-		return bad(err.Error())
+	a.host, a.port, err = net.SplitHostPort(strings.TrimSuffix(rest, "/"))
+	if syntax, ok := errors.AsType[*net.AddrError](err); ok {
+		return bad(syntax.Err)
 	}
-	return a, nil
+	return a, err
 }
 
 // parse reads what follows the "?" of an address.
@@ -180,10 +177,10 @@ func (a address) needsResolver() bool {
 	return badHost != nil || ip.IsUnspecified() || badPort != nil && a.known == nil
 }
 
-// resolve updates what addrs are known to stand for, each within limit unless that is 0. A silent
+// resolve updates and returns what addrs are known to stand for, each within limit unless that is 0. A silent
 // resolver, likely in an outage, must not use up the round when there is something else to try:
 // another address, or what this one resolved to before.
-func resolve(ctx context.Context, addrs []address, cfg *Config, limit time.Duration) (errs []error) {
+func resolve(ctx context.Context, addrs []address, cfg *Config, limit time.Duration) (paths []path, errs []error) {
 	for i := range addrs {
 		a := &addrs[i]
 		share := cfg.HandshakeTimeout
@@ -193,8 +190,9 @@ func resolve(ctx context.Context, addrs []address, cfg *Config, limit time.Durat
 		if err := a.refresh(ctx, cfg, min(share, cmp.Or(limit, share))); err != nil {
 			errs = append(errs, err)
 		}
+		paths = append(paths, a.known...)
 	}
-	return errs
+	return paths, errs
 }
 
 func (a *address) refresh(ctx context.Context, cfg *Config, limit time.Duration) error {
@@ -210,13 +208,6 @@ func (a *address) refresh(ctx context.Context, cfg *Config, limit time.Duration)
 		a.known = paths
 	}
 	return err
-}
-
-func knownPaths(addrs []address) (paths []path) {
-	for _, a := range addrs {
-		paths = append(paths, a.known...)
-	}
-	return paths
 }
 
 // lookup resolves the host and the port. An empty host has no addresses.

@@ -50,7 +50,7 @@ func (h *handshake) leave() {
 // request judges a connection request. What may take time goes to a goroutine, so that one
 // handshake holds up no other.
 func (srv *Server) request(at *port, p path, ep verbs.Endpoint, params verbs.ConnParams) {
-	peer, verdict, err := readPeer(params, srv.svc)
+	peer, verdict, err := readPeer(params, &srv.svc)
 	if err != nil {
 		srv.reject(ep, verdict, err)
 		return
@@ -114,7 +114,7 @@ func (srv *Server) admitPlain() bool {
 	srv.mu.Lock()
 	defer srv.mu.Unlock()
 	if srv.roomLocked() != nil {
-		srv.refused++
+		srv.refused.Inc()
 		return false
 	}
 	srv.unclaimed++
@@ -136,18 +136,8 @@ func (s *Session) SetHeld(bytes int64) {
 	}
 }
 
-func (srv *Server) noteState(before, after sessionState) {
-	if after == absent {
-		srv.absent.Inc()
-	} else if before == absent {
-		srv.absent.Dec()
-	}
-}
-
 func (srv *Server) reject(ep verbs.Endpoint, verdict codec.Verdict, why error) {
-	srv.mu.Lock()
-	srv.refused++
-	srv.mu.Unlock()
+	srv.refused.Inc()
 	remote := ep.RemoteAddr()
 	// Closing rejects too, though without the reason.
 	_ = ep.Reject(codec.Refusal{Version: codec.Version, Verdict: verdict, Reason: why.Error()}.Append(nil))
@@ -161,8 +151,7 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 	if c.peer.Hello.Resume {
 		role = link.Resumed
 	}
-	attr := ep.Device().Attr()
-	err := srv.cfg.fits(attr)
+	err := srv.cfg.fits(ep.Device().Attr())
 	if err == nil && !c.peer.Hello.Resume && c.path.onTCP() {
 		err = srv.spareDescriptors()
 	}
@@ -178,16 +167,15 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 		srv.reject(ep, codec.Busy, err)
 		return
 	}
-	c.link.SetWatcher(c)
 	srv.mu.Lock()
 	c.pending.timer = time.AfterFunc(srv.cfg.HandshakeTimeout, func() { c.link.Fail(errHandshakeTimeout) })
 	srv.mu.Unlock()
 
 	hello := codec.Hello{Instance: srv.instance, OnTCP: srv.at.offersTCP()}
 	hello.To, hello.From = ipAddrs(c.link)
-	params := c.params(srv.cfg, srv.svc, hello)
-	reads := srv.svc.readDepth(attr)
-	params.InitiatorDepth, params.ResponderDepth = min(reads, c.peer.Params.InitiatorDepth), min(reads, c.peer.Params.ResponderDepth)
+	params := c.params(srv.cfg, &srv.svc, hello)
+	params.InitiatorDepth = min(params.InitiatorDepth, c.peer.Params.InitiatorDepth)
+	params.ResponderDepth = min(params.ResponderDepth, c.peer.Params.ResponderDepth)
 	c.peer.Params.InitiatorDepth = params.InitiatorDepth
 	if c.peer.Foreign { // it will send no commit, so make one up
 		var commit codec.Commit
@@ -292,7 +280,7 @@ func (s *Session) admitLocked(c *candidate, commit codec.Commit) {
 	switch {
 	case s.proto != nil:
 	case c.peer.Foreign:
-		s.proto = s.server.svc.Foreign.Start(s)
+		s.proto = s.svc.Foreign.Start(s)
 	default:
 		s.proto = s.server.start(s)
 	}
@@ -321,18 +309,18 @@ func (srv *Server) find(c codec.Commit) (*Session, codec.Verdict, []byte) {
 		return s, codec.Accepted, nil
 	}
 	defer srv.mu.Unlock()
-	if t, ok := srv.remembered.find(c.ID); ok {
-		return nil, t.verdict, t.state
+	if t := srv.tombstones.Get(c.ID, time.Now()); t != nil {
+		return nil, t.Verdict, t.Body
 	}
 	if c.Resume {
 		return nil, codec.Unknown, nil
 	}
 	if err := srv.roomLocked(); err != nil {
-		srv.refused++
+		srv.refused.Inc()
 		return nil, codec.Busy, []byte(err.Error())
 	}
 	srv.resources.Hold()
-	s = newSession(srv.cfg, srv.resources)
+	s = newSession(srv.cfg, &srv.svc, srv.resources)
 	s.id, s.server = c.ID, srv
 	s.mu.Lock() // out of order, but nobody else can have it yet
 	srv.sessions[s.id] = s
@@ -341,12 +329,12 @@ func (srv *Server) find(c codec.Commit) (*Session, codec.Verdict, []byte) {
 
 // forget runs under the session's lock when it ends with err, and leaves what a late dialer must be told.
 func (srv *Server) forget(s *Session, err error) {
-	t := tombstone{verdict: codec.Unknown}
+	t := &codec.Confirm{Verdict: codec.Unknown}
 	switch {
 	case s.finished.Load():
-		t.verdict, t.state = codec.Finished, s.proto.AppendState(nil)
+		t.Verdict, t.Body = codec.Finished, s.proto.AppendState(nil)
 	case errors.Is(err, ErrExpired):
-		t.verdict = codec.Expired
+		t.Verdict = codec.Expired
 	}
 	srv.mu.Lock()
 	defer srv.mu.Unlock()
@@ -355,7 +343,7 @@ func (srv *Server) forget(s *Session, err error) {
 		srv.unclaimed++
 	}
 	if s.machine.generation > 0 {
-		srv.remembered.add(s.id, t, srv.cfg.ResumeWindow)
+		srv.tombstones.Put(s.id, t, time.Now())
 	}
 	if srv.closed && len(srv.sessions) == 0 {
 		close(srv.emptied)

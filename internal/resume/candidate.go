@@ -85,9 +85,7 @@ func (c *candidate) Stopped() {
 	}
 }
 
-// Owed, Silent and Heard make a candidate its link's [link.Watcher].
-
-func (c *candidate) Owed() bool {
+func (c *candidate) Awaits() bool {
 	owed, _ := (*c.channel.Load()).Owed()
 	return owed
 }

@@ -34,7 +34,7 @@ func TestAPathIsTimedByItsBest(t *testing.T) {
 	assert.Equal(t, timing{roundTrip: crowded, doublings: 1}, measure(rdmaPath, crowded, 0), "a verdict may mean that it has slowed down")
 	now = now.Add(2 * recentFor)
 	assert.Equal(t, timing{roundTrip: 2 * crowded}, measure(rdmaPath, 2*crowded, 0), "the route may have changed")
-	assert.Len(t, d.timings.entries, 1, "paths that are no longer dialed are forgotten")
+	assert.Len(t, d.timings.byKey, 1, "paths that are no longer dialed are forgotten")
 }
 
 func TestADestinationGoesWithItsLastSession(t *testing.T) {

@@ -16,7 +16,6 @@ import (
 
 // A dialer is what a session needs to look up and dial.
 type dialer struct {
-	svc     Service
 	dest    *destination
 	ctx     context.Context // ends with the session
 	cancel  context.CancelFunc
@@ -52,9 +51,9 @@ func dialSession(ctx context.Context, addr string, cfg *Config, svc Service, lin
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	d := &dialer{svc: svc, addrs: addrs, decided: make(chan struct{})}
+	d := &dialer{addrs: addrs, decided: make(chan struct{})}
 	d.ctx, d.cancel = context.WithCancel(context.Background())
-	s := newSession(cfg, link.DialResources(links, cmp.Or(cfg.Provider, addrs[0].providers[0])))
+	s := newSession(cfg, &svc, link.DialResources(links, cmp.Or(cfg.Provider, addrs[0].providers[0])))
 	s.dialer = d
 	d.dest = holdDestination(destinationKey{s.resources, cfg.pathOptions(), cfg.HandshakeTimeout, cfg.Network, strings.Join(texts, " ")})
 	s.machine.dialing = &dialing{refusalGrace: cfg.RefusalGrace, standby: cfg.Standby, takesPlain: cfg.PlainAfter > 0}
@@ -86,17 +85,15 @@ func dialSession(ctx context.Context, addr string, cfg *Config, svc Service, lin
 
 // lookUpLocked resolves the addresses afresh.
 func (s *Session) lookUpLocked(a *action) {
-	d := s.dialer
+	d, result := s.dialer, event{kind: evResolved, attempt: a.attempt}
 	if !slices.ContainsFunc(d.addrs, address.needsResolver) {
-		errs := resolve(d.ctx, d.addrs, s.cfg, 0)
-		s.stepLocked(event{kind: evResolved, attempt: a.attempt, paths: knownPaths(d.addrs), lookupErrs: errs})
+		result.paths, result.lookupErrs = resolve(d.ctx, d.addrs, s.cfg, 0)
+		s.stepLocked(result)
 		return
 	}
 	addrs, limit := slices.Clone(d.addrs), a.after
-	result := event{kind: evResolved, attempt: a.attempt}
 	go func() {
-		result.lookupErrs = resolve(d.ctx, addrs, s.cfg, limit)
-		result.paths = knownPaths(addrs)
+		result.paths, result.lookupErrs = resolve(d.ctx, addrs, s.cfg, limit)
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		d.addrs = addrs
@@ -105,7 +102,7 @@ func (s *Session) lookUpLocked(a *action) {
 }
 
 func (s *Session) dialLocked(a *action) {
-	s.endTakeoverLocked()
+	s.endTakeover() // the drains must go on, since their buffers are wanted
 	var draining []<-chan struct{}
 	for _, old := range s.candidates {
 		if old.channel.Load() != nil && old.cause != nil {
@@ -139,17 +136,15 @@ func (s *Session) dial(ctx context.Context, c *candidate, hello codec.Hello, rol
 	}
 	c.link = l
 	s.stepLocked(event{kind: evRequested, attempt: c.id, datagram: l.Domain().Attr.DatagramConnect})
-	params := c.params(s.cfg, s.dialer.svc, hello)
+	params := c.params(s.cfg, s.svc, hello)
 	s.mu.Unlock()
 
-	reads := s.dialer.svc.readDepth(l.Domain().Attr)
-	params.InitiatorDepth, params.ResponderDepth = reads, reads
 	answer, err := l.Connect(ctx, params)
 	if err != nil {
 		s.step(event{kind: evFailed, attempt: c.id, err: rejectError(err)})
 		return
 	}
-	peer, verdict, err := readPeer(answer, s.dialer.svc)
+	peer, verdict, err := readPeer(answer, s.svc)
 	if err != nil {
 		s.step(event{kind: evFailed, attempt: c.id, err: verdictError(verdict, err.Error())})
 		return
@@ -195,7 +190,6 @@ func (s *Session) open(ctx context.Context, c *candidate, resume bool, role link
 	if err != nil {
 		return nil, errors.Join(err, ep.Close())
 	}
-	l.SetWatcher(c)
 	return l, nil
 }
 

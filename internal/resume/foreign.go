@@ -42,7 +42,7 @@ func (s *Session) suitLocked(c *candidate) error {
 	case !foreign && private:
 		return errNowXprt
 	case foreign && s.place == nil:
-		s.proto = s.dialer.svc.Foreign.Start(s)
+		s.proto = s.svc.Foreign.Start(s)
 	}
 	return nil
 }

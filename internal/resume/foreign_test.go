@@ -30,10 +30,13 @@ func (*stub) AppendState(b []byte) []byte  { return b }
 func (*stub) End(error)                    {}
 func (*stub) Polled()                      {}
 func (*stub) Tick(bool)                    {}
+func (*stub) Awaits() bool                 { return false }
 func (*stub) Close()                       {}
 func (*stub) Confirmed([]byte) error       { return nil }
 func (*stub) Owed() (bool, int)            { return false, 0 }
 func (*stub) Traffic() (_, _ uint64)       { return 0, 0 }
+func (*stub) Silent(time.Duration)         {}
+func (*stub) Heard()                       {}
 func (*stub) Down()                        {}
 func (*stub) Stopped()                     {}
 func (*stub) Drained(time.Duration, error) {}

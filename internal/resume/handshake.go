@@ -17,15 +17,16 @@ const (
 )
 
 // params returns what this side states when it connects or accepts, completing hello.
-func (c *candidate) params(cfg *Config, svc Service, hello codec.Hello) verbs.ConnParams {
+func (c *candidate) params(cfg *Config, svc *Service, hello codec.Hello) verbs.ConnParams {
 	p := verbs.ConnParams{Retries: uint8(max(cfg.Retries, 0)), RNRRetries: uint8(max(cfg.RNRRetries, 0))}
-	shape := c.link.Shape()
+	reads := uint8(min(int(svc.ReadDepth), c.link.Domain().Attr.MaxReadDepth))
+	p.InitiatorDepth, p.ResponderDepth = reads, reads
 	if svc.Foreign != nil {
 		p.Data = append(p.Data, svc.Foreign.Preamble[:]...)
 	}
 	if !c.peer.Foreign {
 		hello.Version, hello.Service = codec.Version, svc.ID
-		hello.RecvSize, hello.Credits = uint32(shape.RecvSize), uint16(c.link.InitialCredits())
+		hello.RecvSize, hello.Credits = uint32(c.link.Shape().RecvSize), uint16(c.link.InitialCredits())
 		p.Data = hello.Append(p.Data)
 	}
 	return p
@@ -44,7 +45,7 @@ func ipAddrs(l *link.Link) (local, remote netip.AddrPort) {
 }
 
 // readPeer decodes the other side's private data. With an error it returns the verdict on it.
-func readPeer(p verbs.ConnParams, svc Service) (Peer, codec.Verdict, error) {
+func readPeer(p verbs.ConnParams, svc *Service) (Peer, codec.Verdict, error) {
 	hello, err := codec.ParseHello(p.Data)
 	if errors.Is(err, codec.ErrNoMagic) && len(p.Data) > preambleSize {
 		hello, err = codec.ParseHello(p.Data[preambleSize:])

@@ -12,6 +12,7 @@ import (
 
 	"go.uber.org/atomic"
 
+	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
 )
 
@@ -28,8 +29,9 @@ type Server struct {
 	reporter  reporter
 	emptied   chan struct{} // closed when the last session of a closed server ends
 
-	absent atomic.Int32 // sessions without a link
-	held   atomic.Int64 // see Session.SetHeld
+	absent  atomic.Int32 // sessions without a link
+	held    atomic.Int64 // see Session.SetHeld
+	refused atomic.Uint64
 
 	mu         sync.Mutex
 	closed     bool
@@ -37,8 +39,8 @@ type Server struct {
 	sessions   map[[16]byte]*Session
 	unclaimed  int // connections that wait for the user and are not in sessions: ended ones, and plain ones
 	handshakes map[*handshake]struct{}
-	remembered tombstones
-	refused    uint64
+	// The answers for sessions that have ended. They also keep a delayed first commit from starting one again.
+	tombstones Recent[[16]byte, *codec.Confirm]
 }
 
 // ServerStats are a server's counters.
@@ -72,6 +74,7 @@ func Listen(addr string, cfg *Config, svc Service, start func(*Session) Protocol
 		cfg: cfg, svc: svc, start: start, at: at, instance: uint16(rand.Uint32()), emptied: make(chan struct{}),
 		sessions: make(map[[16]byte]*Session), handshakes: make(map[*handshake]struct{}),
 	}
+	srv.tombstones.span = cfg.ResumeWindow
 	srv.public, err = srv.bind(number, svc.Plain)
 	if err != nil {
 		return nil, err
@@ -98,7 +101,7 @@ func (srv *Server) Stats() ServerStats {
 	defer srv.mu.Unlock()
 	return ServerStats{
 		Fallback: srv.fallback, Sessions: srv.countLocked(), Absent: int(srv.absent.Load()),
-		Handshakes: len(srv.handshakes), Refused: srv.refused, Held: srv.held.Load(),
+		Handshakes: len(srv.handshakes), Refused: srv.refused.Load(), Held: srv.held.Load(),
 	}
 }
 
@@ -115,14 +118,13 @@ func (srv *Server) Close() error {
 		return net.ErrClosed
 	}
 	var private *port
-	var number uint16
 	if slices.ContainsFunc(sessions, (*Session).canMove) {
-		private, number = srv.openPrivatePort()
+		private = srv.openPrivatePort()
 	}
 	// Sessions go first. A commit that is being confirmed holds its session's lock, and its dialer
 	// already counts on the link, which is no handshake any more once that lock is free.
 	for _, s := range sessions {
-		s.onListenerClosed(number)
+		s.onListenerClosed(private)
 	}
 	srv.public.close()
 	if private == nil {
@@ -139,20 +141,20 @@ func (srv *Server) Close() error {
 
 func (srv *Server) release() {
 	srv.mu.Lock()
-	srv.remembered = tombstones{}
+	srv.tombstones = Recent[[16]byte, *codec.Confirm]{}
 	srv.mu.Unlock()
 	srv.resources.Release()
 }
 
-// openPrivatePort returns nil and 0 if it cannot.
-func (srv *Server) openPrivatePort() (*port, uint16) {
-	p, err := srv.bindPrivate()
+// openPrivatePort takes any other port on the server's host. It returns nil if it cannot.
+func (srv *Server) openPrivatePort() *port {
+	p, err := srv.bind(0, nil)
 	if err != nil {
 		srv.log(slog.LevelWarn, "xprt: closed, and its connections cannot resume", slog.String("cause", err.Error()))
-		return nil, 0
+		return nil
 	}
 	p.open()
-	return p, p.number
+	return p
 }
 
 // canMove reports whether the session's dialer can be told of another port.
@@ -163,16 +165,16 @@ func (s *Session) canMove() bool {
 }
 
 func (s *Session) canMoveLocked() bool {
-	_, moves := s.proto.(Mover)
-	l := s.machine.active()
-	return moves && l != nil && l.peer.direct && s.candidateLocked(l.id).link.Err() == nil
+	c := s.activeLocked()
+	return c != nil && c.peer.direct && c.link.Err() == nil
 }
 
-func (s *Session) onListenerClosed(privatePort uint16) {
+func (s *Session) onListenerClosed(private *port) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !s.canMoveLocked() {
-		privatePort = 0
+	ev := event{kind: evListenerClosed}
+	if private != nil && s.canMoveLocked() {
+		ev.port = private.number
 	}
-	s.stepLocked(event{kind: evListenerClosed, port: privatePort})
+	s.stepLocked(ev)
 }

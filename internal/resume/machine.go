@@ -117,7 +117,9 @@ func (m *machine) onRequest() {
 	case evListenerClosed:
 		m.onListenerClosed()
 	case evListenerMoved:
-		m.dialing.home.move(m.event.port)
+		if home := &m.dialing.home; home.direct { // the port means nothing on the far side of a proxy
+			home.port = m.event.port
+		}
 	}
 }
 

@@ -45,13 +45,6 @@ func (h *home) settle(l *linkRecord, paths []path) {
 	}
 }
 
-// move takes the private port, which means nothing on the far side of a proxy.
-func (h *home) move(port uint16) {
-	if h.direct {
-		h.port = port
-	}
-}
-
 // route returns what to dial for p.
 func (h *home) route(p path) path {
 	if h.port != 0 {

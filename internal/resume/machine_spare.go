@@ -157,11 +157,8 @@ func (m *machine) compareForStandby(a, b path) int {
 	return cmp.Or(m.silentOn(a)-m.silentOn(b), count(a == inUse)-count(b == inUse), m.dialing.compare(a, b))
 }
 
-func (m *machine) silentOn(p path) (links int) {
-	for _, l := range m.links {
-		links += count(l.placed() && l.silent && l.path == p)
-	}
-	return links
+func (m *machine) silentOn(p path) int {
+	return count(m.findLink(func(l *linkRecord) bool { return l.placed() && l.silent && l.path == p }) != nil)
 }
 
 func count(yes bool) int {
@@ -182,10 +179,9 @@ func (m *machine) onSpareSeated() {
 
 func (m *machine) onTaskFailed() {
 	d := m.dialing
-	switch d.task {
-	case taskImprove:
+	if d.task == taskImprove {
 		d.improveAt = time.Time{}
-	default:
+	} else {
 		d.spareSteps++
 	}
 	d.task = taskNone

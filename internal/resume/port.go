@@ -77,24 +77,15 @@ func (p *port) TakePlain(c net.Conn) {
 func (srv *Server) bind(number uint16, plain verbs.PlainTaker) (*port, error) {
 	for try := 1; ; try++ {
 		p := &port{srv: srv, number: number, plain: plain}
+		if srv.at.scheme == schemeMem && srv.public != nil { // no provider picks a private port for a name
+			p.number = 1 + rand.N[uint16](math.MaxUint16)
+		}
+		named := srv.at.scheme == schemeMem && p.number == 0
 		err := p.bind()
-		if number != 0 || srv.at.scheme == schemeMem || try == portTries || !errors.Is(err, syscall.EADDRINUSE) {
+		if number != 0 || named || try == portTries || !errors.Is(err, syscall.EADDRINUSE) {
 			return p, err
 		}
 	}
-}
-
-// bindPrivate takes any other port on the server's host.
-func (srv *Server) bindPrivate() (*port, error) {
-	var number uint16
-	if srv.at.scheme == schemeMem {
-		number = 1 + rand.N[uint16](math.MaxUint16)
-	}
-	p, err := srv.bind(number, nil)
-	if srv.at.scheme == schemeMem && errors.Is(err, syscall.EADDRINUSE) {
-		return srv.bindPrivate()
-	}
-	return p, err
 }
 
 // bind listens on the address's last provider, which must work, and then on RDMA at the same port

@@ -22,16 +22,11 @@ type Protocol interface {
 	End(err error)
 }
 
-// A Finisher is a dialer's [Protocol] that can end well without a link. Any other ends with [ErrLost]
-// when the listener has finished with the session.
-type Finisher interface {
-	// Finish takes the listener's last state, and returns the error for End.
+// A Resumer is the [Protocol] of a session whose peer is not foreign.
+type Resumer interface {
+	// Finish gives a dialer the last state of a listener that has finished with the session, and returns the error for End.
 	Finish(peer Peer) error
-}
-
-// A Mover is a listener's [Protocol] that can go on resuming after the listener is closed.
-type Mover interface {
-	// Move has the dialer told, on this link and on later ones, to resume at port. There the
+	// Move has a closed listener's dialer told, on this link and on later ones, to resume at port. There the
 	// protocol passes it to [Session.ListenerMoved].
 	Move(port uint16)
 }
@@ -112,9 +107,4 @@ type Foreign struct {
 	Shape, Lean link.Shape         // of a link in a private domain
 	// Start makes a session's protocol, in place of the service's own. It runs under the session's lock, so it must not block.
 	Start func(*Session) Protocol
-}
-
-// readDepth returns ReadDepth within a device's limit.
-func (s *Service) readDepth(attr verbs.DeviceAttr) uint8 {
-	return uint8(min(int(s.ReadDepth), attr.MaxReadDepth))
 }

@@ -1,35 +1,45 @@
 package resume
 
 import (
-	"maps"
+	"container/list"
 	"sync"
 	"time"
 )
 
-// recentFor is how long a dialer believes what it has learnt of a server or a path.
-const recentFor = time.Minute
+const (
+	// recentFor is how long a dialer believes what it has learnt of a server or a path. A listener remembers an ending for
+	// no less, since the dialer's resume window may be longer than its own.
+	recentFor = time.Minute
+	// maxRecent bounds what is remembered under churn; the oldest go first.
+	maxRecent = 1 << 16
+)
 
 // Recent is a map whose entries last for a minute. They go as others are added, so it needs no timer. The
 // zero Recent is ready to use. Nothing is taken under its lock.
 type Recent[K comparable, V any] struct {
-	mu      sync.Mutex
-	entries map[K]dated[V]
-	sweptAt time.Time
+	span time.Duration // replaces the minute if it is longer
+
+	mu    sync.Mutex
+	byKey map[K]*list.Element
+	order list.List // of dated, oldest first
 }
 
-type dated[V any] struct {
+type dated[K, V any] struct {
+	key   K
 	value V
 	at    time.Time
 }
 
-func (d dated[V]) staleAt(now time.Time) bool { return now.Sub(d.at).Abs() > recentFor }
+func (r *Recent[K, V]) fresh(e *list.Element, now time.Time) bool {
+	return now.Sub(e.Value.(dated[K, V]).at).Abs() <= max(r.span, recentFor)
+}
 
-// Get returns what was put under key in the last minute, or else the zero V.
+// Get returns what was lately put under key, or else the zero V.
 func (r *Recent[K, V]) Get(key K, now time.Time) (value V) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if e := r.entries[key]; !e.staleAt(now) {
-		value = e.value
+	if e := r.byKey[key]; e != nil && r.fresh(e, now) {
+		value = e.Value.(dated[K, V]).value
 	}
 	return value
 }
@@ -38,12 +48,14 @@ func (r *Recent[K, V]) Get(key K, now time.Time) (value V) {
 func (r *Recent[K, V]) Put(key K, value V, now time.Time) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.entries == nil {
-		r.entries = make(map[K]dated[V])
+	if r.byKey == nil {
+		r.byKey = make(map[K]*list.Element)
 	}
-	if now.Sub(r.sweptAt).Abs() > recentFor {
-		maps.DeleteFunc(r.entries, func(_ K, e dated[V]) bool { return e.staleAt(now) })
-		r.sweptAt = now
+	if old := r.byKey[key]; old != nil {
+		r.order.Remove(old)
 	}
-	r.entries[key] = dated[V]{value, now}
+	r.byKey[key] = r.order.PushBack(dated[K, V]{key, value, now})
+	for r.order.Len() > maxRecent || !r.fresh(r.order.Front(), now) {
+		delete(r.byKey, r.order.Remove(r.order.Front()).(dated[K, V]).key)
+	}
 }

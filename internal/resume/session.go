@@ -39,6 +39,7 @@ var serials atomic.Uint64
 // A Session is one end of a conversation that outlives links.
 type Session struct {
 	cfg       *Config
+	svc       *Service
 	resources *link.Resources
 	proto     Protocol
 	serial    uint64
@@ -59,7 +60,7 @@ type Session struct {
 	place      *link.Link  // the latest link, whose resources are kept for the next
 	tallies    []PathStats // of the links that are gone
 
-	// Drains wait for takeover to end; see beginTakeoverLocked. Both are nil if none has begun, or it was cut short.
+	// Drains wait for takeover to end; see beginTakeoverLocked. It is nil if none has begun.
 	takeover    context.Context
 	endTakeover context.CancelFunc
 
@@ -69,10 +70,10 @@ type Session struct {
 type addrPair struct{ local, remote net.Addr }
 
 // newSession takes over a hold on resources.
-func newSession(cfg *Config, resources *link.Resources) *Session {
+func newSession(cfg *Config, svc *Service, resources *link.Resources) *Session {
 	return &Session{
-		cfg: cfg, resources: resources, serial: serials.Inc(), done: make(chan struct{}),
-		machine: machine{resumeWindow: cfg.ResumeWindow},
+		cfg: cfg, svc: svc, resources: resources, serial: serials.Inc(), done: make(chan struct{}),
+		machine: machine{resumeWindow: cfg.ResumeWindow}, endTakeover: func() {},
 	}
 }
 
@@ -94,10 +95,8 @@ func (s *Session) Addrs() (local, remote net.Addr) {
 func (s *Session) Stats() Stats {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	stats := s.machine.stats
-	stats.Connected = s.machine.findLink(func(l *linkRecord) bool {
-		return l.state == linkActive && s.candidateLocked(l.id).link.Err() == nil
-	}) != nil
+	stats, c := s.machine.stats, s.activeLocked()
+	stats.Connected = c != nil && c.link.Err() == nil
 	return stats
 }
 
@@ -140,7 +139,7 @@ func (s *Session) stepLocked(ev event) {
 	switch after := s.machine.state; {
 	case after == before:
 	case s.server != nil:
-		s.server.noteState(before, after)
+		s.server.absent.Add(int32(count(after == absent) - count(before == absent)))
 	case before == connecting:
 		close(s.dialer.decided)
 	}
@@ -182,7 +181,7 @@ func (s *Session) doLocked(a *action) {
 	case doDoubt:
 		c.link.Doubt()
 	case doPing:
-		go s.afterCatchingUp(c, s.beatLocked)
+		go s.afterCatchingUp(s.activeLocked(), c, s.beatLocked)
 	case doVerdict:
 		s.giveVerdictLocked(c, a)
 	case doConfirm:
@@ -192,9 +191,9 @@ func (s *Session) doLocked(a *action) {
 	case doAttach:
 		s.attachLocked(c, a.early)
 	case doFinish:
-		s.finishLocked(c)
+		s.stepLocked(event{kind: evEnd, err: s.proto.(Resumer).Finish(c.peer)})
 	case doTellPort:
-		s.proto.(Mover).Move(a.port)
+		s.proto.(Resumer).Move(a.port)
 	case doDetach:
 		if c.opened != nil { // else Attach has failed
 			c.opened.Close()
@@ -228,6 +227,14 @@ func (s *Session) candidateLocked(id attempt) *candidate {
 		if c.id == id {
 			return c
 		}
+	}
+	return nil
+}
+
+// activeLocked returns nil if no link is active.
+func (s *Session) activeLocked() *candidate {
+	if l := s.machine.active(); l != nil {
+		return s.candidateLocked(l.id)
 	}
 	return nil
 }
@@ -291,14 +298,6 @@ func (s *Session) giveVerdictLocked(c *candidate, a *action) {
 	}
 }
 
-func (s *Session) finishLocked(c *candidate) {
-	err := ErrLost
-	if f, ok := s.proto.(Finisher); ok {
-		err = f.Finish(c.peer)
-	}
-	s.stepLocked(event{kind: evEnd, err: err})
-}
-
 func (s *Session) givePlaceUpLocked() {
 	if s.place != nil {
 		s.place.GiveUpPlace()
@@ -308,7 +307,7 @@ func (s *Session) givePlaceUpLocked() {
 
 func (s *Session) endLocked(err error) {
 	s.givePlaceUpLocked()
-	s.endTakeoverLocked()
+	s.endTakeover()
 	if s.dialer != nil {
 		s.dialer.cancel()
 	} else {

@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"github.com/goxprt/xprt/codec"
-	"github.com/goxprt/xprt/internal/link"
 )
 
 // beats is the exchange on a standby link, which has no channel and no credits. So few beats are in
@@ -50,7 +49,7 @@ func (s *Session) takeBeatLocked(c *candidate, beat codec.Beat) {
 	case !dialer && (beat.Kind == codec.BeatPing || beat.Kind == codec.BeatAck) && !c.beats.pongDue:
 		c.beats.awaited = c.beats.awaited && beat.Kind != codec.BeatAck
 		c.beats.pongDue = true
-		go s.afterCatchingUp(c, s.pongLocked)
+		go s.afterCatchingUp(s.activeLocked(), c, s.pongLocked)
 	default:
 		c.link.Fail(errOutOfTurn)
 	}
@@ -66,11 +65,10 @@ func (s *Session) pongLocked(c *candidate) {
 
 // reportLocked returns what this end knows of the active link.
 func (s *Session) reportLocked() (r report) {
-	l := s.machine.active()
-	if l == nil {
+	c := s.activeLocked()
+	if c == nil {
 		return r
 	}
-	c := s.candidateLocked(l.id)
 	_, pending := c.opened.Owed()
 	_, r.in.arrived = c.opened.Traffic()
 	r.out.pending = uint64(pending)
@@ -80,19 +78,11 @@ func (s *Session) reportLocked() (r report) {
 	return r
 }
 
-// afterCatchingUp speaks on c once all that has arrived on the links other than c is handled. Else c could
-// answer before them just because their poller or their sender is short of a processor, and they would pass for silent.
-func (s *Session) afterCatchingUp(c *candidate, speakLocked func(*candidate)) {
-	var others []*link.Link
-	s.mu.Lock()
-	for _, other := range s.candidates {
-		if other != c && other.channel.Load() != nil {
-			others = append(others, other.link)
-		}
-	}
-	s.mu.Unlock()
-	for _, l := range others {
-		l.CatchUp()
+// afterCatchingUp speaks on c once all that has arrived on the active link, if there is one, is handled. Else c could
+// answer before it just because its poller or its sender is short of a processor, and it would pass for silent.
+func (s *Session) afterCatchingUp(active, c *candidate, speakLocked func(*candidate)) {
+	if active != nil {
+		active.link.CatchUp()
 	}
 	s.mu.Lock()
 	speakLocked(c)
@@ -107,23 +97,8 @@ const takeoverTime = 25 * time.Millisecond
 // beginTakeoverLocked comes with a commit on c. Where peers reach each other's memory, the drain is what
 // takes that back, so it cannot wait.
 func (s *Session) beginTakeoverLocked(c *candidate) {
-	s.endTakeoverLocked()
-	if c.peer.stoodBy && s.service().ReadDepth == 0 {
+	s.endTakeover()
+	if c.peer.stoodBy && s.svc.ReadDepth == 0 {
 		s.takeover, s.endTakeover = context.WithTimeout(context.Background(), takeoverTime)
 	}
-}
-
-// endTakeoverLocked lets the drains go on, since their buffers are wanted.
-func (s *Session) endTakeoverLocked() {
-	if s.takeover != nil {
-		s.endTakeover()
-		s.takeover, s.endTakeover = nil, nil
-	}
-}
-
-func (s *Session) service() *Service {
-	if s.dialer != nil {
-		return &s.dialer.svc
-	}
-	return &s.server.svc
 }

@@ -10,7 +10,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/verbs/soft"
 )
@@ -42,23 +41,22 @@ func TestBackoffIsJitteredAndBounded(t *testing.T) {
 	assert.Greater(t, len(distinct), 100)
 }
 
-func TestTombstonesAreBounded(t *testing.T) {
-	id := func(n int) [16]byte { return [16]byte{byte(n), byte(n >> 8), byte(n >> 16)} }
-	var ts tombstones
-	for n := range maxTombstones + 1 {
-		ts.add(id(n), tombstone{verdict: codec.Finished}, time.Hour)
+func TestRecentIsBounded(t *testing.T) {
+	r, now := Recent[int, bool]{span: time.Hour}, time.Now()
+	for n := range maxRecent + 1 {
+		r.Put(n, true, now)
 	}
-	assert.Len(t, ts.byID, maxTombstones)
-	_, found := ts.find(id(0))
-	assert.False(t, found, "the oldest goes first")
-	got, _ := ts.find(id(1))
-	assert.Equal(t, codec.Finished, got.verdict)
+	assert.Len(t, r.byKey, maxRecent)
+	assert.False(t, r.Get(0, now), "the oldest goes first")
 
-	for n := range 10 {
-		ts.byID[id(1+n)] = tombstone{until: time.Now().Add(-time.Second)}
-	}
-	ts.add(id(0), tombstone{}, time.Hour)
-	assert.Len(t, ts.byID, maxTombstones-9, "those that have expired go too")
+	now = now.Add(time.Hour)
+	assert.True(t, r.Get(2, now), "an entry lasts for the span")
+	r.Put(1, true, now)
+	now = now.Add(time.Second)
+	assert.False(t, r.Get(2, now))
+	r.Put(0, true, now)
+	assert.Len(t, r.byKey, 2, "those that have expired go too, even behind one that was renewed")
+	assert.True(t, r.Get(1, now))
 }
 
 func TestResolveKeepsEveryField(t *testing.T) {
