@@ -69,9 +69,8 @@ func (r *roundTrips) timeout(floor, now time.Duration) time.Duration {
 type monitor struct {
 	period atomic.Duration // suits the lowest floor so far; 0 until a link is watched
 
-	mu      sync.Mutex
-	links   []*Link
-	running bool
+	mu    sync.Mutex
+	links []*Link
 }
 
 // WatchSilence has a peer that owes an answer pinged after half of the link's time-out, which is floor at least, and reported
@@ -119,8 +118,7 @@ func (l *Link) expect() {
 		return
 	}
 	m.links = append(m.links, l)
-	if !m.running {
-		m.running = true
+	if len(m.links) == 1 { // only the goroutine takes links off, and it ends with the last
 		go m.run()
 	}
 }
@@ -131,7 +129,6 @@ func (m *monitor) run() {
 		m.mu.Lock()
 		m.links = slices.DeleteFunc(m.links, (*Link).restLocked)
 		links = append(links[:0], m.links...)
-		m.running = len(links) > 0
 		m.mu.Unlock()
 		if len(links) == 0 {
 			return

@@ -146,14 +146,13 @@ func (s *Session) dial(ctx context.Context, c *candidate, hello codec.Hello, rol
 	}
 	peer, verdict, err := readPeer(answer, s.svc)
 	if err != nil {
-		s.step(event{kind: evFailed, attempt: c.id, err: verdictError(verdict, err.Error())})
-		return
+		err = verdictError(verdict, err.Error())
+	} else if peer.Foreign {
+		err = l.Deepen()
 	}
-	if peer.Foreign {
-		if err := l.Deepen(); err != nil {
-			s.step(event{kind: evFailed, attempt: c.id, err: err})
-			return
-		}
+	if err != nil {
+		s.step(event{kind: evFailed, attempt: c.id, err: err})
+		return
 	}
 	local, remote := ipAddrs(l)
 	peer.direct = !peer.Foreign && peer.Hello.From == local && peer.Hello.To == remote

@@ -23,13 +23,13 @@ const (
 	verdictTimeouts = 8
 )
 
-// A pathTest asks about a silent link on another.
+// A pathTest asks about the active link, which is silent, on another.
 type pathTest struct {
-	silent, other attempt
-	askedAt       time.Time     // zero unless an answer is owed
-	prompt        time.Duration // the most that the next answer may take; 0 before the first
-	arrived       uint64        // by the last answer
-	since         time.Time     // when an answer first gave that count
+	other   attempt
+	askedAt time.Time     // zero unless an answer is owed
+	prompt  time.Duration // the most that the next answer may take; 0 before the first
+	arrived uint64        // by the last answer
+	since   time.Time     // when an answer first gave that count
 }
 
 // A flow is one direction of a link, in bytes.
@@ -126,7 +126,7 @@ func (m *machine) soundStandby() *linkRecord {
 // tendTest ends a test that has lost either of its links, and starts one that is due.
 func (m *machine) tendTest() {
 	t, silent, other := &m.dialing.test, m.silentLink(), m.soundStandby()
-	if silent != nil && other != nil && t.silent == silent.id && t.other == other.id {
+	if silent != nil && other != nil && t.other == other.id {
 		return
 	}
 	*t = pathTest{}
@@ -135,7 +135,7 @@ func (m *machine) tendTest() {
 		m.stopTimer(timerVerdict)
 	}
 	if m.needsTest() && other != nil {
-		t.silent, t.other = silent.id, other.id
+		t.other = other.id
 		m.ask()
 	}
 }
@@ -160,7 +160,7 @@ func (m *machine) onTestTimer() {
 // onReport gives the verdict, or plans the next question. A slow answer shows a slow peer, which is given as long again.
 func (m *machine) onReport(r *report) {
 	t, now := &m.dialing.test, m.event.now
-	l, took := m.link(t.silent), now.Sub(t.askedAt)
+	l, took := m.active(), now.Sub(t.askedAt)
 	if t.prompt == 0 || r.out.arrived != t.arrived {
 		t.arrived, t.since = r.out.arrived, now
 	}

@@ -19,7 +19,7 @@ func TestDefaults(t *testing.T) {
 	cfg, err := Resolve[Change](nil)
 	require.NoError(t, err)
 	assert.Equal(t, &Config{Options: Options[Change]{
-		Retries: 7, RNRRetries: 6, Window: 1 << 20, MaxMessage: 64 << 20,
+		Retries: 7, RNRRetries: 6, MaxMessage: 64 << 20,
 		KeepAlive: 10 * time.Second, PeerTimeout: 20 * time.Second, ResumeWindow: 30 * time.Second,
 		HandshakeTimeout: 10 * time.Second, DrainTimeout: 10 * time.Second,
 		MaxConns: 65536, MaxHandshakes: 4096, MaxAbsentBytes: 1 << 30,
