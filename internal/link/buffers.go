@@ -94,21 +94,15 @@ func (d *Domain) ownReceivesDue(role Role) bool {
 
 // awaitBuffers waits briefly while no buffers are free and a drain is about to return some.
 func (d *Domain) awaitBuffers(ctx context.Context) {
-	var limit <-chan time.Time
+	limit := time.After(recycleWait)
 	for {
 		d.mu.Lock()
 		if len(d.freeLists[0].free)+len(d.freeLists[1].free) > 0 || d.draining.Load() == 0 || d.freeLists[1].total > 2 {
 			d.mu.Unlock()
 			return // where many links share, another small registration costs less than the wait
 		}
-		if d.recycled == nil {
-			d.recycled = make(chan struct{})
-		}
 		recycled := d.recycled
 		d.mu.Unlock()
-		if limit == nil {
-			limit = time.After(recycleWait)
-		}
 		select {
 		case <-recycled:
 		case <-limit:
@@ -191,10 +185,8 @@ func (d *Domain) primeSends() error {
 func (d *Domain) putFreeLocked(bufs *linkBuffers) {
 	list := d.freeList(bufs.pool == nil)
 	list.free = append(list.free, bufs)
-	if d.recycled != nil {
-		close(d.recycled)
-		d.recycled = nil
-	}
+	close(d.recycled)
+	d.recycled = make(chan struct{})
 }
 
 // recycle takes back what l has. Its QP is destroyed and unlisted, or never was.

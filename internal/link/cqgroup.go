@@ -101,7 +101,7 @@ func (g *cqGroup) addPoller(d *Domain, room int) error {
 // close reports whether the SRQ has let go of its buffers.
 func (g *cqGroup) close() bool {
 	for _, p := range g.pollers {
-		_ = p.close()
+		p.close()
 	}
 	if g.srq != nil && CloseHard(g.srq) != nil {
 		return false

@@ -2,6 +2,7 @@ package link
 
 import (
 	"testing"
+	"testing/synctest"
 
 	"github.com/stretchr/testify/require"
 
@@ -48,5 +49,28 @@ func TestAnSRQFullOfBorrowedBuffersDoesNotGrow(t *testing.T) {
 		d.alloc.Lock()
 		defer d.alloc.Unlock()
 		require.ErrorIs(b, g.grow(d), errGroupFull)
+	})
+}
+
+func TestOnlyLinksThatWentWithoutArePolledWhenAStockGrows(t *testing.T) {
+	cfg := testConfig(ShareNever)
+	cfg.Shape.LargeSendSize = sharedSize
+	bubble(t, soft.Personality{}, cfg, func(b *fixture) {
+		waiting, _ := b.connect()
+		other, _ := b.connect()
+		gone, _ := b.connect()
+		stock := waiting.dom.largeSends
+		gone.drained()
+		synctest.Wait()
+		before := [...]int32{waiting.polls.Load(), other.polls.Load(), gone.polls.Load()}
+
+		stock.starved.Store(true)
+		stock.await(gone.Link)
+		stock.await(waiting.Link)
+		synctest.Wait()
+		require.False(b, stock.starved.Load(), "the stock did not grow")
+		require.Equal(b, before[0]+1, waiting.polls.Load())
+		require.Equal(b, before[1], other.polls.Load())
+		require.Equal(b, before[2], gone.polls.Load())
 	})
 }

@@ -103,7 +103,7 @@ func (l *Link) polledLocked() {
 		l.repostLocked()
 	}
 	if l.failed.Load() {
-		l.hint()
+		nudge(l.progress)
 	} else {
 		l.handler.Polled()
 	}
@@ -135,13 +135,4 @@ func (p *poller) unlist(l *Link) {
 	p.last = nil
 	p.token.Unlock()
 	close(l.unlisted)
-}
-
-// each calls f for every link, under the token.
-func (p *poller) each(f func(*Link)) {
-	p.token.Lock()
-	defer p.token.Unlock()
-	for _, l := range p.links {
-		f(l)
-	}
 }

@@ -49,7 +49,7 @@ type Domain struct {
 	mu        sync.Mutex
 	groups    []*cqGroup // the first is for links with their own receives
 	freeLists [2]freeList
-	recycled  chan struct{} // closed when a link's buffers come back; nil if nobody waits
+	recycled  chan struct{} // closed and replaced when a link's buffers come back
 	extension Extension
 
 	wake chan struct{} // maintain has work before its next tick
@@ -79,7 +79,7 @@ func newDomain(r *Resources, dev verbs.Device) (*Domain, error) {
 		Source: mem.Source{PD: pd}, Attr: attr,
 		resources: r, device: dev, shape: r.cfg.shape(attr), lean: lean(attr),
 		procs: int32(runtime.GOMAXPROCS(0)), maxLanes: r.cfg.maxLanes(attr), stretch: stretch(attr), groups: []*cqGroup{{}},
-		wake: make(chan struct{}, 1), stop: make(chan struct{}), exit: make(chan struct{}),
+		recycled: make(chan struct{}), wake: make(chan struct{}, 1), stop: make(chan struct{}), exit: make(chan struct{}),
 	}
 	if attr.Pinned {
 		d.Budget = mem.Process
@@ -139,14 +139,7 @@ func (d *Domain) fail(err error) {
 // retire has maintain fail every link; they reconnect on a new domain. It does not block.
 func (d *Domain) retire(err error) {
 	if d.err.CompareAndSwap(nil, err) {
-		d.nudge()
-	}
-}
-
-func (d *Domain) nudge() {
-	select {
-	case d.wake <- struct{}{}:
-	default:
+		nudge(d.wake)
 	}
 }
 
@@ -161,34 +154,28 @@ func (d *Domain) maintain() {
 		case <-d.stop:
 			return
 		case <-d.wake:
-			d.relieve()
 		case now := <-ticker.C:
 			d.eachLink(func(l *Link) {
 				l.tick()
 				l.collectLocked()
 			})
-			d.relieve() // if alloc was taken at the nudge
 			if now.Sub(trimmed) > 900*time.Millisecond {
 				trimmed = now
 				d.trim()
 				d.oneAtATime.Store(runsOneAtATime(d.resources.root))
 			}
 		}
+		for _, s := range d.stocks() { // at a tick too, since alloc may have been taken at the nudge
+			s.relieve()
+		}
 		if err := d.err.Load(); err != nil && !dropped {
 			dropped = true
 			d.eachLink(func(l *Link) {
 				l.Fail(err)
-				l.hint()
+				nudge(l.progress)
 			})
 			go d.resources.drop(d) // may be the last hold, whose release waits for this goroutine
 		}
-	}
-}
-
-// relieve registers the buffers that handlers have gone without.
-func (d *Domain) relieve() {
-	for _, s := range d.stocks() {
-		s.relieve()
 	}
 }
 
@@ -219,6 +206,7 @@ func (d *Domain) firstRoom(entries int) int {
 	return max(firstRoom, entries)
 }
 
+// eachLink calls f for every link, under its poller's token.
 func (d *Domain) eachLink(f func(*Link)) {
 	var pollers []*poller
 	d.mu.Lock()
@@ -227,7 +215,11 @@ func (d *Domain) eachLink(f func(*Link)) {
 	}
 	d.mu.Unlock()
 	for _, p := range pollers {
-		p.each(f)
+		p.token.Lock()
+		for _, l := range p.links {
+			f(l)
+		}
+		p.token.Unlock()
 	}
 }
 

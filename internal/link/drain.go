@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"sync"
 	"time"
 
 	"github.com/goxprt/xprt/verbs"
@@ -40,23 +41,19 @@ func (l *Link) teardown() {
 	began := time.Now()
 	slow := time.AfterFunc(downAfter, l.handler.Down)
 	// Each happens once: early if the link is stuck, and otherwise at the end.
-	down, reported := false, false
-	goDown := func() {
-		if !down {
-			down = true
-			l.dom.draining.Dec()
-			if slow.Stop() {
-				l.handler.Down()
-			}
+	var reported sync.Once
+	goDown := sync.OnceFunc(func() {
+		l.dom.draining.Dec()
+		if slow.Stop() {
+			l.handler.Down()
 		}
-	}
+	})
 	report := func(err error) {
 		goDown()
-		if !reported {
-			reported = true
+		reported.Do(func() {
 			l.handler.Drained(time.Since(began), err)
 			close(l.done)
-		}
+		})
 	}
 
 	ctx, cancel := context.WithTimeout(context.Background(), l.dom.resources.cfg.DrainTimeout)
@@ -123,7 +120,6 @@ func (l *Link) flush(ctx context.Context) error {
 	l.runHook()
 
 	var emptied time.Time
-	var timer *time.Timer
 	for pause := 200 * time.Microsecond; ; {
 		l.poller.pollAll()
 		work, grace := l.pending()
@@ -137,17 +133,10 @@ func (l *Link) flush(ctx context.Context) error {
 		case !work && time.Since(emptied) >= grace:
 			return nil
 		}
-		// Some devices flush without a notification, so look again on a timer.
-		if timer == nil {
-			timer = time.NewTimer(pause)
-			defer timer.Stop()
-		} else {
-			timer.Reset(pause)
-		}
 		l.poller.addWaiter()
 		select {
 		case <-l.progress:
-		case <-timer.C:
+		case <-time.After(pause): // some devices flush without a notification
 			pause = min(2*pause, 50*time.Millisecond)
 			stopped = stopped || l.qp.SetError() == nil
 			l.runHook()

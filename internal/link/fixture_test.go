@@ -177,6 +177,7 @@ type peer struct {
 	signal Signal
 	down   chan struct{}
 	probes atomic.Int32
+	polls  atomic.Int32
 
 	inError     atomic.Bool
 	whenStopped func()
@@ -197,7 +198,7 @@ func (p *peer) Receive(msg []byte) {
 	p.signal.Notify()
 }
 
-func (p *peer) Polled() {}
+func (p *peer) Polled() { p.polls.Inc() }
 func (p *peer) Down()   { close(p.down) }
 
 func (p *peer) Tick(probe bool) {

@@ -91,8 +91,8 @@ type Link struct {
 	marks    stdatomic.Uint32
 	loans    loans
 	activity stdatomic.Uint32
-	place    atomic.Uint32 // a placeState
 	wanting  atomic.Bool
+	starved  atomic.Bool // it awaits a stock
 	ticking  atomic.Bool
 	watched  atomic.Bool
 	lastWQE  atomic.Bool
@@ -100,9 +100,10 @@ type Link struct {
 
 	borrowedReceives atomic.Int32 // beyond InitialCredits; written under the token
 
-	mu    sync.Mutex
-	cause error
-	abort context.CancelFunc // of a Connect in progress
+	mu     sync.Mutex
+	cause  error
+	places int32              // 1 while a session keeps its place; counted in the free list once there is a cause
+	abort  context.CancelFunc // of a Connect in progress
 
 	ready    chan struct{} // closed when Connect or Accept returns; the drain waits for it
 	progress chan struct{} // a hint to the drain
@@ -196,7 +197,7 @@ func (l *Link) Fail(cause error) {
 	}
 	if first {
 		l.failed.Store(true)
-		l.vacate()
+		l.dom.freeList(l.Shared()).kept.Add(l.places)
 		l.dom.draining.Inc()
 		go l.teardown()
 	}
@@ -217,7 +218,7 @@ func (l *Link) event(e verbs.Event) {
 	case verbs.EventLastWQE:
 		l.dom.raisedLastWQE.Store(true)
 		l.lastWQE.Store(true)
-		l.hint()
+		nudge(l.progress)
 		l.Fail(errQPFailed)
 	case verbs.EventQPError:
 		l.Fail(errQPFailed)
@@ -229,9 +230,10 @@ func (l *Link) event(e verbs.Event) {
 	}
 }
 
-func (l *Link) hint() {
+// nudge leaves word on a channel of capacity 1, unless there is some.
+func nudge(ch chan<- struct{}) {
 	select {
-	case l.progress <- struct{}{}:
+	case ch <- struct{}{}:
 	default:
 	}
 }

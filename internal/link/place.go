@@ -1,51 +1,30 @@
 package link
 
-import "go.uber.org/atomic"
-
 // A session that has lost its link keeps its place: what that link held is not given to newcomers, so at a
 // limit it is they who are turned away.
 
-// A placeState says whether a session counts on a link's resources.
-type placeState = uint32
-
-const (
-	placeNone  placeState = iota
-	placeInUse            // by the link
-	placeKept             // the link has failed, and is counted in its free list's kept
-)
-
 // KeepPlace has the link's resources kept from newcomers after its failure, until GiveUpPlace.
-func (l *Link) KeepPlace() {
-	l.place.Store(placeInUse)
-	if l.failed.Load() {
-		l.vacate()
-	}
-}
+func (l *Link) KeepPlace() { l.setPlaces(1) }
 
 // GiveUpPlace follows the session's next link, or its end.
-func (l *Link) GiveUpPlace() {
-	if l.place.Swap(placeNone) == placeKept {
-		l.keptCount().Dec()
-	}
-}
+func (l *Link) GiveUpPlace() { l.setPlaces(0) }
 
-func (l *Link) vacate() {
-	if l.place.CompareAndSwap(placeInUse, placeKept) {
-		l.keptCount().Inc()
+func (l *Link) setPlaces(n int32) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.cause != nil {
+		l.dom.freeList(l.Shared()).kept.Add(n - l.places)
 	}
+	l.places = n
 }
-
-func (l *Link) keptCount() *atomic.Int32 { return &l.dom.freeList(l.Shared()).kept }
 
 // keptPlaces returns how many absent sessions last had a link of this kind.
-func (s *freeList) keptPlaces() int {
-	return max(0, int(s.kept.Load())) // giving a place up can be counted a moment before keeping it
-}
+func (s *freeList) keptPlaces() int { return int(s.kept.Load()) }
 
 // keptFrom returns how many places of each kind a link in this role must leave alone. A resuming link is equipped
 // before it names its session, and may take the other kind, so any absent session may come to need either.
 func (d *Domain) keptFrom(role Role) int {
-	if role == Resumed || role == Redialed {
+	if !role.isNew() {
 		return 0
 	}
 	return d.freeList(false).keptPlaces() + d.freeList(true).keptPlaces()

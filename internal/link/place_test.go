@@ -58,8 +58,11 @@ func TestSessionsThatSwapPlacesLoseNoneToNewcomers(t *testing.T) {
 				d.Budget = mem.NewBudget(0)
 				crowd()
 				first, second := latest[firstShares], latest[!firstShares]
-				first.vacate()
-				second.vacate()
+				for _, l := range []*Link{first, second} { // they have no queue pair for Fail to drain
+					l.GiveUpPlace()
+					l.cause = errQPFailed
+					l.KeepPlace()
+				}
 				drain(second)
 				next, err := admit(Resumed)
 				require.NoError(b, err)

@@ -187,15 +187,13 @@ func (p *poller) renew() {
 }
 
 // close destroys the CQ. Waiters of old links may still come to poll, and find it closed.
-func (p *poller) close() error {
+func (p *poller) close() {
 	p.token.Lock()
 	p.closed = true
 	p.token.Unlock()
 	p.lease.Stop()
-	if err := CloseHard(p.cq); err != nil {
-		return err
+	if CloseHard(p.cq) == nil {
+		p.charge.release()
+		<-p.exit
 	}
-	p.charge.release()
-	<-p.exit
-	return nil
 }

@@ -32,10 +32,10 @@ type dialKey struct {
 	provider verbs.Provider
 }
 
-var dialers struct {
+var dialers = struct {
 	sync.Mutex
 	byKey map[dialKey]*Resources
-}
+}{byKey: make(map[dialKey]*Resources)}
 
 // NewResources returns resources of the caller's own, held once.
 func NewResources(cfg Config) *Resources {
@@ -57,9 +57,6 @@ func DialResources(cfg Config, p verbs.Provider) *Resources {
 	if r := dialers.byKey[key]; r != nil {
 		r.Hold()
 		return r
-	}
-	if dialers.byKey == nil {
-		dialers.byKey = make(map[dialKey]*Resources)
 	}
 	r := NewResources(cfg)
 	r.key, dialers.byKey[key] = key, r

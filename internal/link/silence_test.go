@@ -86,7 +86,7 @@ func TestReadsKeepBothEndsAlive(t *testing.T) {
 		near.Watch()
 		time.Sleep(cfg.tick() / 2)
 		for range 20 {
-			near.poller.each((*Link).Hear)
+			near.dom.eachLink((*Link).Hear)
 			time.Sleep(cfg.tick())
 		}
 		synctest.Wait()

@@ -1,7 +1,6 @@
 package link
 
 import (
-	"maps"
 	"slices"
 
 	"go.uber.org/atomic"
@@ -37,7 +36,7 @@ type stock struct {
 	minLots int // that are kept once they are there
 	maxLots int
 	starved atomic.Bool
-	waiting map[*Link]struct{} // those that went without; guarded by dom.mu
+	awaited atomic.Bool // by a link that went without
 
 	// Guarded by dom.alloc.
 	slabs []*mem.Slab
@@ -45,11 +44,11 @@ type stock struct {
 }
 
 func (d *Domain) newStock(size, lotSize, minLots, maxLots int, access verbs.Access) *stock {
-	s := &stock{dom: d, access: access, lotSize: lotSize, minLots: minLots, maxLots: maxLots, waiting: make(map[*Link]struct{})}
+	s := &stock{dom: d, access: access, lotSize: lotSize, minLots: minLots, maxLots: maxLots}
 	if size > 0 {
 		s.buffers = sendctx.NewBuffers(size, func() {
 			if !s.starved.Load() && !s.starved.Swap(true) {
-				d.nudge()
+				nudge(d.wake)
 			}
 		})
 	}
@@ -82,33 +81,25 @@ func (s *stock) take() recvpool.Borrowed {
 	return nil
 }
 
-// await has l's handler polled once the stock has more.
+// await has l's handler polled once the stock has more. The stock keeps no list, which would outlast the links in a long shortage.
 func (s *stock) await(l *Link) {
-	s.dom.mu.Lock()
-	defer s.dom.mu.Unlock()
-	if _, known := s.waiting[l]; !known {
-		s.waiting[l] = struct{}{}
-		s.dom.nudge()
+	l.starved.Store(true)
+	if !s.awaited.Swap(true) {
+		nudge(s.dom.wake)
 	}
 }
 
 // relieve adds a lot if a link went without, and lets those that wait try again. If it cannot, starved stays
 // set until the next trim, so that links do not keep asking.
 func (s *stock) relieve() {
-	if s.starved.Load() && !s.addLot() {
+	if s.starved.Load() && !s.addLot() || !s.awaited.Swap(false) {
 		return
 	}
-	s.dom.mu.Lock()
-	waiting := slices.Collect(maps.Keys(s.waiting))
-	clear(s.waiting)
-	s.dom.mu.Unlock()
-	for _, l := range waiting {
-		l.poller.token.Lock()
-		if !l.failed.Load() {
+	s.dom.eachLink(func(l *Link) {
+		if l.starved.Swap(false) && !l.failed.Load() {
 			l.handler.Polled()
 		}
-		l.poller.token.Unlock()
-	}
+	})
 }
 
 func (s *stock) addLot() bool {

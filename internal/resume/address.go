@@ -196,13 +196,11 @@ func resolve(ctx context.Context, addrs []address, cfg *Config, limit time.Durat
 }
 
 func (a *address) refresh(ctx context.Context, cfg *Config, limit time.Duration) error {
-	if a.needsResolver() {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, limit)
-		defer cancel()
-	} else if a.known != nil {
+	if a.known != nil && !a.needsResolver() {
 		return nil
 	}
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
 	paths, err := a.paths(ctx, cfg)
 	if err == nil {
 		a.known = paths
