@@ -22,17 +22,19 @@ const (
 type tuner struct {
 	receiveSize int // the payload that each of the link's receives stands for
 
-	size  int
-	least int // what the link has without borrowing
-	busy  int // what a blocked peer gets however short the path: an SRQ's small buffers are slow in small numbers
-	most  int
+	size   int // for the receives
+	window int // the same without what short frames waste, which would only queue on the path
+	least  int // what the link has without borrowing
+	busy   int // what a blocked peer gets however short the path: an SRQ's small buffers are slow in small numbers
+	most   int
 
 	// The rate is measured from here.
 	measuring bool
 	waiting   bool          // the peer is blocked, and too little has been read to tell the rate
 	since     time.Duration // by link.Now
 	consumed  uint64
-	load      int // the bytes that have come, with short frames counted as longer, since each takes a whole receive
+	bytes     int // that have come
+	load      int // the same, with short frames counted as longer, since each takes a whole receive
 
 	// Since the last review.
 	reviewed  time.Duration
@@ -45,9 +47,14 @@ type tuner struct {
 func (t *tuner) arrived(n int, consumed uint64) {
 	t.frames++
 	if !t.measuring {
-		t.measuring, t.since, t.consumed, t.load = true, link.Now(), consumed, 0
+		t.measureFrom(link.Now(), consumed)
 	}
+	t.bytes += n
 	t.load += min(maxWaste*n, t.receiveSize)
+}
+
+func (t *tuner) measureFrom(now time.Duration, consumed uint64) {
+	t.measuring, t.since, t.consumed, t.bytes, t.load = true, now, consumed, 0, 0
 }
 
 // peerBlocked notes the peer's word for that.
@@ -61,17 +68,23 @@ func (t *tuner) adjust(consumed uint64) bool {
 	switch {
 	case t.size < t.busy:
 		t.size = min(2*t.size, t.busy)
+		t.window = t.size
 	case t.measuring && consumed-t.consumed >= uint64(max(t.size/4, t.busy/2)):
 		now := link.Now()
-		inRoundTrip := float64(t.load) * float64(t.roundTrip) / float64(max(now-t.since, 1))
-		size := int(min(headroom*inRoundTrip, maxStep*float64(t.size)))
-		t.size = min(max(size, t.size-t.size/8, t.busy), t.most)
-		t.since, t.consumed, t.load = now, consumed, 0
+		t.size, t.window = t.step(t.size, t.load, now), t.step(t.window, t.bytes, now)
+		t.measureFrom(now, consumed)
 	default:
 		return false
 	}
 	t.waiting = false
 	return true
+}
+
+// step returns what follows size, given the bytes that have come by now.
+func (t *tuner) step(size, bytes int, now time.Duration) int {
+	inRoundTrip := float64(bytes) * float64(t.roundTrip) / float64(max(now-t.since, 1))
+	next := int(min(headroom*inRoundTrip, maxStep*float64(size)))
+	return min(max(next, size-size/8, t.busy), t.most)
 }
 
 // review takes back what a peer that was not blocked has done without: half, or all that it has not used even once.
@@ -83,6 +96,7 @@ func (t *tuner) review() (frames int, ok bool) {
 	}
 	if !t.blocked {
 		t.size = max(t.least, min(t.size/2, t.frames*t.receiveSize))
+		t.window = min(t.window, t.size)
 		t.measuring, t.waiting = false, false
 	}
 	frames = t.frames
@@ -98,7 +112,7 @@ func (ch *channel) startTuningLocked() {
 	least := min(ch.link.InitialCredits()*receiveSize, firstWindow)
 	ch.tuner = tuner{
 		receiveSize: receiveSize, reviewed: ch.since,
-		size: least, least: least, busy: least, most: max(min(int(c.maxWindow), shape.MaxRecvDepth*receiveSize), firstWindow),
+		size: least, window: least, least: least, busy: least, most: max(min(int(c.maxWindow), shape.MaxRecvDepth*receiveSize), firstWindow),
 	}
 	if ch.link.Shared() {
 		ch.tuner.busy = firstWindow
@@ -109,7 +123,7 @@ func (ch *channel) startTuningLocked() {
 
 func (ch *channel) retuneLocked() {
 	ch.wantedReceives = max(ch.link.InitialCredits(), ch.tuner.size/ch.tuner.receiveSize)
-	ch.conn.resizeWindowLocked(uint64(ch.tuner.size))
+	ch.conn.resizeWindowLocked(uint64(min(ch.tuner.window, ch.tuner.size)))
 }
 
 // fitLocked gives the link the receives that the tuner wants, and the send contexts that its credits can use.
