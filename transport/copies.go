@@ -140,7 +140,7 @@ func (c *Conn) takeLocked(p []byte) (n int) {
 // collectLocked has the receives reposted that a reader has given back, if the peer may be waiting for them.
 // Otherwise frames are sure to come, which do that. It may release mu.
 func (c *Conn) collectLocked() {
-	if ch := c.channel; ch != nil && 2*ch.credits.granted <= ch.link.Receives() {
+	if ch := c.channel; ch != nil && ch.credits.worthGranting(ch.link.Receives()-ch.credits.granted) {
 		c.unlocked(ch.link.Collect)
 	}
 }

@@ -27,10 +27,13 @@ func (c *credits) back(posted int) { c.owed = max(0, posted-c.granted) }
 // canSend reports whether a frame may be sent. Only a last word to a silent peer goes without that.
 func (c *credits) canSend() bool { return c.held > 1 || c.held == 1 && c.owed > 0 }
 
-// grantDue reports whether a frame is due for its grant alone: when half of the receives are owed, or a quarter of
+// grantDue reports whether a frame is due for its grant alone.
+func (c *credits) grantDue() bool { return c.worthGranting(c.owed) }
+
+// worthGranting reports whether n receives that the peer has not been granted are half of all, or a quarter of
 // many. Those that wait for a grant carry nothing.
-func (c *credits) grantDue() bool {
-	return c.owed >= 2 && c.owed >= c.granted || c.owed >= grantBatch && 3*c.owed >= c.granted
+func (c *credits) worthGranting(n int) bool {
+	return n >= 2 && n >= c.granted || n >= grantBatch && 3*n >= c.granted
 }
 
 // exhausted reports whether neither side can ever send again.
