@@ -172,10 +172,12 @@ func anyCall(name string) func(verbstest.Call) bool {
 // A peer is a link with a handler that records what happens.
 type peer struct {
 	*Link
+	creditor
 	b      *fixture
 	signal Signal
 	down   chan struct{}
 	probes atomic.Int32
+	polls  atomic.Int32
 
 	inError     atomic.Bool
 	whenStopped func()
@@ -196,7 +198,7 @@ func (p *peer) Receive(msg []byte) {
 	p.signal.Notify()
 }
 
-func (p *peer) Polled() {}
+func (p *peer) Polled() { p.polls.Inc() }
 func (p *peer) Down()   { close(p.down) }
 
 func (p *peer) Tick(probe bool) {

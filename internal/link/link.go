@@ -36,7 +36,7 @@ var (
 	errQPFailed     = errors.New(verbs.EventQPError.String())
 )
 
-// A Handler is the protocol on a link. Receive, Polled and Tick run under the poller's token, one
+// A Handler is the protocol on a link. Receive, Polled, Tick, Silent and Heard run under the poller's token, one
 // at a time; they must not block, poll, register memory or run user code.
 type Handler interface {
 	// Receive gets each message in order, during the drain too. It must not keep msg, except by
@@ -47,6 +47,12 @@ type Handler interface {
 	// Tick follows RequestTick within a second. With ping set, the peer has been silent and
 	// should be asked to speak.
 	Tick(ping bool)
+	// Awaits reports whether the peer owes an answer. It is asked only after [Link.WatchSilence].
+	Awaits() bool
+	// Silent reports that a ping has gone unanswered for the time-out.
+	Silent(timeout time.Duration)
+	// Heard reports the first arrival after Silent.
+	Heard()
 	// Stopped runs once, as the drain begins: nothing more is posted, and what had arrived has been
 	// handled. The device is told only after it returns, so it may hold the drain up, but briefly.
 	Stopped()
@@ -85,8 +91,8 @@ type Link struct {
 	marks    stdatomic.Uint32
 	loans    loans
 	activity stdatomic.Uint32
-	place    atomic.Uint32 // a placeState
 	wanting  atomic.Bool
+	starved  atomic.Bool // it awaits a stock
 	ticking  atomic.Bool
 	watched  atomic.Bool
 	lastWQE  atomic.Bool
@@ -94,9 +100,10 @@ type Link struct {
 
 	borrowedReceives atomic.Int32 // beyond InitialCredits; written under the token
 
-	mu    sync.Mutex
-	cause error
-	abort context.CancelFunc // of a Connect in progress
+	mu     sync.Mutex
+	cause  error
+	places int32              // 1 while a session keeps its place; counted in the free list once there is a cause
+	abort  context.CancelFunc // of a Connect in progress
 
 	ready    chan struct{} // closed when Connect or Accept returns; the drain waits for it
 	progress chan struct{} // a hint to the drain
@@ -190,7 +197,7 @@ func (l *Link) Fail(cause error) {
 	}
 	if first {
 		l.failed.Store(true)
-		l.vacate()
+		l.dom.freeList(l.Shared()).kept.Add(l.places)
 		l.dom.draining.Inc()
 		go l.teardown()
 	}
@@ -211,7 +218,7 @@ func (l *Link) event(e verbs.Event) {
 	case verbs.EventLastWQE:
 		l.dom.raisedLastWQE.Store(true)
 		l.lastWQE.Store(true)
-		l.hint()
+		nudge(l.progress)
 		l.Fail(errQPFailed)
 	case verbs.EventQPError:
 		l.Fail(errQPFailed)
@@ -223,9 +230,10 @@ func (l *Link) event(e verbs.Event) {
 	}
 }
 
-func (l *Link) hint() {
+// nudge leaves word on a channel of capacity 1, unless there is some.
+func nudge(ch chan<- struct{}) {
 	select {
-	case l.progress <- struct{}{}:
+	case ch <- struct{}{}:
 	default:
 	}
 }

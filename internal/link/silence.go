@@ -17,19 +17,8 @@ const (
 	slowestPings = 250 * time.Millisecond
 )
 
-// A Watcher is told of a link's silence.
-type Watcher interface {
-	// Owed reports whether the peer owes an answer.
-	Owed() bool
-	// Silent reports that a ping has gone unanswered for the time-out. Heard follows if the link speaks again.
-	Silent(timeout time.Duration)
-	// Heard reports the first arrival after Silent. It runs in a handler.
-	Heard()
-}
-
 // A watch is what the monitor knows of one link.
 type watch struct {
-	watcher Watcher
 	floor   atomic.Duration // of the time-out; 0 while the link is not watched
 	idle    atomic.Bool     // no data has been sent since the last check
 	doubted atomic.Bool     // it is to ping even if nothing is owed
@@ -80,13 +69,9 @@ func (r *roundTrips) timeout(floor, now time.Duration) time.Duration {
 type monitor struct {
 	period atomic.Duration // suits the lowest floor so far; 0 until a link is watched
 
-	mu      sync.Mutex
-	links   []*Link
-	running bool
+	mu    sync.Mutex
+	links []*Link
 }
-
-// SetWatcher names the link's Watcher, before the link is connected.
-func (l *Link) SetWatcher(w Watcher) { l.watch.watcher = w }
 
 // WatchSilence has a peer that owes an answer pinged after half of the link's time-out, which is floor at least, and reported
 // if it leaves that unanswered for all of it. With 0 the watch ends.
@@ -133,8 +118,7 @@ func (l *Link) expect() {
 		return
 	}
 	m.links = append(m.links, l)
-	if !m.running {
-		m.running = true
+	if len(m.links) == 1 { // only the goroutine takes links off, and it ends with the last
 		go m.run()
 	}
 }
@@ -145,7 +129,6 @@ func (m *monitor) run() {
 		m.mu.Lock()
 		m.links = slices.DeleteFunc(m.links, (*Link).restLocked)
 		links = append(links[:0], m.links...)
-		m.running = len(links) > 0
 		m.mu.Unlock()
 		if len(links) == 0 {
 			return
@@ -201,7 +184,7 @@ func (l *Link) check(elapsed, now time.Duration) {
 
 func (l *Link) pingIfOwed() {
 	w := &l.watch
-	if doubted := w.doubted.Swap(false); !doubted && !w.watcher.Owed() {
+	if doubted := w.doubted.Swap(false); !doubted && !l.handler.Awaits() {
 		w.state = watchResting
 		return
 	}
@@ -223,6 +206,6 @@ func (l *Link) reportSilence(timeout time.Duration) {
 	if l.marks.Load()&markCheck != 0 && !l.failed.Load() {
 		w.quiet = 2 * timeout
 		l.marks.Or(markOverdue)
-		w.watcher.Silent(timeout)
+		l.handler.Silent(timeout)
 	}
 }
