@@ -95,8 +95,22 @@ func (o *outbound) classify(err error) (*wire.Ended, error) {
 	if err == nil {
 		return nil, nil
 	}
+	if errors.Is(err, ErrBufferExposed) { // no other attempt may follow, whose outcome would hide this
+		return nil, o.exposed(err)
+	}
 	ended, _ := errors.AsType[*wire.Ended](err)
 	return ended, callError(err)
+}
+
+// exposed returns the error of an attempt that could not take its memory back.
+func (o *outbound) exposed(err error) error {
+	if !o.Sent {
+		return ErrBufferExposed
+	}
+	if err = callError(err); errors.Is(err, ErrBufferExposed) {
+		return err
+	}
+	return errors.Join(ErrBufferExposed, err)
 }
 
 // finish gives call its results, or returns its error.

@@ -145,8 +145,6 @@ func (m *member) open(s *Stream, o *outbound, server *Peer) (*wire.Ended, error)
 // pass follows an attempt in which the call was not sent, and reports whether another server may do better.
 func (s *search) pass(m *member, ended *wire.Ended, err error) bool {
 	switch {
-	case errors.Is(err, ErrBufferExposed):
-		return false
 	case ended != nil, errors.Is(err, wire.ErrAbsent):
 	case errors.Is(err, ErrTooManyStreams), errors.Is(err, ErrTooLarge), errors.Is(err, errors.ErrUnsupported):
 		s.refusal = err

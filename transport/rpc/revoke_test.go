@@ -10,6 +10,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/wire"
 	"github.com/goxprt/xprt/verbs"
 	"github.com/goxprt/xprt/verbs/soft"
 	"github.com/goxprt/xprt/verbs/verbstest"
@@ -91,6 +93,46 @@ func TestAReadThatCannotBeTakenBackIsReported(t *testing.T) {
 	eventually(t, "the device lets go after all", func() bool { return r.auditor.Stats().Open.QPs == 0 })
 	b.mem.Pardon()
 	require.NoError(t, b.Close())
+}
+
+// An exposingSession fails each call with cause, and could not take its memory back.
+type exposingSession struct {
+	wire.Session
+	cause error
+	sent  bool
+}
+
+func (s exposingSession) RoundTrip(_ context.Context, call *wire.Call) error {
+	call.Sent = s.sent
+	return errors.Join(ErrBufferExposed, s.cause)
+}
+
+func TestExposedMemoryIsReportedWhateverElseHasFailed(t *testing.T) {
+	refusal := &wire.Failure{Status: codec.Status{Code: codec.SystemError}}
+	for _, tc := range []struct {
+		session exposingSession
+		want    error
+	}{
+		{exposingSession{cause: &wire.Ended{}, sent: true}, ErrOutcomeUnknown},
+		{exposingSession{cause: refusal, sent: true}, ErrSystem},
+		{exposingSession{cause: &wire.Ended{}}, ErrNotSent},
+		{exposingSession{cause: wire.ErrAbsent}, ErrNotSent},
+	} {
+		t.Run(tc.want.Error(), func(t *testing.T) {
+			r := newRig(t, memDevice)
+			for _, caller := range []Caller{r.start(), r.pool([]string{r.addr}, Config{})} {
+				session := tc.session
+				err := caller.Do(r.ctx(), &Call{Proc: procEcho, Idempotent: true, OnSend: func(server *Peer) error {
+					require.Nil(t, session.Session, "it was sent again")
+					session.Session = server.conn.Session
+					server.conn.Session = session
+					return nil
+				}})
+				require.ErrorIs(t, err, ErrBufferExposed)
+				require.ErrorIs(t, err, tc.want)
+			}
+		})
+	}
 }
 
 // requireToOutlastATakeover is requireToOutlastTheLink for a link with a key to an export. Its standby takes over
