@@ -77,15 +77,19 @@ func (p *Pool) SetAddrs(addrs []string) error {
 	if p.ctx.Err() != nil {
 		return fmt.Errorf("rpc: set addresses: %w", net.ErrClosed)
 	}
+	added := len(sources)
 	for _, old := range p.sources {
 		if i := slices.IndexFunc(sources, old.equal); i >= 0 {
 			sources[i] = old
+			added--
 		} else if old.stop != nil {
 			old.stop()
 		}
 	}
-	p.sources, p.outage = sources, time.Time{}
-	if p.started {
+	if added > 0 { // a discovery that repeats itself must not keep calls waiting for ever
+		p.outage = time.Time{}
+	}
+	if p.sources = sources; p.started {
 		p.reconcileLocked()
 	}
 	return nil

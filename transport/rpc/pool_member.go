@@ -4,11 +4,14 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"time"
 
 	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/internal/resume"
 )
+
+var errNoVerdict = errors.New("the server's Admit has not returned within Config.HandshakeTimeout")
 
 // A member is one server of a Pool. Its Client never dials for a call: run does that for it.
 type member struct {
@@ -22,6 +25,7 @@ type member struct {
 	server         atomic.Pointer[Peer] // the latest that has admitted the client, or nil
 	calls, streams atomic.Int64
 	silence        silence
+	attempts       atomic.Uint64 // to connect
 	chosenAt       atomic.Uint64 // the Pool's turn
 
 	// Guarded by the Pool's lock.
@@ -59,18 +63,8 @@ func (m *member) ready() *Peer {
 // run is the member's life.
 func (m *member) run() {
 	for wait := minRedial; m.ctx.Err() == nil; sleep(m.ctx, wait) {
-		server, err := m.connect()
-		m.noteAttempt(server, err)
-		if err != nil {
-			wait = min(2*wait, maxRedial)
-			continue
-		}
-		for wait = minRedial; m.client.current.Load() == server && m.ctx.Err() == nil; {
-			select {
-			case <-m.client.news:
-				m.pool.wake()
-			case <-m.ctx.Done():
-			}
+		if wait = min(2*wait, maxRedial); m.session() {
+			wait = minRedial
 		}
 	}
 	m.server.Store(nil)
@@ -82,6 +76,24 @@ func (m *member) run() {
 	}
 	_ = m.client.Close()
 	m.pool.forget(m)
+}
+
+// session connects, and returns when the server takes no more calls. It reports whether that has shown any life, since
+// a plain ONC RPC dial succeeds even at a proxy that only hangs up.
+func (m *member) session() (lived bool) {
+	before, began := m.client.count.Received.Load(), time.Now()
+	server, err := m.connect()
+	if m.noteAttempt(server, err); err != nil {
+		return false
+	}
+	for m.client.current.Load() == server && m.ctx.Err() == nil {
+		select {
+		case <-m.client.news:
+			m.pool.wake()
+		case <-m.ctx.Done():
+		}
+	}
+	return m.client.count.Received.Load() != before || time.Since(began) > maxRedial
 }
 
 // connect returns a server that has admitted the client.
@@ -96,22 +108,27 @@ func (m *member) connect() (*Peer, error) {
 	if !server.screens {
 		return server, nil
 	}
-	ended, err := newAdmission().roundTrip(m.ctx, server)
+	ctx, cancel := withHandshakeTimeout(m.ctx, m.pool.cfg)
+	defer cancel()
+	ended, err := newAdmission().roundTrip(ctx, server)
 	if err == nil {
 		return server, nil
 	}
 	server.conn.End(nil)
-	if ended != nil || !errors.Is(err, resume.ErrRefused) {
-		return nil, errServerLeft
+	switch {
+	case ended == nil && errors.Is(err, resume.ErrRefused):
+		return nil, rejection{err}
+	case ended == nil && errors.Is(err, context.DeadlineExceeded):
+		return nil, errNoVerdict
 	}
-	return nil, rejection{err}
+	return nil, errServerLeft
 }
 
 func (m *member) noteAttempt(server *Peer, err error) {
 	if m.ctx.Err() != nil {
 		return
 	}
-	m.silence.reset()
+	m.attempts.Inc()
 	m.server.Store(server)
 	p := m.pool
 	p.mu.Lock()
@@ -136,8 +153,8 @@ func (m *member) load(forStream bool) int64 {
 	return n
 }
 
-// heard changes whenever the server says something.
-func (m *member) heard() uint64 { return m.client.count.Received.Load() }
+// heard changes whenever the server says something, and with each session: none answers for the silence of another.
+func (m *member) heard() uint64 { return m.client.count.Received.Load() + m.attempts.Load() }
 
 // release ends a call's or a stream's part in the load.
 func (m *member) release(count *atomic.Int64) {
@@ -173,5 +190,3 @@ func (s *silence) unanswered(heard uint64) int64 {
 	}
 	return s.calls.Load()
 }
-
-func (s *silence) reset() { s.calls.Store(0) }

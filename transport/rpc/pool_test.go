@@ -322,6 +322,66 @@ func TestPoolSaysWhyNoServerIsReady(t *testing.T) {
 	require.NoError(t, count(r.ctx(), p, 1, 0))
 }
 
+func TestRepeatedSetAddrsDoesNotProlongTheWait(t *testing.T) {
+	r := newRig(t, memDevice)
+	r.links.ResumeWindow = 200 * time.Millisecond
+	p := r.pool([]string{r.addr}, Config{})
+	done := async(func() error { return p.Do(context.Background(), &Call{Proc: procEcho}) })
+	eventually(t, "the call gives up", func() bool {
+		require.NoError(t, p.SetAddrs([]string{r.addr}))
+		return len(done) > 0
+	})
+	require.ErrorIs(t, <-done, errNoServer)
+}
+
+func TestPoolLimitsTheWaitForAdmit(t *testing.T) {
+	r := newRig(t, memDevice)
+	r.mux.Admit(func(p *Peer) error {
+		<-p.Context().Done()
+		return nil
+	})
+	r.listen(Config{})
+	r.links.HandshakeTimeout = 100 * time.Millisecond
+	err := r.pool([]string{r.addr}, Config{}).Do(r.ctx(), &Call{Proc: procEcho, NoWait: true})
+	require.ErrorIs(t, err, errNoServer)
+	require.ErrorContains(t, err, "HandshakeTimeout")
+}
+
+func TestStreamOfAPastSessionKeepsNoCallsAway(t *testing.T) {
+	r := newRig(t, memDevice)
+	held := r.holdStreams()
+	p := r.readyPool(r.fleet(2, Config{}), Config{})
+	s := must(p.Open(r.ctx(), &Call{Proc: procStream}))
+	await(t, held)
+	dead := r.busy()
+	r.addr = dead.URL()
+	require.NoError(t, dead.Close())
+	r.awaitReady(p, 1)
+	r.listen(Config{})
+	r.awaitReady(p, 2)
+
+	require.NoError(t, s.Close())
+	eventually(t, "the stream has ended", func() bool {
+		servers := p.Stats().Servers
+		return servers[0].Streams+servers[1].Streams == 0
+	})
+	require.ElementsMatch(t, []int{0, 3, 3}, r.spread(p, 6))
+}
+
+// Plain ONC RPC has no handshake, so each of these dials succeeds.
+func TestPoolBacksOffFromAServerThatHangsUp(t *testing.T) {
+	r := newRig(t, tcpDevice)
+	ln := must(net.Listen("tcp", "127.0.0.1:0"))
+	p, began := r.pool([]string{oncScheme + ln.Addr().String()}, Config{}), time.Now()
+	done := async(func() error { return p.Do(r.ctx(), &Call{Proc: procEcho, NoWait: true}) })
+	for range 9 {
+		require.NoError(t, must(ln.Accept()).Close())
+	}
+	require.NoError(t, ln.Close())
+	require.Greater(t, time.Since(began), 200*minRedial)
+	require.Error(t, await(t, done))
+}
+
 func TestPoolPassesServersThatRejectIt(t *testing.T) {
 	r := newRig(t, tcpDevice)
 	r.links.ResumeWindow = 2 * patience
