@@ -86,7 +86,8 @@ func WithChainStreamInterceptor(interceptors ...grpc.StreamClientInterceptor) Cl
 	return func(c *client) { c.stream = append(c.stream, interceptors...) }
 }
 
-// WithStatsHandler adds a stats handler, such as otelgrpc's.
+// WithStatsHandler adds a stats handler, such as otelgrpc's. The client then lives as long as its connections do,
+// to report their ends, so make it once.
 func WithStatsHandler(h stats.Handler) ClientOption {
 	if h == nil {
 		panic("xgrpc: the stats handler is nil")

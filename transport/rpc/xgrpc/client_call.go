@@ -124,7 +124,10 @@ func (c *clientCall) onSend(server *rpc.Peer) error {
 		}
 	}
 	o := c.client.observers
-	p := &peer.Peer{Addr: server.Addr(), LocalAddr: server.LocalAddr(), AuthInfo: c.client.peers.of(server, o, atClient).auth}
+	if o != nil { // only they need the connection, which keeps the client alive until its end
+		c.client.peers.of(server, o, atClient)
+	}
+	p := &peer.Peer{Addr: server.Addr(), LocalAddr: server.LocalAddr(), AuthInfo: authInfo(secure)}
 	c.mu.Lock()
 	c.peer = p
 	c.mu.Unlock()

@@ -8,11 +8,13 @@ import (
 	"io"
 	"log/slog"
 	"net"
+	"runtime"
 	"strconv"
 	"strings"
 	"sync"
 	"testing"
 	"time"
+	"weak"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -500,4 +502,17 @@ func TestPoolKeepsTokensFromServersWithoutTLS(t *testing.T) {
 	requireCode(t, codes.Unavailable, cc.Invoke(ctx, unary, say(""), new(text), grpc.WaitForReady(false)))
 	require.NoError(t, pool.Close())
 	requireCode(t, codes.Canceled, cc.Invoke(ctx, unary, say(""), new(text), grpc.WaitForReady(true)))
+}
+
+// A client has no Close, so a program may well make one for each request.
+func TestConnectionKeepsNoClientAlive(t *testing.T) {
+	r := new(rig).start(t)
+	header := new(metadata.MD)
+	kept := weak.Make(header)
+	cc := xgrpc.NewClient(r.client, xgrpc.WithDefaultCallOptions(grpc.Header(header)))
+	require.NoError(t, cc.Invoke(limited(t), unary, say(""), new(text), grpc.Peer(new(peer.Peer))))
+	require.Eventually(t, func() bool {
+		runtime.GC()
+		return kept.Value() == nil
+	}, patience, time.Millisecond)
 }
