@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"strconv"
+	"strings"
 	"time"
 
 	"go.opentelemetry.io/otel/attribute"
@@ -89,7 +90,7 @@ func (s *side) end(ctx context.Context, r *record) {
 			outcome = append(outcome, keyStatus.String(strconv.FormatUint(uint64(own.Code), 10)))
 		}
 		r.span.SetAttributes(outcome...)
-		r.span.SetStatus(codes.Error, r.err.Error())
+		r.span.SetStatus(codes.Error, describe(r.err))
 	}
 	r.span.End()
 	attrs := append(s.with(keySystem.String("xprt"), keyMethod.String(r.method)), outcome...)
@@ -168,6 +169,16 @@ func notePeer(span trace.Span, addr net.Addr) {
 	} else {
 		span.SetAttributes(keyPeerAddress.String(addr.String()))
 	}
+}
+
+// describe leaves out what follows a NUL in a service's error. Package xgrpc puts headers and trailers there, which may be secret.
+func describe(err error) string {
+	if own, ok := errors.AsType[*rpc.Error](err); ok {
+		if text, _, cut := strings.Cut(own.Message, "\x00"); cut {
+			err = &rpc.Error{Code: own.Code, Message: text}
+		}
+	}
+	return err.Error()
 }
 
 func isUnknown(err error) bool {

@@ -50,7 +50,9 @@ func newRig(t *testing.T) *rig {
 		req.Release()
 		return reply.WriteData(req.Args)
 	})
-	mux.Handle(fail, func(context.Context, *rpc.Request, *rpc.Reply) error { return &rpc.Error{Code: 7, Message: "full"} })
+	mux.Handle(fail, func(context.Context, *rpc.Request, *rpc.Reply) error {
+		return &rpc.Error{Code: 7, Message: "full\x00cookie"} // as xgrpc packs a trailer
+	})
 	mux.Handle(crash, func(context.Context, *rpc.Request, *rpc.Reply) error { panic("oops") })
 	mux.Handle(relay, func(ctx context.Context, _ *rpc.Request, _ *rpc.Reply) error {
 		return r.pool.Do(ctx, &rpc.Call{Proc: echo})
@@ -133,6 +135,16 @@ func TestFailuresHaveATypeOnBothSides(t *testing.T) {
 			require.Equal(t, want[i], text(span.Attributes(), "error.type"))
 			require.Equal(t, want[2], text(span.Attributes(), "rpc.status_code"))
 		}
+	}
+}
+
+func TestSpansHaveNoMetadataOfAFailure(t *testing.T) {
+	r := newRig(t)
+	require.ErrorContains(t, r.pool.Do(t.Context(), &rpc.Call{Proc: fail}), "cookie")
+	spans := r.spans.Ended()
+	require.Len(t, spans, 2)
+	for _, span := range spans {
+		require.Equal(t, `error 7: "full"`, span.Status().Description)
 	}
 }
 
