@@ -71,6 +71,7 @@ const (
 	KindReturn                        // Count bytes of it are given back
 	KindGoAway                        // the server takes no new calls after the answer
 	KindLastCall                      // that answer
+	KindPulled                        // all of a message that was on offer has been pulled
 	kindEnd
 )
 
@@ -139,9 +140,9 @@ func (k CallKind) HeaderSize() int {
 		return MaxCallFrame
 	case KindReply:
 		return frameStart + 20
-	case KindGrant:
+	case KindMessage, KindGrant:
 		return frameStart + 8
-	case KindPiece, KindFetched, KindCancel, KindCloseSend, KindGoAway, KindLastCall:
+	case KindPiece, KindFetched, KindCancel, KindCloseSend, KindGoAway, KindLastCall, KindPulled:
 		return frameStart
 	}
 	return frameStart + 4
@@ -156,7 +157,7 @@ func (f *CallFrame) Append(b []byte) []byte {
 	case KindReply:
 		return appendWords(b, f.Size, f.Data, f.Status.A, f.Status.B, f.Offer)
 	case KindMessage:
-		return appendWords(b, f.Size)
+		return appendWords(b, f.Size, f.Offer)
 	case KindGrant:
 		return appendWords(b, f.Size, f.Count)
 	case KindConsumed, KindAllow, KindRecall, KindReturn:
@@ -190,7 +191,7 @@ func (f *CallFrame) Parse(b []byte) (n int, err error) {
 	case KindGrant:
 		f.Size, f.Count = r.word(), r.word()
 	case KindMessage:
-		f.Size = r.word()
+		f.Size, f.Offer = r.word(), r.word()
 	default:
 		f.Count = r.word()
 	}

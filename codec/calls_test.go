@@ -23,7 +23,7 @@ var (
 			Kind: codec.KindReply, Flags: codec.FlagCallee, ID: 1, Length: 2, Size: 3, Data: 4, Offer: 7,
 			Status: codec.Status{Code: codec.StatusService, A: 5, B: 6},
 		},
-		"03 02 00 00 00000001 00000002 00000003":          {Kind: codec.KindMessage, Flags: codec.FlagEager, ID: 1, Length: 2, Size: 3},
+		"03 02 00 00 00000001 00000002 00000003 00000004": {Kind: codec.KindMessage, Flags: codec.FlagEager, ID: 1, Length: 2, Size: 3, Offer: 4},
 		"04 00 00 00 00000001 00000002":                   {Kind: codec.KindPiece, ID: 1, Length: 2},
 		"05 00 00 00 00000001 00000000 00000002 40100000": {Kind: codec.KindGrant, ID: 1, Size: 2, Count: codec.MaxCount},
 		"06 01 00 00 00000001 00000000":                   {Kind: codec.KindFetched, Flags: codec.FlagCallee, ID: 1},
@@ -35,6 +35,7 @@ var (
 		"0c 00 00 00 00000000 00000000 00000002":          {Kind: codec.KindReturn, Count: 2},
 		"0d 00 00 00 00000000 00000000":                   {Kind: codec.KindGoAway},
 		"0e 00 00 00 00000000 00000000":                   {Kind: codec.KindLastCall},
+		"0f 01 00 00 00000001 00000000":                   {Kind: codec.KindPulled, Flags: codec.FlagCallee, ID: 1},
 	}
 )
 
@@ -80,7 +81,7 @@ func TestGoldenCallFrames(t *testing.T) {
 
 func TestCallFramesOutOfRangeAreRefused(t *testing.T) {
 	for _, bad := range []codec.CallFrame{
-		{}, {Kind: codec.KindLastCall + 1}, {Kind: codec.KindPiece, Length: codec.MaxPiece + 1}, {Kind: codec.KindGrant, Length: 1},
+		{}, {Kind: codec.KindPulled + 1}, {Kind: codec.KindPiece, Length: codec.MaxPiece + 1}, {Kind: codec.KindGrant, Length: 1},
 		{Kind: codec.KindCall, Prefix: codec.MaxPrefix + 1}, {Kind: codec.KindReply, Size: 1 << 31, Data: 1 << 31},
 		{Kind: codec.KindMessage, Size: codec.MaxCount + 1}, {Kind: codec.KindAllow, Count: codec.MaxCount + 1},
 	} {

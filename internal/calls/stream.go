@@ -8,7 +8,9 @@ import (
 	"sync"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/bulk"
 	"github.com/goxprt/xprt/internal/fifo"
+	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/wire"
 )
 
@@ -23,8 +25,8 @@ var errSendClosed = errors.New("the stream's sending side is closed")
 
 // A stream is the messages of one call, at either end. It implements [wire.Stream].
 //
-// A message that fits the allowance goes at once. Another is announced, and granted at once if the quota has room
-// to spare, or else when Recv asks for it. So a stream that is not read holds up no other.
+// A message that fits the allowance goes at once. Another is announced, and pulled or granted at once if the quota
+// has room to spare, or else granted when Recv asks for it. So a stream that is not read holds up no other.
 type stream struct {
 	*exchange
 	sending, receiving sync.Mutex // held throughout Send and Recv; they come before the session's lock
@@ -35,6 +37,7 @@ type stream struct {
 
 	sender     waiter
 	message    [1][]byte // the one being sent
+	offerID    uint32    // of that, or 0
 	unsent     bool      // not all of that has left
 	unconsumed int       // the cost of those that the peer has not reported as read
 	sendClosed bool
@@ -44,8 +47,9 @@ type stream struct {
 	whole      fifo.Queue[message]
 	next       message
 	nextState  messageState
-	unread     int // the cost of those that have not been reported as read
-	unreported int // of that, those that have been read
+	stopPull   context.CancelFunc // while that is pulling
+	unread     int                // the cost of those that have not been reported as read
+	unreported int                // of that, those that have been read
 	peerClosed bool
 }
 
@@ -71,6 +75,7 @@ type messageState uint8
 const (
 	none      messageState = iota
 	announced              // it waits for Recv
+	pulling
 	coming
 )
 
@@ -83,25 +88,36 @@ func newStream(x *exchange) *stream {
 	return x.stream
 }
 
-// Send implements [wire.Stream]. It returns once the connection has all of msg.
-func (st *stream) Send(ctx context.Context, msg []byte) error {
+// Send implements [wire.Stream]. It returns once the connection has all of msg, or the peer has pulled it.
+func (st *stream) Send(ctx context.Context, msg []byte) (err error) {
 	s := st.session
 	if len(msg) > s.limit {
 		return wire.TooLarge("messages", int64(len(msg)), s.limit)
 	}
 	st.sending.Lock()
 	defer st.sending.Unlock()
+	var offer bulk.Offer
+	defer func() {
+		if !offer.Close(ctx) {
+			err = errors.Join(region.ErrExposed, err)
+		}
+	}()
 	s.mu.Lock()
 	defer s.leave()
 	for st.unconsumed >= streamWindow && st.sendErrorLocked(ctx) == nil {
 		s.waitLocked(&st.sender, ctx.Done())
 	}
+	if bulk.Worth(len(msg)) && st.sendErrorLocked(ctx) == nil {
+		s.leave()
+		offer = s.bulk.Offer(nil, msg, nil)
+		s.mu.Lock()
+	}
 	if err := st.sendErrorLocked(ctx); err != nil {
 		return err
 	}
 	st.unconsumed += len(msg) + messageCost
-	st.message[0], st.unsent = msg, true
-	st.sendLocked(outPayload{source: st, parts: st.message[:]})
+	st.message[0], st.offerID, st.unsent = msg, offer.ID, true
+	st.sendLocked(outPayload{source: st, parts: st.message[:], offered: offer.ID != 0})
 	for st.pushLocked(ctx); st.unsent && st.sendErrorLocked(ctx) == nil; st.pushLocked(ctx) {
 		s.waitLocked(&st.sender, ctx.Done())
 	}
@@ -125,8 +141,8 @@ func (st *stream) sendErrorLocked(ctx context.Context) error {
 }
 
 func (st *stream) beginLocked(f *codec.CallFrame) (allowed int) {
-	f.Kind, f.Size = codec.KindMessage, uint32(st.out.size)
-	if st.session.spendLocked(st.out.size + messageCost) {
+	f.Kind, f.Size, f.Offer = codec.KindMessage, uint32(st.out.size), st.offerID
+	if f.Offer == 0 && st.session.spendLocked(st.out.size+messageCost) {
 		f.Flags |= codec.FlagEager
 		return st.out.size
 	}
@@ -176,6 +192,10 @@ func (st *stream) takeSignalLocked(f *codec.CallFrame) error {
 	case f.Kind == codec.KindCloseSend && st.side == codec.FlagCallee && st.nextState == none:
 		st.peerClosed = true
 		st.session.wakeLocked(&st.receiver)
+	case f.Kind == codec.KindPulled && st.out.source != source(st): // it has been given up
+	case f.Kind == codec.KindPulled && st.out.offered && st.out.begun:
+		st.stopSendingLocked()
+		st.sentLocked()
 	case f.Kind == codec.KindConsumed && n <= st.unconsumed:
 		st.unconsumed -= n
 		st.session.wakeLocked(&st.sender)

@@ -3,9 +3,11 @@ package calls
 import (
 	"cmp"
 	"context"
+	"errors"
 	"io"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/bulk"
 	"github.com/goxprt/xprt/internal/quota"
 	"github.com/goxprt/xprt/internal/wire"
 )
@@ -42,10 +44,12 @@ func (s *Session) takeMessageLocked(x *exchange, f *codec.CallFrame) (*exchange,
 		st.expectNextLocked(wire.GetBuffer(m.size), byAllowance, nil)
 	case m.size == 0: // it is whole already
 		st.expectNextLocked(nil, byReader, nil)
-	case s.account.TryTake(m.cost()):
-		st.grantNextLocked(wire.GetBuffer(m.size), byAccount, nil)
-	default:
+	case !s.account.TryTake(m.cost()):
 		s.wakeLocked(&st.receiver)
+	case f.Offer != 0 && bulk.Worth(m.size):
+		st.pullNextLocked(f.Offer)
+	default:
+		st.grantNextLocked(wire.GetBuffer(m.size), byAccount, nil)
 	}
 	// Empty messages wait for no grant, so many may be ahead of the last growth.
 	if !eager && (m.size > 0 || s.received.unspent < m.cost()) {
@@ -62,6 +66,36 @@ func (st *stream) expectNextLocked(data []byte, paidBy payer, claim *quota.Claim
 func (st *stream) grantNextLocked(data []byte, paidBy payer, claim *quota.Claim) {
 	st.expectNextLocked(data, paidBy, claim)
 	st.signalLocked(codec.KindGrant, len(data))
+}
+
+// pullNextLocked has a goroutine pull the announced message, so that its sender need not wait for a Recv. What that
+// cannot pull is granted.
+func (st *stream) pullNextLocked(offer uint32) {
+	s, m := st.session, message{size: st.next.size, paidBy: byAccount}
+	ctx, stop := context.WithCancel(context.Background())
+	st.nextState, st.stopPull = pulling, stop
+	s.workers.running.Go(func() {
+		defer stop()
+		m.data = wire.GetBuffer(m.size)
+		done, err := s.bulk.Pull(ctx, offer, bulk.Data, m.data, func(int) {})
+		if err != nil && !errors.Is(err, bulk.ErrNoKey) && ctx.Err() == nil { // the device may still reach the memory
+			m.data, done = wire.GetBuffer(m.size), 0
+		}
+		s.mu.Lock()
+		defer s.leave()
+		if ctx.Err() != nil {
+			st.refundLocked(&m)
+			return
+		}
+		st.next, st.nextState = m, coming
+		if err == nil {
+			st.signalLocked(codec.KindPulled, 0)
+			st.arrivedLocked()
+			return
+		}
+		st.expectLocked(st, m.data[done:], nil, nil)
+		s.signalLocked(codec.CallFrame{Kind: codec.KindGrant, Flags: st.side, ID: st.id, Size: uint32(done), Count: uint32(m.size - done)})
+	})
 }
 
 func (st *stream) arrivedLocked() {
@@ -165,8 +199,11 @@ func (st *stream) refundLocked(m *message) {
 
 // dropNextLocked gives up the message that is on its way.
 func (st *stream) dropNextLocked() {
-	if st.nextState == coming {
+	switch st.nextState {
+	case coming:
 		st.refundLocked(&st.next)
+	case pulling:
+		st.stopPull()
 	}
 	if st.in.sink == sink(st) {
 		st.in.sink = nil

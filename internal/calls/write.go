@@ -56,6 +56,7 @@ func (x *exchange) takeGrantLocked(from, n int) error {
 	default:
 		out.skip(from - out.sent)
 		out.allowed = from + n
+		out.offered = out.offered && out.source != source(x.stream) // a message's grant is for all the rest
 		x.session.writer.flowing.Push(&x.node, x)
 		x.session.wakeLocked(x.sender())
 	}

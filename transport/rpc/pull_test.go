@@ -133,3 +133,68 @@ func TestACallThatIsGivenUpDuringAPullLetsGoOfItsMemory(t *testing.T) {
 		})
 	}
 }
+
+func TestLargeMessagesArePulled(t *testing.T) {
+	const size = 3<<20 + 1
+	for name, fails := range map[string]func(total, failed int64) bool{
+		"whole":            func(int64, int64) bool { return false },
+		"through a loss":   func(total, failed int64) bool { return total > size/2 && failed == 0 },
+		"and then granted": func(total, _ int64) bool { return total > 2<<20 },
+	} {
+		t.Run(name, func(t *testing.T) {
+			each(t, devices(), func(t *testing.T, r *rig) {
+				var failed atomic.Int64
+				read := r.onReads(func(total int64) error {
+					if !fails(total, failed.Load()) {
+						return nil
+					}
+					failed.Inc()
+					return verbstest.ErrInjected
+				})
+				r.mux.HandleStream(procChat, chat)
+				c, _ := r.startWithPeer(Config{TrustedPeers: true})
+				s := r.open(c, procChat)
+				requireEcho(t, s, pattern(size))
+				requireEcho(t, s, pattern(5))
+				if name == "whole" {
+					require.EqualValues(t, 2*size, read.Load())
+				} else {
+					require.NotZero(t, c.Stats().Reconnects)
+				}
+			})
+		})
+	}
+}
+
+func TestAStreamThatIsGivenUpDuringAPullLetsGoOfItsMemory(t *testing.T) {
+	const size = 4 << 20
+	for name, at := range map[string]int64{"sent": size / 2, "received": size + size/2} {
+		t.Run(name, func(t *testing.T) {
+			each(t, devices(), func(t *testing.T, r *rig) {
+				ctx, cancel := context.WithCancel(r.ctx())
+				r.onReads(func(total int64) error {
+					if total >= at {
+						cancel()
+					}
+					return nil
+				})
+				r.mux.HandleStream(procStream, func(_ context.Context, _ *Request, s *Stream) error {
+					return eachMessage(s, func(msg []byte) error {
+						if slices.Contains(msg, 0) {
+							t.Error("the handler got what the caller wrote after it had given up")
+						}
+						return s.Send(msg)
+					})
+				})
+				c, _ := r.startWithPeer(Config{TrustedPeers: true})
+				s, err := c.Open(ctx, &Call{Proc: procStream})
+				require.NoError(t, err)
+				msg := slices.Repeat([]byte{1}, size)
+				_ = s.Send(msg) // it may have been pulled whole
+				clear(msg)
+				require.ErrorIs(t, recvError(s), context.Canceled)
+				r.echoLarge(c, 1<<20)
+			})
+		})
+	}
+}

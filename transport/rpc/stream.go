@@ -144,7 +144,8 @@ func openThrough(ctx context.Context, chain []Middleware, call *Call, open func(
 }
 
 // Send sends msg, which may be empty and is at most [Config].MaxPayload. It waits while the peer has 256 KiB of the
-// stream unread, and returns once it needs msg no more. Once the handler has returned, a caller's Send fails with
+// stream unread, and returns once it needs msg no more, unless its error matches [ErrBufferExposed].
+// Once the handler has returned, a caller's Send fails with
 // the handler's error, or with [io.EOF].
 func (s *Stream) Send(msg []byte) error { return s.explain(s.wire.Send(s.ctx, msg)) }
 
@@ -188,7 +189,7 @@ func (s *Stream) explain(err error) error {
 	if err == nil {
 		return nil
 	}
-	if end, ok := context.Cause(s.ctx).(streamEnd); ok { //nolint:errorlint // it is never wrapped
+	if end, ok := context.Cause(s.ctx).(streamEnd); ok && !errors.Is(err, ErrBufferExposed) { //nolint:errorlint // it is never wrapped
 		return end.error
 	}
 	if err == io.EOF { //nolint:errorlint // only a clean end is bare

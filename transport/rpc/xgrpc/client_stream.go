@@ -93,11 +93,10 @@ func (s *clientStream) SendMsg(m any) error {
 		return s.fail(errSendClosed)
 	}
 	b, size, err := s.format.encode([]byte{kindMessage}, m)
-	defer wire.PutBuffer(b)
 	if err != nil {
 		return s.fail(err)
 	}
-	switch err := s.pipe.Send(b); {
+	switch err := sendMessage(s.pipe, b); {
 	case err == nil:
 		s.client.observers.sent(s.ctx, atClient, m, size)
 	case errors.Is(err, rpc.ErrTooLarge):

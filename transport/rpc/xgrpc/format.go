@@ -16,6 +16,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/goxprt/xprt/internal/wire"
+	"github.com/goxprt/xprt/transport/rpc"
 )
 
 const (
@@ -157,6 +158,15 @@ func (f *format) encode(head []byte, m any) ([]byte, sizes, error) {
 	defer p.free()
 	b := wire.GetBuffer(len(head) + p.packed)
 	return b, p.sizes, p.fill(b, head)
+}
+
+// sendMessage sends what encode has returned, and gives that memory back.
+func sendMessage(pipe *rpc.Stream, b []byte) error {
+	err := pipe.Send(b)
+	if !errors.Is(err, rpc.ErrBufferExposed) {
+		wire.PutBuffer(b)
+	}
+	return err
 }
 
 // decode keeps nothing of b.

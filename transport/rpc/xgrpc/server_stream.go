@@ -105,7 +105,6 @@ func (s *serverStream) SendMsg(m any) error { return s.fail(s.send(m)) }
 
 func (s *serverStream) send(m any) error {
 	b, size, err := s.format.encode([]byte{kindMessage}, m)
-	defer wire.PutBuffer(b)
 	if err != nil {
 		return err
 	}
@@ -114,7 +113,7 @@ func (s *serverStream) send(m any) error {
 			return err
 		}
 	}
-	if err := s.pipe.Send(b); err != nil {
+	if err := sendMessage(s.pipe, b); err != nil {
 		return withStatus(s.life, err)
 	}
 	s.sent.Store(true)
