@@ -9,6 +9,7 @@ import (
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/bulk"
 	"github.com/goxprt/xprt/internal/quota"
+	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/wire"
 )
 
@@ -78,7 +79,7 @@ func (st *stream) pullNextLocked(offer uint32) {
 		defer stop()
 		m.data = wire.GetBuffer(m.size)
 		done, err := s.bulk.Pull(ctx, offer, bulk.Data, m.data, func(int) {})
-		if err != nil && !errors.Is(err, bulk.ErrNoKey) && ctx.Err() == nil { // the device may still reach the memory
+		if errors.Is(err, region.ErrExposed) { // the device may still reach the memory
 			m.data, done = wire.GetBuffer(m.size), 0
 		}
 		s.mu.Lock()
