@@ -191,7 +191,11 @@ func (p *Pool) Complete(wc *verbs.WC, deliver func(msg []byte)) error {
 		return errLedger
 	}
 	deliver(mem[:wc.Len])
-	if p.current != none {
+	switch {
+	case p.current == none:
+	case p.extra == nil:
+		p.reuse(p.current)
+	default:
 		p.free(p.current)
 	}
 	if !p.refillDue() {
@@ -239,6 +243,10 @@ func (p *Pool) free(number uint32) {
 		}
 		return
 	}
+	p.reuse(number)
+}
+
+func (p *Pool) reuse(number uint32) {
 	*p.at(p.freed) = number
 	p.freed++
 }

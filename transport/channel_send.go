@@ -57,7 +57,7 @@ func (ch *channel) Fill(batch *sendctx.Ring) (added bool) {
 // controlDueLocked reports whether a frame is due even if it carries no data.
 func (ch *channel) controlDueLocked() bool {
 	return ch.credits.grantDue() || ch.answerDue || ch.askFlags != 0 || ch.yieldDue && ch.conn.out.unsent() == 0 ||
-		ch.windowDueLocked() || ch.flushDueLocked() || !ch.conn.steadyLocked() && ch.endingDueLocked()
+		ch.windowDueLocked() || ch.conn.mayAwaitAckLocked() && ch.flushDueLocked() || !ch.conn.steadyLocked() && ch.endingDueLocked()
 }
 
 // steadyLocked reports whether nothing has begun to end, so that there is no FIN and no lasting flag.
@@ -72,6 +72,11 @@ func (ch *channel) endingDueLocked() bool {
 func (ch *channel) windowDueLocked() bool {
 	in := &ch.conn.in
 	return in.consumed+in.window.size >= ch.limitSent+in.window.size/4
+}
+
+// mayAwaitAckLocked rules out flushDueLocked cheaply: nobody flushes, and the peer's window has not grown.
+func (c *Conn) mayAwaitAckLocked() bool {
+	return c.out.flushers > 0 || c.out.limit > c.out.acked+c.window
 }
 
 // flushDueLocked reports whether to ask for an acknowledgement, since a Flush or a Write waits for one.
@@ -223,7 +228,7 @@ func (ch *channel) fillHeaderLocked(frame *codec.Frame) {
 		ch.addEndingLocked(frame)
 	}
 	out.high = max(out.high, out.sent)
-	if ch.flushDueLocked() {
+	if c.mayAwaitAckLocked() && ch.flushDueLocked() {
 		frame.Flags |= codec.FramePing
 		ch.flushAsked = out.sent
 	}

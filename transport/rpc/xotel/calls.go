@@ -128,6 +128,9 @@ func ClientMiddleware(opts ...Option) rpc.Middleware {
 	return func(ctx context.Context, call *rpc.Call, next rpc.Invoker) error {
 		ctx, r := s.start(ctx, call.Name, call.Proc, len(call.Args)+len(call.Data))
 		defer s.end(ctx, &r)
+		if call.Metadata == nil { // outer middleware may pass a Call of its own
+			call.Metadata = map[string]string{}
+		}
 		s.propagator.Inject(ctx, metadata{call.Metadata})
 		if span, onSend := r.span, call.OnSend; span.IsRecording() {
 			defer func() { call.OnSend = onSend }() // outer middleware may make the call again
