@@ -66,7 +66,7 @@ func (ch *channel) Confirmed(state []byte) error {
 	return err
 }
 
-// Refused implements [resume.Refusable].
+// Refused implements [resume.Channel].
 func (ch *channel) Refused() {
 	ch.conn.mu.Lock()
 	defer ch.conn.mu.Unlock()

@@ -133,7 +133,7 @@ func (l *Link) flush(ctx context.Context) error {
 		case !work && time.Since(emptied) >= grace:
 			return nil
 		}
-		l.poller.addWaiter()
+		l.AddWaiter()
 		select {
 		case <-l.progress:
 		case <-time.After(pause): // some devices flush without a notification
@@ -141,13 +141,13 @@ func (l *Link) flush(ctx context.Context) error {
 			stopped = stopped || l.qp.SetError() == nil
 			l.runHook()
 		case <-ctx.Done():
-			l.poller.removeWaiter()
+			l.RemoveWaiter()
 			if !work {
 				return nil
 			}
 			return fmt.Errorf("%w of %v on %s", ErrDrainTimeout, l.dom.resources.cfg.DrainTimeout, l.dom.Attr.Name)
 		}
-		l.poller.removeWaiter()
+		l.RemoveWaiter()
 	}
 }
 

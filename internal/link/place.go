@@ -6,10 +6,13 @@ package link
 // KeepPlace has the link's resources kept from newcomers after its failure, until GiveUpPlace.
 func (l *Link) KeepPlace() { l.setPlaces(1) }
 
-// GiveUpPlace follows the session's next link, or its end.
+// GiveUpPlace follows the session's next link, or its end. l may be nil.
 func (l *Link) GiveUpPlace() { l.setPlaces(0) }
 
 func (l *Link) setPlaces(n int32) {
+	if l == nil {
+		return
+	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.cause != nil {

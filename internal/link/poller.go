@@ -119,15 +119,6 @@ func (p *poller) arm() {
 	}
 }
 
-// addWaiter counts someone who waits for a completion without polling, until removeWaiter.
-func (p *poller) addWaiter() {
-	p.waiting.Inc()
-	p.noteWaiters()
-	p.arm()
-}
-
-func (p *poller) removeWaiter() { p.waiting.Dec() }
-
 // noteWaiters follows a change among those who wait.
 func (p *poller) noteWaiters() {
 	if p.lonelyTurns.Load() != 0 {

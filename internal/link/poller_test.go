@@ -93,8 +93,8 @@ func TestIdleWaitersCostABusyUserFewNotifications(t *testing.T) {
 			p.leave()
 			return p.armed.Load()
 		}
-		p.addWaiter()
-		defer p.removeWaiter()
+		near.AddWaiter()
+		defer near.RemoveWaiter()
 		for range dormantAfter - 1 {
 			require.True(t, leavesItArmed())
 		}

@@ -67,7 +67,7 @@ func (s *Signal) Wait(l *Link, cancel <-chan struct{}) bool {
 			p.leave()
 			return true
 		}
-		p.addWaiter()
+		l.AddWaiter()
 		s.around = p.around
 	} else {
 		s.around = anyNeighbourhood()
@@ -125,24 +125,25 @@ func (l *Link) Poll() {
 	l.poller.leave()
 }
 
-// WhileArmed counts a waiter on the CQ while wait runs, for a goroutine that waits on something other than a
-// [Signal]. A nil link just waits.
+// AddWaiter counts someone who waits for a completion without polling, so that the CQ stays armed. l may be nil.
+func (l *Link) AddWaiter() {
+	if l != nil {
+		l.poller.waiting.Inc()
+		l.poller.noteWaiters()
+		l.poller.arm()
+	}
+}
+
+// RemoveWaiter undoes AddWaiter.
+func (l *Link) RemoveWaiter() {
+	if l != nil {
+		l.poller.waiting.Dec()
+	}
+}
+
+// WhileArmed counts a waiter while wait runs, for a goroutine that waits on something other than a [Signal].
 func (l *Link) WhileArmed(wait func()) {
 	l.AddWaiter()
 	defer l.RemoveWaiter()
 	wait()
-}
-
-// AddWaiter is the first half of WhileArmed.
-func (l *Link) AddWaiter() {
-	if l != nil {
-		l.poller.addWaiter()
-	}
-}
-
-// RemoveWaiter is the second half.
-func (l *Link) RemoveWaiter() {
-	if l != nil {
-		l.poller.removeWaiter()
-	}
 }

@@ -52,7 +52,7 @@ var started = time.Now()
 func Now() time.Duration { return time.Since(started) }
 
 // pollOnce polls once, unless someone else is seeing to the CQ, and reports whether s is set. s may
-// be nil. The caller must then call leave or addWaiter.
+// be nil. The caller must then call leave or AddWaiter.
 func (p *poller) pollOnce(s *Signal) bool {
 	if !p.armed.Load() && !p.spinning.Load() && p.token.TryLock() {
 		p.pollLocked(s)
@@ -61,7 +61,7 @@ func (p *poller) pollOnce(s *Signal) bool {
 	return s != nil && s.isSet()
 }
 
-// spin polls until s is set, for a short time. The caller must then call leave or addWaiter.
+// spin polls until s is set, for a short time. The caller must then call leave or AddWaiter.
 func (p *poller) spin(s *Signal) bool {
 	mode := p.dom.resources.cfg.Polling
 	if mode == PollEvents || mode == PollAdaptive && !p.worthSpinning() || p.spinning.Load() || p.spinning.Swap(true) {

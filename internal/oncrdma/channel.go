@@ -145,6 +145,9 @@ func (ch *channel) Traffic() (sent, received uint64) { return ch.sent.Load(), ch
 // Confirmed implements [resume.Channel]. This wire has no commit to confirm.
 func (*channel) Confirmed([]byte) error { return nil }
 
+// Refused implements [resume.Channel], and likewise never comes.
+func (*channel) Refused() {}
+
 // Owed implements [resume.Channel]. A peer that answers no ping is not watched for silence.
 func (*channel) Owed() (owed bool, bytes int) { return false, 0 }
 

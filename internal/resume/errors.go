@@ -58,7 +58,7 @@ func OpError(op, addr string, err error) error {
 	if errors.Is(err, context.DeadlineExceeded) {
 		err = timeoutError{err}
 	}
-	return &net.OpError{Op: op, Net: Network, Addr: typed(addr), Err: err}
+	return &net.OpError{Op: op, Net: Network, Addr: Addr(addr), Err: err}
 }
 
 // timeoutError makes a wrapped time-out visible to net.OpError, which does not unwrap.
@@ -67,14 +67,12 @@ type timeoutError struct{ error }
 func (timeoutError) Timeout() bool   { return true }
 func (e timeoutError) Unwrap() error { return e.error }
 
-// typed is an address as the user wrote it.
-type typed string
+// An Addr is an address as the user wrote it.
+type Addr string
 
-func (typed) Network() string  { return Network }
-func (t typed) String() string { return string(t) }
-
-// Addr returns an address as the user wrote it.
-func Addr(text string) net.Addr { return typed(text) }
+// Network implements [net.Addr].
+func (Addr) Network() string  { return Network }
+func (a Addr) String() string { return string(a) }
 
 // verdictError turns a listener's answer into an error. The reason is the peer's text.
 func verdictError(v codec.Verdict, reason string) error {

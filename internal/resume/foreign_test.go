@@ -32,6 +32,7 @@ func (*stub) Polled()                      {}
 func (*stub) Tick(bool)                    {}
 func (*stub) Awaits() bool                 { return false }
 func (*stub) Close()                       {}
+func (*stub) Refused()                     {}
 func (*stub) Confirmed([]byte) error       { return nil }
 func (*stub) Owed() (bool, int)            { return false, 0 }
 func (*stub) Traffic() (_, _ uint64)       { return 0, 0 }

@@ -110,8 +110,8 @@ func (c *candidate) receiveAnswer(msg []byte) bool {
 	default:
 		ev.err = verdictError(confirm.Verdict, string(confirm.Body[:min(len(confirm.Body), codec.MaxReason)]))
 	}
-	if early, ok := c.opened.(Refusable); ok && err == nil && confirm.Verdict != codec.Accepted {
-		early.Refused()
+	if c.opened != nil && err == nil && confirm.Verdict != codec.Accepted {
+		c.opened.Refused()
 	}
 	s.stepLocked(ev)
 	return true

@@ -43,17 +43,12 @@ type Channel interface {
 	// Confirmed brings the listener's state to a dialer's channel that was attached early. It runs under
 	// the session's lock, before any Receive. An error ends the session.
 	Confirmed(state []byte) error
+	// Refused comes in its place if the listener turns the commit down, and so discards all that followed it.
+	Refused()
 	// Owed reports whether the peer owes an answer, and how many bytes may be ahead of that.
 	Owed() (owed bool, bytes int)
 	// Traffic returns the bytes that the channel has carried. It may come after Close.
 	Traffic() (sent, received uint64)
-}
-
-// A Refusable is a dialer's [Channel] that wants to know when what it sent early has had no effect.
-type Refusable interface {
-	// Refused reports that the listener has turned the commit down, and so discards all that followed it.
-	// It runs under the session's lock, before Close.
-	Refused()
 }
 
 // Peer is what the other side said when a link was set up.

@@ -275,7 +275,7 @@ func (s *Session) attachLocked(c *candidate, early bool) {
 	if early {
 		return
 	}
-	s.givePlaceUpLocked()
+	s.place.GiveUpPlace()
 	s.place = c.link
 	s.place.KeepPlace()
 	c.channel.Store(&c.opened)
@@ -298,15 +298,9 @@ func (s *Session) giveVerdictLocked(c *candidate, a *action) {
 	}
 }
 
-func (s *Session) givePlaceUpLocked() {
-	if s.place != nil {
-		s.place.GiveUpPlace()
-		s.place = nil
-	}
-}
-
 func (s *Session) endLocked(err error) {
-	s.givePlaceUpLocked()
+	s.place.GiveUpPlace()
+	s.place = nil
 	s.endTakeover()
 	if s.dialer != nil {
 		s.dialer.cancel()
