@@ -192,11 +192,13 @@ func TestAnIdleConnGivesBackAllThatItGrewBy(t *testing.T) {
 				require.Positive(t, s.ln.WindowsGrownBy())
 
 				time.Sleep(10 * time.Second)
-				left := int64(0)
-				if to.Stats().Shared { // some buffers are still posted, until messages use them
-					left = 2 * 256 * 8 << 10
+				if to.Stats().Shared { // a few buffers are still posted until messages use them, and each keeps its lot
+					for range 200 {
+						works(t, from, to)
+					}
+					time.Sleep(10 * time.Second)
 				}
-				assert.LessOrEqual(t, to.Stats().RegisteredBytes, registered+left)
+				assert.LessOrEqual(t, to.Stats().RegisteredBytes, registered)
 				assert.Zero(t, s.ln.WindowsGrownBy())
 				defer flood(t, from, 1<<20)()
 				time.Sleep(time.Second)

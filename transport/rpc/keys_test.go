@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"context"
+	"errors"
 	"net"
 	"slices"
 	"sync"
@@ -114,7 +115,9 @@ func (w *asker) write(rkey uint32, addr uint64) {
 	}
 	w.mu.Unlock()
 	w.conn.Pump()
-	_, _ = await(w.t, w.wrote), await(w.t, w.wrote)
+	if errors.Join(await(w.t, w.wrote), await(w.t, w.wrote)) != nil { // siw takes seconds to give up a connect that is cut short
+		eventually(w.t, "the Conn has a new link", func() bool { return w.conn.Link() != nil && w.conn.Link() != w.link })
+	}
 	require.NoError(w.t, w.conn.Abort())
 	await(w.t, w.link.Done())
 	require.NoError(w.t, slab.Close())
