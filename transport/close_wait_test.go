@@ -250,7 +250,9 @@ func TestTicksGoOnAfterASlowConfirmation(t *testing.T) {
 		ln := r.listenByHand()
 		p, c := r.listeningPeer(ln)
 		p.close()
-		p = r.answer(ln, goodHello.Append(nil))
+		hello := goodHello
+		hello.Credits = 8 // with more, the link borrows send contexts and asks for a tick for those
+		p = r.answer(ln, hello.Append(nil))
 		time.Sleep(1500 * time.Millisecond) // a tick falls between the commit and its answer
 		p.confirm(codec.Accepted, goodState.Append(nil))
 		p.send(frame(codec.Frame{}, []byte("x")))
