@@ -3,6 +3,7 @@ package bulk
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync"
 
 	"github.com/goxprt/xprt/codec"
@@ -96,6 +97,23 @@ func (o *Offer) first() *Export {
 		return x
 	}
 	return o.sections[Data]
+}
+
+// Returned reports whether the peer has given back all keys, so that Close waits for the device alone.
+func (o *Offer) Returned() bool {
+	o.endpoint.mu.Lock()
+	defer o.endpoint.mu.Unlock()
+	return o.sections[Head].returnedLocked() && o.sections[Data].returnedLocked()
+}
+
+// returnedLocked runs under the endpoint's lock. x may be nil.
+func (x *Export) returnedLocked() bool {
+	if x == nil {
+		return true
+	}
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	return !slices.ContainsFunc(x.keys, func(k *issuedKey) bool { return k.state != revoking })
 }
 
 // Close returns once neither the peer nor the device can touch the payload, and reports whether that is so. Once ctx

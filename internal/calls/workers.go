@@ -115,6 +115,10 @@ func (s *Session) runLocked(call *incoming) {
 
 // withdrawLocked ends a call whose reply was on offer. It releases mu meanwhile.
 func (s *Session) withdrawLocked(call *incoming) {
+	if w := &s.workers; !w.roused && call.offer.Returned() { // this worker is back sooner than another would wake
+		w.roused = true
+		defer func() { w.roused = false }()
+	}
 	s.rouseLocked()
 	s.mu.Unlock()
 	defer s.mu.Lock()
