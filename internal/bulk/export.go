@@ -7,7 +7,6 @@ import (
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
-	"github.com/goxprt/xprt/internal/region"
 )
 
 const (
@@ -142,11 +141,4 @@ func (x *Export) await(l *link.Link, cancel <-chan struct{}) bool {
 		x.mu.Lock()
 	}
 	return x.users == 0
-}
-
-// bufferOf returns the Buffer that holds p, or nil. The owner of p keeps that open.
-func bufferOf(p []byte) *region.Buffer {
-	b := region.UseBuffer(p)
-	b.Done()
-	return b
 }

@@ -142,7 +142,7 @@ func (k *issuedKey) make() bool {
 		u.remote |= verbs.AccessRemoteWrite
 	}
 	k.bind.Access = u.remote
-	if buffer := bufferOf(spans[0]); len(spans) == 1 && !buffer.Stuck() && ch.reaches(spans[0], buffer) {
+	if buffer := region.BufferOf(spans[0]); len(spans) == 1 && !buffer.Stuck() && ch.reaches(spans[0], buffer) {
 		if !ch.pinOwn(&k.pin, spans[0], buffer, u) {
 			return false
 		}

@@ -9,6 +9,7 @@ import (
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/quota"
+	"github.com/goxprt/xprt/internal/region"
 )
 
 const (
@@ -144,7 +145,7 @@ func (e *Endpoint) Pull(ctx context.Context, offer uint32, section int, into []b
 	if e == nil {
 		return 0, ErrNoKey
 	}
-	whole := Part{Handle: offerHandle(offer, section, len(into)), Data: into, Buffer: bufferOf(into)}
+	whole := Part{Handle: offerHandle(offer, section, len(into)), Data: into, Buffer: region.BufferOf(into)}
 	if len(into) > offerSegment {
 		return e.pullSegments(ctx, whole, moved)
 	}

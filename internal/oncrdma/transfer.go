@@ -68,8 +68,7 @@ func (c *call) chargeBlock(ctx context.Context, size int, way quota.Direction) e
 
 // toCopy returns how much of p goes through a block: none if it is in a Buffer.
 func toCopy(p []byte) int {
-	if buffer := region.UseBuffer(p); buffer != nil {
-		buffer.Done()
+	if region.BufferOf(p) != nil {
 		return 0
 	}
 	return len(p)

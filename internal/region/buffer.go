@@ -136,6 +136,13 @@ func UseBuffer(p []byte) *Buffer {
 	}
 }
 
+// BufferOf returns the Buffer that holds p, or nil. It counts no use, so the owner of p keeps that open.
+func BufferOf(p []byte) *Buffer {
+	b := UseBuffer(p)
+	b.Done()
+	return b
+}
+
 // Done ends a use.
 func (b *Buffer) Done() {
 	if b != nil {

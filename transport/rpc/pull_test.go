@@ -100,18 +100,24 @@ func TestWhatNoLinkCanReadGoesAsFrames(t *testing.T) {
 	})
 }
 
+// cancelAfterReads returns a context that ends once Reads for n bytes have been posted.
+func (r *rig) cancelAfterReads(n int64) context.Context {
+	ctx, cancel := context.WithCancel(r.ctx())
+	r.onReads(func(total int64) error {
+		if total >= n {
+			cancel()
+		}
+		return nil
+	})
+	return ctx
+}
+
 func TestACallThatIsGivenUpDuringAPullLetsGoOfItsMemory(t *testing.T) {
 	const size = 4 << 20
 	for name, at := range map[string]int64{"arguments": size / 2, "results": size + size/2} {
 		t.Run(name, func(t *testing.T) {
 			each(t, devices(), func(t *testing.T, r *rig) {
-				ctx, cancel := context.WithCancel(r.ctx())
-				r.onReads(func(total int64) error {
-					if total >= at {
-						cancel()
-					}
-					return nil
-				})
+				ctx := r.cancelAfterReads(at)
 				r.mux.Handle(procTest, func(_ context.Context, req *Request, reply *Reply) error {
 					data, _, _ := Opaque(req.Args)
 					if slices.Contains(data, 0) {
@@ -171,13 +177,7 @@ func TestAStreamThatIsGivenUpDuringAPullLetsGoOfItsMemory(t *testing.T) {
 	for name, at := range map[string]int64{"sent": size / 2, "received": size + size/2} {
 		t.Run(name, func(t *testing.T) {
 			each(t, devices(), func(t *testing.T, r *rig) {
-				ctx, cancel := context.WithCancel(r.ctx())
-				r.onReads(func(total int64) error {
-					if total >= at {
-						cancel()
-					}
-					return nil
-				})
+				ctx := r.cancelAfterReads(at)
 				r.mux.HandleStream(procStream, func(_ context.Context, _ *Request, s *Stream) error {
 					return eachMessage(s, func(msg []byte) error {
 						if slices.Contains(msg, 0) {
