@@ -141,8 +141,7 @@ func (p *Pool) add(b buffer) {
 	if p.depth() > len(p.order) {
 		p.fitOrder()
 	}
-	*p.at(p.freed) = number
-	p.freed++
+	p.reuse(number)
 }
 
 func (p *Pool) fitOrder() {
