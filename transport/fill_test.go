@@ -2,6 +2,7 @@ package transport_test
 
 import (
 	"io"
+	"runtime"
 	"slices"
 	"testing"
 	"testing/synctest"
@@ -173,12 +174,18 @@ func TestAWindowDoesNotGrowForAStoppedReader(t *testing.T) {
 
 func TestAnIdleConnGivesBackAllThatItGrewBy(t *testing.T) {
 	for name, c := range map[string]struct {
-		device   soft.Personality
 		sharing  transport.Sharing
 		download bool
-	}{"upload": {}, "download": {download: true}, "shared": {sharing: transport.ShareAlways}} {
+		procs    int
+	}{
+		"upload":       {},
+		"download":     {download: true},
+		"one SRQ":      {sharing: transport.ShareAlways, procs: 2},
+		"several SRQs": {sharing: transport.ShareAlways, procs: 16},
+	} {
 		t.Run(name, func(t *testing.T) {
-			onShapedPath(t, c.device, transport.Config{Sharing: c.sharing}, func(t *testing.T, s *shapedPath) {
+			defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(c.procs))
+			onShapedPath(t, soft.Personality{}, transport.Config{Sharing: c.sharing}, func(t *testing.T, s *shapedPath) {
 				s.Shape(2e8, 20*time.Millisecond)
 				from, to := s.pair()
 				if c.download {

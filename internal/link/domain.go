@@ -186,11 +186,11 @@ func (d *Domain) stocks() [3]*stock {
 func (d *Domain) initBorrowing() {
 	s := d.shape
 	lots, size := largeSendLots(s, d.lean)
-	d.largeSends = d.newStock(s.LargeSendSize, size, 1, 1+lots, 0)
+	d.largeSends = d.newStock(s.LargeSendSize, size, 1+lots, 0)
 	// Quotas bound the other two.
-	d.ownReceives = d.newStock(s.RecvSize, wholeHugePages(s.RecvSize), 0, math.MaxInt, verbs.AccessLocalWrite)
+	d.ownReceives = d.newStock(s.RecvSize, wholeHugePages(s.RecvSize), math.MaxInt, verbs.AccessLocalWrite)
 	shared := s.onSRQ().RecvSize
-	d.sharedReceives = d.newStock(shared, d.sharedLot()*shared, 1, math.MaxInt, verbs.AccessLocalWrite)
+	d.sharedReceives = d.newStock(shared, d.sharedLot()*shared, math.MaxInt, verbs.AccessLocalWrite)
 	d.groups[0].receives.Limit, d.sends.Limit = s.quotas(d.Attr)
 }
 

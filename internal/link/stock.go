@@ -33,18 +33,18 @@ type stock struct {
 	buffers *sendctx.Buffers // nil if the protocol uses none
 	access  verbs.Access
 	lotSize int // bytes
-	minLots int // that are kept once they are there
 	maxLots int
 	starved atomic.Bool
 	awaited atomic.Bool // by a link that went without
 
 	// Guarded by dom.alloc.
 	slabs []*mem.Slab
+	kept  int  // the lots that stay when they are idle: the first, if it was primed
 	grown bool // since the last trim
 }
 
-func (d *Domain) newStock(size, lotSize, minLots, maxLots int, access verbs.Access) *stock {
-	s := &stock{dom: d, access: access, lotSize: lotSize, minLots: minLots, maxLots: maxLots}
+func (d *Domain) newStock(size, lotSize, maxLots int, access verbs.Access) *stock {
+	s := &stock{dom: d, access: access, lotSize: lotSize, maxLots: maxLots}
 	if size > 0 {
 		s.buffers = sendctx.NewBuffers(size, func() {
 			if !s.starved.Load() && !s.starved.Swap(true) {
@@ -60,6 +60,7 @@ func (s *stock) prime(size, extra int) error {
 	if s.buffers == nil || len(s.slabs) > 0 {
 		return nil
 	}
+	s.kept = 1
 	return s.grow(size, extra)
 }
 
@@ -121,7 +122,7 @@ func (s *stock) trim() {
 		return
 	}
 	defer s.dom.alloc.Unlock()
-	for i := len(s.slabs) - 1; i >= s.minLots && !s.grown; i-- {
+	for i := len(s.slabs) - 1; i >= s.kept && !s.grown; i-- {
 		if s.buffers.Remove(s.slabs[i].LKey()) {
 			_ = CloseHard(s.slabs[i])
 			s.slabs = slices.Delete(s.slabs, i, i+1)
