@@ -45,7 +45,7 @@ func TestMain(m *testing.M) {
 }
 
 var benchProviders = map[string]verbs.Provider{
-	"mem": soft.Mem(), "tcp": soft.TCP(), "pumped": soft.NewPumpedTCP(soft.Personality{}),
+	"mem": soft.Mem(), "tcp": soft.TCP(), "portable": soft.NewPortableTCP(soft.Personality{}),
 }
 
 // startServer returns the address of a server for the job: "spin" or "park" to echo, and
@@ -226,7 +226,7 @@ func BenchmarkRoundTrip(b *testing.B) {
 			must(io.ReadFull(c, buf))
 		}
 	})
-	for _, name := range []string{"tcp/spin", "tcp/park", "pumped/park", "mem/spin", "mem/park"} {
+	for _, name := range []string{"tcp/spin", "tcp/park", "portable/park", "mem/spin", "mem/park"} {
 		b.Run(name, func(b *testing.B) {
 			kind, job, _ := strings.Cut(name, "/")
 			var s station
@@ -274,7 +274,7 @@ func BenchmarkBulk(b *testing.B) {
 			must(c.Write(buf))
 		}
 	})
-	for _, name := range []string{"tcp/spin", "tcp/park", "pumped/park", "mem/spin"} {
+	for _, name := range []string{"tcp/spin", "tcp/park", "portable/park", "mem/spin"} {
 		b.Run(name, func(b *testing.B) {
 			kind, wait, _ := strings.Cut(name, "/")
 			var s station
@@ -305,7 +305,7 @@ func BenchmarkConnect(b *testing.B) {
 			_ = c.Close()
 		}
 	})
-	for _, kind := range []string{"tcp", "pumped", "mem"} {
+	for _, kind := range []string{"tcp", "portable", "mem"} {
 		b.Run(kind, func(b *testing.B) {
 			var s station
 			defer s.close()

@@ -11,38 +11,39 @@ import (
 
 const cqName = "completion queue"
 
-// A completion is a WC with what polling it releases.
+// A completion is a WC together with the work queue entries that polling it frees.
 type completion struct {
 	wc   verbs.WC
 	qp   *qp
-	upto uint32 // how many of its queue's work requests it retires, since the first
+	upto uint32 // polling it frees its work queue's entries up to this position
 	recv bool
 }
 
-// A cqSlot fills one cache line, which is all that passes from producer to poller.
-type cqSlot struct {
-	stamp atomic.Uint64 // its position plus one, stored last
+// A cqe is one entry of a completion queue. It fills one cache line, so that a completion moves only
+// that line from the producer's core to the poller's.
+type cqe struct {
+	stamp atomic.Uint64 // its position plus one; stored last, to publish the entry
 	completion
 	_ [16]byte
 }
 
 // A cqRing holds the completions from position start until the start of the next, larger ring.
 type cqRing struct {
-	slots []cqSlot
-	start uint64
-	next  atomic.Pointer[cqRing]
+	entries []cqe
+	start   uint64
+	next    atomic.Pointer[cqRing]
 }
 
-func (r *cqRing) slot(pos uint64) *cqSlot { return &r.slots[pos&uint64(len(r.slots)-1)] }
+func (r *cqRing) entry(pos uint64) *cqe { return &r.entries[pos&uint64(len(r.entries)-1)] }
 
-// A cq has a lock for each end, so that a spinning poller does not slow its producers.
-// The order is out.mu, in.mu, members.mu.
+// A cq has one lock for producers and one for the poller, so that a spinning poller does not slow the
+// producers. The lock order is out.mu, in.mu, members.mu.
 type cq struct {
 	dev    *device
 	size   uint64
-	poller *poller // nil unless it drives sockets
+	poller *poller // nil in memory, and with portable sockets
 	notify chan struct{}
-	err    atomic.Pointer[error] // final
+	err    atomic.Pointer[error] // set once the queue has overrun or closed
 	armed  atomic.Bool
 
 	_  pad
@@ -50,7 +51,7 @@ type cq struct {
 		mu   sync.Mutex
 		ring *cqRing
 		tail uint64
-		head uint64 // out.head when last looked at
+		head uint64 // a cached out.head, so that producers seldom read the poller's cache line
 	}
 	_   pad
 	out struct {
@@ -73,7 +74,7 @@ func (d *device) CreateCQ(size int) (verbs.CQ, error) {
 		return nil, invalid("a completion queue holds 1 to %d entries, not %d", d.attr.MaxCQE, size)
 	}
 	c := &cq{dev: d, size: uint64(size), notify: make(chan struct{}, 1)}
-	c.in.ring = &cqRing{slots: make([]cqSlot, 8)}
+	c.in.ring = &cqRing{entries: make([]cqe, 8)}
 	c.out.ring = c.in.ring
 	c.members.qps = map[*qp]struct{}{}
 	if d.polled {
@@ -85,7 +86,7 @@ func (d *device) CreateCQ(size int) (verbs.CQ, error) {
 	return c, nil
 }
 
-// add queues a completion of q, and notifies if that was asked for. It takes the fields one by one,
+// add queues a completion of q, and notifies if the queue is armed. It takes the fields one by one,
 // since copying a struct that was just written stalls the processor.
 func (c *cq) add(q *qp, id uint64, status verbs.Status, length, upto uint32, recv bool) {
 	t := &c.dev.traits
@@ -113,29 +114,31 @@ func (c *cq) add(q *qp, id uint64, status verbs.Status, length, upto uint32, rec
 	}
 }
 
-// pushLocked returns the next slot, to be filled and stamped with in.tail, or nil if the queue is full.
-func (c *cq) pushLocked() *cqSlot {
+// pushLocked returns the next entry, or nil if the queue is full. The caller holds in.mu, fills the
+// entry and stamps it with in.tail.
+func (c *cq) pushLocked() *cqe {
 	in := &c.in
-	if room := uint64(len(in.ring.slots)); in.tail-in.head >= min(room, c.size) {
+	if room := uint64(len(in.ring.entries)); in.tail-in.head >= min(room, c.size) {
 		in.head = c.out.head.Load()
 		if in.tail-in.head >= c.size {
 			return nil
 		}
 		if in.tail-max(in.head, in.ring.start) >= room {
-			next := &cqRing{slots: make([]cqSlot, 2*room), start: in.tail}
+			next := &cqRing{entries: make([]cqe, 2*room), start: in.tail}
 			in.ring.next.Store(next)
 			in.ring = next
 		}
 	}
 	in.tail++
-	return in.ring.slot(in.tail - 1)
+	return in.ring.entry(in.tail - 1)
 }
 
-// frontLocked returns the oldest slot, which is valid until out.head moves, or nil. It needs out.mu.
-func (c *cq) frontLocked() *cqSlot {
+// frontLocked returns the oldest entry, or nil. The caller holds out.mu, and the entry is valid until
+// out.head moves.
+func (c *cq) frontLocked() *cqe {
 	head := c.out.head.Load()
 	for {
-		if s := c.out.ring.slot(head); s.stamp.Load() == head+1 {
+		if s := c.out.ring.entry(head); s.stamp.Load() == head+1 {
 			return s
 		}
 		next := c.out.ring.next.Load()
@@ -196,11 +199,13 @@ func (c *cq) take(wcs []verbs.WC) int {
 		}
 		wcs[n] = s.wc
 		q, upto, recv := s.qp, s.upto, s.recv
-		c.out.head.Inc() // first, so that a request posted into the freed slot finds room here
+		// Make room here before freeing the work queue's entry, or a request posted into that entry
+		// could overrun the queue.
+		c.out.head.Inc()
 		q.retire(upto, recv)
 		if wcs[n].Status == verbs.StatusFlushed && c.dev.traits.FlushOrder != FlushTogether {
 			c.out.mu.Unlock()
-			q.settle() // may release the other queue's flushes
+			q.flushIfFailed() // FlushOrder may have held back the other queue's flushes until now
 			c.out.mu.Lock()
 		}
 	}
@@ -240,11 +245,11 @@ func (c *cq) join(q *qp) error {
 	return nil
 }
 
-// leave forgets a queue pair that will complete nothing more.
+// leave removes a closed queue pair. With PurgeOnClose its completions go too.
 func (c *cq) leave(q *qp) {
 	c.out.mu.Lock()
 	defer c.out.mu.Unlock()
-	q.polled.gone = true
+	q.polled.closed = true
 	if q.srq != nil {
 		q.srq.retired.Add(q.rq.posted - q.polled.recvs.Load())
 	}

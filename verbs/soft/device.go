@@ -18,7 +18,7 @@ const (
 type device struct {
 	traits Personality
 	attr   verbs.DeviceAttr
-	polled bool // its CQs drive sockets
+	polled bool // each CQ has a poller for its sockets
 	keys   keyTable
 
 	mu        sync.Mutex
@@ -85,39 +85,39 @@ func (d *device) freeQPNum(num uint32) {
 	}
 }
 
-// users counts the objects that must be closed before the one that holds it.
-type users struct {
+// A refCount counts the objects that must be closed before its owner can be.
+type refCount struct {
 	mu     sync.Mutex
 	n      int
 	closed bool
 }
 
-func (u *users) add(what string) error {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	if u.closed {
+func (r *refCount) add(what string) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.closed {
 		return closed(what)
 	}
-	u.n++
+	r.n++
 	return nil
 }
 
-func (u *users) done() {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	u.n--
+func (r *refCount) done() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.n--
 }
 
-func (u *users) close(what, who string) error {
-	u.mu.Lock()
-	defer u.mu.Unlock()
+func (r *refCount) close(what, who string) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
 	switch {
-	case u.closed:
+	case r.closed:
 		return closed(what)
-	case u.n > 0:
+	case r.n > 0:
 		return busy(what, who)
 	}
-	u.closed = true
+	r.closed = true
 	return nil
 }
 
@@ -125,7 +125,7 @@ const pdName = "protection domain"
 
 type pd struct {
 	dev   *device
-	users users
+	users refCount
 }
 
 func (p *pd) Close() error {

@@ -1,7 +1,6 @@
 package soft
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"net"
@@ -12,12 +11,11 @@ import (
 )
 
 const (
-	endpointName   = "endpoint"
-	defaultBacklog = 16384
-	rejectLag      = 5 * time.Millisecond // from the flush to the rejection, with FlushBeforeReject
+	endpointName = "endpoint"
+	rejectDelay  = 5 * time.Millisecond // from the flush to the rejection, with FlushBeforeReject
 )
 
-var errAbandoned = fmt.Errorf("soft: the endpoint was disconnected: %w", verbs.ErrClosed)
+var errDisconnected = fmt.Errorf("soft: the endpoint was disconnected: %w", verbs.ErrClosed)
 
 type phase uint8
 
@@ -25,16 +23,16 @@ const (
 	phaseResolved   phase = iota // may Connect
 	phaseRequested               // may Accept or Reject
 	phaseConnecting              // inside Connect
-	phaseAnswered                // connected, or past trying
+	phaseAnswered                // connected, rejected or failed
 )
 
-// An endpoint is what the endpoints of both fabrics share.
+// An endpoint is the part that memEndpoint and tcpEndpoint have in common.
 type endpoint struct {
-	dev    *device
-	remote net.Addr
-	offer  verbs.ConnParams // the request that it was made for, in the local view
+	dev       *device
+	remote    net.Addr
+	requested verbs.ConnParams // a listener's endpoint keeps the dialer's parameters here, in the local view
 
-	mu     sync.Mutex // before any lock of the queue pair
+	mu     sync.Mutex // taken before any lock of the queue pair
 	local  net.Addr
 	qp     *qp
 	phase  phase
@@ -51,8 +49,8 @@ func (e *endpoint) LocalAddr() net.Addr {
 	return e.local
 }
 
-// createQP makes the queue pair; own must point at the link's field for it.
-func (e *endpoint) createQP(pd verbs.PD, cfg verbs.QPConfig, l link, own **qp) (verbs.QP, error) {
+// createQP makes the queue pair on link l, and stores it in *linkQP too.
+func (e *endpoint) createQP(pd verbs.PD, cfg verbs.QPConfig, l link, linkQP **qp) (verbs.QP, error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	switch {
@@ -65,7 +63,7 @@ func (e *endpoint) createQP(pd verbs.PD, cfg verbs.QPConfig, l link, own **qp) (
 	if err != nil {
 		return nil, err
 	}
-	e.qp, *own = q, q
+	e.qp, *linkQP = q, q
 	if e.dev.traits.LatePosts == LateStranded {
 		return drainerQP{q}, nil
 	}
@@ -84,7 +82,7 @@ func (e *endpoint) checkPhaseLocked(call string, want phase) error {
 	return invalid("%s needs an unanswered request", call)
 }
 
-// checkStartLocked vets a Connect or an Accept.
+// checkStartLocked checks the state and the parameters of a Connect or an Accept.
 func (e *endpoint) checkStartLocked(call string, want phase, p verbs.ConnParams, maxData int) error {
 	if err := e.checkPhaseLocked(call, want); err != nil {
 		return err
@@ -104,7 +102,7 @@ func (e *endpoint) checkStartLocked(call string, want phase, p verbs.ConnParams,
 	return nil
 }
 
-// startConnect vets a Connect, which cancel can end.
+// startConnect checks and begins a Connect. A Disconnect or Close meanwhile calls cancel.
 func (e *endpoint) startConnect(p verbs.ConnParams, cancel func()) error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -115,13 +113,14 @@ func (e *endpoint) startConnect(p verbs.ConnParams, cancel func()) error {
 	return nil
 }
 
-// startAcceptLocked vets an Accept, cuts p's depths to the offer and readies the queue pair.
+// startAcceptLocked checks an Accept, lowers p's depths to the dialer's, and makes the queue pair
+// ready to send.
 func (e *endpoint) startAcceptLocked(p *verbs.ConnParams) error {
 	if err := e.checkStartLocked("Accept", phaseRequested, *p, verbs.MaxAcceptData); err != nil {
 		return err
 	}
 	e.phase = phaseAnswered
-	e.qp.establish(agree(p, *p, e.offer, false))
+	e.qp.establish(negotiate(p, *p, e.requested, false))
 	return nil
 }
 
@@ -159,14 +158,16 @@ func (e *endpoint) markClosed() error {
 	return nil
 }
 
-// agree settles the terms from this side's parameters and the peer's, and writes the depths to out.
-func agree(out *verbs.ConnParams, own, peer verbs.ConnParams, dialer bool) terms {
+// negotiate combines this side's parameters with the peer's, and also writes the resulting depths to
+// out.
+func negotiate(out *verbs.ConnParams, own, peer verbs.ConnParams, dialer bool) negotiated {
 	out.InitiatorDepth = min(own.InitiatorDepth, peer.InitiatorDepth)
 	out.ResponderDepth = min(own.ResponderDepth, peer.ResponderDepth)
-	return terms{dialer: dialer, initiator: out.InitiatorDepth, responder: out.ResponderDepth, rnrRetries: own.RNRRetries}
+	return negotiated{dialer: dialer, initiator: out.InitiatorDepth, responder: out.ResponderDepth, rnrRetries: own.RNRRetries}
 }
 
-// localView returns a copy of the peer's parameters as this side is to see them.
+// localView returns a copy of the peer's parameters with the depths swapped, as [verbs.ConnParams]
+// says.
 func (d *device) localView(p verbs.ConnParams, maxData int) verbs.ConnParams {
 	limit := uint8(d.attr.MaxReadDepth)
 	p.InitiatorDepth, p.ResponderDepth = min(p.ResponderDepth, limit), min(p.InitiatorDepth, limit)
@@ -184,102 +185,19 @@ func (d *device) privateData(data []byte, maxData int) []byte {
 	return own
 }
 
-// rejection is how a Connect ends when it is rejected. Only stated data is padded.
+// rejection returns the error of a rejected Connect. Empty private data is not padded.
 func (e *endpoint) rejection(ctx context.Context, data []byte) error {
 	if e.dev.traits.FlushBeforeReject {
 		e.qp.fail()
-		e.qp.settle()
+		e.qp.flushIfFailed()
 		select {
 		case <-ctx.Done():
 			return ctx.Err()
-		case <-time.After(rejectLag):
+		case <-time.After(rejectDelay):
 		}
 	}
 	if len(data) == 0 {
 		return &verbs.RejectError{}
 	}
 	return &verbs.RejectError{Data: e.dev.privateData(data, verbs.MaxRejectData)}
-}
-
-type request struct {
-	ep     verbs.Endpoint
-	params verbs.ConnParams
-}
-
-// A backlog holds the requests of a listener that Next has not returned.
-type backlog struct {
-	mu      sync.Mutex
-	arrived sync.Cond
-	room    int
-	ready   ring[request]
-	closed  bool
-}
-
-func newBacklog(limit int) *backlog {
-	b := &backlog{room: cmp.Or(max(limit, 0), defaultBacklog)}
-	b.arrived.L = &b.mu
-	return b
-}
-
-// reserve takes a place, for put to fill or unreserve to give back.
-func (b *backlog) reserve() bool {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.room == 0 {
-		return false
-	}
-	b.room--
-	return true
-}
-
-func (b *backlog) unreserve() {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.room++
-}
-
-// put queues a request, or rejects it if the listener has closed.
-func (b *backlog) put(r request) {
-	b.mu.Lock()
-	open := !b.closed
-	if open {
-		*b.ready.push() = r
-		b.arrived.Signal()
-	}
-	b.mu.Unlock()
-	if !open {
-		_ = r.ep.Close() // cannot fail: it has no queue pair
-	}
-}
-
-func (b *backlog) Next() (verbs.Endpoint, verbs.ConnParams, error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	for !b.closed && b.ready.len() == 0 {
-		b.arrived.Wait()
-	}
-	if b.closed {
-		return nil, verbs.ConnParams{}, closed("listener")
-	}
-	r := *b.ready.at(0)
-	*b.ready.at(0) = request{}
-	b.ready.pop()
-	b.room++
-	return r.ep, r.params, nil
-}
-
-// close ends Next and rejects the waiting requests.
-func (b *backlog) close() error {
-	b.mu.Lock()
-	was, waiting := b.closed, b.ready
-	b.closed, b.ready = true, ring[request]{}
-	b.arrived.Broadcast()
-	b.mu.Unlock()
-	if was {
-		return closed("listener")
-	}
-	for i := range waiting.len() {
-		_ = waiting.at(i).ep.Close() // as in put
-	}
-	return nil
 }

@@ -7,5 +7,5 @@ func Descriptor(v verbs.QP) int {
 	q := v.(*qp)
 	q.sq.mu.Lock()
 	defer q.sq.mu.Unlock()
-	return q.link.(*tcpLink).sock.(*rawSocket).fd
+	return q.link.(*tcpLink).sock.(*polledSocket).fd
 }

@@ -2,8 +2,8 @@ package soft
 
 import "github.com/goxprt/xprt/verbs"
 
-// NewPumpedTCP returns the TCP provider of systems without a poller.
-func NewPumpedTCP(p Personality) verbs.Provider { return newTCP(p, false) }
+// NewPortableTCP returns the TCP provider of systems without a poller.
+func NewPortableTCP(p Personality) verbs.Provider { return newTCP(p, false) }
 
 // Notified reports whether Wait would return at once.
 func Notified(c verbs.CQ) bool { return len(c.(*cq).notify) > 0 }

@@ -45,7 +45,7 @@ func TestForeignServers(t *testing.T) {
 	web := httptest.NewServer(http.NotFoundHandler())
 	defer web.Close()
 	dial := func(addr net.Addr) error {
-		return <-resolve(t, soft.TCP(), addr, shape{}).connect(verbs.ConnParams{Data: []byte("\r\n\x00")})
+		return <-resolve(t, soft.TCP(), addr, endConfig{}).connect(verbs.ConnParams{Data: []byte("\r\n\x00")})
 	}
 	for name, addr := range map[string]net.Addr{
 		"http":     web.Listener.Addr(),
@@ -70,7 +70,7 @@ func TestForeignServers(t *testing.T) {
 		cancel()
 		_, _ = io.Copy(io.Discard, c)
 	})
-	_, err = resolve(t, soft.TCP(), silent, shape{}).ep.Connect(ctx, verbs.ConnParams{})
+	_, err = resolve(t, soft.TCP(), silent, endConfig{}).ep.Connect(ctx, verbs.ConnParams{})
 	require.ErrorIs(t, err, context.Canceled)
 	require.ErrorContains(t, err, "may not be an xprt peer")
 }
@@ -92,8 +92,8 @@ func TestStalledHandshakes(t *testing.T) {
 		l := listen(t, soft.TCP(), verbs.ListenOptions{Timeout: time.Hour})
 		stalled := dialRaw(t, l)
 		stalled.write([]byte("XPRT/1 conn"))
-		done := resolve(t, soft.TCP(), l.Addr(), shape{}).connect(verbs.ConnParams{})
-		accept(t, l, shape{})
+		done := resolve(t, soft.TCP(), l.Addr(), endConfig{}).connect(verbs.ConnParams{})
+		accept(t, l, endConfig{})
 		require.NoError(t, <-done)
 		require.NoError(t, l.Close())
 		stalled.rest()
@@ -105,7 +105,7 @@ func TestStalledHandshakes(t *testing.T) {
 		l := listen(t, soft.TCP(), verbs.ListenOptions{Backlog: 1, Timeout: time.Hour})
 		dialRaw(t, l)
 		var rejected *verbs.RejectError
-		require.ErrorAs(t, <-resolve(t, soft.TCP(), l.Addr(), shape{}).connect(verbs.ConnParams{}), &rejected)
+		require.ErrorAs(t, <-resolve(t, soft.TCP(), l.Addr(), endConfig{}).connect(verbs.ConnParams{}), &rejected)
 	})
 }
 
@@ -114,8 +114,8 @@ func TestBacklog(t *testing.T) {
 		p := mk(soft.Personality{PadPrivateData: true})
 		l := listen(t, p, verbs.ListenOptions{Backlog: 1})
 		for range 2 {
-			winner := resolve(t, p, l.Addr(), shape{}).connect(verbs.ConnParams{})
-			loser := resolve(t, p, l.Addr(), shape{}).connect(verbs.ConnParams{})
+			winner := resolve(t, p, l.Addr(), endConfig{}).connect(verbs.ConnParams{})
+			loser := resolve(t, p, l.Addr(), endConfig{}).connect(verbs.ConnParams{})
 			var err error
 			select {
 			case err = <-loser:
@@ -125,7 +125,7 @@ func TestBacklog(t *testing.T) {
 			var rejected *verbs.RejectError
 			require.ErrorAs(t, err, &rejected)
 			require.Empty(t, rejected.Data)
-			accept(t, l, shape{})
+			accept(t, l, endConfig{})
 			require.NoError(t, <-winner)
 		}
 	})
@@ -135,13 +135,13 @@ func TestDisconnectEndsConnect(t *testing.T) {
 	onAll(t, func(t *testing.T, mk newProvider) {
 		p := mk(soft.Personality{})
 		l := listen(t, p, verbs.ListenOptions{})
-		a := resolve(t, p, l.Addr(), shape{})
+		a := resolve(t, p, l.Addr(), endConfig{})
 		done := a.connect(verbs.ConnParams{})
 		ep, _, err := l.Next()
 		require.NoError(t, err)
 		require.NoError(t, a.ep.Disconnect())
 		require.ErrorIs(t, <-done, verbs.ErrClosed)
-		b := newEnd(t, ep, shape{})
+		b := newEnd(t, ep, endConfig{})
 		require.NoError(t, ep.Accept(verbs.ConnParams{}))
 		b.await(verbs.EventDisconnected)
 	})
@@ -155,6 +155,6 @@ func TestAddresses(t *testing.T) {
 		require.ErrorIs(t, err, syscall.EINVAL, addr)
 	}
 	l := listen(t, soft.NewMem(soft.Personality{}), verbs.ListenOptions{})
-	err := <-resolve(t, soft.NewMem(soft.Personality{}), l.Addr(), shape{}).connect(verbs.ConnParams{})
+	err := <-resolve(t, soft.NewMem(soft.Personality{}), l.Addr(), endConfig{}).connect(verbs.ConnParams{})
 	require.ErrorIs(t, err, syscall.ECONNREFUSED, "each NewMem has its own names")
 }

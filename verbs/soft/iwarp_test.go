@@ -14,7 +14,7 @@ import (
 
 func TestLateLost(t *testing.T) {
 	withAndWithout(t, soft.Personality{LatePosts: soft.LateLost}, func(t *testing.T, p verbs.Provider, on bool) {
-		a, _ := pair(t, p, shape{})
+		a, _ := pair(t, p, endConfig{})
 		require.Equal(t, on, a.ep.Device().Attr().NoLateFlush)
 		require.NotImplements(t, (*verbs.Drainer)(nil), a.qp)
 		a.recv(firstRecv, a.mem)
@@ -42,7 +42,7 @@ func readThenWrite(a, b *end) {
 
 func TestOvertakenReads(t *testing.T) {
 	withAndWithout(t, soft.Personality{OvertakenReads: true}, func(t *testing.T, p verbs.Provider, on bool) {
-		a, b := pair(t, p, shape{})
+		a, b := pair(t, p, endConfig{})
 		want := []uint64{1, 2}
 		if on {
 			want = []uint64{2, 1}
@@ -59,7 +59,7 @@ func TestOvertakenReads(t *testing.T) {
 func TestOvertakenReadWaitsForASlowPoller(t *testing.T) {
 	for data, want := range map[string]verbs.Status{"data": verbs.StatusOK, "\x00\x00\x00\x00": verbs.StatusFlushed} {
 		synctest.Test(t, func(t *testing.T) {
-			a, b := pair(t, soft.NewMem(soft.Personality{OvertakenReads: true}), shape{})
+			a, b := pair(t, soft.NewMem(soft.Personality{OvertakenReads: true}), endConfig{})
 			readThenWrite(a, b)
 			time.Sleep(time.Second)
 			synctest.Wait()
@@ -76,7 +76,7 @@ func TestOvertakenReadWaitsForASlowPoller(t *testing.T) {
 
 func TestRepeatedFlush(t *testing.T) {
 	for on, want := range map[bool][]uint64{true: {1, 2, 2, 3}, false: {1, 2, 3}} {
-		a, _ := pair(t, soft.NewMem(soft.Personality{RepeatedFlush: on}), shape{rnr: 7})
+		a, _ := pair(t, soft.NewMem(soft.Personality{RepeatedFlush: on}), endConfig{rnr: 7})
 		a.send(1, nil) // waits for a receive, and holds up the Reads
 		a.post(verbs.SendWR{ID: 2, Op: verbs.OpRead, Buf: a.mem}, verbs.SendWR{ID: 3, Op: verbs.OpRead, Buf: a.mem})
 		require.NoError(t, a.qp.SetError())
@@ -87,7 +87,7 @@ func TestRepeatedFlush(t *testing.T) {
 func TestFlushBeforeReject(t *testing.T) {
 	withAndWithout(t, soft.Personality{FlushBeforeReject: true}, func(t *testing.T, p verbs.Provider, on bool) {
 		l := listen(t, p, verbs.ListenOptions{})
-		a := resolve(t, p, l.Addr(), shape{})
+		a := resolve(t, p, l.Addr(), endConfig{})
 		a.recv(firstRecv, a.mem)
 		require.NoError(t, a.cq.Arm())
 		done := a.connect(verbs.ConnParams{})
@@ -108,7 +108,7 @@ func TestGivingUpAtTheFlushLosesTheRejection(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		p := soft.NewMem(soft.Personality{FlushBeforeReject: true})
 		l := listen(t, p, verbs.ListenOptions{})
-		a := resolve(t, p, l.Addr(), shape{})
+		a := resolve(t, p, l.Addr(), endConfig{})
 		a.recv(firstRecv, a.mem)
 		require.NoError(t, a.cq.Arm())
 		ctx, cancel := context.WithCancel(t.Context())
@@ -139,7 +139,7 @@ func TestOwnPort(t *testing.T) {
 func TestNoRNR(t *testing.T) {
 	onAll(t, func(t *testing.T, mk newProvider) {
 		p := mk(soft.Personality{NoRNR: true})
-		a, _ := pair(t, p, shape{rnr: 7})
+		a, _ := pair(t, p, endConfig{rnr: 7})
 		a.send(1, nil)
 		a.await(verbs.EventQPError)
 	})
@@ -147,7 +147,7 @@ func TestNoRNR(t *testing.T) {
 
 func TestPinnedQueues(t *testing.T) {
 	withAndWithout(t, soft.Personality{PinnedQueues: true}, func(t *testing.T, p verbs.Provider, on bool) {
-		a, _ := pair(t, p, shape{})
+		a, _ := pair(t, p, endConfig{})
 		require.Equal(t, on, a.ep.Device().Attr().PinnedQueues)
 	})
 }

@@ -82,7 +82,7 @@ func (l *memListener) Close() error {
 	return l.close()
 }
 
-// A memConn is what two endpoints share. Its lock comes after theirs.
+// A memConn is the state that two endpoints share. Its lock is taken after theirs.
 type memConn struct {
 	answered chan struct{} // closed once accepted or rejected
 	answer   verbs.ConnParams
@@ -106,16 +106,16 @@ func (e *memEndpoint) CreateQP(pd verbs.PD, cfg verbs.QPConfig) (verbs.QP, error
 }
 
 func (e *memEndpoint) Connect(ctx context.Context, p verbs.ConnParams) (verbs.ConnParams, error) {
-	abandoned := make(chan struct{})
-	if err := e.startConnect(p, func() { close(abandoned) }); err != nil {
+	disconnected := make(chan struct{})
+	if err := e.startConnect(p, func() { close(disconnected) }); err != nil {
 		return verbs.ConnParams{}, err
 	}
-	err := e.request(ctx, p, abandoned)
+	err := e.request(ctx, p, disconnected)
 
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if err == nil && e.phase != phaseConnecting {
-		err = errAbandoned
+		err = errDisconnected
 	}
 	e.phase, e.cancel = phaseAnswered, nil
 	if err != nil {
@@ -123,12 +123,12 @@ func (e *memEndpoint) Connect(ctx context.Context, p verbs.ConnParams) (verbs.Co
 		return verbs.ConnParams{}, fmt.Errorf("soft: connect to %q: %w", e.remote, err)
 	}
 	answer := e.conn.answer
-	e.qp.establish(agree(&answer, p, answer, true))
+	e.qp.establish(negotiate(&answer, p, answer, true))
 	return answer, nil
 }
 
-// request puts the request to the listener, and returns nil once it is accepted.
-func (e *memEndpoint) request(ctx context.Context, p verbs.ConnParams, abandoned <-chan struct{}) error {
+// request queues a request at the listener, and returns nil once it is accepted.
+func (e *memEndpoint) request(ctx context.Context, p verbs.ConnParams, disconnected <-chan struct{}) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
@@ -145,16 +145,16 @@ func (e *memEndpoint) request(ctx context.Context, p verbs.ConnParams, abandoned
 	c.mu.Lock()
 	c.dialer = &e.link
 	c.mu.Unlock()
-	offer := e.dev.localView(p, verbs.MaxConnectData)
-	l.put(request{params: offer, ep: &memEndpoint{
-		endpoint: endpoint{dev: e.dev, local: e.remote, remote: e.LocalAddr(), offer: offer, phase: phaseRequested},
+	requested := e.dev.localView(p, verbs.MaxConnectData)
+	l.put(request{params: requested, ep: &memEndpoint{
+		endpoint: endpoint{dev: e.dev, local: e.remote, remote: e.LocalAddr(), requested: requested, phase: phaseRequested},
 		conn:     c,
 	}})
 	select {
 	case <-ctx.Done():
 		return ctx.Err()
-	case <-abandoned:
-		return errAbandoned
+	case <-disconnected:
+		return errDisconnected
 	case <-c.answered:
 	}
 	if !c.accepted {
@@ -226,6 +226,6 @@ func (c *memConn) end(by *memLink) {
 	by.down.Store(true)
 	other.down.Store(true)
 	other.q.raise(verbs.EventDisconnected)
-	by.retry()
-	other.retry()
+	by.runSends()
+	other.runSends()
 }

@@ -38,18 +38,19 @@ func (l *memLink) run(e *sendWQE) (status verbs.Status, done bool) {
 	if peer == nil || l.down.Load() && !q.dev.traits.LateSuccess {
 		return verbs.StatusRetryExceeded, true
 	}
-	g, ok := q.pinBuf(e)
+	mk, ok := q.acquireBuf(e)
 	if !ok {
 		return verbs.StatusLocalProtection, true
 	}
 	peer.q.rq.mu.Lock()
 	status, done = peer.respondLocked(e)
 	peer.q.rq.mu.Unlock()
-	g.unpin()
+	mk.release()
 	return status, done
 }
 
-// respondLocked serves the peer's request, under rq.mu.
+// respondLocked serves the peer's request, under rq.mu. A Send is not done while it waits for a
+// receive.
 func (l *memLink) respondLocked(e *sendWQE) (status verbs.Status, done bool) {
 	q := l.q
 	if q.failed.Load() {
@@ -59,18 +60,18 @@ func (l *memLink) respondLocked(e *sendWQE) (status verbs.Status, done bool) {
 		}
 		return verbs.StatusRetryExceeded, true
 	}
-	q.hear()
+	q.allowSending()
 	if e.op == verbs.OpSend {
 		r, status := q.claimRecvLocked(len(e.buf))
 		if r == nil {
 			return status, status != verbs.StatusOK
 		}
-		g := q.pinRecvLocked(r)
-		if g == nil {
+		mk := q.acquireRecvLocked(r)
+		if mk == nil {
 			return verbs.StatusOther, true
 		}
 		copy(r.buf, e.buf)
-		g.unpin()
+		mk.release()
 		q.completeRecvLocked(verbs.StatusOK, len(e.buf))
 		return verbs.StatusOK, true
 	}
@@ -85,36 +86,36 @@ func (l *memLink) respondLocked(e *sendWQE) (status verbs.Status, done bool) {
 	case len(e.buf) == 0:
 		return verbs.StatusOK, true
 	}
-	g, mem := q.pinRemote(e.rkey, e.addr, len(e.buf), need)
+	mk, mem := q.acquireRemote(e.rkey, e.addr, len(e.buf), need)
 	switch {
-	case g == nil:
+	case mk == nil:
 		q.fail()
 		return verbs.StatusRemoteAccess, true
 	case e.op == verbs.OpRead:
-		copy(e.landing, mem)
+		copy(e.readDst, mem)
 	default:
 		copy(mem, e.buf)
 	}
-	g.unpin()
+	mk.release()
 	return verbs.StatusOK, true
 }
 
 // retry runs this side's waiting requests.
-func (l *memLink) retry() {
+func (l *memLink) runSends() {
 	l.q.sq.mu.Lock()
 	l.transmitLocked()
 	l.q.sq.mu.Unlock()
-	l.q.settle()
+	l.q.flushIfFailed()
 }
 
-func (l *memLink) resume() {
+func (l *memLink) retryRecv() {
 	if peer := l.peer.Load(); peer != nil {
-		peer.retry()
+		peer.runSends()
 	}
 }
 
-// stopped lets the peer feel the failure: either this side's request has failed it too, or its
-// own may be waiting for a receive that will never come.
-func (l *memLink) stopped() { l.resume() }
+// qpFailed runs the peer's send queue. A Send there may be waiting for a receive that will never come,
+// or the peer may have failed too and need flushing.
+func (l *memLink) qpFailed() { l.retryRecv() }
 
-func (l *memLink) release() { l.resume() }
+func (l *memLink) qpClosed() { l.retryRecv() }

@@ -1,7 +1,7 @@
 package soft
 
-// A Personality gives a device the quirks of real ones, all but NeverFlush and OvertakenReads
-// within what package verbs allows. The zero value is the default device.
+// A Personality gives a device the traits of real ones. Package verbs allows all of them except
+// NeverFlush and OvertakenReads. The zero value is the default device.
 type Personality struct {
 	Name string // appended to the device's name
 
@@ -33,8 +33,8 @@ type Personality struct {
 	// NoLastWQE suppresses EventLastWQE.
 	NoLastWQE bool
 	// LoseSRQRecv drops, without a completion, the receive that a queue pair had taken from its SRQ
-	// when it failed in mid-message. In memory no message is ever half-way, so with NoLastWQE the
-	// first Send to meet the failed queue pair plays that part.
+	// when it failed in mid-message. In memory no message is ever half delivered. There, if NoLastWQE
+	// is set too, the first Send to reach the failed queue pair loses a receive instead.
 	LoseSRQRecv bool
 	// PurgeOnClose makes a closed queue pair's unpolled completions vanish. By default they linger.
 	PurgeOnClose bool
@@ -49,9 +49,9 @@ type Personality struct {
 	// PinnedQueues sets DeviceAttr.PinnedQueues.
 	PinnedQueues bool
 
-	// Limits, as in verbs.DeviceAttr. Zero means the default.
+	// These limits are as in verbs.DeviceAttr. Zero means the default.
 	MaxQPWR, MaxCQE, MaxSRQWR, MaxReadDepth int
-	// Features to take away. With NoRNR a Send that finds no receive fails at once, as on iWARP.
+	// These remove features. With NoRNR a Send that finds no receive fails at once, as on iWARP.
 	NoSRQ, NoInline, NoWindows, NoRNR bool
 }
 

@@ -16,95 +16,99 @@ import (
 const havePoller = true
 
 const (
-	pollsToUnwatch = 4 // polls of an unarmed CQ that show someone to be spinning on it
-	pollsPerRound  = 4 // a CQ that always has completions still looks at its sockets this often
-	// A socket that was the only ready one favourAfter times in a row is read without asking epoll, unless
-	// that was last asked lookAround ago.
-	favourAfter = 8
-	lookAround  = 10 * time.Microsecond
-	neglect     = 3 * time.Millisecond // without a poll, after which the watcher takes over
+	// After spinningPolls polls of an unarmed CQ, its user is taken to be spinning on it.
+	spinningPolls = 4
+	// A CQ that is never empty still serves its sockets once in pollsPerServe polls.
+	pollsPerServe = 4
+	// A socket that was the only ready one hotStreak times in a row is hot, and is read without asking
+	// epoll. Epoll is still asked every epollInterval, for the sake of the others.
+	hotStreak     = 8
+	epollInterval = 10 * time.Microsecond
+	// The watcher takes over when the CQ has not been polled for pollTimeout.
+	pollTimeout = 3 * time.Millisecond
 )
 
-// A poller drives the sockets of one CQ: from Poll while somebody polls, and otherwise from its
+// A poller serves the sockets of one CQ: from Poll while somebody polls, and otherwise from the
 // watcher, a goroutine that lives as long as the CQ.
 //
-// A socket in Go's netpoller wakes an idle thread with every packet, even if a spinning goroutine
-// is about to read it. So the sockets are in an epoll set of their own, which is the one member of
-// a second set, the bell. The netpoller holds the bell, and the bell is switched off while the CQ
-// is being polled unarmed.
+// A socket in Go's netpoller wakes an idle thread with every packet, even if a spinning goroutine is
+// about to read it. So the sockets are in an inner epoll set, which is the only member of an outer
+// one. The watcher waits for the outer set in the netpoller. While the CQ is being polled unarmed, the
+// outer set ignores the inner one, and nothing wakes.
 type poller struct {
-	armed  *atomic.Bool // the CQ's
-	set    int
-	bell   *os.File
-	bellFD int
-	done   chan struct{} // the watcher has ended
+	armed   *atomic.Bool // the CQ's
+	innerFD int
+	outer   *os.File
+	outerFD int
+	done    chan struct{} // closed when the watcher has ended
 
-	polls    atomic.Uint32 // since the last Arm or tick
-	watching atomic.Bool   // the bell is on; changed under watch.mu
+	polls    atomic.Uint32 // since the last Arm or checkPolling
+	watching atomic.Bool   // the watcher serves the sockets; changed under watch.mu
 	watch    struct {
 		mu     sync.Mutex
-		timer  *time.Timer // runs while the bell is off
+		timer  *time.Timer // calls checkPolling while watching is false
 		closed bool
 	}
 
 	count   atomic.Int32
-	sole    atomic.Pointer[rawSocket] // the only one, if so
+	sole    atomic.Pointer[polledSocket] // the only socket, or nil unless there is exactly one
 	members struct {
 		mu     sync.Mutex
-		byID   map[int32]*rawSocket
+		byID   map[int32]*polledSocket
 		lastID int32
 	}
 
-	// round is held while sockets are driven, and comes before the locks of their queue pairs.
-	round struct {
-		mu     sync.Mutex
-		stage  []byte
-		events [64]unix.EpollEvent
-		last   *rawSocket // that was ready
-		streak int        // times in a row that it alone was
-		looked time.Time  // at all of them
+	// serving.mu is held while sockets are served, and is taken before the locks of their queue pairs.
+	serving struct {
+		mu        sync.Mutex
+		stage     []byte
+		events    [64]unix.EpollEvent
+		last      *polledSocket // the socket that was ready last
+		streak    int           // how many times in a row no other socket was ready
+		lastEpoll time.Time     // when a hot socket last gave way to epoll
 	}
 }
 
 func newPoller(armed *atomic.Bool) (*poller, error) {
 	p := &poller{armed: armed, done: make(chan struct{})}
-	p.members.byID = map[int32]*rawSocket{}
+	p.members.byID = map[int32]*polledSocket{}
 	var err error
-	if p.set, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
+	if p.innerFD, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
 		return nil, os.NewSyscallError("epoll_create1", err)
 	}
-	if p.bellFD, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
-		_ = unix.Close(p.set)
+	if p.outerFD, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
+		_ = unix.Close(p.innerFD)
 		return nil, os.NewSyscallError("epoll_create1", err)
 	}
 	err = errors.Join(
-		unix.SetNonblock(p.bellFD, true),
-		unix.EpollCtl(p.bellFD, unix.EPOLL_CTL_ADD, p.set, &unix.EpollEvent{Events: unix.EPOLLIN}),
+		unix.SetNonblock(p.outerFD, true),
+		unix.EpollCtl(p.outerFD, unix.EPOLL_CTL_ADD, p.innerFD, &unix.EpollEvent{Events: unix.EPOLLIN}),
 	)
-	p.bell = os.NewFile(uintptr(p.bellFD), "epoll")
-	raw, rawErr := p.bell.SyscallConn()
+	p.outer = os.NewFile(uintptr(p.outerFD), "epoll")
+	raw, rawErr := p.outer.SyscallConn()
 	// Setting a deadline fails if the netpoller did not take the descriptor.
-	if err = errors.Join(err, rawErr, p.bell.SetDeadline(time.Time{})); err != nil {
-		_ = p.bell.Close()
-		_ = unix.Close(p.set)
+	if err = errors.Join(err, rawErr, p.outer.SetDeadline(time.Time{})); err != nil {
+		_ = p.outer.Close()
+		_ = unix.Close(p.innerFD)
 		return nil, err
 	}
 	p.watching.Store(true)
 	go func() {
 		defer close(p.done)
-		for errors.Is(raw.Read(p.answerBell), os.ErrDeadlineExceeded) { // until the bell is closed
-			_ = p.bell.SetReadDeadline(time.Time{})
+		for errors.Is(raw.Read(p.serveWhileWatching), os.ErrDeadlineExceeded) { // a deadline comes from wakeWatcher; any other error, from close
+			_ = p.outer.SetReadDeadline(time.Time{})
 		}
 	}()
 	return p, nil
 }
 
-// answerBell leaves nothing undone unless the bell is off, since it rings only for news.
-func (p *poller) answerBell(uintptr) bool {
+// serveWhileWatching is the watcher's work. It serves until nothing is left, because the netpoller is
+// edge-triggered and wakes it only for new events.
+func (p *poller) serveWhileWatching(uintptr) bool {
 	for p.watching.Load() {
-		p.round.mu.Lock()
-		more := p.driveLocked()
-		p.round.mu.Unlock()
+		p.serving.mu.Lock()
+		more := p.serveReadyLocked()
+		p.serving.mu.Unlock()
 		if !more {
 			break
 		}
@@ -113,10 +117,10 @@ func (p *poller) answerBell(uintptr) bool {
 	return false
 }
 
-// nudge makes the watcher look at the sockets, if it is in charge.
-func (p *poller) nudge() {
+// wakeWatcher makes the watcher look at the sockets, unless Poll is serving them.
+func (p *poller) wakeWatcher() {
 	if p.watching.Load() {
-		_ = p.bell.SetReadDeadline(time.Unix(1, 0))
+		_ = p.outer.SetReadDeadline(time.Unix(1, 0))
 	}
 }
 
@@ -126,48 +130,49 @@ func (p *poller) poll(empty bool) bool {
 		return false
 	}
 	n := p.polls.Inc()
-	if n >= pollsToUnwatch && p.watching.Load() && !p.armed.Load() {
+	if n >= spinningPolls && p.watching.Load() && !p.armed.Load() {
 		p.unwatch()
 	}
-	if !empty && n%pollsPerRound != 0 || !p.round.mu.TryLock() {
+	if !empty && n%pollsPerServe != 0 || !p.serving.mu.TryLock() {
 		return false
 	}
-	if s := p.favouriteLocked(); s != nil && !s.choosy.Load() {
+	if s := p.hotSocketLocked(); s != nil && !s.needsEpoll.Load() {
 		s.link.readable(p.stageLocked(), false) // one system call rather than two
 	} else {
-		p.driveLocked()
+		p.serveReadyLocked()
 	}
-	p.round.mu.Unlock()
+	p.serving.mu.Unlock()
 	return true
 }
 
-// favouriteLocked returns the socket that is likely to be the only one with news, or nil.
-func (p *poller) favouriteLocked() *rawSocket {
+// hotSocketLocked returns the socket that is likely to be the only ready one, or nil to ask epoll.
+func (p *poller) hotSocketLocked() *polledSocket {
 	if s := p.sole.Load(); s != nil {
 		return s
 	}
-	r := &p.round
-	if r.streak < favourAfter {
+	r := &p.serving
+	if r.streak < hotStreak {
 		return nil
 	}
-	if now := time.Now(); now.Sub(r.looked) >= lookAround {
-		r.looked = now
+	if now := time.Now(); now.Sub(r.lastEpoll) >= epollInterval {
+		r.lastEpoll = now
 		return nil
 	}
 	return r.last
 }
 
 func (p *poller) stageLocked() []byte {
-	if p.round.stage == nil {
-		p.round.stage = make([]byte, stageSize)
+	if p.serving.stage == nil {
+		p.serving.stage = make([]byte, stageSize)
 	}
-	return p.round.stage
+	return p.serving.stage
 }
 
-// driveLocked serves the sockets that are ready, and reports whether it may have left work undone.
-func (p *poller) driveLocked() (more bool) {
-	events := p.round.events[:]
-	n := epollNow(p.set, events)
+// serveReadyLocked serves the sockets that are ready, and reports whether it may have left work
+// undone.
+func (p *poller) serveReadyLocked() (more bool) {
+	events := p.serving.events[:]
+	n := epollNow(p.innerFD, events)
 	for _, ev := range events[:n] {
 		p.members.mu.Lock()
 		s := p.members.byID[ev.Fd]
@@ -175,10 +180,10 @@ func (p *poller) driveLocked() (more bool) {
 		if s == nil {
 			continue
 		}
-		if s != p.round.last {
-			p.round.last, p.round.streak = s, 0
+		if s != p.serving.last {
+			p.serving.last, p.serving.streak = s, 0
 		}
-		p.round.streak = min(p.round.streak+1, favourAfter)
+		p.serving.streak = min(p.serving.streak+1, hotStreak)
 		if ev.Events&^unix.EPOLLOUT != 0 {
 			hungUp := ev.Events&(unix.EPOLLRDHUP|unix.EPOLLHUP|unix.EPOLLERR) != 0
 			more = s.link.readable(p.stageLocked(), hungUp) || more
@@ -194,7 +199,7 @@ func (p *poller) arm() {
 	p.polls.Store(0)
 	p.watch.mu.Lock()
 	defer p.watch.mu.Unlock()
-	p.switchBellLocked(true)
+	p.setWatchingLocked(true)
 }
 
 func (p *poller) unwatch() {
@@ -203,55 +208,57 @@ func (p *poller) unwatch() {
 	if p.armed.Load() || p.watch.closed {
 		return
 	}
-	p.switchBellLocked(false)
+	p.setWatchingLocked(false)
 	if p.watch.timer == nil {
-		p.watch.timer = time.AfterFunc(neglect, p.tick)
+		p.watch.timer = time.AfterFunc(pollTimeout, p.checkPolling)
 	} else {
-		p.watch.timer.Reset(neglect)
+		p.watch.timer.Reset(pollTimeout)
 	}
 }
 
-// tick switches the bell back on if the polling has stopped.
-func (p *poller) tick() {
+// checkPolling hands the sockets back to the watcher if the polling has stopped.
+func (p *poller) checkPolling() {
 	p.watch.mu.Lock()
 	defer p.watch.mu.Unlock()
 	switch {
 	case p.watching.Load() || p.watch.closed:
 	case p.polls.Swap(0) == 0:
-		p.switchBellLocked(true)
+		p.setWatchingLocked(true)
 	default:
-		p.watch.timer.Reset(neglect)
+		p.watch.timer.Reset(pollTimeout)
 	}
 }
 
-func (p *poller) switchBellLocked(on bool) {
+func (p *poller) setWatchingLocked(on bool) {
 	if p.watch.closed || p.watching.Swap(on) == on {
 		return
 	}
 	var ev unix.EpollEvent
 	if on {
-		ev.Events = unix.EPOLLIN // rings at once if a socket is ready
+		ev.Events = unix.EPOLLIN // wakes the watcher at once if a socket is ready
 	}
-	_ = unix.EpollCtl(p.bellFD, unix.EPOLL_CTL_MOD, p.set, &ev) // cannot fail for a member of the set
+	_ = unix.EpollCtl(p.outerFD, unix.EPOLL_CTL_MOD, p.innerFD, &ev) // cannot fail for a member of the set
 	if !on {
-		// It would not ring if the set were still on the bell's ready list. A wait takes it off.
-		epollNow(p.bellFD, []unix.EpollEvent{{}})
+		// If the inner set stayed on the outer one's ready list, turning it on again would wake
+		// nobody. A wait takes it off.
+		epollNow(p.outerFD, []unix.EpollEvent{{}})
 	}
 }
 
-// epollNow returns the number of events ready. A wait of no time can be neither interrupted nor refused.
-func epollNow(set int, events []unix.EpollEvent) int {
-	n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(set), uintptr(unsafe.Pointer(&events[0])), uintptr(len(events)), 0, 0, 0)
+// epollNow returns the number of events that are ready. With a time-out of zero the call cannot be
+// interrupted.
+func epollNow(fd int, events []unix.EpollEvent) int {
+	n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(fd), uintptr(unsafe.Pointer(&events[0])), uintptr(len(events)), 0, 0, 0)
 	if errno != 0 {
 		return 0
 	}
 	return int(n)
 }
 
-// adopt takes conn's descriptor away from the netpoller. That needs a second descriptor for a
-// moment; without one the connection gets the slower, portable socket. It owns conn in any case.
+// adopt takes conn's descriptor away from the netpoller. That needs a second descriptor for a moment;
+// without one the connection gets the slower, portable socket. It takes over conn even if it fails.
 func (p *poller) adopt(conn *net.TCPConn, l *tcpLink) (socket, error) {
-	s := &rawSocket{poller: p, link: l, waitRead: true}
+	s := &polledSocket{poller: p, link: l, waitRead: true}
 	raw, err := conn.SyscallConn()
 	if err == nil {
 		var dupErr error
@@ -259,7 +266,7 @@ func (p *poller) adopt(conn *net.TCPConn, l *tcpLink) (socket, error) {
 		err = errors.Join(err, os.NewSyscallError("fcntl", dupErr))
 	}
 	if errors.Is(err, unix.EMFILE) {
-		return newPumpedSocket(conn, l), nil
+		return newPortableSocket(conn, l), nil
 	}
 	_ = conn.Close()
 	if err != nil {
@@ -274,14 +281,14 @@ func (p *poller) adopt(conn *net.TCPConn, l *tcpLink) (socket, error) {
 	p.recountLocked()
 	p.members.mu.Unlock()
 	if err := s.register(unix.EPOLL_CTL_ADD, true, false); err != nil {
-		s.close(endReset)
+		s.close(closeReset)
 		return nil, os.NewSyscallError("epoll_ctl", err)
 	}
 	return s, nil
 }
 
-// forget precedes the close of s, which takes it out of the set.
-func (p *poller) forget(s *rawSocket) {
+// forget is called before s is closed. The close itself takes the descriptor out of the epoll set.
+func (p *poller) forget(s *polledSocket) {
 	p.members.mu.Lock()
 	defer p.members.mu.Unlock()
 	delete(p.members.byID, s.id)
@@ -289,7 +296,7 @@ func (p *poller) forget(s *rawSocket) {
 }
 
 func (p *poller) recountLocked() {
-	var sole *rawSocket
+	var sole *polledSocket
 	if len(p.members.byID) == 1 {
 		for _, sole = range p.members.byID {
 			break
@@ -307,7 +314,7 @@ func (p *poller) close() {
 		p.watch.timer.Stop()
 	}
 	p.watch.mu.Unlock()
-	_ = p.bell.Close()
+	_ = p.outer.Close()
 	<-p.done
-	_ = unix.Close(p.set)
+	_ = unix.Close(p.innerFD)
 }

@@ -9,7 +9,7 @@ import (
 	"go.uber.org/atomic"
 )
 
-// Only Linux has a poller. Elsewhere every socket is a pumpedSocket, and none of this is called.
+// Only Linux has a poller. Elsewhere every socket is a portableSocket, and none of this is called.
 const havePoller = false
 
 type (

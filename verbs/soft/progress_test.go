@@ -12,10 +12,10 @@ import (
 	"github.com/goxprt/xprt/verbs/soft"
 )
 
-// A CQ that nobody attends to is still part of a device.
+// The device serves the peer's Reads even when nobody polls or arms the CQ.
 func TestProgressAfterPollingStops(t *testing.T) {
 	onTCP(t, func(t *testing.T, mk newProvider) {
-		a, b := pair(t, mk(soft.Personality{}), shape{})
+		a, b := pair(t, mk(soft.Personality{}), endConfig{})
 		for range 3 {
 			for range 100 {
 				require.Empty(t, b.polled())
@@ -31,7 +31,7 @@ func TestProgressAfterPollingStops(t *testing.T) {
 // Input that was left in the socket while a message waited must be read without new input or a poll.
 func TestProgressAfterAStall(t *testing.T) {
 	onTCP(t, func(t *testing.T, mk newProvider) {
-		peer, e := rawPair(t, mk(soft.Personality{}), shape{rnr: 7, mem: 70 << 10})
+		peer, e := rawPair(t, mk(soft.Personality{}), endConfig{rnr: 7, mem: 70 << 10})
 		for range 20 {
 			require.NoError(t, e.cq.Arm())
 			peer.write(frame(kindSend, len(e.mem), string(make([]byte, len(e.mem)))))
@@ -50,7 +50,7 @@ func TestSharedCQLosesNoWakeUp(t *testing.T) {
 	const links, hops = 100, 40
 	onAll(t, func(t *testing.T, mk newProvider) {
 		p := mk(soft.Personality{})
-		a, b := pair(t, p, shape{cq: 4 * links, mem: links << 14})
+		a, b := pair(t, p, endConfig{cq: 4 * links, mem: links << 14})
 		l := listen(t, p, verbs.ListenOptions{})
 		var sides [2][]*end
 		join := func(side int, ep verbs.Endpoint) *end {
@@ -106,7 +106,7 @@ func TestSharedCQLosesNoWakeUp(t *testing.T) {
 		go func() { wg.Wait(); close(done) }()
 		select {
 		case <-done:
-		case <-time.After(patience):
+		case <-time.After(testTimeout):
 			t.Fatal("a message was overlooked")
 		}
 	})

@@ -10,23 +10,24 @@ import (
 
 const qpName = "queue pair"
 
-// A link carries one queue pair's traffic.
+// A link carries one queue pair's traffic, in memory or over TCP.
 type link interface {
-	// transmitLocked works off the send queue as far as it can without waiting. It needs sq.mu.
+	// transmitLocked runs the send queue as far as it can without waiting. It needs sq.mu.
 	transmitLocked()
-	// resume looks again at a message that found no receive.
-	resume()
-	// stopped follows the move to the error state, once.
-	stopped()
-	// release follows the close of the queue pair.
-	release()
+	// retryRecv tries again to deliver a message that found no receive posted (RNR).
+	retryRecv()
+	// qpFailed is called once, after the queue pair has moved to the error state.
+	qpFailed()
+	// qpClosed is called when the queue pair is closed.
+	qpClosed()
 }
 
 // A qp has a lock for its requester, sq.mu, and one for its responder, rq.mu. In memory a sender
 // holds its own sq.mu and then the peer's rq.mu; over TCP a receiver holds rq.mu and then sq.mu.
 // Code common to both therefore holds one at a time. All other locks come after these.
 //
-// Failing takes two steps: fail, under any lock, stops new work; settle, under none, flushes.
+// Failing takes two steps, because flushing needs both locks. fail stops new work, and may be called
+// under any lock. Its caller then calls flushIfFailed, once it holds none.
 type qp struct {
 	dev       *device
 	pd        *pd
@@ -36,22 +37,22 @@ type qp struct {
 	num       uint32
 	maxInline int
 	failed    atomic.Bool // in the error state
-	heard     atomic.Bool // it dialed, or the peer has sent something
+	maySend   atomic.Bool // it dialed, or the peer has sent something; as on iWARP, the dialer sends first
 
 	_  pad
 	sq sendQueue
 	// polled is written under cq.out.mu.
 	polled struct {
-		sends, recvs atomic.Uint32 // work requests that have given up their slots
-		gone         bool          // closed: the SRQ has its slots back
+		sends, recvs atomic.Uint32 // work requests whose entries have been freed
+		closed       bool          // the queue pair is closed, and has freed all its entries of the SRQ
 	}
 	_  pad
 	rq recvQueue
 	_  pad
 
-	closed  atomic.Bool
-	stopped atomic.Bool // settle has run
-	events  struct {
+	closed   atomic.Bool
+	linkTold atomic.Bool // link.qpFailed has been called
+	events   struct {
 		mu sync.Mutex
 		fn func(verbs.Event)
 	}
@@ -62,9 +63,9 @@ type workQueue struct {
 	mu       sync.Mutex
 	depth    uint32
 	posted   uint32
-	flushed  uint32 // position of the last flush, if flushing
+	flushed  uint32 // the position of the last flushed request, if flushing
 	flushing bool
-	stranded int // the newest requests, which only Drain flushes, if anything does
+	stranded int // how many of the newest requests were posted late, and wait for Drain or are lost
 }
 
 // flushesWaiting reports whether any of the queue's flushed completions is still unpolled.
@@ -122,17 +123,17 @@ func (q *qp) releaseParents() {
 	q.pd.users.done()
 }
 
-// terms are what the handshake settled, in this side's view.
-type terms struct {
+// negotiated holds the outcome of the handshake, from this side's point of view.
+type negotiated struct {
 	dialer               bool
 	initiator, responder uint8
 	rnrRetries           uint8
 }
 
 // establish makes the queue pair ready to send.
-func (q *qp) establish(t terms) {
+func (q *qp) establish(t negotiated) {
 	if t.dialer {
-		q.heard.Store(true)
+		q.maySend.Store(true)
 	}
 	if q.dev.traits.NoRNR {
 		t.rnrRetries = 0
@@ -145,10 +146,11 @@ func (q *qp) establish(t terms) {
 	q.sq.mu.Unlock()
 }
 
-// hear notes that the peer has spoken.
-func (q *qp) hear() {
-	if !q.heard.Load() {
-		q.heard.Store(true)
+// allowSending is called for each request from the peer. It stores only once, to keep the cache line
+// shared.
+func (q *qp) allowSending() {
+	if !q.maySend.Load() {
+		q.maySend.Store(true)
 	}
 }
 
@@ -163,20 +165,20 @@ func (q *qp) raise(e verbs.Event) {
 	}
 }
 
-// retire frees the slots of a completion that was just polled.
+// retire frees the work queue entries of a completion that was just polled.
 func (q *qp) retire(upto uint32, recv bool) {
 	switch {
 	case !recv:
 		q.polled.sends.Store(upto)
 	case q.srq == nil:
 		q.polled.recvs.Store(upto)
-	case !q.polled.gone:
+	case !q.polled.closed:
 		q.polled.recvs.Inc()
 		q.srq.retired.Inc()
 	}
 }
 
-// fail is the device's own move to the error state.
+// fail moves the queue pair to the error state on the device's own account, which raises an event.
 func (q *qp) fail() {
 	if !q.failed.Swap(true) {
 		q.raise(verbs.EventQPError)
@@ -188,12 +190,12 @@ func (q *qp) SetError() error {
 		return closed(qpName)
 	}
 	q.failed.Store(true)
-	q.settle()
+	q.flushIfFailed()
 	return nil
 }
 
-// settle flushes what may be flushed, if the queue pair has failed.
-func (q *qp) settle() {
+// flushIfFailed completes a move to the error state. The caller holds no lock.
+func (q *qp) flushIfFailed() {
 	if q.failed.Load() {
 		q.flush()
 	}
@@ -222,17 +224,18 @@ func (q *qp) flush() {
 			q.flushSends()
 		}
 	}
-	if q.stopped.Swap(true) {
+	if q.linkTold.Swap(true) {
 		return
 	}
 	if q.srq != nil && !t.NoLastWQE && !t.NeverFlush {
 		q.raise(verbs.EventLastWQE)
 	}
-	q.link.stopped()
+	q.link.qpFailed()
 }
 
-// admitLate says whether a queue pair in the error state takes a post, and whether it strands it.
-func (q *qp) admitLate() (strand bool, err error) {
+// checkLatePost returns an error if a queue pair in the error state refuses posts, and otherwise
+// reports whether it strands them.
+func (q *qp) checkLatePost() (strand bool, err error) {
 	switch {
 	case q.closed.Load():
 		return false, closed(qpName)
@@ -257,10 +260,10 @@ func (q *qp) Close() error {
 	q.rq.mu.Unlock()
 	q.sq.mu.Lock()
 	q.sq.wqes, q.sq.stranded, q.sq.sent = ring[sendWQE]{}, 0, 0
-	q.sq.held.drop()
+	q.sq.delayed.drop()
 	q.sq.mu.Unlock()
 
-	q.link.release()
+	q.link.qpClosed()
 	if q.srq != nil {
 		q.srq.forget(q)
 	}

@@ -16,17 +16,17 @@ import (
 )
 
 const (
-	patience  = 30 * time.Second
-	loopback  = "127.0.0.1:0" // the provider "mem" picks a name for it
-	allAccess = verbs.AccessLocalWrite | verbs.AccessRemoteRead | verbs.AccessRemoteWrite | verbs.AccessBind
-	firstRecv = 1000 // IDs from here up are receives
+	testTimeout = 30 * time.Second
+	loopback    = "127.0.0.1:0" // the provider "mem" picks a name for it
+	allAccess   = verbs.AccessLocalWrite | verbs.AccessRemoteRead | verbs.AccessRemoteWrite | verbs.AccessBind
+	firstRecv   = 1000 // IDs from here up are receives
 )
 
 type newProvider func(soft.Personality) verbs.Provider
 
 func onTCP(t *testing.T, test func(*testing.T, newProvider)) {
 	t.Run("tcp", func(t *testing.T) { test(t, soft.NewTCP) })
-	t.Run("pumped", func(t *testing.T) { test(t, soft.NewPumpedTCP) })
+	t.Run("portable", func(t *testing.T) { test(t, soft.NewPortableTCP) })
 }
 
 func onAll(t *testing.T, test func(*testing.T, newProvider)) {
@@ -34,13 +34,13 @@ func onAll(t *testing.T, test func(*testing.T, newProvider)) {
 	onTCP(t, test)
 }
 
-// A shape describes an end. The zero value is a small one.
-type shape struct {
+// An endConfig describes an end. The zero value is a small one.
+type endConfig struct {
 	depth, cq, srq, mem int
 	rnr                 uint8
 }
 
-func (s shape) params() verbs.ConnParams {
+func (s endConfig) params() verbs.ConnParams {
 	return verbs.ConnParams{InitiatorDepth: 2, ResponderDepth: 2, RNRRetries: s.rnr}
 }
 
@@ -64,7 +64,7 @@ func must[T any](v T, err error) T {
 	return v
 }
 
-func newEnd(t testing.TB, ep verbs.Endpoint, s shape) *end {
+func newEnd(t testing.TB, ep verbs.Endpoint, s endConfig) *end {
 	e := &end{t: t, ep: ep, mem: make([]byte, max(s.mem, 4096))}
 	e.pd = must(ep.Device().AllocPD())
 	if s.cq == 0 {
@@ -101,14 +101,14 @@ func listen(t testing.TB, p verbs.Provider, opt verbs.ListenOptions) verbs.Liste
 	return l
 }
 
-func resolve(t testing.TB, p verbs.Provider, addr net.Addr, s shape) *end {
+func resolve(t testing.TB, p verbs.Provider, addr net.Addr, s endConfig) *end {
 	return newEnd(t, must(p.Resolve(t.Context(), addr.String(), verbs.PathOptions{})), s)
 }
 
 func (e *end) connect(p verbs.ConnParams) <-chan error {
 	done := make(chan error, 1)
 	go func() {
-		ctx, cancel := context.WithTimeout(e.t.Context(), patience)
+		ctx, cancel := context.WithTimeout(e.t.Context(), testTimeout)
 		defer cancel()
 		_, err := e.ep.Connect(ctx, p)
 		done <- err
@@ -116,7 +116,7 @@ func (e *end) connect(p verbs.ConnParams) <-chan error {
 	return done
 }
 
-func accept(t testing.TB, l verbs.Listener, s shape) *end {
+func accept(t testing.TB, l verbs.Listener, s endConfig) *end {
 	ep, _, err := l.Next()
 	require.NoError(t, err)
 	e := newEnd(t, ep, s)
@@ -125,7 +125,7 @@ func accept(t testing.TB, l verbs.Listener, s shape) *end {
 }
 
 // pair returns a dialer and its acceptor.
-func pair(t testing.TB, p verbs.Provider, s shape) (a, b *end) {
+func pair(t testing.TB, p verbs.Provider, s endConfig) (a, b *end) {
 	l := listen(t, p, verbs.ListenOptions{})
 	a = resolve(t, p, l.Addr(), s)
 	done := a.connect(s.params())
@@ -158,7 +158,7 @@ func (e *end) recv(id uint64, buf []byte) { require.NoError(e.t, e.tryRecv(id, b
 func eventually(t testing.TB, what string, cond func() bool) {
 	t.Helper()
 	for i, start := 0, time.Now(); !cond(); i++ {
-		require.Less(t, time.Since(start), patience, "waiting for %s", what)
+		require.Less(t, time.Since(start), testTimeout, "waiting for %s", what)
 		if runtime.Gosched(); i > 100 {
 			time.Sleep(100 * time.Microsecond)
 		}

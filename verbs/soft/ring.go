@@ -13,7 +13,8 @@ func (r *ring[T]) len() int { return int(r.n) }
 // at returns the i-th oldest element, valid until the next push.
 func (r *ring[T]) at(i int) *T { return &r.buf[(int(r.head)+i)&(len(r.buf)-1)] }
 
-// push appends a slot, which still holds whatever was there before.
+// push appends an element for the caller to fill. It still holds its old value, whose buffers can be
+// reused.
 func (r *ring[T]) push() *T {
 	if int(r.n) == len(r.buf) {
 		r.reserve(1)

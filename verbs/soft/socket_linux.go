@@ -9,14 +9,14 @@ import (
 
 type sysVector [batchBuffers]unix.Iovec
 
-// A rawSocket is a non-blocking descriptor in a poller's set. Go's netpoller does not know it.
-// Its calls are raw, which spares the scheduler's book-keeping, since none of them sleeps.
-type rawSocket struct {
-	fd     int
-	id     int32 // names it in events, since a descriptor is reused at once
-	poller *poller
-	link   *tcpLink
-	choosy atomic.Bool // it waits for something other than input alone
+// A polledSocket is a non-blocking descriptor in a poller's epoll set, unknown to Go's netpoller. None
+// of its system calls sleeps, so they are raw, which saves the scheduler's book-keeping.
+type polledSocket struct {
+	fd         int
+	id         int32 // names it in events, since a descriptor is reused at once
+	poller     *poller
+	link       *tcpLink
+	needsEpoll atomic.Bool // it is stalled or waits to write, so a read alone would not serve it
 
 	waitRead, waitWrite bool
 }
@@ -27,7 +27,7 @@ func iovec(b []byte) unix.Iovec {
 	return v
 }
 
-func (s *rawSocket) read(a, b []byte) (int, bool) {
+func (s *polledSocket) read(a, b []byte) (int, bool) {
 	var n uintptr
 	var errno unix.Errno
 	if len(a) == 0 {
@@ -44,7 +44,7 @@ func (s *rawSocket) read(a, b []byte) (int, bool) {
 	return int(n), n > 0
 }
 
-func (s *rawSocket) write(v *vector) int {
+func (s *polledSocket) write(v *vector) int {
 	raceSync()
 	var n uintptr
 	var errno unix.Errno
@@ -66,7 +66,7 @@ func (s *rawSocket) write(v *vector) int {
 	return int(n)
 }
 
-func (s *rawSocket) register(op int, read, write bool) error {
+func (s *polledSocket) register(op int, read, write bool) error {
 	ev := unix.EpollEvent{Events: unix.EPOLLRDHUP, Fd: s.id}
 	if read {
 		ev.Events |= unix.EPOLLIN
@@ -74,27 +74,27 @@ func (s *rawSocket) register(op int, read, write bool) error {
 	if write {
 		ev.Events |= unix.EPOLLOUT
 	}
-	return unix.EpollCtl(s.poller.set, op, s.fd, &ev)
+	return unix.EpollCtl(s.poller.innerFD, op, s.fd, &ev)
 }
 
-func (s *rawSocket) want(read, write bool) {
+func (s *polledSocket) want(read, write bool) {
 	if s.waitRead == read && s.waitWrite == write {
 		return
 	}
 	more := read && !s.waitRead || write && !s.waitWrite
 	s.waitRead, s.waitWrite = read, write
-	s.choosy.Store(!read || write)
+	s.needsEpoll.Store(!read || write)
 	_ = s.register(unix.EPOLL_CTL_MOD, read, write) // cannot fail for a member of the set
 	if more {
-		s.poller.nudge() // the change wakes nobody if the socket is still on the set's ready list
+		s.poller.wakeWatcher() // the change wakes nobody if the socket is still on the set's ready list
 	}
 }
 
-func (s *rawSocket) closeWrite() { _ = unix.Shutdown(s.fd, unix.SHUT_WR) }
+func (s *polledSocket) closeWrite() { _ = unix.Shutdown(s.fd, unix.SHUT_WR) }
 
-func (s *rawSocket) close(how ending) {
+func (s *polledSocket) close(how closeMode) {
 	s.poller.forget(s)
-	reset := how == endReset
+	reset := how == closeReset
 	if !reset {
 		// A reset loses nothing once all is acknowledged, and avoids TIME_WAIT behind a proxy too.
 		unacked, err := unix.IoctlGetInt(s.fd, unix.SIOCOUTQ)
@@ -108,5 +108,5 @@ func (s *rawSocket) close(how ending) {
 
 // deferPortChoice keeps a bind to a source address from taking a port for all destinations.
 func deferPortChoice(fd uintptr) {
-	_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1) // only an economy
+	_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1) // if this fails, ports only run out sooner
 }

@@ -9,7 +9,6 @@ import (
 	"os"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
@@ -21,9 +20,9 @@ import (
 func TestSourceAndTOS(t *testing.T) {
 	path := verbs.PathOptions{Source: netip.MustParseAddr("127.0.0.2"), TOS: 0x28}
 	l := listen(t, soft.TCP(), verbs.ListenOptions{Path: verbs.PathOptions{TOS: 0x48}})
-	a := newEnd(t, must(soft.TCP().Resolve(t.Context(), l.Addr().String(), path)), shape{})
+	a := newEnd(t, must(soft.TCP().Resolve(t.Context(), l.Addr().String(), path)), endConfig{})
 	done := a.connect(verbs.ConnParams{})
-	b := accept(t, l, shape{})
+	b := accept(t, l, endConfig{})
 	require.NoError(t, <-done)
 	require.Equal(t, "127.0.0.2", b.ep.RemoteAddr().(*net.TCPAddr).IP.String())
 	require.Equal(t, 0x28, must(unix.GetsockoptInt(soft.Descriptor(a.qp), unix.IPPROTO_IP, unix.IP_TOS)))
@@ -54,7 +53,7 @@ func TestNoTimeWait(t *testing.T) {
 
 	onTCP(t, func(t *testing.T, mk newProvider) {
 		for _, dialerFirst := range []bool{true, false} {
-			a, b := pair(t, mk(soft.Personality{}), shape{})
+			a, b := pair(t, mk(soft.Personality{}), endConfig{})
 			b.recv(firstRecv, b.mem)
 			a.send(1, a.mem)
 			b.expect(firstRecv, verbs.StatusOK)
@@ -77,7 +76,7 @@ func TestHangUpBehindAStalledMessage(t *testing.T) {
 	peer.write([]byte("XPRT/1 connect 02020000\r\n\r\n"))
 	ep, _, err := l.Next()
 	require.NoError(t, err)
-	s := shape{rnr: 7}
+	s := endConfig{rnr: 7}
 	e := newEnd(t, ep, s)
 	peer.write(frame(kindSend, size, string(make([]byte, size))))
 	require.NoError(t, peer.conn.CloseWrite())
@@ -95,11 +94,11 @@ func denyDescriptors(t *testing.T) {
 
 func TestLinkNeedsNoSecondDescriptor(t *testing.T) {
 	l := listen(t, soft.TCP(), verbs.ListenOptions{})
-	a := resolve(t, soft.TCP(), l.Addr(), shape{})
+	a := resolve(t, soft.TCP(), l.Addr(), endConfig{})
 	done := a.connect(verbs.ConnParams{})
 	ep, _, err := l.Next()
 	require.NoError(t, err)
-	b := newEnd(t, ep, shape{})
+	b := newEnd(t, ep, endConfig{})
 	denyDescriptors(t)
 	require.NoError(t, ep.Accept(verbs.ConnParams{}))
 	require.NoError(t, <-done)
@@ -113,11 +112,15 @@ func TestLinkNeedsNoSecondDescriptor(t *testing.T) {
 }
 
 func TestErrorsPointAtTheDescriptorLimit(t *testing.T) {
-	l := must(net.Listen("tcp", loopback)) // accepts nothing, like a server without a free descriptor
-	defer l.Close()
-	unanswered, starved := resolve(t, soft.TCP(), l.Addr(), shape{}), resolve(t, soft.TCP(), l.Addr(), shape{})
-	ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
+	// This server never answers, like one without a free descriptor. The dialer gives up once it has asked.
+	addr := plainServer(t, func(c net.Conn) {
+		_, _ = c.Read(make([]byte, 1))
+		cancel()
+		_, _ = io.Copy(io.Discard, c)
+	})
+	unanswered, starved := resolve(t, soft.TCP(), addr, endConfig{}), resolve(t, soft.TCP(), addr, endConfig{})
 	_, err := unanswered.ep.Connect(ctx, verbs.ConnParams{})
 	require.ErrorContains(t, err, "raise its `ulimit -n`")
 

@@ -1,10 +1,10 @@
 // Package soft is a verbs device in pure Go, over TCP or in memory.
 //
-// It is as unforgiving as the worst real device, so that code which works on it works on hardware:
-// queues have exactly the depth asked for and free their slots only when a completion is polled,
-// every key, range and access right is checked, a completion queue overrun is fatal, the accepting
-// side may not send first, and objects must be closed in order. A [Personality] adds the quirks of
-// particular devices.
+// It is as strict as the strictest real device, so that code which works on it works on hardware: a
+// queue has exactly the depth asked for and frees an entry only when a completion is polled, every
+// key, range and access right is checked, a completion queue overrun is fatal, the accepting side may
+// not send first, and objects must be closed in order. A [Personality] adds the traits of particular
+// devices.
 //
 // In memory, a work request runs inside PostSend and its errors are those of InfiniBand. Over TCP,
 // as on iWARP, a Send or an RDMA Write completes once its bytes are written; if the peer then refuses
@@ -53,5 +53,5 @@ func needsOwnPort(addr string) error {
 	return fmt.Errorf("soft: listen on %q: %w", addr, verbs.ErrNeedsOwnPort)
 }
 
-// pad keeps apart the fields that different cores write.
+// A pad is one cache line. It separates fields that different cores write, to avoid false sharing.
 type pad [64]byte

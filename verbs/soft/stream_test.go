@@ -56,7 +56,7 @@ type rawPeer struct {
 func dialRaw(t testing.TB, l verbs.Listener) rawPeer {
 	c := must(net.DialTCP("tcp", nil, l.Addr().(*net.TCPAddr)))
 	t.Cleanup(func() { _ = c.SetLinger(0); _ = c.Close() })
-	require.NoError(t, c.SetDeadline(time.Now().Add(patience)))
+	require.NoError(t, c.SetDeadline(time.Now().Add(testTimeout)))
 	return rawPeer{t, c}
 }
 
@@ -76,7 +76,7 @@ func (p rawPeer) rest() []byte {
 }
 
 // rawPair returns a raw dialer and its acceptor, which has heard from it.
-func rawPair(t testing.TB, p verbs.Provider, s shape) (rawPeer, *end) {
+func rawPair(t testing.TB, p verbs.Provider, s endConfig) (rawPeer, *end) {
 	l := listen(t, p, verbs.ListenOptions{})
 	peer := dialRaw(t, l)
 	peer.write([]byte("XPRT/1 connect 02020000\r\n\r\n"))
@@ -95,7 +95,7 @@ func TestGoldenHandshake(t *testing.T) {
 		must(io.ReadFull(c, got))
 		must(io.WriteString(c, "XPRT/1 accept 01090000796f\r\n\r\n"))
 	})
-	answer, err := resolve(t, soft.TCP(), addr, shape{}).ep.Connect(t.Context(), verbs.ConnParams{
+	answer, err := resolve(t, soft.TCP(), addr, endConfig{}).ep.Connect(t.Context(), verbs.ConnParams{
 		Data: []byte("hi"), InitiatorDepth: 1, ResponderDepth: 2, Retries: 3, RNRRetries: 4,
 	})
 	require.NoError(t, err)
@@ -115,7 +115,7 @@ func TestGoldenHandshake(t *testing.T) {
 
 func TestGoldenFrames(t *testing.T) {
 	onTCP(t, func(t *testing.T, mk newProvider) {
-		peer, e := rawPair(t, mk(soft.Personality{}), shape{})
+		peer, e := rawPair(t, mk(soft.Personality{}), endConfig{})
 		expect := func(text string) {
 			want := must(hex.DecodeString(strings.ReplaceAll(text, " ", "")))
 			require.Equal(t, want, peer.read(len(want)))
@@ -145,7 +145,7 @@ func TestGoldenFrames(t *testing.T) {
 
 func TestFramesSplitAnywhere(t *testing.T) {
 	onTCP(t, func(t *testing.T, mk newProvider) {
-		peer, e := rawPair(t, mk(soft.Personality{}), shape{})
+		peer, e := rawPair(t, mk(soft.Personality{}), endConfig{})
 		long := strings.Repeat("g", 512)
 		stream := slices.Concat(
 			rdmaFrame(kindWrite, 3, e.mr.RKey(), e.mr.Addr()+3, "def"),
@@ -164,10 +164,10 @@ func TestFramesSplitAnywhere(t *testing.T) {
 	})
 }
 
-func TestNonsenseEndsOneLink(t *testing.T) {
+func TestMalformedFrameEndsOneLink(t *testing.T) {
 	onTCP(t, func(t *testing.T, mk newProvider) {
 		p := mk(soft.Personality{})
-		a, b := pair(t, p, shape{})
+		a, b := pair(t, p, endConfig{})
 		for _, c := range []struct {
 			name  string
 			code  byte
@@ -187,7 +187,7 @@ func TestNonsenseEndsOneLink(t *testing.T) {
 			{"past the end", 2, func(k uint32, a uint64) []byte { return rdmaFrame(kindWrite, 2, k, a+4095, "xx") }},
 			{"wrapping", 2, func(k uint32, _ uint64) []byte { return rdmaFrame(kindRead, 2, k, 1<<64-1, "") }},
 		} {
-			peer, e := rawPair(t, p, shape{})
+			peer, e := rawPair(t, p, endConfig{})
 			e.recv(firstRecv, e.mem)
 			peer.write(c.bytes(e.mr.RKey(), e.mr.Addr()))
 			require.Equal(t, terminate(c.code), peer.rest(), c.name)
@@ -203,7 +203,7 @@ func TestNonsenseEndsOneLink(t *testing.T) {
 
 func TestResponseOfTheWrongLength(t *testing.T) {
 	onTCP(t, func(t *testing.T, mk newProvider) {
-		peer, e := rawPair(t, mk(soft.Personality{}), shape{})
+		peer, e := rawPair(t, mk(soft.Personality{}), endConfig{})
 		e.post(verbs.SendWR{Op: verbs.OpRead, Buf: e.mem[:2], LKey: e.mr.LKey()})
 		peer.write(frame(kindResponse, 3, "xxx"))
 		require.NotEqual(t, verbs.StatusOK, e.next().Status)
@@ -215,7 +215,7 @@ const tooMuch = 32 << 20 // for the sockets' buffers
 
 func TestReadFloodEndsTheLink(t *testing.T) {
 	onTCP(t, func(t *testing.T, mk newProvider) {
-		peer, e := rawPair(t, mk(soft.Personality{}), shape{mem: tooMuch})
+		peer, e := rawPair(t, mk(soft.Personality{}), endConfig{mem: tooMuch})
 		peer.write(bytes.Repeat(rdmaFrame(kindRead, tooMuch, e.mr.RKey(), e.mr.Addr(), ""), 3))
 		e.await(verbs.EventDisconnected)
 	})
@@ -252,7 +252,7 @@ func TestRevokeInMidWrite(t *testing.T) {
 	onTCP(t, func(t *testing.T, mk newProvider) {
 		for name, expose := range revocations {
 			for _, size := range []int{100, 20000} { // staged, and read into place
-				peer, e := rawPair(t, mk(soft.Personality{}), shape{mem: size})
+				peer, e := rawPair(t, mk(soft.Personality{}), endConfig{mem: size})
 				rkey, revoke := expose(e)
 				peer.write(rdmaFrame(kindWrite, size, rkey, e.mr.Addr(), "x"))
 				eventually(t, "the first byte", func() bool { return soft.Placed(e.qp) == 1 })
@@ -268,7 +268,7 @@ func TestRevokeInMidWrite(t *testing.T) {
 func TestRevokeInMidRead(t *testing.T) {
 	onTCP(t, func(t *testing.T, mk newProvider) {
 		for name, expose := range revocations {
-			peer, e := rawPair(t, mk(soft.Personality{}), shape{mem: tooMuch})
+			peer, e := rawPair(t, mk(soft.Personality{}), endConfig{mem: tooMuch})
 			rkey, revoke := expose(e)
 			peer.write(rdmaFrame(kindRead, tooMuch, rkey, e.mr.Addr(), ""))
 			eventually(t, "a full socket", func() bool { return soft.Blocked(e.qp) })
@@ -285,7 +285,7 @@ func TestRevokeInMidRead(t *testing.T) {
 
 func TestRevokeInMidSend(t *testing.T) {
 	onTCP(t, func(t *testing.T, mk newProvider) {
-		peer, e := rawPair(t, mk(soft.Personality{}), shape{mem: tooMuch})
+		peer, e := rawPair(t, mk(soft.Personality{}), endConfig{mem: tooMuch})
 		e.send(1, e.mem)
 		require.NoError(t, e.mr.Close())
 		done := make(chan []byte)
@@ -300,7 +300,7 @@ func TestRevokeInMidSend(t *testing.T) {
 func TestCloseDeliversWhatWasSent(t *testing.T) {
 	onTCP(t, func(t *testing.T, mk newProvider) {
 		const size = 100 << 10
-		peer, e := rawPair(t, mk(soft.Personality{}), shape{mem: size})
+		peer, e := rawPair(t, mk(soft.Personality{}), endConfig{mem: size})
 		e.send(1, e.mem)
 		e.expect(1, verbs.StatusOK)
 		e.close()
@@ -310,7 +310,7 @@ func TestCloseDeliversWhatWasSent(t *testing.T) {
 
 func TestCloseFrame(t *testing.T) {
 	onTCP(t, func(t *testing.T, mk newProvider) {
-		peer, e := rawPair(t, mk(soft.Personality{}), shape{})
+		peer, e := rawPair(t, mk(soft.Personality{}), endConfig{})
 		peer.write(frame(kindClose, 0, ""))
 		require.Empty(t, peer.rest())
 		e.await(verbs.EventDisconnected)
@@ -323,7 +323,7 @@ func TestCloseFrame(t *testing.T) {
 		must(io.WriteString(c, "XPRT/1 accept 00000000\r\n\r\n"))
 		got <- rawPeer{t, c.(*net.TCPConn)}.read(16)
 	})
-	e := resolve(t, soft.NewPumpedTCP(soft.Personality{}), addr, shape{})
+	e := resolve(t, soft.NewPortableTCP(soft.Personality{}), addr, endConfig{})
 	require.NoError(t, <-e.connect(verbs.ConnParams{}))
 	e.send(1, nil)
 	e.close()
@@ -336,7 +336,7 @@ func FuzzStream(f *testing.F) {
 	f.Add(slices.Concat(frame(kindResponse, 4, "abcd"), frame(kindSend, 0, ""), terminate(2)))
 	f.Add(slices.Concat(rdmaFrame(kindWrite, 2, 0x280, 0, "hi"), rdmaFrame(kindRead, 2, 0x280, 0, "")))
 	f.Fuzz(func(t *testing.T, data []byte) {
-		peer, e := rawPair(t, soft.NewTCP(soft.Personality{}), shape{})
+		peer, e := rawPair(t, soft.NewTCP(soft.Personality{}), endConfig{})
 		mr := closeLater(t, must(e.pd.Register(e.mem[64:128], allAccess)))
 		e.recv(firstRecv, e.mem[64:80])
 		e.post(verbs.SendWR{Op: verbs.OpRead, Buf: e.mem[80:84], LKey: e.mr.LKey(), Flags: verbs.SendSignaled})

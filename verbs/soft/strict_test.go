@@ -13,9 +13,9 @@ import (
 	"github.com/goxprt/xprt/verbs/soft"
 )
 
-func TestSlotsAreFreedOnlyByPolling(t *testing.T) {
+func TestEntriesAreFreedOnlyByPolling(t *testing.T) {
 	onAll(t, func(t *testing.T, mk newProvider) {
-		for _, s := range []shape{{}, {srq: 8}} {
+		for _, s := range []endConfig{{}, {srq: 8}} {
 			a, b := pair(t, mk(soft.Personality{}), s)
 			for range 8 {
 				b.recv(firstRecv, b.mem)
@@ -38,14 +38,14 @@ func TestSlotsAreFreedOnlyByPolling(t *testing.T) {
 				a.post(verbs.SendWR{Op: verbs.OpWrite})
 			}
 			require.Empty(t, a.polled())
-			require.ErrorIs(t, a.trySend(9, nil), verbs.ErrQueueFull, "unsignalled sends keep their slots")
+			require.ErrorIs(t, a.trySend(9, nil), verbs.ErrQueueFull, "unsignalled sends keep their entries")
 		}
 	})
 }
 
 func TestAcceptorMayNotSendFirst(t *testing.T) {
 	onAll(t, func(t *testing.T, mk newProvider) {
-		a, b := pair(t, mk(soft.Personality{}), shape{})
+		a, b := pair(t, mk(soft.Personality{}), endConfig{})
 		a.recv(firstRecv, a.mem)
 		b.send(1, nil)
 		b.expect(1, verbs.StatusOther)
@@ -56,7 +56,7 @@ func TestAcceptorMayNotSendFirst(t *testing.T) {
 func TestOverrunFailsEveryQP(t *testing.T) {
 	onAll(t, func(t *testing.T, mk newProvider) {
 		p := mk(soft.Personality{})
-		a, _ := pair(t, p, shape{cq: 3})
+		a, _ := pair(t, p, endConfig{cq: 3})
 		ep := must(p.Resolve(t.Context(), loopback, verbs.PathOptions{}))
 		defer ep.Close()
 		other := must(ep.CreateQP(a.pd, verbs.QPConfig{CQ: a.cq, SendDepth: 1, RecvDepth: 4}))
@@ -74,7 +74,7 @@ func TestOverrunFailsEveryQP(t *testing.T) {
 }
 
 func TestCloseOutOfOrder(t *testing.T) {
-	a, _ := pair(t, soft.NewMem(soft.Personality{}), shape{srq: 1})
+	a, _ := pair(t, soft.NewMem(soft.Personality{}), endConfig{srq: 1})
 	w := must(a.pd.(verbs.WindowAllocator).AllocWindow())
 	a.post(verbs.SendWR{Op: verbs.OpBind, Buf: a.mem, RKey: w.RKey(), Bind: &verbs.Bind{Window: w, Region: a.mr}})
 	for _, err := range []error{a.ep.Close(), a.srq.Close(), a.cq.Close(), a.mr.Close(), a.pd.Close()} {
@@ -96,7 +96,7 @@ func TestKeysAreNotInterchangeable(t *testing.T) {
 				return mr.LKey()
 			},
 		} {
-			a, b := pair(t, p, shape{})
+			a, b := pair(t, p, endConfig{})
 			a.post(verbs.SendWR{Buf: a.mem, LKey: key(a, b)})
 			require.Equal(t, verbs.StatusLocalProtection, a.next().Status, name)
 		}
@@ -109,7 +109,7 @@ func closeLater(t *testing.T, mr verbs.MR) verbs.MR {
 }
 
 func TestKeysAreRecycled(t *testing.T) {
-	a, _ := pair(t, soft.NewMem(soft.Personality{}), shape{})
+	a, _ := pair(t, soft.NewMem(soft.Personality{}), endConfig{})
 	seen := map[uint32]bool{}
 	for range 10000 {
 		mr := must(a.pd.Register(a.mem, 0))
@@ -122,8 +122,8 @@ func TestKeysAreRecycled(t *testing.T) {
 
 func TestRNRRetriesRunOut(t *testing.T) {
 	onAll(t, func(t *testing.T, mk newProvider) {
-		a, b := pair(t, mk(soft.Personality{}), shape{rnr: 1})
-		// Over TCP the Send completes once written, and the Read behind it takes the blame.
+		a, b := pair(t, mk(soft.Personality{}), endConfig{rnr: 1})
+		// Over TCP the Send completes once written, so the Read behind it gets the error.
 		a.post(verbs.SendWR{}, verbs.SendWR{
 			Op: verbs.OpRead, Buf: a.mem, LKey: a.mr.LKey(), RKey: b.mr.RKey(), RemoteAddr: b.mr.Addr(),
 		})
@@ -133,7 +133,7 @@ func TestRNRRetriesRunOut(t *testing.T) {
 
 func TestWaitingMessagesKeepTheirBytes(t *testing.T) {
 	onAll(t, func(t *testing.T, mk newProvider) {
-		for _, s := range []shape{{rnr: 7}, {rnr: 7, srq: 1}} {
+		for _, s := range []endConfig{{rnr: 7}, {rnr: 7, srq: 1}} {
 			a, b := pair(t, mk(soft.Personality{}), s)
 			buf := []byte{0}
 			for buf[0] = 0; buf[0] < 5; buf[0]++ {
@@ -151,7 +151,7 @@ func TestWaitingMessagesKeepTheirBytes(t *testing.T) {
 
 func TestWaitingMessageEndsWithItsSender(t *testing.T) {
 	onAll(t, func(t *testing.T, mk newProvider) {
-		a, b := pair(t, mk(soft.Personality{}), shape{rnr: 7})
+		a, b := pair(t, mk(soft.Personality{}), endConfig{rnr: 7})
 		a.send(1, nil)
 		eventually(t, "the message to wait", func() bool { return soft.Waiting(b.qp) })
 		a.close()
@@ -161,18 +161,19 @@ func TestWaitingMessageEndsWithItsSender(t *testing.T) {
 
 // Both sides run a random mix at once, in sizes that fill the sockets and split the frames.
 func TestMixedTraffic(t *testing.T) {
-	const depth, slot, rounds = 16, 1 << 20, 8
+	const depth, block, rounds = 16, 1 << 20, 8
 	onAll(t, func(t *testing.T, mk newProvider) {
-		a, b := pair(t, mk(soft.Personality{}), shape{depth: 2 * depth, mem: (1 + 3*depth) * slot, rnr: 7})
+		a, b := pair(t, mk(soft.Personality{}), endConfig{depth: 2 * depth, mem: (1 + 3*depth) * block, rnr: 7})
 		b.recv(firstRecv, b.mem)
 		a.send(0, nil)
 		a.next()
 		b.next()
-		// Slot 0 is the source; then come the targets of receives, Reads and the peer's Writes.
-		at := func(area, i int) int { return (1 + area*depth + i) * slot }
-		_, _ = rand.NewChaCha8([32]byte{}).Read(a.mem[:slot])
-		copy(b.mem, a.mem[:slot])
-		source := bytes.Clone(a.mem[:slot])
+		// The first block is the source; then come the targets of receives, Reads and the peer's
+		// Writes.
+		at := func(area, i int) int { return (1 + area*depth + i) * block }
+		_, _ = rand.NewChaCha8([32]byte{}).Read(a.mem[:block])
+		copy(b.mem, a.mem[:block])
+		source := bytes.Clone(a.mem[:block])
 
 		rng := rand.New(rand.NewPCG(1, 2))
 		for range rounds {
@@ -184,8 +185,8 @@ func TestMixedTraffic(t *testing.T) {
 			for side, e := range []*end{a, b} {
 				peer := []*end{b, a}[side]
 				for i := range depth {
-					n := 1 + rng.IntN([]int{64, 1024, 20 << 10, slot / 2}[rng.IntN(4)])
-					from := rng.IntN(slot - n)
+					n := 1 + rng.IntN([]int{64, 1024, 20 << 10, block / 2}[rng.IntN(4)])
+					from := rng.IntN(block - n)
 					wr := verbs.SendWR{
 						Op: verbs.Opcode(rng.IntN(3)), Buf: e.mem[from:][:n], LKey: e.mr.LKey(), RKey: peer.mr.RKey(), Flags: verbs.SendSignaled,
 					}
@@ -225,7 +226,7 @@ func TestMixedTraffic(t *testing.T) {
 // The ring grows under a poller that is reading it.
 func TestCQKeepsOrderWhileGrowing(t *testing.T) {
 	const n = 1 << 14
-	a, _ := pair(t, soft.NewMem(soft.Personality{}), shape{depth: n, cq: n})
+	a, _ := pair(t, soft.NewMem(soft.Personality{}), endConfig{depth: n, cq: n})
 	var wg sync.WaitGroup
 	defer wg.Wait()
 	wg.Go(func() {
@@ -243,7 +244,7 @@ func TestTeardownUnderTraffic(t *testing.T) {
 	onAll(t, func(t *testing.T, mk newProvider) {
 		p := mk(soft.Personality{})
 		for round := range 40 {
-			a, b := pair(t, p, shape{depth: 64, mem: 1 << 17, rnr: 7})
+			a, b := pair(t, p, endConfig{depth: 64, mem: 1 << 17, rnr: 7})
 			var wg sync.WaitGroup
 			wg.Go(func() {
 				for id := range uint64(60) {
@@ -275,7 +276,7 @@ func TestTeardownUnderTraffic(t *testing.T) {
 // A message larger than one system call carries is sent and placed in several.
 func TestHugeMessage(t *testing.T) {
 	onAll(t, func(t *testing.T, mk newProvider) {
-		a, b := pair(t, mk(soft.Personality{}), shape{mem: 5<<20 + 3})
+		a, b := pair(t, mk(soft.Personality{}), endConfig{mem: 5<<20 + 3})
 		_, _ = rand.NewChaCha8([32]byte{}).Read(a.mem)
 		b.recv(firstRecv, b.mem)
 		a.send(1, a.mem)

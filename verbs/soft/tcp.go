@@ -13,11 +13,12 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// The handshake runs on a net.Conn. An established connection is handed to a socket.
+// This file is the connection manager over TCP. The handshake runs on a net.Conn, which then becomes
+// the link's socket.
 
 type tcpProvider struct{ dev *device }
 
-// newTCP makes a provider whose sockets are driven by their CQs if polled, else by goroutines.
+// newTCP makes a provider that uses polled sockets if polled is set, and portable ones otherwise.
 func newTCP(p Personality, polled bool) *tcpProvider {
 	return &tcpProvider{dev: newDevice("tcp", p, polled)}
 }
@@ -62,7 +63,7 @@ func socketOptions(path verbs.PathOptions) func(string, string, syscall.RawConn)
 type tcpEndpoint struct {
 	endpoint
 	path verbs.PathOptions
-	conn *net.TCPConn // of an unanswered request
+	conn *net.TCPConn // set while a request is unanswered
 	link tcpLink
 	live bool // the link has been given a socket
 }
@@ -85,13 +86,13 @@ func (e *tcpEndpoint) Connect(ctx context.Context, p verbs.ConnParams) (verbs.Co
 		if err == nil {
 			abort(conn)
 		}
-		err = errAbandoned
+		err = errDisconnected
 	}
 	e.phase, e.cancel = phaseAnswered, nil
 	if err == nil {
 		e.local = conn.LocalAddr()
 		answer = e.dev.localView(answer, verbs.MaxAcceptData)
-		e.qp.establish(agree(&answer, p, answer, true))
+		e.qp.establish(negotiate(&answer, p, answer, true))
 		err = e.startLocked(conn)
 	}
 	if err != nil {
@@ -111,7 +112,7 @@ func (e *tcpEndpoint) dial(ctx context.Context, p verbs.ConnParams) (*net.TCPCon
 	if e.path.Source.IsValid() {
 		d.LocalAddr = e.LocalAddr()
 	}
-	// Not DialTCP, which always binds, and so takes a port for all destinations.
+	// DialTCP is avoided because it always binds, which reserves the port for all destinations.
 	c, err := d.DialContext(ctx, "tcp", e.remote.String())
 	if err != nil {
 		if deadline, ok := ctx.Deadline(); ok && !time.Now().Before(deadline) {
@@ -128,7 +129,7 @@ func (e *tcpEndpoint) dial(ctx context.Context, p verbs.ConnParams) (*net.TCPCon
 		_ = conn.SetReadDeadline(time.Now().Add(e.path.PlainAfter))
 	}
 	stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })
-	_, _ = conn.Write(greeting{wordConnect, p}.encode()) // if this fails, the answer or its absence says more
+	_, _ = conn.Write(greeting{wordConnect, p}.encode()) // if this fails, the read below gives a better error
 	g, err := readGreeting(conn, nil)
 	switch interrupted := !stop(); {
 	case errors.Is(err, verbs.ErrVersion):
@@ -142,7 +143,7 @@ func (e *tcpEndpoint) dial(ctx context.Context, p verbs.ConnParams) (*net.TCPCon
 	case errors.Is(err, os.ErrDeadlineExceeded):
 		err = plainPeerError{fmt.Errorf("%w: it said nothing for %v", verbs.ErrForeignPeer, e.path.PlainAfter)}
 	case err != nil:
-		// Not wrapped: io.EOF would read as a clean end.
+		// The error is not wrapped, because io.EOF would look like a clean end.
 		err = plainPeerError{fmt.Errorf("it hung up during the handshake (%s), so it may not be an xprt peer: %w", err.Error(), syscall.ECONNRESET)}
 	case g.word == wordAccept:
 		_ = conn.SetReadDeadline(time.Time{})
@@ -156,15 +157,15 @@ func (e *tcpEndpoint) dial(ctx context.Context, p verbs.ConnParams) (*net.TCPCon
 	return nil, verbs.ConnParams{}, err
 }
 
-// readGreeting reads a greeting of which start has come. It cannot read too far, since each side waits
-// for the other after its greeting.
+// readGreeting reads the rest of a greeting that begins with start. It cannot read into a frame, since
+// each side waits for the other after its greeting.
 func readGreeting(conn net.Conn, start []byte) (greeting, error) {
 	buf := append(make([]byte, 0, maxGreeting), start...)
 	var readErr error
 	for {
 		g, err := parseGreeting(buf)
 		switch {
-		case !errors.Is(err, errShort):
+		case !errors.Is(err, errIncomplete):
 			return g, err
 		case readErr != nil:
 			return g, readErr
@@ -248,3 +249,12 @@ func (e *tcpEndpoint) Close() error {
 	}
 	return e.Disconnect()
 }
+
+// ErrPlainPeer is matched by the error of a Connect on TCP that reached a server and got no greeting
+// from it: it said something else, hung up, or was silent for [verbs.PathOptions].PlainAfter.
+var ErrPlainPeer = errors.New("a plain TCP server")
+
+type plainPeerError struct{ error }
+
+func (e plainPeerError) Unwrap() error      { return e.error }
+func (plainPeerError) Is(target error) bool { return target == ErrPlainPeer }

@@ -13,7 +13,7 @@ const (
 // A vector is the argument of one gathering write.
 type vector struct {
 	bufs [][]byte
-	sys  sysVector // room for the system's form of it
+	sys  sysVector // room to build the system call's iovecs without allocating
 }
 
 type batchFrame struct {
@@ -21,13 +21,13 @@ type batchFrame struct {
 	size int // bytes of it left to write
 }
 
-// A batch gathers frames for one write. Headers and small payloads run together in its scratch
-// space; larger payloads stay where they are, pinned.
+// A batch gathers frames for one write. Headers and small payloads are copied into its scratch space.
+// Larger payloads stay where they are, and the batch holds their mkeys.
 type batch struct {
 	vec     vector
 	frames  []batchFrame
-	pins    []*grant
-	scratch []byte // grows with the batches; what is in vec stays where it was
+	keys    []*mkey
+	scratch []byte // may be reallocated as it grows; vec then still points into the old array
 	sealed  int    // bytes of scratch that are in vec
 	size    int
 }
@@ -36,7 +36,7 @@ var batches = sync.Pool{New: func() any {
 	return &batch{
 		vec:    vector{bufs: make([][]byte, 0, batchBuffers)},
 		frames: make([]batchFrame, 0, batchFrames),
-		pins:   make([]*grant, 0, batchBuffers),
+		keys:   make([]*mkey, 0, batchBuffers),
 	}
 }}
 
@@ -61,8 +61,8 @@ func (b *batch) full() bool {
 		len(b.scratch)+paddedHeader+copyBelow > batchScratch || b.size >= batchBytes
 }
 
-// add appends a frame but for its first skip bytes, and takes over the pin g.
-func (b *batch) add(h *header, payload []byte, g *grant, skip int) {
+// add appends a frame without its first skip bytes, which were written earlier. The batch releases mk.
+func (b *batch) add(h *header, payload []byte, mk *mkey, skip int) {
 	start, headerSize := len(b.scratch), h.size()
 	size := headerSize + len(payload) - skip
 	b.frames = append(b.frames, batchFrame{h.kind, size})
@@ -77,17 +77,17 @@ func (b *batch) add(h *header, payload []byte, g *grant, skip int) {
 	if len(payload) < copyBelow {
 		b.scratch = append(b.scratch, payload...)
 		b.size += size
-		g.unpin()
+		mk.release()
 		return
 	}
 	b.seal()
-	later := max(len(payload)-batchBytes, 0) // if any, the batch is full
+	later := max(len(payload)-batchBytes, 0) // what is left for a later batch; this one is then full
 	b.vec.bufs = append(b.vec.bufs, payload[:len(payload)-later])
-	b.pins = append(b.pins, g)
+	b.keys = append(b.keys, mk)
 	b.size += size - later
 }
 
-// seal returns all that was added.
+// seal adds the rest of the scratch space to the vector, and returns the vector.
 func (b *batch) seal() *vector {
 	if b.sealed < len(b.scratch) {
 		b.vec.bufs = append(b.vec.bufs, b.scratch[b.sealed:])
@@ -96,10 +96,10 @@ func (b *batch) seal() *vector {
 	return &b.vec
 }
 
-func (b *batch) unpin() {
-	for i, g := range b.pins {
-		g.unpin()
-		b.pins[i] = nil
+func (b *batch) release() {
+	for i, mk := range b.keys {
+		mk.release()
+		b.keys[i] = nil
 	}
-	b.pins = b.pins[:0]
+	b.keys = b.keys[:0]
 }

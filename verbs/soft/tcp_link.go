@@ -7,28 +7,6 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// A socket is a TCP connection whose calls never wait. It calls its link's readable and writable
-// when there may be something to do. Reads need rq.mu, close both locks, and the rest sq.mu.
-type socket interface {
-	// read fills a and then b. It returns 0 and true if there is nothing yet, and false at the end.
-	read(a, b []byte) (n int, ok bool)
-	// write takes what it can of bufs, keeping none. A broken connection takes nothing; read reports it.
-	write(bufs *vector) int
-	// want says which calls the link is waiting for. The peer's hang-up counts as readable always.
-	want(read, write bool)
-	closeWrite()
-	close(how ending)
-}
-
-// An ending is a way to close a socket.
-type ending uint8
-
-const (
-	endReset   ending = iota // the peer has ended it; a reset leaves neither side in TIME_WAIT
-	endOrderly               // what was written is still to arrive
-	endAsking                // likewise, and a frameClose may be added for the peer to close first
-)
-
 // A tcpLink carries a queue pair's traffic as frames on a socket.
 type tcpLink struct {
 	q      *qp
@@ -52,7 +30,7 @@ func (l *tcpLink) start(conn *net.TCPConn) (err error) {
 	case q.cq.poller != nil:
 		l.sock, err = q.cq.poller.adopt(conn, l)
 	default:
-		l.sock = newPumpedSocket(conn, l)
+		l.sock = newPortableSocket(conn, l)
 	}
 	l.tx.down = err != nil
 	return err
@@ -65,11 +43,11 @@ func (l *tcpLink) endLocked(peerEnded bool) {
 	}
 	switch {
 	case peerEnded:
-		l.sock.close(endReset)
-	case l.dialer && l.tx.offset == 0: // TIME_WAIT costs only a dialer a port
-		l.sock.close(endAsking)
+		l.sock.close(closeReset)
+	case l.dialer && l.tx.offset == 0: // only a dialer loses a port to TIME_WAIT
+		l.sock.close(closePeerFirst)
 	default:
-		l.sock.close(endOrderly)
+		l.sock.close(closeGraceful)
 	}
 	l.sock = nil
 	l.rx = receiver{}
@@ -101,7 +79,7 @@ func (l *tcpLink) refuseLocked(why verbs.Status) {
 	q := l.q
 	q.sq.mu.Lock()
 	defer q.sq.mu.Unlock()
-	l.transmitLocked() // answers to the Reads that came before
+	l.transmitLocked() // send the responses to earlier Reads first
 	q.fail()
 	if l.tx.offset == 0 && !l.tx.down {
 		b := q.cq.getBatch()
@@ -114,7 +92,7 @@ func (l *tcpLink) refuseLocked(why verbs.Status) {
 }
 
 func (l *tcpLink) disconnect() { l.shut(l.q.dev.traits.LateSuccess) }
-func (l *tcpLink) release()    { l.shut(false) }
+func (l *tcpLink) qpClosed()   { l.shut(false) }
 
 func (l *tcpLink) shut(keepReading bool) {
 	q := l.q
@@ -130,8 +108,8 @@ func (l *tcpLink) shut(keepReading bool) {
 	}
 	q.sq.mu.Unlock()
 	q.rq.mu.Unlock()
-	q.settle()
+	q.flushIfFailed()
 }
 
-// stopped refuses a message that was waiting for a receive.
-func (l *tcpLink) stopped() { l.resume() }
+// qpFailed refuses a message that was waiting for a receive.
+func (l *tcpLink) qpFailed() { l.retryRecv() }

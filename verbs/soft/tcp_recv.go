@@ -5,35 +5,36 @@ import "github.com/goxprt/xprt/verbs"
 const (
 	stageSize   = 64 << 10
 	directAbove = 8 << 10 // larger payloads are read straight into place
-	lookAhead   = 128     // bytes staged at a time among such payloads: the next header, and little more
+	lookAhead   = 128     // bytes staged at a time between such payloads: the next header, and little more
 	readBudget  = 1 << 20 // bytes from one link before the next gets its turn
 )
 
 // A receiver is the receiving half of a tcpLink, under rq.mu. It keeps no buffer between calls,
 // unless a message is waiting for a receive.
 type receiver struct {
-	frame   header
-	open    bool   // frame's payload is arriving
-	placed  int    // bytes of it so far
-	into    []byte // a frameResponse's destination
-	lkey    uint32 // its key
-	landing []byte // and where its bytes go first
-	bulk    bool   // the last payload was large
-	kick    bool   // a frame has given the transmitter work, which one write will do for all
+	frame       header
+	open        bool   // frame's payload is arriving
+	placed      int    // bytes of it so far
+	into        []byte // the buffer of the Read that a frameResponse is for
+	lkey        uint32 // that buffer's key
+	readDst     []byte // where the response is placed, as in sendWQE
+	bulk        bool   // the last payload was large
+	transmitDue bool   // a frame has given the transmitter work; it is put off so that one write does it all
+	// partial collects a header that is split between reads.
 	partial [paddedHeader]byte
 	have    int    // bytes in partial
-	stalled bool   // frame waits for a receive; changed under both locks
-	held    []byte // what was read beyond its header, at most stageSize
+	stalled bool   // frame waits for a receive to be posted; changed under both locks
+	held    []byte // what was read beyond a stalled frame's header, at most stageSize bytes
 }
 
-// readable reads and places what has arrived, with stage as scratch space. Unless hungUp, it takes
-// a short read to mean that there is no more. It reports whether it stopped before that.
+// readable reads and places what has arrived, using stage as the staging buffer. It stops at the first
+// short read, or with hungUp at the end of the stream. It returns true if readBudget ran out first.
 func (l *tcpLink) readable(stage []byte, hungUp bool) (more bool) {
 	q := l.q
 	q.rq.mu.Lock()
 	got := 0
 	for more = true; more && got < readBudget; {
-		if hungUp && l.rx.stalled { // also if it stalled just now: a hang-up is announced only once
+		if hungUp && l.rx.stalled { // checked in each pass, because a hang-up is announced only once
 			l.hangUpLocked()
 		}
 		if l.sock == nil || len(l.rx.held) >= stageSize {
@@ -43,30 +44,31 @@ func (l *tcpLink) readable(stage []byte, hungUp bool) (more bool) {
 		n, filled := l.readLocked(stage)
 		got, more = got+n, filled || hungUp && n > 0
 	}
-	l.kickLocked()
+	l.transmitDueLocked()
 	q.rq.mu.Unlock()
-	q.settle()
+	q.flushIfFailed()
 	return more
 }
 
 // readLocked makes one read, and reports whether that filled all the room it had.
 func (l *tcpLink) readLocked(stage []byte) (n int, filled bool) {
 	rx := &l.rx
-	var g *grant
+	var mk *mkey
 	var direct []byte
-	if rx.stalled { // reading on a little lets a pumpedSocket come to the end of the stream
+	// A stalled link reads a little further, so that a portableSocket can see the end of the stream.
+	if rx.stalled {
 		stage = stage[:stageSize-len(rx.held)]
 	} else if rx.bulk {
 		stage = stage[:lookAhead]
 		if rx.open && !l.q.failed.Load() {
-			if g, direct = l.pinPayloadLocked(); g == nil {
+			if mk, direct = l.acquirePayloadLocked(); mk == nil {
 				return 0, false
 			}
 			direct = direct[:min(len(direct), readBudget)]
 		}
 	}
 	n, ok := l.sock.read(direct, stage)
-	g.unpin()
+	mk.release()
 	if !ok {
 		l.hangUpLocked()
 		return 0, false
@@ -79,10 +81,11 @@ func (l *tcpLink) readLocked(stage []byte) (n int, filled bool) {
 	return n, n == len(direct)+len(stage)
 }
 
-// kickLocked answers the peer's Reads, and sends those of this side's that others had held up.
-func (l *tcpLink) kickLocked() {
-	if l.rx.kick {
-		l.rx.kick = false
+// transmitDueLocked sends the responses to the peer's Reads, and this side's Reads that were waiting
+// for earlier ones to finish.
+func (l *tcpLink) transmitDueLocked() {
+	if l.rx.transmitDue {
+		l.rx.transmitDue = false
 		l.q.sq.mu.Lock()
 		l.transmitLocked()
 		l.q.sq.mu.Unlock()
@@ -99,24 +102,24 @@ func (l *tcpLink) consumeLocked(b []byte) {
 		case rx.stalled:
 			rx.held, b = append(rx.held, b...), nil
 		case rx.open:
-			if g, mem := l.pinPayloadLocked(); g != nil {
+			if mk, mem := l.acquirePayloadLocked(); mk != nil {
 				n := copy(mem, b)
-				g.unpin()
+				mk.release()
 				b = b[n:]
 				l.placedLocked(n)
 			}
 		default:
-			n, whole := l.headerLocked(b)
+			n, whole := l.parseHeaderLocked(b)
 			if b = b[n:]; whole {
-				rx.kick = rx.kick || rx.frame.kind == frameRead
-				l.beginLocked()
+				rx.transmitDue = rx.transmitDue || rx.frame.kind == frameRead
+				l.beginFrameLocked()
 			}
 		}
 	}
 }
 
-// headerLocked takes n bytes of b towards the next header.
-func (l *tcpLink) headerLocked(b []byte) (n int, whole bool) {
+// parseHeaderLocked consumes n bytes of b for the next header, and reports whether that is now whole.
+func (l *tcpLink) parseHeaderLocked(b []byte) (n int, whole bool) {
 	rx := &l.rx
 	had := rx.have
 	if had > 0 {
@@ -134,10 +137,10 @@ func (l *tcpLink) headerLocked(b []byte) (n int, whole bool) {
 	return rx.have - had, false
 }
 
-// beginLocked acts on a header.
-func (l *tcpLink) beginLocked() {
+// beginFrameLocked acts on the header in rx.frame.
+func (l *tcpLink) beginFrameLocked() {
 	q, rx := l.q, &l.rx
-	q.hear()
+	q.allowSending()
 	status := verbs.StatusOK
 	switch rx.frame.kind {
 	case frameSend:
@@ -148,7 +151,7 @@ func (l *tcpLink) beginLocked() {
 		}
 	case frameWrite:
 	case frameRead:
-		status = l.queueAnswerLocked()
+		status = l.queueResponseLocked()
 	case frameResponse:
 		status = l.matchReadLocked()
 	case frameTerminate:
@@ -182,23 +185,23 @@ func (l *tcpLink) setStalledLocked(stalled bool) {
 	}
 }
 
-func (l *tcpLink) queueAnswerLocked() verbs.Status {
+func (l *tcpLink) queueResponseLocked() verbs.Status {
 	q, h := l.q, &l.rx.frame
 	q.sq.mu.Lock()
 	defer q.sq.mu.Unlock()
-	if l.tx.answers.len() >= q.rq.maxReads {
+	if l.tx.responses.len() >= q.rq.maxReads {
 		return verbs.StatusRemoteInvalid
 	}
-	g, _ := q.pinRemote(h.rkey, h.addr, int(h.length), verbs.AccessRemoteRead)
-	if g == nil {
+	mk, _ := q.acquireRemote(h.rkey, h.addr, int(h.length), verbs.AccessRemoteRead)
+	if mk == nil {
 		return verbs.StatusRemoteAccess
 	}
-	g.unpin()
-	*l.tx.answers.push() = *h
+	mk.release()
+	*l.tx.responses.push() = *h
 	return verbs.StatusOK
 }
 
-// matchReadLocked finds the Read that a response answers, which is the oldest request.
+// matchReadLocked finds the Read that a response is for. It must be the oldest request.
 func (l *tcpLink) matchReadLocked() verbs.Status {
 	q, rx := l.q, &l.rx
 	q.sq.mu.Lock()
@@ -207,33 +210,34 @@ func (l *tcpLink) matchReadLocked() verbs.Status {
 		return verbs.StatusOther
 	}
 	e := q.sq.wqes.at(0)
-	rx.into, rx.lkey, rx.landing = e.buf, e.lkey, e.landing
+	rx.into, rx.lkey, rx.readDst = e.buf, e.lkey, e.readDst
 	return verbs.StatusOK
 }
 
-// pinPayloadLocked returns where the rest of the payload goes, or ends the link and returns nil.
-func (l *tcpLink) pinPayloadLocked() (g *grant, mem []byte) {
+// acquirePayloadLocked acquires the memory for the rest of the payload, or ends the link and returns
+// nil.
+func (l *tcpLink) acquirePayloadLocked() (mk *mkey, mem []byte) {
 	q, rx := l.q, &l.rx
 	status := verbs.StatusOther
 	switch h := &rx.frame; h.kind {
 	case frameSend:
 		r := q.rq.wqes.at(0)
-		g, mem = q.pinRecvLocked(r), r.buf[:h.length]
+		mk, mem = q.acquireRecvLocked(r), r.buf[:h.length]
 	case frameWrite:
 		status = verbs.StatusRemoteAccess
-		g, mem = q.pinRemote(h.rkey, h.addr, int(h.length), verbs.AccessRemoteWrite)
+		mk, mem = q.acquireRemote(h.rkey, h.addr, int(h.length), verbs.AccessRemoteWrite)
 	default:
-		if g, mem = q.pd.pinLocal(rx.lkey, rx.into, verbs.AccessLocalWrite), rx.landing; g == nil {
+		if mk, mem = q.pd.acquireLocal(rx.lkey, rx.into, verbs.AccessLocalWrite), rx.readDst; mk == nil {
 			q.sq.mu.Lock()
 			q.failSendLocked(verbs.StatusLocalProtection)
 			q.sq.mu.Unlock()
 		}
 	}
-	if g == nil {
+	if mk == nil {
 		l.refuseLocked(status)
 		return nil, nil
 	}
-	return g, mem[rx.placed:]
+	return mk, mem[rx.placed:]
 }
 
 // placedLocked accounts for n more bytes of the payload.
@@ -247,7 +251,7 @@ func (l *tcpLink) placedLocked(n int) {
 	case frameSend:
 		q.completeRecvLocked(verbs.StatusOK, rx.placed)
 	case frameResponse:
-		rx.into, rx.landing, rx.kick = nil, nil, true
+		rx.into, rx.readDst, rx.transmitDue = nil, nil, true
 		q.sq.mu.Lock()
 		l.tx.reads--
 		q.completeSendLocked(verbs.StatusOK)
@@ -257,7 +261,7 @@ func (l *tcpLink) placedLocked(n int) {
 	}
 }
 
-func (l *tcpLink) resume() {
+func (l *tcpLink) retryRecv() {
 	q, rx := l.q, &l.rx
 	q.rq.mu.Lock()
 	stalled := rx.stalled
@@ -266,15 +270,15 @@ func (l *tcpLink) resume() {
 	case q.failed.Load():
 		l.refuseLocked(verbs.StatusRetryExceeded)
 	default:
-		if l.beginLocked(); !rx.stalled {
+		if l.beginFrameLocked(); !rx.stalled {
 			held := rx.held
 			rx.held = nil
 			l.consumeLocked(held)
-			l.kickLocked()
+			l.transmitDueLocked()
 		}
 	}
 	q.rq.mu.Unlock()
 	if stalled {
-		q.settle()
+		q.flushIfFailed()
 	}
 }

@@ -2,15 +2,15 @@ package soft
 
 import "github.com/goxprt/xprt/verbs"
 
-// A transmitter is the sending half of a tcpLink, under sq.mu. It takes frames in turn from the
-// send queue and from the answers owed to the peer's Reads, so that neither starves the other.
+// A transmitter is the sending half of a tcpLink, under sq.mu. It alternates between the send queue
+// and the responses to the peer's Reads, so that neither starves the other.
 type transmitter struct {
-	answers    ring[header] // the peer's Reads
-	reads      int          // this side's Reads in progress
-	offset     int          // bytes written of the first frame
-	answerNext bool         // whose turn it is; with an offset, whose frame that is
-	blocked    bool         // the socket is full, or broken and not yet read to its end
-	down       bool         // nothing more will be sent
+	responses    ring[header] // the peer's Reads that are still to get a response
+	reads        int          // this side's Reads in progress
+	offset       int          // bytes written of the first frame
+	responseNext bool         // the next frame, or the partly written one, is a response
+	blocked      bool         // the socket is full, or broken and not yet read to its end
+	down         bool         // nothing more will be sent
 }
 
 func (l *tcpLink) transmitLocked() {
@@ -21,14 +21,14 @@ func (l *tcpLink) transmitLocked() {
 	}
 	for l.sock != nil && !q.failed.Load() {
 		l.runLocalLocked() // even if blocked: an invalidation must not wait for a peer that does not read
-		if tx.blocked || q.failed.Load() || q.sq.sent == q.sq.wqes.len() && tx.answers.len() == 0 {
+		if tx.blocked || q.failed.Load() || q.sq.sent == q.sq.wqes.len() && tx.responses.len() == 0 {
 			return
 		}
 		b := q.cq.getBatch()
 		again := l.gatherLocked(b)
 		if b.size > 0 {
 			n := l.sock.write(b.seal())
-			b.unpin()
+			b.release()
 			l.advanceLocked(b, n)
 			if again = true; n < b.size {
 				tx.blocked = true
@@ -54,7 +54,7 @@ func (l *tcpLink) writable() {
 		}
 	}
 	q.sq.mu.Unlock()
-	q.settle()
+	q.flushIfFailed()
 }
 
 // runLocalLocked runs the binds and invalidations that are next, and completes all that it can.
@@ -75,7 +75,8 @@ func (l *tcpLink) runLocalLocked() {
 	}
 }
 
-// completeSentLocked completes requests up to the oldest Read, which its answer completes.
+// completeSentLocked completes the sent requests up to the oldest Read, which must wait for its
+// response.
 func (l *tcpLink) completeSentLocked() {
 	for sq := &l.q.sq; sq.sent > 0 && sq.wqes.at(0).op != verbs.OpRead; {
 		l.q.completeSendLocked(verbs.StatusOK)
@@ -85,21 +86,21 @@ func (l *tcpLink) completeSentLocked() {
 // gatherLocked fills b with the next frames. It reports whether it found a request to be faulty.
 func (l *tcpLink) gatherLocked(b *batch) (faulty bool) {
 	q, tx, sq := l.q, &l.tx, &l.q.sq
-	next, answered, reads := sq.sent, 0, tx.reads
-	skip, answer := tx.offset, tx.answerNext
-	for end := sq.wqes.len(); !b.full() && (next < end || answered < tx.answers.len()); answer = !answer {
-		if answer && answered < tx.answers.len() {
-			r := tx.answers.at(answered)
-			g, mem := q.pinRemote(r.rkey, r.addr, int(r.length), verbs.AccessRemoteRead)
-			if g == nil { // revoked since the request came
+	next, responded, reads := sq.sent, 0, tx.reads
+	skip, response := tx.offset, tx.responseNext
+	for end := sq.wqes.len(); !b.full() && (next < end || responded < tx.responses.len()); response = !response {
+		if response && responded < tx.responses.len() {
+			r := tx.responses.at(responded)
+			mk, mem := q.acquireRemote(r.rkey, r.addr, int(r.length), verbs.AccessRemoteRead)
+			if mk == nil { // revoked since the request came
 				if b.size == 0 {
 					l.abandonLocked()
 				}
 				break
 			}
-			b.add(&header{kind: frameResponse, length: r.length}, mem, g, skip)
-			answered, skip = answered+1, 0
-		} else if !answer && next < end {
+			b.add(&header{kind: frameResponse, length: r.length}, mem, mk, skip)
+			responded, skip = responded+1, 0
+		} else if !response && next < end {
 			e := sq.wqes.at(next)
 			was := e.status
 			if l.addRequestLocked(b, e, skip, &reads) {
@@ -107,7 +108,7 @@ func (l *tcpLink) gatherLocked(b *batch) (faulty bool) {
 				continue
 			}
 			faulty, end = e.status != was, next
-			if skip > 0 { // nothing can follow half a frame
+			if skip > 0 { // no other frame may be written in the middle of this one
 				break
 			}
 		}
@@ -135,17 +136,17 @@ func (l *tcpLink) addRequestLocked(b *batch, e *sendWQE, skip int, reads *int) b
 	default:
 		return false
 	}
-	g, ok := q.pinBuf(e)
+	mk, ok := q.acquireBuf(e)
 	if !ok {
 		e.status = verbs.StatusLocalProtection
 		return false
 	}
-	b.add(&h, e.buf[:h.payload()], g, skip)
+	b.add(&h, e.buf[:h.payload()], mk, skip)
 	return true
 }
 
-// abandonLocked gives up on a Read that can no longer be answered. The peer reads the end of the
-// stream and hangs up.
+// abandonLocked gives up on a response whose key was revoked. The peer reads the end of the stream and
+// hangs up.
 func (l *tcpLink) abandonLocked() {
 	l.q.fail()
 	l.sock.closeWrite()
@@ -155,16 +156,16 @@ func (l *tcpLink) abandonLocked() {
 func (l *tcpLink) advanceLocked(b *batch, n int) {
 	tx, sq := &l.tx, &l.q.sq
 	for _, f := range b.frames {
-		tx.answerNext = f.kind == frameResponse
+		tx.responseNext = f.kind == frameResponse
 		if n < f.size {
 			tx.offset += n
 			break
 		}
 		n -= f.size
-		tx.offset, tx.answerNext = 0, !tx.answerNext
+		tx.offset, tx.responseNext = 0, !tx.responseNext
 		switch f.kind {
 		case frameResponse:
-			tx.answers.pop()
+			tx.responses.pop()
 		case frameRead:
 			tx.reads++
 			sq.sent++
@@ -175,7 +176,7 @@ func (l *tcpLink) advanceLocked(b *batch, n int) {
 	l.completeSentLocked()
 }
 
-// discardLocked deals with requests after the disconnect.
+// discardLocked completes the requests that are queued after a disconnect, without sending them.
 func (l *tcpLink) discardLocked() {
 	for q := l.q; q.sq.wqes.len() > 0 && !q.failed.Load(); {
 		status := verbs.StatusRetryExceeded

@@ -40,7 +40,7 @@ func TestPersonalitiesCoverEveryTrait(t *testing.T) {
 
 func TestLateStranded(t *testing.T) {
 	withAndWithout(t, soft.Personality{LatePosts: soft.LateStranded}, func(t *testing.T, p verbs.Provider, on bool) {
-		a, _ := pair(t, p, shape{})
+		a, _ := pair(t, p, endConfig{})
 		drainer, ok := a.qp.(verbs.Drainer)
 		require.Equal(t, on, ok)
 		if on {
@@ -64,7 +64,7 @@ func TestLateStranded(t *testing.T) {
 
 func TestLateRefused(t *testing.T) {
 	onAll(t, func(t *testing.T, mk newProvider) {
-		a, _ := pair(t, mk(soft.Personality{LatePosts: soft.LateRefused}), shape{})
+		a, _ := pair(t, mk(soft.Personality{LatePosts: soft.LateRefused}), endConfig{})
 		require.NoError(t, a.qp.SetError())
 		require.ErrorIs(t, a.tryRecv(firstRecv, a.mem), syscall.EINVAL)
 		require.ErrorIs(t, a.trySend(1, nil), syscall.EINVAL)
@@ -79,7 +79,7 @@ func TestFlushOrder(t *testing.T) {
 		soft.FlushRecvsFirst: append(recvs[:2:2], sends...),
 	} {
 		// With room for two, the CQ overruns unless the second queue is really held back.
-		a, _ := pair(t, soft.NewMem(soft.Personality{FlushOrder: order}), shape{rnr: 7, cq: 2})
+		a, _ := pair(t, soft.NewMem(soft.Personality{FlushOrder: order}), endConfig{rnr: 7, cq: 2})
 		for i := range 2 {
 			a.recv(recvs[i], a.mem)
 			a.send(sends[i], nil)
@@ -96,7 +96,7 @@ func TestFlushOrder(t *testing.T) {
 
 func TestSilentFlush(t *testing.T) {
 	withAndWithout(t, soft.Personality{SilentFlush: true}, func(t *testing.T, p verbs.Provider, on bool) {
-		a, _ := pair(t, p, shape{})
+		a, _ := pair(t, p, endConfig{})
 		a.recv(firstRecv, a.mem)
 		require.NoError(t, a.cq.Arm())
 		require.NoError(t, a.qp.SetError())
@@ -107,14 +107,14 @@ func TestSilentFlush(t *testing.T) {
 
 func TestNeverFlushAndLastWQE(t *testing.T) {
 	withAndWithout(t, soft.Personality{NeverFlush: true}, func(t *testing.T, p verbs.Provider, on bool) {
-		a, _ := pair(t, p, shape{srq: 4})
+		a, _ := pair(t, p, endConfig{srq: 4})
 		require.NoError(t, a.qp.SetError())
 		a.send(1, nil)
 		require.Equal(t, on, len(a.polled()) == 0)
 		require.Equal(t, !on, a.events[verbs.EventLastWQE].Load())
 	})
 	withAndWithout(t, soft.Personality{NoLastWQE: true}, func(t *testing.T, p verbs.Provider, on bool) {
-		a, _ := pair(t, p, shape{srq: 4})
+		a, _ := pair(t, p, endConfig{srq: 4})
 		require.NoError(t, a.qp.SetError())
 		require.Equal(t, !on, a.events[verbs.EventLastWQE].Load())
 		require.Equal(t, !on, a.ep.Device().Attr().LastWQE)
@@ -123,7 +123,7 @@ func TestNeverFlushAndLastWQE(t *testing.T) {
 
 func TestGarbage(t *testing.T) {
 	withAndWithout(t, soft.Personality{Garbage: true}, func(t *testing.T, p verbs.Provider, on bool) {
-		a, b := pair(t, p, shape{})
+		a, b := pair(t, p, endConfig{})
 		b.recv(firstRecv, b.mem)
 		b.recv(firstRecv+1, b.mem)
 		a.send(1, a.mem[:3])
@@ -140,7 +140,7 @@ func TestGarbage(t *testing.T) {
 
 func TestLateSuccess(t *testing.T) {
 	withAndWithout(t, soft.Personality{LateSuccess: true}, func(t *testing.T, p verbs.Provider, on bool) {
-		a, b := pair(t, p, shape{})
+		a, b := pair(t, p, endConfig{})
 		b.recv(firstRecv, b.mem)
 		require.NoError(t, b.ep.Disconnect())
 		a.await(verbs.EventDisconnected)
@@ -160,7 +160,7 @@ func TestLoseSRQRecv(t *testing.T) {
 	for _, on := range []bool{true, false} {
 		traits := soft.Personality{LoseSRQRecv: on, NoLastWQE: true}
 		t.Run("mem", func(t *testing.T) {
-			a, b := pair(t, soft.NewMem(traits), shape{srq: 1})
+			a, b := pair(t, soft.NewMem(traits), endConfig{srq: 1})
 			b.recv(firstRecv, b.mem)
 			require.NoError(t, b.qp.SetError())
 			a.send(1, nil)
@@ -170,7 +170,7 @@ func TestLoseSRQRecv(t *testing.T) {
 			require.Equal(t, on, b.tryRecv(firstRecv, b.mem) == nil, "only a lost receive leaves room")
 		})
 		onTCP(t, func(t *testing.T, mk newProvider) {
-			peer, b := rawPair(t, mk(traits), shape{srq: 1})
+			peer, b := rawPair(t, mk(traits), endConfig{srq: 1})
 			b.recv(firstRecv, b.mem)
 			peer.write(frame(kindSend, 10, "half"))
 			eventually(t, "half a message", func() bool { return soft.Placed(b.qp) == 4 })
@@ -184,7 +184,7 @@ func TestLoseSRQRecv(t *testing.T) {
 
 func TestPurgeOnClose(t *testing.T) {
 	withAndWithout(t, soft.Personality{PurgeOnClose: true}, func(t *testing.T, p verbs.Provider, on bool) {
-		a, _ := pair(t, p, shape{depth: 32})
+		a, _ := pair(t, p, endConfig{depth: 32})
 		ep := must(p.Resolve(t.Context(), loopback, verbs.PathOptions{}))
 		defer ep.Close()
 		other := must(ep.CreateQP(a.pd, verbs.QPConfig{CQ: a.cq, SendDepth: 1, RecvDepth: 32}))
@@ -207,10 +207,10 @@ func TestPurgeOnClose(t *testing.T) {
 
 func TestReuseQPNums(t *testing.T) {
 	withAndWithout(t, soft.Personality{ReuseQPNums: true}, func(t *testing.T, p verbs.Provider, on bool) {
-		a, b := pair(t, p, shape{})
+		a, b := pair(t, p, endConfig{})
 		num := a.qp.Num()
 		a.close()
-		require.Equal(t, on, resolve(t, p, b.ep.LocalAddr(), shape{}).qp.Num() == num)
+		require.Equal(t, on, resolve(t, p, b.ep.LocalAddr(), endConfig{}).qp.Num() == num)
 	})
 }
 
@@ -223,7 +223,7 @@ func TestPadPrivateData(t *testing.T) {
 			return append([]byte("hi"), make([]byte, size-2)...)
 		}
 		l := listen(t, p, verbs.ListenOptions{})
-		done := resolve(t, p, l.Addr(), shape{}).connect(verbs.ConnParams{Data: []byte("hi")})
+		done := resolve(t, p, l.Addr(), endConfig{}).connect(verbs.ConnParams{Data: []byte("hi")})
 		ep, params, err := l.Next()
 		require.NoError(t, err)
 		defer ep.Close()
@@ -240,7 +240,7 @@ func TestLimits(t *testing.T) {
 		Name: "x", MaxQPWR: 8, MaxCQE: 256, MaxReadDepth: 1, NoSRQ: true, NoInline: true, NoWindows: true, Pinned: true,
 	}
 	p := soft.NewMem(traits)
-	a := resolve(t, p, listen(t, p, verbs.ListenOptions{}).Addr(), shape{})
+	a := resolve(t, p, listen(t, p, verbs.ListenOptions{}).Addr(), endConfig{})
 	dev := a.ep.Device()
 	require.Equal(t, verbs.DeviceAttr{Name: "soft-mem-x", MaxQPWR: 8, MaxCQE: 256, MaxReadDepth: 1, Pinned: true}, dev.Attr())
 	require.Zero(t, a.qp.MaxInline())

@@ -42,10 +42,10 @@ func (g greeting) encode() []byte {
 	return append(hex.AppendEncode(b, p.Data), greetingEnd...)
 }
 
-// errShort means that the bytes so far may yet become a greeting.
-var errShort = errors.New("incomplete greeting")
+// errIncomplete means that more bytes may still turn those read so far into a greeting.
+var errIncomplete = errors.New("incomplete greeting")
 
-// parseGreeting decodes b, which must hold a greeting and no more. Any error but errShort matches
+// parseGreeting decodes b, which must hold a greeting and no more. Any error but errIncomplete matches
 // verbs.ErrForeignPeer or verbs.ErrVersion.
 func parseGreeting(b []byte) (greeting, error) {
 	foreign := func() (greeting, error) {
@@ -54,7 +54,7 @@ func parseGreeting(b []byte) (greeting, error) {
 	rest, ok := bytes.CutPrefix(b, []byte(wireMagic))
 	if !ok {
 		if bytes.HasPrefix([]byte(wireMagic), b) {
-			return greeting{}, errShort
+			return greeting{}, errIncomplete
 		}
 		return foreign()
 	}
@@ -62,11 +62,11 @@ func parseGreeting(b []byte) (greeting, error) {
 	version, err := strconv.ParseUint(string(digits), 10, 16)
 	switch {
 	case !whole && len(digits) == 0:
-		return greeting{}, errShort
+		return greeting{}, errIncomplete
 	case err != nil || digits[0] == '0':
 		return foreign()
 	case !whole:
-		return greeting{}, errShort
+		return greeting{}, errIncomplete
 	case version != wireVersion:
 		return greeting{}, fmt.Errorf("%w: the peer's software device speaks version %d and this one %d; upgrade the older",
 			verbs.ErrVersion, version, wireVersion)
@@ -76,7 +76,7 @@ func parseGreeting(b []byte) (greeting, error) {
 	switch {
 	case end >= 0 && string(rest[end:]) == greetingEnd:
 	case len(b) < maxGreeting && (end < 0 || bytes.HasPrefix([]byte(greetingEnd), rest[end:])):
-		return greeting{}, errShort
+		return greeting{}, errIncomplete
 	default:
 		return foreign()
 	}
@@ -171,8 +171,8 @@ func (h *header) append(b []byte) []byte {
 	return append(b, zeros[:end-len(b)]...)
 }
 
-// parse decodes the header at the start of b and returns its size: 0 if b is too short to tell,
-// and -1 if it is nonsense.
+// parse decodes the header at the start of b and returns its size. It returns 0 if b is too short, and
+// -1 if the header is malformed.
 func (h *header) parse(b []byte) int {
 	if len(b) < shortHeader {
 		return 0

@@ -31,7 +31,7 @@ func FuzzGreeting(f *testing.F) {
 	f.Fuzz(func(t *testing.T, b []byte) {
 		g, err := parseGreeting(b)
 		switch {
-		case errors.Is(err, errShort):
+		case errors.Is(err, errIncomplete):
 			require.Less(t, len(b), maxGreeting)
 		case err != nil:
 			require.True(t, errors.Is(err, verbs.ErrForeignPeer) || errors.Is(err, verbs.ErrVersion))
@@ -39,7 +39,7 @@ func FuzzGreeting(f *testing.F) {
 			require.True(t, strings.EqualFold(string(b), string(g.encode())))
 			for n := range b {
 				_, err := parseGreeting(b[:n])
-				require.ErrorIs(t, err, errShort)
+				require.ErrorIs(t, err, errIncomplete)
 			}
 		}
 	})

@@ -2,23 +2,18 @@ package soft
 
 import (
 	"fmt"
-	"slices"
-	"sync"
 	"time"
-
-	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/verbs"
 )
 
 const (
-	srqName    = "shared receive queue"
 	rnrDelay   = 50 * time.Millisecond // per retry
 	rnrForever = 7
 )
 
 var (
-	errRecvFull  = fmt.Errorf("soft: a receive queue frees a slot only when its completion is polled: %w", verbs.ErrQueueFull)
+	errRecvFull  = fmt.Errorf("soft: a receive queue frees an entry only when its completion is polled: %w", verbs.ErrQueueFull)
 	errRecvEmpty = invalid("a receive needs a buffer")
 	errRecvOnSRQ = invalid("the queue pair has no receive queue of its own; post to its SRQ")
 )
@@ -34,8 +29,8 @@ type recvQueue struct {
 	wqes       ring[recvWQE] // on an SRQ, at most the one taken for the current message
 	maxReads   int
 	rnrRetries uint8
-	waiting    bool        // a message found no receive
-	rnrTimer   *time.Timer // ends that wait
+	waiting    bool        // a message is waiting for a receive to be posted
+	rnrTimer   *time.Timer // fires at rnrEnd, when the RNR retries run out
 	rnrEnd     time.Time
 }
 
@@ -72,7 +67,7 @@ func (q *qp) PostRecv(wrs []verbs.RecvWR) (n int, err error) {
 	rq.mu.Lock()
 	strand := false
 	if q.failed.Load() {
-		strand, err = q.admitLate()
+		strand, err = q.checkLatePost()
 	}
 	if err == nil {
 		n, err = queueRecvs(&rq.wqes, wrs, rq.depth-(rq.posted-q.polled.recvs.Load()))
@@ -84,14 +79,14 @@ func (q *qp) PostRecv(wrs []verbs.RecvWR) (n int, err error) {
 	waiting := rq.waiting
 	rq.mu.Unlock()
 	if waiting {
-		q.link.resume()
+		q.link.retryRecv()
 	}
-	q.settle()
+	q.flushIfFailed()
 	return n, err
 }
 
-// claimRecvLocked finds the receive for a message of n bytes. With neither a receive nor a failure,
-// the message must wait for link.resume. A failure is what the sender is to see.
+// claimRecvLocked finds the receive for a message of n bytes. If it returns nil and StatusOK, the
+// message must wait for link.retryRecv. Any other status is the one to report to the sender.
 func (q *qp) claimRecvLocked(n int) (*recvWQE, verbs.Status) {
 	rq := &q.rq
 	if rq.wqes.len() == 0 && (q.srq == nil || !q.srq.take(q, rq.rnrRetries > 0)) {
@@ -102,7 +97,7 @@ func (q *qp) claimRecvLocked(n int) (*recvWQE, verbs.Status) {
 		case !rq.waiting && rq.rnrRetries != rnrForever:
 			wait := time.Duration(rq.rnrRetries) * rnrDelay
 			rq.rnrEnd = time.Now().Add(wait)
-			rq.rnrTimer = time.AfterFunc(wait, q.link.resume)
+			rq.rnrTimer = time.AfterFunc(wait, q.link.retryRecv)
 		}
 		rq.waiting = true
 		return nil, verbs.StatusOK
@@ -118,17 +113,18 @@ func (q *qp) claimRecvLocked(n int) (*recvWQE, verbs.Status) {
 	return e, verbs.StatusOK
 }
 
-// pinRecvLocked pins the oldest receive's memory, or fails the queue pair and returns nil.
-func (q *qp) pinRecvLocked(e *recvWQE) *grant {
+// acquireRecvLocked acquires the memory of e, the oldest receive, or fails the queue pair and returns
+// nil.
+func (q *qp) acquireRecvLocked(e *recvWQE) *mkey {
 	domain := q.pd
 	if q.srq != nil {
 		domain = q.srq.pd
 	}
-	g := domain.pinLocal(e.lkey, e.buf, verbs.AccessLocalWrite)
-	if g == nil {
+	mk := domain.acquireLocal(e.lkey, e.buf, verbs.AccessLocalWrite)
+	if mk == nil {
 		q.failRecvLocked(verbs.StatusLocalProtection)
 	}
-	return g
+	return mk
 }
 
 // completeRecvLocked ends the oldest receive.
@@ -144,7 +140,7 @@ func (q *qp) failRecvLocked(status verbs.Status) {
 	q.completeRecvLocked(status, 0)
 }
 
-// flushRecvs reports whether flushes of the queue wait to be polled.
+// flushRecvs flushes the receive queue, and reports whether any of its flushes is still to be polled.
 func (q *qp) flushRecvs() bool {
 	rq := &q.rq
 	rq.mu.Lock()
@@ -157,83 +153,4 @@ func (q *qp) flushRecvs() bool {
 		rq.flushing, rq.flushed = true, rq.posted-rq.wqes.n
 	}
 	return rq.flushesWaiting(&q.polled.recvs)
-}
-
-type srq struct {
-	pd    *pd
-	depth uint32
-	users users
-
-	_       pad
-	retired atomic.Uint32 // receives that have given up their slots
-	_       pad
-
-	mu      sync.Mutex
-	posted  uint32
-	wqes    ring[recvWQE]
-	waiters []*qp // whose messages found no receive
-	closed  bool
-}
-
-func (p *pd) CreateSRQ(depth int) (verbs.SRQ, error) {
-	switch attr := &p.dev.attr; {
-	case attr.MaxSRQWR == 0:
-		return nil, invalid("%s has no shared receive queues", attr.Name)
-	case depth < 1 || depth > attr.MaxSRQWR:
-		return nil, invalid("a shared receive queue holds 1 to %d requests, not %d", attr.MaxSRQWR, depth)
-	}
-	if err := p.users.add(pdName); err != nil {
-		return nil, err
-	}
-	return &srq{pd: p, depth: uint32(depth)}, nil
-}
-
-func (s *srq) PostRecv(wrs []verbs.RecvWR) (int, error) {
-	s.mu.Lock()
-	if s.closed {
-		s.mu.Unlock()
-		return 0, closed(srqName)
-	}
-	n, err := queueRecvs(&s.wqes, wrs, s.depth-(s.posted-s.retired.Load()))
-	s.posted += uint32(n)
-	waiters := s.waiters
-	s.waiters = nil
-	s.mu.Unlock()
-	for _, q := range waiters {
-		q.link.resume()
-	}
-	return n, err
-}
-
-// take moves the oldest receive to q, whose rq.mu is held. If there is none, q may wait for one.
-func (s *srq) take(q *qp, wait bool) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.wqes.len() == 0 {
-		if wait && !slices.Contains(s.waiters, q) {
-			s.waiters = append(s.waiters, q)
-		}
-		return false
-	}
-	*q.rq.wqes.push() = *s.wqes.at(0)
-	q.rq.posted++
-	s.wqes.pop()
-	return true
-}
-
-func (s *srq) forget(q *qp) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.waiters = slices.DeleteFunc(s.waiters, func(w *qp) bool { return w == q })
-}
-
-func (s *srq) Close() error {
-	if err := s.users.close(srqName, "queue pairs"); err != nil {
-		return err
-	}
-	s.mu.Lock()
-	s.closed, s.wqes = true, ring[recvWQE]{}
-	s.mu.Unlock()
-	s.pd.users.done()
-	return nil
 }

@@ -2,12 +2,13 @@ package soft
 
 import (
 	"fmt"
+	"time"
 
 	"github.com/goxprt/xprt/verbs"
 )
 
 var (
-	errSendFull = fmt.Errorf("soft: the send queue frees a slot only when a completion is polled: %w", verbs.ErrQueueFull)
+	errSendFull = fmt.Errorf("soft: the send queue frees an entry only when a completion is polled: %w", verbs.ErrQueueFull)
 	errLatePost = invalid("this device refuses work for a queue pair in the error state")
 	errNotReady = invalid("cannot send on a queue pair that is not connected yet")
 )
@@ -16,7 +17,7 @@ var (
 type sendWQE struct {
 	id         uint64
 	buf        []byte
-	landing    []byte // where a Read's answer goes: buf, unless the device has OvertakenReads
+	readDst    []byte // where a Read's response is placed: buf, unless the device has OvertakenReads
 	addr       uint64
 	lkey, rkey uint32
 	op         verbs.Opcode
@@ -25,17 +26,17 @@ type sendWQE struct {
 	status     verbs.Status // a failure that waits for earlier requests to complete
 	window     *window
 	region     *region
-	inline     *[maxInline]byte // stays with the slot
+	inline     *[maxInline]byte // a copy of inline data; the next request in this entry reuses it
 }
 
 type sendQueue struct {
 	workQueue
 	wqes     ring[sendWQE]
-	sent     int // the oldest wqes, which have run but wait for a Read at the front
+	sent     int // how many of the oldest wqes have run, but cannot complete before a Read among them
 	maxReads int
 	ready    bool
-	repeated bool // a flush, with RepeatedFlush
-	held     heldReads
+	repeated bool // RepeatedFlush has completed a Read twice
+	delayed  delayedReads
 }
 
 func (q *qp) PostSend(wrs []verbs.SendWR) (int, error) {
@@ -43,7 +44,7 @@ func (q *qp) PostSend(wrs []verbs.SendWR) (int, error) {
 	sq.mu.Lock()
 	n, err := q.queueSendsLocked(wrs)
 	if n > 0 && !q.failed.Load() {
-		if q.heard.Load() {
+		if q.maySend.Load() {
 			q.link.transmitLocked()
 		} else {
 			q.failSendLocked(verbs.StatusOther) // the accepting side spoke first
@@ -59,7 +60,7 @@ func (q *qp) PostSend(wrs []verbs.SendWR) (int, error) {
 		}
 	}
 	sq.mu.Unlock()
-	q.settle()
+	q.flushIfFailed()
 	return n, err
 }
 
@@ -67,7 +68,7 @@ func (q *qp) queueSendsLocked(wrs []verbs.SendWR) (n int, err error) {
 	sq := &q.sq
 	strand := false
 	if q.failed.Load() {
-		if strand, err = q.admitLate(); err != nil {
+		if strand, err = q.checkLatePost(); err != nil {
 			return 0, err
 		}
 	} else if !sq.ready {
@@ -88,9 +89,9 @@ func (q *qp) queueSendsLocked(wrs []verbs.SendWR) (n int, err error) {
 		case wr.Op == verbs.OpBind:
 			e.window, e.region, e.access = wr.Bind.Window.(*window), wr.Bind.Region.(*region), wr.Bind.Access
 		case wr.Op == verbs.OpRead && q.dev.traits.OvertakenReads:
-			e.landing = make([]byte, len(wr.Buf))
+			e.readDst = make([]byte, len(wr.Buf))
 		case wr.Op == verbs.OpRead:
-			e.landing = wr.Buf
+			e.readDst = wr.Buf
 		}
 		sq.posted++
 		if strand {
@@ -137,8 +138,9 @@ func (q *qp) checkSend(wr *verbs.SendWR) error {
 	return nil
 }
 
-// pinBuf pins the local memory of a Send, Write or Read. The grant is nil if it needs none.
-func (q *qp) pinBuf(e *sendWQE) (g *grant, ok bool) {
+// acquireBuf acquires the local memory of a Send, Write or Read. The mkey is nil if the request needs
+// none.
+func (q *qp) acquireBuf(e *sendWQE) (mk *mkey, ok bool) {
 	if len(e.buf) == 0 || e.flags&verbs.SendInline != 0 {
 		return nil, true
 	}
@@ -146,8 +148,8 @@ func (q *qp) pinBuf(e *sendWQE) (g *grant, ok bool) {
 	if e.op == verbs.OpRead {
 		need = verbs.AccessLocalWrite
 	}
-	g = q.pd.pinLocal(e.lkey, e.buf, need)
-	return g, g != nil
+	mk = q.pd.acquireLocal(e.lkey, e.buf, need)
+	return mk, mk != nil
 }
 
 // completeSendLocked ends the oldest request.
@@ -158,15 +160,15 @@ func (q *qp) completeSendLocked(status verbs.Status) {
 	sq.sent = max(sq.sent-1, 0)
 	switch position := sq.posted - sq.wqes.n; {
 	case e.op == verbs.OpRead && status == verbs.StatusOK && q.dev.traits.OvertakenReads:
-		q.holdReadLocked(e, position)
+		q.delayReadLocked(e, position)
 	case status != verbs.StatusOK || e.flags&verbs.SendSignaled != 0:
-		sq.held.reported = position
+		sq.delayed.reported = position
 		q.cq.add(q, e.id, status, 0, position, false)
 	}
-	e.buf, e.landing = nil, nil
+	e.buf, e.readDst = nil, nil
 }
 
-// failSendLocked fails the queue pair, and blames the oldest request if there is one.
+// failSendLocked fails the queue pair, and completes the oldest request, if there is one, with status.
 func (q *qp) failSendLocked(status verbs.Status) {
 	q.fail()
 	if q.sq.wqes.len() > q.sq.stranded {
@@ -174,13 +176,13 @@ func (q *qp) failSendLocked(status verbs.Status) {
 	}
 }
 
-// flushSends reports whether flushes of the queue wait to be polled.
+// flushSends flushes the send queue, and reports whether any of its flushes is still to be polled.
 func (q *qp) flushSends() bool {
 	sq := &q.sq
 	sq.mu.Lock()
 	defer sq.mu.Unlock()
-	for len(sq.held.reads) > 0 {
-		q.completeHeldLocked(verbs.StatusFlushed)
+	for len(sq.delayed.reads) > 0 {
+		q.completeDelayedLocked(verbs.StatusFlushed)
 	}
 	for sq.wqes.len() > sq.stranded {
 		id, op := sq.wqes.at(0).id, sq.wqes.at(0).op
@@ -192,4 +194,80 @@ func (q *qp) flushSends() bool {
 		}
 	}
 	return sq.flushesWaiting(&q.polled.sends)
+}
+
+// readDelay is how long a device with OvertakenReads delays a Read after its response has come.
+const readDelay = 2 * time.Millisecond
+
+// delayedReads implements OvertakenReads. It keeps each Read's response in a temporary buffer while
+// later requests complete. It is guarded by sq.mu.
+type delayedReads struct {
+	reads    []delayedRead
+	timer    *time.Timer // runs while reads is not empty
+	reported uint32      // queue position of the newest completion
+}
+
+type delayedRead struct {
+	sendWQE
+	position uint32
+}
+
+// delayReadLocked takes over e, a Read that has left the send queue with its response.
+func (q *qp) delayReadLocked(e *sendWQE, position uint32) {
+	d := &q.sq.delayed
+	d.reads = append(d.reads, delayedRead{*e, position})
+	if d.timer == nil {
+		d.timer = time.AfterFunc(readDelay, q.placeDelayedReads)
+	}
+}
+
+// placeDelayedReads completes the delayed Reads. It waits until the completions that overtook them
+// have been polled, so that a slow poller sees the fault too.
+func (q *qp) placeDelayedReads() {
+	defer q.flushIfFailed()
+	q.sq.mu.Lock()
+	defer q.sq.mu.Unlock()
+	d := &q.sq.delayed
+	switch {
+	case q.failed.Load():
+		return
+	case int32(d.reported-d.reads[0].position) > 0 && d.reported != q.polled.sends.Load():
+		d.timer.Reset(readDelay)
+		return
+	}
+	d.timer = nil
+	for len(d.reads) > 0 {
+		e := &d.reads[0].sendWQE
+		mk, ok := q.acquireBuf(e)
+		if !ok {
+			q.fail()
+			q.completeDelayedLocked(verbs.StatusLocalProtection)
+			return
+		}
+		copy(e.buf, e.readDst)
+		mk.release()
+		q.completeDelayedLocked(verbs.StatusOK)
+	}
+}
+
+// completeDelayedLocked completes the oldest delayed Read.
+func (q *qp) completeDelayedLocked(status verbs.Status) {
+	d := &q.sq.delayed
+	r := d.reads[0]
+	d.reads = d.reads[1:]
+	if status == verbs.StatusOK && r.flags&verbs.SendSignaled == 0 {
+		return
+	}
+	if int32(r.position-d.reported) > 0 { // never move back, since freed entries must stay free
+		d.reported = r.position
+	}
+	q.cq.add(q, r.id, status, 0, d.reported, false)
+}
+
+// drop forgets the Reads of a closed queue pair.
+func (d *delayedReads) drop() {
+	if d.timer != nil {
+		d.timer.Stop()
+	}
+	*d = delayedReads{}
 }

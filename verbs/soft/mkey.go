@@ -12,138 +12,140 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// A grant is what a key opens: a region, or a window.
+// An mkey is the memory and the access rights that a key stands for. Each region and window has one.
 //
-// The device touches memory only while it pins the grant, and pins it only for a copy or a system
-// call that does not block. A longer transfer presents its key again for each step. So revoking a
-// grant is quick, and final.
-type grant struct {
-	// guard is read-locked by each pin, and write-locked for as long as the grant is revoked.
+// The device touches memory only between acquiring the mkey and releasing it, and holds it only for
+// one copy or one non-blocking system call. A longer transfer acquires it again for each step.
+// Revoking a key therefore never waits long, and no access follows it.
+type mkey struct {
+	// guard is read-locked while the key is acquired, and write-locked for as long as it is revoked.
 	guard      sync.RWMutex
 	buf        []byte
 	lkey, rkey uint32
 	access     verbs.Access
 	pd         *pd
 	window     *window // nil for a region
-	qp         *qp     // the one that a window is bound to
+	qp         *qp     // the queue pair that a window is bound to
 }
 
-func (g *grant) unpin() {
-	if g != nil {
-		g.guard.RUnlock()
+func (mk *mkey) release() {
+	if mk != nil {
+		mk.guard.RUnlock()
 	}
 }
 
 // slice returns the n bytes at addr, or nil if they are not all inside.
-func (g *grant) slice(addr uint64, n int) []byte {
-	off, size := addr-addrOf(g.buf), uint64(len(g.buf))
+func (mk *mkey) slice(addr uint64, n int) []byte {
+	off, size := addr-addrOf(mk.buf), uint64(len(mk.buf))
 	if off > size || uint64(n) > size-off {
 		return nil
 	}
-	return g.buf[off:][:n:n]
+	return mk.buf[off:][:n:n]
 }
 
 func addrOf(b []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(b)))) }
 
-// pinLocal pins the region that lkey names if it covers buf with the access needed, or returns nil.
-func (p *pd) pinLocal(lkey uint32, buf []byte, need verbs.Access) *grant {
-	g := p.dev.keys.lookup(lkey)
-	if g == nil || g.window != nil || g.pd != p || !g.guard.TryRLock() {
+// acquireLocal acquires the region that lkey names. It returns nil unless the region covers buf with
+// the access needed.
+func (p *pd) acquireLocal(lkey uint32, buf []byte, need verbs.Access) *mkey {
+	mk := p.dev.keys.lookup(lkey)
+	if mk == nil || mk.window != nil || mk.pd != p || !mk.guard.TryRLock() {
 		return nil
 	}
-	if g.lkey != lkey || g.access&need != need || g.slice(addrOf(buf), len(buf)) == nil {
-		g.unpin()
+	if mk.lkey != lkey || mk.access&need != need || mk.slice(addrOf(buf), len(buf)) == nil {
+		mk.release()
 		return nil
 	}
-	return g
+	return mk
 }
 
-// pinRemote pins the memory that q's peer names, or returns nil.
-func (q *qp) pinRemote(rkey uint32, addr uint64, n int, need verbs.Access) (*grant, []byte) {
-	g := q.dev.keys.lookup(rkey)
-	if g == nil || g.pd != q.pd || !g.guard.TryRLock() {
+// acquireRemote acquires the n bytes that q's peer names by rkey and addr. It returns nil if the peer
+// may not access them.
+func (q *qp) acquireRemote(rkey uint32, addr uint64, n int, need verbs.Access) (*mkey, []byte) {
+	mk := q.dev.keys.lookup(rkey)
+	if mk == nil || mk.pd != q.pd || !mk.guard.TryRLock() {
 		return nil, nil
 	}
-	buf := g.slice(addr, n)
-	if buf == nil || g.rkey != rkey || g.access&need != need || g.window != nil && g.qp != q {
-		g.unpin()
+	buf := mk.slice(addr, n)
+	if buf == nil || mk.rkey != rkey || mk.access&need != need || mk.window != nil && mk.qp != q {
+		mk.release()
 		return nil, nil
 	}
-	return g, buf
+	return mk, buf
 }
 
-// A keyTable finds a grant by the top 24 bits of its key, without a lock.
+// A keyTable finds an mkey by its index, the top 24 bits of the key, without a lock.
 type keyTable struct {
-	slots atomic.Pointer[[]atomic.Pointer[grant]]
+	entries atomic.Pointer[[]atomic.Pointer[mkey]]
 
 	mu   sync.Mutex
-	used uint32       // highest index handed out; 0 never is
+	used uint32       // the highest index handed out; index 0 is never used
 	free ring[uint32] // the last key of each free index
 }
 
-// keyQuarantine is how many indexes rest before the oldest is reused, so that stale keys fail.
+// keyQuarantine is how many indexes must be free before the oldest is reused, so that stale keys fail.
 const keyQuarantine = 1024
 
-func (t *keyTable) lookup(key uint32) *grant {
-	if s := t.slots.Load(); s != nil && int(key>>8) < len(*s) {
+func (t *keyTable) lookup(key uint32) *mkey {
+	if s := t.entries.Load(); s != nil && int(key>>8) < len(*s) {
 		return (*s)[key>>8].Load()
 	}
 	return nil
 }
 
-// add gives g its keys. They differ, so that using one for the other fails.
-func (t *keyTable) add(g *grant) error {
+// add gives mk a local and a remote key. They differ, so that using one for the other fails.
+func (t *keyTable) add(mk *mkey) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	switch {
 	case t.free.len() > keyQuarantine:
 		old := *t.free.at(0)
 		t.free.pop()
-		g.lkey = old&^0xff | (old+1)&0x7f
+		mk.lkey = old&^0xff | (old+1)&0x7f
 	case t.used == 1<<24-1:
 		return fmt.Errorf("soft: all memory keys are in use: %w", syscall.ENOMEM)
 	default:
 		t.used++
-		g.lkey = t.used << 8
+		mk.lkey = t.used << 8
 	}
-	g.rkey = g.lkey | 0x80
-	var slots []atomic.Pointer[grant]
-	if s := t.slots.Load(); s != nil {
-		slots = *s
+	mk.rkey = mk.lkey | 0x80
+	var entries []atomic.Pointer[mkey]
+	if s := t.entries.Load(); s != nil {
+		entries = *s
 	}
-	if int(t.used) >= len(slots) {
-		grown := make([]atomic.Pointer[grant], max(64, 2*len(slots)))
-		for i := range slots {
-			grown[i].Store(slots[i].Load())
+	if int(t.used) >= len(entries) {
+		grown := make([]atomic.Pointer[mkey], max(64, 2*len(entries)))
+		for i := range entries {
+			grown[i].Store(entries[i].Load())
 		}
-		t.slots.Store(&grown)
-		slots = grown
+		t.entries.Store(&grown)
+		entries = grown
 	}
-	slots[g.lkey>>8].Store(g)
+	entries[mk.lkey>>8].Store(mk)
 	return nil
 }
 
-func (t *keyTable) remove(g *grant) {
+func (t *keyTable) remove(mk *mkey) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	(*t.slots.Load())[g.lkey>>8].Store(nil)
-	*t.free.push() = g.lkey
+	(*t.entries.Load())[mk.lkey>>8].Store(nil)
+	*t.free.push() = mk.lkey
 }
 
-func (p *pd) addGrant(g *grant) error {
+func (p *pd) addKey(mk *mkey) error {
 	if err := p.users.add(pdName); err != nil {
 		return err
 	}
-	g.pd = p
-	err := p.dev.keys.add(g)
+	mk.pd = p
+	err := p.dev.keys.add(mk)
 	if err != nil {
 		p.users.done()
 	}
 	return err
 }
 
-func (p *pd) removeGrant(g *grant) {
-	p.dev.keys.remove(g)
+func (p *pd) removeKey(mk *mkey) {
+	p.dev.keys.remove(mk)
 	p.users.done()
 }
 
@@ -153,9 +155,9 @@ const (
 )
 
 type region struct {
-	grant
-	windows users
-	_       [24]byte // rounds the size to whole cache lines, since pins write to it
+	mkey
+	windows refCount
+	_       [24]byte // rounds the size to whole cache lines, since every acquire writes to guard
 }
 
 func (p *pd) Register(buf []byte, access verbs.Access) (verbs.MR, error) {
@@ -165,8 +167,8 @@ func (p *pd) Register(buf []byte, access verbs.Access) (verbs.MR, error) {
 	case access&verbs.AccessRemoteWrite != 0 && access&verbs.AccessLocalWrite == 0:
 		return nil, invalid("AccessRemoteWrite needs AccessLocalWrite")
 	}
-	r := &region{grant: grant{buf: buf, access: access}}
-	if err := p.addGrant(&r.grant); err != nil {
+	r := &region{mkey: mkey{buf: buf, access: access}}
+	if err := p.addKey(&r.mkey); err != nil {
 		return nil, err
 	}
 	return r, nil
@@ -182,12 +184,12 @@ func (r *region) Close() error {
 		return err
 	}
 	r.guard.Lock()
-	r.pd.removeGrant(&r.grant)
+	r.pd.removeKey(&r.mkey)
 	return nil
 }
 
 type window struct {
-	grant
+	mkey
 
 	mu     sync.Mutex
 	region *region // nil while unbound
@@ -201,13 +203,14 @@ func (p *pd) AllocWindow() (verbs.Window, error) {
 	w := &window{}
 	w.window = w
 	w.guard.Lock()
-	if err := p.addGrant(&w.grant); err != nil {
+	if err := p.addKey(&w.mkey); err != nil {
 		return nil, err
 	}
 	return w, nil
 }
 
-// RKey returns lkey, which a window has no other use for and which binds leave alone.
+// RKey returns the key that the window was allocated with. It is kept in lkey, which binds do not
+// change.
 func (w *window) RKey() uint32 { return w.lkey }
 
 func (w *window) Close() error {
@@ -220,7 +223,7 @@ func (w *window) Close() error {
 	if w.region != nil {
 		w.revokeLocked()
 	}
-	w.pd.removeGrant(&w.grant)
+	w.pd.removeKey(&w.mkey)
 	return nil
 }
 
@@ -230,7 +233,8 @@ func (w *window) revokeLocked() {
 	w.region, w.qp, w.buf = nil, nil, nil
 }
 
-// runLocal carries out an OpBind or an OpInvalidate. The caller holds no pin.
+// runLocal carries out an OpBind or an OpInvalidate. The caller must hold no mkey, since an
+// invalidation waits for every holder.
 func (q *qp) runLocal(e *sendWQE) verbs.Status {
 	if e.op == verbs.OpBind && q.bind(e) || e.op == verbs.OpInvalidate && q.invalidate(e.rkey) {
 		return verbs.StatusOK
@@ -262,11 +266,11 @@ func (q *qp) bind(e *sendWQE) bool {
 }
 
 func (q *qp) invalidate(rkey uint32) bool {
-	g := q.dev.keys.lookup(rkey)
-	if g == nil || g.window == nil {
+	mk := q.dev.keys.lookup(rkey)
+	if mk == nil || mk.window == nil {
 		return false
 	}
-	w := g.window
+	w := mk.window
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.qp != q || w.rkey != rkey {

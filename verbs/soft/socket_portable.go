@@ -9,9 +9,9 @@ import (
 )
 
 const (
-	pumpLimit  = 128 << 10       // bytes that may wait for the writer
-	pumpLinger = 2 * time.Second // for them to leave after the close
-	pumpIdle   = 256             // size of the read that an idle connection waits in
+	outboxSize   = 128 << 10       // bytes that may wait for the writer
+	closeTimeout = 2 * time.Second // how long they may take to leave after the close
+	idleReadSize = 256             // size of the read that an idle connection waits in
 )
 
 var (
@@ -20,40 +20,40 @@ var (
 )
 
 // An outbox always has room for a frameClose.
-type outbox [pumpLimit + shortHeader]byte
+type outbox [outboxSize + shortHeader]byte
 
-// A pumpedSocket is the portable socket. Its two goroutines make the blocking calls, on buffers of
-// their own, so that registered memory is never lent to a call that may stall. They end with the
-// connection, at most pumpLinger after close.
-type pumpedSocket struct {
+// A portableSocket uses only package net, and so works on every system. Its two goroutines make the
+// blocking calls on buffers of their own, since an mkey must not be held across a call that may block.
+// They end with the connection, at most closeTimeout after close.
+type portableSocket struct {
 	conn *net.TCPConn
 	link *tcpLink
 
-	mu        sync.Mutex
-	canRead   sync.Cond
-	canWrite  sync.Cond
-	in        []byte // read, and not yet taken
-	eof       bool
-	out       *outbox // nil while there is nothing to write
-	outLen    int
-	broken    bool
-	wantRead  bool
-	wantWrite bool
-	finishing bool // no more writes will come
-	closed    bool
-	asking    bool // closed, and waiting for the peer to hang up
+	mu           sync.Mutex
+	canRead      sync.Cond
+	canWrite     sync.Cond
+	in           []byte // read, and not yet taken
+	eof          bool
+	out          *outbox // nil while there is nothing to write
+	outLen       int
+	broken       bool
+	wantRead     bool
+	wantWrite    bool
+	finishing    bool // no more writes will come
+	closed       bool
+	awaitingPeer bool // closed, and waiting for the peer to hang up
 }
 
-func newPumpedSocket(conn *net.TCPConn, l *tcpLink) *pumpedSocket {
-	s := &pumpedSocket{conn: conn, link: l, wantRead: true}
+func newPortableSocket(conn *net.TCPConn, l *tcpLink) *portableSocket {
+	s := &portableSocket{conn: conn, link: l, wantRead: true}
 	s.canRead.L, s.canWrite.L = &s.mu, &s.mu
 	go s.readLoop()
 	go s.writeLoop()
 	return s
 }
 
-func (s *pumpedSocket) readLoop() {
-	small := make([]byte, pumpIdle)
+func (s *portableSocket) readLoop() {
+	small := make([]byte, idleReadSize)
 	for full, open := false, true; open; {
 		buf := small
 		var large *[stageSize]byte
@@ -62,7 +62,7 @@ func (s *pumpedSocket) readLoop() {
 			buf = large[:]
 		}
 		n, err := s.conn.Read(buf)
-		full = n >= pumpIdle
+		full = n >= idleReadSize
 		if err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
 			_ = s.conn.SetLinger(0) // the peer has ended it, so the close is to be a reset
 		}
@@ -73,12 +73,12 @@ func (s *pumpedSocket) readLoop() {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.asking = false
+	s.awaitingPeer = false
 	s.canWrite.Signal()
 }
 
-// deliver has the link take b, and reports whether to read on.
-func (s *pumpedSocket) deliver(b []byte, eof bool) bool {
+// deliver passes b to the link, waiting while that is stalled, and reports whether to go on reading.
+func (s *portableSocket) deliver(b []byte, eof bool) bool {
 	stage := stages.Get().(*[stageSize]byte)
 	defer stages.Put(stage)
 	s.mu.Lock()
@@ -93,10 +93,10 @@ func (s *pumpedSocket) deliver(b []byte, eof bool) bool {
 		}
 	}
 	s.in = nil
-	return !s.closed || s.asking
+	return !s.closed || s.awaitingPeer
 }
 
-func (s *pumpedSocket) read(a, b []byte) (int, bool) {
+func (s *portableSocket) read(a, b []byte) (int, bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	n := copy(a, s.in)
@@ -105,7 +105,7 @@ func (s *pumpedSocket) read(a, b []byte) (int, bool) {
 	return n, n > 0 || !s.eof
 }
 
-func (s *pumpedSocket) write(v *vector) int {
+func (s *portableSocket) write(v *vector) int {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.broken || s.finishing {
@@ -116,13 +116,13 @@ func (s *pumpedSocket) write(v *vector) int {
 	}
 	before := s.outLen
 	for _, b := range v.bufs {
-		s.outLen += copy(s.out[s.outLen:pumpLimit], b)
+		s.outLen += copy(s.out[s.outLen:outboxSize], b)
 	}
 	s.canWrite.Signal()
 	return s.outLen - before
 }
 
-func (s *pumpedSocket) writeLoop() {
+func (s *portableSocket) writeLoop() {
 	s.mu.Lock()
 	for s.out != nil || !s.finishing {
 		out, n := s.out, s.outLen
@@ -146,14 +146,14 @@ func (s *pumpedSocket) writeLoop() {
 	if !s.closed {
 		_ = s.conn.CloseWrite()
 	}
-	for !s.closed || s.asking {
+	for !s.closed || s.awaitingPeer {
 		s.canWrite.Wait()
 	}
 	s.mu.Unlock()
 	_ = s.conn.Close()
 }
 
-func (s *pumpedSocket) want(read, write bool) {
+func (s *portableSocket) want(read, write bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.wantRead, s.wantWrite = read, write
@@ -161,28 +161,28 @@ func (s *pumpedSocket) want(read, write bool) {
 	s.canWrite.Signal()
 }
 
-func (s *pumpedSocket) closeWrite() {
+func (s *portableSocket) closeWrite() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.finishing = true
 	s.canWrite.Signal()
 }
 
-// close cannot learn whether all was acknowledged, as a reset would need. So where it may, it asks
-// the peer to close first, and reads on until that has happened.
-func (s *pumpedSocket) close(how ending) {
+// close cannot reset the connection to avoid TIME_WAIT, because it cannot learn whether all its bytes
+// were acknowledged. So with closePeerFirst it asks the peer to close, and reads until that happens.
+func (s *portableSocket) close(how closeMode) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	_ = s.conn.SetDeadline(time.Now().Add(pumpLinger))
+	_ = s.conn.SetDeadline(time.Now().Add(closeTimeout))
 	switch {
-	case how == endReset || s.eof:
+	case how == closeReset || s.eof:
 		abort(s.conn)
-	case how == endAsking && !s.finishing:
+	case how == closePeerFirst && !s.finishing:
 		if s.out == nil {
 			s.out = outboxes.Get().(*outbox)
 		}
 		s.outLen = len((&header{kind: frameClose}).append(s.out[:s.outLen]))
-		s.asking = true
+		s.awaitingPeer = true
 	}
 	s.finishing, s.closed = true, true
 	s.canRead.Signal()
