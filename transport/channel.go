@@ -9,53 +9,53 @@ import (
 	"github.com/goxprt/xprt/internal/resume"
 )
 
-// A channel is the state of a Conn on one link, guarded by Conn.mu. It is the link's
-// [resume.Channel] and its [link.Source].
+// A channel is the state of a Conn on one link, guarded by Conn.mu. It is the link's [resume.Channel] and its
+// [link.Source]. This file has its life and its receiving side, and channel_send.go its sending side.
 type channel struct {
 	conn                     *Conn
 	link                     *link.Link
 	sender                   link.Sender
 	open                     bool
-	since                    time.Duration // by link.Now
-	overlaps                 bool          // the peer sends from its last acknowledgement, not knowing what has arrived
-	unconfirmed              bool          // this side does, and waits for the answer to its commit
+	since                    time.Duration // when it was attached, by link.Now
+	overlaps                 bool          // the peer resends from its last acknowledged byte, so some data may come twice
+	unconfirmed              bool          // this side sends ahead of the answer to its commit
 	bytesSent, bytesReceived uint64
-	noted                    link.Activity
+	noted                    link.Activity // what the link has been told already
 
-	passenger    direct.Passenger // or nil
-	carriesReads bool             // both ways
+	passenger    direct.Passenger // nil unless RPC's bulk transfers use the link too
+	carriesReads bool             // both sides may post RDMA Reads
 
 	credits        credits
 	tuner          tuner
-	pathProbe      pathProbe
-	wantedReceives int // by the tuner
-	baseSends      int // the contexts that the link has without borrowing
+	rttSampler     rttSampler
+	wantedReceives int // how many receives the tuner wants the link to have
+	baseSends      int // the send contexts that the link has without borrowing
 
-	maxFrame   int // the peer's receive size, or that of this side's send buffers
+	maxFrame   int // the largest frame that fits both the peer's receive buffers and this side's send buffers
 	maxAtOnce  int // the payload of a small send buffer
-	loanSize   int // the payload of a lent send buffer; 0 if it takes none
-	lowCredits int // so few that the peer grants more, as soon as it has reposted its receives
+	loanSize   int // the payload of a lent send buffer; 0 if loans are not worthwhile
+	lowCredits int // with this few credits left, the peer is sure to grant more once it has reposted its receives
 
 	toldFlags  codec.FrameFlags // the lasting flags that have been sent
 	askFlags   codec.FrameFlags // flags to send once
 	answerDue  bool             // the peer wants a frame
 	recalling  bool             // this side has sent a recall, and waits for the yield
-	yieldDue   bool             // the peer has
+	yieldDue   bool             // the peer has sent a recall, and waits for the yield
 	blocked    bool             // a frame has had to wait, and the peer has not been told
-	ackSent    uint64
-	limitSent  uint64
-	flushAsked uint64 // Flush has asked for an acknowledgement up to here
+	ackSent    uint64           // the Ack of the last frame sent
+	limitSent  uint64           // the Limit of the last frame sent
+	flushAsked uint64           // Flush has asked for an acknowledgement up to here
 
 	burst   int // small frames since the user last waited for input
 	cork    cork
 	stalled bool // data waits for a credit, and that has been counted
 
-	port uint16 // the listener's private one, as the session knows it; for Receive alone
+	port uint16 // the closed listener's private port, as last passed to the session; only Receive uses it
 
 	// For Close.
-	heard   bool // a frame has come since it last looked
-	parting bool // it has found the peer silent
-	finLeft finMark
+	heard      bool // a frame has come since Close last checked
+	peerSilent bool // Close has found the peer silent, so the FIN may take the last credit
+	finLeft    finMark
 }
 
 func newChannel(c *Conn, l *link.Link, peer resume.Peer) *channel {
@@ -93,9 +93,9 @@ func (ch *channel) closeLocked() {
 	if ch.passenger != nil {
 		ch.passenger.Close()
 	}
-	c.in.queue.own()
-	c.out.queue.own()
-	c.tidyHeldLocked()
+	c.in.queue.copyLent()
+	c.out.queue.copyLent()
+	c.updateHeldLocked()
 }
 
 func (ch *channel) Receive(msg []byte) {
@@ -115,14 +115,14 @@ func (ch *channel) Receive(msg []byte) {
 		err = ch.receiveLocked(&frame, payload)
 	}
 	if err != nil {
-		ch.closeLocked() // nothing is believed after a violation
+		ch.closeLocked() // ignore whatever follows a protocol violation
 	}
 	if c.delivery.to != nil {
 		c.deliverLocked()
 	}
 	reset := err == nil && frame.Flags&codec.FrameReset != 0
 	if err == nil && ch.credits.exhausted() {
-		err = errNoCredits // a new link brings new ones
+		err = errNoCredits // fail the link, since a new one starts with fresh credits
 	}
 	if err == nil && frame.Flags&(codec.FrameReset|codec.FrameBye|codec.FrameMoved) == 0 {
 		c.mu.Unlock()
@@ -135,7 +135,7 @@ func (ch *channel) Receive(msg []byte) {
 		c.session.End(errReset)
 	case err != nil:
 		ch.link.Fail(err)
-	case c.listener != nil: // the flags below are a listener's
+	case c.listener != nil: // only a listener sends the flags below
 	case frame.Flags&codec.FrameBye != 0 && finished:
 		c.session.End(nil)
 	case frame.Flags&codec.FrameMoved != 0 && frame.Port != ch.port:
@@ -144,7 +144,7 @@ func (ch *channel) Receive(msg []byte) {
 	}
 }
 
-// receiveFiller takes an empty message, which only uses up a credit.
+// receiveFiller takes an empty message, with which the peer gives up a recalled credit.
 func (ch *channel) receiveFiller() {
 	ch.conn.mu.Lock()
 	defer ch.conn.mu.Unlock()
@@ -185,11 +185,11 @@ func (ch *channel) receiveLocked(frame *codec.Frame, payload []byte) error {
 		ch.noteLocked(link.Advanced)
 		ch.answerDue = ch.answerDue || fin
 	}
-	if ch.pathProbe.holds() {
-		ch.pathProbe.acknowledged(c.out.acked, &c.roundTrip)
+	if ch.rttSampler.holds() {
+		ch.rttSampler.acknowledged(c.out.acked, &c.roundTrip)
 	}
 	if frame.Flags&^codec.FrameMessages != 0 {
-		ch.heedLocked(frame)
+		ch.applyFlagsLocked(frame)
 	}
 	c.noteFinishedLocked()
 	return nil
@@ -203,7 +203,8 @@ func (ch *channel) noteLocked(a link.Activity) {
 	}
 }
 
-func (ch *channel) heedLocked(frame *codec.Frame) {
+// applyFlagsLocked acts on the flags that few frames have.
+func (ch *channel) applyFlagsLocked(frame *codec.Frame) {
 	c, flags := ch.conn, frame.Flags
 	if flags&codec.FrameClosed != 0 {
 		c.peerClosedLocked()
@@ -247,7 +248,7 @@ func (ch *channel) Tick(ping bool) {
 	c.mu.Unlock()
 }
 
-// tickLocked sends the acknowledgement that nothing else has carried, and makes an idle Conn cheap.
+// tickLocked sends an acknowledgement that no other frame has carried, and frees the memory of an idle Conn.
 func (ch *channel) tickLocked(ping bool) {
 	c := ch.conn
 	ch.answerDue = ch.answerDue || ch.ackSent != c.in.received
@@ -255,8 +256,8 @@ func (ch *channel) tickLocked(ping bool) {
 		ch.askFlags |= codec.FramePing
 	}
 	c.sampleProgressLocked()
-	c.in.queue.ownIfStuck()
-	c.out.queue.ownIfStuck()
+	c.in.queue.copyLentIfStuck()
+	c.out.queue.copyLentIfStuck()
 	if !c.moved {
 		c.trimLocked()
 	}
@@ -290,4 +291,91 @@ func (ch *channel) Traffic() (sent, received uint64) {
 		sent, received = ch.passenger.Traffic()
 	}
 	return sent + ch.bytesSent, received + ch.bytesReceived
+}
+
+// acceptLocked takes a frame's payload and FIN.
+func (ch *channel) acceptLocked(frame *codec.Frame, payload []byte) error {
+	c, in := ch.conn, &ch.conn.in
+	m := modeBytes
+	if frame.Flags&codec.FrameMessages != 0 {
+		m = modeMessages
+	}
+	end := frame.Seq + uint64(len(payload))
+	switch {
+	case frame.Seq != in.received || in.fin:
+		return protocolError("data at %d does not follow what came up to %d", frame.Seq, in.received)
+	case end > in.window.promised:
+		return protocolError("data up to %d overruns the window, which ends at %d", end, in.window.promised)
+	case len(payload) > 0 && in.mode != modeUnset && in.mode != m:
+		return protocolError("data from %d to %d switches between bytes and messages", frame.Seq, end)
+	}
+	in.received = end
+	if len(payload) > 0 {
+		in.mode = m
+		ch.placeLocked(payload)
+	}
+	if frame.Flags&codec.FrameFIN != 0 {
+		in.received++
+		in.fin = true
+	}
+	c.noteMovedLocked()
+	c.readers.signal.Notify()
+	return nil
+}
+
+// placeLocked puts payload into the inbound stream. The payload lies in a receive buffer, and is valid only until the
+// completion handler returns, unless the link lends that buffer.
+func (ch *channel) placeLocked(payload []byte) {
+	in := &ch.conn.in
+	if d := &ch.conn.delivery; d.to != nil && !d.busy && in.queue.len == 0 {
+		d.next = payload
+		return
+	}
+	if len(payload) >= lendFrames && !ch.conn.unaccepted && in.queue.owned.len <= lendBehind {
+		if loan := ch.link.LendReceived(); loan != nil {
+			in.queue.pushLent(loan, payload, nil)
+			return
+		}
+	}
+	if in.mode == modeBytes && in.queue.len == 0 {
+		n := copy(in.direct[in.directN:], payload)
+		in.directN += n
+		if n == len(payload) {
+			return
+		}
+		payload = payload[n:]
+	}
+	in.queue.push(payload)
+}
+
+// GiveBack implements [link.Borrower].
+func (ch *channel) GiveBack() { ch.Close() }
+
+// Confirmed implements [resume.Channel].
+func (ch *channel) Confirmed(state []byte) error {
+	ch.conn.mu.Lock()
+	defer ch.conn.mu.Unlock()
+	ch.unconfirmed = false
+	err := ch.confirmLocked(state)
+	ch.conn.noteFinishedLocked()
+	return err
+}
+
+// Refused implements [resume.Channel].
+func (ch *channel) Refused() {
+	ch.conn.mu.Lock()
+	defer ch.conn.mu.Unlock()
+	if ch.open {
+		ch.conn.delivery.refused = ch.link
+	}
+}
+
+func (ch *channel) confirmLocked(state []byte) error {
+	c := ch.conn
+	acked := c.out.acked
+	err := c.applyStateLocked(state)
+	if c.out.acked > acked {
+		ch.link.Note(link.Advanced)
+	}
+	return err
 }

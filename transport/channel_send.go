@@ -10,19 +10,19 @@ import (
 )
 
 const (
-	// After burstLimit small frames with no wait for input, the user is streaming. Data of less than
-	// smallFrame bytes then waits for the last small frame's completion, and so coalesces.
+	// After burstLimit small frames with no wait for input, the user is taken to be streaming. Data of less than
+	// smallFrame bytes then waits for the previous small frame's completion, so that writes coalesce.
 	burstLimit = 4
 	smallFrame = 16 << 10
 )
 
-// A cork is set while a small frame that others should wait for is in flight.
+// A cork is set while a small frame is in flight and further small writes should wait for it.
 type cork struct{ set atomic.Bool }
 
 // Completed implements [sendctx.Completer]. Polled follows, and sends what has gathered.
 func (k *cork) Completed(error) { k.set.Store(false) }
 
-// A finMark is set once the FIN, and so all before it, has left the process.
+// A finMark is set once the FIN, and so all data before it, has left the process.
 type finMark struct{ atomic.Bool }
 
 // Completed implements [sendctx.Completer].
@@ -47,7 +47,7 @@ func (ch *channel) Fill(batch *sendctx.Ring) (added bool) {
 		added = true
 	}
 	for ch.credits.surplus > 0 && batch.Room() > 1 && ch.credits.discard() {
-		batch.Add(verbs.SendWR{Op: verbs.OpSend}, nil) // a filler
+		batch.Add(verbs.SendWR{Op: verbs.OpSend}, nil) // an empty message uses up a recalled credit
 		added = true
 	}
 	ch.link.KeepArmed(ch.conn.out.unsent() > 0 || ch.passengerDue() || ch.credits.surplus > 0)
@@ -74,7 +74,8 @@ func (ch *channel) windowDueLocked() bool {
 	return in.consumed+in.window.size >= ch.limitSent+in.window.size/4
 }
 
-// mayAwaitAckLocked rules out flushDueLocked cheaply: nobody flushes, and the peer's window has not grown.
+// mayAwaitAckLocked is a cheap test ahead of flushDueLocked. Only a Flush, or a Write into a window that has grown,
+// waits for an acknowledgement.
 func (c *Conn) mayAwaitAckLocked() bool {
 	return c.out.flushers > 0 || c.out.limit > c.out.acked+c.window
 }
@@ -82,7 +83,7 @@ func (c *Conn) mayAwaitAckLocked() bool {
 // flushDueLocked reports whether to ask for an acknowledgement, since a Flush or a Write waits for one.
 func (ch *channel) flushDueLocked() bool {
 	out := &ch.conn.out
-	return (out.flushers > 0 || ch.conn.overBudgetLocked()) && out.sent > max(ch.flushAsked, out.acked)
+	return (out.flushers > 0 || ch.conn.overQuotaLocked()) && out.sent > max(ch.flushAsked, out.acked)
 }
 
 func (c *Conn) finDueLocked() bool {
@@ -115,7 +116,7 @@ func (ch *channel) addFrameLocked(batch *sendctx.Ring) bool {
 	unsent := out.unsent()
 	n := min(unsent, ch.maxFrame-codec.FrameHeaderSize)
 	mayWait := !out.fin && out.flushers == 0
-	if mayWait && ch.pathProbe.holds() {
+	if mayWait && ch.rttSampler.holds() {
 		n = 0
 	}
 	small := n == unsent && n < smallFrame
@@ -144,7 +145,8 @@ func (ch *channel) addFrameLocked(batch *sendctx.Ring) bool {
 	if buf == nil && !last && ch.controlDueLocked() { // control must not wait for a large buffer
 		buf, n = batch.Stage(0), 0
 	}
-	if buf == nil || last && len(buf) < codec.FrameHeaderSize+n { // the latter is no borrowed buffer
+	// The last credit is not spent on a part of the data, which is all that a small send buffer would hold.
+	if buf == nil || last && len(buf) < codec.FrameHeaderSize+n {
 		return false
 	}
 
@@ -167,7 +169,7 @@ func (ch *channel) addFrameLocked(batch *sendctx.Ring) bool {
 	return true
 }
 
-// completerOf returns who is told that frame has left: the mark if it has the FIN, and else other.
+// completerOf returns what to notify when frame has left: finLeft if it carries the FIN, and otherwise other.
 func (ch *channel) completerOf(frame *codec.Frame, other sendctx.Completer) sendctx.Completer {
 	if frame.Flags&codec.FrameFIN != 0 {
 		return &ch.finLeft
@@ -175,8 +177,9 @@ func (ch *channel) completerOf(frame *codec.Frame, other sendctx.Completer) send
 	return other
 }
 
-// cutLocked shortens a frame of n bytes so that it ends where a lent run begins or ends, and returns the run
-// if the frame is all of one. While credits are few, full frames matter more than a copy.
+// cutLocked shortens a frame of n bytes so that it ends where a lent run begins or ends. If the frame is then exactly
+// one run, it returns that run, which can be sent without a copy. While credits are few it makes no short frames, which
+// would waste them.
 func (ch *channel) cutLocked(n int) (whole *lentRun, cut int) {
 	out := &ch.conn.out
 	left, run, _ := out.queue.locate(int(out.sent - out.acked))
@@ -213,8 +216,8 @@ func (ch *channel) carryLocked(frame *codec.Frame, n int) {
 	ch.link.Note(link.Sent)
 	ch.stalled = false
 	ch.blocked = ch.blocked || out.limit-out.written < c.window/8 || ch.credits.held <= 2 && out.sent < out.written
-	if ch.blocked || ch.pathProbe.state != probeIdle {
-		ch.probePathLocked(frame)
+	if ch.blocked || ch.rttSampler.state != samplerIdle {
+		ch.sampleRTTLocked(frame)
 	}
 	if out.mode == modeMessages {
 		frame.Flags |= codec.FrameMessages
@@ -259,4 +262,18 @@ func (ch *channel) addEndingLocked(frame *codec.Frame) {
 	ch.toldFlags = c.lastingFlagsLocked()
 	frame.Flags |= ch.toldFlags
 	frame.Port = c.movedTo
+}
+
+// spendsLastCreditLocked reports whether a frame of n bytes may take the credit that is normally kept for a grant. A
+// reset may, and so may the last data and the FIN, since a silent peer grants nothing and would never get them. The
+// first data behind a commit may too, since the peer then still has all of its own credits.
+func (ch *channel) spendsLastCreditLocked(n int) bool {
+	c := ch.conn
+	if c.user == userAborted {
+		return ch.toldFlags&codec.FrameReset == 0
+	}
+	if ch.unconfirmed && ch.bytesSent == 0 && n > 0 {
+		return true
+	}
+	return ch.peerSilent && n == c.out.unsent() && c.out.sent <= c.out.written && !c.out.discarded
 }

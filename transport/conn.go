@@ -1,7 +1,6 @@
 package transport
 
 import (
-	"context"
 	"io"
 	"net"
 	"sync"
@@ -21,8 +20,8 @@ type Conn struct {
 	cfg      *resume.Config
 	listener *Listener // nil on the dialing side
 
-	// mu comes after the session's lock: no method of the session that locks is called under it.
-	// Handlers take it, so nothing waits, polls or posts under it.
+	// mu comes after the session's lock, so no method of the session that locks may be called under it. Completion
+	// handlers take mu, so nothing waits, polls or posts under it.
 	mu      sync.Mutex
 	channel *channel // nil between links
 	out     outbound
@@ -31,17 +30,17 @@ type Conn struct {
 	writers turns
 	changed chan struct{} // closed at the next change that Flush may wait for
 
-	window     uint64 // the first and least, agreed with the peer; 0 before the first link
+	window     uint64 // the initial and smallest window, agreed with the peer; 0 before the first link
 	maxWindow  uint64
 	maxMessage int
-	roundTrip  time.Duration // of the last handshake that measured one
+	roundTrip  time.Duration // the path's, as a handshake or the rttSampler last measured it
 	movedTo    uint16        // the private port of its closed Listener, or 0
 	unaccepted bool          // it waits for Accept
 	user       userState
 	ended      bool        // the session is over
-	err        error       // why, unless its end was clean
+	err        error       // why the session is over; nil after a clean end
 	closer     *closer     // nil unless Close is waiting
-	linger     *time.Timer // ends a Conn that its user has left
+	linger     *time.Timer // ends the session after Close or Abort, if the peer does not
 	progress   progress
 	moved      bool // data has moved since the last tick
 	count      counters
@@ -64,28 +63,6 @@ func (c *Conn) linkLocked() *link.Link {
 		return nil
 	}
 	return c.channel.link
-}
-
-// Dial connects to a [Listener]. Like [net.Dial] it fails if nobody listens; only a Conn that is
-// established tries again. ctx covers the dial alone. See the package's comment for addresses.
-func Dial(ctx context.Context, addr string, cfg *Config) (*Conn, error) {
-	r, err := cfg.resolved()
-	if err != nil {
-		return nil, resume.OpError("dial", addr, err)
-	}
-	return dial(ctx, addr, r, service(r))
-}
-
-func dial(ctx context.Context, addr string, cfg *resume.Config, svc resume.Service) (*Conn, error) {
-	var c *Conn
-	err := resume.Dial(ctx, addr, cfg, svc, func(s *resume.Session) resume.Protocol {
-		c = &Conn{session: s, cfg: cfg}
-		return (*protocol)(c)
-	})
-	if err != nil {
-		return nil, resume.OpError("dial", addr, err)
-	}
-	return c, nil
 }
 
 // LocalAddr returns the local address of the current link, or of the last.

@@ -56,7 +56,7 @@ func (e *creditEnd) poll(n int) error {
 	}
 	e.inbox = e.inbox[n:]
 	e.receives = max(e.share, e.granted)
-	e.back(e.receives)
+	e.setPosted(e.receives)
 	return nil
 }
 

@@ -33,7 +33,7 @@ type DialerStats struct {
 	Plain uint64 // to plain TCP servers
 }
 
-// A serverKind says what has a port.
+// A serverKind says what kind of server was last found at an address.
 type serverKind uint8
 
 const (
@@ -97,4 +97,26 @@ func (d *Dialer) dialPlain(ctx context.Context, addr, hostPort string, cfg *resu
 // Stats returns a snapshot of the counters.
 func (d *Dialer) Stats() DialerStats {
 	return DialerStats{Conns: d.conns.Load(), Plain: d.plain.Load()}
+}
+
+// Dial connects to a [Listener]. Like [net.Dial] it fails if nobody listens; only a Conn that is
+// established tries again. ctx covers the dial alone. See the package's comment for addresses.
+func Dial(ctx context.Context, addr string, cfg *Config) (*Conn, error) {
+	r, err := cfg.resolved()
+	if err != nil {
+		return nil, resume.OpError("dial", addr, err)
+	}
+	return dial(ctx, addr, r, service(r))
+}
+
+func dial(ctx context.Context, addr string, cfg *resume.Config, svc resume.Service) (*Conn, error) {
+	var c *Conn
+	err := resume.Dial(ctx, addr, cfg, svc, func(s *resume.Session) resume.Protocol {
+		c = &Conn{session: s, cfg: cfg}
+		return (*protocol)(c)
+	})
+	if err != nil {
+		return nil, resume.OpError("dial", addr, err)
+	}
+	return c, nil
 }

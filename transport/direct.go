@@ -13,6 +13,7 @@ import (
 	"github.com/goxprt/xprt/internal/direct"
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/sendctx"
 )
 
 func init() {
@@ -37,8 +38,9 @@ func init() {
 const (
 	// readDepth is how many RDMA Reads either side may have in progress on a link for bulk data.
 	readDepth = 16
-	// leanBulkPayload is the size of such a link's buffers where pinned memory is scarce: its transfers need the room.
-	leanBulkPayload = 8 << 10
+	// lowMemoryBulkPayload is the buffer size of such a link where little memory may be pinned. Bulk transfers need the
+	// rest.
+	lowMemoryBulkPayload = 8 << 10
 )
 
 func directService(cfg *resume.Config, svc direct.Service) resume.Service {
@@ -48,12 +50,12 @@ func directService(cfg *resume.Config, svc direct.Service) resume.Service {
 	}
 	s.ID, s.ReadDepth, s.Foreign = codec.ServiceRPC, readDepth, svc.Foreign
 	s.Shape = dualShape(cfg, defaultPayload, svc.Foreign.Shape)
-	s.Lean = dualShape(cfg, leanBulkPayload, svc.Foreign.Lean)
+	s.Lean = dualShape(cfg, lowMemoryBulkPayload, svc.Foreign.Lean)
 	return s
 }
 
-// dualShape returns the shape of a Conn's link that can also serve as foreign. A dialer must make its link before it
-// learns what its server is.
+// dualShape returns the shape of a link that can serve an xprt peer or a foreign one. A dialer must make its link
+// before it learns which kind its server is.
 func dualShape(cfg *resume.Config, payload int, foreign link.Shape) link.Shape {
 	s := shape(cfg, max(payload, foreign.RecvSize))
 	s.DeepDepth, s.ExtraSize = foreign.RecvDepth, foreign.RecvSize
@@ -72,10 +74,10 @@ type directConn Conn
 // A delivery hands a Conn's input to a [direct.Receiver]. Conn.mu guards all but link.
 type delivery struct {
 	to      direct.Receiver // nil if the input is for Read
-	next    []byte          // lies in the receive buffer of the handler that holds mu
-	busy    bool            // it has input now; what comes meanwhile, on a newer link, is queued
-	over    bool            // it has been told of the end
-	board   direct.Boarder  // or nil
+	next    []byte          // input that is still in the receive buffer of the handler that holds mu
+	busy    bool            // the Receiver is running; input from a newer link is queued meanwhile
+	over    bool            // the Receiver has been told of the end
+	board   direct.Boarder  // nil unless each link gets a Passenger
 	refused *link.Link      // see [direct.Conn]
 	link    atomic.Pointer[link.Link]
 }
@@ -118,7 +120,7 @@ func (d *directConn) Refused() *link.Link {
 
 func (d *directConn) Abort() error { return (*Conn)(d).Abort() }
 
-// deliverLocked hands over all that has come, unless another goroutine is doing that. It releases mu meanwhile.
+// deliverLocked passes all input to the Receiver, unless another goroutine is doing that. It releases mu meanwhile.
 func (c *Conn) deliverLocked() {
 	d := &c.delivery
 	if d.busy {
@@ -127,11 +129,11 @@ func (c *Conn) deliverLocked() {
 	d.busy = true
 	if next := d.next; next != nil {
 		d.next = nil
-		c.handLocked(next)
+		c.passToReceiverLocked(next)
 	}
 	for c.in.queue.len > 0 {
 		buf := getBuffer(min(c.in.queue.len, piece))
-		c.handLocked(buf.B[:c.in.queue.pop(buf.B)])
+		c.passToReceiverLocked(buf.B[:c.in.queue.pop(buf.B)])
 		putBuffer(buf)
 	}
 	d.busy = false
@@ -145,22 +147,73 @@ func (c *Conn) deliverLocked() {
 	}
 }
 
-func (c *Conn) handLocked(p []byte) {
+func (c *Conn) passToReceiverLocked(p []byte) {
 	c.mu.Unlock()
 	c.delivery.to.Receive(p)
 	c.mu.Lock()
 	c.in.consumed += uint64(len(p))
 	c.count.bytesReceived += uint64(len(p))
 	if c.channel != nil {
-		c.channel.burst = 0 // as for a Read that waits
+		c.channel.burst = 0 // input ends a burst, as a Read that waits does
 	}
 }
 
-// unlockAndTell unlocks after something that may have changed the room or the link.
+// unlockAndTell unlocks, and tells any Receiver that the link or the room for writing may have changed.
 func (c *Conn) unlockAndTell() {
 	to := c.delivery.to
 	c.mu.Unlock()
 	if to != nil {
 		to.Changed()
 	}
+}
+
+func (d *directConn) Share(board direct.Boarder) {
+	c := (*Conn)(d)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.delivery.board = board; c.channel != nil {
+		c.channel.boardLocked()
+	}
+}
+
+func (d *directConn) Pump() {
+	c := (*Conn)(d)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.pumpLocked()
+}
+
+func (ch *channel) boardLocked() {
+	if board := ch.conn.delivery.board; board != nil {
+		ch.passenger = board(ch.link, ch.carriesReads, int(ch.conn.window))
+	}
+}
+
+func (ch *channel) passengerDue() bool { return ch.passenger != nil && ch.passenger.Due() }
+
+// addPassengerLocked adds what is due of the passenger's to the batch, and reports whether there was any.
+func (ch *channel) addPassengerLocked(batch *sendctx.Ring) bool {
+	added, left := ch.passenger.Fill(batch)
+	for left > 0 && ch.credits.canSend() {
+		buf := batch.Stage(0)
+		if buf == nil {
+			break
+		}
+		// Notices queued since Fill wait for the next batch: they may name a memory window whose bind is not posted
+		// yet.
+		n := ch.passenger.Notices(buf[codec.FrameHeaderSize:min(len(buf), ch.maxFrame, codec.FrameHeaderSize+left)])
+		frame := codec.Frame{Flags: codec.FrameNotices, Seq: ch.conn.out.sent}
+		ch.fillHeaderLocked(&frame)
+		frame.Put(buf)
+		batch.Send(codec.FrameHeaderSize+n, ch.completerOf(&frame, nil))
+		added, left = true, left-n
+	}
+	return added
+}
+
+func (ch *channel) takeNoticesLocked(notices []byte) error {
+	if ch.passenger == nil {
+		return protocolError("it sends %d bytes of notices at %d, and this Conn takes none", uint64(len(notices)), ch.conn.in.received)
+	}
+	return ch.passenger.Take(notices)
 }

@@ -1,8 +1,6 @@
 package transport
 
 import (
-	"fmt"
-
 	"github.com/goxprt/xprt/codec"
 )
 
@@ -27,13 +25,13 @@ type outbound struct {
 	high       uint64      // posted on any link
 	acked      uint64
 	limit      uint64 // the peer has room up to here
-	borrowed   int    // of the listener's budget, for unacknowledged bytes beyond a first window
+	borrowed   int    // from the listener's quota, for unacknowledged bytes beyond the initial window
 	mode       mode
 	fin        bool // no more will be written
 	midMessage bool
 	peerClosed bool // the peer takes no more
-	discarded  bool // the queue is dropped: for that reason, or by Abort
-	flushers   int
+	discarded  bool // the queue has been dropped, because the peer has closed or by Abort
+	flushers   int  // calls of Flush in progress
 }
 
 func (o *outbound) end() uint64 {
@@ -68,17 +66,12 @@ type inbound struct {
 	fin         bool
 	refusalSeen bool // the user has closed the Conn, and the peer knows that it takes no more
 
-	direct  []byte // of a Read that waits; the handler fills it with small frames
-	directN int
+	direct  []byte // the buffer of a waiting Read, into which the handler copies small frames
+	directN int    // how much of direct is filled
 	message assembly
 }
 
-// protocolError describes a violation by the peer.
-func protocolError(format string, a, b uint64) error {
-	return fmt.Errorf("%w from the peer: %s", codec.ErrMalformed, fmt.Sprintf(format, a, b))
-}
-
-// acknowledgeLocked applies the peer's two counts.
+// acknowledgeLocked applies what the peer says it has received, and how far it has room.
 func (c *Conn) acknowledgeLocked(ack, limit uint64) error {
 	out := &c.out
 	switch {
@@ -89,12 +82,12 @@ func (c *Conn) acknowledgeLocked(ack, limit uint64) error {
 	case limit > ack+c.maxWindow:
 		return protocolError("it offers room up to %d, which is more than a window beyond %d", limit, ack)
 	}
-	before := min(out.limit, out.acked+c.window) // beyond that, a Write may be waiting for the budget
+	before := min(out.limit, out.acked+c.window) // beyond that, a Write may be waiting for the quota
 	if ack > out.acked {
 		if !out.discarded {
 			out.queue.drop(int(min(ack, out.written) - out.acked))
 		}
-		out.acked, out.sent = ack, max(out.sent, ack) // an earlier link may have brought it
+		out.acked, out.sent = ack, max(out.sent, ack) // an earlier link may have delivered more than this one has sent
 		c.changeLocked()
 	}
 	// A lower limit takes back a grown window, but leaves room for a Write that has begun.
@@ -118,36 +111,6 @@ func (in *inbound) dropKnown(frame *codec.Frame, payload []byte) []byte {
 	return payload[known:]
 }
 
-// acceptLocked takes a frame's payload and FIN.
-func (ch *channel) acceptLocked(frame *codec.Frame, payload []byte) error {
-	c, in := ch.conn, &ch.conn.in
-	m := modeBytes
-	if frame.Flags&codec.FrameMessages != 0 {
-		m = modeMessages
-	}
-	end := frame.Seq + uint64(len(payload))
-	switch {
-	case frame.Seq != in.received || in.fin:
-		return protocolError("data at %d does not follow what came up to %d", frame.Seq, in.received)
-	case end > in.window.promised:
-		return protocolError("data up to %d overruns the window, which ends at %d", end, in.window.promised)
-	case len(payload) > 0 && in.mode != modeUnset && in.mode != m:
-		return protocolError("data from %d to %d switches between bytes and messages", frame.Seq, end)
-	}
-	in.received = end
-	if len(payload) > 0 {
-		in.mode = m
-		ch.placeLocked(payload)
-	}
-	if frame.Flags&codec.FrameFIN != 0 {
-		in.received++
-		in.fin = true
-	}
-	c.noteMovedLocked()
-	c.readers.signal.Notify()
-	return nil
-}
-
 func (c *Conn) peerClosedLocked() {
 	c.out.peerClosed = true
 	c.out.discard()
@@ -165,19 +128,20 @@ func (c *Conn) noteFinishedLocked() {
 	}
 }
 
-// noteMovedLocked notes that data has moved, so that the queues are tidied up when it stops.
+// noteMovedLocked notes that data has moved, so that a tick frees the queues' memory when it stops. The slow part is
+// apart, so that this is inlined.
 func (c *Conn) noteMovedLocked() {
 	if !c.moved || c.channel == nil || c.unaccepted {
-		c.attendToQueuesLocked()
+		c.noteMovedSlowLocked()
 	}
 }
 
-func (c *Conn) attendToQueuesLocked() {
+func (c *Conn) noteMovedSlowLocked() {
 	c.moved = true
 	if c.channel != nil {
 		c.channel.link.RequestTick()
 	}
-	c.tidyHeldLocked()
+	c.updateHeldLocked()
 }
 
 // trimLocked gives back the buffers of empty queues.
@@ -189,9 +153,9 @@ func (c *Conn) trimLocked() {
 	}
 }
 
-// tidyHeldLocked follows each change to what a Conn holds. That matters without a link, when no tick
-// comes, and before Accept: the listener's limit applies to both.
-func (c *Conn) tidyHeldLocked() {
+// updateHeldLocked follows each change to the memory that a Conn holds. The listener limits that memory while a Conn
+// has no link or waits for Accept, and without a link no tick comes to free it.
+func (c *Conn) updateHeldLocked() {
 	if c.channel == nil || c.unaccepted {
 		c.reportHeldLocked()
 	}

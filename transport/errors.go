@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"syscall"
 
+	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/mem"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/verbs"
@@ -46,3 +47,8 @@ var (
 	errPeerSendsData = errors.New("the peer sends bytes, not messages; use Read")
 	errPeerSendsMsgs = errors.New("the peer sends messages; use ReceiveMessage")
 )
+
+// protocolError describes a violation by the peer.
+func protocolError(format string, a, b uint64) error {
+	return fmt.Errorf("%w from the peer: %s", codec.ErrMalformed, fmt.Sprintf(format, a, b))
+}

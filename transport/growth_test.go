@@ -65,7 +65,7 @@ func TestAMessageReceivedInManyCallsIsCopiedOnlyOnceMore(t *testing.T) {
 	var msg []byte
 	calls := 0
 	for err := io.ErrNoProgress; err != nil; calls++ {
-		msg, err = server.ReceiveMessage(&impatientContext{Context: context.Background(), looks: 6}, nil)
+		msg, err = server.ReceiveMessage(&countdownContext{Context: context.Background(), looks: 6}, nil)
 		if err != nil {
 			require.ErrorIs(t, err, context.DeadlineExceeded)
 		}
@@ -77,13 +77,13 @@ func TestAMessageReceivedInManyCallsIsCopiedOnlyOnceMore(t *testing.T) {
 	assert.Less(t, after.TotalAlloc-before.TotalAlloc, uint64(12*size), "in %d calls", calls)
 }
 
-// An impatientContext ends after it has been looked at so many times.
-type impatientContext struct {
+// A countdownContext ends after it has been looked at so many times.
+type countdownContext struct {
 	context.Context
 	looks int
 }
 
-func (c *impatientContext) Err() error {
+func (c *countdownContext) Err() error {
 	c.looks--
 	if c.looks < 0 {
 		return context.DeadlineExceeded

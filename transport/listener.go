@@ -22,7 +22,7 @@ type Listener struct {
 	ended   Stats // the sums of the Conns that have left conns
 	closed  bool
 
-	windows mem.Quota // what its Conns' windows have grown by
+	windows mem.Quota // limits how much its Conns' windows grow, together
 }
 
 // Listen starts to listen. Port 0 picks a port that is free on every provider used. See the
@@ -36,7 +36,7 @@ func Listen(addr string, cfg *Config) (*Listener, error) {
 }
 
 func listen(addr string, r *resume.Config, svc resume.Service) (_ *Listener, err error) {
-	ln := &Listener{conns: make(map[*Conn]struct{}), windows: mem.Quota{Limit: windowBudget}}
+	ln := &Listener{conns: make(map[*Conn]struct{}), windows: mem.Quota{Limit: windowQuota}}
 	ln.arrived.L = &ln.mu
 	if r.Plain {
 		svc.Plain = (*plainTaker)(ln)
@@ -63,7 +63,7 @@ func (ln *plainTaker) TakePlain(c net.Conn) {
 	ln.arrived.Signal()
 }
 
-// offer queues a new Conn. It runs in a handler.
+// offer queues a new Conn for Accept. It runs in a completion handler.
 func (ln *Listener) offer(c *Conn) {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
@@ -101,7 +101,7 @@ func (ln *Listener) Accept() (net.Conn, error) {
 	return c, nil
 }
 
-// claim counts out a connection that has waited for Accept.
+// claim notes that a connection no longer waits for Accept.
 func (ln *Listener) claim(waiting net.Conn) {
 	c, ok := waiting.(*Conn)
 	if !ok {

@@ -61,7 +61,7 @@ func (c *Conn) sendMessageLocked(ctx context.Context, p []byte) error {
 		if kind == codec.FragmentLast {
 			return nil
 		}
-		c.breatheLocked()
+		c.relock()
 	}
 }
 
@@ -75,11 +75,11 @@ func (c *Conn) abortMessageLocked() {
 
 // assembly is the message being received. It belongs to the reader whose turn it is.
 type assembly struct {
-	saved     [][]byte // what the calls that gave up had of it; each is copied once more, at the end
+	saved     [][]byte // the parts read by calls that gave up; they are joined when the message is whole
 	savedSize int
 	open      bool  // its first header has been read
 	left      int   // bytes to come in the current fragment
-	last      bool  // that fragment ends it
+	last      bool  // the current fragment ends the message
 	err       error // the peer broke the format
 }
 
@@ -122,7 +122,7 @@ func (c *Conn) receiveMessageLocked(ctx context.Context, msg []byte) ([]byte, er
 	if err == nil {
 		if saved, size := a.saved, a.savedSize; size > 0 {
 			a.release()
-			c.tidyHeldLocked()
+			c.updateHeldLocked()
 			c.unlocked(func() { msg = join(saved, size, msg) })
 		}
 		c.count.messagesReceived++
@@ -139,7 +139,7 @@ func (c *Conn) receiveMessageLocked(ctx context.Context, msg []byte) ([]byte, er
 		if c.user != userOpen {
 			a.release()
 		}
-		c.tidyHeldLocked()
+		c.updateHeldLocked()
 	}
 	return nil, err
 }
@@ -158,7 +158,7 @@ func (c *Conn) assembleLocked(ctx context.Context, msg []byte) ([]byte, error) {
 			}
 			msg = c.nextFragmentLocked(msg)
 		case len(msg) == cap(msg):
-			// Grow by what has come or is held already, not by what the peer announces.
+			// Grow by what has arrived, and not by the size that the peer announces, which may be a lie.
 			more := min(a.left, max(queue.len, 512))
 			if !a.last {
 				more = max(more, min(len(msg), c.maxMessage-len(msg)))
@@ -172,14 +172,14 @@ func (c *Conn) assembleLocked(ctx context.Context, msg []byte) ([]byte, error) {
 			msg, a.left = msg[:len(msg)+n], a.left-n
 			c.consumeLocked(n)
 			if n == piece {
-				c.breatheLocked()
+				c.relock()
 			}
 		}
 	}
 	return nil, a.err
 }
 
-// nextFragmentLocked reads a header, and returns what is left of msg.
+// nextFragmentLocked reads a fragment's header. It returns msg, emptied if the sender has withdrawn the message.
 func (c *Conn) nextFragmentLocked(msg []byte) []byte {
 	a := &c.in.message
 	var header [codec.FragmentHeaderSize]byte

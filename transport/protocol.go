@@ -29,7 +29,7 @@ func (p *protocol) Attach(l *link.Link, peer resume.Peer) (resume.Channel, error
 	defer c.unlockAndTell()
 	first, early := c.window == 0, peer.Early && c.listener == nil
 	ch := newChannel(c, l, peer)
-	c.out.sent = c.out.acked // the rest is framed afresh, for this link's buffers
+	c.out.sent = c.out.acked // unacknowledged data is sent again, in frames that suit this link
 	if !early {
 		if err := ch.confirmLocked(peer.State); err != nil {
 			ch.open = false
@@ -54,35 +54,6 @@ func (p *protocol) Attach(l *link.Link, peer resume.Peer) (resume.Channel, error
 		c.pumpLocked()
 	}
 	return ch, nil
-}
-
-// Confirmed implements [resume.Channel].
-func (ch *channel) Confirmed(state []byte) error {
-	ch.conn.mu.Lock()
-	defer ch.conn.mu.Unlock()
-	ch.unconfirmed = false
-	err := ch.confirmLocked(state)
-	ch.conn.noteFinishedLocked()
-	return err
-}
-
-// Refused implements [resume.Channel].
-func (ch *channel) Refused() {
-	ch.conn.mu.Lock()
-	defer ch.conn.mu.Unlock()
-	if ch.open {
-		ch.conn.delivery.refused = ch.link
-	}
-}
-
-func (ch *channel) confirmLocked(state []byte) error {
-	c := ch.conn
-	acked := c.out.acked
-	err := c.applyStateLocked(state)
-	if c.out.acked > acked {
-		ch.link.Note(link.Advanced)
-	}
-	return err
 }
 
 // Move implements [resume.Resumer].
@@ -132,7 +103,7 @@ func (p *protocol) End(err error) {
 	c.ended, c.err = true, err
 	c.out.queue.release()
 	c.releaseWindowsLocked()
-	c.tidyHeldLocked()
+	c.updateHeldLocked()
 	c.stopLingerLocked()
 	c.wakeAllLocked()
 	if c.listener != nil {

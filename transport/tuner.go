@@ -17,28 +17,29 @@ const (
 	maxWaste = 4
 )
 
-// A tuner decides how many bytes the peer may have on their way, which sets both the window and the receives.
-// While the peer says that it is blocked, that is a multiple of what comes, and is read, in a round trip. Otherwise it decays.
+// A tuner decides how many bytes the peer may have in flight, which sets both the window and the number of receives.
+// While the peer says that it is blocked, that is a multiple of what arrives and is read in a round trip. Otherwise it
+// decays.
 type tuner struct {
 	receiveSize int // the payload that each of the link's receives stands for
 
-	size   int // for the receives
-	window int // the same without what short frames waste, which would only queue on the path
-	least  int // what the link has without borrowing
-	busy   int // what a blocked peer gets however short the path: an SRQ's small buffers are slow in small numbers
+	size   int // the bytes of receive buffers to have
+	window int // size without what short frames waste; a window that large would only queue on the path
+	least  int // the size that the link has without borrowing
+	busy   int // the least size for a blocked peer, since a few of an SRQ's small buffers are slow on any path
 	most   int
 
-	// The rate is measured from here.
+	// The current measurement of the rate.
 	measuring bool
 	waiting   bool          // the peer is blocked, and too little has been read to tell the rate
 	since     time.Duration // by link.Now
-	consumed  uint64
-	bytes     int // that have come
-	load      int // the same, with short frames counted as longer, since each takes a whole receive
+	consumed  uint64        // what the user had read when it began
+	bytes     int           // the data that has arrived since
+	load      int           // like bytes, but short frames count for more, since each takes a whole receive buffer
 
 	// Since the last review.
 	reviewed  time.Duration
-	frames    int // with data
+	frames    int // frames with data
 	blocked   bool
 	roundTrip time.Duration // as the peer last gave it
 }
@@ -57,13 +58,12 @@ func (t *tuner) measureFrom(now time.Duration, consumed uint64) {
 	t.measuring, t.since, t.consumed, t.bytes, t.load = true, now, consumed, 0, 0
 }
 
-// peerBlocked notes the peer's word for that.
 func (t *tuner) peerBlocked(roundTrip time.Duration) {
 	t.blocked, t.waiting, t.roundTrip = true, true, roundTrip
 }
 
-// adjust sizes for a peer that waits, and reports whether it could. The size shrinks if the path or the reader is
-// what holds the peer up.
+// adjust picks new sizes for a blocked peer, and returns false if too little has been read to tell the rate. The sizes
+// shrink if it is the path or the reader that holds the peer up.
 func (t *tuner) adjust(consumed uint64) bool {
 	switch {
 	case t.size < t.busy:
@@ -80,15 +80,15 @@ func (t *tuner) adjust(consumed uint64) bool {
 	return true
 }
 
-// step returns what follows size, given the bytes that have come by now.
+// step returns the next value of size, given the bytes that have arrived since the measurement began.
 func (t *tuner) step(size, bytes int, now time.Duration) int {
 	inRoundTrip := float64(bytes) * float64(t.roundTrip) / float64(max(now-t.since, 1))
 	next := int(min(headroom*inRoundTrip, maxStep*float64(size)))
 	return min(max(next, size-size/8, t.busy), t.most)
 }
 
-// review takes back what a peer that was not blocked has done without: half, or all that it has not used even once.
-// It returns the frames that have come since the last review, unless it is too early to tell.
+// review shrinks the size if the peer has not been blocked since the last review: to half, or to what the peer has used
+// if that is less. It returns how many frames have come since then, or false if it is too early to tell.
 func (t *tuner) review() (frames int, ok bool) {
 	now := link.Now()
 	if now-t.reviewed < headroom*t.roundTrip {
@@ -104,7 +104,7 @@ func (t *tuner) review() (frames int, ok bool) {
 	return frames, true
 }
 
-// startTuningLocked starts a new link from the least, since its path may be another.
+// startTuningLocked starts each link at the smallest sizes, since it may be on another path than the last.
 func (ch *channel) startTuningLocked() {
 	c := ch.conn
 	shape := ch.link.Shape()
@@ -133,14 +133,15 @@ func (ch *channel) fitLocked() {
 		ch.link.RequestTick()
 	}
 	credits := &ch.credits
-	credits.back(ch.link.FitReceives(ch.wantedReceives, credits.granted))
+	credits.setPosted(ch.link.FitReceives(ch.wantedReceives, credits.granted))
 	plenty := credits.held > ch.baseSends && (ch.conn.moved || credits.surplus > 0)
 	if (plenty || ch.conn.out.unsent() > 0 && credits.held > 0) && ch.sender.FitLocked(credits.held) {
 		ch.link.RequestTick()
 	}
 }
 
-// shrinkLocked runs at each tick, and asks for more of them until all that was borrowed is back.
+// shrinkLocked gives back what the Conn has borrowed and does not use. It runs at each tick, and asks for more ticks
+// until everything is back.
 func (ch *channel) shrinkLocked() {
 	c := ch.conn
 	if frames, ok := ch.tuner.review(); ok {
@@ -151,12 +152,76 @@ func (ch *channel) shrinkLocked() {
 		if unused && !ch.recalling {
 			ch.recalling = true
 			ch.askFlags |= codec.FrameRecall
-			c.in.window.limit = 0 // so that it is computed afresh
+			c.in.window.limit = 0 // advertise computes the lower limit
 		}
 	}
-	ch.pathProbe.tick()
+	ch.rttSampler.tick()
 	sends := !c.moved && ch.sender.FitLocked(0)
 	if c.trimWindowsLocked() || sends || ch.tuner.size > ch.tuner.least || ch.link.Receives() > ch.link.InitialCredits() {
 		ch.link.RequestTick()
 	}
+}
+
+// sampleEvery is how many round trips a sender must have been blocked for before it measures again. A sample stops its
+// data for two.
+const sampleEvery = 64
+
+// An rttSampler measures a blocked sender's round trip, for the peer's tuner. The handshake's measurement may be out of
+// date. One taken under load includes the queue that the window itself has built, so the window would grow without end.
+// So, like BBR, the sender now and then lets the path drain, and times one frame on its own.
+type rttSampler struct {
+	state   samplerState
+	since   time.Duration // by link.Now: when the state began
+	awaited uint64        // the acknowledgement that ends the state
+	drained time.Duration // how long the draining took
+	blocked bool          // the sender has been blocked since the last tick
+}
+
+type samplerState uint8
+
+const (
+	samplerIdle     samplerState = iota // the sender is not blocked
+	samplerWaiting                      // the sender is blocked, but not for long enough yet
+	samplerDraining                     // data is held back until all before it is acknowledged
+	samplerReady                        // the next frame is timed
+	samplerTiming                       // data is held back until that is acknowledged
+	samplerDone                         // lasts until the next tick, so that a short path is not sampled all the time
+)
+
+// holds reports whether data must wait.
+func (p *rttSampler) holds() bool { return p.state == samplerDraining || p.state == samplerTiming }
+
+// sampleRTTLocked advances the sampler for a frame with data, and asks for an answer to that frame if the sampler needs
+// one.
+func (ch *channel) sampleRTTLocked(frame *codec.Frame) {
+	c, p := ch.conn, &ch.rttSampler
+	bulk := ch.blocked && c.out.unacked() >= firstWindow/2 && c.maxWindow > firstWindow
+	p.blocked = p.blocked || bulk
+	switch {
+	case p.state == samplerIdle && bulk:
+		p.state, p.since = samplerWaiting, link.Now()
+	case p.state == samplerReady, p.state == samplerWaiting && bulk && link.Now()-p.since >= sampleEvery*c.roundTrip:
+		p.state, p.since, p.awaited = p.state+1, link.Now(), c.out.sent
+		frame.Flags |= codec.FramePing
+	}
+}
+
+// acknowledged follows a frame that arrives while data is held back. It updates roundTrip when the sample is complete.
+func (p *rttSampler) acknowledged(acked uint64, roundTrip *time.Duration) {
+	if acked < p.awaited {
+		return
+	}
+	took := link.Now() - p.since
+	if p.state == samplerDraining {
+		p.state, p.drained = samplerReady, took
+		return
+	}
+	p.state, *roundTrip = samplerDone, min(took, p.drained) // a pause of the peer may have lengthened either
+}
+
+func (p *rttSampler) tick() {
+	if p.state == samplerDone || p.state == samplerWaiting && !p.blocked {
+		p.state = samplerIdle
+	}
+	p.blocked = false
 }

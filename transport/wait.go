@@ -10,8 +10,8 @@ import (
 	"github.com/goxprt/xprt/internal/link"
 )
 
-// turns is the state of the readers or the writers of a Conn: their deadline, and whose turn it is.
-// All but the signal is guarded by Conn.mu.
+// turns makes the readers of a Conn, or its writers, go one at a time, and holds their deadline. All but the signal is
+// guarded by Conn.mu.
 type turns struct {
 	signal   link.Signal // wakes the caller whose turn it is
 	busy     bool
@@ -88,7 +88,8 @@ func (s *turns) leave() {
 	}
 }
 
-// waitLocked is the wait of the caller whose turn it is, who meanwhile polls. It releases mu.
+// waitLocked blocks the caller whose turn it is until its signal is notified. The caller polls the link meanwhile. It
+// releases mu.
 func (c *Conn) waitLocked(ctx context.Context, s *turns) {
 	s.signal.Reset()
 	l := c.linkLocked()
@@ -97,7 +98,7 @@ func (c *Conn) waitLocked(ctx context.Context, s *turns) {
 	c.mu.Lock()
 }
 
-// awaitChangeLocked is the wait of Flush. It releases mu.
+// awaitChangeLocked blocks a Flush until the next changeLocked. It releases mu.
 func (c *Conn) awaitChangeLocked(ctx context.Context) {
 	if c.changed == nil {
 		c.changed = make(chan struct{})
@@ -182,3 +183,13 @@ func (s *turns) expire() {
 	s.expired = true
 	s.interrupt()
 }
+
+// unlocked runs f with mu released, so that slow work does not keep completion handlers waiting.
+func (c *Conn) unlocked(f func()) {
+	c.mu.Unlock()
+	defer c.mu.Lock()
+	f()
+}
+
+// relock lets a waiting completion handler take mu between two pieces of a long copy.
+func (c *Conn) relock() { c.unlocked(func() {}) }

@@ -12,8 +12,8 @@ const (
 	// Unless the user has fixed it, a window grows from firstWindow to largestWindow.
 	firstWindow   = 1 << 20
 	largestWindow = 64 << 20
-	// windowBudget is what the windows of a listener's Conns may grow by between them, in both directions.
-	windowBudget = 256 << 20
+	// windowQuota is how much the windows of a listener's Conns may grow by together, in both directions.
+	windowQuota = 256 << 20
 )
 
 // A receiveWindow is the room that a Conn offers its peer. Its positions are sequence numbers:
@@ -21,9 +21,9 @@ const (
 //	consumed <= received <= promised, and limit <= promised
 type receiveWindow struct {
 	size     uint64 // what is offered beyond the bytes read
-	limit    uint64 // what frames say; it goes back only with a recall
-	promised uint64 // how far the peer may send: until it yields, it may know of a higher limit
-	borrowed int    // of the listener's budget, for all of that beyond a first window
+	limit    uint64 // the Limit that frames carry; only a recall lowers it
+	promised uint64 // how far the peer may send; it keeps an earlier, higher limit until it yields
+	borrowed int    // from the listener's quota, for what is promised beyond the initial window
 }
 
 // windows returns the least and the most that a side's window may be.
@@ -47,22 +47,22 @@ func (in *inbound) advertise() uint64 {
 	return w.limit
 }
 
-// budget returns nil on a dialer, whose Conns are of its own making.
-func (c *Conn) budget() *mem.Quota {
+// quota returns nil, which is no limit, on a dialer: its own program decides how many Conns it has.
+func (c *Conn) quota() *mem.Quota {
 	if c.listener == nil {
 		return nil
 	}
 	return &c.listener.windows
 }
 
-// resizeWindowLocked moves the receive window towards size, within its bounds and its share of the budget.
+// resizeWindowLocked moves the receive window towards size, within its bounds and its share of the quota.
 func (c *Conn) resizeWindowLocked(size uint64) {
 	w := &c.in.window
 	want := int(min(max(size, c.window), c.maxWindow) - c.window)
-	share := c.budget().Resize(w.borrowed, 0, want)
+	share := c.quota().Resize(w.borrowed, 0, want)
 	w.size = c.window + uint64(share)
 	promised := int(w.promised-c.in.consumed) - int(c.window)
-	w.borrowed = c.budget().Resize(share, max(share, promised), 0)
+	w.borrowed = c.quota().Resize(share, max(share, promised), 0)
 }
 
 // unusedWindowLocked returns how much a recall would take back.
@@ -77,31 +77,32 @@ func (c *Conn) yieldedLocked() {
 	w.promised = min(w.promised, max(w.limit, c.in.received+c.window))
 }
 
-// roomLocked returns how many bytes may be queued now. That is a first window at most, which a recall never takes.
+// roomLocked returns how many bytes may be queued now. That is at most the initial window, so a recall never takes back
+// room that a Write is using.
 func (c *Conn) roomLocked() int {
 	out := &c.out
 	room := int(min(out.limit-out.written, c.window))
 	if beyond := int(out.unacked()) - int(c.window); beyond+room > 0 && !c.ended { // the peer's window has grown
-		out.borrowed = c.budget().Resize(out.borrowed, max(beyond, 0), beyond+room)
+		out.borrowed = c.quota().Resize(out.borrowed, max(beyond, 0), beyond+room)
 		return out.borrowed - beyond
 	}
 	return room
 }
 
-// overBudgetLocked reports whether writes are held up by the listener's budget, and not by the peer's window.
-func (c *Conn) overBudgetLocked() bool {
+// overQuotaLocked reports whether writes are held up by the listener's quota, and not by the peer's window.
+func (c *Conn) overQuotaLocked() bool {
 	out := &c.out
 	return c.listener != nil && out.limit > out.acked+c.window && c.roomLocked() < int(min(out.limit-out.written, c.window/8))
 }
 
-// trimWindowsLocked gives back the budget that is not in use, and reports whether any is.
+// trimWindowsLocked gives back the quota that is not in use, and reports whether any is still borrowed.
 func (c *Conn) trimWindowsLocked() (borrowed bool) {
 	out := &c.out
-	out.borrowed = c.budget().Resize(out.borrowed, max(0, int(out.unacked())-int(c.window)), 0)
+	out.borrowed = c.quota().Resize(out.borrowed, max(0, int(out.unacked())-int(c.window)), 0)
 	return out.borrowed+c.in.window.borrowed > 0
 }
 
 func (c *Conn) releaseWindowsLocked() {
-	c.budget().Resize(c.out.borrowed+c.in.window.borrowed, 0, 0)
+	c.quota().Resize(c.out.borrowed+c.in.window.borrowed, 0, 0)
 	c.out.borrowed, c.in.window.borrowed = 0, 0
 }

@@ -15,38 +15,40 @@ import (
 // Options has the fields of transport.Config, which documents them and converts to it. C is that
 // package's Change.
 type Options[C ~changeFields] struct {
-	Provider   verbs.Provider
+	OnChange     func(C)
+	Logger       *slog.Logger
+	ResumeWindow time.Duration
+	MaxMessage   int
+	MaxConns     int
+	Plain        bool
+
 	Alternates []string
 	Standby    bool
-	Plain      bool
 	Source     netip.Addr
 	Device     string
+
+	KeepAlive        time.Duration
+	PeerTimeout      time.Duration
+	RefusalGrace     time.Duration
+	HandshakeTimeout time.Duration
+	DrainTimeout     time.Duration
+
+	MaxHandshakes  int
+	MaxAbsentBytes int64
+
+	Window     int
+	BufferSize int
+	SendDepth  int
+	RecvDepth  int
+	Polling    link.Polling
+	Sharing    link.Sharing
+
 	TOS        int
 	AckTimeout time.Duration
 	Retries    int
 	RNRRetries int
 
-	SendDepth  int
-	RecvDepth  int
-	BufferSize int
-	Window     int
-	MaxMessage int
-	Polling    link.Polling
-	Sharing    link.Sharing
-
-	KeepAlive        time.Duration
-	PeerTimeout      time.Duration
-	ResumeWindow     time.Duration
-	RefusalGrace     time.Duration
-	HandshakeTimeout time.Duration
-	DrainTimeout     time.Duration
-
-	MaxConns       int
-	MaxHandshakes  int
-	MaxAbsentBytes int64
-
-	Logger   *slog.Logger
-	OnChange func(C)
+	Provider verbs.Provider
 }
 
 // A Config is Options that have been checked, with the defaults filled in. Queue depths, the
