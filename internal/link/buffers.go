@@ -32,10 +32,11 @@ func (b *linkBuffers) close() {
 	b.charge.release()
 }
 
+// A freeList holds the idle linkBuffers of one kind: with receive buffers, or for links on an SRQ.
 type freeList struct {
-	free  []*linkBuffers
-	total int
-	kept  atomic.Int32 // places of absent sessions
+	free     []*linkBuffers
+	total    int          // idle or in use
+	reserved atomic.Int32 // by sessions that have lost a link of this kind; see [Link.Reserve]
 }
 
 func (d *Domain) freeList(shared bool) *freeList {
@@ -45,7 +46,12 @@ func (d *Domain) freeList(shared bool) *freeList {
 	return &d.freeLists[0]
 }
 
-// equip gives l buffers and a place on a CQ. After an error, recycle takes back what l got.
+// freeCountLocked returns how many links' buffers are idle, of both kinds.
+func (d *Domain) freeCountLocked() int {
+	return len(d.freeList(false).free) + len(d.freeList(true).free)
+}
+
+// equip gives l buffers and room on a CQ. After an error, recycle takes back what l got.
 func (d *Domain) equip(ctx context.Context, l *Link, role Role) (err error) {
 	sharing := d.resources.cfg.Sharing
 	if role.dials() || role == AcceptedForeign || !d.canShare() {
@@ -65,14 +71,14 @@ func (d *Domain) equip(ctx context.Context, l *Link, role Role) (err error) {
 	if err != nil {
 		return err
 	}
-	b := d.groups[0]
+	g := d.groups[0]
 	if shared {
-		if b, l.member, err = d.joinShared(role); err != nil {
+		if g, l.member, err = d.joinShared(role); err != nil {
 			return err
 		}
 	}
 	l.entries = l.buffers.shape.entries(shared)
-	if l.poller, err = b.place(d, l.entries, role); err != nil {
+	if l.poller, err = g.assignCQ(d, l.entries, role); err != nil {
 		return err
 	}
 	if (role == Accepted || role == AcceptedForeign) && !l.Private() {
@@ -81,15 +87,15 @@ func (d *Domain) equip(ctx context.Context, l *Link, role Role) (err error) {
 	return nil
 }
 
-// ownReceivesDue reports whether a link on a listener that shares when busy gets its own receives.
+// ownReceivesDue reports whether a link gets receive buffers of its own under ShareAuto.
 func (d *Domain) ownReceivesDue(role Role) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	most := 16
-	if d.lean {
+	if d.lowMemory {
 		most = 4
 	}
-	return len(d.freeList(false).free) > d.keptFrom(role) || d.freeList(false).total < most
+	return len(d.freeList(false).free) > d.reservedFrom(role) || d.freeList(false).total < most
 }
 
 // awaitBuffers waits briefly while no buffers are free and a drain is about to return some.
@@ -97,9 +103,9 @@ func (d *Domain) awaitBuffers(ctx context.Context) {
 	limit := time.After(recycleWait)
 	for {
 		d.mu.Lock()
-		if len(d.freeLists[0].free)+len(d.freeLists[1].free) > 0 || d.draining.Load() == 0 || d.freeLists[1].total > 2 {
+		if d.freeCountLocked() > 0 || d.draining.Load() == 0 || d.freeList(true).total > 2 {
 			d.mu.Unlock()
-			return // where many links share, another small registration costs less than the wait
+			return // with many links on SRQs, another small registration costs less than the wait
 		}
 		recycled := d.recycled
 		d.mu.Unlock()
@@ -116,7 +122,7 @@ func (d *Domain) awaitBuffers(ctx context.Context) {
 func (d *Domain) takeBuffers(shared bool, role Role) (*linkBuffers, error) {
 	d.mu.Lock()
 	list := d.freeList(shared)
-	if n := len(list.free); n > d.keptFrom(role) {
+	if n := len(list.free); n > d.reservedFrom(role) {
 		bufs := list.free[n-1]
 		list.free = list.free[:n-1]
 		d.mu.Unlock()
@@ -126,10 +132,10 @@ func (d *Domain) takeBuffers(shared bool, role Role) (*linkBuffers, error) {
 	return d.newBuffers(shared)
 }
 
-// addSpare registers, if it can, the buffers that a peer's next link will need while its last drains.
+// addSpare tries to keep one link's buffers idle, since a peer's next link may arrive while its last drains.
 func (d *Domain) addSpare(shared bool, sharing Sharing) {
 	d.mu.Lock()
-	have := len(d.freeLists[0].free)+len(d.freeLists[1].free) > 0
+	have := d.freeCountLocked() > 0
 	d.mu.Unlock()
 	if have {
 		return
@@ -159,11 +165,11 @@ func (d *Domain) newBuffers(shared bool) (*linkBuffers, error) {
 		charge.release()
 		return nil, err
 	}
-	cells := s.SendDepth * s.CellSize
+	smallSends := s.SendDepth * s.CellSize
 	bufs := &linkBuffers{slab: slab, shape: s, charge: charge}
-	bufs.ring = sendctx.New(slab.Bytes()[:cells], slab.LKey(), s.SendDepth, d.largeSends.buffers)
+	bufs.ring = sendctx.New(slab.Bytes()[:smallSends], slab.LKey(), s.SendDepth, d.largeSends.buffers)
 	if !shared {
-		bufs.pool = recvpool.New(slab.Bytes()[cells:], slab.LKey(), s.RecvDepth, s.RecvSize, s.RecvBatch)
+		bufs.pool = recvpool.New(slab.Bytes()[smallSends:], slab.LKey(), s.RecvDepth, s.RecvSize, s.RecvBatch)
 		bufs.pool.Stock = d.ownReceives.take
 	}
 	d.mu.Lock()
@@ -172,9 +178,9 @@ func (d *Domain) newBuffers(shared bool) (*linkBuffers, error) {
 	return bufs, nil
 }
 
-// primeSends registers the first large send buffers, with the zeros behind them. It runs under alloc.
+// primeSends registers the first large send buffers, followed by the zeros for SendZeros. It runs under alloc.
 func (d *Domain) primeSends() error {
-	size := largeSendLot * d.shape.LargeSendSize
+	size := firstLargeSends * d.shape.LargeSendSize
 	err := d.largeSends.prime(size, MaxZeros)
 	if slabs := d.largeSends.slabs; len(slabs) > 0 && d.zeros.Buf == nil {
 		d.zeros = verbs.SendWR{Op: verbs.OpSend, Buf: slabs[0].Bytes()[size:], LKey: slabs[0].LKey()}
@@ -189,7 +195,7 @@ func (d *Domain) putFreeLocked(bufs *linkBuffers) {
 	d.recycled = make(chan struct{})
 }
 
-// recycle takes back what l has. Its QP is destroyed and unlisted, or never was.
+// recycle takes back l's resources. Its QP has been destroyed and unlisted, or was never made.
 func (d *Domain) recycle(l *Link) {
 	if l.extra != nil {
 		_ = CloseHard(l.extra)
@@ -209,8 +215,8 @@ func (d *Domain) recycle(l *Link) {
 	d.mu.Unlock()
 }
 
-// spareBuffers returns how many links' buffers may outlast their holds until the next trim. With those, short
-// connections map and register nothing. Under a limit on pinned memory, others may need the room.
+// spareBuffers returns how many links' buffers stay idle until the next trim, so that short connections register
+// nothing. Under a limit on pinned memory none do, since others may need the room.
 func (d *Domain) spareBuffers() int {
 	if d.Budget != nil && d.Budget.Limit() != mem.Unlimited {
 		return 0
@@ -218,14 +224,14 @@ func (d *Domain) spareBuffers() int {
 	return 4
 }
 
-// trimBuffers frees the idle buffers that no hold on the Resources accounts for, but for some spares.
+// trimBuffers frees idle buffers until there is one set for each hold on the Resources, and spares more.
 func (d *Domain) trimBuffers(spares int) {
 	var surplus []*linkBuffers
 	most := int(d.resources.holds.Load()) + spares
 	d.mu.Lock()
 	for _, shared := range []bool{true, false} {
 		list := d.freeList(shared)
-		for n := len(list.free); n > list.keptPlaces() && d.freeLists[0].total+d.freeLists[1].total > most; n-- {
+		for n := len(list.free); n > int(list.reserved.Load()) && d.freeList(false).total+d.freeList(true).total > most; n-- {
 			surplus = append(surplus, list.free[n-1])
 			list.free[n-1], list.free = nil, list.free[:n-1]
 			list.total--
@@ -235,4 +241,42 @@ func (d *Domain) trimBuffers(spares int) {
 	for _, bufs := range surplus {
 		bufs.close()
 	}
+}
+
+// Reserve keeps the link's resources from new peers after its failure, until Unreserve. So at a limit it is a new peer
+// that is turned away, and not a session that resumes.
+func (l *Link) Reserve() { l.setReserved(1) }
+
+// Unreserve follows the session's next link, or its end. l may be nil.
+func (l *Link) Unreserve() { l.setReserved(0) }
+
+func (l *Link) setReserved(n int32) {
+	if l == nil {
+		return
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.cause != nil {
+		l.dom.freeList(l.Shared()).reserved.Add(n - l.reserved)
+	}
+	l.reserved = n
+}
+
+// reservedFrom returns how many buffers of each kind a link in this role must leave. A resuming link gets its buffers
+// before it names its session, and may take either kind, so any absent session may come to need either.
+func (d *Domain) reservedFrom(role Role) int {
+	if !role.isNew() {
+		return 0
+	}
+	return int(d.freeList(false).reserved.Load() + d.freeList(true).reserved.Load())
+}
+
+// Reservations returns how many lost links have their resources reserved, on all devices.
+func (r *Resources) Reservations() (n int) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, d := range r.domains {
+		n += d.reservedFrom(Accepted)
+	}
+	return n
 }

@@ -2,6 +2,7 @@ package link
 
 import (
 	"math"
+	"math/bits"
 	"runtime"
 	"time"
 
@@ -15,24 +16,23 @@ import (
 const MinCredits = 3
 
 const (
-	// These are the most that is sent inline, if the device agrees. That makes every slot of a send
-	// queue larger, so it is less for links that must be small.
-	maxInline  = 512
-	leanInline = 220
-	// laneBudget is how much of the pinned-memory budget allows for one more lane.
-	laneBudget = 4 << 20
-	// leanLimit is the pinned-memory budget below which links use Config.Lean.
-	leanLimit = 256 << 20
+	// The most that is sent inline, if the device agrees. Inline room enlarges every entry of a send queue.
+	maxInline       = 512
+	lowMemoryInline = 220
+	// A domain may spread its links over one CQ for each pinnedPerCQ of the pinned-memory budget.
+	pinnedPerCQ = 4 << 20
+	// lowMemoryLimit is the pinned-memory budget below which links use Config.LowMemory.
+	lowMemoryLimit = 256 << 20
 
-	sharedSize = 8 << 10 // an SRQ's buffers
-	sharedCell = 128     // CellSize on an SRQ, where idle links must be cheap
+	sharedSize      = 8 << 10 // the size of an SRQ's buffers
+	sharedSmallSend = 128     // CellSize on an SRQ, where idle links must be cheap
 
-	// maxBorrowed is the depth to which a link's queues may grow. Where they take memory, only the receive queue grows,
-	// to adapterRecvDepth, which fits the page that it takes anyway.
+	// maxBorrowed is the depth to which a link's queues may grow. On an adapter, where depth takes pinned memory, only
+	// the receive queue grows, to adapterRecvDepth. That fits the page that it takes anyway.
 	maxBorrowed      = 4096
 	adapterRecvDepth = 63
-	// ownBudget is the bytes that a domain's links may borrow for receive queues of their own.
-	ownBudget = 128 << 20
+	// ownReceivesQuota is the bytes that a domain's links may borrow for receive queues of their own.
+	ownReceivesQuota = 128 << 20
 )
 
 // Sharing says when accepted links take their receives from an SRQ.
@@ -51,10 +51,10 @@ type Shape struct {
 	RecvSize      int
 	RecvBatch     int // receives are reposted once this many are free
 	SendDepth     int
-	CellSize      int // the send buffer that each send context owns
-	LargeSendSize int // the send buffers that links borrow; 0 for none
+	CellSize      int // the size of the link's own send buffers, of which it has SendDepth
+	LargeSendSize int // the size of the send buffers that links borrow; 0 for none
 
-	// A protocol that borrows sets these to the most that it can use. A link's shape has what it may grow to.
+	// The depths that the queues may grow to. A protocol states what it can use, and the device may lower that.
 	MaxRecvDepth, MaxSendDepth int
 
 	// [Link.Deepen] adds receives of ExtraSize until the link has DeepDepth.
@@ -65,7 +65,7 @@ type Shape struct {
 
 // onSRQ returns the shape of a link whose receives are shared.
 func (s Shape) onSRQ() Shape {
-	s.RecvSize, s.CellSize, s.maxInline = min(s.RecvSize, sharedSize), min(s.CellSize, sharedCell), leanInline
+	s.RecvSize, s.CellSize, s.maxInline = min(s.RecvSize, sharedSize), min(s.CellSize, sharedSmallSend), lowMemoryInline
 	s.MaxRecvDepth = maxBorrowed
 	return s
 }
@@ -77,11 +77,11 @@ func freeQueues(attr verbs.DeviceAttr) bool { return !attr.Pinned && !attr.Pinne
 // Each of its CQs has room for them all.
 func (s Shape) quotas(attr verbs.DeviceAttr) (receives, sends int) {
 	if s.MaxRecvDepth > s.RecvDepth {
-		budget := ownBudget
+		limit := ownReceivesQuota
 		if attr.Pinned {
-			budget = leanLimit / 8
+			limit = lowMemoryLimit / 8
 		}
-		receives = min(budget/s.RecvSize, maxBorrowed)
+		receives = min(limit/s.RecvSize, maxBorrowed)
 	}
 	if s.MaxSendDepth > s.SendDepth {
 		sends = attr.MaxCQE / 8
@@ -91,8 +91,8 @@ func (s Shape) quotas(attr verbs.DeviceAttr) (receives, sends int) {
 
 // Config is what the links of one [Resources] have in common.
 type Config struct {
-	Shape Shape
-	Lean  Shape // replaces Shape where memory is pinned and the budget is small
+	Shape     Shape
+	LowMemory Shape // replaces Shape where little memory may be pinned
 
 	// Private resources are for one peer's links, one at a time. So no other peer can use their keys.
 	Private bool
@@ -111,28 +111,28 @@ func (c *Config) tick() time.Duration {
 	return max(time.Millisecond, min(time.Second, c.KeepAlive/2))
 }
 
-func lean(attr verbs.DeviceAttr) bool {
-	return attr.Pinned && mem.Process.Limit() < leanLimit
+func lowMemory(attr verbs.DeviceAttr) bool {
+	return attr.Pinned && mem.Process.Limit() < lowMemoryLimit
 }
 
-// maxLanes returns how many CQs a domain may make only to spread its links.
-func (c *Config) maxLanes(attr verbs.DeviceAttr) int {
+// maxCQs returns how many CQs a domain may spread its links over. It makes more only when those are full.
+func (c *Config) maxCQs(attr verbs.DeviceAttr) int {
 	if c.Private {
 		return 1
 	}
 	if !attr.Pinned {
 		return math.MaxInt32
 	}
-	return int(max(firstPollers, min(mem.Process.Limit()/laneBudget, math.MaxInt32)))
+	return int(max(firstPollers, min(mem.Process.Limit()/pinnedPerCQ, math.MaxInt32)))
 }
 
 // shape fits the configured shape to a device.
 func (c *Config) shape(attr verbs.DeviceAttr) Shape {
 	s := c.Shape
 	s.maxInline = maxInline
-	if lean(attr) {
-		s = c.Lean
-		s.maxInline = leanInline
+	if lowMemory(attr) {
+		s = c.LowMemory
+		s.maxInline = lowMemoryInline
 	}
 	most := MaxDepth(attr)
 	if s.RecvDepth > most {
@@ -141,7 +141,7 @@ func (c *Config) shape(attr verbs.DeviceAttr) Shape {
 	s.SendDepth, s.DeepDepth = min(s.SendDepth, most), min(s.DeepDepth, most)
 	recvs, sends := min(most, maxBorrowed), min(most, maxBorrowed)
 	switch {
-	case c.Private || lean(attr) || attr.MaxCQE < 16*maxBorrowed:
+	case c.Private || lowMemory(attr) || attr.MaxCQE < 16*maxBorrowed:
 		recvs, sends = 0, 0
 	case !freeQueues(attr):
 		recvs, sends = min(most, adapterRecvDepth), 0
@@ -151,7 +151,7 @@ func (c *Config) shape(attr verbs.DeviceAttr) Shape {
 	return s
 }
 
-// MaxDepth returns the deepest queue that a link can have on a device. Each queue keeps a slot for
+// MaxDepth returns the deepest queue that a link can have on a device. Each queue keeps an entry for
 // its sentinel, and a flush puts both queues in one CQ.
 func MaxDepth(attr verbs.DeviceAttr) int { return min(attr.MaxQPWR, attr.MaxCQE/2) - 1 }
 
@@ -176,14 +176,57 @@ func (s Shape) bytes(shared bool) int {
 	return s.SendDepth*s.CellSize + recvpool.Size(s.RecvDepth, s.RecvSize)
 }
 
-// Pinned returns the memory that dialed links pin on a device that pins its rings too: the most that
-// the first few dozen share, and what each adds.
+// Pinned returns the memory that dialed links pin on a device that pins its rings too: the most that the first few
+// dozen have in common, and what each adds.
 func (c *Config) Pinned() (common, each int64) {
 	attr := verbs.DeviceAttr{Pinned: true, MaxQPWR: 1 << 15, MaxCQE: 1 << 16}
 	s := c.shape(attr)
 	borrowed, _ := s.quotas(attr)
-	lots, later := largeSendLots(s, lean(attr))
-	bulk := mem.Pages(largeSendLot*s.LargeSendSize) + int64(lots)*mem.Pages(later)
-	cqs := int64(min(runtime.GOMAXPROCS(0), c.maxLanes(attr))) * mem.Pages(cqRing(max(firstRoom, s.entries(false))+borrowed))
+	slabs, later := largeSendSlabs(s, lowMemory(attr))
+	bulk := mem.Pages(firstLargeSends*s.LargeSendSize) + int64(slabs)*mem.Pages(later)
+	cqs := int64(min(runtime.GOMAXPROCS(0), c.maxCQs(attr))) * mem.Pages(cqRing(max(firstRoom, s.entries(false))+borrowed))
 	return bulk + mem.Pages(MaxZeros) + cqs, mem.Pages(s.bytes(false)) + mem.Pages(s.qpRings(false))
 }
+
+// Most adapters pin the rings of their queues, and the kernel counts those against the same limit as
+// registered memory. No driver tells their size, so these are mlx5's, which are the largest known.
+const (
+	sendEntryHead = 192 + 4 // room for a window's bind, and the length of inline data
+	sendEntryUnit = 64
+	recvEntry     = 16
+	srqEntry      = 32
+	cqEntry       = 64
+)
+
+func powerOfTwo(n int) int { return 1 << bits.Len(uint(n-1)) }
+
+func cqRing(size int) int { return powerOfTwo(size+1) * cqEntry }
+
+// srqRing includes as many entries again, which the library keeps as a wait queue.
+func srqRing(capacity int) int { return powerOfTwo(2*capacity+1) * srqEntry }
+
+// qpRings returns the size of both rings of a link's queue pair.
+func (s Shape) qpRings(shared bool) int {
+	units := (sendEntryHead + s.inline() + sendEntryUnit - 1) / sendEntryUnit
+	size := powerOfTwo((s.SendDepth + 1) * units * sendEntryUnit)
+	if !shared {
+		size += powerOfTwo(max(s.recvQueue(), s.MaxRecvDepth+1)) * recvEntry
+	}
+	return size
+}
+
+// A ringCharge is what a queue's ring takes of the pinned budget.
+type ringCharge int
+
+// chargeRing takes size bytes from the budget if the device pins its rings.
+func (d *Domain) chargeRing(size int) (ringCharge, error) {
+	if !d.Attr.PinnedQueues {
+		return 0, nil
+	}
+	if err := mem.Process.Take(size); err != nil {
+		return 0, err
+	}
+	return ringCharge(size), nil
+}
+
+func (c ringCharge) release() { mem.Process.Release(int(c)) }

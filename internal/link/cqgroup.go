@@ -8,17 +8,17 @@ import (
 
 const (
 	firstPollers  = 4    // CQs that a group starts with, processors permitting
-	firstRoom     = 1023 // entries for links in each of them; a ring has one more, rounded up to a power of two
+	firstRoom     = 1023 // entries for links in each; a device adds one, and rounds up to a power of two
 	sharedPollers = 16   // the most CQs on one SRQ
 
-	// Links spread over as many CQs as a domain has lanes. One with receives of its own is worth a CQ.
-	// Others are cheap, so they go linksPerLane to a CQ before the next is made, and lanesPerSRQ CQs to an SRQ.
-	linksPerLane = 8
-	lanesPerSRQ  = 8
+	// A link with receives of its own is worth a CQ. Links on an SRQ are cheap, so a CQ gets linksPerCQ of them before
+	// the next is made, and an SRQ gets cqsPerSRQ CQs.
+	linksPerCQ = 8
+	cqsPerSRQ  = 8
 )
 
-// A cqGroup is a few CQs, with the SRQ that their links share, if they share one. An overrun is fatal
-// to a CQ, so a link joins one only if a flush of every queue on it would fit, with the whole SRQ and all that links may borrow.
+// A cqGroup is a few CQs, and the SRQ of their links if they have one. An overrun is fatal to a CQ. So a link joins one
+// only if it would hold a flush of every queue on it, of the whole SRQ, and of all that links may borrow.
 type cqGroup struct {
 	pollers []*poller // appended to under both alloc and mu
 
@@ -27,30 +27,30 @@ type cqGroup struct {
 	pool     *recvpool.Shared
 	capacity int         // of the SRQ
 	slabs    []*mem.Slab // guarded by alloc
-	receives mem.Quota   // that its links borrow
+	receives mem.Quota   // limits the receives that its links borrow
 }
 
-// place reserves entries on the least busy CQ. The first CQs are all made at once, and more only for
-// new sessions, so that a reconnect makes none. It runs under alloc.
-func (g *cqGroup) place(d *Domain, entries int, role Role) (*poller, error) {
-	lanes, crowd := d.lanes(), 1
+// assignCQ reserves entries on the least busy CQ. The first CQs are all made at once, and more only for new sessions,
+// so that a reconnect makes none. It runs under alloc.
+func (g *cqGroup) assignCQ(d *Domain, entries int, role Role) (*poller, error) {
+	target, linksEach := d.targetCQs(), 1
 	if g.srq != nil {
-		lanes, crowd = min(lanes, lanesPerSRQ, g.maxPollers()), linksPerLane
+		target, linksEach = min(target, cqsPerSRQ, g.maxPollers()), linksPerCQ
 	}
-	for len(g.pollers) < min(lanes, firstPollers) {
+	for len(g.pollers) < min(target, firstPollers) {
 		if err := g.addPoller(d, d.firstRoom(entries)); err != nil {
 			return nil, err
 		}
 	}
-	if n := len(g.pollers); n < lanes && role.isNew() && g.load(d) >= n*crowd*entries {
+	if n := len(g.pollers); n < target && role.isNew() && g.load(d) >= n*linksEach*entries {
 		_ = g.addPoller(d, d.firstRoom(entries)) // the link can do without
 	}
 	for {
 		if p := g.reserve(d, entries); p != nil {
 			return p, nil
 		}
-		// The more lanes, the smaller the part of all links that one more CQ is to take.
-		if err := g.addPoller(d, max(firstRoom, entries, 4*g.load(d)/max(lanes, 2))); err != nil {
+		// Every CQ is full. The next is sized by the load so far, so that their number grows slowly.
+		if err := g.addPoller(d, max(firstRoom, entries, 4*g.load(d)/max(target, 2))); err != nil {
 			return nil, err
 		}
 	}
@@ -98,7 +98,7 @@ func (g *cqGroup) addPoller(d *Domain, room int) error {
 	return nil
 }
 
-// close reports whether the SRQ has let go of its buffers.
+// close reports whether it has closed the SRQ. If not, the device may still write to the SRQ's buffers.
 func (g *cqGroup) close() bool {
 	for _, p := range g.pollers {
 		p.close()

@@ -15,8 +15,8 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// A Domain is the part of some [Resources] that is on one device. It lives while it is held: by them,
-// by each of its links, and by whoever keeps memory registered in it.
+// A Domain is the part of some [Resources] that is on one device. It lives while it is held: by the Resources, by each
+// of its links, and by whoever keeps memory registered in it.
 type Domain struct {
 	mem.Source // registers memory for the domain's links
 	Attr       verbs.DeviceAttr
@@ -24,18 +24,18 @@ type Domain struct {
 	resources *Resources
 	device    verbs.Device
 	shape     Shape
-	lean      bool
-	procs     int32 // at the start, when the CQs were laid out
-	maxLanes  int
-	stretch   time.Duration // a factor
+	lowMemory bool
+	procs     int32 // GOMAXPROCS when the domain was made
+	maxCQs    int
+	stretch   time.Duration // the factor by which spins and leases are longer on this device
 
 	holds         atomic.Int32
 	epochs        atomic.Uint32 // unique within the domain, since QP numbers are reused
-	draining      atomic.Int32
-	raisedLastWQE atomic.Bool
-	oneAtATime    atomic.Bool  // see runsOneAtATime; read again every second
-	err           atomic.Error // why the domain takes no more links
-	dead          atomic.Bool  // and why nothing more will complete
+	draining      atomic.Int32  // links that have failed and still have their buffers
+	raisedLastWQE atomic.Bool   // the device has raised Last WQE Reached at least once
+	oneAtATime    atomic.Bool   // see runsOneAtATime; read again every second
+	err           atomic.Error  // why the domain takes no more links
+	dead          atomic.Bool   // nothing more will complete
 
 	// alloc serialises calls that create or free resources. Handlers never take it, and ticks never
 	// wait for it.
@@ -43,8 +43,8 @@ type Domain struct {
 	zeros verbs.SendWR // a Send of MaxZeros bytes that nobody writes; set before the first link
 
 	// What links borrow.
-	largeSends, ownReceives, sharedReceives *stock
-	sends                                   mem.Quota // of send contexts
+	largeSends, ownReceives, sharedReceives *bufferPool
+	sends                                   mem.Quota // limits the send contexts
 
 	mu        sync.Mutex
 	groups    []*cqGroup // the first is for links with their own receives
@@ -77,16 +77,19 @@ func newDomain(r *Resources, dev verbs.Device) (*Domain, error) {
 	}
 	d := &Domain{
 		Source: mem.Source{PD: pd}, Attr: attr,
-		resources: r, device: dev, shape: r.cfg.shape(attr), lean: lean(attr),
-		procs: int32(runtime.GOMAXPROCS(0)), maxLanes: r.cfg.maxLanes(attr), stretch: stretch(attr), groups: []*cqGroup{{}},
+		resources: r, device: dev, shape: r.cfg.shape(attr), lowMemory: lowMemory(attr),
+		procs: int32(runtime.GOMAXPROCS(0)), maxCQs: r.cfg.maxCQs(attr), stretch: 1, groups: []*cqGroup{{}},
 		recycled: make(chan struct{}), wake: make(chan struct{}, 1), stop: make(chan struct{}), exit: make(chan struct{}),
 	}
 	if attr.Pinned {
 		d.Budget = mem.Process
 	}
+	if attr.InKernel {
+		d.stretch = kernelStretch
+	}
 	d.holds.Store(1)
 	d.oneAtATime.Store(runsOneAtATime(r.root))
-	sizeNeighbourhoods(d.procs)
+	sizeWakeCounters(d.procs)
 	d.initBorrowing()
 	go d.maintain()
 	return d, nil
@@ -139,11 +142,11 @@ func (d *Domain) fail(err error) {
 // retire has maintain fail every link; they reconnect on a new domain. It does not block.
 func (d *Domain) retire(err error) {
 	if d.err.CompareAndSwap(nil, err) {
-		nudge(d.wake)
+		Wake(d.wake)
 	}
 }
 
-// maintain is the domain's one timer for all its links, and does what handlers may not.
+// maintain runs the domain's one ticker for all its links, and does the work that handlers may not block for.
 func (d *Domain) maintain() {
 	defer close(d.exit)
 	ticker := time.NewTicker(d.resources.cfg.tick())
@@ -165,37 +168,37 @@ func (d *Domain) maintain() {
 				d.oneAtATime.Store(runsOneAtATime(d.resources.root))
 			}
 		}
-		for _, s := range d.stocks() { // at a tick too, since alloc may have been taken at the nudge
-			s.relieve()
+		for _, p := range d.bufferPools() { // at a tick too, since alloc may have been busy at the wake-up
+			p.replenish()
 		}
 		if err := d.err.Load(); err != nil && !dropped {
 			dropped = true
 			d.eachLink(func(l *Link) {
 				l.Fail(err)
-				nudge(l.progress)
+				Wake(l.progress)
 			})
 			go d.resources.drop(d) // may be the last hold, whose release waits for this goroutine
 		}
 	}
 }
 
-func (d *Domain) stocks() [3]*stock {
-	return [3]*stock{d.largeSends, d.ownReceives, d.sharedReceives}
+func (d *Domain) bufferPools() [3]*bufferPool {
+	return [3]*bufferPool{d.largeSends, d.ownReceives, d.sharedReceives}
 }
 
 func (d *Domain) initBorrowing() {
 	s := d.shape
-	lots, size := largeSendLots(s, d.lean)
-	d.largeSends = d.newStock(s.LargeSendSize, size, 1+lots, 0)
+	slabs, size := largeSendSlabs(s, d.lowMemory)
+	d.largeSends = d.newBufferPool(s.LargeSendSize, size, 1+slabs, 0)
 	// Quotas bound the other two.
-	d.ownReceives = d.newStock(s.RecvSize, wholeHugePages(s.RecvSize), math.MaxInt, verbs.AccessLocalWrite)
+	d.ownReceives = d.newBufferPool(s.RecvSize, wholeHugePages(s.RecvSize), math.MaxInt, verbs.AccessLocalWrite)
 	shared := s.onSRQ().RecvSize
-	d.sharedReceives = d.newStock(shared, d.sharedLot()*shared, math.MaxInt, verbs.AccessLocalWrite)
+	d.sharedReceives = d.newBufferPool(shared, d.sharedSlabBuffers()*shared, math.MaxInt, verbs.AccessLocalWrite)
 	d.groups[0].receives.Limit, d.sends.Limit = s.quotas(d.Attr)
 }
 
-// lanes returns how many CQs the links of each kind spread over.
-func (d *Domain) lanes() int { return min(int(d.procs), d.maxLanes) }
+// targetCQs returns how many CQs the links of each kind spread over.
+func (d *Domain) targetCQs() int { return min(int(d.procs), d.maxCQs) }
 
 // firstRoom returns the entries for links in each of the first CQs. A private domain's have room for a link
 // and its successor.
@@ -206,7 +209,7 @@ func (d *Domain) firstRoom(entries int) int {
 	return max(firstRoom, entries)
 }
 
-// eachLink calls f for every link, under its poller's token.
+// eachLink calls f for every link, under its poller's lock.
 func (d *Domain) eachLink(f func(*Link)) {
 	var pollers []*poller
 	d.mu.Lock()
@@ -215,11 +218,11 @@ func (d *Domain) eachLink(f func(*Link)) {
 	}
 	d.mu.Unlock()
 	for _, p := range pollers {
-		p.token.Lock()
+		p.mu.Lock()
 		for _, l := range p.links {
 			f(l)
 		}
-		p.token.Unlock()
+		p.mu.Unlock()
 	}
 }
 
@@ -233,8 +236,8 @@ func (d *Domain) trim() {
 		}
 	}
 	d.trimBuffers(0)
-	for _, s := range d.stocks() {
-		s.trim()
+	for _, p := range d.bufferPools() {
+		p.trim()
 	}
 	if extension != nil {
 		extension.Trim()

@@ -17,7 +17,7 @@ const (
 	// sentinelGrace is the wait for a sentinel when the ledgers are empty. Some devices accept a
 	// late post and never flush it.
 	sentinelGrace = 100 * time.Millisecond
-	// ledgerGrace is the wait for outstanding work on a device that may never flush it.
+	// ledgerGrace is the wait for outstanding work requests on a device that may never flush them.
 	ledgerGrace = 2 * time.Millisecond
 	// lastWQEGrace is the wait for Last WQE Reached on a device that has never raised it. One that
 	// has, but does not promise to, gets sentinelGrace.
@@ -40,7 +40,7 @@ func (l *Link) teardown() {
 	}
 	began := time.Now()
 	slow := time.AfterFunc(downAfter, l.handler.Down)
-	// Each happens once: early if the link is stuck, and otherwise at the end.
+	// Down and Drained are each reported once: early if the link is stuck, and otherwise at the end.
 	var reported sync.Once
 	goDown := sync.OnceFunc(func() {
 		l.dom.draining.Dec()
@@ -65,7 +65,7 @@ func (l *Link) teardown() {
 	l.poller.pollAll()
 	heldFrom := time.Now()
 	l.handler.Stopped()
-	began = began.Add(time.Since(heldFrom)) // that time is not the device's
+	began = began.Add(time.Since(heldFrom)) // DrainTimeout is for the device, not for the handler
 	ctx, cancel = context.WithDeadline(context.Background(), began.Add(l.dom.resources.cfg.DrainTimeout))
 	defer cancel()
 	err := l.flush(ctx)
@@ -84,10 +84,10 @@ func (l *Link) teardown() {
 	l.poller.unlist(l)
 
 	l.buffers.ring.Reclaim()
-	l.callLoansIn()
+	l.reclaimLoans()
 	l.repay()
 	l.dom.recycle(l)
-	goDown() // the next link need not wait for the connection manager's farewell
+	goDown() // the next link need not wait for the endpoint to close
 	err = errors.Join(err, CloseHard(l.ep))
 	l.dom.Release()
 	report(err)
@@ -157,8 +157,8 @@ func (l *Link) runHook() {
 	}
 }
 
-// pending says whether the device still owes work that the drain must wait for, and if not, how
-// long to wait for proof that it may never give. The queues flush in no order, so both count.
+// pending says whether the device still has work requests that the drain must wait for. If not, grace is how long to
+// wait for a sentinel or an event that may never come. The two queues flush in any order, so both count.
 func (l *Link) pending() (work bool, grace time.Duration) {
 	sends, sendSentinel := l.buffers.ring.Pending()
 	receives, recvSentinel := 0, false

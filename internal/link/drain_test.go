@@ -112,9 +112,9 @@ func TestQPFailsWhileOpening(t *testing.T) {
 		ep := b.resolve(b.faults, b.addr)
 		p := b.open(b.near, failsAtOnce{ep, func() {
 			// Any poll that can run now does.
-			if other.poller.token.TryLock() {
+			if other.poller.mu.TryLock() {
 				other.poller.pollLocked(nil)
-				other.poller.token.Unlock()
+				other.poller.mu.Unlock()
 			}
 		}})
 		_ = p.connected(errTest)
@@ -179,7 +179,7 @@ func TestKeepAlive(t *testing.T) {
 	cfg.KeepAlive, cfg.PeerTimeout = 2*time.Second, 5*time.Second
 	bubble(t, soft.Personality{}, cfg, func(b *fixture) {
 		near, far := b.connect()
-		near.Watch()
+		near.EnableKeepalive()
 		for range 10 {
 			time.Sleep(1100 * time.Millisecond)
 			far.tell(near, "alive")
@@ -224,8 +224,8 @@ func TestPinnedRingsAreCharged(t *testing.T) {
 		with := pinned(soft.Personality{Pinned: true, PinnedQueues: true}, sharing)
 		require.Greater(t, with-without, int64(2*cqRing(firstRoom)))
 	}
-	conn := Shape{SendDepth: 30, RecvDepth: 16, CellSize: 512, maxInline: leanInline}
-	require.Equal(t, 16<<10, conn.qpRings(true), "mlx5 gives 31 slots of 448 bytes a ring of 16 KiB")
+	conn := Shape{SendDepth: 30, RecvDepth: 16, CellSize: 512, maxInline: lowMemoryInline}
+	require.Equal(t, 16<<10, conn.qpRings(true), "mlx5 gives 31 entries of 448 bytes a ring of 16 KiB")
 }
 
 func TestTimeHeldUpIsNotTheDrains(t *testing.T) {

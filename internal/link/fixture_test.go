@@ -20,9 +20,9 @@ import (
 )
 
 const (
-	patience = time.Minute
-	depth    = 8
-	batch    = 2
+	waitLimit = time.Minute
+	depth     = 8
+	batch     = 2
 )
 
 var (
@@ -33,7 +33,7 @@ var (
 // testConfig has keepalives off, so that nothing hides a lost wake-up.
 func testConfig(sharing Sharing) Config {
 	shape := Shape{RecvDepth: depth, RecvSize: sharedSize, RecvBatch: batch, SendDepth: depth, CellSize: 64}
-	return Config{Shape: shape, Lean: shape, Sharing: sharing, Polling: PollEvents, DrainTimeout: 10 * time.Second}
+	return Config{Shape: shape, LowMemory: shape, Sharing: sharing, Polling: PollEvents, DrainTimeout: 10 * time.Second}
 }
 
 // A fixture runs real links on Inject(Audit(valve(device))). The injector's hook stops a call before
@@ -96,7 +96,7 @@ func (b *fixture) await(ch <-chan struct{}, what string) {
 	b.Helper()
 	select {
 	case <-ch:
-	case <-time.After(patience):
+	case <-time.After(waitLimit):
 		b.Fatalf("gave up waiting for %s", what)
 	}
 }
@@ -104,7 +104,7 @@ func (b *fixture) await(ch <-chan struct{}, what string) {
 // until is for conditions that nothing announces.
 func (b *fixture) until(what string, done func() bool) {
 	b.Helper()
-	for deadline := time.Now().Add(patience); !done(); time.Sleep(100 * time.Microsecond) {
+	for deadline := time.Now().Add(waitLimit); !done(); time.Sleep(100 * time.Microsecond) {
 		if time.Now().After(deadline) {
 			b.Fatalf("gave up waiting for %s", what)
 		}
@@ -260,7 +260,7 @@ func (p *peer) tell(to *peer, msg string) {
 	n := to.count()
 	p.b.until("room to send", func() bool { return p.trySend(msg) == 1 })
 	stop := make(chan struct{})
-	defer time.AfterFunc(patience, func() { close(stop) }).Stop()
+	defer time.AfterFunc(waitLimit, func() { close(stop) }).Stop()
 	for to.signal.Reset(); to.count() == n; to.signal.Reset() {
 		if !to.signal.Wait(to.Link, stop) {
 			p.b.Fatalf("%q did not arrive; the links' errors are %v and %v", msg, p.Err(), to.Err())

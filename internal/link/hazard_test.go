@@ -31,7 +31,7 @@ func TestHazardA_DrainBetweenCheckAndRepost(t *testing.T) {
 		far.send(make([]string, batch)...)
 		b.await(handler.reached, "the repost")
 
-		// The drain stops at its sentinel. Its next step wants the handler's token, and Wait would hang on that.
+		// The drain stops at its sentinel. Its next step wants the poller's lock, and Wait would hang on that.
 		drain := b.park(func(c verbstest.Call) bool { return near.call("QP.PostRecv")(c) && c.Recvs[0].Sentinel })
 		near.Fail(errTest)
 		synctest.Wait()
@@ -262,11 +262,11 @@ func TestHazardE_OldEpoch(t *testing.T) {
 		next := b.dial()
 		far = b.accept(next, b.far)
 		require.Equal(b, old.num, next.num)
-		next.poller.token.Lock()
+		next.poller.mu.Lock()
 		for i := range stale {
 			next.poller.dispatchLocked(&stale[i])
 		}
-		next.poller.token.Unlock()
+		next.poller.mu.Unlock()
 		require.Empty(b, next.received(), "a dead QP's completion reached another link")
 		require.NoError(b, next.Err())
 		far.tell(next, "for the new link")

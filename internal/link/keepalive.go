@@ -2,33 +2,33 @@ package link
 
 import "time"
 
-// A link is alive while anything arrives on it: a message, or a piece of a Read. Whoever times its silence sets a
-// mark, and each arrival clears them all. A mark that is still set shows that nothing has arrived.
+// A link is alive while anything arrives on it: a message, or a piece of a Read. Each check for silence sets its
+// mark, and each arrival clears all marks. So if a check finds its mark still set, nothing has arrived.
 const (
-	markTick    = 1 << iota // for keepalives
-	markCheck               // for the monitor
-	markOverdue             // the handler has been told of a silence
+	markTick    = 1 << iota
+	markCheck   // for the monitor
+	markOverdue // the handler has been told of a silence
 )
 
 // heardSince reports whether anything has arrived since it was last called with that mark.
 func (l *Link) heardSince(mark uint32) bool { return l.marks.Or(mark)&mark == 0 }
 
-// noteArrival runs under the poller's token.
+// noteArrival runs under the poller's lock.
 func (l *Link) noteArrival() {
 	if l.marks.Load() != 0 && l.marks.Swap(0)&markOverdue != 0 {
-		l.expect()
+		l.startChecks()
 		l.handler.Heard()
 	}
 }
 
 // RequestTick asks for one call of the handler's Tick.
 func (l *Link) RequestTick() {
-	if !l.ticking.Load() {
-		l.ticking.Store(true)
+	if !l.tickDue.Load() {
+		l.tickDue.Store(true)
 	}
 }
 
-// Hear counts the completion of a Read as word from the peer. It runs in a handler.
+// Hear counts the completion of a Read as an arrival from the peer. It runs in a handler.
 func (l *Link) Hear() {
 	if !l.failed.Load() {
 		l.reading = true
@@ -36,13 +36,13 @@ func (l *Link) Hear() {
 	}
 }
 
-// Watch turns keepalives on, for a peer that answers pings.
-func (l *Link) Watch() { l.watched.Store(true) }
+// EnableKeepalive turns keepalives on, for a peer that answers pings.
+func (l *Link) EnableKeepalive() { l.keepalive.Store(true) }
 
-// tick counts ticks, not time, so that a pause of this process condemns no peer.
+// tick runs the keepalive. It counts ticks and not time, so that a pause of this process fails no link.
 func (l *Link) tick() {
 	cfg := &l.dom.resources.cfg
-	enabled := l.watched.Load() && cfg.KeepAlive > 0
+	enabled := l.keepalive.Load() && cfg.KeepAlive > 0
 	// The peer sees nothing of this side's Reads, and its own ping would queue behind their data.
 	ping := l.reading && enabled
 	l.reading = false
@@ -61,8 +61,8 @@ func (l *Link) tick() {
 		}
 		ping = silence >= due && silence-period < due
 	}
-	if (ping || l.ticking.Load()) && !l.failed.Load() {
-		l.ticking.Store(false)
+	if (ping || l.tickDue.Load()) && !l.failed.Load() {
+		l.tickDue.Store(false)
 		l.handler.Tick(ping)
 	}
 }

@@ -2,8 +2,8 @@
 // that outlive it.
 //
 // [Resources] have a [Domain] for each device in use. A domain owns the protection domain, the shared
-// completion queues with their pollers, and the registered buffers. A [Link] borrows buffers and a
-// place on a completion queue, and returns them only after its drain.
+// completion queues with their pollers, and the registered buffers. A [Link] borrows buffers and
+// room on a completion queue, and returns them only after its drain.
 //
 // docs/architecture.md has the lock order. Nobody polls or waits while holding a lock that a
 // [Handler] takes.
@@ -36,7 +36,7 @@ var (
 	errQPFailed     = errors.New(verbs.EventQPError.String())
 )
 
-// A Handler is the protocol on a link. Receive, Polled, Tick, Silent and Heard run under the poller's token, one
+// A Handler is the protocol on a link. Receive, Polled, Tick, Silent and Heard run under the poller's lock, one
 // at a time; they must not block, poll, register memory or run user code.
 type Handler interface {
 	// Receive gets each message in order, during the drain too. It must not keep msg, except by
@@ -67,7 +67,7 @@ type Handler interface {
 type Link struct {
 	dom      *Domain
 	poller   *poller
-	entries  int // that it has of the poller's CQ
+	entries  int // reserved on the poller's CQ
 	buffers  *linkBuffers
 	member   *recvpool.Member // nil unless receives come from an SRQ
 	handler  Handler
@@ -80,33 +80,33 @@ type Link struct {
 
 	local, remote net.Addr // final once ready is closed
 
-	// Guarded by the poller's token.
+	// Guarded by the poller's lock.
 	extra         *mem.Slab // see Deepen; nil if there is none
-	touched       bool      // in the current batch
+	touched       bool      // it has a completion in the current batch
 	reading       bool      // a Read has completed since the last tick
 	quiet         int       // ticks of silence
 	borrowedSends int       // contexts beyond the shape's
 
-	watch    watch
-	marks    stdatomic.Uint32
-	loans    loans
-	activity stdatomic.Uint32
-	wanting  atomic.Bool
-	starved  atomic.Bool // it awaits a stock
-	ticking  atomic.Bool
-	watched  atomic.Bool
-	lastWQE  atomic.Bool
-	failed   atomic.Bool
+	watch     watch
+	marks     stdatomic.Uint32
+	loans     loans
+	activity  stdatomic.Uint32
+	keptArmed atomic.Bool // see KeepArmed
+	starved   atomic.Bool // it waits for a buffer pool to grow
+	tickDue   atomic.Bool // see RequestTick
+	keepalive atomic.Bool
+	lastWQE   atomic.Bool // the QP will take no more receives from its SRQ
+	failed    atomic.Bool
 
-	borrowedReceives atomic.Int32 // beyond InitialCredits; written under the token
+	borrowedReceives atomic.Int32 // beyond InitialCredits; written under the poller's lock
 
-	mu     sync.Mutex
-	cause  error
-	places int32              // 1 while a session keeps its place; counted in the free list once there is a cause
-	abort  context.CancelFunc // of a Connect in progress
+	mu       sync.Mutex
+	cause    error
+	reserved int32              // 1 between Reserve and Unreserve; the free list counts it once the link has failed
+	abort    context.CancelFunc // of a Connect in progress
 
 	ready    chan struct{} // closed when Connect or Accept returns; the drain waits for it
-	progress chan struct{} // a hint to the drain
+	progress chan struct{} // wakes the drain to check again
 	unlisted chan struct{} // closed when the QP's number may be listed again
 	done     chan struct{}
 }
@@ -188,7 +188,7 @@ func (l *Link) Fail(cause error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	first := l.cause == nil
-	if first || errors.Is(l.cause, errQPFailed) { // that cause says nothing, so any other replaces it
+	if first || errors.Is(l.cause, errQPFailed) { // errQPFailed explains nothing, so any other cause replaces it
 		l.cause = cause
 	}
 	// On iWARP a rejection fails the QP first. Connect goes on, to learn the reason.
@@ -197,7 +197,7 @@ func (l *Link) Fail(cause error) {
 	}
 	if first {
 		l.failed.Store(true)
-		l.dom.freeList(l.Shared()).kept.Add(l.places)
+		l.dom.freeList(l.Shared()).reserved.Add(l.reserved)
 		l.dom.draining.Inc()
 		go l.teardown()
 	}
@@ -218,7 +218,7 @@ func (l *Link) event(e verbs.Event) {
 	case verbs.EventLastWQE:
 		l.dom.raisedLastWQE.Store(true)
 		l.lastWQE.Store(true)
-		nudge(l.progress)
+		Wake(l.progress)
 		l.Fail(errQPFailed)
 	case verbs.EventQPError:
 		l.Fail(errQPFailed)
@@ -230,15 +230,7 @@ func (l *Link) event(e verbs.Event) {
 	}
 }
 
-// nudge leaves word on a channel of capacity 1, unless there is some.
-func nudge(ch chan<- struct{}) {
-	select {
-	case ch <- struct{}{}:
-	default:
-	}
-}
-
-// complete handles a completion on the link's own queues, under the poller's token.
+// complete handles a completion on the link's own queues, under the poller's lock.
 func (l *Link) complete(wc *verbs.WC, kind epoch.Kind) {
 	var err error
 	if kind == epoch.Send || kind == epoch.SendSentinel {
@@ -278,3 +270,39 @@ func (l *Link) Domain() *Domain { return l.dom }
 
 // Addrs returns the addresses of the two ends.
 func (l *Link) Addrs() (local, remote net.Addr) { return l.local, l.remote }
+
+// Activity is what a protocol has done on a link. A dialer uses it to tell a path that works from one that only
+// connects.
+type Activity uint32
+
+// Kinds of activity. Keepalives and credits are none of them.
+const (
+	Sent      Activity = 1 << iota // data or a call was posted
+	Delivered                      // the peer has answered or acknowledged some of that, on this link
+	Advanced                       // anything else has moved on: data arrived, or an earlier link's was acknowledged
+)
+
+// Note adds to the link's activity.
+func (l *Link) Note(a Activity) {
+	if Activity(l.activity.Load())&a != a {
+		l.activity.Or(uint32(a))
+	}
+	if a == Sent && l.watch.idle.Load() {
+		l.startChecks()
+	}
+}
+
+// Activity returns all that has been noted.
+func (l *Link) Activity() Activity { return Activity(l.activity.Load()) }
+
+// GrowStack is for the start of a goroutine that sets a link up or takes it down. Its stack would otherwise
+// be doubled twice or more, deep in calls, where each move costs as much as a system call.
+//
+//go:noinline
+func GrowStack() {
+	var frame [5 << 10]byte
+	use(frame[:])
+}
+
+//go:noinline
+func use([]byte) {}

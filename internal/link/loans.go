@@ -10,20 +10,20 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// Loans spare a protocol copies. It may fill a send buffer long before the post and keep it afterwards, and
-// leave a message in its receive buffer until the user wants it. The link's end calls all loans in, so data
-// that must outlive the link is copied then, and only then.
+// Loans save a protocol copies. It may fill a send buffer long before the post and keep it afterwards, and it may leave
+// a message in its receive buffer until the user reads it. The drain takes all loans back, so data that must outlive
+// the link is copied then, and only then.
 
 const (
 	// maxSendLoans bounds what a link's end may have to copy.
 	maxSendLoans = 40
 	// sendReserve is how many large send buffers are never lent, so that links without a loan still get one for each post.
-	sendReserve = largeSendLot / 4
+	sendReserve = firstLargeSends / 4
 	// receiveReserve is how many of a link's receives are never lent, so that credits and control flow on.
 	receiveReserve = MinCredits + 1
 )
 
-// A Borrower takes loans of a link.
+// A Borrower is the protocol to which a link lends its buffers.
 type Borrower interface {
 	// GiveBack runs once, late in the drain, when no handler runs any more. The borrower releases its
 	// loans now or within the time of a copy, and asks for no more.
@@ -43,11 +43,11 @@ var spareLoans = sync.Pool{New: func() any { return new(Loan) }}
 // loans is a link's account of what it has lent.
 type loans struct {
 	borrower atomic.Pointer[Borrower]
-	open     sync.WaitGroup // those that are held
-	sends    atomic.Int32
+	open     sync.WaitGroup // counts the loans that are held
+	sends    atomic.Int32   // counts those of send buffers
 
-	// Guarded by the poller's token.
-	queue    fifo.Queue[*Loan] // of receive buffers that their pool has not got back, oldest first
+	// Guarded by the poller's lock.
+	queue    fifo.Queue[*Loan] // the loans of receive buffers that are not back in their pool, oldest first
 	returned []uint32          // scratch
 }
 
@@ -97,7 +97,7 @@ func (l *Link) LendReceived() *Loan {
 	return loan
 }
 
-// A receivePool is a link's own pool of receives, or its share of an SRQ.
+// A receivePool is a link's own pool of receives, or its part of an SRQ.
 type receivePool interface {
 	Fit(borrowed int) (int, error)
 	Keep() (buffer uint32)
@@ -142,10 +142,10 @@ func (n *Loan) Release() {
 }
 
 // Collect reposts released receive buffers now, and then runs the handler's Polled. The caller holds no
-// lock of the handlers.
+// lock that a handler takes.
 func (l *Link) Collect() {
-	l.poller.token.Lock()
-	defer l.poller.token.Unlock()
+	l.poller.mu.Lock()
+	defer l.poller.mu.Unlock()
 	l.collectLocked()
 }
 
@@ -177,8 +177,8 @@ func (l *Link) repostLocked() bool {
 	return true
 }
 
-// callLoansIn returns when nothing of the link's is lent. Its ring has been reclaimed.
-func (l *Link) callLoansIn() {
+// reclaimLoans returns when none of the link's buffers is lent. Its ring has been reclaimed.
+func (l *Link) reclaimLoans() {
 	if b := l.loans.borrower.Load(); b != nil {
 		(*b).GiveBack()
 	}

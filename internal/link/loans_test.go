@@ -67,7 +67,7 @@ func TestLentSendsLeaveAReserve(t *testing.T) {
 	cfg.Shape.LargeSendSize = sharedSize
 	bubble(t, soft.Personality{}, cfg, func(b *fixture) {
 		near, far := b.connect()
-		near.dom.alloc.Lock() // so that the stock cannot grow
+		near.dom.alloc.Lock() // so that the pool cannot grow
 		var loans []*Loan
 		for loan := near.LendSend(); loan != nil; loan = near.LendSend() {
 			loans = append(loans, loan)

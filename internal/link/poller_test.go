@@ -41,7 +41,7 @@ func TestCompletionBetweenPollAndArm(t *testing.T) {
 	}
 }
 
-// A waiter starts to spin at that same moment, and leaves before it has had the token.
+// A waiter starts to spin at that same moment, and leaves before it has had the poller's lock.
 func TestCompletionBetweenPollAndArmWithSpinner(t *testing.T) {
 	for _, n := range []int{1, burst} {
 		quietly(t, func(b *fixture, near, far *peer) {
@@ -95,19 +95,19 @@ func TestIdleWaitersCostABusyUserFewNotifications(t *testing.T) {
 		}
 		near.AddWaiter()
 		defer near.RemoveWaiter()
-		for range dormantAfter - 1 {
+		for range idleAfter - 1 {
 			require.True(t, leavesItArmed())
 		}
 		require.False(t, leavesItArmed())
 		far.send("is for the waiter")
-		b.until("the lease to end", func() bool { return near.count() == dormantAfter+1 })
+		b.until("the lease to end", func() bool { return near.count() == idleAfter+1 })
 
 		near.WhileArmed(func() { require.True(t, leavesItArmed(), "a new waiter counts") })
 	})
 }
 
-// With one message in flight and no keepalives, a single lost wake-up stops the rally.
-func TestRally(t *testing.T) {
+// With one message in flight and no keepalives, a single lost wake-up stops the ping-pong.
+func TestPingPong(t *testing.T) {
 	for name, polling := range map[string]Polling{"Adaptive": PollAdaptive, "Busy": PollBusy, "Events": PollEvents} {
 		t.Run(name, func(t *testing.T) {
 			cfg := testConfig(ShareNever)
@@ -142,7 +142,7 @@ func TestFlushOfEverythingFitsTheCQs(t *testing.T) {
 				}
 			}
 			require.Less(t, len(pollers), links/4, "the links do not share CQs")
-			// Each drain posts its sentinels, runs the device's hook, and then wants the token.
+			// Each drain posts its sentinels, runs the device's hook, and then wants the poller's lock.
 			var stopped, sentinels atomic.Int32
 			goOn := make(chan struct{})
 			for _, p := range peers {
@@ -152,7 +152,7 @@ func TestFlushOfEverythingFitsTheCQs(t *testing.T) {
 			}
 			b.until("the drains", func() bool { return stopped.Load() == links })
 			for p := range pollers {
-				p.token.Lock()
+				p.mu.Lock()
 			}
 			for _, far := range floods {
 				_, err := far.PostSend(make([]verbs.SendWR, 255))
@@ -161,7 +161,7 @@ func TestFlushOfEverythingFitsTheCQs(t *testing.T) {
 			close(goOn)
 			b.until("the sentinels", func() bool { return sentinels.Load() >= links })
 			for p := range pollers {
-				p.token.Unlock()
+				p.mu.Unlock()
 			}
 			for _, p := range peers {
 				_, err := p.finish()

@@ -11,11 +11,11 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// Resources are what a group of links share, on whichever devices they come to use: all the links of
-// a listener, or all dialed links with one Config.
+// Resources are what a group of links share, on whichever devices they come to use: all the links of a listener, or all
+// dialed links with one Config.
 //
-// Whatever may need a link holds them, also between links, and a domain keeps one link's buffers for
-// each hold. So a reconnect finds its buffers registered, and a listener's own hold is a spare.
+// A session holds them, also between links, and a domain keeps one link's buffers for each hold. So a reconnect finds
+// its buffers registered. A listener has a hold of its own, which keeps a spare set.
 type Resources struct {
 	cfg     Config
 	root    fs.FS   // of the host, for the cgroup's quota
@@ -44,9 +44,8 @@ func NewResources(cfg Config) *Resources {
 	return r
 }
 
-// DialResources returns those of the process's dialers that have cfg and prefer p, and holds them.
-// Dialers on other providers do not share them, or they would keep p's idle resources alive.
-// Private ones are new.
+// DialResources returns, held, the resources of the process's dialers that have cfg and prefer p. Dialers on other
+// providers get others, or they would keep p's idle resources alive. Private resources are always new.
 func DialResources(cfg Config, p verbs.Provider) *Resources {
 	if cfg.Private {
 		return NewResources(cfg)
@@ -66,8 +65,8 @@ func DialResources(cfg Config, p verbs.Provider) *Resources {
 // Hold adds a hold to resources that are held. It does not block.
 func (r *Resources) Hold() { r.holds.Inc() }
 
-// Release ends a hold and frees what was kept for it, at once or within a second. After the last, each domain goes with its
-// last link. It may block on the device, so it is not for handlers.
+// Release ends a hold, and frees the buffers that were kept for it within a second. After the last hold, each domain
+// goes with its last link. It may block on the device, so it is not for handlers.
 func (r *Resources) Release() {
 	dialers.Lock()
 	last := r.holds.Dec() == 0

@@ -19,7 +19,7 @@ type Source interface {
 type Sender struct {
 	link    *Link
 	source  Source
-	mu      *sync.Mutex // the protocol's; it guards posting too
+	mu      *sync.Mutex // the protocol's lock; it guards the fields below too
 	posting bool
 	asked   bool // PumpLocked has been called during the post
 }
@@ -72,7 +72,7 @@ func (s *Sender) BeginLocked() *sendctx.Ring {
 	return batch
 }
 
-// PostLocked posts that batch, and then what others have left to it. It releases the lock meanwhile.
+// PostLocked posts the batch from BeginLocked, and then whatever became due meanwhile. It releases the lock to post.
 func (s *Sender) PostLocked() {
 	s.postLocked()
 	if s.asked {
@@ -126,7 +126,6 @@ func (l *Link) beginBatch() *sendctx.Ring {
 	return l.buffers.ring
 }
 
-// postBatch posts the batch.
 func (l *Link) postBatch() {
 	if err := l.buffers.ring.End(); err != nil {
 		l.Fail(err)

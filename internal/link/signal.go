@@ -1,6 +1,11 @@
 package link
 
-import "sync/atomic"
+import (
+	"math/rand/v2"
+	stdatomic "sync/atomic"
+
+	"go.uber.org/atomic"
+)
 
 // States of a Signal.
 const (
@@ -16,11 +21,11 @@ const (
 // The waiter calls Reset under the lock that guards its condition, unlocks, and calls Wait.
 // Whoever changes the condition, or the link that the waiter should poll, calls Notify.
 type Signal struct {
-	state atomic.Uint32
+	state stdatomic.Uint32
 	// Set by the waiter before it parks.
 	wake     chan struct{}
 	waitedOn *poller
-	around   *neighbourhood
+	wakes    *wakeCounter
 }
 
 // Reset forgets earlier notifications.
@@ -38,13 +43,13 @@ func (s *Signal) Notify() {
 func (s *Signal) set() {
 	if s.state.Swap(signalSet) == signalParked {
 		s.unpark()
-		s.around.woken.Inc()
+		s.wakes.woken.Inc()
 		s.wake <- struct{}{}
 	}
 }
 
-// unpark counts the waiter out. If it was the only one, it is the likeliest to poll next, so the
-// CQ need not be armed again on its way there.
+// unpark stops counting the waiter. If it was the only one, it is the likeliest to poll next, so the CQ is leased to it
+// rather than armed again.
 func (s *Signal) unpark() {
 	p := s.waitedOn
 	if p == nil {
@@ -68,9 +73,9 @@ func (s *Signal) Wait(l *Link, cancel <-chan struct{}) bool {
 			return true
 		}
 		l.AddWaiter()
-		s.around = p.around
+		s.wakes = p.wakes
 	} else {
-		s.around = anyNeighbourhood()
+		s.wakes = wakeCounterAt(rand.Uint32()) //nolint:gosec // only to spread the waiters
 	}
 	s.waitedOn = p
 	if s.wake == nil {
@@ -83,7 +88,7 @@ func (s *Signal) Wait(l *Link, cancel <-chan struct{}) bool {
 	if cancel != nil {
 		select {
 		case <-s.wake:
-			s.around.woken.Dec()
+			s.wakes.woken.Dec()
 			return true
 		case <-cancel:
 			if s.state.CompareAndSwap(signalParked, signalClear) {
@@ -93,7 +98,7 @@ func (s *Signal) Wait(l *Link, cancel <-chan struct{}) bool {
 		}
 	}
 	<-s.wake
-	s.around.woken.Dec()
+	s.wakes.woken.Dec()
 	return true
 }
 
@@ -101,14 +106,14 @@ func (s *Signal) Wait(l *Link, cancel <-chan struct{}) bool {
 // that the CQ is kept armed. Call it inside a batch. From outside a handler, follow KeepArmed(true)
 // with Arm; without that the completion may be seen a few milliseconds late.
 func (l *Link) KeepArmed(on bool) {
-	if l.wanting.Load() == on || l.wanting.Swap(on) == on {
+	if l.keptArmed.Load() == on || l.keptArmed.Swap(on) == on {
 		return
 	}
 	if on {
 		l.poller.waiting.Inc()
-		l.poller.wanting.Inc()
+		l.poller.keptArmed.Inc()
 	} else {
-		l.poller.wanting.Dec()
+		l.poller.keptArmed.Dec()
 		l.poller.waiting.Dec()
 	}
 }
@@ -118,8 +123,8 @@ func (l *Link) Arm() {
 	l.poller.arm()
 }
 
-// Poll handles what has completed, for a sender that will be back soon: it spares each of its
-// sends a notification. The caller holds no lock of the handlers.
+// Poll handles what has completed, for a sender that will be back soon. That saves a notification for each of its
+// sends. The caller holds no lock that a handler takes.
 func (l *Link) Poll() {
 	l.poller.pollOnce(nil)
 	l.poller.leave()
@@ -146,4 +151,36 @@ func (l *Link) WhileArmed(wait func()) {
 	l.AddWaiter()
 	defer l.RemoveWaiter()
 	wait()
+}
+
+// Wake signals ch, which has a capacity of 1, unless a signal is waiting there already.
+func Wake(ch chan<- struct{}) {
+	select {
+	case ch <- struct{}{}:
+	default:
+	}
+}
+
+// A wakeCounter counts waiters that have been woken and do not run yet. While there are any, a spinner would probably
+// be keeping a processor from them. A single counter would be written by every processor, so there is one for every
+// few.
+type wakeCounter struct {
+	woken atomic.Int32
+	_     [64]byte // a cache line of its own
+}
+
+const procsPerWakeCounter = 4
+
+var wakeCounters struct {
+	all   [64]wakeCounter
+	inUse atomic.Uint32 // beyond the first
+	next  atomic.Uint32 // deals them out to pollers
+}
+
+func sizeWakeCounters(procs int32) {
+	wakeCounters.inUse.Store(uint32(min(int(procs-1)/procsPerWakeCounter, len(wakeCounters.all)-1)))
+}
+
+func wakeCounterAt(n uint32) *wakeCounter {
+	return &wakeCounters.all[n%(wakeCounters.inUse.Load()+1)]
 }

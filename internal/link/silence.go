@@ -13,22 +13,22 @@ import (
 
 const (
 	minCheck = 2 * time.Millisecond
-	// While a peer answers pings and still owes, as during a long call, the pings slow down to this.
+	// While a peer answers pings but still owes an answer, as during a long call, the pings slow down to this.
 	slowestPings = 250 * time.Millisecond
 )
 
 // A watch is what the monitor knows of one link.
 type watch struct {
-	floor   atomic.Duration // of the time-out; 0 while the link is not watched
-	idle    atomic.Bool     // no data has been sent since the last check
-	doubted atomic.Bool     // it is to ping even if nothing is owed
-	listed  atomic.Bool     // changed under the monitor's lock
+	floor     atomic.Duration // the least time-out; 0 while the link is not watched
+	idle      atomic.Bool     // no data has been sent since the last check
+	forcePing atomic.Bool     // see ForcePing
+	listed    atomic.Bool     // the link is in the monitor's list; changed under the monitor's lock
 
-	// The monitor goroutine's own. It counts its checks and not the clock, so that a pause of this
-	// process condemns no path.
+	// Only the monitor's goroutine uses these. It counts its checks and not the clock, so that a pause of this process
+	// is not taken for silence.
 	state    watchState
 	quiet    time.Duration // since the last arrival or ping
-	interval time.Duration // of quiet before a ping
+	interval time.Duration // how long the link may be quiet before a ping
 	pings    roundTrips
 }
 
@@ -36,8 +36,8 @@ type watchState uint8
 
 const (
 	watchResting watchState = iota // nothing is owed, or the link has only just been listed
-	watchWaiting
-	watchPinged
+	watchWaiting                   // an answer may be owed
+	watchPinged                    // a ping is unanswered
 )
 
 // roundTrips estimates how long a link stays silent after a ping, under its present load. See RFC 9002, section 5.3.
@@ -52,8 +52,8 @@ func (r *roundTrips) add(sample, now time.Duration) {
 	r.sampledAt = now
 }
 
-// timeout is the RFC's probe time-out. A link that answers promptly is not pinged, so each while without a sample counts
-// as one of no delay. Else the time-out would outlast the load.
+// timeout is the RFC's PTO. A link that answers promptly is not pinged, so a long time without a sample counts as a
+// sample of zero. Otherwise a time-out that load had raised would never fall.
 func (r *roundTrips) timeout(floor, now time.Duration) time.Duration {
 	for {
 		timeout := r.smoothed + max(4*r.variance, floor)
@@ -73,8 +73,9 @@ type monitor struct {
 	links []*Link
 }
 
-// WatchSilence has a peer that owes an answer pinged after half of the link's time-out, which is floor at least, and reported
-// if it leaves that unanswered for all of it. With 0 the watch ends.
+// WatchSilence watches for a peer that owes an answer and gives none. It is pinged after half of the link's time-out,
+// which is at least floor, and the handler's Silent runs if the ping goes unanswered for all of it. A floor of 0 ends
+// the watch.
 func (l *Link) WatchSilence(floor time.Duration) {
 	if l.watch.floor.Swap(floor) == floor || floor == 0 {
 		return
@@ -85,13 +86,13 @@ func (l *Link) WatchSilence(floor time.Duration) {
 		m.period.Store(period)
 	}
 	m.mu.Unlock()
-	l.expect()
+	l.startChecks()
 }
 
-// Doubt has a watched link pinged even if nothing is owed on it.
-func (l *Link) Doubt() {
-	l.watch.doubted.Store(true)
-	l.expect()
+// ForcePing has a watched link pinged even if nothing is owed on it.
+func (l *Link) ForcePing() {
+	l.watch.forcePing.Store(true)
+	l.startChecks()
 }
 
 // CatchUp handles all that has arrived for the link, and waits a while for a post in progress, behind which
@@ -105,8 +106,8 @@ func (l *Link) CatchUp() {
 
 func (l *Link) posting() bool { return !l.failed.Load() && l.buffers.ring.InBatch() }
 
-// expect lists a watched link with the monitor.
-func (l *Link) expect() {
+// startChecks lists a watched link with the monitor.
+func (l *Link) startChecks() {
 	w, m := &l.watch, &l.dom.resources.monitor
 	w.idle.Store(false)
 	if w.listed.Load() || w.floor.Load() == 0 {
@@ -127,7 +128,7 @@ func (m *monitor) run() {
 	var links []*Link
 	for period := time.Duration(0); ; time.Sleep(period) {
 		m.mu.Lock()
-		m.links = slices.DeleteFunc(m.links, (*Link).restLocked)
+		m.links = slices.DeleteFunc(m.links, (*Link).stopChecksLocked)
 		links = append(links[:0], m.links...)
 		m.mu.Unlock()
 		if len(links) == 0 {
@@ -141,10 +142,10 @@ func (m *monitor) run() {
 	}
 }
 
-// restLocked takes a link off the list if there is nothing to check, and reports whether it did.
-func (l *Link) restLocked() bool {
+// stopChecksLocked reports whether the link has nothing to check, and if so marks it as off the monitor's list.
+func (l *Link) stopChecksLocked() bool {
 	w := &l.watch
-	w.listed.Store(false) // first, so that expect either sees that or is seen below
+	w.listed.Store(false) // first, so that a concurrent startChecks either sees this or is seen below
 	if w.state == watchResting && w.idle.Load() || l.marks.Load()&markOverdue != 0 || w.floor.Load() == 0 || l.failed.Load() {
 		return true
 	}
@@ -152,12 +153,12 @@ func (l *Link) restLocked() bool {
 	return false
 }
 
-// check follows a time in which the link may have been silent.
+// check pings the link or reports its silence, if either is due. elapsed is the time since the last check.
 func (l *Link) check(elapsed, now time.Duration) {
 	w := &l.watch
 	heard := l.heardSince(markCheck)
 	if w.state == watchPinged {
-		w.pings.sampledAt = now // one is on its way
+		w.pings.sampledAt = now // a sample is on its way, so the estimate must not decay
 	}
 	timeout := w.pings.timeout(w.floor.Load(), now)
 	if w.state == watchPinged && heard {
@@ -184,25 +185,25 @@ func (l *Link) check(elapsed, now time.Duration) {
 
 func (l *Link) pingIfOwed() {
 	w := &l.watch
-	if doubted := w.doubted.Swap(false); !doubted && !l.handler.Awaits() {
+	if forcePing := w.forcePing.Swap(false); !forcePing && !l.handler.Awaits() {
 		w.state = watchResting
 		return
 	}
 	w.state, w.quiet = watchPinged, 0
-	l.poller.token.Lock()
+	l.poller.mu.Lock()
 	if !l.failed.Load() {
 		l.handler.Tick(true)
 	}
-	l.poller.token.Unlock()
+	l.poller.mu.Unlock()
 	l.Arm()
 }
 
-// reportSilence takes the token, so that Heard cannot overtake Silent. However long the silence lasts, it counts as
-// twice the time-out. So a peer that was paused does not delay the finding of a failure just after.
+// reportSilence takes the poller's lock, so that Heard cannot overtake Silent. However long the silence lasts, its
+// sample is twice the time-out. So a peer that was paused does not delay the detection of a failure just after.
 func (l *Link) reportSilence(timeout time.Duration) {
 	w := &l.watch
-	l.poller.token.Lock()
-	defer l.poller.token.Unlock()
+	l.poller.mu.Lock()
+	defer l.poller.mu.Unlock()
 	if l.marks.Load()&markCheck != 0 && !l.failed.Load() {
 		w.quiet = 2 * timeout
 		l.marks.Or(markOverdue)

@@ -83,7 +83,7 @@ func TestReadsKeepBothEndsAlive(t *testing.T) {
 	cfg.KeepAlive, cfg.PeerTimeout = 2*time.Second, 5*time.Second
 	bubble(t, soft.Personality{}, cfg, func(b *fixture) {
 		near, _ := b.connect()
-		near.Watch()
+		near.EnableKeepalive()
 		time.Sleep(cfg.tick() / 2)
 		for range 20 {
 			near.dom.eachLink((*Link).Hear)

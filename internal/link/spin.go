@@ -3,8 +3,6 @@ package link
 import (
 	"runtime"
 	"time"
-
-	"github.com/goxprt/xprt/verbs"
 )
 
 // Polling says how a goroutine waits for completions.
@@ -24,11 +22,12 @@ const (
 	adaptiveLaps = 40
 	busyYield    = 500 * time.Microsecond // PollBusy expects a core of its own, and yields only this often
 	busySpin     = 20 * time.Millisecond
-	// A lap that takes crowdedLap has lost the core to a thread with long work.
-	crowdedLap = time.Millisecond
-	// A waiter that has been ready for more than patientLaps lacks a processor. Any other may be the peer, on
-	// its way to an idle one: to give up for that would keep both ends of a rally asleep.
-	patientLaps = 3
+	// A yield that takes longYield has lost the core to a thread with long work.
+	longYield = time.Millisecond
+	// A woken waiter that has not run within maxWokenLaps lacks a processor, so the spin ends. It does not end sooner:
+	// the waiter may be the peer on its way to an idle processor, and then both ends of a ping-pong would keep
+	// sleeping.
+	maxWokenLaps = 3
 	// maxPenalty is the most waits between two spins, where spinning keeps failing.
 	maxPenalty = 1023
 	// crowdPenalty is how many waits in a row must find no other waiter ready before the next spin.
@@ -38,25 +37,17 @@ const (
 	kernelStretch = 16
 )
 
-// stretch returns the factor by which the times of polling are longer on a device.
-func stretch(attr verbs.DeviceAttr) time.Duration {
-	if attr.InKernel {
-		return kernelStretch
-	}
-	return 1
-}
-
 var started = time.Now()
 
 // Now reads the monotonic clock alone, at half the cost of time.Now.
 func Now() time.Duration { return time.Since(started) }
 
-// pollOnce polls once, unless someone else is seeing to the CQ, and reports whether s is set. s may
-// be nil. The caller must then call leave or AddWaiter.
+// pollOnce polls once, unless the CQ is armed or someone else is polling it, and reports whether s is set. s may be
+// nil. The caller must then call leave or AddWaiter.
 func (p *poller) pollOnce(s *Signal) bool {
-	if !p.armed.Load() && !p.spinning.Load() && p.token.TryLock() {
+	if !p.armed.Load() && !p.spinning.Load() && p.mu.TryLock() {
 		p.pollLocked(s)
-		p.token.Unlock()
+		p.mu.Unlock()
 	}
 	return s != nil && s.isSet()
 }
@@ -82,12 +73,13 @@ func (p *poller) spin(s *Signal) bool {
 	return s.isSet()
 }
 
-// worthSpinning keeps a crowd from spinning in the short gaps when none of it is ready to run.
+// worthSpinning counts a wait, and reports whether to spin in it. With many busy waiters there are short gaps in which
+// none is ready to run, and crowdPenalty keeps them from spinning in those.
 func (p *poller) worthSpinning() bool {
 	skip := p.skip.Load()
 	switch {
 	case p.dom.oneAtATime.Load():
-	case p.around.woken.Load() > 0:
+	case p.wakes.woken.Load() > 0:
 		if skip < crowdPenalty {
 			p.skip.Store(crowdPenalty)
 		}
@@ -104,14 +96,14 @@ func (p *poller) spinBriefly(s *Signal) (paid, crowded bool) {
 	for range adaptiveLaps {
 		end, set := p.lap(s)
 		waited++
-		if p.around.woken.Load() == 0 {
+		if p.wakes.woken.Load() == 0 {
 			waited = 0
 		}
-		if set || waited > patientLaps {
+		if set || waited > maxWokenLaps {
 			return set, false
 		}
 		yieldCore()
-		if Now()-end > crowdedLap*p.dom.stretch {
+		if Now()-end > longYield*p.dom.stretch {
 			return false, true
 		}
 	}
@@ -125,7 +117,7 @@ func (p *poller) spinBusily(s *Signal) {
 		if set || end-began > busySpin {
 			return
 		}
-		if end-yielded > busyYield || p.dom.oneAtATime.Load() || p.around.woken.Load() > 0 {
+		if end-yielded > busyYield || p.dom.oneAtATime.Load() || p.wakes.woken.Load() > 0 {
 			yielded = end
 			runtime.Gosched()
 			yieldCore()
@@ -136,9 +128,9 @@ func (p *poller) spinBusily(s *Signal) {
 // lap polls until s is set or lapTime has passed, and in that case returns the time.
 func (p *poller) lap(s *Signal) (end time.Duration, set bool) {
 	for began := time.Duration(0); ; {
-		if p.token.TryLock() {
+		if p.mu.TryLock() {
 			p.pollLocked(s)
-			p.token.Unlock()
+			p.mu.Unlock()
 		}
 		if s.isSet() {
 			return 0, true

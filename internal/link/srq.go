@@ -12,7 +12,7 @@ import (
 )
 
 const (
-	reserveLot = 12 // buffers added to an SRQ at a time, for the links' first credits
+	srqGrowth = 12 // buffers added to an SRQ at a time, for the links' first credits
 	// smallSRQ is the capacity of an SRQ where memory is short, or links spread over several.
 	smallSRQ = 1023
 )
@@ -27,18 +27,18 @@ func (d *Domain) sharedCapacity() int {
 // canShare reports whether the device's SRQs would hold a few links besides the pool's slack.
 func (d *Domain) canShare() bool { return d.sharedCapacity() >= 16 }
 
-// laneSRQs returns how many SRQs the domain's lanes call for.
-func (d *Domain) laneSRQs() int { return (d.lanes() + lanesPerSRQ - 1) / lanesPerSRQ }
+// targetSRQs returns how many SRQs the domain spreads its links over.
+func (d *Domain) targetSRQs() int { return (d.targetCQs() + cqsPerSRQ - 1) / cqsPerSRQ }
 
-// sharedLot returns how many buffers are registered at a time for the links on SRQs to borrow.
-func (d *Domain) sharedLot() int {
-	if d.lean {
+// sharedSlabBuffers returns how many buffers are registered at a time for the links on SRQs to borrow.
+func (d *Domain) sharedSlabBuffers() int {
+	if d.lowMemory {
 		return 63
 	}
 	return 256
 }
 
-// joinShared reserves a link's share of the least busy SRQ, adding buffers if need be. It adds an SRQ
+// joinShared reserves a link's first receives on the least busy SRQ, adding buffers if need be. It adds an SRQ
 // while that spreads the links, and when all are full. It runs under alloc.
 func (d *Domain) joinShared(role Role) (*cqGroup, *recvpool.Member, error) {
 	groups := slices.Clone(d.groups[1:])
@@ -47,16 +47,16 @@ func (d *Domain) joinShared(role Role) (*cqGroup, *recvpool.Member, error) {
 		loads[g] = g.load(d)
 	}
 	slices.SortStableFunc(groups, func(a, b *cqGroup) int { return cmp.Compare(loads[a], loads[b]) })
-	busy := lanesPerSRQ * linksPerLane * d.shape.onSRQ().entries(true)
-	if n := len(groups); n > 0 && n < d.laneSRQs() && role.isNew() && loads[groups[0]] >= busy && d.addGroup() == nil {
+	busy := cqsPerSRQ * linksPerCQ * d.shape.onSRQ().entries(true)
+	if n := len(groups); n > 0 && n < d.targetSRQs() && role.isNew() && loads[groups[0]] >= busy && d.addGroup() == nil {
 		groups = slices.Insert(groups, 0, d.groups[n+1])
 	}
-	if role == Resumed { // its place is free on its last SRQ at least
+	if role == Resumed { // at least the SRQ of its last link has room without growing
 		for _, g := range groups {
 			if g.full(d) {
 				continue
 			}
-			if m := g.joinAsItIs(d, role); m != nil {
+			if m := g.joinWithoutGrowing(d, role); m != nil {
 				return g, m, nil
 			}
 		}
@@ -81,25 +81,25 @@ func (d *Domain) joinShared(role Role) (*cqGroup, *recvpool.Member, error) {
 	}
 }
 
-// nextCapacity returns that of one more SRQ. Those beyond the lanes' grow, so that there are never many.
+// nextCapacity returns the capacity of one more SRQ. Those beyond targetSRQs get larger, so that there are never many.
 func (d *Domain) nextCapacity() int {
 	capacity := 8191
 	switch {
 	case freeQueues(d.Attr):
 		capacity = 4*maxBorrowed - 1
-	case d.lean || d.laneSRQs() > 1:
+	case d.lowMemory || d.targetSRQs() > 1:
 		capacity = smallSRQ
 	}
-	if n := len(d.groups); n > d.laneSRQs() {
-		capacity = 4 * d.groups[n-d.laneSRQs()].capacity
+	if n := len(d.groups); n > d.targetSRQs() {
+		capacity = 4 * d.groups[n-d.targetSRQs()].capacity
 	}
 	return min(capacity, d.sharedCapacity())
 }
 
 func (d *Domain) addGroup() error {
 	size := d.shape.onSRQ().RecvSize
-	if d.lean || d.laneSRQs() == 1 { // several cost as much in slack, so theirs waits until it is wanted, if it can
-		_ = d.sharedReceives.prime(d.sharedLot()*size, 0) // links can do without
+	if d.lowMemory || d.targetSRQs() == 1 { // several SRQs pin as much in slack, so their pool grows only on demand
+		_ = d.sharedReceives.prime(d.sharedSlabBuffers()*size, 0) // links can do without
 	}
 	capacity := d.nextCapacity()
 	charge, err := d.chargeRing(srqRing(capacity))
@@ -114,8 +114,8 @@ func (d *Domain) addGroup() error {
 	g := &cqGroup{srq: srq, charge: charge, capacity: capacity}
 	g.pool = recvpool.NewShared(srq, capacity, size, g.maxPollers(), d.sharedReceives.take)
 	g.receives.Limit = min(capacity/4, maxBorrowed)
-	if d.lean {
-		g.receives.Limit = min(g.receives.Limit, d.sharedLot())
+	if d.lowMemory {
+		g.receives.Limit = min(g.receives.Limit, d.sharedSlabBuffers())
 	}
 	d.mu.Lock()
 	d.groups = append(d.groups, g)
@@ -123,7 +123,7 @@ func (d *Domain) addGroup() error {
 	return nil
 }
 
-// full reports whether the group could not place another link on an SRQ.
+// full reports whether the group has no room on its CQs for another link, and may add no CQ.
 func (g *cqGroup) full(d *Domain) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -140,7 +140,7 @@ func (g *cqGroup) join(d *Domain, role Role) (*recvpool.Member, error) {
 		return nil, errGroupFull
 	}
 	for {
-		if m := g.joinAsItIs(d, role); m != nil {
+		if m := g.joinWithoutGrowing(d, role); m != nil {
 			return m, nil
 		}
 		if err := g.grow(d); err != nil {
@@ -149,10 +149,11 @@ func (g *cqGroup) join(d *Domain, role Role) (*recvpool.Member, error) {
 	}
 }
 
-// joinAsItIs returns nil if the pool would have to grow. Rather than that, a resuming link uses buffers that are for borrowing.
-func (g *cqGroup) joinAsItIs(d *Domain, role Role) *recvpool.Member {
-	// Two more places serve a link that resumes while its last one drains, and receives that lost links may have kept.
-	kept := min(MinCredits*(d.keptFrom(role)+2), g.capacity/2) // the rest find room in other groups
+// joinWithoutGrowing returns nil if the SRQ's pool would have to grow. A resuming link may borrow buffers instead.
+func (g *cqGroup) joinWithoutGrowing(d *Domain, role Role) *recvpool.Member {
+	// The margin of two is for a link that resumes while its last one drains, and for receives that lost links have
+	// kept.
+	kept := min(MinCredits*(d.reservedFrom(role)+2), g.capacity/2)
 	if _, spare, _ := g.pool.Census(); spare < kept+MinCredits && role != Resumed {
 		return nil
 	}
@@ -161,7 +162,7 @@ func (g *cqGroup) joinAsItIs(d *Domain, role Role) *recvpool.Member {
 
 func (g *cqGroup) grow(d *Domain) error {
 	have, _, _ := g.pool.Census()
-	n := min(reserveLot, g.capacity-g.receives.Limit-have, g.pool.Room())
+	n := min(srqGrowth, g.capacity-g.receives.Limit-have, g.pool.Room())
 	if n <= 0 {
 		return errGroupFull
 	}

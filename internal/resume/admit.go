@@ -194,7 +194,7 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 // spareDescriptors fails unless a newcomer on TCP leaves a descriptor for each absent peer, and one with which
 // to turn the next newcomer away.
 func (srv *Server) spareDescriptors() error {
-	if !hasFreeDescriptors(srv.resources.KeptPlaces() + 1) {
+	if !hasFreeDescriptors(srv.resources.Reservations() + 1) {
 		return errors.New("it is out of file descriptors; try later, or raise its `ulimit -n`")
 	}
 	return nil

@@ -156,7 +156,7 @@ func (s *Session) retireLocked(c *candidate, failure event) {
 func (c *candidate) settleLocked() {
 	c.peer.State = nil
 	if !c.peer.Foreign {
-		c.link.Watch()
+		c.link.EnableKeepalive()
 	}
 	if c.pending != nil {
 		c.pending.leave()

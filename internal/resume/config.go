@@ -193,7 +193,7 @@ func (c *Config) pathOptions() verbs.PathOptions {
 // Links returns the configuration of the service's links.
 func (c *Config) Links(svc Service) link.Config {
 	return link.Config{
-		Shape: svc.Shape, Lean: svc.Lean, Sharing: c.Sharing, Polling: c.Polling,
+		Shape: svc.Shape, LowMemory: svc.Lean, Sharing: c.Sharing, Polling: c.Polling,
 		DrainTimeout: c.DrainTimeout, KeepAlive: c.KeepAlive, PeerTimeout: c.PeerTimeout,
 	}
 }

@@ -179,7 +179,7 @@ func (s *Session) doLocked(a *action) {
 	case doWatch:
 		c.link.WatchSilence(a.after)
 	case doDoubt:
-		c.link.Doubt()
+		c.link.ForcePing()
 	case doPing:
 		go s.afterCatchingUp(s.activeLocked(), c, s.beatLocked)
 	case doVerdict:
@@ -275,9 +275,9 @@ func (s *Session) attachLocked(c *candidate, early bool) {
 	if early {
 		return
 	}
-	s.place.GiveUpPlace()
+	s.place.Unreserve()
 	s.place = c.link
-	s.place.KeepPlace()
+	s.place.Reserve()
 	c.channel.Store(&c.opened)
 	c.link.RequestTick() // one that the channel has asked for may have come before it could be passed on
 	c.settleLocked()
@@ -299,7 +299,7 @@ func (s *Session) giveVerdictLocked(c *candidate, a *action) {
 }
 
 func (s *Session) endLocked(err error) {
-	s.place.GiveUpPlace()
+	s.place.Unreserve()
 	s.place = nil
 	s.endTakeover()
 	if s.dialer != nil {

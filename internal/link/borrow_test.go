@@ -11,8 +11,8 @@ import (
 
 // fit is FitReceives for a peer that holds no more than its first credits.
 func (p *peer) fit(want int) (posted int) {
-	p.poller.token.Lock()
-	defer p.poller.token.Unlock()
+	p.poller.mu.Lock()
+	defer p.poller.mu.Unlock()
 	return p.FitReceives(want, MinCredits)
 }
 
@@ -38,7 +38,7 @@ func TestBusyLinksEvenOutTheirShares(t *testing.T) {
 	})
 }
 
-// Links that resume take buffers from the stock, and so may fill an SRQ that could have had more of its own.
+// Links that resume take buffers from the pool, and so may fill an SRQ that could have had more of its own.
 func TestAnSRQFullOfBorrowedBuffersDoesNotGrow(t *testing.T) {
 	bubble(t, soft.Personality{MaxSRQWR: 128}, testConfig(ShareAlways), func(b *fixture) {
 		near, _ := b.connect()
@@ -52,23 +52,23 @@ func TestAnSRQFullOfBorrowedBuffersDoesNotGrow(t *testing.T) {
 	})
 }
 
-func TestOnlyLinksThatWentWithoutArePolledWhenAStockGrows(t *testing.T) {
+func TestOnlyLinksThatWentWithoutArePolledWhenAPoolGrows(t *testing.T) {
 	cfg := testConfig(ShareNever)
 	cfg.Shape.LargeSendSize = sharedSize
 	bubble(t, soft.Personality{}, cfg, func(b *fixture) {
 		waiting, _ := b.connect()
 		other, _ := b.connect()
 		gone, _ := b.connect()
-		stock := waiting.dom.largeSends
+		pool := waiting.dom.largeSends
 		gone.drained()
 		synctest.Wait()
 		before := [...]int32{waiting.polls.Load(), other.polls.Load(), gone.polls.Load()}
 
-		stock.starved.Store(true)
-		stock.await(gone.Link)
-		stock.await(waiting.Link)
+		pool.starved.Store(true)
+		pool.await(gone.Link)
+		pool.await(waiting.Link)
 		synctest.Wait()
-		require.False(b, stock.starved.Load(), "the stock did not grow")
+		require.False(b, pool.starved.Load(), "the pool did not grow")
 		require.Equal(b, before[0]+1, waiting.polls.Load())
 		require.Equal(b, before[1], other.polls.Load())
 		require.Equal(b, before[2], gone.polls.Load())

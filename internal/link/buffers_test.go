@@ -12,7 +12,7 @@ import (
 )
 
 // A link gets its resources before a commit names its session, so it may take those kept for another.
-func TestSessionsThatSwapPlacesLoseNoneToNewcomers(t *testing.T) {
+func TestSessionsThatSwapReservationsLoseNoneToNewPeers(t *testing.T) {
 	for _, firstShares := range []bool{true, false} {
 		t.Run(fmt.Sprint("the first to resume was on the SRQ: ", firstShares), func(t *testing.T) {
 			bubble(t, soft.Personality{}, testConfig(ShareAuto), func(b *fixture) {
@@ -30,7 +30,7 @@ func TestSessionsThatSwapPlacesLoseNoneToNewcomers(t *testing.T) {
 						d.recycle(l)
 						return nil, err
 					}
-					l.KeepPlace()
+					l.Reserve()
 					links[l] = true
 					return l, nil
 				}
@@ -59,15 +59,15 @@ func TestSessionsThatSwapPlacesLoseNoneToNewcomers(t *testing.T) {
 				crowd()
 				first, second := latest[firstShares], latest[!firstShares]
 				for _, l := range []*Link{first, second} { // they have no queue pair for Fail to drain
-					l.GiveUpPlace()
+					l.Unreserve()
 					l.cause = errQPFailed
-					l.KeepPlace()
+					l.Reserve()
 				}
 				drain(second)
 				next, err := admit(Resumed)
 				require.NoError(b, err)
 				require.Equal(b, second.Shared(), next.Shared(), "it took the other's place")
-				first.GiveUpPlace()
+				first.Unreserve()
 				drain(first)
 
 				crowd()

@@ -56,8 +56,8 @@ func TestSpinningFollowsTheProcessorsAndTheQuota(t *testing.T) {
 	t.Run("Quota", func(t *testing.T) { assert.True(t, connect(t, "100000 100000").dom.oneAtATime.Load()) })
 	t.Run("Change", func(t *testing.T) {
 		p := connect(t, "200000 100000")
-		require.Eventually(t, func() bool { return spins(p) }, patience, time.Millisecond)
+		require.Eventually(t, func() bool { return spins(p) }, waitLimit, time.Millisecond)
 		runtime.GOMAXPROCS(1)
-		require.Eventually(t, func() bool { return !spins(p) }, patience, time.Millisecond)
+		require.Eventually(t, func() bool { return !spins(p) }, waitLimit, time.Millisecond)
 	})
 }
