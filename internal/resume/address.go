@@ -41,7 +41,7 @@ type path struct {
 	route
 }
 
-// A route is what an address says of its paths besides where they lead.
+// A route is the part of an address that says how to get there, and not where to.
 type route struct {
 	order  int        // of the address among the dialer's
 	source netip.Addr // these two replace the Config's, if they are set
@@ -183,17 +183,17 @@ func (a address) needsResolver() bool {
 	return badHost != nil || ip.IsUnspecified() || badPort != nil && a.known == nil
 }
 
-// resolve updates and returns what addrs are known to stand for, each within limit unless that is 0. A silent
-// resolver, likely in an outage, must not use up the round when there is something else to try:
-// another address, or what this one resolved to before.
+// resolve looks addrs up, each within limit unless that is 0, and returns the paths known for them. A resolver is
+// likely to be silent in an outage. It gets only part of the time if there is something else to try: another address,
+// or what this one resolved to before.
 func resolve(ctx context.Context, addrs []address, cfg *Config, limit time.Duration) (paths []path, errs []error) {
 	for i := range addrs {
 		a := &addrs[i]
-		share := cfg.HandshakeTimeout
+		each := cfg.HandshakeTimeout
 		if len(addrs) > 1 || a.known != nil {
-			share /= time.Duration(2 * len(addrs))
+			each /= time.Duration(2 * len(addrs))
 		}
-		if err := a.refresh(ctx, cfg, min(share, cmp.Or(limit, share))); err != nil {
+		if err := a.refresh(ctx, cfg, min(each, cmp.Or(limit, each))); err != nil {
 			errs = append(errs, err)
 		}
 		paths = append(paths, a.known...)

@@ -15,13 +15,13 @@ import (
 
 var errHandshakeTimeout = errors.New("the dialer did not finish its handshake in time")
 
-// A handshake is an accepted link's place among the pending ones, from the request until its
-// commit succeeds or its drain ends.
+// A handshake is an accepted link that counts against MaxHandshakes, from its request until its commit succeeds or its
+// drain ends.
 type handshake struct {
 	srv       *Server
 	port      *port
 	candidate *candidate
-	phase     handshakePhase // guarded by the poller's token
+	phase     handshakePhase // guarded by the poller's lock
 	timer     *time.Timer    // guarded by srv.mu
 }
 
@@ -36,7 +36,7 @@ const (
 	expectAnything     // like expectHangUp, but data was sent behind the commit
 )
 
-// leave gives the place up.
+// leave takes the handshake off the server's pending ones.
 func (h *handshake) leave() {
 	h.srv.mu.Lock()
 	defer h.srv.mu.Unlock()
@@ -47,8 +47,8 @@ func (h *handshake) leave() {
 	}
 }
 
-// request judges a connection request. What may take time goes to a goroutine, so that one
-// handshake holds up no other.
+// request admits or rejects a connection request. Setting the link up goes to a goroutine, so that one handshake holds
+// up no other.
 func (srv *Server) request(at *port, p path, ep verbs.Endpoint, params verbs.ConnParams) {
 	peer, verdict, err := readPeer(params, &srv.svc)
 	if err != nil {
@@ -79,8 +79,8 @@ func (srv *Server) enter(h *handshake) error {
 	return nil
 }
 
-// roomLocked checks the limits on new sessions. A dialer that resumes adds none, and frees what was
-// held for it.
+// roomLocked checks the limits on new sessions. They do not apply to a dialer that resumes, which adds no session and
+// frees what was held for it.
 func (srv *Server) roomLocked() error {
 	if srv.closed {
 		return net.ErrClosed
@@ -121,7 +121,7 @@ func (srv *Server) admitPlain() bool {
 	return true
 }
 
-// ClaimPlain counts out a plain TCP connection that has waited for the user.
+// ClaimPlain notes that a plain TCP connection no longer waits for the user.
 func (srv *Server) ClaimPlain() {
 	srv.mu.Lock()
 	defer srv.mu.Unlock()
@@ -152,11 +152,11 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 		role = link.Resumed
 	}
 	err := srv.cfg.fits(ep.Device().Attr())
-	if err == nil && !c.peer.Hello.Resume && c.path.onTCP() {
-		err = srv.spareDescriptors()
-	}
 	switch {
 	case err != nil:
+	case role == link.Accepted && c.path.onTCP() && !hasFreeDescriptors(srv.resources.Reservations()+1):
+		// A new peer must leave a descriptor for each absent one, and one with which to refuse the next.
+		err = errors.New("it is out of file descriptors; try later, or raise its `ulimit -n`")
 	case c.peer.Foreign:
 		c.link, err = srv.openForeign(c.pending.port.ctx, ep, c)
 	default:
@@ -184,20 +184,11 @@ func (srv *Server) accept(c *candidate, ep verbs.Endpoint) {
 			c.link.Fail(errors.New(string(why)))
 		}
 	} else {
-		c.link.KeepArmed(true) // no goroutine waits for the commit, which must not sit out another's lease
+		c.link.KeepArmed(true) // no goroutine waits for the commit, so a lease would delay it
 	}
 	c.spokeAt.Store(link.Now())
 	_ = c.link.Accept(params) // a failure takes the link down, like any later one
 	c.link.Arm()
-}
-
-// spareDescriptors fails unless a newcomer on TCP leaves a descriptor for each absent peer, and one with which
-// to turn the next newcomer away.
-func (srv *Server) spareDescriptors() error {
-	if !hasFreeDescriptors(srv.resources.Reservations() + 1) {
-		return errors.New("it is out of file descriptors; try later, or raise its `ulimit -n`")
-	}
-	return nil
 }
 
 // receive takes a message that a listener gets during the handshake. After a refusal the link stays
@@ -327,7 +318,7 @@ func (srv *Server) find(c codec.Commit) (*Session, codec.Verdict, []byte) {
 	return s, codec.Accepted, nil
 }
 
-// forget runs under the session's lock when it ends with err, and leaves what a late dialer must be told.
+// forget runs under the session's lock when it ends with err. It leaves a tombstone, which answers a late dialer.
 func (srv *Server) forget(s *Session, err error) {
 	t := &codec.Confirm{Verdict: codec.Unknown}
 	switch {

@@ -26,12 +26,12 @@ type candidate struct {
 	peer   Peer
 	opened Channel // from Attach; if that was early, channel is set only at the confirmation
 	beats  beats
-	cause  error // with which the machine first dropped it
+	cause  error // why the machine first dropped the link
 
 	// On a dialer.
 	silence *silence // nil unless the link is silent
 	timing  timing
-	probed  struct { // until that is in timing
+	probed  struct { // the last probe, until it is counted in timing
 		took  time.Duration
 		bytes int
 	}
@@ -69,6 +69,7 @@ func (c *candidate) Tick(ping bool) {
 	}
 }
 
+// Stopped holds up the drain of a link that a standby is replacing; see takeoverTime.
 func (c *candidate) Stopped() {
 	s := c.session.Load()
 	if s == nil {
@@ -96,7 +97,7 @@ func (c *candidate) Silent(timeout time.Duration) {
 	defer s.mu.Unlock()
 	ev := event{kind: evSilent, attempt: c.id, timeout: timeout}
 	if s.dialer != nil && c.cause == nil {
-		ev.pathUnderTest = s.dialer.dest.noteSilent(c, silenceKey{c.path, s.machine.hasSpares(), c.peer.Hello.Instance})
+		ev.pathUnderTest = s.dialer.dest.noteSilent(c, silenceKey{c.path, s.machine.hasOtherLinks(), c.peer.Hello.Instance})
 	}
 	s.stepLocked(ev)
 }
@@ -141,13 +142,13 @@ func (c *candidate) Drained(took time.Duration, err error) {
 	if err != nil {
 		s.announceLocked(DrainFailed, err)
 	}
-	s.retireLocked(c, c.failure()) // Down may be running late, on its timer
+	s.retireLocked(c, c.failure()) // Down may not have run yet, if its timer calls it
 }
 
 // retireLocked tells the machine that a link has failed, unless it knows, and that nothing is left of it.
 func (s *Session) retireLocked(c *candidate, failure event) {
 	s.stepLocked(failure)
-	s.tallyLocked(c)
+	s.addToTotalsLocked(c)
 	s.stepLocked(event{kind: evDrained, attempt: c.id})
 	s.candidates = slices.DeleteFunc(s.candidates, func(other *candidate) bool { return other == c })
 }

@@ -36,8 +36,8 @@ type changeFields = struct {
 // maxReports bounds what slow user code can pile up in one queue; the oldest go first.
 const maxReports = 1024
 
-// A reporter runs the user's logger and callback, in order, where they can hold nothing up. Its
-// goroutine exists only while there is something to report.
+// A reporter runs the user's logger and callback in order, on a goroutine that exists only while there is something to
+// report. So slow user code holds nothing up.
 type reporter struct {
 	mu      sync.Mutex
 	waiting []func()

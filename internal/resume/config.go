@@ -56,7 +56,7 @@ type Options[C ~changeFields] struct {
 type Config struct {
 	Options[Change]
 
-	Seat Seat // of a dialer that is one of a client's several
+	Seat Seat // zero unless the client has several sessions
 
 	// A transport.Dialer sets these for one dial.
 	Network    string        // "tcp4" or "tcp6" rules out the other family

@@ -12,6 +12,7 @@ import (
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/verbs"
 )
 
 // A dialer is what a session needs to look up and dial.
@@ -23,7 +24,7 @@ type dialer struct {
 
 	// Guarded by the session's lock.
 	addrs []address
-	wait  *outageWait // of the latest shared pause, until the round after it has had a result
+	wait  *outageWait // its part in an outage, until the round that follows the pause has a result
 }
 
 // endWait takes the session out of its outage, if it is in one.
@@ -32,11 +33,11 @@ func (d *dialer) endWait() {
 	d.wait = nil
 }
 
-// Dial starts a session with the listener at addr. It makes the protocol with start, whose End is
-// called if Dial fails after that. It is dropped without that if the listener is foreign.
+// Dial starts a session with the listener at addr, and makes its protocol with start. If Dial fails after that, the
+// protocol's End is called. If the listener is foreign, svc.Foreign replaces the protocol and End is not called.
 func Dial(ctx context.Context, addr string, cfg *Config, svc Service, start func(*Session) Protocol) error {
 	err := dialSession(ctx, addr, cfg, svc, cfg.Links(svc), start)
-	if errors.Is(err, errNotPrivate) { // a queue pair has its domain before the listener says what it is
+	if errors.Is(err, errNotPrivate) { // a QP's domain is fixed before the listener says that it is foreign
 		err = dialSession(ctx, addr, cfg, svc, cfg.privateLinks(svc), start)
 	}
 	return err
@@ -59,7 +60,7 @@ func dialSession(ctx context.Context, addr string, cfg *Config, svc Service, lin
 	s.machine.dialing = &dialing{refusalGrace: cfg.RefusalGrace, standby: cfg.Standby, takesPlain: cfg.PlainAfter > 0}
 	_, _ = rand.Read(s.id[:]) // never fails
 	s.proto = start(s)
-	cfg.Seat.take(s.machine.dialing)
+	cfg.Seat.apply(s.machine.dialing)
 
 	s.step(event{kind: evStart})
 	select {
@@ -69,10 +70,10 @@ func dialSession(ctx context.Context, addr string, cfg *Config, svc Service, lin
 	}
 	s.mu.Lock()
 	connected, err := s.machine.stats.Provider != "", s.machine.cause
-	home := s.machine.dialing.home
+	listener := s.machine.dialing.listener
 	s.mu.Unlock()
 	if connected {
-		cfg.Seat.settle(home)
+		cfg.Seat.publish(listener)
 		return nil
 	}
 	select { // leave nothing behind, unless the caller has no time for that
@@ -139,33 +140,39 @@ func (s *Session) dial(ctx context.Context, c *candidate, hello codec.Hello, rol
 	params := c.params(s.cfg, s.svc, hello)
 	s.mu.Unlock()
 
-	answer, err := l.Connect(ctx, params)
-	if err != nil {
-		s.step(event{kind: evFailed, attempt: c.id, err: rejectError(err)})
-		return
-	}
-	peer, verdict, err := readPeer(answer, s.svc)
-	if err != nil {
-		err = verdictError(verdict, err.Error())
-	} else if peer.Foreign {
-		err = l.Deepen()
-	}
+	peer, err := connect(ctx, l, params, s.svc)
 	if err != nil {
 		s.step(event{kind: evFailed, attempt: c.id, err: err})
 		return
 	}
-	local, remote := ipAddrs(l)
-	peer.direct = !peer.Foreign && peer.Hello.From == local && peer.Hello.To == remote
 	s.mu.Lock()
 	c.peer = peer
 	c.timing = s.dialer.dest.timings.Get(c.path, time.Now())
 	s.stepLocked(event{kind: evConnected, attempt: c.id, peer: peer.traits(), timing: c.timing})
 	s.mu.Unlock()
-	if peer.Foreign { // no confirmation will bring a poll
+	if peer.Foreign { // no answer will come whose handler would start the sending
 		c.Polled()
 		return
 	}
 	s.awaitAnswers(c)
+}
+
+// connect connects l, and returns what the listener has said of itself.
+func connect(ctx context.Context, l *link.Link, params verbs.ConnParams, svc *Service) (Peer, error) {
+	answer, err := l.Connect(ctx, params)
+	if err != nil {
+		return Peer{}, rejectError(err)
+	}
+	peer, verdict, err := readPeer(answer, svc)
+	if err != nil {
+		return Peer{}, verdictError(verdict, err.Error())
+	}
+	if peer.Foreign {
+		return peer, l.Deepen()
+	}
+	local, remote := ipAddrs(l)
+	peer.direct = peer.Hello.From == local && peer.Hello.To == remote
+	return peer, nil
 }
 
 // open finds the route while earlier links drain, and then takes over their buffers.

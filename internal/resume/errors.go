@@ -15,20 +15,20 @@ import (
 
 // Errors that package transport exports, and documents.
 var (
-	ErrLost    error = &ending{"connection lost: the peer no longer knows it", syscall.ECONNRESET}
-	ErrExpired error = &ending{"connection lost: not resumed within the resume window", syscall.ETIMEDOUT}
+	ErrLost    error = &endError{"connection lost: the peer no longer knows it", syscall.ECONNRESET}
+	ErrExpired error = &endError{"connection lost: not resumed within the resume window", syscall.ETIMEDOUT}
 	ErrRefused       = errors.New("the listener refused the connection")
 )
 
-// An ending matches the error that TCP would give in its place. It does not wrap that: ETIMEDOUT
-// calls itself a time-out, which software takes for a deadline after which it may try again.
-type ending struct {
+// An endError matches the errno that TCP would give in its place, but does not wrap it. ETIMEDOUT reports Timeout,
+// which callers take for a deadline after which they may try again.
+type endError struct {
 	text  string
 	onTCP syscall.Errno
 }
 
-func (e *ending) Error() string        { return e.text }
-func (e *ending) Is(target error) bool { return target == e.onTCP }
+func (e *endError) Error() string        { return e.text }
+func (e *endError) Is(target error) bool { return target == e.onTCP }
 
 // ErrDropped is the cause of a link's end after [Session.Reconnect].
 var ErrDropped = errors.New("the link was dropped on request")
@@ -121,7 +121,7 @@ func sourcePortTaken(err error) bool {
 	return (errors.Is(err, syscall.EADDRNOTAVAIL) || errors.Is(err, syscall.EADDRINUSE)) && !errors.Is(err, verbs.ErrNoDevice)
 }
 
-// probeError explains a probe that came to nothing. The cause is there to be read, not matched.
+// probeError explains a probe that got no answer. It does not wrap the cause, which callers must not match.
 func probeError(cause error) error {
 	return fmt.Errorf("%w (%s); check that both ends and all between have one MTU", errUnproven, cause.Error())
 }

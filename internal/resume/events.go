@@ -10,7 +10,7 @@ import (
 // that name, so a result that nobody waits for any more is recognised. Zero names nothing.
 type attempt uint64
 
-// An event is something that a [machine] is told.
+// An event is an input of a [machine]. The comments on its fields name the kinds that set them.
 type event struct {
 	kind     eventKind
 	attempt  attempt
@@ -25,7 +25,7 @@ type event struct {
 	generation    uint64        // committed, joined
 	activity      link.Activity // failed
 	timing        timing        // connected, attached
-	timeout       time.Duration // silent: that has passed
+	timeout       time.Duration // silent: the time-out that has passed
 	pathUnderTest bool          // silent: another session's link is being tested on its path
 	report        report
 	datagram      bool   // requested: see verbs.DeviceAttr.DatagramConnect
@@ -51,7 +51,8 @@ const (
 	evListenerClosed                      // the listener has given up its address
 	evListenerMoved                       // the dialer has been told so
 
-	// A commit, or a join as the standby, has arrived on a standby, or on a new link that the listener has named with newAttempt.
+	// A commit or a standby's join has arrived: on the standby, or on a new link that the listener named with
+	// newAttempt.
 	evCommitted
 	evJoined
 
@@ -68,7 +69,7 @@ const (
 	evSilent       // the active link has not answered a ping
 	evHeard        // it has spoken again
 	evReport       // the listener has answered a ping on the standby
-	evVerdict      // the test of another session's link has shown that a silent link's path is at fault
+	evPathFailed   // another session's test has shown that this silent link's path is at fault
 	evAlarm        // the listener has sent an alarm on the standby
 	evStopped      // the link has failed, and is still draining
 	evFailed       // the link has failed, or could not be made
@@ -87,8 +88,8 @@ type action struct {
 	early      bool          // commit, attach
 	timer      timerKind     // setTimer, stopTimer
 	after      time.Duration // setTimer; lookUp: its limit, or 0 for none; watch: the floor of the time-out, or 0
-	shared     bool          // setTimer: the pause may last until another session has found the listener; verdict: it holds for others
-	double     bool          // verdict: bulk data is to get twice the time on that path
+	shared     bool          // setTimer: the pause is shared in an outage; failPath: other sessions leave the path too
+	double     bool          // failPath: bulk data gets twice the time on that path from now on
 	change     ChangeKind    // announce
 	port       uint16        // tellPort
 }
@@ -105,11 +106,11 @@ const (
 	doProbe
 	doCommit
 	doJoin        // as the standby
-	doStandBy     // the link takes beats from now on
+	doStandBy     // the link carries heartbeats from now on
 	doWatch       // for silence
-	doDoubt       // has the active link pinged
+	doForcePing   // on the active link, even if nothing is owed
 	doPing        // gives evReport if the peer answers; on a listener's standby it is an alarm
-	doVerdict     // on a silent link; may give evVerdict for the others on its path
+	doFailPath    // after a silent link's test; may give evPathFailed to other sessions
 	doConfirm     // answers a commit with "accepted"
 	doRefuseStale // answers it with "stale"
 	doTellPort    // has the protocol tell the dialer where to resume
@@ -129,9 +130,9 @@ const (
 	timerPause     timerKind = iota // before the next round of dials; shortened at random
 	timerHeadStart                  // before the next dial of a round, or the next repeat
 	timerWindow                     // the resume window
-	timerGrace                      // for which refusals are waited out
-	timerTest                       // of a silent link
-	timerVerdict                    // for which a silent link waits for another's test
-	timerSteady                     // before the return to a preferred path
+	timerGrace                      // how long refused dials are tolerated
+	timerTest                       // before the next step of a silent link's test
+	timerOtherTest                  // how long a silent link waits for another session's test
+	timerFailback                   // before the failback to a preferred path
 	timerKinds
 )

@@ -34,14 +34,15 @@ func (srv *Server) openForeign(ctx context.Context, ep verbs.Endpoint, c *candid
 	return l, err
 }
 
-// suitLocked checks that a dialer's link suits the kind of its listener. The first link decides the protocol.
-func (s *Session) suitLocked(c *candidate) error {
+// checkPeerKindLocked checks that a dialer's link can serve its listener, xprt or foreign. The first link picks the
+// protocol.
+func (s *Session) checkPeerKindLocked(c *candidate) error {
 	switch foreign, private := c.peer.Foreign, c.link.Private(); {
 	case foreign && !private && !c.link.Domain().Attr.Windows:
 		return errNotPrivate
 	case !foreign && private:
 		return errNowXprt
-	case foreign && s.place == nil:
+	case foreign && s.reserved == nil:
 		s.proto = s.svc.Foreign.Start(s)
 	}
 	return nil

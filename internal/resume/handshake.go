@@ -12,7 +12,7 @@ import (
 )
 
 const (
-	maxState      = 64 // of a [Protocol]
+	maxState      = 64 // the most that [Protocol.AppendState] appends
 	handshakeRoom = 32 + maxState
 )
 
@@ -32,7 +32,7 @@ func (c *candidate) params(cfg *Config, svc *Service, hello codec.Hello) verbs.C
 	return p
 }
 
-// ipAddrs returns the addresses of l as a hello states them. Zones are the host's own business.
+// ipAddrs returns the addresses of l as a hello states them. It drops zones, which mean nothing to the peer.
 func ipAddrs(l *link.Link) (local, remote netip.AddrPort) {
 	plain := func(a net.Addr) netip.AddrPort {
 		if tcp, ok := a.(*net.TCPAddr); ok {

@@ -39,7 +39,7 @@ type Server struct {
 	sessions   map[[16]byte]*Session
 	unclaimed  int // connections that wait for the user and are not in sessions: ended ones, and plain ones
 	handshakes map[*handshake]struct{}
-	// The answers for sessions that have ended. They also keep a delayed first commit from starting one again.
+	// tombstones are the answers for sessions that have ended. They also keep a late first commit from restarting one.
 	tombstones Recent[[16]byte, *codec.Confirm]
 }
 
@@ -121,8 +121,8 @@ func (srv *Server) Close() error {
 	if slices.ContainsFunc(sessions, (*Session).canMove) {
 		private = srv.openPrivatePort()
 	}
-	// Sessions go first. A commit that is being confirmed holds its session's lock, and its dialer
-	// already counts on the link, which is no handshake any more once that lock is free.
+	// Sessions go before handshakes. A commit that is being confirmed holds its session's lock, and its dialer already
+	// counts on the link. Once that lock is free the link is no handshake, so closing the port leaves it alone.
 	for _, s := range sessions {
 		s.onListenerClosed(private)
 	}

@@ -39,22 +39,21 @@ type linkRecord struct {
 	since    time.Time     // when it became active or the standby
 	attached bool          // the protocol has a channel on it
 	timing   timing        // on a dialer
-	floor    time.Duration // of the time-out with which it is watched for silence; 0 if it is not
-	timeout  time.Duration // after which it fell silent
+	floor    time.Duration // the least time-out with which it is watched for silence; 0 if it is not
+	timeout  time.Duration // the time-out that passed when it fell silent
 	silent   bool
 	datagram bool        // its request has left, as a datagram
-	original *linkRecord // whose request it repeats; nil for most
+	original *linkRecord // the link whose request this one repeats, or nil
 }
 
 func (l *linkRecord) inHandshake() bool { return l.state < linkActive }
 
-// placed reports whether the link is the active one or the standby.
-func (l *linkRecord) placed() bool { return l.state == linkActive || l.state == linkStandby }
+// established reports whether the link is the active one or the standby.
+func (l *linkRecord) established() bool { return l.state == linkActive || l.state == linkStandby }
 
-// A machine makes every decision in the life of a session. It does no I/O, reads no clock and draws
-// no random number, so a test can play any order of events against it. This file has what both ends
-// share. The dialer's part is in machine_dial.go, and in four files on what it does when a request may be lost,
-// when the listener is gone, when a link is silent, and to keep a standby and find better paths.
+// A machine makes every decision in the life of a session. It does no I/O, reads no clock and draws no random number,
+// so a test can play any order of events against it. This file has what both ends share. The files machine_*.go have
+// the dialer's part: dialing, telling when the listener is gone, testing a silent link, and keeping a standby.
 type machine struct {
 	resumeWindow time.Duration
 	dialing      *dialing // nil on the listening side
@@ -117,8 +116,8 @@ func (m *machine) onRequest() {
 	case evListenerClosed:
 		m.onListenerClosed()
 	case evListenerMoved:
-		if home := &m.dialing.home; home.direct { // the port means nothing on the far side of a proxy
-			home.port = m.event.port
+		if listener := &m.dialing.listener; listener.direct { // the port means nothing on the far side of a proxy
+			listener.port = m.event.port
 		}
 	}
 }
@@ -137,7 +136,7 @@ func (m *machine) onListenerClosed() {
 
 func (m *machine) onLinkEvent(l *linkRecord) {
 	if m.event.kind == evStopped {
-		if m.dialing == nil || l.peer.foreign || !l.placed() && !l.isPromoted() {
+		if m.dialing == nil || l.peer.foreign || !l.established() && !l.isPromoted() {
 			return
 		}
 		m.event.kind = evFailed // the next route is found while this link drains
@@ -148,13 +147,13 @@ func (m *machine) onLinkEvent(l *linkRecord) {
 	case kind == evFailed && l.state == linkActive:
 		m.lose(l, m.event.err)
 	case kind == evFailed && l.state == linkStandby:
-		m.loseSpare(l, m.event.err)
-	case kind == evSilent, kind == evHeard, kind == evReport, kind == evVerdict, kind == evAlarm:
-		if l.placed() {
-			m.onNews(l)
+		m.loseStandby(l, m.event.err)
+	case kind == evSilent, kind == evHeard, kind == evReport, kind == evPathFailed, kind == evAlarm:
+		if l.established() {
+			m.onSilenceEvent(l)
 		}
 	case m.dialing != nil && l.state == linkStandby:
-		m.loseSpare(l, errOutOfTurn)
+		m.loseStandby(l, errOutOfTurn)
 	case m.dialing != nil:
 		m.onHandshakeEvent(l)
 	}
@@ -169,10 +168,10 @@ func (m *machine) onTimer(kind timerKind) {
 		m.onHeadStartOver()
 	case timerTest:
 		m.onTestTimer()
-	case timerVerdict:
+	case timerOtherTest:
 		m.review()
-	case timerSteady:
-		m.onSteady()
+	case timerFailback:
+		m.onFailbackDue()
 	case timerGrace:
 		m.onGraceOver()
 	default:
@@ -180,7 +179,8 @@ func (m *machine) onTimer(kind timerKind) {
 	}
 }
 
-// onCommitted lets the listener take a link. The dialer has decided, so there is nothing to prove.
+// onCommitted takes a link on the listening side. The dialer has chosen it, so the listener checks only that it is not
+// stale.
 func (m *machine) onCommitted(l *linkRecord) {
 	ev := m.event
 	if l == nil {
@@ -200,20 +200,20 @@ func (m *machine) onCommitted(l *linkRecord) {
 	if !l.peer.foreign {
 		m.do(action{kind: doConfirm, attempt: l.id})
 	}
-	m.seat(l)
+	m.install(l)
 }
 
 func (m *machine) refuseStale(l *linkRecord) {
-	if l.state == linkStandby { // it is past its handshake, whose time limit would end it
-		m.loseSpare(l, errOutOfTurn)
+	if l.state == linkStandby { // no handshake time-out would end it
+		m.loseStandby(l, errOutOfTurn)
 		return
 	}
-	l.state = linkDraining // when the dialer hangs up, or the session ends
+	l.state = linkDraining // it fails when the dialer hangs up, or the session ends
 	m.do(action{kind: doRefuseStale, attempt: l.id})
 }
 
-// seat follows the listener's acceptance of a link, on either side.
-func (m *machine) seat(l *linkRecord) {
+// install makes a link that the listener has accepted the active one or the standby. It runs on both sides.
+func (m *machine) install(l *linkRecord) {
 	if l.state == linkCommitting {
 		l.attached = true
 		m.do(action{kind: doAttach, attempt: l.id})
@@ -227,7 +227,7 @@ func (m *machine) seat(l *linkRecord) {
 	m.review()
 }
 
-// makeWayFor cuts the active link off, so that the state which is sent on next cannot go stale.
+// makeWayFor drops the active link, so that the protocol's state cannot change after it is sent on next.
 func (m *machine) makeWayFor(next *linkRecord) {
 	next.state, next.silent = linkCommitting, false
 	old := m.active()
@@ -289,13 +289,13 @@ func (m *machine) lose(l *linkRecord, cause error) {
 func (m *machine) becomeAbsent(cause error) {
 	m.state, m.cause = absent, cause
 	m.stopTimer(timerTest)
-	m.stopTimer(timerVerdict)
-	m.stopTimer(timerSteady)
+	m.stopTimer(timerOtherTest)
+	m.stopTimer(timerFailback)
 	m.setTimer(timerWindow, m.resumeWindow)
 }
 
-// expire ends the session when its resume window has passed. The cause is there to be read, not
-// matched: it may be io.EOF or a time-out, and this is neither.
+// expire ends the session when its resume window has passed. It does not wrap the cause, which may be io.EOF or a
+// time-out: callers must take this error for neither.
 func (m *machine) expire() {
 	if m.dialing != nil {
 		m.noteUnfinishedRound()
@@ -344,13 +344,11 @@ func (m *machine) drop(l *linkRecord, cause error) {
 // forget follows a link's drain, which is reported after its failure.
 func (m *machine) forget(l *linkRecord) {
 	m.links = slices.DeleteFunc(m.links, func(other *linkRecord) bool { return other == l })
-	if m.state == ended {
-		m.releaseIfDone()
-	}
+	m.releaseIfDone()
 }
 
 func (m *machine) releaseIfDone() {
-	if len(m.links) == 0 {
+	if m.state == ended && len(m.links) == 0 {
 		m.do(action{kind: doRelease})
 	}
 }
@@ -359,12 +357,12 @@ func (m *machine) link(id attempt) *linkRecord {
 	return m.findLink(func(l *linkRecord) bool { return l.id == id })
 }
 
-func (m *machine) active() *linkRecord {
-	return m.findLink(func(l *linkRecord) bool { return l.state == linkActive })
-}
+func (m *machine) active() *linkRecord { return m.linkIn(linkActive) }
 
-func (m *machine) standby() *linkRecord {
-	return m.findLink(func(l *linkRecord) bool { return l.state == linkStandby })
+func (m *machine) standby() *linkRecord { return m.linkIn(linkStandby) }
+
+func (m *machine) linkIn(state linkState) *linkRecord {
+	return m.findLink(func(l *linkRecord) bool { return l.state == state })
 }
 
 func (m *machine) findLink(match func(*linkRecord) bool) *linkRecord {
@@ -392,3 +390,10 @@ func (m *machine) newAttempt() attempt {
 }
 
 func (m *machine) do(a action) { m.actions = append(m.actions, a) }
+
+func count(yes bool) int {
+	if yes {
+		return 1
+	}
+	return 0
+}

@@ -23,47 +23,47 @@ const (
 	// sourcePortRetries is how many more links a round tries in search of a free source port.
 	sourcePortRetries = 3
 
-	// The back-off doubles from minBackoff up to maxBackoff while dials fail, and for flapLimit
-	// steps while links connect and come to nothing.
+	// The back-off doubles from minBackoff up to maxBackoff while dials fail. While links connect and then fail at
+	// once, it doubles only flapLimit times.
 	minBackoff = time.Millisecond
 	maxBackoff = time.Second
 	flapLimit  = 8
 	// steadyAfter is how long an idle link must last for the back-off to start afresh.
 	steadyAfter = 100 * time.Millisecond
-	// After fruitlessLimit links in a row have failed with nothing delivered, the next is probed.
-	fruitlessLimit = 2
+	// After emptyLinkLimit links in a row have failed with nothing delivered, the next is probed.
+	emptyLinkLimit = 2
 )
 
 // dialing is what only a dialer's machine knows.
 type dialing struct {
 	refusalGrace time.Duration // Config.RefusalGrace
 	standby      bool          // Config.Standby
-	hand         hand
-	joins        bool // its home is a sibling's from the start
+	assignment   assignment
+	joins        bool // it must reach the listener that a sibling has reached
 	takesPlain   bool // the caller has a use for a server that is not xprt
 
-	round    round
-	known    []path // all that the addresses stood for at the last look-up, and the home
-	task     task
-	test     pathTest
-	home     home
-	last     path // of the latest commit
-	shunLast bool // that path failed to commit or to carry data, so it is tried last
-	evidence evidence
+	round     round
+	known     []path // those of the last look-up, and the listener's own
+	task      task
+	test      pathTest
+	listener  listenerInfo
+	last      path // of the latest commit
+	avoidLast bool // that path failed to commit or to carry data, so it is tried last
+	evidence  evidence
 
 	backoffSteps int
-	spareSteps   int // like backoffSteps, for the standby
+	standbySteps int // like backoffSteps, for the standby
 	failedRounds int // since the link was lost, or the dial began
-	fruitless    int // links in a row that delivered nothing
+	emptyLinks   int // links in a row that delivered nothing
 
 	rdma        rdmaHistory
-	rdmaFailure string // why RDMA last failed, unless it has worked since
-	upgradeWait time.Duration
-	improveAt   time.Time // zero unless a try of a better path is planned
+	rdmaFailure string        // why RDMA last failed, unless it has worked since
+	upgradeWait time.Duration // the last interval between tries of a better path
+	upgradeAt   time.Time     // zero unless a try of a better path is planned
 
-	used     path    // of the last link that a commit made active
-	returns  int     // to a preferred path, in a row, that did not last
-	returned attempt // the link of the last one
+	used         path    // of the last link that a commit made active
+	failbacks    int     // failbacks in a row that did not last
+	failbackLink attempt // the link of the last failback
 }
 
 // An rdmaHistory says how likely RDMA is to work for a session that is on TCP.
@@ -81,14 +81,14 @@ type round struct {
 	lookup      attempt // 0 once its result is in
 	queue       []path  // still to be dialed
 	portRetries int
-	repeated    bool // a request has been
+	repeated    bool // a request has been repeated
 	lookupErrs  []error
 	failures    []failure
 }
 
 func (m *machine) beginRound() {
 	d := m.dialing
-	if d.home.port != 0 {
+	if d.listener.port != 0 {
 		m.planRound(nil, nil)
 		return
 	}
@@ -100,12 +100,12 @@ func (m *machine) beginRound() {
 	m.do(action{kind: doLookUp, attempt: d.round.lookup, after: limit})
 }
 
-// planRound dials the paths that the addresses stand for now, and the listener's home even if it is
-// not among them: a name may rotate through several servers.
+// planRound dials the paths that the addresses stand for now. It adds those on which the listener was last reached,
+// since a name may rotate through several servers.
 func (m *machine) planRound(paths []path, lookupErrs []error) {
 	d := m.dialing
 	d.known = slices.Clone(paths)
-	for _, p := range d.home.paths {
+	for _, p := range d.listener.paths {
 		if !slices.Contains(d.known, p) {
 			d.known = append(d.known, p)
 		}
@@ -121,10 +121,10 @@ func (m *machine) planRound(paths []path, lookupErrs []error) {
 	m.dialNext()
 }
 
-// rank puts RDMA before TCP. What worked last goes first, or last if it is shunned.
+// rank orders a round's paths: RDMA goes before TCP, and the last path goes first unless it is to be avoided.
 func (d *dialing) rank(p path) int {
 	switch {
-	case p == d.last && d.shunLast:
+	case p == d.last && d.avoidLast:
 		return 3
 	case p == d.last:
 		return 0
@@ -152,7 +152,7 @@ func (m *machine) dial(p path) *linkRecord {
 	l := m.addLink(m.newAttempt(), p)
 	l.dialedAt = m.event.now
 	m.stats.DialAttempts++
-	m.do(action{kind: doDial, attempt: l.id, path: m.dialing.home.route(l.path), resume: m.state != connecting})
+	m.do(action{kind: doDial, attempt: l.id, path: m.dialing.listener.route(l.path), resume: m.state != connecting})
 	return l
 }
 
@@ -165,20 +165,20 @@ func (m *machine) giveHeadStart() {
 		m.stopTimer(timerHeadStart)
 	case r.repeated:
 		m.setTimer(timerHeadStart, maxBackoff)
-	case m.hurries():
-		m.setTimer(timerHeadStart, floorWithSpares)
+	case m.dialsNextSoon():
+		m.setTimer(timerHeadStart, floorWithOthers)
 	default:
 		m.setTimer(timerHeadStart, headStart)
 	}
 }
 
-// hurries reports whether the next path is dialed almost at once. A session with siblings is likely to have another that
-// works, and returns to its own later. That is no reason to fall back to TCP.
-func (m *machine) hurries() bool {
+// dialsNextSoon reports whether the next path is dialed almost at once. A session with siblings probably has another
+// path that works, and moves back to its own later. It does not fall back to TCP that quickly.
+func (m *machine) dialsNextSoon() bool {
 	d := m.dialing
-	urgent := m.state == absent && d.failedRounds == 0 || d.task == taskRescue && d.spareSteps == 0
+	urgent := m.state == absent && d.failedRounds == 0 || d.task == taskTest && d.standbySteps == 0
 	next := d.round.queue
-	return urgent && d.hand.hasSiblings() && !d.home.foreign && len(next) > 0 && (!next[0].fallback || d.last.fallback)
+	return urgent && d.assignment.hasSiblings() && !d.listener.foreign && len(next) > 0 && (!next[0].fallback || d.last.fallback)
 }
 
 func (m *machine) onHeadStartOver() {
@@ -209,7 +209,7 @@ func (m *machine) onHandshakeEvent(l *linkRecord) {
 	switch kind := m.event.kind; {
 	case kind == evFailed:
 		m.onHandshakeFailed(l)
-	case kind == evRequested: // setting up this side's first link on a device is not the path's fault
+	case kind == evRequested: // the head start runs from here, since setting up a device can be slow
 		l.datagram = m.event.datagram
 		m.giveHeadStart()
 	case kind == evConnected:
@@ -219,10 +219,10 @@ func (m *machine) onHandshakeEvent(l *linkRecord) {
 	case kind == evConfirmed && l.state == linkCommitting:
 		m.abandonRound(l) // one may have started beside the standby
 		m.forgetEvidence()
-		m.seat(l)
+		m.install(l)
 	case kind == evConfirmed && l.state == linkJoining:
-		m.onSpareSeated()
-		m.seat(l)
+		m.onStandbyJoined()
+		m.install(l)
 	case kind == evPeerFinished && l.state == linkCommitting:
 		m.detach(l)
 		m.do(action{kind: doFinish, attempt: l.id})
@@ -234,18 +234,18 @@ func (m *machine) onHandshakeEvent(l *linkRecord) {
 }
 
 // onConnected commits at once, or probes first if the link would displace a working one or recent links delivered
-// nothing. The probe tells a path that drops large packets from one that works, and a slow one from a fast one.
+// nothing. The probe finds a path that drops large packets, and measures how fast the path is.
 func (m *machine) onConnected(l *linkRecord) {
 	l.peer, l.timing = m.event.peer, m.event.timing
-	other := l.peer.instance != m.dialing.home.instance || l.peer.foreign != m.dialing.home.foreign
+	other := l.peer.instance != m.dialing.listener.instance || l.peer.foreign != m.dialing.listener.foreign
 	if other && (m.state != connecting || m.dialing.joins) {
-		// Found out before the commit, this costs neither a working link nor the other paths.
+		// Failing before the commit keeps a working link, and the round's other paths.
 		m.failDial(l, errOtherListener)
 		return
 	}
 	m.forgetEvidence()
 	switch {
-	case !l.peer.foreign && (m.state == up || m.dialing.fruitless >= fruitlessLimit || m.needsPace(l)):
+	case !l.peer.foreign && (m.state == up || m.dialing.emptyLinks >= emptyLinkLimit || m.needsProbeTime(l)):
 		l.state = linkProbing
 		if m.timers[timerHeadStart] != 0 { // it has answered, and on a far path its probe takes as long again
 			m.setTimer(timerHeadStart, headStart+m.event.now.Sub(l.dialedAt))
@@ -258,7 +258,7 @@ func (m *machine) onConnected(l *linkRecord) {
 
 func (m *machine) onProven(l *linkRecord) {
 	d := m.dialing
-	d.fruitless = 0
+	d.emptyLinks = 0
 	if m.state != up || !m.seeksStandby() {
 		m.commit(l)
 		return
@@ -274,18 +274,19 @@ func (m *machine) onProven(l *linkRecord) {
 func (m *machine) commit(l *linkRecord) {
 	d := m.dialing
 	resume := m.state != connecting
-	d.home.settle(l, d.known)
+	d.listener.update(l, d.known)
 	m.abandonRound(l)
-	d.last, d.shunLast, d.test, d.spareSteps = l.path, false, pathTest{}, 0
+	d.last, d.avoidLast, d.test, d.standbySteps = l.path, false, pathTest{}, 0
 	m.makeWayFor(l)
 	if l.peer.foreign {
-		m.seat(l)
+		m.install(l)
 		return
 	}
 	if l.isPromoted() { // it may have died unnoticed
 		m.setTimer(timerPause, 2*headStart)
 	}
-	// After a long absence the listener may have given up, and what rides behind the commit would count as sent.
+	// An early commit has data sent right behind it. That would count as sent even if the listener has given up, as it
+	// may have after a long absence.
 	early := resume && d.failedRounds == 0
 	m.generation++
 	m.do(action{kind: doCommit, attempt: l.id, generation: m.generation, resume: resume, early: early})
@@ -302,7 +303,7 @@ func (m *machine) onHandshakeFailed(l *linkRecord) {
 		d.backoffSteps = min(d.backoffSteps, flapLimit-1) // the listener is there, so do not wait long
 		m.failDial(l, probeError(err))
 	case l.state == linkCommitting:
-		d.shunLast = true
+		d.avoidLast = true
 		m.failDial(l, fmt.Errorf("%v: %w: %w", l.path, errUnconfirmed, err))
 	case l.original != nil:
 		m.onRepeatFailed(l, err)
@@ -323,7 +324,7 @@ func (m *machine) failDial(l *linkRecord, err error) {
 	var end error
 	switch {
 	case m.state == absent:
-		end = m.weigh(l, err)
+		end = m.checkGone(l, err)
 	case m.state == connecting && d.takesPlain && NotXprt(err): // RDMA may be silent for long
 		end = err
 	}
@@ -357,7 +358,7 @@ func (m *machine) onRoundFailed() {
 		m.onTaskFailed()
 	case m.state == connecting && (errors.Is(err, errUnproven) || errors.Is(err, errUnconfirmed) && m.generation < firstCommits):
 		d.failedRounds++
-		m.beginRound() // the listener may have made its end already
+		m.beginRound() // try again, since the listener may have made its session already
 	case m.state == connecting, m.event.finished && errors.Is(err, syscall.ECONNREFUSED):
 		m.end(err)
 	default:
@@ -409,8 +410,8 @@ func (m *machine) onDialerUp(l *linkRecord) (switched bool) {
 	d := m.dialing
 	switched, d.used = d.used != l.path, l.path
 	l.timing = m.event.timing
-	d.failedRounds, d.improveAt = 0, time.Time{}
-	if d.hand.hasSiblings() && d.owns(l.path) {
+	d.failedRounds, d.upgradeAt = 0, time.Time{}
+	if d.assignment.hasSiblings() && d.isAssigned(l.path) {
 		d.upgradeWait = 0
 	}
 	if l.path.fallback {
@@ -426,9 +427,9 @@ func (m *machine) redial(lost *linkRecord, cause error) {
 	d := m.dialing
 	m.abandonRound(nil)
 	d.test = pathTest{}
-	d.judge(lost, cause, m.event)
-	d.judgeReturn(lost, m.event.now)
-	d.shunLast = d.shunLast || lost.silent
+	d.noteLoss(lost, cause, m.event)
+	d.noteFailbackLoss(lost, m.event.now)
+	d.avoidLast = d.avoidLast || lost.silent
 	standby := m.standby()
 	if standby != nil && standby.silent {
 		m.drop(standby, errPathSilent)
@@ -447,8 +448,8 @@ func (m *machine) redial(lost *linkRecord, cause error) {
 	}
 }
 
-// judge learns from the failure of the active link.
-func (d *dialing) judge(l *linkRecord, cause error, failed *event) {
+// noteLoss sets the back-off from what the lost active link had achieved, and counts it if it delivered nothing.
+func (d *dialing) noteLoss(l *linkRecord, cause error, failed *event) {
 	requested := errors.Is(cause, ErrDropped)
 	sent := failed.activity&link.Sent != 0
 	delivered := failed.activity&link.Delivered != 0
@@ -461,13 +462,13 @@ func (d *dialing) judge(l *linkRecord, cause error, failed *event) {
 	}
 	switch {
 	case delivered, moved && (!sent || l.peer.foreign):
-		d.fruitless = 0
+		d.emptyLinks = 0
 	case !requested && (sent || !l.peer.foreign): // a probe costs little, so even an idle link counts
-		d.fruitless++
+		d.emptyLinks++
 	}
-	// A foreign listener answers no probe, which leaves only the evidence of the dialer's own data.
-	if l.peer.foreign && d.fruitless > fruitlessLimit {
-		d.fruitless, d.shunLast = 0, true
+	// A foreign listener answers no probe, so only the dialer's own data shows that a path carries nothing.
+	if l.peer.foreign && d.emptyLinks > emptyLinkLimit {
+		d.emptyLinks, d.avoidLast = 0, true
 		if !l.path.fallback {
 			d.rdmaFailure = fmt.Sprintf("%v connects but carries no data: %v", l.path, cause)
 			d.rdma, d.upgradeWait = rdmaUntried, upgradeAgain // it would connect, so do not hurry back
@@ -476,3 +477,42 @@ func (d *dialing) judge(l *linkRecord, cause error, failed *event) {
 }
 
 func backoff(steps int) time.Duration { return min(minBackoff<<min(steps-1, 16), maxBackoff) }
+
+// On InfiniBand and RoCE the kernel takes over four seconds to resend a connection request that was lost.
+// So a dialer without a link, once it has no other path to try, repeats an unanswered request on a new link.
+// The original stays, since its listener may only be slow. Each repeat replaces the one before, so a path
+// has two connects at most.
+
+// deservesRepeat reports whether l is an original whose request may have been lost.
+func (m *machine) deservesRepeat(l *linkRecord) bool {
+	return m.state != up && l.state == linkConnecting && l.datagram && l.original == nil
+}
+
+func (m *machine) repeatRequests() {
+	for _, l := range slices.Clone(m.links) {
+		if m.deservesRepeat(l) {
+			m.dropRepeat(l)
+			m.dialing.round.repeated = true
+			m.dial(l.path).original = l
+		}
+	}
+	m.giveHeadStart()
+}
+
+// dropRepeat ends the repeat of original, if there is one that is unanswered too.
+func (m *machine) dropRepeat(original *linkRecord) {
+	if l := m.findLink(func(l *linkRecord) bool { return l.original == original && l.state == linkConnecting }); l != nil {
+		m.drop(l, errNoAnswer)
+	}
+}
+
+// onRepeatFailed leaves the path's outcome to the original, unless the answer holds for that as well.
+func (m *machine) onRepeatFailed(l *linkRecord, err error) {
+	if l.original.state == linkConnecting && (final(err) || errors.Is(err, syscall.ECONNREFUSED)) {
+		m.drop(l.original, err)
+		m.failDial(l, err)
+		return
+	}
+	m.drop(l, err)
+	m.dialNext()
+}

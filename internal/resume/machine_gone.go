@@ -16,18 +16,20 @@ import (
 // tells the two apart by what redials meet; docs/guarantees.md has the table.
 
 const (
-	// How long the signs of a listener's end must last. A TCP port closes only with its listener. One on RDMA takes up to
-	// a second to follow a device or an address that has returned, and a proxy may have other servers to try.
+	// How long dials must be refused before the listener counts as gone. A TCP port closes only with its listener. An
+	// RDMA listener takes up to a second to follow a device or an address that has returned, and a proxy may have other
+	// servers to try.
 	tcpGrace  = 250 * time.Millisecond
 	longGrace = 2 * time.Second
 
-	// Behind a balancer, other listeners must also have answered this often. Meanwhile the back-off stays within balancerSteps.
+	// Behind a balancer, other listeners must also have answered balancerTries times. Meanwhile the back-off doubles
+	// only balancerSteps times.
 	balancerTries = 8
 	balancerSteps = 5
 )
 
-// A home is where the session's listener was last reached, and what it said there.
-type home struct {
+// A listenerInfo is where the session's listener was last reached, and what it said there.
+type listenerInfo struct {
 	peerTraits
 	paths []path // to that address, on each provider
 	// decisive is the path whose refusal shows that the listener is gone. On the others it may never
@@ -36,8 +38,8 @@ type home struct {
 	port     uint16 // if not 0, the listener is closed, and resumes only at this private port
 }
 
-// settle follows the commit on l, which is on one of paths.
-func (h *home) settle(l *linkRecord, paths []path) {
+// update follows the commit on l, which is on one of paths.
+func (h *listenerInfo) update(l *linkRecord, paths []path) {
 	h.peerTraits, h.decisive = l.peer, l.path
 	h.paths = slices.DeleteFunc(slices.Clone(paths), func(p path) bool { return p.addr != l.path.addr })
 	if i := slices.IndexFunc(h.paths, path.onTCP); i >= 0 && l.peer.onTCP {
@@ -46,7 +48,7 @@ func (h *home) settle(l *linkRecord, paths []path) {
 }
 
 // route returns what to dial for p.
-func (h *home) route(p path) path {
+func (h *listenerInfo) route(p path) path {
 	if h.port != 0 {
 		p.addr = withPort(p, h.port)
 	}
@@ -61,7 +63,7 @@ func withPort(p path, port uint16) string {
 	return p.addr + ":" + strconv.Itoa(int(port))
 }
 
-// evidence is the signs, since the listener last answered, that it is gone.
+// evidence holds the signs that the listener is gone, since it last answered.
 type evidence struct {
 	refusals   refusalState
 	others     int // answers of other listeners at its address
@@ -81,26 +83,27 @@ func (m *machine) forgetEvidence() {
 	m.stopTimer(timerGrace)
 }
 
-// weigh learns from a redial that has failed with err. If the session is lost it returns why.
-func (m *machine) weigh(l *linkRecord, err error) error {
+// checkGone notes a redial that has failed with err. If that shows that the listener is gone, it returns the error that
+// ends the session.
+func (m *machine) checkGone(l *linkRecord, err error) error {
 	d := m.dialing
-	atHome := l.path.addr == d.last.addr
-	proxied := !d.home.direct || d.refusalGrace != 0
-	// "Busy" may be the listener's own word, on any path.
+	sameAddr := l.path.addr == d.last.addr
+	proxied := !d.listener.direct || d.refusalGrace != 0
+	// A refusal with a reason, on any path, may come from the session's own listener.
 	busy := errors.Is(err, ErrRefused) || slices.ContainsFunc(d.round.failures, func(f failure) bool { return errors.Is(f.err, ErrRefused) })
 	switch grace := m.grace(l, err); {
-	case l.path == d.home.decisive && grace > 0 && !busy:
+	case l.path == d.listener.decisive && grace > 0 && !busy:
 		return m.noteRefusal(grace)
-	case l.path == d.home.decisive, busy:
+	case l.path == d.listener.decisive, busy:
 		d.evidence.refusals = notRefused
 		m.stopTimer(timerGrace)
 	}
 	switch {
-	case !atHome: // the session's own listener may only be out of reach
+	case !sameAddr: // the session's own listener may only be out of reach
 	case errors.Is(err, errOtherListener) && proxied: // a balancer may pick the session's own next
 		return m.noteOtherListener()
 	case errors.Is(err, verbs.ErrForeignPeer) && l.state == linkConnecting && !proxied:
-		// One is no proof: Config.Plain takes a late greeting for plain TCP.
+		// One such answer is no proof, since Config.Plain takes a late greeting for plain TCP.
 		return m.noteOtherListener()
 	case final(err):
 		return err
@@ -112,7 +115,7 @@ func (m *machine) noteRefusal(grace time.Duration) error {
 	d := m.dialing
 	switch d.evidence.refusals {
 	case pastGrace:
-		return fmt.Errorf("%w: no server has been at %v for %v, so its process is gone; dial again", ErrLost, d.home.route(d.home.decisive), grace)
+		return fmt.Errorf("%w: no server has been at %v for %v, so its process is gone; dial again", ErrLost, d.listener.route(d.listener.decisive), grace)
 	case notRefused:
 		d.evidence.refusals = inGrace
 		m.setTimer(timerGrace, grace)
@@ -132,9 +135,9 @@ func (m *machine) grace(l *linkRecord, err error) time.Duration {
 		return 0
 	case d.refusalGrace != 0:
 		return d.refusalGrace
-	case hungUp && !d.home.direct:
+	case hungUp && !d.listener.direct:
 		return longGrace
-	case hungUp, !d.home.direct: // the listener itself is there, or a proxy may be restarting
+	case hungUp, !d.listener.direct: // the listener itself is there, or a proxy may be restarting
 		return 0
 	case l.path.provider.Name() == schemeRDMA:
 		return longGrace
@@ -147,7 +150,7 @@ func (m *machine) onGraceOver() {
 	d := m.dialing
 	d.evidence.refusals = pastGrace
 	m.abandonRound(nil)
-	d.round = round{queue: []path{d.home.decisive}}
+	d.round = round{queue: []path{d.listener.decisive}}
 	m.dialNext()
 }
 

@@ -13,22 +13,23 @@ import (
 // and what is on the link has had time to cross between them. A peer that is paused or overloaded is silent or slow on both.
 
 const (
-	// The floors of a link's time-out. Where a spare link makes a false alarm cheap, it is lower.
-	floorWithSpares = 4 * time.Millisecond
+	// The least time-outs of a link. With a standby or siblings a false alarm is cheap, so the floor is lower. It is
+	// also at least floorTrips round trips.
+	floorWithOthers = 4 * time.Millisecond
 	floorAlone      = 50 * time.Millisecond
 	floorTrips      = 4
 	// answerLimit is how long the other link may take before it counts as silent itself.
 	answerLimit = time.Second
-	// A link waits this many time-outs for the verdict on an earlier one; see [silence].
-	verdictTimeouts = 8
+	// A silent link waits this many time-outs for another session's test of its path; see [silence].
+	otherTestTimeouts = 8
 )
 
-// A pathTest asks about the active link, which is silent, on another.
+// A pathTest asks the listener, on another link, what has arrived on the active link, which is silent.
 type pathTest struct {
-	other   attempt
+	other   attempt       // the link on which it asks
 	askedAt time.Time     // zero unless an answer is owed
 	prompt  time.Duration // the most that the next answer may take; 0 before the first
-	arrived uint64        // by the last answer
+	arrived uint64        // the count in the last answer
 	since   time.Time     // when an answer first gave that count
 }
 
@@ -44,21 +45,23 @@ type report struct {
 	sharers int // other links that are silent on its path
 }
 
-func (m *machine) hasSpares() bool { return m.dialing.standby || m.dialing.hand.hasSiblings() }
+func (m *machine) hasOtherLinks() bool {
+	return m.dialing.standby || m.dialing.assignment.hasSiblings()
+}
 
 // floor returns the least time-out of the session's links, whatever their paths.
 func (m *machine) floor() time.Duration {
-	if m.dialing == nil || m.hasSpares() {
-		return floorWithSpares
+	if m.dialing == nil || m.hasOtherLinks() {
+		return floorWithOthers
 	}
 	return floorAlone
 }
 
-// watchLink has the active link watched for silence, if that could lead anywhere.
+// watchLink has the active link watched for silence, if there is another link or path to move to.
 func (m *machine) watchLink() {
 	l, watch := m.active(), m.standby() != nil
 	if d := m.dialing; d != nil {
-		watch = !d.home.foreign && (m.hasSpares() || len(d.usablePaths()) > 1)
+		watch = !d.listener.foreign && (m.hasOtherLinks() || len(d.usablePaths()) > 1)
 	}
 	var floor time.Duration
 	if watch {
@@ -70,16 +73,17 @@ func (m *machine) watchLink() {
 	}
 }
 
-// needsPace reports whether a first link is to be probed, for the sake of telling slowness from silence later. A fallback
-// has nowhere better to go, and a dial does not fail for want of the measurement.
-func (m *machine) needsPace(l *linkRecord) bool {
+// needsProbeTime reports whether a first link is probed only to time it, which later tells a slow path from a silent
+// one. A link on the TCP fallback has nowhere better to go. After a failed round the probe is skipped, so that it
+// cannot fail the dial.
+func (m *machine) needsProbeTime(l *linkRecord) bool {
 	d := m.dialing
-	mayMove := m.hasSpares() || len(d.known) > 1 && !l.path.fallback
-	return m.state == connecting && mayMove && l.timing.pace == 0 && d.failedRounds == 0
+	mayMove := m.hasOtherLinks() || len(d.known) > 1 && !l.path.fallback
+	return m.state == connecting && mayMove && l.timing.probeTime == 0 && d.failedRounds == 0
 }
 
-// onNews takes evSilent, evHeard, evReport, evVerdict and evAlarm.
-func (m *machine) onNews(l *linkRecord) {
+// onSilenceEvent takes evSilent, evHeard, evReport, evPathFailed and evAlarm.
+func (m *machine) onSilenceEvent(l *linkRecord) {
 	d, ev := m.dialing, m.event
 	switch {
 	case m.state != up, d == nil && l.state == linkStandby:
@@ -87,14 +91,14 @@ func (m *machine) onNews(l *linkRecord) {
 		l.silent = ev.kind == evSilent
 		m.review()
 	case ev.kind == evAlarm:
-		m.do(action{kind: doDoubt, attempt: m.active().id})
+		m.do(action{kind: doForcePing, attempt: m.active().id})
 	case ev.kind == evSilent:
 		if ev.pathUnderTest && m.silentLink() == nil {
-			m.setTimer(timerVerdict, verdictTimeouts*ev.timeout)
+			m.setTimer(timerOtherTest, otherTestTimeouts*ev.timeout)
 		}
-		l.silent, l.timeout, d.spareSteps = true, ev.timeout, 0
+		l.silent, l.timeout, d.standbySteps = true, ev.timeout, 0
 		m.review()
-	case ev.kind == evVerdict:
+	case ev.kind == evPathFailed:
 		if l == m.silentLink() {
 			m.lose(l, errPathSilent)
 		}
@@ -102,7 +106,7 @@ func (m *machine) onNews(l *linkRecord) {
 		if !d.test.askedAt.IsZero() {
 			m.onReport(&ev.report)
 		}
-	case l.id == d.returned && l == m.preferredStandby():
+	case l.id == d.failbackLink && l == m.preferredStandby():
 		m.commit(l)
 	default:
 		l.silent = false
@@ -115,24 +119,24 @@ func (m *machine) silentLink() *linkRecord {
 	return m.findLink(func(l *linkRecord) bool { return l.state == linkActive && l.silent })
 }
 
-// needsTest reports whether the active link is silent, and waits for no verdict on another session's.
-func (m *machine) needsTest() bool { return m.silentLink() != nil && m.timers[timerVerdict] == 0 }
+// needsTest reports whether the active link is silent, and waits for no other session's test.
+func (m *machine) needsTest() bool { return m.silentLink() != nil && m.timers[timerOtherTest] == 0 }
 
-// soundStandby returns the standby, unless it is silent.
-func (m *machine) soundStandby() *linkRecord {
+// workingStandby returns the standby, unless it is silent.
+func (m *machine) workingStandby() *linkRecord {
 	return m.findLink(func(l *linkRecord) bool { return l.state == linkStandby && !l.silent })
 }
 
-// tendTest ends a test that has lost either of its links, and starts one that is due.
-func (m *machine) tendTest() {
-	t, silent, other := &m.dialing.test, m.silentLink(), m.soundStandby()
+// updateTest ends a test that has lost either of its links, and starts one that is due.
+func (m *machine) updateTest() {
+	t, silent, other := &m.dialing.test, m.silentLink(), m.workingStandby()
 	if silent != nil && other != nil && t.other == other.id {
 		return
 	}
 	*t = pathTest{}
 	m.stopTimer(timerTest)
 	if silent == nil {
-		m.stopTimer(timerVerdict)
+		m.stopTimer(timerOtherTest)
 	}
 	if m.needsTest() && other != nil {
 		t.other = other.id
@@ -157,7 +161,8 @@ func (m *machine) onTestTimer() {
 	m.review()
 }
 
-// onReport gives the verdict, or plans the next question. A slow answer shows a slow peer, which is given as long again.
+// onReport leaves the silent link if the answer shows that its path is at fault, and otherwise plans the next question.
+// A slow answer shows a slow peer, so the next question waits as long again.
 func (m *machine) onReport(r *report) {
 	t, now := &m.dialing.test, m.event.now
 	l, took := m.active(), now.Sub(t.askedAt)
@@ -165,13 +170,13 @@ func (m *machine) onReport(r *report) {
 		t.arrived, t.since = r.out.arrived, now
 	}
 	least := max(m.floor(), l.timeout/2) // the peer is awake, so its answer has only the way back to make
-	if left := t.since.Add(r.crossing(l.timing, t.since.Sub(l.since), least)).Sub(now); left > 0 || took > t.prompt {
+	if left := t.since.Add(r.crossingTime(l.timing, t.since.Sub(l.since), least)).Sub(now); left > 0 || took > t.prompt {
 		t.askedAt, t.prompt = time.Time{}, max(least, min(2*took, answerLimit))
 		m.setTimer(timerTest, max(left, least, min(took, answerLimit)))
 		return
 	}
 	m.do(action{
-		kind: doVerdict, attempt: l.id,
+		kind: doFailPath, attempt: l.id,
 		shared: l.path != m.link(t.other).path, // else only the link is at fault
 		// A path that lets a probe burst through may be too slow for bulk data, and would be left again and again.
 		double: r.isBulk() && r.out.arrived+r.in.arrived < r.out.pending+r.in.pending,
@@ -182,11 +187,12 @@ func (m *machine) onReport(r *report) {
 // isBulk reports whether more is on the link than a probe has measured.
 func (r *report) isBulk() bool { return r.out.pending+r.in.pending > link.MaxZeros }
 
-// crossing adds to least the time that what is on a link of that age may need: at its share of the path's pace, or at its
-// own average if that is better. Without a probe, all of the handshake's round trip may have been its bytes.
-func (r *report) crossing(t timing, age, least time.Duration) time.Duration {
-	pace := cmp.Or(t.pace, t.roundTrip*link.MaxZeros/handshakeRoom)
-	perByte, wait := float64(pace)*float64(1+r.sharers)/link.MaxZeros, float64(least)
+// crossingTime returns least plus the time that the bytes on a link of that age may need to cross. They move at the
+// link's share of the probe's rate, or at its own average if that is faster. If no probe was timed, it assumes that the
+// handshake's bytes took all of their round trip.
+func (r *report) crossingTime(t timing, age, least time.Duration) time.Duration {
+	probeTime := cmp.Or(t.probeTime, t.roundTrip*link.MaxZeros/handshakeRoom)
+	perByte, wait := float64(probeTime)*float64(1+r.sharers)/link.MaxZeros, float64(least)
 	for _, f := range []flow{r.out, r.in} {
 		wait += float64(f.pending) * min(perByte, float64(age)/float64(max(f.arrived, 1)))
 	}

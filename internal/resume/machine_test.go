@@ -38,7 +38,7 @@ func TestEveryOrderOfEvents(t *testing.T) {
 		"a request is repeated",
 		"a probe", "a working link is displaced", "a stale commit", "the listener has finished", "the window passes",
 		"the listener is gone", "a dial to the private port",
-		"the standby takes over", "a silent link is left", "a verdict is shared", "a return", "a move to its own path",
+		"the standby takes over", "a silent link is left", "a test result is shared", "a return", "a move to its own path",
 		string(Switched),
 		string(LinkLost), string(Resumed), string(Moved), string(Closed),
 	} {

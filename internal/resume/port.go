@@ -56,15 +56,15 @@ func (p *port) listen(b binding) (verbs.Listener, error) {
 	if p.plain != nil {
 		plain = p
 	}
-	// The provider's backlog is a second line: admit refuses first, and can say why.
+	// The provider's backlog is only a safeguard: Server.request refuses first, and can say why.
 	return b.path.provider.Listen(b.path.addr, verbs.ListenOptions{
 		Path: cfg.pathOptions(), Backlog: max(cfg.MaxHandshakes, 128), Timeout: cfg.HandshakeTimeout,
 		BesideTCP: b.optional, Plain: plain,
 	})
 }
 
-// TakePlain implements [verbs.PlainTaker]. Until the port is open its bind may still fail, so a client
-// fares as if it had come a moment earlier.
+// TakePlain implements [verbs.PlainTaker]. Until the port is open its bind may still fail, so an early client is turned
+// away, as it would have been a moment earlier.
 func (p *port) TakePlain(c net.Conn) {
 	if !p.opened.Load() || !p.srv.admitPlain() {
 		_ = c.Close()
@@ -208,7 +208,7 @@ func (srv *Server) noteBinding(b *binding, err error) {
 	if err != nil {
 		level, msg, why = slog.LevelWarn, "xprt: not listening", err.Error()
 	}
-	if b.optional && errors.Is(err, verbs.ErrUnsupported) { // so it is at every start of this program
+	if b.optional && errors.Is(err, verbs.ErrUnsupported) { // the program has no RDMA support, which is not worth a warning
 		level, msg = slog.LevelInfo, "xprt: listening on TCP alone"
 	}
 	if why == b.cause {

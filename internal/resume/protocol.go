@@ -26,8 +26,8 @@ type Protocol interface {
 type Resumer interface {
 	// Finish gives a dialer the last state of a listener that has finished with the session, and returns the error for End.
 	Finish(peer Peer) error
-	// Move has a closed listener's dialer told, on this link and on later ones, to resume at port. There the
-	// protocol passes it to [Session.ListenerMoved].
+	// Move tells a closed listener's dialer, on this link and on later ones, to resume at port. The dialer's protocol
+	// passes that to [Session.ListenerMoved].
 	Move(port uint16)
 }
 
@@ -43,7 +43,7 @@ type Channel interface {
 	// Confirmed brings the listener's state to a dialer's channel that was attached early. It runs under
 	// the session's lock, before any Receive. An error ends the session.
 	Confirmed(state []byte) error
-	// Refused comes in its place if the listener turns the commit down, and so discards all that followed it.
+	// Refused replaces Confirmed if the listener refuses the commit, and so discards all that followed it.
 	Refused()
 	// Owed reports whether the peer owes an answer, and how many bytes may be ahead of that.
 	Owed() (owed bool, bytes int)
@@ -64,13 +64,13 @@ type Peer struct {
 	Early bool
 
 	direct  bool
-	spent   int // messages of the handshake, in each direction
-	stoodBy bool
+	spent   int  // messages of the handshake, in each direction
+	stoodBy bool // the link has been the standby
 }
 
-// Left returns what is left after the handshake of the credits that a hello has stated, this side's or the peer's.
+// Left returns how many of the credits in a hello, this side's or the peer's, the handshake has left.
 func (p Peer) Left(credits int) int {
-	if p.stoodBy { // beats were not counted: up to a quarter of the receives await reposting, and some are in flight
+	if p.stoodBy { // heartbeats are not counted: a quarter of the receives may await reposting, and two be in flight
 		return credits - credits/4 - 2
 	}
 	return credits - p.spent
@@ -95,8 +95,8 @@ type Service struct {
 
 const preambleSize = 8
 
-// Foreign describes the protocol for peers that send no hello. They cannot resume or use an SRQ, and their links are
-// deepened. Keys are opened to them, so on a device without memory windows each gets a private protection domain.
+// Foreign describes the protocol for peers that send no hello. They cannot resume or use an SRQ; see [link.Link.Deepen]
+// for their receives. They are given keys, so on a device without memory windows each gets a private protection domain.
 type Foreign struct {
 	Preamble    [preambleSize]byte // the private data that precedes the hello
 	Shape, Lean link.Shape         // of a link in a private domain

@@ -7,8 +7,8 @@ import (
 )
 
 const (
-	// recentFor is how long a dialer believes what it has learnt of a server or a path. A listener remembers an ending for
-	// no less, since the dialer's resume window may be longer than its own.
+	// recentFor is how long a dialer remembers what it has learnt of a server or a path. A listener keeps a tombstone
+	// at least as long, since the dialer's resume window may be longer than its own.
 	recentFor = time.Minute
 	// maxRecent bounds what is remembered under churn; the oldest go first.
 	maxRecent = 1 << 16

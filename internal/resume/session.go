@@ -22,18 +22,6 @@ import (
 	"github.com/goxprt/xprt/internal/link"
 )
 
-// Stats are a session's counters.
-type Stats struct {
-	Provider      string // of the current or last link
-	Fallback      string // why that is TCP behind a plain address
-	Connected     bool
-	Shared        bool // the link's receives come from an SRQ
-	Reconnects    uint64
-	DialAttempts  uint64
-	DrainTime     time.Duration
-	DrainTimeouts uint64
-}
-
 var serials atomic.Uint64
 
 // A Session is one end of a conversation that outlives links.
@@ -57,8 +45,8 @@ type Session struct {
 	machine    machine
 	candidates []*candidate // the links that the machine knows
 	timers     [timerKinds]*time.Timer
-	place      *link.Link  // the latest link, whose resources are kept for the next
-	tallies    []PathStats // of the links that are gone
+	reserved   *link.Link  // the latest link, whose resources are reserved for the next
+	pathTotals []PathStats // the totals of the links that are gone
 
 	// Drains wait for takeover to end; see beginTakeoverLocked. It is nil if none has begun.
 	takeover    context.Context
@@ -91,15 +79,6 @@ func (s *Session) Addrs() (local, remote net.Addr) {
 	return nil, nil
 }
 
-// Stats returns a snapshot of the counters.
-func (s *Session) Stats() Stats {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	stats, c := s.machine.stats, s.activeLocked()
-	stats.Connected = c != nil && c.link.Err() == nil
-	return stats
-}
-
 // MarkFinished notes that this side needs nothing more. A listener then ends the session when its
 // link goes, and remembers its last state; a dialer redials only while the listener may be waiting.
 // It takes no lock.
@@ -122,7 +101,7 @@ func (s *Session) step(ev event) {
 	s.stepLocked(ev)
 }
 
-// A stepSpace is the memory of one step, which an idle session should not keep. Steps nest.
+// A stepSpace is the memory of one step. It is pooled, since steps nest and an idle session should keep none.
 type stepSpace struct {
 	event   event
 	actions []action
@@ -178,12 +157,12 @@ func (s *Session) doLocked(a *action) {
 		c.settleLocked()
 	case doWatch:
 		c.link.WatchSilence(a.after)
-	case doDoubt:
+	case doForcePing:
 		c.link.ForcePing()
 	case doPing:
 		go s.afterCatchingUp(s.activeLocked(), c, s.beatLocked)
-	case doVerdict:
-		s.giveVerdictLocked(c, a)
+	case doFailPath:
+		s.failPathLocked(c, a)
 	case doConfirm:
 		c.answerCommit(codec.Accepted, s.stateLocked())
 	case doRefuseStale:
@@ -257,7 +236,7 @@ func (s *Session) attachLocked(c *candidate, early bool) {
 	s.addrs.Store(&addrPair{local, remote}) // first, since Attach may hand the session to its user
 	var err error
 	if s.dialer != nil {
-		err = s.suitLocked(c)
+		err = s.checkPeerKindLocked(c)
 	}
 	switch {
 	case err != nil:
@@ -275,11 +254,11 @@ func (s *Session) attachLocked(c *candidate, early bool) {
 	if early {
 		return
 	}
-	s.place.Unreserve()
-	s.place = c.link
-	s.place.Reserve()
+	s.reserved.Unreserve()
+	s.reserved = c.link
+	s.reserved.Reserve()
 	c.channel.Store(&c.opened)
-	c.link.RequestTick() // one that the channel has asked for may have come before it could be passed on
+	c.link.RequestTick() // a tick that the channel asked for may have come before it was stored
 	c.settleLocked()
 	if s.dialer != nil && !c.peer.Foreign {
 		s.dialer.dest.measure(c, c.peer.RoundTrip, time.Now())
@@ -287,20 +266,20 @@ func (s *Session) attachLocked(c *candidate, early bool) {
 	s.stepLocked(event{kind: evAttached, attempt: c.id, timing: c.timing})
 }
 
-func (s *Session) giveVerdictLocked(c *candidate, a *action) {
-	s.dialer.dest.distrust(c.path, a.double, time.Now())
-	if links := s.dialer.dest.shareVerdict(c); a.shared && len(links) > 1 {
+func (s *Session) failPathLocked(c *candidate, a *action) {
+	s.dialer.dest.resetTiming(c.path, a.double, time.Now())
+	if links := s.dialer.dest.linksOnFailedPath(c); a.shared && len(links) > 1 {
 		go func() {
 			for _, other := range links {
-				other.session.Load().step(event{kind: evVerdict, attempt: other.id})
+				other.session.Load().step(event{kind: evPathFailed, attempt: other.id})
 			}
 		}()
 	}
 }
 
 func (s *Session) endLocked(err error) {
-	s.place.Unreserve()
-	s.place = nil
+	s.reserved.Unreserve()
+	s.reserved = nil
 	s.endTakeover()
 	if s.dialer != nil {
 		s.dialer.cancel()
@@ -317,7 +296,7 @@ func (s *Session) setTimerLocked(a *action) {
 	switch {
 	case a.shared:
 		d, known := s.dialer, s.machine.dialing
-		d.wait = d.dest.awaitOutage(d.wait, outageKey{known.home.route(known.home.decisive), known.evidence.refusals}, Jitter(a.after), fire)
+		d.wait = d.dest.awaitOutage(d.wait, outageKey{known.listener.route(known.listener.decisive), known.evidence.refusals}, Jitter(a.after), fire)
 		s.timers[a.timer] = d.wait.alarm
 	case a.timer == timerPause:
 		s.dialer.endWait()
@@ -336,3 +315,16 @@ func (s *Session) stopTimerLocked(kind timerKind) {
 
 // Jitter picks a pause from the upper half of d. It keeps the dialers of one outage from coming back in step.
 func Jitter(d time.Duration) time.Duration { return d/2 + rand.N(d/2) }
+
+// takeoverTime is how long the drain of a link waits when a standby replaces it. Stopping and destroying a queue pair
+// costs more than the takeover, and would delay it, most of all when many sessions move at once.
+const takeoverTime = 25 * time.Millisecond
+
+// beginTakeoverLocked comes with a commit on c. If the peers have access to each other's memory, the drain is what
+// revokes it, so the drain does not wait.
+func (s *Session) beginTakeoverLocked(c *candidate) {
+	s.endTakeover()
+	if c.peer.stoodBy && s.svc.ReadDepth == 0 {
+		s.takeover, s.endTakeover = context.WithTimeout(context.Background(), takeoverTime)
+	}
+}

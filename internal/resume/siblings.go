@@ -6,32 +6,32 @@ import (
 	"go.uber.org/atomic"
 )
 
-// Siblings are the dialers' sessions of one client, which spread over its paths. Each prefers a hand of them, as
-// if they had been dealt out.
+// Siblings are the sessions of one client, which spread over its paths. Each prefers the paths assigned to it.
 type Siblings struct {
-	seats int
-	home  atomic.Pointer[home] // of the latest one that has not joined
+	count    int
+	listener atomic.Pointer[listenerInfo] // as found by the latest sibling that did not join another
 }
 
 // NewSiblings returns room for n sessions.
-func NewSiblings(n int) *Siblings { return &Siblings{seats: n} }
+func NewSiblings(n int) *Siblings { return &Siblings{count: n} }
 
-// A Seat is a session's place among its siblings. The zero Seat is that of a session which has none.
+// A Seat says which of its client's sessions a session is. It is zero for a client's only session.
 type Seat struct {
 	Siblings *Siblings
 	Index    int
 	Joins    bool // it must reach the listener that an earlier sibling has
 }
 
-// A hand says which paths are a dialer's own: of every so many, the one at index.
-type hand struct{ index, of int }
+// An assignment says which paths a sibling prefers. They are dealt out in turn to `of` siblings, and it is number
+// index.
+type assignment struct{ index, of int }
 
-func (h hand) hasSiblings() bool { return h.of > 1 }
+func (a assignment) hasSiblings() bool { return a.of > 1 }
 
-// holds reports whether p is one of the hand. Paths on RDMA and their fallbacks are dealt apart, and in an order that
-// a name's answers cannot change.
-func (h hand) holds(p path, known []path) bool {
-	if !h.hasSiblings() {
+// includes reports whether p is assigned. RDMA paths and their fallbacks are dealt separately, and in an order that
+// does not depend on the order of a resolver's answers.
+func (a assignment) includes(p path, known []path) bool {
+	if !a.hasSiblings() {
 		return true
 	}
 	before, all := 0, 0
@@ -41,24 +41,24 @@ func (h hand) holds(p path, known []path) bool {
 			before += count(cmp.Or(q.order-p.order, cmp.Compare(q.addr, p.addr)) < 0)
 		}
 	}
-	hands := max(1, min(all, h.of))
-	return before%hands == h.index%hands
+	takers := max(1, min(all, a.of))
+	return before%takers == a.index%takers
 }
 
-// take tells a new session's machine of the seat.
-func (seat Seat) take(d *dialing) {
-	if seat.Siblings == nil {
+// apply tells a new session's machine of its siblings.
+func (s Seat) apply(d *dialing) {
+	if s.Siblings == nil {
 		return
 	}
-	d.hand, d.joins = hand{seat.Index, seat.Siblings.seats}, seat.Joins
-	if at := seat.Siblings.home.Load(); seat.Joins && at != nil {
-		d.home.instance, d.home.paths = at.instance, at.paths
+	d.assignment, d.joins = assignment{s.Index, s.Siblings.count}, s.Joins
+	if at := s.Siblings.listener.Load(); s.Joins && at != nil {
+		d.listener.instance, d.listener.paths = at.instance, at.paths
 	}
 }
 
-// settle follows the session's first link.
-func (seat Seat) settle(at home) {
-	if seat.Siblings != nil && !seat.Joins {
-		seat.Siblings.home.Store(new(at))
+// publish tells later siblings which listener the session has reached.
+func (s Seat) publish(at listenerInfo) {
+	if s.Siblings != nil && !s.Joins {
+		s.Siblings.listener.Store(new(at))
 	}
 }

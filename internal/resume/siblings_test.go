@@ -27,15 +27,15 @@ func TestPathsAreDealtOut(t *testing.T) {
 		known := append([]path{tcpPath}, paths...)
 		slices.Reverse(known) // as a name's answers may be
 		for index, want := range c.hands {
-			h := hand{index, len(c.hands)}
+			h := assignment{index, len(c.hands)}
 			var got []int
 			for i, p := range paths {
-				if h.holds(p, known) {
+				if h.includes(p, known) {
 					got = append(got, i)
 				}
 			}
 			require.Equal(t, want, got)
-			require.True(t, h.holds(tcpPath, known))
+			require.True(t, h.includes(tcpPath, known))
 		}
 	}
 }
@@ -43,7 +43,7 @@ func TestPathsAreDealtOut(t *testing.T) {
 // newSibling returns a session that is up on rdmaPath, which is its own.
 func newSibling(t *testing.T, others ...path) *script {
 	s := newScript(t, peerTraits{}, append([]path{rdmaPath}, others...)...)
-	s.machine.dialing.hand = hand{0, 1 + len(others)}
+	s.machine.dialing.assignment = assignment{0, 1 + len(others)}
 	s.now = s.now.Add(time.Second)
 	return s
 }
@@ -63,7 +63,7 @@ func TestASiblingLeavesItsPathAndReturns(t *testing.T) {
 }
 
 func TestASiblingHurriesToAnotherPath(t *testing.T) {
-	for next, want := range map[path]time.Duration{otherPath: floorWithSpares, tcpPath: headStart} {
+	for next, want := range map[path]time.Duration{otherPath: floorWithOthers, tcpPath: headStart} {
 		s := newSibling(t, next)
 		s.lose(link.Delivered)
 		require.Equal(t, rdmaPath, s.dial().path)

@@ -53,7 +53,7 @@ func TestALinkStaysWhileItsBytesArrive(t *testing.T) {
 
 func TestWhatIsOnALinkGetsTimeToCross(t *testing.T) {
 	const ms, probe = time.Millisecond, link.MaxZeros
-	timed := timing{roundTrip: ms, pace: 2 * ms}
+	timed := timing{roundTrip: ms, probeTime: 2 * ms}
 	for name, c := range map[string]struct {
 		timing timing
 		report report
@@ -66,9 +66,9 @@ func TestWhatIsOnALinkGetsTimeToCross(t *testing.T) {
 		"on a shared path":    {timed, report{out: flow{pending: 8 * probe}, sharers: 2}, floorAlone + 48*ms, true},
 		"at a better average": {timed, report{out: flow{1000 * probe, 8 * probe}}, floorAlone + 8*ms, false},
 		"with no probe":       {timing{roundTrip: ms}, report{out: flow{pending: 3 * handshakeRoom}}, floorAlone + 3*ms, false},
-		"bulk, doubled":       {timing{pace: ms, doublings: 2}, report{out: flow{pending: 2 * probe}}, 4 * (floorAlone + 2*ms), true},
-		"little, doubled":     {timing{pace: ms, doublings: 2}, report{out: flow{pending: probe}}, floorAlone + ms, false},
-		"a wild claim":        {timing{pace: time.Hour, doublings: 99}, report{in: flow{pending: 1 << 32}}, time.Hour, true},
+		"bulk, doubled":       {timing{probeTime: ms, doublings: 2}, report{out: flow{pending: 2 * probe}}, 4 * (floorAlone + 2*ms), true},
+		"little, doubled":     {timing{probeTime: ms, doublings: 2}, report{out: flow{pending: probe}}, floorAlone + ms, false},
+		"a wild claim":        {timing{probeTime: time.Hour, doublings: 99}, report{in: flow{pending: 1 << 32}}, time.Hour, true},
 	} {
 		s := newScript(t, peerTraits{onTCP: true}, rdmaPath, otherPath)
 		s.machine.active().timing = c.timing
@@ -77,13 +77,13 @@ func TestWhatIsOnALinkGetsTimeToCross(t *testing.T) {
 		assert.InDelta(t, c.want, s.take(doSetTimer).after, float64(time.Microsecond), name)
 		s.fire(timerTest)
 		s.answer(other, 0, c.report)
-		assert.Equal(t, c.double, s.take(doVerdict).double, name)
+		assert.Equal(t, c.double, s.take(doFailPath).double, name)
 	}
 }
 
-func TestLinksThatFallSilentLaterShareThePaceToo(t *testing.T) {
+func TestLinksThatFallSilentLaterShareTheRateToo(t *testing.T) {
 	s := newScript(t, peerTraits{onTCP: true}, rdmaPath, otherPath)
-	s.machine.active().timing.pace = time.Millisecond
+	s.machine.active().timing.probeTime = time.Millisecond
 	other, r := s.fallSilent(), report{out: flow{pending: 100 * link.MaxZeros}}
 	s.answer(other, 0, r)
 	s.fire(timerTest)
@@ -133,7 +133,7 @@ func TestWhichFirstLinksAreTimed(t *testing.T) {
 	probed := func(s *script, _ attempt) bool { return s.wants(doProbe) }
 	assert.False(t, probed(start(false, timing{}, rdmaPath)), "it has nowhere to go")
 	assert.False(t, probed(start(false, timing{}, tcpPath, tcpPath)), "a fallback")
-	assert.False(t, probed(start(true, timing{pace: 1}, rdmaPath)), "the path's pace is known")
+	assert.False(t, probed(start(true, timing{probeTime: 1}, rdmaPath)), "the path's probe time is known")
 	assert.True(t, probed(start(false, timing{}, rdmaPath, tcpPath)))
 
 	s, id := start(true, timing{}, rdmaPath)

@@ -82,7 +82,7 @@ func newWorld(seed, n uint64, seen map[string]int) *world {
 	w := &world{random: rand.New(rand.NewPCG(seed, n)), now: time.Unix(1e9, 0), seen: seen, dialer: newSide("dialer")}
 	w.paths, w.foreign = pick(w, pathChoices), w.oneIn(10)
 	w.direct = !w.foreign && !w.oneIn(3)
-	w.dialer.machine.dialing = &dialing{standby: w.oneIn(2), hand: pick(w, []hand{{}, {}, {0, 2}, {1, 2}})}
+	w.dialer.machine.dialing = &dialing{standby: w.oneIn(2), assignment: pick(w, []assignment{{}, {}, {0, 2}, {1, 2}})}
 	return w
 }
 
@@ -161,7 +161,7 @@ func (w *world) mishap() {
 		id := pick(w, s.attached).ids[s]
 		w.tell(s, event{kind: evSilent, attempt: id, timeout: floorAlone, pathUnderTest: s == w.dialer && w.oneIn(3)})
 		if s == w.dialer && w.oneIn(5) {
-			w.later(func() { w.tell(s, event{kind: evVerdict, attempt: id}) })
+			w.later(func() { w.tell(s, event{kind: evPathFailed, attempt: id}) })
 		}
 		if w.oneIn(3) {
 			w.later(func() { w.tell(s, event{kind: evHeard, attempt: id}) })
@@ -201,10 +201,10 @@ func (w *world) tell(s *side, ev event) {
 	if wr := s.links[ev.attempt]; wr != nil && ev.kind == evReport && !s.machine.dialing.test.askedAt.IsZero() {
 		wr.reports = append(wr.reports, ev.report.out.arrived)
 	}
-	if l := s.machine.link(ev.attempt); l != nil && ev.kind == evVerdict && l.state == linkActive {
+	if l := s.machine.link(ev.attempt); l != nil && ev.kind == evPathFailed && l.state == linkActive {
 		defer func(silent bool) {
-			must(silent == (l.state != linkActive), "a verdict on a path took a link that had spoken, or spared a silent one")
-			w.seen["a verdict is shared"] += count(silent)
+			must(silent == (l.state != linkActive), "a failed path took a link that had spoken, or spared a silent one")
+			w.seen["a test result is shared"] += count(silent)
 		}(l.silent)
 	}
 	wasEnded, wasUp := s.ended, s.machine.state == up
@@ -224,9 +224,9 @@ func (w *world) tell(s *side, ev event) {
 }
 
 func (w *world) checkDetach(s *side, ev event, rest []action) {
-	ending := slices.ContainsFunc(rest, func(a action) bool { return a.kind == doEnd })
+	endError := slices.ContainsFunc(rest, func(a action) bool { return a.kind == doEnd })
 	old, next := s.links[rest[0].attempt], s.links[ev.attempt]
-	if ending || s != w.dialer || old.failed[s] != nil || old == next {
+	if endError || s != w.dialer || old.failed[s] != nil || old == next {
 		return
 	}
 	must(w.foreign || next.proven, "a working link was displaced by an unproven one")
@@ -239,7 +239,7 @@ func (w *world) checkDetach(s *side, ev event, rest []action) {
 		w.seen["a silent link is left"]++
 	case ev.kind != evReport:
 		w.seen["a working link is displaced"]++
-		w.seen["a move to its own path"] += count(to.fallback == from.fallback && d.owns(to) && !d.owns(from))
+		w.seen["a move to its own path"] += count(to.fallback == from.fallback && d.isAssigned(to) && !d.isAssigned(from))
 	default:
 		must(d.compare(to, from) < 0, "traffic returned to a path that is not preferred")
 		w.seen["a return"]++
@@ -265,7 +265,7 @@ func (w *world) checkState(s *side) {
 		must(busy, "there is no standby and nothing is done about it")
 	}
 	must((m.state == absent) == (s.timers[timerWindow] != 0), "the resume window does not match the absence")
-	must(s.timers[timerVerdict] == 0 || m.silentLink() != nil, "a verdict is awaited with no silent link")
+	must(s.timers[timerOtherTest] == 0 || m.silentLink() != nil, "another's test is awaited with no silent link")
 	must(m.state == absent || s.timers[timerGrace] == 0, "refusals are waited out with a working link")
 	if m.dialing != nil && (m.state == connecting || m.state == absent) {
 		busy := s.lookups > 0 || s.timers[timerPause] != 0 || m.findLink((*linkRecord).inHandshake) != nil

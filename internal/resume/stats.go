@@ -3,6 +3,7 @@ package resume
 import (
 	"errors"
 	"slices"
+	"time"
 )
 
 // PathStats has the fields of transport.PathStats, which documents them.
@@ -20,14 +21,14 @@ type PathStats struct {
 	LastError     string
 }
 
-// maxTallies bounds the paths that a session remembers, since a name may stand for ever new ones.
-const maxTallies = 64
+// maxPathTotals bounds the paths that a session remembers, since a name may keep resolving to new ones.
+const maxPathTotals = 64
 
 // Paths returns a snapshot of each path that the session knows or has used.
 func (s *Session) Paths() []PathStats {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	all := slices.Clone(s.tallies)
+	all := slices.Clone(s.pathTotals)
 	if d := s.machine.dialing; d != nil {
 		for _, p := range d.usablePaths() {
 			entry(&all, p)
@@ -37,7 +38,7 @@ func (s *Session) Paths() []PathStats {
 		c := s.candidateLocked(l.id)
 		stats := entry(&all, l.path)
 		c.addTo(stats)
-		if l.placed() && c.link.Err() == nil {
+		if l.established() && c.link.Err() == nil {
 			stats.Active += count(l.state == linkActive)
 			stats.Standby = stats.Standby || l.state == linkStandby
 			stats.Silent = stats.Silent || l.silent
@@ -66,15 +67,36 @@ func (c *candidate) addTo(stats *PathStats) {
 	}
 }
 
-// tallyLocked adds a link that is gone to the record of its path.
-func (s *Session) tallyLocked(c *candidate) {
-	if len(s.tallies) == maxTallies {
-		s.tallies = slices.Delete(s.tallies, 0, 1)
+// addToTotalsLocked adds a link that is gone to the record of its path.
+func (s *Session) addToTotalsLocked(c *candidate) {
+	if len(s.pathTotals) == maxPathTotals {
+		s.pathTotals = slices.Delete(s.pathTotals, 0, 1)
 	}
-	stats := entry(&s.tallies, s.machine.link(c.id).path)
+	stats := entry(&s.pathTotals, s.machine.link(c.id).path)
 	c.addTo(stats)
 	if cause := c.cause; cause != nil && !errors.Is(cause, errDisplaced) && !errors.Is(cause, errOver) && !errors.Is(cause, errNotNeeded) {
 		stats.Failures++
 		stats.LastError = cause.Error()
 	}
+}
+
+// Stats are a session's counters.
+type Stats struct {
+	Provider      string // of the current or last link
+	Fallback      string // why that is TCP behind a plain address
+	Connected     bool
+	Shared        bool // the link's receives come from an SRQ
+	Reconnects    uint64
+	DialAttempts  uint64
+	DrainTime     time.Duration
+	DrainTimeouts uint64
+}
+
+// Stats returns a snapshot of the counters.
+func (s *Session) Stats() Stats {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	stats, c := s.machine.stats, s.activeLocked()
+	stats.Connected = c != nil && c.link.Err() == nil
+	return stats
 }

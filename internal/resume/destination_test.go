@@ -23,15 +23,15 @@ func TestAPathIsTimedByItsBest(t *testing.T) {
 		return c.timing
 	}
 	assert.Equal(t, timing{roundTrip: crowded}, measure(rdmaPath, crowded, 0))
-	want := timing{roundTrip: alone, pace: 4 * alone}
+	want := timing{roundTrip: alone, probeTime: 4 * alone}
 	assert.Equal(t, want, measure(rdmaPath, alone, 3*alone))
 	now = now.Add(recentFor)
 	assert.Equal(t, want, measure(rdmaPath, crowded, crowded))
 	assert.Equal(t, want, measure(rdmaPath, crowded, 0), "a link need not be probed itself")
 	assert.Equal(t, timing{roundTrip: crowded}, measure(tcpPath, crowded, 0), "each path has its own")
 
-	d.distrust(rdmaPath, true, now)
-	assert.Equal(t, timing{roundTrip: crowded, doublings: 1}, measure(rdmaPath, crowded, 0), "a verdict may mean that it has slowed down")
+	d.resetTiming(rdmaPath, true, now)
+	assert.Equal(t, timing{roundTrip: crowded, doublings: 1}, measure(rdmaPath, crowded, 0), "a failed test may mean that it has slowed down")
 	now = now.Add(2 * recentFor)
 	assert.Equal(t, timing{roundTrip: 2 * crowded}, measure(rdmaPath, 2*crowded, 0), "the route may have changed")
 	assert.Len(t, d.timings.byKey, 1, "paths that are no longer dialed are forgotten")
@@ -74,7 +74,7 @@ func TestAStandbyIsReplacedAfterTheCrowdHasMoved(t *testing.T) {
 	assert.Equal(t, afterMove, pause(s))
 }
 
-func TestASilentLinkWaitsForTheVerdictOnItsPath(t *testing.T) {
+func TestASilentLinkWaitsForAnotherTestOfItsPath(t *testing.T) {
 	silent := func() (*script, attempt) {
 		s := newScript(t, peerTraits{onTCP: true}, rdmaPath, otherPath)
 		id := s.machine.active().id
@@ -83,18 +83,18 @@ func TestASilentLinkWaitsForTheVerdictOnItsPath(t *testing.T) {
 		return s, id
 	}
 	s, id := silent()
-	s.tell(event{kind: evVerdict, attempt: id})
+	s.tell(event{kind: evPathFailed, attempt: id})
 	assert.Equal(t, errPathSilent, s.take(doDrop).err)
-	assert.False(t, s.wants(doVerdict), "a verdict is not passed on")
+	assert.False(t, s.wants(doFailPath), "a test result is not passed on")
 	assert.Equal(t, otherPath, s.dial().path)
 
 	s, id = silent()
-	s.fire(timerVerdict)
-	assert.Equal(t, otherPath, s.dial().path, "without a verdict it makes its own test")
+	s.fire(timerOtherTest)
+	assert.Equal(t, otherPath, s.dial().path, "without a result it makes its own test")
 	assert.Equal(t, id, s.machine.active().id)
 }
 
-func TestAVerdictIsSharedOnlyWhileThePathStaysSilent(t *testing.T) {
+func TestATestResultIsSharedOnlyWhileThePathStaysSilent(t *testing.T) {
 	d := holdDestination(destinationKey{target: t.Name()})
 	defer d.release()
 	silent := func(key silenceKey, underTest bool, why string) *candidate {
@@ -106,11 +106,11 @@ func TestAVerdictIsSharedOnlyWhileThePathStaysSilent(t *testing.T) {
 	first, second := silent(key, false, "it is the first"), silent(key, true, "it is the second")
 	elsewhere := silent(silenceKey{path: otherPath}, false, "each path has its own")
 	balanced := silent(silenceKey{path: rdmaPath, listener: 1}, false, "another listener at the address may only be paused")
-	assert.ElementsMatch(t, []*candidate{first, second}, d.shareVerdict(first))
+	assert.ElementsMatch(t, []*candidate{first, second}, d.linksOnFailedPath(first))
 	assert.Equal(t, 1, d.silentBeside(second))
 
 	d.endSilence(second, true)
-	assert.Empty(t, d.shareVerdict(first), "the path has spoken since the first fell silent")
+	assert.Empty(t, d.linksOnFailedPath(first), "the path has spoken since the first fell silent")
 	late := silent(key, false, "no test holds for it")
 	d.endSilence(late, false)
 	last := silent(key, false, "the tested link has gone")

@@ -1,17 +1,14 @@
 package resume
 
 import (
-	"context"
-	"time"
-
 	"github.com/goxprt/xprt/codec"
 )
 
-// beats is the exchange on a standby link, which has no channel and no credits. So few beats are in
-// flight that they always find a receive; see [Peer.Left]. The session's lock guards it.
+// beats is the state of the heartbeats on a standby link, which has no channel and no credits. So few are in flight
+// that they always find a receive; see [Peer.Left]. The session's lock guards it.
 type beats struct {
 	standing bool // the link is the standby
-	awaited  bool // on a dialer a pong, and on a listener the acknowledgement of an alarm
+	awaited  bool // an answer is owed: a pong to a dialer, or an ack of its alarm to a listener
 	ackDue   bool // on a dialer
 	pongDue  bool // on a listener
 }
@@ -78,8 +75,8 @@ func (s *Session) reportLocked() (r report) {
 	return r
 }
 
-// afterCatchingUp speaks on c once all that has arrived on the active link, if there is one, is handled. Else c could
-// answer before it just because its poller or its sender is short of a processor, and it would pass for silent.
+// afterCatchingUp sends on c once all that has arrived on the active link, if there is one, is handled. Otherwise an
+// active link whose poller or sender only lacks a processor would be overtaken by c, and pass for silent.
 func (s *Session) afterCatchingUp(active, c *candidate, speakLocked func(*candidate)) {
 	if active != nil {
 		active.link.CatchUp()
@@ -88,17 +85,4 @@ func (s *Session) afterCatchingUp(active, c *candidate, speakLocked func(*candid
 	speakLocked(c)
 	s.mu.Unlock()
 	c.link.Arm()
-}
-
-// takeoverTime is how long the link that a standby replaces waits for its drain. Stopping and destroying a
-// queue pair costs more than the takeover, and would hold up this session's and those of a crowd.
-const takeoverTime = 25 * time.Millisecond
-
-// beginTakeoverLocked comes with a commit on c. Where peers reach each other's memory, the drain is what
-// takes that back, so it cannot wait.
-func (s *Session) beginTakeoverLocked(c *candidate) {
-	s.endTakeover()
-	if c.peer.stoodBy && s.svc.ReadDepth == 0 {
-		s.takeover, s.endTakeover = context.WithTimeout(context.Background(), takeoverTime)
-	}
 }

@@ -6,8 +6,8 @@ import (
 	"time"
 )
 
-// While a session is up, its dialer keeps a standby if it wants one, and moves to a better path when there is one.
-// It has one such task at a time.
+// While a session is up, its dialer keeps a standby if it wants one, and moves to a better path when there is one. It
+// works on one such task at a time.
 
 const (
 	// A better path is tried at doubling intervals: up to upgradeAgain if the preferred kind has worked
@@ -20,8 +20,8 @@ const (
 	// moves should not queue behind each other's dials.
 	afterMove = 100 * time.Millisecond
 
-	// Traffic returns to a preferred path that has been the standby for firstSteady. That doubles with each
-	// return that lasts less than longestSteady.
+	// Traffic fails back to a preferred path once that has been the standby for firstSteady. The wait doubles with each
+	// failback that lasts less than longestSteady.
 	firstSteady   = 2 * time.Second
 	longestSteady = time.Minute
 )
@@ -31,9 +31,9 @@ type task uint8
 
 const (
 	taskNone    task = iota
-	taskRescue       // a standby, to tell whether a silent link's path or its peer is at fault
-	taskFill         // a standby to keep
-	taskImprove      // a better path for the standby if one is kept, by way of which the active link moves; else for that
+	taskTest         // get a standby, to test a silent link
+	taskStandby      // get a standby to keep
+	taskUpgrade      // get a link on a better path: as the standby if one is kept, or else as the active link
 )
 
 // review follows each change to the links of a session that is up.
@@ -42,64 +42,65 @@ func (m *machine) review() {
 		return
 	}
 	if m.dialing != nil {
-		m.tendTest()
-		m.tendTask()
-		m.tendReturn()
+		m.updateTest()
+		m.updateTask()
+		m.updateFailback()
 	} else if standby := m.standby(); standby != nil && m.silentLink() != nil {
 		m.do(action{kind: doPing, attempt: standby.id}) // an alarm: only the dialer decides
 	}
 	m.watchLink()
 }
 
-func (m *machine) keepsStandby() bool { return m.dialing.standby && !m.dialing.home.foreign }
+func (m *machine) keepsStandby() bool { return m.dialing.standby && !m.dialing.listener.foreign }
 
 // seeksStandby reports whether the task's link is to be the standby.
 func (m *machine) seeksStandby() bool {
-	return m.dialing.task == taskRescue || m.keepsStandby()
+	return m.dialing.task == taskTest || m.keepsStandby()
 }
 
-func (m *machine) tendTask() {
+func (m *machine) updateTask() {
 	d := m.dialing
 	if l := m.standby(); l != nil && !m.keepsStandby() && m.silentLink() == nil {
 		m.drop(l, errNotNeeded)
 	}
 	next := m.nextTask()
-	if next == d.task || next == taskFill && m.replacesStandby() {
+	if next == d.task || next == taskStandby && m.replacesStandby() {
 		return
 	}
 	m.abandonRound(nil)
 	d.task = next
 	switch next {
-	case taskRescue:
-		m.setTimer(timerPause, backoff(1+d.spareSteps))
-	case taskFill:
-		pause := backoff(1 + d.spareSteps)
+	case taskTest:
+		m.setTimer(timerPause, backoff(1+d.standbySteps))
+	case taskStandby:
+		pause := backoff(1 + d.standbySteps)
 		if m.event.kind == evAttached && m.stats.Reconnects > 0 {
 			pause = max(pause, afterMove)
 		}
 		m.setTimer(timerPause, pause)
-	case taskImprove:
-		m.setTimer(timerPause, d.untilImprovement(m.event.now))
+	case taskUpgrade:
+		m.setTimer(timerPause, d.untilUpgrade(m.event.now))
 	}
 }
 
-// replacesStandby reports whether the listener may have taken the next standby. News of the last one's end can come first.
+// replacesStandby reports whether a new standby is joining. The listener drops the old one then, and that may be seen
+// first.
 func (m *machine) replacesStandby() bool {
-	return m.findLink(func(l *linkRecord) bool { return l.state == linkJoining }) != nil
+	return m.linkIn(linkJoining) != nil
 }
 
-// untilImprovement returns the pause before a better path is tried. Other tasks that come between do not
-// put that off, or a busy session's false alarms would for ever.
-func (d *dialing) untilImprovement(now time.Time) time.Duration {
-	if d.improveAt.IsZero() {
+// untilUpgrade returns the pause before a better path is tried. Other tasks do not restart it, or a busy session's
+// false alarms would put the upgrade off for ever.
+func (d *dialing) untilUpgrade(now time.Time) time.Duration {
+	if d.upgradeAt.IsZero() {
 		limit := upgradeUntried
 		if d.rdma == rdmaWorked {
 			limit = upgradeAgain
 		}
 		d.upgradeWait = min(max(2*d.upgradeWait, upgradeFirst), limit)
-		d.improveAt = now.Add(d.upgradeWait)
+		d.upgradeAt = now.Add(d.upgradeWait)
 	}
-	return max(d.improveAt.Sub(now), minBackoff)
+	return max(d.upgradeAt.Sub(now), minBackoff)
 }
 
 func (m *machine) nextTask() task {
@@ -109,12 +110,12 @@ func (m *machine) nextTask() task {
 		movable = m.standby()
 	}
 	switch {
-	case m.needsTest() && m.soundStandby() == nil:
-		return taskRescue
+	case m.needsTest() && m.workingStandby() == nil:
+		return taskTest
 	case movable == nil:
-		return taskFill
+		return taskStandby
 	case !movable.silent && len(m.betterPaths(m.keepsStandby())) > 0:
-		return taskImprove
+		return taskUpgrade
 	}
 	return taskNone
 }
@@ -122,7 +123,7 @@ func (m *machine) nextTask() task {
 // usablePaths returns the known paths, but for those that cannot work in this process or that the listener does not serve.
 func (d *dialing) usablePaths() []path {
 	return slices.DeleteFunc(slices.Clone(d.known), func(p path) bool {
-		unserved := p.onTCP() && p.addr == d.last.addr && d.home.direct && !d.home.onTCP
+		unserved := p.onTCP() && p.addr == d.last.addr && d.listener.direct && !d.listener.onTCP
 		return unserved || d.rdma == rdmaImpossible && p.provider.Name() == schemeRDMA
 	})
 }
@@ -141,15 +142,18 @@ func (m *machine) betterPaths(forStandby bool) []path {
 	return paths
 }
 
-// compareKinds is negative if a is worth leaving a working link on b for: RDMA goes before TCP, and then a path of its own.
+// compareKinds is negative if a is worth leaving a working link on b for: RDMA goes before TCP, and then assigned
+// paths.
 func (d *dialing) compareKinds(a, b path) int {
-	return cmp.Or(count(a.fallback)-count(b.fallback), count(d.owns(b))-count(d.owns(a)))
+	return cmp.Or(count(a.fallback)-count(b.fallback), count(d.isAssigned(b))-count(d.isAssigned(a)))
 }
 
 // compare is negative if traffic should rather be on a than on b.
 func (d *dialing) compare(a, b path) int { return cmp.Or(d.compareKinds(a, b), a.order-b.order) }
 
-func (d *dialing) owns(p path) bool { return d.home.foreign || d.hand.holds(p, d.known) }
+func (d *dialing) isAssigned(p path) bool {
+	return d.listener.foreign || d.assignment.includes(p, d.known)
+}
 
 // compareForStandby is compare, except that a standby is of most use apart from the active link, even on TCP.
 func (m *machine) compareForStandby(a, b path) int {
@@ -158,46 +162,39 @@ func (m *machine) compareForStandby(a, b path) int {
 }
 
 func (m *machine) silentOn(p path) int {
-	return count(m.findLink(func(l *linkRecord) bool { return l.placed() && l.silent && l.path == p }) != nil)
+	return count(m.findLink(func(l *linkRecord) bool { return l.established() && l.silent && l.path == p }) != nil)
 }
 
-func count(yes bool) int {
-	if yes {
-		return 1
-	}
-	return 0
-}
-
-func (m *machine) onSpareSeated() {
+func (m *machine) onStandbyJoined() {
 	d := m.dialing
-	if d.task == taskImprove {
-		d.upgradeWait, d.improveAt = 0, time.Time{}
+	if d.task == taskUpgrade {
+		d.upgradeWait, d.upgradeAt = 0, time.Time{}
 	}
 	d.round, d.task = round{}, taskNone
-	m.stopTimer(timerSteady)
+	m.stopTimer(timerFailback)
 }
 
 func (m *machine) onTaskFailed() {
 	d := m.dialing
-	if d.task == taskImprove {
-		d.improveAt = time.Time{}
+	if d.task == taskUpgrade {
+		d.upgradeAt = time.Time{}
 	} else {
-		d.spareSteps++
+		d.standbySteps++
 	}
 	d.task = taskNone
 	m.review()
 }
 
-// loseSpare handles the failure of the standby.
-func (m *machine) loseSpare(l *linkRecord, cause error) {
+// loseStandby handles the failure of the standby.
+func (m *machine) loseStandby(l *linkRecord, cause error) {
 	if m.replacesStandby() {
 		cause = errDisplaced
 	}
 	m.drop(l, cause)
 	if d := m.dialing; d != nil {
-		d.spareSteps = min(d.spareSteps+1, flapLimit)
+		d.standbySteps = min(d.standbySteps+1, flapLimit)
 		if m.event.now.Sub(l.since) >= steadyAfter {
-			d.spareSteps = 0
+			d.standbySteps = 0
 		}
 	}
 	m.review()
@@ -205,36 +202,36 @@ func (m *machine) loseSpare(l *linkRecord, cause error) {
 
 // preferredStandby returns the standby if the user would rather have the traffic there.
 func (m *machine) preferredStandby() *linkRecord {
-	l := m.standby()
-	if l == nil || l.silent || !m.keepsStandby() || m.dialing.compare(l.path, m.active().path) >= 0 {
+	l := m.workingStandby()
+	if l == nil || !m.keepsStandby() || m.dialing.compare(l.path, m.active().path) >= 0 {
 		return nil
 	}
 	return l
 }
 
-func (m *machine) tendReturn() {
+func (m *machine) updateFailback() {
 	switch {
 	case m.preferredStandby() == nil:
-		m.stopTimer(timerSteady)
-	case m.timers[timerSteady] == 0:
-		m.setTimer(timerSteady, min(firstSteady<<m.dialing.returns, longestSteady))
+		m.stopTimer(timerFailback)
+	case m.timers[timerFailback] == 0:
+		m.setTimer(timerFailback, min(firstSteady<<m.dialing.failbacks, longestSteady))
 	}
 }
 
-// onSteady asks the standby whether it is still there. Its answer brings the commit.
-func (m *machine) onSteady() {
+// onFailbackDue pings the standby, to be sure that it still works. Its answer brings the commit.
+func (m *machine) onFailbackDue() {
 	l := m.preferredStandby()
-	m.dialing.returned = l.id
+	m.dialing.failbackLink = l.id
 	m.do(action{kind: doPing, attempt: l.id})
-	m.tendReturn()
+	m.updateFailback()
 }
 
-func (d *dialing) judgeReturn(lost *linkRecord, now time.Time) {
+func (d *dialing) noteFailbackLoss(lost *linkRecord, now time.Time) {
 	switch {
-	case lost.id != d.returned:
+	case lost.id != d.failbackLink:
 	case now.Sub(lost.since) < longestSteady:
-		d.returns = min(d.returns+1, flapLimit)
+		d.failbacks = min(d.failbacks+1, flapLimit)
 	default:
-		d.returns = 0
+		d.failbacks = 0
 	}
 }
