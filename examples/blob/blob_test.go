@@ -9,6 +9,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -89,21 +90,25 @@ func TestClientsFightOverOneBlock(t *testing.T) {
 }
 
 func TestAStaleHandleIsReplacedByACall(t *testing.T) {
+	// The test counts on the callback, however slow the machine is.
+	usual := evictionTimeout
+	evictionTimeout = time.Minute
+	t.Cleanup(func() { evictionTimeout = usual })
 	s, dir := startServer(t)
 	c := startClient(t, s)
 	read := func(content string) {
 		require.NoError(t, os.WriteFile(filepath.Join(dir, content), []byte(content), 0o666))
-		got, err := c.readBlock(t.Context(), ref{sum: sha256.Sum256([]byte(content)), name: content})
+		got, err := c.readBlock(t.Context(), blockRef{sum: sha256.Sum256([]byte(content)), name: content})
 		require.NoError(t, err)
 		require.Equal(t, content, string(got))
 	}
 	read("first")
 	first := sha256.Sum256([]byte("first"))
-	stale := c.open[first]
+	stale := c.exported[first]
 	read("second")
-	require.NotContains(t, c.open, first, "the callback has come")
+	require.NotContains(t, c.exported, first, "the callback has come")
 	require.ErrorIs(t, c.rpc.ReadAt(t.Context(), stale.handle, make([]byte, 1), 0), rpc.ErrExportClosed)
-	c.open[first] = stale
+	c.exported[first] = stale
 	read("first")
 }
 
@@ -112,7 +117,7 @@ func TestACorruptBlockIsNotWritten(t *testing.T) {
 	c, local := startClient(t, s), filepath.Join(t.TempDir(), "file")
 	require.NoError(t, os.WriteFile(local, []byte("content"), 0o666))
 	require.NoError(t, c.put(t.Context(), local, "a/b"))
-	b := s.cache.find(sha256.Sum256([]byte("content")))
+	b := s.cache.lookup(sha256.Sum256([]byte("content")))
 	b.data[0]++
 	s.cache.release(b)
 	require.ErrorContains(t, c.get(t.Context(), "a/b", local), "does not have its sum")

@@ -12,32 +12,33 @@ import (
 	"github.com/goxprt/xprt/transport/rpc"
 )
 
-// evictionNotice is how long an eviction waits for a client to hear of it.
-const evictionNotice = time.Second
+// evictionTimeout is how long an eviction waits for a client to answer the callback.
+var evictionTimeout = time.Second
 
-// A cache is blocks in one piece of registered memory. When it needs one, it takes the longest idle.
+// A cache keeps blocks in one piece of registered memory. To make room it evicts the least recently
+// used.
 type cache struct {
 	buffer *rpc.Buffer
 
 	mu    sync.Mutex
-	freed sync.Cond
-	idle  list.List // of *block, the longest idle first
+	freed sync.Cond // signalled when a block becomes idle
+	idle  list.List // of *block: those that nobody is using, the least recently used first
 	bySum map[sum]*block
 }
 
-// A block is unchanging while it is in bySum. The cache's mu guards its other fields.
+// A block's data and sum do not change while it is in bySum. The cache's mu guards its other fields.
 type block struct {
 	data    []byte // its capacity is blockSize
 	sum     sum
 	users   int
-	place   *list.Element // in idle, if it has no users
+	element *list.Element // its element of idle, while users is 0
 	exports map[*rpc.Peer]*rpc.Export
 }
 
 func newCache(blocks int) (*cache, error) {
-	const most = 1 << 16
-	if blocks < 1 || blocks > most {
-		return nil, fmt.Errorf("a cache of %d blocks is out of range; use 1 to %d", blocks, most)
+	const maxBlocks = 1 << 16
+	if blocks < 1 || blocks > maxBlocks {
+		return nil, fmt.Errorf("a cache of %d blocks is out of range; use 1 to %d", blocks, maxBlocks)
 	}
 	memory := make([]byte, blocks*blockSize)
 	buffer, err := rpc.Register(memory)
@@ -48,13 +49,13 @@ func newCache(blocks int) (*cache, error) {
 	c.freed.L = &c.mu
 	for i := range blocks {
 		b := &block{data: memory[i*blockSize:][:0:blockSize], exports: make(map[*rpc.Peer]*rpc.Export)}
-		b.place = c.idle.PushBack(b)
+		b.element = c.idle.PushBack(b)
 	}
 	return c, nil
 }
 
-// find returns the block with this content, for use until release; or nil.
-func (c *cache) find(s sum) *block {
+// lookup returns the block with this sum, or nil. The caller must release it.
+func (c *cache) lookup(s sum) *block {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	b := c.bySum[s]
@@ -64,32 +65,35 @@ func (c *cache) find(s sum) *block {
 	return b
 }
 
-// take returns a block to fill, for use until release. No client can reach it.
-func (c *cache) take(ctx context.Context) (*block, error) {
+// evict returns a block to fill, which no client can reach any more. The caller must release it.
+func (c *cache) evict(ctx context.Context) (*block, error) {
 	b, err := c.awaitIdle(ctx)
 	if err != nil {
 		return nil, err
 	}
 	for peer, export := range b.exports {
-		// The callback only spares the client a failed read. Close is what makes it safe to reuse the memory.
-		notice, cancel := context.WithTimeout(ctx, evictionNotice)
-		_ = peer.Do(notice, &rpc.Call{Proc: procEvicted, Args: b.sum[:], NoWait: true})
+		// The callback only spares the client a failed read. It is Close that makes the memory safe to
+		// reuse.
+		callCtx, cancel := context.WithTimeout(ctx, evictionTimeout)
+		_ = peer.Do(callCtx, &rpc.Call{Proc: procEvicted, Args: b.sum[:], NoWait: true})
 		cancel()
 		err = errors.Join(err, export.Close())
 	}
 	clear(b.exports)
 	if err != nil {
-		return nil, err // the block is never used again
+		return nil, err // a client may still reach the block, so it is never released
 	}
 	return b, nil
 }
 
+// awaitIdle waits until a block is idle, and takes the least recently used one out of the cache.
 func (c *cache) awaitIdle(ctx context.Context) (*block, error) {
-	defer context.AfterFunc(ctx, func() {
+	stop := context.AfterFunc(ctx, func() { // ends the Wait below
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		c.freed.Broadcast()
-	})()
+	})
+	defer stop()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for c.idle.Len() == 0 {
@@ -106,8 +110,8 @@ func (c *cache) awaitIdle(ctx context.Context) (*block, error) {
 	return b, nil
 }
 
-// keep lists a block from take, whose first n bytes have been filled.
-func (c *cache) keep(b *block, n int) {
+// insert adds a block from evict to the cache, once its first n bytes have been filled.
+func (c *cache) insert(b *block, n int) {
 	b.data = b.data[:n]
 	b.sum = sha256.Sum256(b.data)
 	c.mu.Lock()
@@ -115,12 +119,12 @@ func (c *cache) keep(b *block, n int) {
 	c.bySum[b.sum] = b
 }
 
-// export returns the handle by which peer reads a block that is in use, until that is evicted.
+// export returns a handle by which peer can read b until it is evicted. The caller is using b.
 func (c *cache) export(b *block, peer *rpc.Peer) ([]byte, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for other := range b.exports {
-		if other.Context().Err() != nil { // it has gone
+		if other.Context().Err() != nil { // that client has left
 			_ = b.exports[other].Close() // a failure shows at the next Export
 			delete(b.exports, other)
 		}
@@ -137,7 +141,7 @@ func (c *cache) export(b *block, peer *rpc.Peer) ([]byte, error) {
 
 func (c *cache) useLocked(b *block) {
 	if b.users == 0 {
-		c.idle.Remove(b.place)
+		c.idle.Remove(b.element)
 	}
 	b.users++
 }
@@ -147,7 +151,7 @@ func (c *cache) release(b *block) {
 	defer c.mu.Unlock()
 	b.users--
 	if b.users == 0 {
-		b.place = c.idle.PushBack(b)
+		b.element = c.idle.PushBack(b)
 		c.freed.Broadcast()
 	}
 }

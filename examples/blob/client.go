@@ -22,24 +22,24 @@ import (
 // A client puts and gets one file at a time.
 type client struct {
 	rpc        *rpc.Client
-	buffer     *rpc.Buffer // of one block
+	buffer     *rpc.Buffer // registered memory for one block
 	breakEvery uint
 	breaking   sync.WaitGroup
 
-	files, blocks uint // so far
+	files, blocks uint // how many it has moved
 
 	mu        sync.Mutex
-	open      map[sum]opened // the blocks that the server has exported to this client
+	exported  map[sum]exportedBlock // the blocks that the server has exported to this client
 	evictions uint
 }
 
-type opened struct {
+type exportedBlock struct {
 	handle []byte
 	size   int
 }
 
 func dial(ctx context.Context, addr string, breakEvery uint) (_ *client, err error) {
-	c := &client{breakEvery: breakEvery, open: make(map[sum]opened)}
+	c := &client{breakEvery: breakEvery, exported: make(map[sum]exportedBlock)}
 	var callbacks rpc.Mux
 	callbacks.Handle(procEvicted, c.evicted)
 	if c.buffer, err = rpc.NewBuffer(blockSize); err != nil {
@@ -57,6 +57,7 @@ func (c *client) close() {
 	_ = c.buffer.Close()
 }
 
+// evicted handles the server's callback, by forgetting the block's handle.
 func (c *client) evicted(_ context.Context, req *rpc.Request, _ *rpc.Reply) error {
 	req.Release()
 	if len(req.Args) != sha256.Size {
@@ -64,13 +65,14 @@ func (c *client) evicted(_ context.Context, req *rpc.Request, _ *rpc.Reply) erro
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	delete(c.open, sum(req.Args))
+	delete(c.exported, sum(req.Args))
 	c.evictions++
 	return nil
 }
 
-// nextBlock drops the link under the coming transfer, if it is time to.
-func (c *client) nextBlock() {
+// countBlock counts a block that is about to move. For every breakEvery-th it drops the link, in the
+// background so that the failure hits the transfer.
+func (c *client) countBlock() {
 	c.blocks++
 	if c.breakEvery > 0 && c.blocks%c.breakEvery == 0 {
 		c.breaking.Go(c.rpc.Reconnect)
@@ -106,7 +108,7 @@ func (c *client) putFile(ctx context.Context, local, name string) error {
 	}
 	whole := sha256.New()
 	err = eachBlock(io.TeeReader(file, whole), c.buffer.Bytes(), func(data []byte) error {
-		c.nextBlock()
+		c.countBlock()
 		return c.rpc.Do(ctx, &rpc.Call{Proc: procAppend, Name: "append", Data: data})
 	})
 	if err != nil {
@@ -160,10 +162,10 @@ func (c *client) getFile(ctx context.Context, name, local string) error {
 }
 
 func (c *client) copyBlocks(ctx context.Context, w io.Writer, name string, sums []byte) error {
-	want := ref{name: name}
+	want := blockRef{name: name}
 	for blockSum := range slices.Chunk(sums, sha256.Size) {
 		want.sum = sum(blockSum)
-		c.nextBlock()
+		c.countBlock()
 		data, err := c.readBlock(ctx, want)
 		if err != nil {
 			return err
@@ -179,9 +181,9 @@ func (c *client) copyBlocks(ctx context.Context, w io.Writer, name string, sums 
 	return nil
 }
 
-// readBlock reads a block out of the server's memory. If it has been evicted under the client's feet, a call
-// brings it, which cannot lose that race.
-func (c *client) readBlock(ctx context.Context, want ref) ([]byte, error) {
+// readBlock reads a block straight from the server's memory, without running a handler there. If the
+// block has been evicted meanwhile, it falls back to a call, during which the server cannot evict it.
+func (c *client) readBlock(ctx context.Context, want blockRef) ([]byte, error) {
 	b, err := c.openBlock(ctx, want)
 	if err != nil {
 		return nil, err
@@ -192,16 +194,17 @@ func (c *client) readBlock(ctx context.Context, want ref) ([]byte, error) {
 		return data, err
 	}
 	c.mu.Lock()
-	delete(c.open, want.sum)
+	delete(c.exported, want.sum)
 	c.mu.Unlock()
 	fetch := rpc.Call{Proc: procFetch, Name: "fetch", Args: want.encode(), Into: c.buffer.Bytes(), Idempotent: true}
 	err = c.rpc.Do(ctx, &fetch)
 	return fetch.ResultData, err
 }
 
-func (c *client) openBlock(ctx context.Context, want ref) (opened, error) {
+// openBlock returns the handle of a block, and asks the server to export it if need be.
+func (c *client) openBlock(ctx context.Context, want blockRef) (exportedBlock, error) {
 	c.mu.Lock()
-	b, known := c.open[want.sum]
+	b, known := c.exported[want.sum]
 	c.mu.Unlock()
 	if known {
 		return b, nil
@@ -213,10 +216,10 @@ func (c *client) openBlock(ctx context.Context, want ref) (opened, error) {
 	if len(open.Results) < 4 || binary.BigEndian.Uint32(open.Results) > blockSize {
 		return b, fmt.Errorf("the server's answer for block %d of %q is malformed", want.index, want.name)
 	}
-	b = opened{handle: open.Results[4:], size: int(binary.BigEndian.Uint32(open.Results))}
+	b = exportedBlock{handle: open.Results[4:], size: int(binary.BigEndian.Uint32(open.Results))}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.open[want.sum] = b
+	c.exported[want.sum] = b
 	return b, nil
 }
 

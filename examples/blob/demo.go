@@ -18,8 +18,8 @@ const (
 	demoBlocks   = 4 // few, so that blocks are evicted
 )
 
-// demo puts a tree into a new server and gets it back, until the link has failed often enough. Without a
-// tree it makes one up.
+// demo puts a tree into a new server and gets it back, again and again until the link has failed
+// demoFailures times. If tree is empty it makes one of random files.
 func demo(ctx context.Context, addr, tree string, out io.Writer) (err error) {
 	served, err := os.MkdirTemp("", "blob")
 	if err != nil {

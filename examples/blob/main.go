@@ -6,8 +6,12 @@
 //	blob put [-addr ADDR] [-break N] LOCAL NAME   a file or a tree
 //	blob get [-addr ADDR] [-break N] NAME LOCAL
 //
-// The server lets anybody who can reach it read and write its files, so it listens on loopback. For RDMA,
-// give -addr the address of an RDMA interface. See rpc.Mux.Admit and rpc.Config.TLS.
+// The server lets anybody who can reach it read and write its files, so it listens on loopback. For
+// RDMA, give -addr the address of an RDMA interface. To restrict access, see rpc.Mux.Admit and
+// rpc.Config.TLS.
+//
+// Start reading at protocol.go. The client's readBlock shows a read of exported memory, the server's
+// fetch a reply without a copy, and upload.go a call whose data is placed straight in the cache.
 package main
 
 import (

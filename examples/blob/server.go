@@ -15,7 +15,7 @@ import (
 	"github.com/goxprt/xprt/transport/rpc"
 )
 
-const shutdownWait = 5 * time.Second
+const shutdownTimeout = 5 * time.Second
 
 // A server serves the files below root, through a cache.
 type server struct {
@@ -33,7 +33,7 @@ func listen(addr, dir string, blocks int) (_ *server, err error) {
 		return nil, errors.Join(err, s.root.Close())
 	}
 	var mux rpc.Mux
-	mux.Use(releasing)
+	mux.Use(releaseArgs)
 	mux.Handle(procList, s.list)
 	mux.Handle(procSums, s.sums)
 	mux.Handle(procOpen, s.open)
@@ -45,8 +45,9 @@ func listen(addr, dir string, blocks int) (_ *server, err error) {
 	return s, nil
 }
 
-// releasing lets the memory of each call serve later ones: no handler here keeps any of Args.
-func releasing(next rpc.Handler) rpc.Handler {
+// releaseArgs is middleware that lets the memory of each call be reused once its handler has returned.
+// That is safe because no handler here keeps any part of Args.
+func releaseArgs(next rpc.Handler) rpc.Handler {
 	return func(ctx context.Context, req *rpc.Request, reply *rpc.Reply) error {
 		req.Release()
 		return next(ctx, req, reply)
@@ -54,10 +55,10 @@ func releasing(next rpc.Handler) rpc.Handler {
 }
 
 func (s *server) close() error {
-	grace, cancel := context.WithTimeout(context.Background(), shutdownWait)
+	grace, cancel := context.WithTimeout(context.Background(), shutdownTimeout)
 	defer cancel()
 	if err := s.Shutdown(grace); err != nil {
-		return fmt.Errorf("a client had not finished: %w", err) // so its handlers may still use the rest
+		return fmt.Errorf("a client had not finished: %w", err) // its handlers may still be using the cache and the root
 	}
 	return errors.Join(s.cache.buffer.Close(), s.root.Close())
 }
@@ -84,7 +85,7 @@ func (s *server) sums(_ context.Context, req *rpc.Request, reply *rpc.Reply) err
 	})
 }
 
-// eachBlock reads r into buf, a bufferful at a time.
+// eachBlock reads r to its end, and calls use each time that buf is full and for what is left.
 func eachBlock(r io.Reader, buf []byte, use func(data []byte) error) error {
 	for {
 		n, err := io.ReadFull(r, buf)
@@ -100,6 +101,7 @@ func eachBlock(r io.Reader, buf []byte, use func(data []byte) error) error {
 	}
 }
 
+// open exports a block to the client, which can then read it without further calls.
 func (s *server) open(ctx context.Context, req *rpc.Request, reply *rpc.Reply) error {
 	b, err := s.load(ctx, req.Args)
 	if err != nil {
@@ -113,7 +115,8 @@ func (s *server) open(ctx context.Context, req *rpc.Request, reply *rpc.Reply) e
 	return err
 }
 
-// fetch replies straight from the cache. The block stays in use until the reply needs it no more.
+// fetch replies straight from the cache, without a copy. The block stays in use until the reply has
+// left.
 func (s *server) fetch(ctx context.Context, req *rpc.Request, reply *rpc.Reply) error {
 	b, err := s.load(ctx, req.Args)
 	if err != nil {
@@ -122,13 +125,14 @@ func (s *server) fetch(ctx context.Context, req *rpc.Request, reply *rpc.Reply) 
 	return reply.Lend(b.data, func() { s.cache.release(b) })
 }
 
-// load returns the block that args refer to, for use until release.
+// load returns the block that args refer to, from the cache or else from its file. The caller must
+// release it.
 func (s *server) load(ctx context.Context, args []byte) (*block, error) {
-	want, err := decodeRef(args)
+	want, err := decodeBlockRef(args)
 	if err != nil {
 		return nil, err
 	}
-	if b := s.cache.find(want.sum); b != nil {
+	if b := s.cache.lookup(want.sum); b != nil {
 		return b, nil
 	}
 	file, err := s.root.Open(want.name)
@@ -136,13 +140,14 @@ func (s *server) load(ctx context.Context, args []byte) (*block, error) {
 		return nil, err
 	}
 	defer file.Close()
-	b, err := s.cache.take(ctx)
+	b, err := s.cache.evict(ctx)
 	if err != nil {
 		return nil, err
 	}
 	n, err := file.ReadAt(b.data[:blockSize], int64(want.index)*blockSize)
 	if err == nil || errors.Is(err, io.EOF) {
-		if s.cache.keep(b, n); b.sum == want.sum {
+		s.cache.insert(b, n)
+		if b.sum == want.sum {
 			return b, nil
 		}
 		err = fmt.Errorf("%q has changed; get it again", want.name)

@@ -20,7 +20,7 @@ const uploadPrefix = ".upload-"
 
 var errNoUpload = errors.New("no upload has begun; put the file again")
 
-// An upload is the file that a client is putting. It is that client's Peer.Value.
+// An upload is the file that a client is putting. Each client has one, kept as its Peer.Value.
 type upload struct {
 	root *os.Root
 
@@ -32,6 +32,7 @@ type upload struct {
 
 func uploadOf(p *rpc.Peer) *upload { return p.Value().(*upload) }
 
+// handleUploads adds the procedures of an upload to mux, and ties each upload's life to its client's.
 func (s *server) handleUploads(mux *rpc.Mux) {
 	mux.Admit(func(p *rpc.Peer) error {
 		p.SetValue(&upload{root: s.root, hash: sha256.New()})
@@ -52,18 +53,19 @@ func (s *server) handleUploads(mux *rpc.Mux) {
 	mux.Place(procAppend, s.place)
 }
 
-// place has an uploaded block land in the cache, where it stays for the next get.
+// place runs before the data of a procAppend arrives, and chooses where it goes: into the cache, where
+// it stays for the next get.
 func (s *server) place(ctx context.Context, _ *rpc.Request, size int) (rpc.Placement, error) {
 	if size > blockSize {
 		return rpc.Placement{}, fmt.Errorf("a block of %d bytes is over the limit of %d", size, blockSize)
 	}
-	b, err := s.cache.take(ctx)
+	b, err := s.cache.evict(ctx)
 	if err != nil {
 		return rpc.Placement{}, err
 	}
 	return rpc.Placement{Into: b.data[:size], Done: func(err error) {
 		if err == nil {
-			s.cache.keep(b, size)
+			s.cache.insert(b, size)
 		}
 		s.cache.release(b)
 	}}, nil
@@ -77,7 +79,7 @@ func (u *upload) begin(*rpc.Request) (err error) {
 	return err
 }
 
-// append needs no offset: a call runs at most once, whatever links fail.
+// append needs no offset to detect repeats, because a call runs at most once even if links fail.
 func (u *upload) append(req *rpc.Request) error {
 	if u.file == nil {
 		return errNoUpload
@@ -108,8 +110,9 @@ func (u *upload) commit(req *rpc.Request) error {
 // discard removes what is left of the upload.
 func (u *upload) discard() {
 	if u.file != nil {
-		_ = u.file.Close()        // it may be closed,
-		_ = u.root.Remove(u.name) // and renamed
+		// After a commit both of these fail, harmlessly.
+		_ = u.file.Close()
+		_ = u.root.Remove(u.name)
 		u.file = nil
 	}
 }

@@ -9,17 +9,20 @@ import (
 	"slices"
 	"time"
 
+	"go.uber.org/atomic"
+
 	"github.com/goxprt/xprt/transport"
+	"github.com/goxprt/xprt/transport/rpc"
 )
 
 const (
-	rounds    = 100      // each breaks the link once
-	roundSize = 64 << 10 // with this much in flight
-	pings     = 1000
+	rounds    = 100      // round trips during which the link is broken
+	roundSize = 64 << 10 // the bytes in each of them
+	pings     = 1000     // small round trips on a link that is left alone
 )
 
-// demo runs a server and a client, and breaks the link between them in mid-transfer.
-func demo(addr string, out io.Writer) error {
+// streamDemo runs a server and a client, and breaks the link between them in mid-transfer.
+func streamDemo(addr string, out io.Writer) error {
 	ln, err := transport.Listen(addr, nil)
 	if err != nil {
 		return err
@@ -54,7 +57,72 @@ func demo(addr string, out io.Writer) error {
 	return nil
 }
 
-// measure echoes n blocks of random bytes, and returns the median round trip.
+// rpcDemo runs a server and a client, and breaks the link while calls are running. It checks that each
+// call ran exactly once all the same.
+func rpcDemo(addr string, out io.Writer) error {
+	var runs atomic.Uint64
+	var toBreak atomic.Pointer[rpc.Client] // while it is set, each call breaks this client's link
+	srv, err := listenRPC(addr, func() {
+		runs.Add(1)
+		if c := toBreak.Load(); c != nil {
+			c.Reconnect()
+		}
+	})
+	if err != nil {
+		return err
+	}
+	defer srv.Close()
+	c, err := rpc.Dial(context.Background(), srv.URL(), nil)
+	if err != nil {
+		return err
+	}
+	defer c.Close()
+
+	toBreak.Store(c)
+	broken, err := measure(&rpcEchoer{client: c}, rounds, roundSize, nil)
+	if err != nil {
+		return err
+	}
+	toBreak.Store(nil)
+	steady, err := measure(&rpcEchoer{client: c}, pings, 64, nil)
+	if err != nil {
+		return err
+	}
+	stats := c.Stats()
+	if runs.Load() != stats.Calls {
+		return fmt.Errorf("the handler ran %d times for %d calls", runs.Load(), stats.Calls)
+	}
+	if stats.Fallback != "" {
+		stats.Provider += " (" + stats.Fallback + ")"
+	}
+	fmt.Fprintf(out, "provider    %s\n", stats.Provider)
+	fmt.Fprintf(out, "calls       %d echoed and verified, %d sent again, each run once\n", stats.Calls, stats.Resends)
+	fmt.Fprintf(out, "reconnects  %d\n", stats.Reconnects)
+	fmt.Fprintf(out, "latency     %v for 64 B; %v for 64 KiB through a link failure (medians)\n", steady, broken)
+	return nil
+}
+
+// An rpcEchoer lets measure use RPC as if it were a stream: each Write makes a call, and Read returns
+// its result.
+type rpcEchoer struct {
+	client *rpc.Client
+	call   rpc.Call
+	echoed bytes.Reader
+}
+
+func (e *rpcEchoer) Write(p []byte) (int, error) {
+	e.call.Proc, e.call.Data = echoProc, p
+	if err := e.client.Do(context.Background(), &e.call); err != nil {
+		return 0, err
+	}
+	data, _, err := rpc.Opaque(e.call.Results)
+	e.echoed.Reset(data)
+	return len(p), err
+}
+
+func (e *rpcEchoer) Read(p []byte) (int, error) { return e.echoed.Read(p) }
+
+// measure echoes n blocks of random bytes, checks them, and returns the median round trip.
 func measure(conn io.ReadWriter, n, size int, midway func()) (time.Duration, error) {
 	random := rand.NewChaCha8([32]byte{})
 	sent, got, times := make([]byte, size), make([]byte, size), make([]time.Duration, n)
@@ -76,7 +144,7 @@ func measure(conn io.ReadWriter, n, size int, midway func()) (time.Duration, err
 	return times[n/2].Round(100 * time.Nanosecond), nil
 }
 
-// send writes block, and calls midway, if there is one, when half of it is on its way.
+// send writes block. If midway is not nil, send calls it between the two halves.
 func send(w io.Writer, block []byte, midway func()) error {
 	if midway != nil {
 		if _, err := w.Write(block[:len(block)/2]); err != nil {

@@ -4,8 +4,12 @@
 //	echo server [-addr ADDR]
 //	echo client [-addr ADDR] [-break-every DURATION] <in >out
 //
-// With -rpc, each mode uses RPC calls in place of a stream. A server listens on loopback unless -addr says
-// otherwise. So does the first form, except on a host with an RDMA device, since RDMA does not serve loopback.
+// With -rpc, each mode uses RPC calls in place of a stream. A server listens on loopback unless -addr
+// says otherwise. So does the first form, except on a host with an RDMA device, since RDMA does not
+// serve loopback.
+//
+// Start reading at stream.go, which is a server and a client on package transport, or at rpc.go, which
+// is the same on package rpc. The first form is in demo.go.
 package main
 
 import (
@@ -16,6 +20,7 @@ import (
 	"os/signal"
 	"strings"
 	"syscall"
+	"time"
 )
 
 func main() {
@@ -25,7 +30,7 @@ func main() {
 	}
 }
 
-// demoAddr reaches beyond loopback only where RDMA needs that.
+// demoAddr returns the demo's default address: loopback, unless there is an RDMA device to try.
 func demoAddr() string {
 	if devices, _ := os.ReadDir("/sys/class/infiniband"); len(devices) > 0 {
 		return ":0"
@@ -52,7 +57,7 @@ func run(args []string) error {
 		return fmt.Errorf("-break-every %v is negative; use a duration such as 10ms", *breakEvery)
 	}
 
-	demo, server, client := demo, server, client
+	demo, server, client := streamDemo, streamServer, streamClient
 	if *useRPC {
 		demo, server, client = rpcDemo, rpcServer, rpcClient
 	}
@@ -67,4 +72,21 @@ func run(args []string) error {
 		return client(*addr, *breakEvery, os.Stdin, os.Stdout, os.Stderr)
 	}
 	return fmt.Errorf("unknown mode %q; use server, client or none", mode)
+}
+
+// every calls f at each interval until stop is called. With an interval of 0 it never does.
+func every(interval time.Duration, f func()) (stop func()) {
+	done := make(chan struct{})
+	go func() {
+		tick := time.Tick(interval)
+		for {
+			select {
+			case <-tick:
+				f()
+			case <-done:
+				return
+			}
+		}
+	}()
+	return func() { close(done) }
 }

@@ -11,8 +11,8 @@ import (
 	"github.com/goxprt/xprt/transport"
 )
 
-// server echoes until ctx ends.
-func server(ctx context.Context, addr string, out io.Writer) error {
+// streamServer echoes until ctx ends.
+func streamServer(ctx context.Context, addr string, out io.Writer) error {
 	ln, err := transport.Listen(addr, nil)
 	if err != nil {
 		return err
@@ -22,7 +22,8 @@ func server(ctx context.Context, addr string, out io.Writer) error {
 	return nil
 }
 
-// serve is an ordinary echo server: link failures do not show in it.
+// serve is the echo server that one would write for TCP. It has no code for link failures, because a
+// Conn hides them.
 func serve(ctx context.Context, ln *transport.Listener) {
 	context.AfterFunc(ctx, func() { ln.Close() })
 	var conns sync.WaitGroup
@@ -34,7 +35,9 @@ func serve(ctx context.Context, ln *transport.Listener) {
 		}
 		conns.Go(func() {
 			defer conn.Close()
-			defer context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now()) })()
+			// A deadline in the past ends the copy when the server stops.
+			stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now()) })
+			defer stop()
 			if _, err := io.Copy(conn, conn); err != nil && ctx.Err() == nil {
 				fmt.Fprintln(os.Stderr, "echo:", err)
 			}
@@ -42,19 +45,21 @@ func serve(ctx context.Context, ln *transport.Listener) {
 	}
 }
 
-// client copies in to the server and the echo to out.
-func client(addr string, breakEvery time.Duration, in io.Reader, out, report io.Writer) error {
+// streamClient copies in to the server, and the echo to out.
+func streamClient(addr string, breakEvery time.Duration, in io.Reader, out, report io.Writer) error {
 	conn, err := transport.Dial(context.Background(), addr, nil)
 	if err != nil {
 		return err
 	}
 	defer conn.Close()
-	defer every(breakEvery, conn.Reconnect)()
+	stopBreaking := every(breakEvery, conn.Reconnect) // Reconnect drops the link, as a failure would
+	defer stopBreaking()
 
 	sent := make(chan error, 1)
 	go func() {
 		_, err := io.Copy(conn, in)
-		sent <- err // before the server can see the end, and so before it answers with its own
+		// Report before CloseWrite, so that the report is there by the time that the echo ends.
+		sent <- err
 		_ = conn.CloseWrite()
 	}()
 	if _, err := io.Copy(out, conn); err != nil {
@@ -69,19 +74,4 @@ func client(addr string, breakEvery time.Duration, in io.Reader, out, report io.
 	}
 	fmt.Fprintf(report, "provider %s, %d bytes echoed, %d reconnects\n", stats.Provider, stats.BytesReceived, stats.Reconnects)
 	return nil
-}
-
-// every calls f at intervals, unless the interval is 0, until stop is called.
-func every(interval time.Duration, f func()) (stop func()) {
-	done := make(chan struct{})
-	go func() {
-		for tick := time.Tick(interval); ; f() {
-			select {
-			case <-tick:
-			case <-done:
-				return
-			}
-		}
-	}()
-	return func() { close(done) }
 }

@@ -15,10 +15,10 @@ import (
 
 // A cluster does an orchestrator's job: it starts and stops servers, and tells everybody where they are.
 type cluster struct {
-	addr    string // at which each server listens, on a port of its own
+	addr    string // where each server listens; its port is 0, so each gets its own
 	nodes   []*node
 	clients *rpc.Pool
-	puts    atomic.Int64 // that servers have run
+	puts    atomic.Int64 // how many Put handlers have run, on all servers
 }
 
 // A node is one server.
@@ -27,7 +27,7 @@ type node struct {
 	others *rpc.Pool
 }
 
-// add starts a server, with all that the others have.
+// add starts a server, after copying the other servers' entries to it.
 func (c *cluster) add(ctx context.Context) (err error) {
 	n := new(node)
 	if n.others, err = rpc.NewPool(c.addrs(nil), nil); err != nil {
@@ -40,6 +40,7 @@ func (c *cluster) add(ctx context.Context) (err error) {
 		}
 	}
 
+	// An xgrpc server stands in for a *grpc.Server, and adds the services to an ordinary rpc.Mux.
 	var mux rpc.Mux
 	services := xgrpc.NewServer(&mux, xgrpc.ChainUnaryInterceptor(c.countPuts))
 	pb.RegisterStoreServer(services, s)
@@ -51,6 +52,7 @@ func (c *cluster) add(ctx context.Context) (err error) {
 	return c.announce()
 }
 
+// catchUp copies the entries of the server at addr to s.
 func catchUp(ctx context.Context, s *store, addr string) error {
 	client, err := rpc.Dial(ctx, addr, nil)
 	if err != nil {
@@ -67,7 +69,8 @@ func (c *cluster) countPuts(ctx context.Context, req any, info *grpc.UnaryServer
 	return next(ctx, req)
 }
 
-// replaceOldest stops a server, whose memory is lost, and starts another. Nobody is warned.
+// replaceOldest stops a server, whose entries are lost, and starts another. The Pools are not told
+// beforehand: they find the server gone, and call the others.
 func (c *cluster) replaceOldest(ctx context.Context) error {
 	old := c.nodes[0]
 	c.nodes = slices.Delete(c.nodes, 0, 1)
@@ -77,6 +80,7 @@ func (c *cluster) replaceOldest(ctx context.Context) error {
 	return c.add(ctx)
 }
 
+// announce gives each Pool the current addresses.
 func (c *cluster) announce() error {
 	err := c.clients.SetAddrs(c.addrs(nil))
 	for _, n := range c.nodes {

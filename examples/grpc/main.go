@@ -1,9 +1,11 @@
-// Grpc is a small replicated store from a .proto, whose generated code runs on xprt. Writers call three servers
-// through a Pool while links fail and each server is replaced. No call may fail or run twice, and no write be lost.
+// Grpc runs gRPC's generated code on xprt. The service is a small replicated store. Writers call its
+// three servers through a Pool, while links fail and each server is replaced in turn. The program
+// checks that no call fails or runs twice, and that no write is lost.
 //
 //	grpc [-addr HOST:0]
 //
-// The service is in store.go, and all that is xprt's in cluster.go and here.
+// store.go is the service, written as for any gRPC server. cluster.go connects it to xprt, and is the
+// place to start reading.
 package main
 
 import (
@@ -33,7 +35,8 @@ const (
 
 func main() {
 	addr := flag.String("addr", "localhost:0", "where each server listens: HOST:0, rdma://HOST:0 or tcp://HOST:0")
-	if flag.Parse(); flag.NArg() > 0 {
+	flag.Parse()
+	if flag.NArg() > 0 {
 		fmt.Fprintf(os.Stderr, "grpc: unexpected argument %q; give the address with -addr\n", flag.Arg(0))
 		os.Exit(2)
 	}
@@ -93,14 +96,14 @@ func disturb(ctx context.Context, c *cluster, w *workload, out io.Writer) error 
 // A workload puts new keys, and reads each back.
 type workload struct {
 	store    pb.StoreClient
-	progress chan struct{} // has a value for each put, while somebody waits
+	progress chan struct{} // gets a value for each put while await is waiting
 	keys     atomic.Int64
 
 	mu      sync.Mutex
 	written []*pb.Entry
 }
 
-// during writes for as long as f runs, and returns the first error of either.
+// during runs the writers for as long as f runs. It returns the first error of f or of a writer.
 func (w *workload) during(ctx context.Context, f func(context.Context) error) error {
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
@@ -147,7 +150,7 @@ func (w *workload) check(ctx context.Context, want *pb.Entry) error {
 	return err
 }
 
-// await returns after so many more puts.
+// await returns once the given number of further puts have been made.
 func (w *workload) await(ctx context.Context, puts int) {
 	for range puts {
 		select {

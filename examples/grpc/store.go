@@ -14,15 +14,15 @@ import (
 	pb "github.com/goxprt/xprt/examples/grpc/storepb"
 )
 
-// A store is one of three replicas, written as for any gRPC server. Each Put and Get involves a second one, so any
-// two of them meet.
+// A store is one of three replicas. Each Put and Get involves two of them, a majority, so every Get
+// reaches at least one replica that has the latest Put.
 type store struct {
 	pb.UnimplementedStoreServer
 	pb.UnimplementedReplicaServer
-	others pb.ReplicaClient // each call goes to one of them
+	others pb.ReplicaClient // each call goes to one of the other replicas
 
 	mu      sync.Mutex
-	entries map[string]*pb.Entry // which are never changed
+	entries map[string]*pb.Entry // an Entry is replaced, never changed
 }
 
 func newStore(others pb.ReplicaClient) *store {
@@ -45,7 +45,8 @@ func (s *store) Get(ctx context.Context, k *pb.Key) (*pb.Entry, error) {
 	return e, err
 }
 
-// agree returns the latest of e and two replicas' entries, once both have that.
+// agree returns the latest of e, this replica's entry and another replica's, once both replicas have
+// it.
 func (s *store) agree(ctx context.Context, e *pb.Entry) (*pb.Entry, error) {
 	theirs, err := s.others.Merge(ctx, s.keepLater(e))
 	if err != nil {
@@ -57,6 +58,7 @@ func (s *store) agree(ctx context.Context, e *pb.Entry) (*pb.Entry, error) {
 
 func (s *store) Merge(_ context.Context, e *pb.Entry) (*pb.Entry, error) { return s.keepLater(e), nil }
 
+// keepLater stores e unless this replica has a later version, and returns the later of the two.
 func (s *store) keepLater(e *pb.Entry) *pb.Entry {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -81,17 +83,20 @@ func (s *store) Dump(_ *pb.Empty, stream pb.Replica_DumpServer) error {
 	return nil
 }
 
-// copyFrom takes all that another replica has.
+// copyFrom merges all of another replica's entries into this one's.
 func (s *store) copyFrom(ctx context.Context, other pb.ReplicaClient) error {
 	stream, err := other.Dump(ctx, &pb.Empty{})
-	for err == nil {
-		var e *pb.Entry
-		if e, err = stream.Recv(); err == nil {
-			s.keepLater(e)
+	if err != nil {
+		return err
+	}
+	for {
+		e, err := stream.Recv()
+		if errors.Is(err, io.EOF) {
+			return nil
 		}
+		if err != nil {
+			return err
+		}
+		s.keepLater(e)
 	}
-	if errors.Is(err, io.EOF) {
-		return nil
-	}
-	return err
 }
