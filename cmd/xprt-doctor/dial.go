@@ -27,7 +27,7 @@ func (r *report) tryDial(ctx context.Context, rdma verbs.Provider, addr string) 
 			return &net.AddrError{Addr: addr, Err: "invalid port; use 1 to 65535, or the name of a service"}
 		}
 	}
-	// Before the dial, which may use up the time.
+	// This comes first, because the dial may use up all of ctx's time.
 	first, why := firstProvider(ctx, rdma, scheme, hostPort)
 	conn, err := transport.Dial(ctx, addr, nil)
 	if malformed := new(net.AddrError); errors.As(err, &malformed) {
@@ -44,7 +44,7 @@ func (r *report) tryDial(ctx context.Context, rdma verbs.Provider, addr string) 
 	}
 	stats, paths := conn.Stats(), conn.Paths()
 	from := conn.LocalAddr().String()
-	_ = conn.Close() // the answer is in already
+	_ = conn.Close() // the dial has shown what it can
 	r.Paths = make([]pathResult, len(paths))
 	var tries sync.WaitGroup
 	for i, p := range paths {
@@ -68,11 +68,11 @@ func (r *report) tryDial(ctx context.Context, rdma verbs.Provider, addr string) 
 	return nil
 }
 
-// pathLimit limits the dial on each further path, which may be silent.
-const pathLimit = 3 * time.Second
+// pathTimeout limits the dial on each further path, which may never answer.
+const pathTimeout = 3 * time.Second
 
 func tryPath(ctx context.Context, path string) pathResult {
-	ctx, cancel := context.WithTimeout(ctx, pathLimit)
+	ctx, cancel := context.WithTimeout(ctx, pathTimeout)
 	defer cancel()
 	conn, err := transport.Dial(ctx, path, nil)
 	if err != nil {
@@ -82,7 +82,7 @@ func tryPath(ctx context.Context, path string) pathResult {
 	return pathResult{Path: path, Works: true, From: conn.LocalAddr().String()}
 }
 
-// firstProvider says which provider a dial gets as far as using, without asking the peer.
+// firstProvider says which provider a dial would try first, and why, without contacting the peer.
 func firstProvider(ctx context.Context, rdma verbs.Provider, scheme, hostPort string) (provider, why string) {
 	if scheme != "" && scheme != "rdma" {
 		return scheme, "the address asks for it"

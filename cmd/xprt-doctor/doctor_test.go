@@ -18,8 +18,8 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// A fakeHost has one RoCE adapter with two ports, the second of them unplugged. Real faults are
-// staged by scripts/doctor-stages; these are for hardware that the guest lacks.
+// A fakeHost has one RoCE adapter with two ports, the second of them unplugged. It stands for hardware
+// that a virtual machine lacks; scripts/doctor-stages tests real faults.
 type fakeHost struct {
 	verbs.Provider
 	files      fstest.MapFS

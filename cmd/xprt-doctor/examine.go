@@ -22,8 +22,8 @@ const (
 
 var loopback = netip.AddrFrom4([4]byte{127, 0, 0, 1})
 
-// examine reports on everything but a dial.
-func examine(h host, limit time.Duration) *report {
+// examine checks the host and tests its devices. Only the dial is left to do.
+func examine(h host, timeout time.Duration) *report {
 	r := &report{System: h.system(), Devices: h.devices(), Memlock: h.memlock(h.root), Files: []deviceFile{}, Problems: []problem{}}
 	r.checkLibraries(h)
 	if len(r.Devices) == 0 {
@@ -36,7 +36,8 @@ func examine(h host, limit time.Duration) *report {
 	r.checkMemlock()
 	ready := r.Status == exitOK
 
-	// A fault of one device or port, such as an empty socket, is a warning while another is usable.
+	// A fault of one device or port, such as an unplugged cable, is only a warning if another is
+	// usable.
 	var faults []problem
 	usable := false
 	for i := range r.Devices {
@@ -52,7 +53,7 @@ func examine(h host, limit time.Duration) *report {
 			faults = slices.Insert(faults, 0, p) // it matters more than an idle port
 		} else {
 			usable = true
-			d.SelfTest = h.test(h.rdma, d.Name, ip, limit)
+			d.SelfTest = h.test(h.rdma, d.Name, ip, timeout)
 			r.noteFailures(d)
 		}
 	}
@@ -94,6 +95,7 @@ func (r *report) checkLibraries(h host) {
 	r.add(exitSetUp, p)
 }
 
+// install returns the command that installs packages on this host's distribution.
 func (h host) install(debian, fedora string) string {
 	if regexp.MustCompile(`(?m)^ID(_LIKE)?=.*(fedora|rhel|centos)`).MatchString(read(h.root, "etc/os-release")) {
 		return "dnf install " + fedora
@@ -136,7 +138,8 @@ func shellWord(s string) string {
 	return "'" + strings.ReplaceAll(s, "'", `'\''`) + "'"
 }
 
-// checkFile lists a device file, which module provides.
+// checkFile tries to open a device file and adds it to the report. module is the kernel module that
+// creates the file.
 func (r *report) checkFile(h host, file, module string) (p problem, ok bool) {
 	err := h.open(file)
 	if err == nil {
@@ -171,7 +174,8 @@ func (r *report) checkMemlock() {
 	})
 }
 
-// checkDevice returns an address to test the device on, unless it is unusable, and its faults.
+// checkDevice returns the device's faults, and an address to test it on. The address is invalid if the
+// device is unusable.
 func (r *report) checkDevice(h host, d *device) (ip netip.Addr, faults []problem) {
 	if d.guid == "0000:0000:0000:0000" {
 		return netip.Addr{}, []problem{d.noGUID()}
@@ -207,10 +211,10 @@ func (d *device) noGUID() problem {
 	}
 }
 
-const renewNote = "on Linux 6.12, a Soft-RoCE device whose interface has been set down connects no more until it is added again"
+const recreateNote = "on Linux 6.12, a Soft-RoCE device whose interface has been set down connects no more until it is added again"
 
-// renew returns the command that replaces a Soft-RoCE device.
-func (d *device) renew() string {
+// recreate returns the command that replaces a Soft-RoCE device.
+func (d *device) recreate() string {
 	return fmt.Sprintf("rdma link delete %[1]s && rdma link add %[1]s type rxe netdev %[2]s", shellWord(d.Name), shellWord(d.parent))
 }
 
@@ -226,7 +230,7 @@ func (d *device) portDown(where string, p port) problem {
 		fault.Cause += ": its interface " + p.Interfaces[0].Name + " is down"
 		fault.Fix = "ip link set " + shellWord(p.Interfaces[0].Name) + " up"
 		if d.Type == softRoCE {
-			fault.Fix, fault.Note = fault.Fix+" && "+d.renew(), renewNote
+			fault.Fix, fault.Note = fault.Fix+" && "+d.recreate(), recreateNote
 		}
 	default:
 		fault.Cause += ": its interface " + p.Interfaces[0].Name + " has no carrier"
@@ -254,7 +258,7 @@ func noAddress(where string, p port) problem {
 	return fault
 }
 
-// checkDriver finds a device that looks well in sysfs but that the libraries cannot use.
+// checkDriver detects a device that looks healthy in sysfs, but that the libraries cannot use.
 func (h host) checkDriver(d *device, ip netip.Addr) (p problem, ok bool) {
 	_, err := probeRDMA(context.Background(), h.rdma, ip, verbs.PathOptions{Source: ip})
 	if !errors.Is(err, verbs.ErrNoDevice) {
@@ -281,7 +285,7 @@ func (r *report) noteFailures(d *device) {
 			Note: "if that fails too, the fault is in the driver or firmware; if not, send xprt the bug report below",
 		}
 		if d.Type == softRoCE && c.Name == transferCheck {
-			p.Fix, p.Note = d.renew(), renewNote
+			p.Fix, p.Note = d.recreate(), recreateNote
 		}
 		r.add(exitSelfTest, p)
 	}

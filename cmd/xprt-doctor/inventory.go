@@ -7,6 +7,9 @@ import (
 	"net/netip"
 	"os"
 	"path"
+	"regexp"
+	"runtime"
+	"runtime/debug"
 	"slices"
 	"strconv"
 	"strings"
@@ -23,14 +26,14 @@ const (
 	cmFile     = deviceDir + "/rdma_cm"
 )
 
-// A host is what the doctor looks at.
+// A host is everything that the doctor reads from the system, so that tests can replace it.
 type host struct {
 	root       fs.FS
 	rdma       verbs.Provider
 	interfaces func() []netInterface
 	open       func(path string) error
 	memlock    func(root fs.FS) memlock
-	test       func(p verbs.Provider, device string, ip netip.Addr, limit time.Duration) *testRun
+	test       func(p verbs.Provider, device string, ip netip.Addr, timeout time.Duration) *testRun
 }
 
 func systemInterfaces() []netInterface {
@@ -88,7 +91,7 @@ func label(root fs.FS, elem ...string) string {
 	return text
 }
 
-// names lists a directory, numbers in their order.
+// names lists a directory, sorted so that 2 comes before 10.
 func names(root fs.FS, elem ...string) []string {
 	entries, _ := fs.ReadDir(root, path.Join(elem...))
 	var list []string
@@ -222,4 +225,51 @@ func (p port) address() (ip netip.Addr) {
 		}
 	}
 	return ip
+}
+
+func (h host) system() system {
+	s := system{Xprt: "unknown", Go: runtime.Version(), Arch: runtime.GOARCH, Kernel: read(h.root, "proc/sys/kernel/osrelease")}
+	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
+		s.Xprt = info.Main.Version
+	}
+	return s
+}
+
+// coreVersion finds rdma-core's release, which ends a file name such as libibverbs.so.1.14.44.0.
+func coreVersion(libraryPaths []string) string {
+	for _, file := range libraryPaths {
+		if m := regexp.MustCompile(`/libibverbs\.so\.1\.\d+\.(\d[\d.]*)$`).FindStringSubmatch(file); m != nil {
+			return m[1]
+		}
+	}
+	return ""
+}
+
+// driver names the kernel driver of the device in dir. It adds the version if the driver states one,
+// as vendors' drivers do.
+func (h host) driver(dir, kind string) string {
+	link, _ := fs.ReadLink(h.root, path.Join(dir, "device/driver"))
+	var name string
+	switch {
+	case kind == softRoCE:
+		name = "rdma_rxe"
+	case read(h.root, dir, "node_desc") == "Software iWARP stack":
+		name = "siw"
+	case link != "":
+		name = path.Base(link)
+	default:
+		return ""
+	}
+	return strings.TrimSpace(name + " " + read(h.root, "sys/module", name, "version"))
+}
+
+// modelIDs says which product the device in dir is. None of them tells one unit from another.
+func (h host) modelIDs(dir string) string {
+	var ids []string
+	for _, file := range []string{"device/vendor", "device/device", "device/revision", "hca_type"} {
+		if id := read(h.root, dir, file); id != "" {
+			ids = append(ids, path.Base(file)+" "+id)
+		}
+	}
+	return strings.Join(ids, ", ")
 }

@@ -3,8 +3,9 @@
 //	xprt-doctor [-json] [-timeout DURATION] [ADDRESS]
 //
 // It lists the libraries, devices and limits, and tests each usable device against itself. Given the
-// address of an xprt listener, it also dials that, says which provider was used, and tries each other path to it. It connects
-// to nothing else, and changes nothing. It ends with a report to paste into a bug.
+// address of an xprt listener, it also dials that, says which provider was used, and tries each other
+// path to it. It connects to nothing else, and changes nothing. It ends with a report to paste into a
+// bug.
 package main
 
 import (

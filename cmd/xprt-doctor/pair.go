@@ -17,7 +17,7 @@ import (
 const (
 	queueDepth = 8
 	regionSize = 128 << 10 // a Read of it takes many packets
-	wantInline = 220       // as a link asks
+	wantInline = 220       // what xprt asks for on its own queue pairs
 )
 
 // A target is where the self-test runs.
@@ -38,7 +38,7 @@ type end struct {
 	mr      verbs.MR
 	qp      verbs.QP
 	lastWQE chan struct{} // closed by the event
-	done    []verbs.WC    // polled, and not yet asked for
+	done    []verbs.WC    // completions that were polled, but not yet awaited
 }
 
 // A pair is two ends in this process, connected to each other.
@@ -49,12 +49,12 @@ type pair struct {
 	pinner         runtime.Pinner
 }
 
-// withPair runs f on a new pair whose client has spoken first, as iWARP demands. With shared set, the
-// server receives from an SRQ if the device has them.
-func (t target) withPair(ctx context.Context, shared bool, f func(*pair) (string, error)) (string, error) {
+// withPair runs f on a new pair whose client has sent first, as iWARP demands. With useSRQ, the server
+// receives from an SRQ if the device has them.
+func (t target) withPair(ctx context.Context, useSRQ bool, f func(*pair) (string, error)) (string, error) {
 	p := new(pair)
 	var result string
-	err := p.connect(ctx, t, shared)
+	err := p.connect(ctx, t, useSRQ)
 	if err == nil {
 		err = p.greet(ctx)
 	}
@@ -64,7 +64,7 @@ func (t target) withPair(ctx context.Context, shared bool, f func(*pair) (string
 	return result, errors.Join(err, p.close())
 }
 
-func (p *pair) connect(ctx context.Context, t target, shared bool) error {
+func (p *pair) connect(ctx context.Context, t target, useSRQ bool) error {
 	path := t.path()
 	ln, err := t.provider.Listen(netip.AddrPortFrom(t.ip, 0).String(), verbs.ListenOptions{Path: path})
 	if err != nil {
@@ -85,7 +85,7 @@ func (p *pair) connect(ctx context.Context, t target, shared bool) error {
 	go func() {
 		var err error
 		if p.server.ep, _, err = ln.Next(); err == nil {
-			err = p.open(&p.server, shared && p.attr.MaxSRQWR > 0)
+			err = p.open(&p.server, useSRQ && p.attr.MaxSRQWR > 0)
 		}
 		if err == nil {
 			err = p.server.ep.Accept(params)
@@ -104,19 +104,20 @@ func (p *pair) connect(ctx context.Context, t target, shared bool) error {
 	return err
 }
 
-func (p *pair) open(e *end, shared bool) (err error) {
+func (p *pair) open(e *end, useSRQ bool) (err error) {
 	if e.pd, err = e.ep.Device().AllocPD(); err != nil {
 		return err
 	}
 	if e.cq, err = e.ep.Device().CreateCQ(2 * queueDepth); err != nil {
 		return err
 	}
-	if shared {
+	if useSRQ {
 		if e.srq, err = e.pd.CreateSRQ(queueDepth); err != nil {
 			return err
 		}
 	}
-	// The client reads into memory with the rights that xprt gives its own: more could hide a fault.
+	// The client's memory gets only the rights that xprt gives the target of a Read, since more could
+	// hide a fault.
 	buf, access := make([]byte, regionSize), verbs.AccessLocalWrite|verbs.AccessReadTarget
 	if e == &p.server {
 		if access |= verbs.AccessRemoteRead | verbs.AccessRemoteWrite; p.attr.Windows {
@@ -172,7 +173,7 @@ func (p *pair) close() error {
 	return errors.Join(errs...)
 }
 
-// Ids of work requests. Those of numbered receives count up from idReceive.
+// Work request IDs. A check that posts several receives counts up from idReceive.
 const (
 	idGreeting = iota + 1
 	idSend
@@ -222,7 +223,7 @@ func (p *pair) await(ctx context.Context, e *end, id uint64) (verbs.WC, error) {
 func (p *pair) awaitFunc(ctx context.Context, e *end, match func(verbs.WC) bool) (verbs.WC, error) {
 	var wcs [2 * queueDepth]verbs.WC
 	for {
-		late := ctx.Err() // taken first, so that the last poll comes after the deadline
+		late := ctx.Err() // read first, so that there is one more poll after the deadline
 		for _, each := range []*end{&p.client, &p.server} {
 			n, err := each.cq.Poll(wcs[:])
 			if err != nil {

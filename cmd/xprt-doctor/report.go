@@ -35,7 +35,7 @@ type deviceFile struct {
 
 type memlock struct {
 	Limit   int64 `json:"limit_bytes"` // -1 if there is none
-	Conns   int   `json:"conns"`       // that fit; -1 if the limit does not apply
+	Conns   int   `json:"conns"`       // how many Conns fit; -1 if the limit does not apply
 	PerConn int64 `json:"bytes_per_conn"`
 }
 
@@ -45,7 +45,7 @@ type device struct {
 	Name     string   `json:"name"`
 	Type     string   `json:"type"`
 	Driver   string   `json:"driver,omitempty"`
-	IDs      string   `json:"ids,omitempty"` // of the product
+	IDs      string   `json:"ids,omitempty"` // vendor and model
 	Firmware string   `json:"firmware,omitempty"`
 	File     string   `json:"file,omitempty"`
 	Ports    []port   `json:"ports"`
@@ -111,7 +111,7 @@ type pathResult struct {
 type dialResult struct {
 	Address   string `json:"address"`
 	Connected bool   `json:"connected"`
-	Provider  string `json:"provider"` // that was used, or else that is tried first; empty if none can be
+	Provider  string `json:"provider"` // the one used, or else the one tried first; empty if there is none
 	Reason    string `json:"reason"`
 }
 
@@ -123,7 +123,7 @@ type problem struct {
 	Note    string `json:"note,omitempty"`
 }
 
-// add records p, which unless it is a warning leads to the given exit status.
+// add records p. Unless p is a warning, the exit status becomes at least status.
 func (r *report) add(status int, p problem) {
 	r.Problems = append(r.Problems, p)
 	if !p.Warning {

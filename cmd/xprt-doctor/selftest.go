@@ -6,23 +6,25 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"io"
 	"net/netip"
 	"slices"
 	"time"
 
+	"github.com/goxprt/xprt/transport"
 	"github.com/goxprt/xprt/verbs"
 )
 
 const transferCheck = "transfer"
 
-// grace is the wait for what a healthy device may never do.
-const grace = 300 * time.Millisecond
+// optionalWait is how long a check waits for something that a healthy device need not do.
+const optionalWait = 300 * time.Millisecond
 
 // selfTest connects a device to itself, on its address ip. A check passes if xprt copes with what
 // the device does, and its result says what that is.
-func selfTest(provider verbs.Provider, device string, ip netip.Addr, limit time.Duration) *testRun {
+func selfTest(provider verbs.Provider, device string, ip netip.Addr, timeout time.Duration) *testRun {
 	t, run := target{provider, device, ip}, &testRun{Address: ip.String()}
-	run.Limits, _ = within(limit, t.limits) // what stops this fails the first check too
+	run.Limits, _ = within(timeout, t.limits) // if this fails, so does the first check, which reports it
 	for i, c := range []struct {
 		name string
 		run  func(context.Context) (string, error)
@@ -35,7 +37,7 @@ func selfTest(provider verbs.Provider, device string, ip netip.Addr, limit time.
 		{"plain address", t.checkPlainAddress},
 		{"reconnect", t.checkReconnect},
 	} {
-		outcome := runCheck(c.run, limit)
+		outcome := runCheck(c.run, timeout)
 		outcome.Name = c.name
 		run.Checks = append(run.Checks, outcome)
 		if i == 0 && !outcome.Passed {
@@ -45,17 +47,18 @@ func selfTest(provider verbs.Provider, device string, ip netip.Addr, limit time.
 	return run
 }
 
-func runCheck(f func(context.Context) (string, error), limit time.Duration) check {
-	result, err := within(limit, f)
+func runCheck(f func(context.Context) (string, error), timeout time.Duration) check {
+	result, err := within(timeout, f)
 	if err != nil {
 		return check{Result: err.Error()}
 	}
 	return check{Passed: true, Result: result}
 }
 
-// within abandons f if it is stuck in the driver, so that the report still comes.
-func within[T any](limit time.Duration, f func(context.Context) (T, error)) (T, error) {
-	ctx, cancel := context.WithTimeout(context.Background(), limit)
+// within runs f with a time-out. It abandons f if that is stuck in the driver, so that the report is
+// still printed.
+func within[T any](timeout time.Duration, f func(context.Context) (T, error)) (T, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
 	var result, none T
 	done := make(chan error, 1)
@@ -67,7 +70,7 @@ func within[T any](limit time.Duration, f func(context.Context) (T, error)) (T, 
 	select {
 	case err := <-done:
 		return result, err
-	case <-time.After(limit + max(limit, 10*time.Second)):
+	case <-time.After(timeout + max(timeout, 10*time.Second)):
 		return none, errors.New("a call into the driver did not return")
 	}
 }
@@ -132,22 +135,22 @@ func (t target) checkFlush(ctx context.Context) (string, error) {
 				return "", fmt.Errorf("receives posted before the error did not flush in order: %v", flushed)
 			}
 		}
-		receive, err := p.fate(ctx, e, idReceive+queued, e.receive(idReceive+queued))
+		receive, err := p.latePostOutcome(ctx, e, idReceive+queued, e.receive(idReceive+queued))
 		if err != nil {
 			return "", err
 		}
-		send, err := p.fate(ctx, e, idSend, e.send(verbs.SendWR{Op: verbs.OpWrite}))
+		send, err := p.latePostOutcome(ctx, e, idSend, e.send(verbs.SendWR{Op: verbs.OpWrite}))
 		return fmt.Sprintf("queued receives flush in order; a late receive %s; a late send %s", receive, send), err
 	})
 }
 
-// fate says what becomes of a request that was posted in the error state.
-func (p *pair) fate(ctx context.Context, e *end, id uint64, postErr error) (string, error) {
+// latePostOutcome says what becomes of a request that was posted in the error state.
+func (p *pair) latePostOutcome(ctx context.Context, e *end, id uint64, postErr error) (string, error) {
 	if postErr != nil {
 		return "is refused", nil //nolint:nilerr // a refusal is one of the answers
 	}
 	flushes := func() (bool, error) {
-		brief, cancel := context.WithTimeout(ctx, grace)
+		brief, cancel := context.WithTimeout(ctx, optionalWait)
 		defer cancel()
 		wc, err := p.await(brief, e, id)
 		switch {
@@ -185,7 +188,7 @@ func (t target) checkLastWQE(ctx context.Context) (string, error) {
 		}
 		var optional <-chan time.Time
 		if !p.attr.LastWQE {
-			optional = time.After(grace)
+			optional = time.After(optionalWait)
 		}
 		select {
 		case <-p.server.lastWQE:
@@ -227,8 +230,8 @@ func (t target) checkWindows(ctx context.Context) (string, error) {
 
 const windowSize = 64
 
-// windowRefuses binds a window and reads through it. It then reports whether a read at offset is
-// refused, if asked after revoking the window.
+// windowRefuses binds a window, reads through it, and invalidates it if revoke is set. It then reports
+// whether a Read at offset is refused.
 func (p *pair) windowRefuses(ctx context.Context, offset uint64, revoke bool) (bool, error) {
 	s := &p.server
 	w, err := s.pd.(verbs.WindowAllocator).AllocWindow()
@@ -259,4 +262,117 @@ func (p *pair) windowRefuses(ctx context.Context, offset uint64, revoke bool) (b
 		return true, nil
 	}
 	return false, err
+}
+
+const orderRounds = 8
+
+func (t target) checkOrder(ctx context.Context) (string, error) {
+	return t.withPair(ctx, false, func(p *pair) (string, error) {
+		for range orderRounds {
+			if err := p.readThenSend(ctx); err != nil {
+				return "", err
+			}
+		}
+		return "a Send completes after the RDMA Read before it, whose data is then in place", nil
+	})
+}
+
+// readThenSend posts a large Read and then an empty Send. The Send is much quicker, so a device that
+// does not keep the order completes it first.
+func (p *pair) readThenSend(ctx context.Context) error {
+	c, remote := &p.client, p.server.mr
+	_, _ = rand.Read(remote.Bytes()) // never fails
+	if err := p.server.receive(idReceive); err != nil {
+		return err
+	}
+	_, err := c.qp.PostSend([]verbs.SendWR{
+		{
+			ID: idRead, Op: verbs.OpRead, Flags: verbs.SendSignaled,
+			Buf: c.mr.Bytes(), LKey: c.mr.LKey(), RemoteAddr: remote.Addr(), RKey: remote.RKey(),
+		},
+		{ID: idSend, Flags: verbs.SendSignaled},
+	})
+	if err != nil {
+		return err
+	}
+	for _, id := range []uint64{idRead, idSend} {
+		wc, err := p.awaitFunc(ctx, c, func(verbs.WC) bool { return true })
+		switch {
+		case err != nil:
+			return err
+		case wc.Status != verbs.StatusOK:
+			return fmt.Errorf("an RDMA Read with a Send behind it: %w", statusError(wc.Status))
+		case wc.ID != id:
+			return errors.New("a Send completed ahead of the RDMA Read that was posted before it")
+		case !bytes.Equal(c.mr.Bytes(), remote.Bytes()):
+			return errors.New("an RDMA Read completed before its data was in place")
+		}
+	}
+	_, err = p.await(ctx, &p.server, idReceive)
+	return err
+}
+
+const (
+	breaks    = 10
+	blockSize = 256 << 10 // well under the default window, so a block is written before its echo is read
+)
+
+// checkReconnect echoes data over a Conn, dropping the link from either side while data is in flight.
+func (t target) checkReconnect(ctx context.Context) (string, error) {
+	cfg := &transport.Config{Provider: t.provider, Device: t.device}
+	ln, err := transport.Listen(t.provider.Name()+"://"+netip.AddrPortFrom(t.ip, 0).String(), cfg)
+	if err != nil {
+		return "", err
+	}
+	defer ln.Close()
+	defer context.AfterFunc(ctx, func() { _ = ln.Close() })()
+	client, err := transport.Dial(ctx, ln.URL(), &transport.Config{Provider: t.provider, Device: t.device, Source: t.ip})
+	if err != nil {
+		return "", err
+	}
+	defer client.Close()
+	accepted, err := ln.Accept()
+	if err != nil {
+		return "", err
+	}
+	defer accepted.Close()
+	ends := []*transport.Conn{client, accepted.(*transport.Conn)}
+	deadline, _ := ctx.Deadline()
+	if err := errors.Join(client.SetDeadline(deadline), accepted.SetDeadline(deadline)); err != nil {
+		return "", err
+	}
+
+	out, in := make([]byte, blockSize), make([]byte, blockSize)
+	for round := range uint64(breaks) {
+		_, _ = rand.Read(out) // never fails
+		for i, from := range ends {
+			if _, err := from.Write(out); err != nil {
+				return "", err
+			}
+			if i == 0 {
+				ends[round%2].Reconnect()
+			}
+			if _, err := io.ReadFull(ends[1-i], in); err != nil {
+				return "", fmt.Errorf("after %d reconnects: %w", client.Stats().Reconnects, err)
+			}
+			if !bytes.Equal(in, out) {
+				return "", fmt.Errorf("data was corrupted after %d reconnects", client.Stats().Reconnects)
+			}
+		}
+		// The data may have outrun the break, and the next break must hit a new link.
+		for client.Stats().Reconnects <= round || ends[1].Stats().Reconnects <= round {
+			if ctx.Err() != nil {
+				return "", fmt.Errorf("no new link came after %d reconnects: %w", round, ctx.Err())
+			}
+			time.Sleep(time.Millisecond)
+		}
+	}
+
+	c, s := client.Stats(), ends[1].Stats()
+	drain := (c.DrainTime + s.DrainTime) / time.Duration(c.Reconnects+s.Reconnects)
+	if c.DrainTimeouts+s.DrainTimeouts > 0 {
+		return "", fmt.Errorf("%d drains timed out: the device did not give back its work requests", c.DrainTimeouts+s.DrainTimeouts)
+	}
+	return fmt.Sprintf("%s echoed intact through %d link failures; a drain takes %v",
+		size(breaks*blockSize), c.Reconnects, drain.Round(time.Microsecond)), nil
 }
