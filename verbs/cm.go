@@ -92,8 +92,8 @@ type Endpoint interface {
 	// A rejection without data from a listener that is not xprt's may pass for the latter.
 	// When ctx ends, the error matches ctx.Err().
 	Connect(ctx context.Context, p ConnParams) (ConnParams, error)
-	// Accept answers a request, without waiting for the peer. Messages may arrive before it
-	// returns. Post no send until the first has: on iWARP the connecting side speaks first.
+	// Accept answers a request, without waiting for the peer. Messages may arrive before it returns.
+	// Post no send until the first message has arrived: on iWARP the connecting side must send first.
 	Accept(p ConnParams) error
 	// Reject refuses a request and gives the peer data to say why.
 	Reject(data []byte) error

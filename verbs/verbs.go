@@ -1,10 +1,9 @@
 // Package verbs is the interface between xprt and an RDMA device: reliable-connected queue pairs,
 // completion queues, registered memory and a connection manager.
 //
-// It promises no more than the least generous real device does. Package ibv implements it on
-// libibverbs and librdmacm, package soft in pure Go, and package verbstest checks an
-// implementation. Features that some devices lack are optional interfaces ([Drainer],
-// [WindowAllocator]).
+// It promises only what every real device does. Package ibv implements it on libibverbs and librdmacm,
+// package soft in pure Go, and package verbstest checks an implementation. Features that some devices
+// lack are optional interfaces ([Drainer], [WindowAllocator]).
 //
 // Every method may be called concurrently with any other, except that an object's Close must not
 // overlap or precede another use of that object. The exceptions are stated: closing a [CQ] ends its
@@ -135,8 +134,8 @@ type CQ interface {
 }
 
 // A QP is a reliable-connected queue pair. Its two queues each complete in order, and in no order
-// relative to each other. A work request keeps its place in its queue until its completion, or a
-// later one of the same queue, has been polled.
+// relative to each other. A work request keeps its entry in its queue until its completion, or a later
+// one of the same queue, has been polled.
 type QP interface {
 	// Num returns the number that completions carry. A new QP may get a closed one's number.
 	Num() uint32
@@ -148,9 +147,9 @@ type QP interface {
 	// PostRecv is PostSend for the receive queue. A QP on an SRQ has none.
 	PostRecv(wrs []RecvWR) (int, error)
 	// SetError moves the QP to the error state, where it may be already. Queued work requests,
-	// unsignalled ones too, then complete with StatusFlushed. What is posted afterwards may be
-	// flushed, refused, or stranded: until a [Drainer] runs, or for good where
-	// [DeviceAttr].NoLateFlush is set. The peer need not be told.
+	// unsignalled ones too, then complete with StatusFlushed. A late post, one made after that, may be
+	// flushed, refused, or stranded. A stranded request does not complete until a [Drainer] runs, or
+	// ever where [DeviceAttr].NoLateFlush is set. The peer need not be told.
 	SetError() error
 	// Close destroys the QP: once it returns nil, the device touches none of its buffers and
 	// OnEvent is not called again. Its unpolled completions either stay in the CQ or vanish, and
@@ -168,8 +167,8 @@ type Drainer interface {
 // An SRQ is a receive queue shared by queue pairs. They take its receives in the order posted,
 // and complete them on their own CQs. Receives that no QP has taken are never flushed.
 type SRQ interface {
-	// PostRecv is as for a [QP]. A receive gives up its place when a QP takes it, or at the latest
-	// when its completion is polled or that QP is closed.
+	// PostRecv is as for a [QP]. A receive's entry is freed when a QP takes it, or at the latest when
+	// its completion is polled or that QP is closed.
 	PostRecv(wrs []RecvWR) (int, error)
 	// Close discards the receives. It fails while a queue pair uses the SRQ.
 	Close() error
@@ -181,7 +180,7 @@ type QPConfig struct {
 	SRQ       SRQ // if not nil, receives come from it and RecvDepth is ignored
 	SendDepth int
 	RecvDepth int
-	MaxInline int // a wish; QP.MaxInline says what was granted
+	MaxInline int // the size asked for; QP.MaxInline says what the device allows
 
 	// OnEvent, if not nil, is told of events on the QP, its endpoint and its device. It is called
 	// from any goroutine, possibly inside a call on this QP or its peer, so it must not block or

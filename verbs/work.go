@@ -24,8 +24,8 @@ const (
 	// SendInline copies Buf during the post, so that it needs no LKey and is free at once.
 	// It applies to OpSend and OpWrite of at most QP.MaxInline bytes.
 	SendInline
-	// SendSentinel declares that nothing will be posted to this queue afterwards. Devices ignore
-	// it; an auditor holds the poster to it.
+	// SendSentinel declares that nothing will be posted to this queue afterwards. Devices ignore it;
+	// the auditor of package verbstest checks it.
 	SendSentinel
 )
 
@@ -56,7 +56,7 @@ type RecvWR struct {
 	ID       uint64 // returned in the completion
 	Buf      []byte // not empty, and within one region that has AccessLocalWrite
 	LKey     uint32
-	Sentinel bool // as SendSentinel
+	Sentinel bool // declares the last post, as SendSentinel does
 }
 
 // A WC is a work completion. It does not say which queue it is from: put that in the ID.

@@ -20,7 +20,8 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// An adapter is what libibverbs says of a device without opening it.
+// An adapter is what libibverbs says of a device without opening it. Type device is one that is in
+// use.
 type adapter struct {
 	key   deviceKey
 	name  string
@@ -55,12 +56,13 @@ func withAdapters(f func(map[deviceKey]*C.struct_ibv_device)) error {
 	return nil
 }
 
-// What the library's lists have held so far.
+// listed records whether the library has ever returned an empty list of adapters, and ever a non-empty
+// one.
 var listed struct{ none, some atomic.Bool }
 
-// listAdapters returns the adapters that are present, by name.
+// listAdapters returns the adapters that are present, sorted by name.
 func listAdapters() ([]adapter, error) {
-	if !worthAsking() {
+	if !shouldAskLibrary() {
 		return nil, nil
 	}
 	var all []adapter
@@ -78,9 +80,9 @@ func listAdapters() ([]adapter, error) {
 	return all, err
 }
 
-// worthAsking spares a host without RDMA the library's search, which makes the kernel run modprobe
-// each time, and its warning on standard error.
-func worthAsking() bool {
+// shouldAskLibrary reports whether to have libibverbs search for adapters. On a host without any, each
+// search makes the kernel run modprobe, and may print a warning on standard error.
+func shouldAskLibrary() bool {
 	if listed.some.Load() || (!listed.none.Load() && !libraryWouldWarn()) {
 		return true
 	}
@@ -99,11 +101,11 @@ func libraryListsAny() bool {
 }
 
 // findAdapters returns the adapters that can make connections, or says why there is none, or none of
-// the given name. The library's word counts; /sys and /dev only explain a failure.
+// the given name. The library decides; /sys and /dev are read only to explain a failure.
 func findAdapters(name string) ([]adapter, error) {
-	control.enter()
+	control.acquire()
 	all, err := listAdapters()
-	control.leave()
+	control.release()
 	if len(all) > 0 && (name == "" || slices.Contains(namesOf(all), name)) {
 		return chooseManaged(all, name)
 	}
@@ -143,7 +145,7 @@ func namesOf(adapters []adapter) []string {
 
 // checkAnyUsable fails if none of the adapters can carry a connection.
 func checkAnyUsable(adapters []adapter) error {
-	defer control.enter().leave()
+	defer control.acquire().release()
 	var failure error
 	err := withAdapters(func(present map[deviceKey]*C.struct_ibv_device) {
 		for _, a := range adapters {
@@ -158,7 +160,7 @@ func checkAnyUsable(adapters []adapter) error {
 	return failure
 }
 
-// checkUsable takes nil for an adapter that has left.
+// checkUsable fails if the adapter cannot carry a connection. c is nil for one that has been removed.
 func checkUsable(c *C.struct_ibv_device) error {
 	if c == nil {
 		return whyUnusable(syscall.ENODEV)

@@ -23,14 +23,14 @@ import (
 // A channel carries the connection manager's events for all ids, and lives as long as any id or
 // protection domain, or until the process changes its credentials.
 //
-// Its reader handles an event before acknowledging it. Destroying an id waits for that, so the id
-// of an event stays valid throughout, and its address cannot pass to another id.
+// Its reader handles an event before acknowledging it. Destroying an id waits for that, so the id of
+// an event stays valid throughout, and its address cannot be reused by another id.
 type channel struct {
 	c       *C.struct_rdma_event_channel
-	threads *threadFamily // of the thread that opened it
+	threads *openerThreads // threads with the credentials of the one that opened it
 	events  *eventFile
-	event   *C.struct_rdma_cm_event // just fetched
-	calls   sync.WaitGroup          // into the library; added to under channels.mu, until ending is set
+	event   *C.struct_rdma_cm_event // the event that the reader has just fetched
+	calls   sync.WaitGroup          // calls into the library in progress; added to under channels.mu, until ending is set
 	done    chan struct{}           // closed when the reader has closed the channel
 
 	// Guarded by channels.mu.
@@ -80,8 +80,9 @@ func openChannel() (*channel, error) {
 		C.x_rdma_destroy_event_channel(c)
 		return nil, err
 	}
-	// Woken, the reader finds a change of credentials before a peer's request does.
-	if ch.threads, err = startThreadFamily(ch.events.interrupt); err != nil {
+	// A change of credentials wakes the reader, so that it notices before a peer's request depends on
+	// it.
+	if ch.threads, err = startOpenerThreads(ch.events.interrupt); err != nil {
 		ch.events.close()
 		C.x_rdma_destroy_event_channel(c)
 		return nil, fmt.Errorf("open the RDMA connection manager: %w", err)
@@ -90,8 +91,9 @@ func openChannel() (*channel, error) {
 	return ch, nil
 }
 
-// call runs a function of librdmacm that commands the kernel, on a thread that the kernel obeys. Unless
-// the process has changed its credentials, that is any. EACCES may mean that there is none left.
+// call runs a function of librdmacm that sends the kernel a command. It tries the current thread
+// first, which works unless the process has changed its credentials, and then one with the opener's.
+// EACCES from both may mean that the channel is lost.
 func (ch *channel) call(command func() error) error {
 	channels.mu.Lock()
 	if ch.ending {
@@ -112,8 +114,11 @@ func (ch *channel) call(command func() error) error {
 	return err
 }
 
-// isLoss reports whether a command that needs no privilege failed because the channel is of no more use.
-func isLoss(err error) bool { return errors.Is(err, syscall.EACCES) || errors.Is(err, errChannelLost) }
+// isChannelLost reports whether a command that needs no privilege failed because the kernel no longer
+// accepts any on this channel.
+func isChannelLost(err error) bool {
+	return errors.Is(err, syscall.EACCES) || errors.Is(err, errChannelLost)
+}
 
 func (ch *channel) release() {
 	channels.mu.Lock()
@@ -128,7 +133,7 @@ func (ch *channel) release() {
 	}
 }
 
-// abandon returns once a channel that is lost has been closed, and the ports of its ids are free.
+// abandon ends a lost channel, and returns once it is closed and the ports of its ids are free.
 func (ch *channel) abandon() {
 	channels.mu.Lock()
 	ch.endLocked()
@@ -153,7 +158,7 @@ func (ch *channel) read() {
 			ch.dispatch(ch.event)
 		case errors.Is(err, os.ErrDeadlineExceeded):
 			ch.events.resume()
-		case isLoss(err), !errors.As(err, new(syscall.Errno)):
+		case isChannelLost(err), !errors.As(err, new(syscall.Errno)):
 			return
 		default:
 			// The library is short of memory. The event is still queued.
@@ -162,8 +167,8 @@ func (ch *channel) read() {
 	}
 }
 
-// close ends in the kernel what ids are left, and tells them. The library's memory for those stays,
-// since it frees an id only on the kernel's word.
+// close closes the channel, which ends its remaining ids in the kernel, and tells those ids. The
+// library's memory for them is leaked, since it frees an id only after a successful command.
 func (ch *channel) close() {
 	channels.mu.Lock()
 	ch.endLocked()
@@ -195,6 +200,8 @@ type cmEvent struct {
 	request *C.struct_rdma_cm_id // the new id of a connection request
 }
 
+// dispatch hands an event to its id and acknowledges it. It rejects a connection request that nobody
+// took over.
 func (ch *channel) dispatch(c *C.struct_rdma_cm_event) {
 	ev, target := cmEvent{kind: c.event, status: int(c.status), params: copyParams(&c.param__conn)}, c.id
 	if ev.kind == C.RDMA_CM_EVENT_CONNECT_REQUEST {

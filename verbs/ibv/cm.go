@@ -15,7 +15,8 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// A cmID is the connection manager's socket. It is part of a listener or an endpoint.
+// A cmID is an rdma_cm_id, the connection manager's counterpart of a socket. It is part of a listener
+// or an endpoint.
 type cmID struct {
 	c  *C.struct_rdma_cm_id
 	ch *channel
@@ -29,7 +30,7 @@ type cmID struct {
 
 func (id *cmID) create(handle func(*cmEvent)) error {
 	err := id.createOnCurrent(handle)
-	if isLoss(err) {
+	if isChannelLost(err) {
 		return id.createOnCurrent(handle)
 	}
 	return err
@@ -49,7 +50,7 @@ func (id *cmID) createOnCurrent(handle func(*cmEvent)) error {
 		}
 		return cmErr(rc, errno)
 	})
-	if isLoss(err) {
+	if isChannelLost(err) {
 		ch.abandon()
 	}
 	if err != nil {
@@ -58,7 +59,8 @@ func (id *cmID) createOnCurrent(handle func(*cmEvent)) error {
 	return nil
 }
 
-// adopt takes over an id of the library, on the reader or within a call, so that the channel cannot close unaware of it.
+// adopt takes over an id of the library. It must run on the reader or within channel.call, so that the
+// channel cannot close without knowing of the id.
 func (id *cmID) adopt(ch *channel, c *C.struct_rdma_cm_id, handle func(*cmEvent)) {
 	id.c, id.ch, id.handle = c, ch, handle
 	channels.mu.Lock()
@@ -91,7 +93,7 @@ func (id *cmID) destroy() {
 	channels.mu.Lock()
 	delete(id.ch.ids, id.c)
 	channels.mu.Unlock()
-	if isLoss(id.free()) {
+	if isChannelLost(id.free()) {
 		id.ch.abandon()
 	}
 	id.ch.release()
@@ -104,8 +106,8 @@ func (id *cmID) free() error {
 	})
 }
 
-// bareRejection is sent by a listener that gives no reason. Nothing else would tell its rejection from a
-// closed port's: on iWARP, and on any device where another address has a listener at the same port.
+// bareRejection is the private data of a rejection that gives no reason. An empty one would look like
+// a closed port on iWARP, and on any device where another address has a listener on the same port.
 const bareRejection = "no reason (xprt)"
 
 // unpadded returns private data without the zeros that a transport may have added.
@@ -123,7 +125,7 @@ func (id *cmID) reject(data []byte) error {
 	})
 }
 
-// disconnect fails only if the connection has ended already.
+// disconnect ignores errors, since it fails only if the connection has ended already.
 func (id *cmID) disconnect() {
 	_ = id.ch.call(func() error {
 		rc, errno := C.x_rdma_disconnect(id.c)

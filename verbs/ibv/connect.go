@@ -36,7 +36,7 @@ func (e *endpoint) Connect(ctx context.Context, p verbs.ConnParams) (verbs.ConnP
 	}
 	var ev cmEvent
 	select {
-	case ev = <-e.steps:
+	case ev = <-e.events:
 		ev.params = e.dev.depths.answer(ev.params, p)
 		switch ev.kind {
 		case C.RDMA_CM_EVENT_CONNECT_RESPONSE:
@@ -59,11 +59,12 @@ func (e *endpoint) Connect(ctx context.Context, p verbs.ConnParams) (verbs.ConnP
 	return ev.params, nil
 }
 
-// sendRequest returns when ctx ends, even if the driver does not.
+// sendRequest sends the connection request. It returns when ctx ends, even if an iWARP driver is still
+// inside the call.
 func (e *endpoint) sendRequest(ctx context.Context, p verbs.ConnParams) (*qp, error) {
 	if !e.dev.iwarp {
-		defer control.enter().leave()
-		return e.offer(p, false)
+		defer control.acquire().release()
+		return e.sendHandshake(p, false)
 	}
 	p.Data = bytes.Clone(p.Data)
 	var q *qp
@@ -71,7 +72,7 @@ func (e *endpoint) sendRequest(ctx context.Context, p verbs.ConnParams) (*qp, er
 	e.connecting.Go(func() {
 		dialing.do(ctx, e.remote.Addr(), func() {
 			var err error
-			q, err = e.offer(p, false)
+			q, err = e.sendHandshake(p, false)
 			sent <- err
 		})
 	})
@@ -93,7 +94,8 @@ func connectError(ev cmEvent) error {
 	case rejected && unpadded(ev.params.Data) == bareRejection:
 		return &verbs.RejectError{Data: make([]byte, len(ev.params.Data))}
 	case rejected && ev.status == rejectByConsumer && unpadded(ev.params.Data) == "":
-		// The kernel's own answer, if the device has the port at another address only.
+		// The kernel itself rejects like this when the port has a listener only at another address of
+		// the device.
 		return fmt.Errorf("%w, or a server that is not xprt refused", errNoListener)
 	case rejected && (ev.status == rejectByConsumer || (ev.status < 0 && len(ev.params.Data) > 0)):
 		return &verbs.RejectError{Data: ev.params.Data}
@@ -110,15 +112,16 @@ func connectError(ev cmEvent) error {
 }
 
 func (e *endpoint) Accept(p verbs.ConnParams) error {
-	defer control.enter().leave()
-	if _, err := e.offer(limitDepths(p, e.request.InitiatorDepth, e.request.ResponderDepth), true); err != nil {
+	defer control.acquire().release()
+	if _, err := e.sendHandshake(limitDepths(p, e.request.InitiatorDepth, e.request.ResponderDepth), true); err != nil {
 		return fmt.Errorf("accept from %s: %w", e.remote, err)
 	}
 	return nil
 }
 
-// offer sends this side's half of the handshake. The caller has entered a turnstile.
-func (e *endpoint) offer(p verbs.ConnParams, accept bool) (*qp, error) {
+// sendHandshake sends this side's half of the handshake: a request, or an acceptance. The caller holds
+// a semaphore.
+func (e *endpoint) sendHandshake(p verbs.ConnParams, accept bool) (*qp, error) {
 	limit, reply := verbs.MaxConnectData, C.int(0)
 	if accept {
 		limit, reply = verbs.MaxAcceptData, 1
@@ -129,7 +132,7 @@ func (e *endpoint) offer(p verbs.ConnParams, accept bool) (*qp, error) {
 	case p.Retries > retryForEver || p.RNRRetries > retryForEver:
 		return nil, fmt.Errorf("%d retries and %d RNR retries: the most is %d", p.Retries, p.RNRRetries, retryForEver)
 	}
-	q, err := e.beginOffer(accept)
+	q, err := e.beginHandshake(accept)
 	if err != nil {
 		return nil, err
 	}
@@ -137,7 +140,7 @@ func (e *endpoint) offer(p verbs.ConnParams, accept bool) (*qp, error) {
 		err = e.activate(q, p)
 	}
 	if err == nil {
-		e.stateECE(q)
+		e.setLocalECE(q)
 		param := C.struct_rdma_conn_param{
 			private_data_len:    C.uint8_t(len(p.Data)),
 			responder_resources: C.uint8_t(p.ResponderDepth),
@@ -154,20 +157,20 @@ func (e *endpoint) offer(p verbs.ConnParams, accept bool) (*qp, error) {
 			data[i] = C.uint8_t(b)
 		}
 		err = e.id.ch.call(func() error {
-			rc, errno := C.xprt_offer(e.id.c, reply, param, &data[0])
+			rc, errno := C.xprt_connect_or_accept(e.id.c, reply, param, &data[0])
 			return cmErr(rc, errno)
 		})
 		err = e.handshakeError("send the handshake", err)
 	}
 	if err != nil {
 		e.id.mu.Lock()
-		e.phase = refused
+		e.phase = phaseFailed
 		e.id.mu.Unlock()
 	}
 	return q, err
 }
 
-func (e *endpoint) beginOffer(accept bool) (*qp, error) {
+func (e *endpoint) beginHandshake(accept bool) (*qp, error) {
 	e.id.mu.Lock()
 	defer e.id.mu.Unlock()
 	switch {
@@ -177,21 +180,21 @@ func (e *endpoint) beginOffer(accept bool) (*qp, error) {
 		return nil, e.dev.goneErr
 	case e.passive != accept:
 		return nil, errors.New("an endpoint from Resolve connects, and one from a listener accepts")
-	case e.lost && e.phase == fresh:
+	case e.lost && e.phase == phaseNew:
 		return nil, errWithdrawn
-	case e.phase != fresh:
+	case e.phase != phaseNew:
 		return nil, errors.New("the endpoint has been used already")
 	case e.qp == nil:
 		return nil, errors.New("the endpoint has no queue pair; call CreateQP first")
 	}
-	e.phase = offered
+	e.phase = phaseSent
 	return e.qp, nil
 }
 
 // confirm finishes the connecting side's handshake on InfiniBand and RoCE.
 func (e *endpoint) confirm(q *qp, p verbs.ConnParams) error {
-	defer control.enter().leave()
-	if err := e.adoptECE(q); err != nil {
+	defer control.acquire().release()
+	if err := e.applyRemoteECE(q); err != nil {
 		return err
 	}
 	if err := e.activate(q, p); err != nil {
@@ -205,15 +208,16 @@ func (e *endpoint) confirm(q *qp, p verbs.ConnParams) error {
 		return e.handshakeError("confirm the connection", err)
 	}
 	e.id.mu.Lock()
-	e.phase = established
-	leave := e.mustDisconnectLocked()
+	e.phase = phaseEstablished
+	disconnect := e.mustDisconnectLocked()
 	e.id.mu.Unlock()
-	if leave {
+	if disconnect {
 		e.id.disconnect()
 	}
 	return nil
 }
 
+// activate moves q through ready-to-receive to ready-to-send.
 func (e *endpoint) activate(q *qp, p verbs.ConnParams) error {
 	if err := e.advance(q, C.IBV_QPS_RTR, p); err != nil {
 		return err
@@ -221,8 +225,8 @@ func (e *endpoint) activate(q *qp, p verbs.ConnParams) error {
 	return e.advance(q, C.IBV_QPS_RTS, p)
 }
 
-// advance moves q to a state, with the attributes that the connection manager has worked out. The
-// mask stays as it came: on iWARP it leaves out what does not apply, even the state.
+// advance moves q to a state, with the attributes that the connection manager has worked out. It
+// leaves the manager's mask as it is: on iWARP that omits what does not apply, even the state.
 func (e *endpoint) advance(q *qp, state uint32, p verbs.ConnParams) error {
 	attr, mask := C.struct_ibv_qp_attr{qp_state: state}, C.int(0)
 	err := e.id.ch.call(func() error {
@@ -240,7 +244,7 @@ func (e *endpoint) advance(q *qp, state uint32, p verbs.ConnParams) error {
 	case C.IBV_QPS_RTR:
 		attr.max_dest_rd_atomic = C.uint8_t(p.ResponderDepth)
 		if p.RNRRetries == retryForEver {
-			// The default pause, 655 ms, is of use only to make a few retries last.
+			// The default RNR delay, 655 ms, is useful only to stretch a limited number of retries.
 			attr.min_rnr_timer = rnrDelay1ms
 		}
 	case C.IBV_QPS_RTS:
@@ -274,8 +278,8 @@ var (
 	errWithdrawn = fmt.Errorf("%w: the peer gave up during the handshake", syscall.ECONNRESET)
 )
 
-// isStateError reports whether the kernel refused a step because the id has moved on, which in a
-// handshake made in the right order is the peer's doing.
+// isStateError reports whether the kernel refused a step because the id is in the wrong state. This
+// side takes its steps in order, so the peer must have changed the state.
 func isStateError(err error) bool { return errors.Is(err, syscall.EINVAL) }
 
 func (e *endpoint) handshakeError(op string, err error) error {
@@ -297,4 +301,45 @@ func limitDepths(p verbs.ConnParams, initiator, responder uint8) verbs.ConnParam
 
 func (d *device) limitDepths(p verbs.ConnParams) verbs.ConnParams {
 	return limitDepths(p, uint8(d.attr.MaxReadDepth), uint8(d.attr.MaxReadDepth))
+}
+
+// Enhanced connection establishment (ECE) lets two adapters of one vendor agree on options, such as
+// mlx5's adaptive routing and selective repeat. librdmacm negotiates only for a queue pair that is
+// attached to the id, so an endpoint takes the same steps itself. A connection works without the
+// options, and most drivers have none.
+
+// eceOptions returns q's options, if the libraries and the driver have such a thing.
+func (q *qp) eceOptions() (C.struct_ibv_ece, bool) {
+	var own C.struct_ibv_ece
+	if q.dev.iwarp || C.xprt_has_ece() == 0 || C.x_ibv_query_ece(q.c, &own) != 0 {
+		return own, false
+	}
+	return own, own.vendor_id != 0
+}
+
+// setLocalECE puts q's options into the handshake that is about to be sent.
+func (e *endpoint) setLocalECE(q *qp) {
+	if own, ok := q.eceOptions(); ok {
+		C.x_rdma_set_local_ece(e.id.c, &own)
+	}
+}
+
+// applyRemoteECE gives q the peer's options. At q's next change of state the driver keeps those that
+// it supports too.
+func (e *endpoint) applyRemoteECE(q *qp) error {
+	own, ok := q.eceOptions()
+	var peer C.struct_ibv_ece
+	if !ok || C.x_rdma_get_remote_ece(e.id.c, &peer) != 0 {
+		return nil
+	}
+	agreed := C.struct_ibv_ece{vendor_id: own.vendor_id}
+	if peer.vendor_id == own.vendor_id {
+		agreed.options = peer.options
+	}
+	// mlx5 answers the query even where the firmware lacks the feature, and refuses only here.
+	err := verbsErr(C.x_ibv_set_ece(q.c, &agreed))
+	if err != nil && !errors.Is(err, syscall.EOPNOTSUPP) {
+		return e.dev.failure("set the connection's vendor options", err)
+	}
+	return nil
 }

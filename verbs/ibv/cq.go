@@ -26,7 +26,7 @@ type cq struct {
 	channel *C.struct_ibv_comp_channel
 	events  *eventFile
 	qps     atomic.Int32
-	err     atomic.Pointer[error] // final, except that Close replaces it
+	err     atomic.Pointer[error] // set once, except that Close replaces it
 
 	// Close may end a Wait whose goroutine is about to poll again, so using c takes a read lock.
 	mu sync.RWMutex
@@ -37,7 +37,7 @@ func (d *device) CreateCQ(size int) (verbs.CQ, error) {
 	if size < 1 || size > d.attr.MaxCQE {
 		return nil, fmt.Errorf("a completion queue of %d entries: %s allows 1 to %d", size, d.attr.Name, d.attr.MaxCQE)
 	}
-	defer control.enter().leave()
+	defer control.acquire().release()
 	context, err := d.hold()
 	if err != nil {
 		return nil, err
@@ -74,7 +74,7 @@ func (c *cq) open(context *C.struct_ibv_context, size int) (err error) {
 	return nil
 }
 
-// free releases all but the queue itself and its eventFile.
+// free releases everything except the queue itself and its eventFile.
 func (c *cq) free() {
 	// The library keeps the channel if the kernel, having taken the adapter away, refused to destroy the queue.
 	if c.channel != nil && C.x_ibv_destroy_comp_channel(c.channel) != 0 {
@@ -176,7 +176,7 @@ func (c *cq) Arm() error {
 
 func (c *cq) Wait() error {
 	if c.events.next() != nil && c.failed() == nil {
-		// Nothing of ours ended the wait, so the kernel has revoked the descriptor.
+		// This package did not end the wait, so the kernel has revoked the descriptor.
 		c.dev.fail()
 	}
 	return c.failed()
@@ -186,7 +186,7 @@ func (c *cq) Close() error {
 	if c.qps.Load() > 0 {
 		return errors.New("close a completion queue: a queue pair still uses it")
 	}
-	defer control.enter().leave()
+	defer control.acquire().release()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.c == nil {

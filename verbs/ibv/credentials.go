@@ -14,8 +14,9 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// What a process loses when it changes its user or group. See threadFamily for the kernel's rule.
-// libibverbs is spared, since it commands the kernel by ioctl.
+// This file handles a change of the process's user or group; openerThreads explains the kernel's rule.
+// It affects librdmacm, and posts to software devices. The rest of libibverbs uses ioctl, to which the
+// rule does not apply.
 
 // credentialsChanged is set once the kernel has refused a thread for its credentials.
 var credentialsChanged atomic.Bool
@@ -28,20 +29,21 @@ var (
 		"start the program as its final user, as systemd's User= does")
 )
 
-// checkCredentials fails for a device on which a post would succeed or not by the thread that makes it.
-func (h habits) checkCredentials(name string) error {
-	if h.inKernel && credentialsChanged.Load() {
+// checkCredentials fails for a software device after a change of credentials, since a post would then
+// succeed on some threads and fail on others.
+func (t traits) checkCredentials(name string) error {
+	if t.inKernel && credentialsChanged.Load() {
 		return fmt.Errorf("%w is usable: %s: %w", verbs.ErrNoDevice, name, errPostsRefused)
 	}
 	return nil
 }
 
-// checkCredentialsOn is checkCredentials for a device that no connection has led to.
+// checkCredentialsOn is checkCredentials for an adapter that has no device value yet.
 func checkCredentialsOn(context *C.struct_ibv_context) error {
 	var attr C.struct_ibv_device_attr
 	if !credentialsChanged.Load() || C.x_ibv_query_device(context, &attr) != 0 {
 		return nil
 	}
 	a := describe(context.device)
-	return habitsOf(uint32(attr.vendor_id), a.iwarp).checkCredentials(a.name)
+	return traitsOf(uint32(attr.vendor_id), a.iwarp).checkCredentials(a.name)
 }

@@ -13,6 +13,7 @@ import (
 	"sync"
 	"syscall"
 	"time"
+	"unsafe"
 
 	"go.uber.org/atomic"
 	"golang.org/x/sys/unix"
@@ -20,8 +21,8 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// A deviceKey names one life of an adapter: the kernel gives it a new index when it returns. Before
-// rdma-core 30 there is no index, and the name stands in for it.
+// A deviceKey identifies an adapter until it is removed: the kernel gives it a new index when it
+// returns. Before rdma-core 30 there is no index, and the name stands in for it.
 type deviceKey struct {
 	index int
 	name  string
@@ -36,25 +37,25 @@ func keyOf(c *C.struct_ibv_device) deviceKey {
 	return key
 }
 
-// devices holds the adapters that connections have led to and that are not known to be gone.
+// devices holds the adapters that connections have used and that are not known to be gone.
 var devices = struct {
 	mu    sync.Mutex
 	known map[deviceKey]*device
 }{known: map[deviceKey]*device{}}
 
-// A device opens a context of its own while it has objects, rather than borrow librdmacm's. That
-// one may be closed under us once the adapter is removed, and its asynchronous events may be read by
-// other users of librdmacm in the process.
+// A device is an adapter that connections use. While it has objects it keeps a context of its own
+// open, rather than use librdmacm's. That one may be closed at any time once the adapter is removed,
+// and other users of librdmacm in the process may read its asynchronous events.
 type device struct {
 	key   deviceKey
 	attr  verbs.DeviceAttr // without Windows
 	iwarp bool
-	habits
+	traits
 
-	port       localPort // the first that a connection used
+	port       localPort // the port of its first connection, on which probeWindows runs
 	maxMessage int
 	windows    probeResult
-	maxInline  atomic.Int64  // the most that is worth asking for
+	maxInline  atomic.Int64  // the largest inline size that the device has not refused
 	vector     atomic.Uint32 // counts CQs, to spread them over the completion vectors
 
 	gone    chan struct{} // closed when the adapter is removed or fails
@@ -109,7 +110,7 @@ func newDevice(key deviceKey, id *C.struct_rdma_cm_id) (*device, error) {
 	if err := verbsErr(C.x_ibv_query_device(id.verbs, &a)); err != nil {
 		return nil, fmt.Errorf("%w: query: %w", d.goneErr, err)
 	}
-	d.habits = habitsOf(uint32(a.vendor_id), d.iwarp)
+	d.traits = traitsOf(uint32(a.vendor_id), d.iwarp)
 	d.attr = verbs.DeviceAttr{
 		Name:    name,
 		MaxQPWR: int(a.max_qp_wr),
@@ -166,10 +167,11 @@ func forgetRemoved() {
 	}
 }
 
-// deviceRemoved handles the connection manager's word that the adapter of librdmacm's context is gone.
-func deviceRemoved(borrowed *C.struct_ibv_context) {
+// deviceRemoved handles the connection manager's removal event. cmContext is librdmacm's context for
+// the adapter.
+func deviceRemoved(cmContext *C.struct_ibv_context) {
 	devices.mu.Lock()
-	d := devices.known[keyOf(borrowed.device)]
+	d := devices.known[keyOf(cmContext.device)]
 	devices.mu.Unlock()
 	if d != nil {
 		d.fail()
@@ -179,8 +181,8 @@ func deviceRemoved(borrowed *C.struct_ibv_context) {
 	// The descriptors are replaced, not closed, since the library may yet close them.
 	null, err := unix.Open("/dev/null", unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if err == nil {
-		_ = unix.Dup3(null, int(borrowed.cmd_fd), unix.O_CLOEXEC)
-		_ = unix.Dup3(null, int(borrowed.async_fd), unix.O_CLOEXEC)
+		_ = unix.Dup3(null, int(cmContext.cmd_fd), unix.O_CLOEXEC)
+		_ = unix.Dup3(null, int(cmContext.async_fd), unix.O_CLOEXEC)
 		_ = unix.Close(null)
 	}
 }
@@ -215,10 +217,10 @@ func (d *device) isGone() bool {
 	}
 }
 
-// meansRemoval reports whether errno is how the kernel says that it has taken the adapter away.
-// Where a driver uses EIO loosely, only the event that comes with a removal tells.
+// meansRemoval reports whether errno says that the kernel has removed the adapter. If the driver
+// returns EIO for other failures too, only the removal event counts.
 func (d *device) meansRemoval(errno error) bool {
-	return d.isGone() || (errors.Is(errno, syscall.EIO) && !d.looseEIO)
+	return d.isGone() || (errors.Is(errno, syscall.EIO) && !d.ambiguousEIO)
 }
 
 // failure describes a failed call.
@@ -236,4 +238,135 @@ func (d *device) destroyed(what string, rc C.int) error {
 		return nil
 	}
 	return fmt.Errorf("close %s on %s: %w; close what uses it first", what, d.attr.Name, err)
+}
+
+// A deviceContext is an open device, with the reader of its asynchronous events. The reader handles
+// an event before acknowledging it, and destroying an object waits for that, so the event's object
+// stays valid throughout.
+type deviceContext struct {
+	c       *C.struct_ibv_context
+	spacer  *C.struct_ibv_cq // an unused CQ that works around badOffset; nil on other devices
+	events  *eventFile
+	closing atomic.Bool
+	done    chan struct{} // closed when the reader has ended
+}
+
+// spacerEntries makes a ring of 1 MiB on siw. As the first ring of a context, it covers the bad
+// offset, which is at 576 KiB.
+const spacerEntries = 1 << 15
+
+// hold returns the device's context for a new object, which calls release once it is destroyed.
+func (d *device) hold() (*C.struct_ibv_context, error) {
+	d.opening.Lock()
+	defer d.opening.Unlock()
+	if d.isGone() {
+		return nil, d.goneErr
+	}
+	if d.users == 0 {
+		if err := d.openLocked(); err != nil {
+			return nil, err
+		}
+	}
+	d.users++
+	return d.context.c, nil
+}
+
+func (d *device) openLocked() error {
+	var c *C.struct_ibv_context
+	var found bool
+	var errno error
+	err := withAdapters(func(present map[deviceKey]*C.struct_ibv_device) {
+		if found = present[d.key] != nil; found {
+			c, errno = C.x_ibv_open_device(present[d.key])
+		}
+	})
+	switch {
+	case err != nil:
+		return d.failure("list the devices", err)
+	case !found:
+		d.fail()
+		return d.goneErr
+	case c == nil:
+		return d.failure("open the device", errno)
+	}
+	ctx, event := &deviceContext{c: c, done: make(chan struct{})}, new(C.struct_ibv_async_event)
+	ctx.events, err = newEventFile(int(c.async_fd), func() error {
+		rc, errno := C.x_ibv_get_async_event(c, event)
+		return cmErr(rc, errno)
+	})
+	if err != nil {
+		C.x_ibv_close_device(c)
+		return err
+	}
+	if d.badOffset {
+		ctx.spacer = C.x_ibv_create_cq(c, spacerEntries, nil, nil, 0) // without it, dozens of queues still work
+	}
+	d.context = ctx
+	go func() {
+		defer close(ctx.done)
+		for ctx.events.next() == nil {
+			d.dispatch(event)
+			C.x_ibv_ack_async_event(event)
+		}
+		if !ctx.closing.Load() {
+			d.fail()
+		}
+	}()
+	return nil
+}
+
+func (d *device) release() {
+	d.opening.Lock()
+	defer d.opening.Unlock()
+	if d.users--; d.users > 0 {
+		return
+	}
+	d.context.closing.Store(true)
+	d.context.events.close()
+	<-d.context.done
+	if d.context.spacer != nil {
+		C.x_ibv_destroy_cq(d.context.spacer)
+	}
+	C.x_ibv_close_device(d.context.c)
+	d.context = nil
+}
+
+func (d *device) dispatch(event *C.struct_ibv_async_event) {
+	switch event.event_type {
+	case C.IBV_EVENT_DEVICE_FATAL:
+		d.fail()
+	case C.IBV_EVENT_CQ_ERR:
+		d.overrun((*C.struct_ibv_cq)(unsafe.Pointer(event.element__qp)))
+	case C.IBV_EVENT_SRQ_ERR:
+		d.failSRQ((*C.struct_ibv_srq)(unsafe.Pointer(event.element__qp)))
+	case C.IBV_EVENT_QP_FATAL, C.IBV_EVENT_QP_REQ_ERR, C.IBV_EVENT_QP_ACCESS_ERR:
+		d.findQP(event.element__qp).notify(verbs.EventQPError)
+	case C.IBV_EVENT_QP_LAST_WQE_REACHED:
+		d.findQP(event.element__qp).notify(verbs.EventLastWQE)
+	case C.IBV_EVENT_COMM_EST:
+		if q := d.findQP(event.element__qp); q != nil && q.endpoint != nil {
+			q.endpoint.dataArrived()
+		}
+	}
+}
+
+func (d *device) findQP(c *C.struct_ibv_qp) *qp {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.qps[c]
+}
+
+// overrun fails a CQ and tells its queue pairs, because not every device does that itself.
+func (d *device) overrun(c *C.struct_ibv_cq) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	broken := d.cqs[c]
+	if broken == nil || !broken.fail(verbs.ErrOverrun) {
+		return
+	}
+	for _, q := range d.qps {
+		if q.cq == broken {
+			q.notify(verbs.EventQPError)
+		}
+	}
 }

@@ -96,7 +96,8 @@ func checkFile(path, module string) error {
 	}
 }
 
-// outOfResources reports whether err is the process's fault rather than the device's or the address's.
+// outOfResources reports whether err is a shortage in the process, and so says nothing about the
+// device or the address.
 func outOfResources(err error) bool {
 	return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) || errors.Is(err, syscall.ENOMEM) ||
 		errors.Is(err, syscall.EAGAIN)
@@ -118,7 +119,7 @@ func noDevice(what string, err error) error {
 	if errors.Is(err, errNoGUID) {
 		return fmt.Errorf("%w that %s is usable: %w", verbs.ErrNoDevice, what, err)
 	}
-	// The host is to blame only if it has files to be wrong, or the library lists nothing either.
+	// Report a fault in /sys or /dev. An empty /sys counts only if the library lists no device either.
 	if unusable := checkFiles(); unusable != nil && (!errors.Is(unusable, errNoDevices) || !libraryListsAny()) {
 		return unusable
 	}

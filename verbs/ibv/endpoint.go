@@ -15,8 +15,8 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// An endpoint moves its queue pair from state to state itself. Were the QP attached to the id,
-// librdmacm would modify it while fetching events, racing with its Close.
+// An endpoint moves its queue pair from state to state itself. If the QP were attached to the id,
+// librdmacm would modify it while fetching events, which would race with the QP's Close.
 type endpoint struct {
 	id            cmID
 	dev           *device
@@ -24,25 +24,26 @@ type endpoint struct {
 	local, remote netip.AddrPort
 	passive       bool
 	request       verbs.ConnParams // what the peer asked of a passive endpoint
-	steps         chan cmEvent     // the events that Resolve and Connect wait for; nil if passive
+	events        chan cmEvent     // the events that Resolve and Connect wait for; nil if passive
 	connecting    sync.WaitGroup   // a call into the kernel that a cancelled Connect may have left behind
 
 	// Guarded by id.mu.
 	qp    *qp
 	phase phase
 	lost  bool // the peer has gone, or has withdrawn its request
-	// The kernel can disconnect only an established connection, so leaving may have to wait for left.
-	leaving, left bool
+	// The kernel can disconnect only an established connection, so a disconnect may be wanted before
+	// it can be sent.
+	wantDisconnect, sentDisconnect bool
 }
 
 type phase uint8
 
 const (
-	fresh       phase = iota // has not connected, accepted or rejected
-	offered                  // has connected or accepted, and waits for the peer
-	answered                 // has the listener's acceptance, and must confirm it
-	established              // is connected, or has been
-	refused                  // was never connected, and never will be
+	phaseNew         phase = iota // has not connected, accepted or rejected
+	phaseSent                     // has sent its request or acceptance, and waits for the peer
+	phaseAccepted                 // has the listener's acceptance, and must confirm it
+	phaseEstablished              // is connected, or has been
+	phaseFailed                   // was never connected, and never will be
 )
 
 func (e *endpoint) Device() verbs.Device { return e.dev }
@@ -54,22 +55,22 @@ func (e *endpoint) handle(ev *cmEvent) {
 	case C.RDMA_CM_EVENT_ADDR_RESOLVED, C.RDMA_CM_EVENT_ADDR_ERROR,
 		C.RDMA_CM_EVENT_ROUTE_RESOLVED, C.RDMA_CM_EVENT_ROUTE_ERROR, C.RDMA_CM_EVENT_DEVICE_REMOVAL:
 	case C.RDMA_CM_EVENT_CONNECT_RESPONSE:
-		e.phase = answered
+		e.phase = phaseAccepted
 	case C.RDMA_CM_EVENT_ESTABLISHED:
-		e.phase = established
+		e.phase = phaseEstablished
 		if e.mustDisconnectLocked() {
 			e.id.disconnect()
 		}
 	case C.RDMA_CM_EVENT_DISCONNECTED:
-		e.phase, e.lost = established, true
+		e.phase, e.lost = phaseEstablished, true
 		e.qp.notify(verbs.EventDisconnected)
 	case C.RDMA_CM_EVENT_REJECTED, C.RDMA_CM_EVENT_UNREACHABLE, C.RDMA_CM_EVENT_CONNECT_ERROR, eventChannelLost:
 		e.lost = true
-		if e.passive || e.phase != offered { // otherwise Connect reports it
+		if e.passive || e.phase != phaseSent { // otherwise Connect reports it
 			e.qp.notify(verbs.EventDisconnected)
 		}
-		if e.phase == offered {
-			e.phase = refused
+		if e.phase == phaseSent {
+			e.phase = phaseFailed
 		}
 	case C.RDMA_CM_EVENT_ADDR_CHANGE:
 		e.qp.notify(verbs.EventAddrChange)
@@ -78,7 +79,7 @@ func (e *endpoint) handle(ev *cmEvent) {
 		return
 	}
 	select {
-	case e.steps <- *ev:
+	case e.events <- *ev:
 	default: // nobody waits any more
 	}
 }
@@ -88,7 +89,7 @@ func (e *endpoint) handle(ev *cmEvent) {
 func (e *endpoint) dataArrived() {
 	e.id.mu.Lock()
 	defer e.id.mu.Unlock()
-	if !e.id.closed && e.passive && e.phase == offered {
+	if !e.id.closed && e.passive && e.phase == phaseSent {
 		_ = e.id.ch.call(func() error {
 			rc, errno := C.x_rdma_notify(e.id.c, C.IBV_EVENT_COMM_EST)
 			return cmErr(rc, errno)
@@ -97,7 +98,7 @@ func (e *endpoint) dataArrived() {
 }
 
 func (e *endpoint) CreateQP(domain verbs.PD, cfg verbs.QPConfig) (verbs.QP, error) {
-	defer control.enter().leave()
+	defer control.acquire().release()
 	e.id.mu.Lock()
 	closed, taken := e.id.closed, e.qp != nil
 	e.id.mu.Unlock()
@@ -112,7 +113,7 @@ func (e *endpoint) CreateQP(domain verbs.PD, cfg verbs.QPConfig) (verbs.QP, erro
 		return nil, err
 	}
 	if e.passive {
-		err = e.adoptECE(q)
+		err = e.applyRemoteECE(q)
 	}
 	if err == nil {
 		err = e.advance(q, C.IBV_QPS_INIT, verbs.ConnParams{})
@@ -125,7 +126,7 @@ func (e *endpoint) CreateQP(domain verbs.PD, cfg verbs.QPConfig) (verbs.QP, erro
 	e.qp = q
 	e.id.mu.Unlock()
 	if e.dev.softRoCE {
-		return drainedQP{q}, nil
+		return drainerQP{q}, nil
 	}
 	return q, nil
 }
@@ -134,7 +135,7 @@ func (e *endpoint) Reject(data []byte) error {
 	if len(data) > verbs.MaxRejectData {
 		return fmt.Errorf("reject with %d bytes of private data: the most is %d", len(data), verbs.MaxRejectData)
 	}
-	defer control.enter().leave()
+	defer control.acquire().release()
 	if !e.refuse() {
 		return errors.New("reject: the endpoint has no unanswered request")
 	}
@@ -145,51 +146,53 @@ func (e *endpoint) Reject(data []byte) error {
 	return nil
 }
 
-// refuse reports whether there was a request to answer, which the caller must now reject.
+// refuse marks an unanswered request as refused, and reports whether there was one. The caller must
+// then reject it.
 func (e *endpoint) refuse() bool {
 	e.id.mu.Lock()
 	defer e.id.mu.Unlock()
-	if e.id.closed || !e.passive || e.phase != fresh {
+	if e.id.closed || !e.passive || e.phase != phaseNew {
 		return false
 	}
-	e.phase = refused
+	e.phase = phaseFailed
 	return true
 }
 
 func (e *endpoint) Disconnect() error {
 	e.id.mu.Lock()
-	e.leaving = true
+	e.wantDisconnect = true
 	now := e.mustDisconnectLocked()
 	e.id.mu.Unlock()
 	if now {
-		defer control.enter().leave()
+		defer control.acquire().release()
 		e.id.disconnect()
 	}
 	return nil
 }
 
+// mustDisconnectLocked reports, at most once, that the caller must now send the disconnect.
 func (e *endpoint) mustDisconnectLocked() bool {
-	if !e.leaving || e.left || e.phase != established || e.id.closed {
+	if !e.wantDisconnect || e.sentDisconnect || e.phase != phaseEstablished || e.id.closed {
 		return false
 	}
-	e.left = true
+	e.sentDisconnect = true
 	return true
 }
 
-// beginClose waits until the endpoint or its queue pair may be destroyed, and returns the turnstile
-// for that.
-func (e *endpoint) beginClose() turnstile {
+// beginClose waits until the endpoint or its queue pair may be destroyed, and returns the semaphore to
+// hold meanwhile.
+func (e *endpoint) beginClose() semaphore {
 	e.connecting.Wait()
 	e.id.mu.Lock()
 	defer e.id.mu.Unlock()
-	if e.phase == offered && e.dev.iwarp {
-		return stalled
+	if e.phase == phaseSent && e.dev.iwarp {
+		return slowCloses
 	}
 	return control
 }
 
 func (e *endpoint) Close() error {
-	defer e.beginClose().enter().leave()
+	defer e.beginClose().acquire().release()
 	if e.refuse() {
 		_ = e.id.reject(nil)
 	}

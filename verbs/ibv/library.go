@@ -20,7 +20,7 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// load must succeed before any other call into C.
+// load loads the libraries once. It must succeed before any other call into C.
 var load = sync.OnceValue(func() error { return loadLibraries("libibverbs.so.1", "librdmacm.so.1") })
 
 func loadLibraries(verbsName, cmName string) error {
@@ -37,26 +37,6 @@ func loadLibraries(verbsName, cmName string) error {
 	}
 	return nil
 }
-
-// A turnstile limits the goroutines inside calls that may sleep in the kernel. Each such call takes
-// a thread, which Go keeps for ever, so a storm of reconnects would otherwise leave one for each
-// connection. A goroutine enters before it takes any lock, and never twice; event readers, for
-// which the calls inside may be waiting, never enter.
-type turnstile chan struct{}
-
-var (
-	control = make(turnstile, 8)
-	// stalled is for closing an iWARP connection whose connect is unanswered. That waits for TCP to
-	// give up, and must not hold up other connections.
-	stalled = make(turnstile, 32)
-)
-
-func (t turnstile) enter() turnstile {
-	t <- struct{}{}
-	return t
-}
-
-func (t turnstile) leave() { <-t }
 
 // verbsErr converts the result of a libibverbs call, which is an errno of either sign.
 func verbsErr(rc C.int) error {

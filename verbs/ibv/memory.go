@@ -13,7 +13,7 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// The C handle of a pd or an mr is nil once it is closed.
+// A pd is a protection domain. Its C handle, like an mr's, is nil once it is closed.
 type pd struct {
 	dev     *device
 	context *C.struct_ibv_context
@@ -23,7 +23,7 @@ type pd struct {
 }
 
 func (d *device) AllocPD() (verbs.PD, error) {
-	defer control.enter().leave()
+	defer control.acquire().release()
 	context, err := d.hold()
 	if err != nil {
 		return nil, err
@@ -52,7 +52,7 @@ func (p *pd) hold() error {
 }
 
 func (p *pd) Close() error {
-	defer control.enter().leave()
+	defer control.acquire().release()
 	if p.c == nil {
 		return nil
 	}
@@ -76,7 +76,7 @@ func (p *pd) Register(buf []byte, access verbs.Access) (verbs.MR, error) {
 	if len(buf) == 0 {
 		return nil, errors.New("register memory: the buffer is empty")
 	}
-	defer control.enter().leave()
+	defer control.acquire().release()
 	if err := p.hold(); err != nil {
 		return nil, err
 	}
@@ -96,14 +96,14 @@ func (p *pd) Register(buf []byte, access verbs.Access) (verbs.MR, error) {
 	return m, nil
 }
 
-// address is stable for every buffer that this package sees: what is passed to an interface's method
-// is not on a stack, and the heap does not move.
+// address returns the address of buf. That is stable for every buffer that this package sees: what is
+// passed to an interface's method is not on a stack, and the heap does not move.
 func address(buf []byte) C.uint64_t {
 	return C.uint64_t(uintptr(unsafe.Pointer(unsafe.SliceData(buf))))
 }
 
-// regionFlags lets the bus reorder the device's accesses to a region, unless a peer may write there.
-// Anywhere else only a completion announces data, and that is never reordered.
+// regionFlags asks for relaxed ordering on the bus, unless a peer may write to the region. In other
+// regions only a completion announces data, and a completion never overtakes its data.
 func regionFlags(access verbs.Access) C.uint {
 	flags := accessFlags(access)
 	if access&(verbs.AccessRemoteWrite|verbs.AccessBind) == 0 {
@@ -134,7 +134,7 @@ func (m *mr) LKey() uint32  { return m.lkey }
 func (m *mr) RKey() uint32  { return m.rkey }
 
 func (m *mr) Close() error {
-	defer control.enter().leave()
+	defer control.acquire().release()
 	if m.c == nil {
 		return nil
 	}

@@ -33,21 +33,23 @@ var (
 
 // cOwned lists the types that only C allocates, so that the collector neither moves nor frees them.
 type cOwned interface {
-	C.struct_ibv_context | C.struct_ibv_cq | C.struct_ibv_qp | C.struct_xprt_send_slot | C.struct_xprt_recv_slot
+	C.struct_ibv_context | C.struct_ibv_cq | C.struct_ibv_qp | C.struct_xprt_send_wr | C.struct_xprt_recv_wr
 }
 
 // ref hides p from cgo's pointer check, which is a tenth of the cost of a small round trip.
 func ref[T cOwned](p *T) C.xprt_ref { return C.xprt_ref(uintptr(unsafe.Pointer(p))) }
 
-// newSlots allocates in C, because chained work requests point to each other.
-func newSlots[T C.struct_xprt_send_slot | C.struct_xprt_recv_slot](depth int) []T {
-	// Drivers round a depth up to as much as twice itself, and a batch that overfills the queue must
-	// fail rather than trickle in.
+// newChain allocates the work requests for one call to the driver. They are in C memory, because they
+// point to each other.
+func newChain[T C.struct_xprt_send_wr | C.struct_xprt_recv_wr](depth int) []T {
+	// Drivers round a queue's depth up to as much as double. The chain is longer than that, so that a
+	// batch too large for the queue fails in one call, rather than enter piecemeal as the queue
+	// drains.
 	n := min(2*depth+2, maxChain)
-	slots := unsafe.Slice((*T)(C.malloc(C.size_t(n)*C.size_t(unsafe.Sizeof(*new(T))))), n)
-	// Cleared as bytes: the collector must not be shown stale contents as pointers.
-	clear(unsafe.Slice((*byte)(unsafe.Pointer(&slots[0])), uintptr(n)*unsafe.Sizeof(slots[0])))
-	return slots
+	chain := unsafe.Slice((*T)(C.malloc(C.size_t(n)*C.size_t(unsafe.Sizeof(*new(T))))), n)
+	// Clear them as bytes, so that the write barrier does not take stale contents for pointers.
+	clear(unsafe.Slice((*byte)(unsafe.Pointer(&chain[0])), uintptr(n)*unsafe.Sizeof(chain[0])))
+	return chain
 }
 
 func (d *device) postError(errno C.int) error {
@@ -61,29 +63,30 @@ func (d *device) postError(errno C.int) error {
 	return d.failure("post a work request", syscall.Errno(errno))
 }
 
-// A sendQueue's lock guards its slots, and parks posters that would otherwise spin in the driver.
+// A sendQueue posts to a queue pair's send queue. Its lock guards chain, and parks posters that would
+// otherwise spin in the driver.
 type sendQueue struct {
 	pd        *pd
 	maxInline int
 
 	mu    sync.Mutex
 	qp    *C.struct_ibv_qp
-	slots []C.struct_xprt_send_slot // nil once closed
-	// fenced is set by the first Read on a device that overtakes Reads. From then on, requests that
-	// complete must wait for them.
+	chain []C.struct_xprt_send_wr // nil once closed
+	// fenced is set by the first Read on a device that overtakes Reads. From then on signalled
+	// requests carry IBV_SEND_FENCE, which makes them wait for earlier Reads.
 	fenced      bool
-	invalidates uint64 // posted so far
+	invalidates uint64 // how many invalidates have been posted
 }
 
 func (s *sendQueue) open(p *pd, qp *C.struct_ibv_qp, depth, maxInline int) {
-	s.pd, s.qp, s.maxInline, s.slots = p, qp, maxInline, newSlots[C.struct_xprt_send_slot](depth)
+	s.pd, s.qp, s.maxInline, s.chain = p, qp, maxInline, newChain[C.struct_xprt_send_wr](depth)
 }
 
 func (s *sendQueue) close() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	C.free(unsafe.Pointer(unsafe.SliceData(s.slots)))
-	s.qp, s.slots = nil, nil
+	C.free(unsafe.Pointer(unsafe.SliceData(s.chain)))
+	s.qp, s.chain = nil, nil
 }
 
 func (q *qp) PostSend(wrs []verbs.SendWR) (int, error) {
@@ -99,20 +102,20 @@ func (q *qp) PostSend(wrs []verbs.SendWR) (int, error) {
 	return done, err
 }
 
-// postChain posts as many of wrs as can go in one chain. An invalid request ends the chain, and its error
-// matters once it comes first.
+// postChain posts as many of wrs as can go in one chain. An invalid request ends the chain, and its
+// error is returned by the next call, in which it comes first.
 func (s *sendQueue) postChain(wrs []verbs.SendWR) (int, error) {
-	if s.slots == nil {
+	if s.chain == nil {
 		return 0, verbs.ErrClosed
 	}
 	n, windows := 0, false
 	var invalid error
 	for i := range wrs {
-		if i == len(s.slots) {
+		if i == len(s.chain) {
 			break
 		}
 		wr := &wrs[i]
-		if invalid = s.translate(&s.slots[i], wr); invalid != nil {
+		if invalid = s.translate(&s.chain[i], wr); invalid != nil {
 			break
 		}
 		if wr.Op == verbs.OpBind || wr.Op == verbs.OpInvalidate {
@@ -126,10 +129,10 @@ func (s *sendQueue) postChain(wrs []verbs.SendWR) (int, error) {
 	if n == 0 {
 		return 0, invalid
 	}
-	result := C.xprt_post_send(ref(s.qp), ref(&s.slots[0]), C.int(n))
+	result := C.xprt_post_send(ref(s.qp), ref(&s.chain[0]), C.int(n))
 	runtime.KeepAlive(wrs) // the driver has copied the inline buffers, which it knew only by address
 	if windows {
-		s.pd.windows.posted(s.qp, &s.invalidates, s.slots[:result.count])
+		s.pd.windows.posted(s.qp, &s.invalidates, s.chain[:result.count])
 	}
 	if result.error != 0 {
 		return int(result.count), s.pd.dev.postError(result.error)
@@ -137,21 +140,21 @@ func (s *sendQueue) postChain(wrs []verbs.SendWR) (int, error) {
 	return int(result.count), nil
 }
 
-// rebinds reports whether slot n binds a window that an earlier slot does. It must then wait for the
-// next chain, when the window has its new key.
+// rebinds reports whether request n of the chain binds the same window as an earlier one. It must then
+// wait for the next chain, when the window has its new key.
 func (s *sendQueue) rebinds(n int) bool {
 	for i := range n {
-		if wr := &s.slots[i].wr; wr.opcode == C.IBV_WR_BIND_MW && wr.bind_mw__mw == s.slots[n].wr.bind_mw__mw {
+		if wr := &s.chain[i].wr; wr.opcode == C.IBV_WR_BIND_MW && wr.bind_mw__mw == s.chain[n].wr.bind_mw__mw {
 			return true
 		}
 	}
 	return false
 }
 
-func (s *sendQueue) translate(slot *C.struct_xprt_send_slot, from *verbs.SendWR) error {
-	wr := &slot.wr
+func (s *sendQueue) translate(entry *C.struct_xprt_send_wr, from *verbs.SendWR) error {
+	wr := &entry.wr
 	wr.wr_id, wr.num_sge, wr.send_flags, wr.invalidate_rkey = C.uint64_t(from.ID), 0, 0, 0
-	slot.sge = C.struct_ibv_sge{}
+	entry.sge = C.struct_ibv_sge{}
 	if from.Flags&verbs.SendSignaled != 0 {
 		wr.send_flags = C.IBV_SEND_SIGNALED
 		if s.fenced && from.Op != verbs.OpRead { // Reads keep their order, and siw refuses to fence one
@@ -187,7 +190,7 @@ func (s *sendQueue) translate(slot *C.struct_xprt_send_slot, from *verbs.SendWR)
 	// An empty message has no buffer: to some hardware a length of 0 means 2 GiB.
 	if len(from.Buf) > 0 {
 		wr.num_sge = 1
-		slot.sge = C.struct_ibv_sge{addr: address(from.Buf), length: C.uint32_t(len(from.Buf)), lkey: C.uint32_t(from.LKey)}
+		entry.sge = C.struct_ibv_sge{addr: address(from.Buf), length: C.uint32_t(len(from.Buf)), lkey: C.uint32_t(from.LKey)}
 	}
 	return nil
 }
@@ -216,24 +219,24 @@ type recvQueue struct {
 	mu    sync.Mutex
 	qp    *C.struct_ibv_qp
 	srq   *C.struct_ibv_srq
-	slots []C.struct_xprt_recv_slot // nil once closed
+	chain []C.struct_xprt_recv_wr // nil once closed
 }
 
 func (r *recvQueue) open(d *device, context *C.struct_ibv_context, qp *C.struct_ibv_qp, srq *C.struct_ibv_srq, depth int) {
-	r.dev, r.context, r.qp, r.srq, r.slots = d, context, qp, srq, newSlots[C.struct_xprt_recv_slot](depth)
+	r.dev, r.context, r.qp, r.srq, r.chain = d, context, qp, srq, newChain[C.struct_xprt_recv_wr](depth)
 }
 
 func (r *recvQueue) close() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	C.free(unsafe.Pointer(unsafe.SliceData(r.slots)))
-	r.qp, r.srq, r.slots = nil, nil, nil
+	C.free(unsafe.Pointer(unsafe.SliceData(r.chain)))
+	r.qp, r.srq, r.chain = nil, nil, nil
 }
 
 func (r *recvQueue) post(wrs []verbs.RecvWR) (int, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.slots == nil {
+	if r.chain == nil {
 		return 0, verbs.ErrClosed
 	}
 	done := 0
@@ -243,7 +246,7 @@ func (r *recvQueue) post(wrs []verbs.RecvWR) (int, error) {
 			return done, invalid
 		}
 		srq := C.xprt_ref(uintptr(unsafe.Pointer(r.srq))) // an incomplete type cannot be ref's argument
-		result := C.xprt_post_recv(ref(r.context), ref(r.qp), srq, ref(&r.slots[0]), C.int(n))
+		result := C.xprt_post_recv(ref(r.context), ref(r.qp), srq, ref(&r.chain[0]), C.int(n))
 		done += int(result.count)
 		if result.error != 0 {
 			return done, r.dev.postError(result.error)
@@ -253,16 +256,16 @@ func (r *recvQueue) post(wrs []verbs.RecvWR) (int, error) {
 }
 
 func (r *recvQueue) fill(wrs []verbs.RecvWR) (n int, invalid error) {
-	for ; n < min(len(wrs), len(r.slots)); n++ {
-		from, slot := &wrs[n], &r.slots[n]
+	for ; n < min(len(wrs), len(r.chain)); n++ {
+		from, entry := &wrs[n], &r.chain[n]
 		switch {
 		case len(from.Buf) == 0:
 			return n, errEmptyRecv
 		case len(from.Buf) > math.MaxInt32:
 			return n, errTooLong
 		}
-		slot.wr.wr_id, slot.wr.num_sge = C.uint64_t(from.ID), 1
-		slot.sge = C.struct_ibv_sge{addr: address(from.Buf), length: C.uint32_t(len(from.Buf)), lkey: C.uint32_t(from.LKey)}
+		entry.wr.wr_id, entry.wr.num_sge = C.uint64_t(from.ID), 1
+		entry.sge = C.struct_ibv_sge{addr: address(from.Buf), length: C.uint32_t(len(from.Buf)), lkey: C.uint32_t(from.LKey)}
 	}
 	return n, nil
 }

@@ -16,14 +16,14 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// probeTime is generous because only a device that swallows a request uses it up.
-const probeTime = 5 * time.Second
+// probeTimeout is generous because only a device that loses a request reaches it.
+const probeTimeout = 5 * time.Second
 
 // probeRetry is the least time between probes that fail for want of resources.
 const probeRetry = time.Second
 
-// A probeResult remembers what a probe found out about a device. A shortage in the process says
-// nothing about the device, and is not remembered for long.
+// A probeResult caches what a probe found out about a device. A shortage in the process says nothing
+// about the device, so after one the probe is repeated.
 type probeResult struct {
 	mu      sync.Mutex
 	settled bool
@@ -49,9 +49,9 @@ type localPort struct {
 	gid C.union_ibv_gid
 }
 
-// probeWindows binds and revokes a window, twice, on a queue pair that is connected to itself. The
-// device's capability flags will not do: some libraries cannot post what their hardware supports.
-// Nothing goes on the wire.
+// probeWindows binds and invalidates a window, twice, on a queue pair that is connected to itself. The
+// device's capability flags cannot be trusted, because some libraries cannot post what their hardware
+// supports. Nothing goes on the wire.
 func (d *device) probeWindows() error {
 	if d.iwarp {
 		return errors.New("an iWARP queue pair runs nothing without a peer")
@@ -85,19 +85,19 @@ func (d *device) probeWindows() error {
 			verbs.SendWR{Op: verbs.OpBind, Buf: buf, Bind: bind, RKey: key, Flags: verbs.SendSignaled},
 			verbs.SendWR{Op: verbs.OpInvalidate, RKey: key, Flags: verbs.SendSignaled})
 	}
-	return d.runAlone(domain, d.port, wrs)
+	return d.runLoopback(domain, d.port, wrs)
 }
 
-// runAlone runs signalled work requests on a new queue pair that is its own peer.
-func (d *device) runAlone(domain verbs.PD, port localPort, wrs []verbs.SendWR) error {
+// runLoopback runs signalled work requests on a new queue pair that is its own peer.
+func (d *device) runLoopback(domain verbs.PD, port localPort, wrs []verbs.SendWR) error {
 	queue, err := d.CreateCQ(len(wrs))
 	if err != nil {
 		return err
 	}
 	defer queue.Close()
-	control.enter()
+	control.acquire()
 	q, err := d.createQP(domain, verbs.QPConfig{CQ: queue, SendDepth: len(wrs), RecvDepth: 1}, nil)
-	control.leave()
+	control.release()
 	if err != nil {
 		return err
 	}
@@ -109,7 +109,7 @@ func (d *device) runAlone(domain verbs.PD, port localPort, wrs []verbs.SendWR) e
 		return err
 	}
 	var wc [1]verbs.WC
-	for left, deadline := len(wrs), time.Now().Add(probeTime); left > 0; {
+	for left, deadline := len(wrs), time.Now().Add(probeTimeout); left > 0; {
 		switch n, err := queue.Poll(wc[:]); {
 		case err != nil:
 			return err
@@ -127,7 +127,7 @@ func (d *device) runAlone(domain verbs.PD, port localPort, wrs []verbs.SendWR) e
 }
 
 func (q *qp) connectToSelf(port localPort) error {
-	defer control.enter().leave()
+	defer control.acquire().release()
 	index, err := port.gidIndex(q.c.context)
 	if err != nil {
 		return err

@@ -17,8 +17,9 @@ import (
 // inlineCeiling is more than any device sends inline.
 const inlineCeiling = 1024
 
-// inlineSteps are the sizes to fall back on. They include the known limits: 512 on rxe, what mlx5's send
-// slots of 512 bytes leave, 101 on the E810, 96 on bnxt_re and erdma, 80 on siw and 48 on the X722.
+// inlineSteps are the sizes to fall back on. They include the known limits: 512 on rxe, what fits
+// mlx5's send WQE of 512 bytes, 101 on the E810, 96 on bnxt_re and erdma, 80 on siw and 48 on the
+// X722.
 var inlineSteps = [...]int64{512, 316, 220, 128, 101, 96, 80, 64, 48}
 
 func lessInline(refused int64) int64 {
@@ -91,11 +92,11 @@ func (d *device) createQP(domain verbs.PD, cfg verbs.QPConfig, e *endpoint) (*qp
 
 func (q *qp) srqFailed() bool { return q.srq != nil && q.srq.failed.Load() }
 
-// create returns the inline size granted. Devices do not state their limit, so it asks for less until
-// one agrees, and remembers.
+// create makes the queue pair, and returns its inline size. Devices do not state their limit, so it
+// asks for less and less until one size is accepted, and remembers that.
 func (q *qp) create(cfg verbs.QPConfig) (int, error) {
-	wish := min(int64(max(cfg.MaxInline, 0)), q.dev.maxInline.Load())
-	for inline := wish; ; inline = lessInline(inline) {
+	wanted := min(int64(max(cfg.MaxInline, 0)), q.dev.maxInline.Load())
+	for inline := wanted; ; inline = lessInline(inline) {
 		attr := C.struct_ibv_qp_init_attr{
 			send_cq: q.cq.c, recv_cq: q.cq.c, qp_type: C.IBV_QPT_RC,
 			cap__max_send_wr: C.uint32_t(cfg.SendDepth), cap__max_send_sge: 1, cap__max_inline_data: C.uint32_t(inline),
@@ -107,7 +108,7 @@ func (q *qp) create(cfg verbs.QPConfig) (int, error) {
 		}
 		var errno error
 		if q.c, errno = C.x_ibv_create_qp(q.pd.c, &attr); q.c != nil { //nolint:gocritic // it objects to the pointer check that cgo generates
-			if inline < wish {
+			if inline < wanted {
 				q.dev.maxInline.Store(inline)
 			}
 			return int(attr.cap__max_inline_data), nil
@@ -163,16 +164,16 @@ func (q *qp) modify(attr *C.struct_ibv_qp_attr, mask C.int) error {
 }
 
 func (q *qp) SetError() error {
-	defer control.enter().leave()
+	defer control.acquire().release()
 	return q.modify(&C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_ERR}, C.IBV_QP_STATE)
 }
 
 func (q *qp) Close() error {
-	gate := control
+	sem := control
 	if q.endpoint != nil {
-		gate = q.endpoint.beginClose()
+		sem = q.endpoint.beginClose()
 	}
-	defer gate.enter().leave()
+	defer sem.acquire().release()
 	return q.destroy()
 }
 
@@ -197,23 +198,24 @@ func (q *qp) destroy() error {
 	return nil
 }
 
-// destroyWithWindows frees the windows in the queue pair's way. Their owner may only close them, and
-// windows that were properly invalidated are spared.
+// destroyWithWindows destroys the queue pair, first freeing the windows that are still bound to it.
+// That is safe because their owner may only close them now. Windows that were invalidated in time stay
+// usable.
 func (q *qp) destroyWithWindows() C.int {
-	bound, doubtful := q.pd.windows.detach(q.c)
+	bound, maybeBound := q.pd.windows.detach(q.c)
 	for _, w := range bound {
 		q.pd.windows.freeDetached(w)
 	}
 	rc := C.x_ibv_destroy_qp(q.c)
-	for ; errors.Is(verbsErr(rc), syscall.EBUSY) && len(doubtful) > 0; doubtful = doubtful[1:] {
-		q.pd.windows.freeDetached(doubtful[0])
+	for ; errors.Is(verbsErr(rc), syscall.EBUSY) && len(maybeBound) > 0; maybeBound = maybeBound[1:] {
+		q.pd.windows.freeDetached(maybeBound[0])
 		rc = C.x_ibv_destroy_qp(q.c)
 	}
 	return rc
 }
 
-// A drainedQP is on Soft-RoCE, whose receives ring no doorbell. Its driver looks at the queue again
-// only when told to change state.
-type drainedQP struct{ *qp }
+// A drainerQP is a queue pair on Soft-RoCE. Posting a receive there rings no doorbell, so the driver
+// flushes late receives only when it is told to change state again.
+type drainerQP struct{ *qp }
 
-func (q drainedQP) Drain() error { return q.SetError() }
+func (q drainerQP) Drain() error { return q.SetError() }

@@ -45,7 +45,7 @@ func (provider) Resolve(ctx context.Context, addr string, opt verbs.PathOptions)
 			return nil, err
 		}
 	}
-	e := &endpoint{remote: dst, path: opt, steps: make(chan cmEvent, 4)}
+	e := &endpoint{remote: dst, path: opt, events: make(chan cmEvent, 4)}
 	if err := e.resolve(ctx, src); err != nil {
 		if ctx.Err() == nil {
 			goodRoutes.forget(r)
@@ -57,9 +57,9 @@ func (provider) Resolve(ctx context.Context, addr string, opt verbs.PathOptions)
 }
 
 func (e *endpoint) resolve(ctx context.Context, src netip.Addr) (err error) {
-	control.enter()
+	control.acquire()
 	err = e.id.create(e.handle)
-	control.leave()
+	control.release()
 	if err != nil {
 		return err
 	}
@@ -81,7 +81,7 @@ func (e *endpoint) resolve(ctx context.Context, src netip.Addr) (err error) {
 }
 
 func (e *endpoint) startResolve(src netip.Addr) error {
-	defer control.enter().leave()
+	defer control.acquire().release()
 	if err := e.id.setTOS(e.path.TOS); err != nil {
 		return err
 	}
@@ -103,7 +103,7 @@ func (e *endpoint) startResolve(src netip.Addr) error {
 }
 
 func (e *endpoint) startRoute() (err error) {
-	defer control.enter().leave()
+	defer control.acquire().release()
 	if e.dev, err = deviceOf(e.id.c); err != nil {
 		return err
 	}
@@ -124,7 +124,7 @@ func (e *endpoint) startRoute() (err error) {
 
 func (e *endpoint) awaitResolved(ctx context.Context, want uint32) error {
 	select {
-	case ev := <-e.steps:
+	case ev := <-e.events:
 		switch {
 		case ev.kind == want:
 			return nil
@@ -154,9 +154,9 @@ type route struct {
 	device   string
 }
 
-// findSource picks the local address to connect from. Binding to it fails at once if no device has
-// it, whereas the kernel, left to choose, would first wait for the neighbour to answer. It also
-// fails for a device without a GUID, on which some releases of librdmacm crash when they resolve.
+// findSource picks the local address to connect from. Binding to it fails at once if no device has it,
+// whereas the kernel, left to choose, would first wait for address resolution. Binding also fails for
+// a device without a GUID, on which some releases of librdmacm would crash while resolving.
 func (r route) findSource() (netip.Addr, error) {
 	switch {
 	case r.dst.IsLoopback() || r.dst.IsUnspecified():
@@ -221,7 +221,7 @@ func (r route) sourceOnDevice() (netip.Addr, error) {
 }
 
 func onDevice(ip netip.Addr, name string) bool {
-	defer control.enter().leave()
+	defer control.acquire().release()
 	var id cmID
 	if id.create(func(*cmEvent) {}) != nil {
 		return false

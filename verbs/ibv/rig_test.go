@@ -18,7 +18,7 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-const patience = time.Minute // only a failing test waits this long
+const waitLimit = time.Minute // only a failing test waits this long
 
 var params = verbs.ConnParams{InitiatorDepth: 1, ResponderDepth: 1, Retries: 7, RNRRetries: 7}
 
@@ -43,7 +43,7 @@ func guestDriver() string { return os.Getenv("XPRT_TEST_DRIVER") }
 
 func shell(t *testing.T, script string) {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(t.Context()), patience)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(t.Context()), waitLimit)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, "sh", "-ec", script)
 	cmd.WaitDelay = time.Second
@@ -180,7 +180,7 @@ func within[T comparable](t *testing.T, ch <-chan T) (v T) {
 	t.Helper()
 	select {
 	case v = <-ch:
-	case <-time.After(patience):
+	case <-time.After(waitLimit):
 		t.Fatal("gave up waiting")
 	}
 	return v
@@ -188,7 +188,7 @@ func within[T comparable](t *testing.T, ch <-chan T) (v T) {
 
 func until(t *testing.T, what string, done func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(patience); !done(); time.Sleep(time.Millisecond) {
+	for deadline := time.Now().Add(waitLimit); !done(); time.Sleep(time.Millisecond) {
 		require.True(t, time.Now().Before(deadline), "gave up waiting for %s", what)
 	}
 }

@@ -120,14 +120,14 @@ int xprt_take_notification(struct ibv_comp_channel *channel)
 	return 0;
 }
 
-// Drivers disagree on the sign of an error, and some fail without naming the request at fault.
-// Then all count as posted: it is safe to wait for a buffer that the device does not have, and
-// unsafe to reuse one that it has. siw names the request that found the queue full, but then
-// returns the success of ringing the doorbell for those before it.
-static struct xprt_posted posted(int error, void *slots, void *bad, size_t slot_size, int n)
+// posted interprets the result of a post. Drivers disagree on the sign of an error, and some fail
+// without naming the request at fault. Then all count as posted: it is safe to wait for a buffer that
+// the device does not have, and unsafe to reuse one that it has. siw names the request that found the
+// queue full, but returns success because it rang the doorbell for those before it.
+static struct xprt_posted posted(int error, void *chain, void *bad, size_t entry_size, int n)
 {
 	if (bad) {
-		n = ((char *)bad - (char *)slots) / slot_size;
+		n = ((char *)bad - (char *)chain) / entry_size;
 		if (!error)
 			error = ENOMEM;
 	}
@@ -135,35 +135,35 @@ static struct xprt_posted posted(int error, void *slots, void *bad, size_t slot_
 }
 
 // Some drivers read the buffer list even when it is empty, so it always points somewhere.
-#define CHAIN(slots, n)                                                \
+#define CHAIN(chain, n)                                                \
 	for (int i = 0; i < n; i++) {                                  \
-		slots[i].wr.sg_list = &slots[i].sge;                   \
-		slots[i].wr.next = i + 1 < n ? &slots[i + 1].wr : NULL; \
+		chain[i].wr.sg_list = &chain[i].sge;                   \
+		chain[i].wr.next = i + 1 < n ? &chain[i + 1].wr : NULL; \
 	}
 
-struct xprt_posted xprt_post_send(xprt_ref qp_ref, xprt_ref slots_ref, int n)
+struct xprt_posted xprt_post_send(xprt_ref qp_ref, xprt_ref chain_ref, int n)
 {
 	struct ibv_qp *qp = (void *)qp_ref;
-	struct xprt_send_slot *slots = (void *)slots_ref;
+	struct xprt_send_wr *chain = (void *)chain_ref;
 	struct ibv_send_wr *bad = NULL;
 
-	CHAIN(slots, n);
-	int error = qp->context->ops__post_send(qp, &slots->wr, &bad);
-	return posted(error, slots, bad, sizeof *slots, n);
+	CHAIN(chain, n);
+	int error = qp->context->ops__post_send(qp, &chain->wr, &bad);
+	return posted(error, chain, bad, sizeof *chain, n);
 }
 
-struct xprt_posted xprt_post_recv(xprt_ref context_ref, xprt_ref qp_ref, xprt_ref srq_ref, xprt_ref slots_ref, int n)
+struct xprt_posted xprt_post_recv(xprt_ref context_ref, xprt_ref qp_ref, xprt_ref srq_ref, xprt_ref chain_ref, int n)
 {
 	struct ibv_context *context = (void *)context_ref;
 	struct ibv_qp *qp = (void *)qp_ref;
 	struct ibv_srq *srq = (void *)srq_ref;
-	struct xprt_recv_slot *slots = (void *)slots_ref;
+	struct xprt_recv_wr *chain = (void *)chain_ref;
 	struct ibv_recv_wr *bad = NULL;
 
-	CHAIN(slots, n);
-	int error = srq ? context->ops__post_srq_recv(srq, &slots->wr, &bad)
-			: context->ops__post_recv(qp, &slots->wr, &bad);
-	return posted(error, slots, bad, sizeof *slots, n);
+	CHAIN(chain, n);
+	int error = srq ? context->ops__post_srq_recv(srq, &chain->wr, &bad)
+			: context->ops__post_recv(qp, &chain->wr, &bad);
+	return posted(error, chain, bad, sizeof *chain, n);
 }
 
 struct ibv_mr *xprt_register(struct ibv_pd *pd, uint64_t address, size_t size, int access)
@@ -186,7 +186,7 @@ int xprt_free_window(struct ibv_context *context, struct ibv_mw *mw)
 	return context->ops__dealloc_mw(mw);
 }
 
-int xprt_offer(struct rdma_cm_id *id, int accept, struct rdma_conn_param param, const uint8_t *data)
+int xprt_connect_or_accept(struct rdma_cm_id *id, int accept, struct rdma_conn_param param, const uint8_t *data)
 {
 	param.private_data = data;
 	if (accept)

@@ -1,4 +1,4 @@
-// What Go calls. None of it calls back into Go, or keeps a pointer to Go memory.
+// These are the C functions that Go calls. None calls back into Go, or keeps a pointer to Go memory.
 #pragma once
 #include "abi.h"
 
@@ -49,13 +49,14 @@ int xprt_arm(xprt_ref cq_ref);
 // xprt_take_notification reads and acknowledges one notification. It returns an errno.
 int xprt_take_notification(struct ibv_comp_channel *channel);
 
-// A slot is a work request with its one buffer. The post functions chain the first n of an array.
-struct xprt_send_slot {
+// Each of these is a work request with its one buffer. The post functions chain the first n of an
+// array.
+struct xprt_send_wr {
 	struct ibv_send_wr wr;
 	struct ibv_sge sge;
 };
 
-struct xprt_recv_slot {
+struct xprt_recv_wr {
 	struct ibv_recv_wr wr;
 	struct ibv_sge sge;
 };
@@ -64,15 +65,16 @@ struct xprt_posted {
 	int count, error;
 };
 
-struct xprt_posted xprt_post_send(xprt_ref qp_ref, xprt_ref slots_ref, int n);
+struct xprt_posted xprt_post_send(xprt_ref qp_ref, xprt_ref chain_ref, int n);
 // xprt_post_recv posts to the SRQ if there is one, and else to the QP.
-struct xprt_posted xprt_post_recv(xprt_ref context_ref, xprt_ref qp_ref, xprt_ref srq_ref, xprt_ref slots_ref, int n);
+struct xprt_posted xprt_post_recv(xprt_ref context_ref, xprt_ref qp_ref, xprt_ref srq_ref, xprt_ref chain_ref, int n);
 
-// xprt_register takes an integer because the caller, not cgo, answers for the memory staying put.
+// xprt_register takes the address as an integer, because the caller, not cgo, keeps the memory in
+// place.
 struct ibv_mr *xprt_register(struct ibv_pd *pd, uint64_t address, size_t size, int access);
 struct ibv_mw *xprt_alloc_window(struct ibv_context *context, struct ibv_pd *pd);
 int xprt_free_window(struct ibv_context *context, struct ibv_mw *mw);
 
-// xprt_offer connects or accepts. The data comes apart from param, since Go may not pass a pointer
-// to memory that holds another.
-int xprt_offer(struct rdma_cm_id *id, int accept, struct rdma_conn_param param, const uint8_t *data);
+// xprt_connect_or_accept takes the private data separately from param, since Go may not pass a pointer
+// to memory that holds another pointer.
+int xprt_connect_or_accept(struct rdma_cm_id *id, int accept, struct rdma_conn_param param, const uint8_t *data);

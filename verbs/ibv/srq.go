@@ -27,7 +27,7 @@ func (p *pd) CreateSRQ(depth int) (verbs.SRQ, error) {
 	if depth < 1 || depth > d.attr.MaxSRQWR {
 		return nil, fmt.Errorf("a shared receive queue of %d entries: %s allows 1 to %d", depth, d.attr.Name, d.attr.MaxSRQWR)
 	}
-	defer control.enter().leave()
+	defer control.acquire().release()
 	if err := p.hold(); err != nil {
 		return nil, err
 	}
@@ -52,7 +52,7 @@ func (s *srq) PostRecv(wrs []verbs.RecvWR) (int, error) {
 }
 
 func (s *srq) Close() error {
-	defer control.enter().leave()
+	defer control.acquire().release()
 	c := s.recv.srq
 	if c == nil {
 		return nil
@@ -70,8 +70,9 @@ func (s *srq) Close() error {
 	return nil
 }
 
-// failSRQ tells an SRQ's queue pairs that the device is gone, as for them it is: they get neither
-// messages nor Last WQE Reached, and their owner must start afresh rather than join the SRQ again.
+// failSRQ handles the fatal error of an SRQ. It tells the SRQ's queue pairs that the device is gone,
+// because they will get neither messages nor Last WQE Reached, and their owner must make new resources
+// rather than use the SRQ again.
 func (d *device) failSRQ(c *C.struct_ibv_srq) {
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -8,27 +8,27 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-// xprtRunErrand is in Go. error is why no thread could be started for the errand, or 0.
-extern void xprtRunErrand(xprt_errand errand, int error);
+// xprtRunTask is in Go. error is why no thread could be started for the task, or 0.
+extern void xprtRunTask(xprt_task task, int error);
 
 struct parent {
 	int pipe;
-	xprt_errand on_change;
+	xprt_task on_change;
 };
 
-static void *child(void *errand)
+static void *child(void *task)
 {
-	xprtRunErrand((xprt_errand)errand, 0);
+	xprtRunTask((xprt_task)task, 0);
 	return NULL;
 }
 
-static void start_child(xprt_errand errand)
+static void start_child(xprt_task task)
 {
 	pthread_t thread;
-	int error = pthread_create(&thread, NULL, child, (void *)errand);
+	int error = pthread_create(&thread, NULL, child, (void *)task);
 
 	if (error)
-		xprtRunErrand(errand, error);
+		xprtRunTask(task, error);
 	else
 		pthread_detach(thread);
 }
@@ -36,17 +36,17 @@ static void start_child(xprt_errand errand)
 static void *parent(void *argument)
 {
 	struct parent *p = argument;
-	struct pollfd errands = {.fd = p->pipe, .events = POLLIN};
-	xprt_errand errand;
+	struct pollfd tasks = {.fd = p->pipe, .events = POLLIN};
+	xprt_task task;
 
-	xprtRunErrand(p->on_change, 0);
+	xprtRunTask(p->on_change, 0);
 	for (;;) {
 		// The C library changes a process's credentials by sending each thread a signal.
 		// Unlike read, poll is not restarted after it.
-		if (poll(&errands, 1, -1) < 0)
-			xprtRunErrand(p->on_change, 0);
-		else if (read(p->pipe, &errand, sizeof errand) == sizeof errand && errand)
-			start_child(errand);
+		if (poll(&tasks, 1, -1) < 0)
+			xprtRunTask(p->on_change, 0);
+		else if (read(p->pipe, &task, sizeof task) == sizeof task && task)
+			start_child(task);
 		else
 			break;
 	}
@@ -54,7 +54,7 @@ static void *parent(void *argument)
 	return NULL;
 }
 
-int xprt_start_parent(pthread_t *thread, int pipe, xprt_errand on_change)
+int xprt_start_parent(pthread_t *thread, int pipe, xprt_task on_change)
 {
 	struct parent *p = malloc(sizeof *p);
 

@@ -23,7 +23,7 @@ type window struct {
 
 	// Guarded by its shard's mu.
 	qp      *C.struct_ibv_qp // where it was last bound
-	revoked uint64           // when the invalidate was posted, by its send queue's clock; notRevoked before that
+	revoked uint64           // how many invalidates its send queue had posted, up to this window's; notRevoked while it is bound
 }
 
 const notRevoked = math.MaxUint64
@@ -32,7 +32,7 @@ const notRevoked = math.MaxUint64
 // Soft-RoCE among them, cannot destroy a queue pair that a window is bound to.
 type windowTable [64]windowShard
 
-// A windowShard has some of them, so that links share no one lock.
+// A windowShard holds part of the table, so that queue pairs seldom contend for a lock.
 type windowShard struct {
 	mu  sync.Mutex
 	all map[uint32]*window // by the part of the key that binds do not change
@@ -44,7 +44,7 @@ func (t *windowTable) shard(rkey uint32) *windowShard { return &t[windowIndex(rk
 func windowIndex(rkey uint32) uint32 { return rkey >> 8 }
 
 func (p *pd) AllocWindow() (verbs.Window, error) {
-	defer control.enter().leave()
+	defer control.acquire().release()
 	if err := p.hold(); err != nil {
 		return nil, err
 	}
@@ -67,7 +67,7 @@ func (p *pd) AllocWindow() (verbs.Window, error) {
 func (w *window) RKey() uint32 { return w.rkey }
 
 func (w *window) Close() error {
-	defer control.enter().leave()
+	defer control.acquire().release()
 	return w.free()
 }
 
@@ -89,15 +89,16 @@ func (w *window) free() error {
 	return nil
 }
 
-// posted records the binds and invalidates among slots, which qp has taken. clock counts its invalidates.
-func (t *windowTable) posted(qp *C.struct_ibv_qp, clock *uint64, slots []C.struct_xprt_send_slot) {
-	for i := range slots {
-		switch wr := &slots[i].wr; wr.opcode {
+// posted records the binds and invalidates in chain, which qp has accepted. count is the number of
+// qp's invalidates so far.
+func (t *windowTable) posted(qp *C.struct_ibv_qp, count *uint64, chain []C.struct_xprt_send_wr) {
+	for i := range chain {
+		switch wr := &chain[i].wr; wr.opcode {
 		case C.IBV_WR_BIND_MW:
 			t.shard(uint32(wr.bind_mw__rkey)).bound(qp, wr.bind_mw__rkey)
 		case C.IBV_WR_LOCAL_INV:
-			*clock++
-			t.shard(uint32(wr.invalidate_rkey)).invalidated(qp, wr.invalidate_rkey, *clock)
+			*count++
+			t.shard(uint32(wr.invalidate_rkey)).invalidated(qp, wr.invalidate_rkey, *count)
 		}
 	}
 }
@@ -119,10 +120,10 @@ func (s *windowShard) invalidated(qp *C.struct_ibv_qp, rkey C.uint32_t, now uint
 	}
 }
 
-// detach takes the windows last used on qp, which posts no more. Those in bound have had no
-// invalidate. Those in doubtful have, and come newest first: a queue runs in order, so any whose
-// invalidate never ran are in front.
-func (t *windowTable) detach(qp *C.struct_ibv_qp) (bound, doubtful []*window) {
+// detach takes the windows last used on qp, which posts no more. Those in bound have had no invalidate
+// posted. Those in maybeBound have, but it may have been flushed. They come newest first, which puts
+// the flushed ones in front, since a queue runs in order.
+func (t *windowTable) detach(qp *C.struct_ibv_qp) (bound, maybeBound []*window) {
 	revoked := make(map[*window]uint64)
 	for i := range t {
 		s := &t[i]
@@ -134,14 +135,14 @@ func (t *windowTable) detach(qp *C.struct_ibv_qp) (bound, doubtful []*window) {
 			case w.revoked == notRevoked:
 				bound = append(bound, w)
 			default:
-				doubtful, revoked[w] = append(doubtful, w), w.revoked
+				maybeBound, revoked[w] = append(maybeBound, w), w.revoked
 			}
 			w.qp = nil
 		}
 		s.mu.Unlock()
 	}
-	slices.SortFunc(doubtful, func(a, b *window) int { return cmp.Compare(revoked[b], revoked[a]) })
-	return bound, doubtful
+	slices.SortFunc(maybeBound, func(a, b *window) int { return cmp.Compare(revoked[b], revoked[a]) })
+	return bound, maybeBound
 }
 
 // freeDetached frees a window that detach returned, unless it has since been bound elsewhere.

@@ -17,14 +17,14 @@ import (
 func TestLastWQEIsPresumedOnlyWhereDriversRaiseIt(t *testing.T) {
 	const qlogic, unknown = 0x1077, 0x1234
 	for vendor, want := range map[uint32]bool{vendorMellanox: true, vendorBroadcom: false, vendorIntel: false, qlogic: false, unknown: false} {
-		assert.Equal(t, want, habitsOf(vendor, false).lastWQE, "vendor %#x", vendor)
+		assert.Equal(t, want, traitsOf(vendor, false).lastWQE, "vendor %#x", vendor)
 	}
 }
 
 func TestOnlySoftIWARPOvertakesReads(t *testing.T) {
 	const chelsio = 0x1425
 	for vendor, want := range map[uint32]bool{vendorSoftIWARP: true, vendorIntel: false, vendorAlibaba: false, chelsio: false} {
-		assert.Equal(t, want, habitsOf(vendor, true).overtakesReads, "vendor %#x", vendor)
+		assert.Equal(t, want, traitsOf(vendor, true).overtakesReads, "vendor %#x", vendor)
 	}
 }
 
@@ -36,24 +36,24 @@ func TestDepthsAreCorrected(t *testing.T) {
 	asked := depths(8, 2)
 	for _, c := range []struct {
 		name           string
-		habits         habits
+		traits         traits
 		reported, want verbs.ConnParams
 	}{
-		{"irdma on RoCE", habitsOf(vendorIntel, false), depths(4, 2), depths(4, 2)},
-		{"irdma on iWARP", habitsOf(vendorIntel, true), depths(2, 4), depths(4, 2)},
-		{"siw", habitsOf(vendorSoftIWARP, true), depths(2, 4), depths(4, 2)},
-		{"erdma", habitsOf(vendorAlibaba, true), depths(0, 0), asked},
+		{"irdma on RoCE", traitsOf(vendorIntel, false), depths(4, 2), depths(4, 2)},
+		{"irdma on iWARP", traitsOf(vendorIntel, true), depths(2, 4), depths(4, 2)},
+		{"siw", traitsOf(vendorSoftIWARP, true), depths(2, 4), depths(4, 2)},
+		{"erdma", traitsOf(vendorAlibaba, true), depths(0, 0), asked},
 	} {
-		assert.Equal(t, c.want, c.habits.depths.answer(c.reported, asked), c.name)
+		assert.Equal(t, c.want, c.traits.depths.answer(c.reported, asked), c.name)
 	}
-	assert.Equal(t, depths(16, 64), habitsOf(vendorIntel, true).depths.request(depths(64, 0)))
-	assert.Equal(t, depths(16, 64), habitsOf(vendorAlibaba, true).depths.request(depths(64, 64)))
-	assert.Equal(t, depths(64, 0), habitsOf(vendorIntel, false).depths.request(depths(64, 0)))
+	assert.Equal(t, depths(16, 64), traitsOf(vendorIntel, true).depths.request(depths(64, 0)))
+	assert.Equal(t, depths(16, 64), traitsOf(vendorAlibaba, true).depths.request(depths(64, 64)))
+	assert.Equal(t, depths(64, 0), traitsOf(vendorIntel, false).depths.request(depths(64, 0)))
 }
 
-func TestLooseEIOIsNoRemoval(t *testing.T) {
+func TestAmbiguousEIOIsNoRemoval(t *testing.T) {
 	for vendor, want := range map[uint32]bool{vendorMellanox: true, vendorAlibaba: false} {
-		d := &device{habits: habitsOf(vendor, true), gone: make(chan struct{}), goneErr: verbs.ErrDeviceGone}
+		d := &device{traits: traitsOf(vendor, true), gone: make(chan struct{}), goneErr: verbs.ErrDeviceGone}
 		assert.Equal(t, want, errors.Is(d.failure("create", syscall.EIO), verbs.ErrDeviceGone))
 		close(d.gone)
 		assert.ErrorIs(t, d.failure("create", syscall.EIO), verbs.ErrDeviceGone)

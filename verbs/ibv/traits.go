@@ -18,30 +18,33 @@ const (
 	vendorAlibaba     = 0x1ded   // erdma
 )
 
-// habits are what a driver does and cannot be asked about. The zero value suits unknown hardware.
-// Each comment names where Linux's drivers/infiniband or rdma-core's providers show the habit.
-type habits struct {
+// traits are the behaviours of a driver that cannot be queried. The zero value suits unknown hardware.
+// The comments name the functions in Linux's drivers/infiniband, or in rdma-core's providers, that
+// show each trait.
+type traits struct {
 	softRoCE bool
-	// inKernel: there is no adapter, and a post is a write to the device's file (post_send_db of rxe, siw_db).
+	// inKernel means that there is no hardware, and that a post is a write to the device's file
+	// (post_send_db of rxe, siw_db).
 	inKernel bool
-	// pagedQueues: the rings are the kernel's own memory, not the process's pinned pages.
+	// pagedQueues means that the rings are the kernel's own memory, not pinned pages of the process.
 	pagedQueues bool
-	// lastWQE: the driver passes on Last WQE Reached for every QP on an SRQ. qedr never does, and
-	// bnxt_re_handle_qp_async_event only for some firmware notifications.
+	// lastWQE means that the driver raises Last WQE Reached for every QP on an SRQ. qedr never does,
+	// and bnxt_re_handle_qp_async_event only for some firmware notifications.
 	lastWQE bool
-	// strandsLatePosts: on RoCE too, irdma_upost_send and irdma_upost_recv leave work unflushed
-	// that is posted after a QP has failed by itself.
+	// strandsLatePosts means that, on RoCE too, work is not flushed if it is posted after the QP has
+	// failed by itself (irdma_upost_send, irdma_upost_recv).
 	strandsLatePosts bool
-	// srqBelowLimit: bnxt_re_create_srq refuses a depth of exactly max_srq_wr.
+	// srqBelowLimit means that a depth of exactly max_srq_wr is refused (bnxt_re_create_srq).
 	srqBelowLimit bool
-	// looseEIO: EIO does not mean removal. erdma_create_cq gives it for any failure, and
-	// erdma_post_send for a QP in the error state.
-	looseEIO bool
-	// badOffset: the kernel hands out the lowest free offset for mapping a ring, and the library takes
-	// one valid offset, SIW_INVAL_UOBJ_KEY, for a failure. A context whose rings end just there can
-	// create no more queues.
+	// ambiguousEIO means that EIO need not be a removal. erdma_create_cq returns it for any failure,
+	// and erdma_post_send for a QP in the error state.
+	ambiguousEIO bool
+	// badOffset means that the library mistakes one valid offset for mapping a ring,
+	// SIW_INVAL_UOBJ_KEY, for a failure. The kernel hands out the lowest free offset, so a context
+	// whose rings end just there can create no more queues.
 	badOffset bool
-	// overtakesReads: siw completes a Send or a Write as soon as it has left, ahead of earlier Reads.
+	// overtakesReads means that a Send or a Write completes as soon as it has left, ahead of earlier
+	// Reads, as on siw.
 	overtakesReads bool
 	depths         depthReport
 }
@@ -53,35 +56,35 @@ const (
 	depthsRight depthReport = iota
 	// depthsCrossed exchanges the two in an answer (siw_cm_upcall).
 	depthsCrossed
-	// depthsOwn does too, and in a request states only how many Reads this side could serve, in the
-	// other depth's place (irdma_send_cm_event).
+	// depthsOwn exchanges them too. In a request it states only how many Reads this side could serve,
+	// and puts that in the initiator depth (irdma_send_cm_event).
 	depthsOwn
 	// depthsAbsent leaves them out of an answer, and gives its own limits in a request (erdma_cm_upcall).
 	depthsAbsent
 )
 
-func habitsOf(vendor uint32, iwarp bool) habits {
-	var h habits
+func traitsOf(vendor uint32, iwarp bool) traits {
+	var t traits
 	switch vendor {
 	case vendorSoftRoCE, vendorOldSoftRoCE:
-		h = habits{softRoCE: !iwarp, inKernel: true, pagedQueues: true}
+		t = traits{softRoCE: !iwarp, inKernel: true, pagedQueues: true}
 	case vendorSoftIWARP:
-		h = habits{inKernel: true, pagedQueues: true, badOffset: true, overtakesReads: true, depths: depthsCrossed}
+		t = traits{inKernel: true, pagedQueues: true, badOffset: true, overtakesReads: true, depths: depthsCrossed}
 	case vendorMellanox, vendorMellanoxPCI, vendorHiSilicon:
-		h = habits{lastWQE: true}
+		t = traits{lastWQE: true}
 	case vendorOmniPath:
-		h = habits{lastWQE: true, pagedQueues: true}
+		t = traits{lastWQE: true, pagedQueues: true}
 	case vendorBroadcom:
-		h = habits{srqBelowLimit: true}
+		t = traits{srqBelowLimit: true}
 	case vendorIntel:
-		h = habits{strandsLatePosts: true, depths: depthsOwn}
+		t = traits{strandsLatePosts: true, depths: depthsOwn}
 	case vendorAlibaba:
-		h = habits{looseEIO: true, depths: depthsAbsent}
+		t = traits{ambiguousEIO: true, depths: depthsAbsent}
 	}
 	if !iwarp {
-		h.depths = depthsRight // on InfiniBand and RoCE the kernel's core reports them, not the driver
+		t.depths = depthsRight // on InfiniBand and RoCE the kernel's core reports them, not the driver
 	}
-	return h
+	return t
 }
 
 // presumedDepth is how many Reads a dialer is taken to serve where the driver does not tell. Every release of xprt
