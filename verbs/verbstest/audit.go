@@ -35,7 +35,7 @@ type Auditor struct {
 	inner verbs.Provider
 	seed  maphash.Seed
 
-	mu         sync.Mutex // guards the books of every object too; never held across a call to inner
+	mu         sync.Mutex // also guards what is recorded in every object; never held across a call to inner
 	stats      Stats
 	open       map[*object]struct{}
 	owned      spans
@@ -49,7 +49,7 @@ type Counts struct {
 	Bytes int64 // registered
 }
 
-// Stats are an [Auditor]'s books.
+// Stats are what an [Auditor] has counted.
 type Stats struct {
 	Open Counts // now
 	Made Counts // since the start
@@ -59,8 +59,8 @@ type Stats struct {
 	// Reclaimed counts the work requests that ended only because their queue pair was closed. It
 	// stays 0 if every drain completes, on a device that takes sentinels in the error state.
 	Reclaimed int64
-	// Abandoned counts them instead for a failed queue pair on a device with NoLateFlush, where
-	// closing it is how a drain ends.
+	// Abandoned counts such work requests instead of Reclaimed when the queue pair had failed on a
+	// device with NoLateFlush, where closing it is how a drain ends.
 	Abandoned int64
 	// Recovered counts the SRQ receives that were lost with a closed queue pair and then reused.
 	Recovered  int64
@@ -92,7 +92,7 @@ func Audited(tb testing.TB, p verbs.Provider) *Auditor {
 	return a
 }
 
-// Stats returns the books as they are now.
+// Stats returns the counts as they are now.
 func (a *Auditor) Stats() Stats {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -173,13 +173,13 @@ func (c *Counts) add(d Counts, sign int64) {
 	c.Bytes += sign * d.Bytes
 }
 
-// An object is the life of one verbs object.
+// An object tracks one verbs object from its creation to its Close.
 type object struct {
 	a      *Auditor
 	kind   string
-	weight Counts
+	counts Counts
 	origin trace
-	calls  atomic.Int64 // in progress, plus closedMark from the start of a Close that does not fail
+	calls  atomic.Int64 // calls in progress, plus closedMark once Close has begun, unless that fails
 
 	parents  []*object // must outlive this one
 	children int       // guarded by a.mu
@@ -187,19 +187,20 @@ type object struct {
 
 const closedMark = 1 << 40
 
-func (a *Auditor) adopt(o *object, kind string, weight Counts, parents ...*object) {
-	o.a, o.kind, o.weight, o.parents, o.origin = a, kind, weight, parents, here()
+func (a *Auditor) adopt(o *object, kind string, counts Counts, parents ...*object) {
+	o.a, o.kind, o.counts, o.parents, o.origin = a, kind, counts, parents, here()
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.open[o] = struct{}{}
-	a.stats.Open.add(weight, 1)
-	a.stats.Made.add(weight, 1)
+	a.stats.Open.add(counts, 1)
+	a.stats.Made.add(counts, 1)
 	for _, p := range parents {
 		p.children++
 	}
 }
 
-// enter starts a call. Unless it fails, leave must follow.
+// enter starts a call, or records a violation if the object is closed. Unless it fails, leave must
+// follow.
 func (o *object) enter(call string) error {
 	if o.calls.Inc() < closedMark {
 		return nil
@@ -211,7 +212,7 @@ func (o *object) enter(call string) error {
 
 func (o *object) leave() { o.calls.Dec() }
 
-// end runs destroy as the object's Close.
+// end runs destroy as the object's Close, and checks that nothing still uses the object.
 func (o *object) end(destroy func() error) error {
 	a := o.a
 	switch calls := o.calls.Add(closedMark) - closedMark; {
@@ -235,7 +236,7 @@ func (o *object) end(destroy func() error) error {
 		p.children--
 	}
 	delete(a.open, o)
-	a.stats.Open.add(o.weight, -1)
+	a.stats.Open.add(o.counts, -1)
 	return nil
 }
 

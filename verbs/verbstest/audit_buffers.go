@@ -55,9 +55,9 @@ func (s span) String() string {
 	return fmt.Sprintf("%s %#x", [...]string{"request", "receive", "Send", "Write", "Read"}[s.use], s.id)
 }
 
-// mayShare reports whether s, whose memory is buf, may overlap o. Sends that overlap are as a rule a
-// buffer that was reused too soon, but not those of a constant: zeros that no device may write.
-func (s span) mayShare(o span, buf []byte) bool {
+// mayOverlap reports whether s, whose memory is buf, may overlap o. Overlapping Sends usually mean
+// that a buffer was reused too soon, so they are allowed only for zeros that no device may write.
+func (s span) mayOverlap(o span, buf []byte) bool {
 	if s.use == useSend && o.use == useSend {
 		return s.mr.access == 0 && !slices.ContainsFunc(buf, func(b byte) bool { return b != 0 })
 	}
@@ -113,23 +113,24 @@ func (m spans) trim(e extent) {
 type request struct {
 	span
 	buf      []byte
-	sum      uint64 // of buf, if the device only reads it
+	sum      uint64 // a hash of buf, if the device only reads it
 	signaled bool
-	read     bool // outlasts span.use, which the close of the QP clears
+	read     bool // it is an RDMA Read; kept when closing the QP clears span.use
 }
 
-// ownerLocked is spans.find, after writing off the SRQ receives in e that may have been lost.
+// ownerLocked is spans.find, except that it retires and skips the SRQ receives that may have been
+// lost.
 func (a *Auditor) ownerLocked(e extent, match func(span) bool) (span, bool) {
 	for {
 		s, ok := a.owned.find(e, match)
-		if !ok || s.srq == nil || !s.srq.writeOffLocked(s.id) {
+		if !ok || s.srq == nil || !s.srq.retireIfLostLocked(s.id) {
 			return s, ok
 		}
 	}
 }
 
-// lendLocked gives buf to the device.
-func (a *Auditor) lendLocked(pd *auditPD, s span, buf []byte, lkey uint32) request {
+// recordPostLocked checks a posted buffer, and records that the device now owns it.
+func (a *Auditor) recordPostLocked(pd *auditPD, s span, buf []byte, lkey uint32) request {
 	a.stats.Posted++
 	a.stats.Outstanding++
 	if s.use == useNone {
@@ -140,7 +141,7 @@ func (a *Auditor) lendLocked(pd *auditPD, s span, buf []byte, lkey uint32) reque
 		a.violateLocked("the buffer of %v is not in an open region with key %#x", s, lkey)
 		return request{span: span{id: s.id}}
 	}
-	if o, ok := a.ownerLocked(s.extent, func(o span) bool { return !s.mayShare(o, buf) }); ok {
+	if o, ok := a.ownerLocked(s.extent, func(o span) bool { return !s.mayOverlap(o, buf) }); ok {
 		a.violateLocked("%v was posted while the device owns its buffer for %v", s, o)
 	}
 	a.owned.add(s)
@@ -151,7 +152,8 @@ func (a *Auditor) lendLocked(pd *auditPD, s span, buf []byte, lkey uint32) reque
 	return r
 }
 
-// retireLocked takes the buffer back.
+// retireLocked records that the device no longer owns the buffer, and checks that it was not changed
+// meanwhile.
 func (a *Auditor) retireLocked(r *request) {
 	a.stats.Outstanding--
 	if r.use == useNone {

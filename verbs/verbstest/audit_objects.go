@@ -8,7 +8,7 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// errForeign answers an object that did not come through the wrapper that it is given to.
+// errForeign is returned for an object that was not made through the wrapper that it is given to.
 var errForeign = errors.New("verbstest: the object is missing, or belongs to another provider")
 
 type auditListener struct {
@@ -197,8 +197,8 @@ func (mr *auditMR) Close() error {
 	})
 }
 
-// bare returns the provider's own region, of one that may be a slab.
-func bare(mr verbs.MR) verbs.MR {
+// unwrapSlab returns the provider's own region, which may be inside a mem.Slab.
+func unwrapSlab(mr verbs.MR) verbs.MR {
 	if s, ok := mr.(*mem.Slab); ok {
 		return s.MR
 	}

@@ -9,52 +9,53 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// A ledger holds one queue's outstanding requests, oldest first.
-type ledger struct {
-	posting sync.Mutex // held across a post, so that the ledger's order is the device's
+// A workQueue records the outstanding requests of a send or receive queue, oldest first.
+type workQueue struct {
+	posting sync.Mutex // held across a post, so that the recorded order is the device's
 
-	reqs   []request // those from head on are outstanding
-	head   int
-	sealed bool // a sentinel was offered
-	taken  bool // and the device took it
+	reqs             []request // those from head on are outstanding
+	head             int
+	sentinelPosted   bool // a post has contained a sentinel
+	sentinelAccepted bool // the device has accepted one
 }
 
-func (l *ledger) outstanding() []request { return l.reqs[l.head:] }
+func (wq *workQueue) outstanding() []request { return wq.reqs[wq.head:] }
 
-func (l *ledger) push(r request) {
-	if len(l.reqs) == cap(l.reqs) && l.head >= len(l.reqs)/2 {
-		l.reqs, l.head = slices.Delete(l.reqs, 0, l.head), 0
+func (wq *workQueue) push(r request) {
+	if len(wq.reqs) == cap(wq.reqs) && wq.head >= len(wq.reqs)/2 {
+		wq.reqs, wq.head = slices.Delete(wq.reqs, 0, wq.head), 0
 	}
-	l.reqs = append(l.reqs, r)
+	wq.reqs = append(wq.reqs, r)
 }
 
-// admitLocked holds the poster to its sentinel. One that was refused may be offered again.
-func (l *ledger) admitLocked(qp *auditQP, queue string, id uint64, sentinel bool) {
-	if l.taken || l.sealed && !sentinel {
+// checkSentinelLocked records a violation for a post after a sentinel. A sentinel that was refused may
+// be posted again.
+func (wq *workQueue) checkSentinelLocked(qp *auditQP, queue string, id uint64, sentinel bool) {
+	if wq.sentinelAccepted || wq.sentinelPosted && !sentinel {
 		qp.a.violateLocked("%#x was posted after the sentinel on the %s queue of QP %d", id, queue, qp.num)
 	}
-	l.sealed = l.sealed || sentinel
+	wq.sentinelPosted = wq.sentinelPosted || sentinel
 }
 
-// settle takes back the last requests of a post, which the device refused.
-func (l *ledger) settle(a *Auditor, refused int, sentinelTaken bool) {
-	if refused == 0 && !sentinelTaken {
+// finishPost records the result of a post: it forgets the last requests, which the device refused.
+func (wq *workQueue) finishPost(a *Auditor, refused int, sentinelAccepted bool) {
+	if refused == 0 && !sentinelAccepted {
 		return
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	l.taken = l.taken || sentinelTaken
-	for ; refused > 0 && len(l.reqs) > l.head; refused-- {
-		a.retireLocked(&l.reqs[len(l.reqs)-1])
+	wq.sentinelAccepted = wq.sentinelAccepted || sentinelAccepted
+	for ; refused > 0 && len(wq.reqs) > wq.head; refused-- {
+		a.retireLocked(&wq.reqs[len(wq.reqs)-1])
 		a.stats.Posted--
-		l.reqs = l.reqs[:len(l.reqs)-1]
+		wq.reqs = wq.reqs[:len(wq.reqs)-1]
 	}
 }
 
 // index finds the request that wc completes, and says whether only unsignalled ones precede it.
-func (l *ledger) index(wc *verbs.WC) (i int, inOrder bool) {
+func (wq *workQueue) index(wc *verbs.WC) (i int, inOrder bool) {
 	inOrder = true
-	reqs := l.outstanding()
+	reqs := wq.outstanding()
 	for i := range reqs {
 		if reqs[i].id == wc.ID && (reqs[i].signaled || wc.Status != verbs.StatusOK) {
 			return i, inOrder
@@ -64,18 +65,18 @@ func (l *ledger) index(wc *verbs.WC) (i int, inOrder bool) {
 	return -1, false
 }
 
-// overtakeReads reports whether wc is a failure that has passed outstanding Reads, and if so makes
-// its request the oldest. siw completes a request that it cannot transmit at once, and flushes the
-// Reads before it afterwards.
-func (l *ledger) overtakeReads(wc *verbs.WC) bool {
+// overtakeReads reports whether wc is a failure that has overtaken outstanding Reads, and if so makes
+// its request the oldest. When siw cannot transmit a request it completes that at once, and flushes
+// the earlier Reads afterwards.
+func (wq *workQueue) overtakeReads(wc *verbs.WC) bool {
 	if wc.Status == verbs.StatusOK {
 		return false
 	}
-	i, inOrder := l.index(wc)
-	if i < 0 || inOrder && wc.Status == verbs.StatusFlushed { // a flush in order ends all before it
+	i, inOrder := wq.index(wc)
+	if i < 0 || inOrder && wc.Status == verbs.StatusFlushed { // a flush that is in order retires everything before it
 		return false
 	}
-	reqs := l.outstanding()
+	reqs := wq.outstanding()
 	passesRead := slices.ContainsFunc(reqs[:i], func(r request) bool { return r.read })
 	passesOther := slices.ContainsFunc(reqs[:i], func(r request) bool { return r.signaled && !r.read })
 	if !passesRead || passesOther {
@@ -96,10 +97,10 @@ type auditQP struct {
 	num uint32
 
 	noLateFlush bool // of its device
-	repeat      repeat
+	repeat      repeatedFlush
 
 	failed     atomic.Bool // in the error state, or the user tried to put it there
-	send, recv ledger
+	send, recv workQueue
 	closedAt   uint64 // the CQ's count of closed QPs with this one; 0 while it is open
 
 	wrs   []verbs.SendWR // for unwrapping binds; guarded by send.posting
@@ -148,15 +149,15 @@ func (e *auditEndpoint) CreateQP(domain verbs.PD, cfg verbs.QPConfig) (verbs.QP,
 	return qp, nil
 }
 
-// Requests enter the ledger before the device sees them, since they may complete at once.
+// PostSend records the requests before the device sees them, since they may complete at once.
 func (qp *auditQP) PostSend(wrs []verbs.SendWR) (int, error) {
 	if err := qp.enter("PostSend"); err != nil {
 		return 0, err
 	}
 	defer qp.leave()
-	a, l := qp.a, &qp.send
-	l.posting.Lock()
-	defer l.posting.Unlock()
+	a, wq := qp.a, &qp.send
+	wq.posting.Lock()
+	defer wq.posting.Unlock()
 	inner, err := qp.unwrapBinds(wrs)
 	if err != nil {
 		return 0, err
@@ -165,17 +166,17 @@ func (qp *auditQP) PostSend(wrs []verbs.SendWR) (int, error) {
 	a.mu.Lock()
 	for i := range wrs {
 		wr := &wrs[i]
-		l.admitLocked(qp, "send", wr.ID, wr.Flags&verbs.SendSentinel != 0)
+		wq.checkSentinelLocked(qp, "send", wr.ID, wr.Flags&verbs.SendSentinel != 0)
 		if wr.Flags&verbs.SendSentinel != 0 {
 			sentinel = min(sentinel, i)
 		}
-		r := a.lendLocked(qp.pd, span{id: wr.ID, use: useOf(wr)}, wr.Buf, wr.LKey)
+		r := a.recordPostLocked(qp.pd, span{id: wr.ID, use: useOf(wr)}, wr.Buf, wr.LKey)
 		r.signaled, r.read = wr.Flags&verbs.SendSignaled != 0, wr.Op == verbs.OpRead
-		l.push(r)
+		wq.push(r)
 	}
 	a.mu.Unlock()
 	n, err := qp.QP.PostSend(inner)
-	l.settle(a, len(wrs)-n, sentinel < n)
+	wq.finishPost(a, len(wrs)-n, sentinel < n)
 	return n, err
 }
 
@@ -191,7 +192,7 @@ func (qp *auditQP) unwrapBinds(wrs []verbs.SendWR) ([]verbs.SendWR, error) {
 			continue
 		}
 		w, _ := wr.Bind.Window.(*auditWindow)
-		mr, _ := bare(wr.Bind.Region).(*auditMR)
+		mr, _ := unwrapSlab(wr.Bind.Region).(*auditMR)
 		if w == nil || mr == nil {
 			return nil, errForeign
 		}
@@ -212,23 +213,23 @@ func (qp *auditQP) PostRecv(wrs []verbs.RecvWR) (int, error) {
 		return 0, err
 	}
 	defer qp.leave()
-	a, l := qp.a, &qp.recv
-	l.posting.Lock()
-	defer l.posting.Unlock()
+	a, wq := qp.a, &qp.recv
+	wq.posting.Lock()
+	defer wq.posting.Unlock()
 	sentinel := len(wrs)
 	a.mu.Lock()
 	for i, wr := range wrs {
-		l.admitLocked(qp, "receive", wr.ID, wr.Sentinel)
+		wq.checkSentinelLocked(qp, "receive", wr.ID, wr.Sentinel)
 		if wr.Sentinel {
 			sentinel = min(sentinel, i)
 		}
-		r := a.lendLocked(qp.pd, span{id: wr.ID, use: useRecv}, wr.Buf, wr.LKey)
+		r := a.recordPostLocked(qp.pd, span{id: wr.ID, use: useRecv}, wr.Buf, wr.LKey)
 		r.signaled = true
-		l.push(r)
+		wq.push(r)
 	}
 	a.mu.Unlock()
 	n, err := qp.QP.PostRecv(wrs)
-	l.settle(a, len(wrs)-n, sentinel < n)
+	wq.finishPost(a, len(wrs)-n, sentinel < n)
 	return n, err
 }
 
@@ -248,7 +249,7 @@ func (qp *auditQP) destroy() error {
 	// The number is free for a new QP before the device's Close returns.
 	a.mu.Lock()
 	delete(cq.qps, qp.num)
-	cq.ghosts = append(cq.ghosts, qp)
+	cq.closedQPs = append(cq.closedQPs, qp)
 	a.mu.Unlock()
 
 	err := qp.QP.Close()
@@ -257,7 +258,7 @@ func (qp *auditQP) destroy() error {
 	defer a.mu.Unlock()
 	left := len(qp.send.outstanding()) + len(qp.recv.outstanding())
 	if err != nil || left == 0 && qp.srq == nil && qp.repeat.state != repeatAllowed {
-		cq.ghosts = slices.DeleteFunc(cq.ghosts, func(g *auditQP) bool { return g == qp })
+		cq.closedQPs = slices.DeleteFunc(cq.closedQPs, func(old *auditQP) bool { return old == qp })
 	}
 	if err != nil {
 		cq.qps[qp.num] = qp
@@ -272,11 +273,11 @@ func (qp *auditQP) destroy() error {
 	} else {
 		a.stats.Reclaimed += int64(left)
 	}
-	for _, l := range [...]*ledger{&qp.send, &qp.recv} {
-		for i := l.head; i < len(l.reqs); i++ {
-			r := &l.reqs[i]
+	for _, wq := range [...]*workQueue{&qp.send, &qp.recv} {
+		for i := wq.head; i < len(wq.reqs); i++ {
+			r := &wq.reqs[i]
 			a.retireLocked(r)
-			*r = request{span: span{id: r.id}, signaled: r.signaled, read: r.read} // to know a lingering completion by
+			*r = request{span: span{id: r.id}, signaled: r.signaled, read: r.read} // enough to recognise a completion that is still in the CQ
 		}
 	}
 	if qp.srq != nil {
@@ -297,82 +298,68 @@ func (qp auditDrainer) Drain() error {
 	return qp.QP.(verbs.Drainer).Drain()
 }
 
-type sharedRecv struct {
-	request
-	seq uint64 // position in the order of posting, from 1
-}
-
-type auditSRQ struct {
-	object
-	inner   verbs.SRQ
-	pd      *auditPD
-	posting sync.Mutex
-
-	posted    map[uint64]sharedRecv // by id
-	seq       uint64                // of the last receive posted
-	lastDone  uint64                // the highest seq that completed
-	lastClose uint64                // seq when a QP was last closed
-}
-
-func (s *auditSRQ) PostRecv(wrs []verbs.RecvWR) (int, error) {
-	if err := s.enter("PostRecv"); err != nil {
-		return 0, err
-	}
-	defer s.leave()
-	a := s.a
-	s.posting.Lock()
-	defer s.posting.Unlock()
-	a.mu.Lock()
-	for _, wr := range wrs {
-		if _, ok := s.posted[wr.ID]; ok && !s.writeOffLocked(wr.ID) {
-			a.violateLocked("receive %#x was posted while the device owns its buffer, or one with its id", wr.ID)
-			s.retireLocked(wr.ID)
-		}
-		r := a.lendLocked(s.pd, span{id: wr.ID, use: useRecv, srq: s}, wr.Buf, wr.LKey)
-		s.seq++
-		s.posted[wr.ID] = sharedRecv{r, s.seq}
-	}
-	a.mu.Unlock()
-	n, err := s.inner.PostRecv(wrs)
-	if n < len(wrs) {
-		a.mu.Lock()
-		defer a.mu.Unlock()
-		for _, wr := range wrs[n:] {
-			s.retireLocked(wr.ID)
-			a.stats.Posted--
-		}
-	}
-	return n, err
-}
-
-func (s *auditSRQ) retireLocked(id uint64) {
-	if r, ok := s.posted[id]; ok {
-		s.a.retireLocked(&r.request)
-		delete(s.posted, id)
-	}
-}
-
-// writeOffLocked retires a receive if a closed QP may have taken it: a later one has completed, so
-// it has left the SRQ, and a QP was closed since it was posted.
-func (s *auditSRQ) writeOffLocked(id uint64) bool {
-	if seq := s.posted[id].seq; seq >= s.lastDone || seq > s.lastClose {
+// completeLocked retires what wc completes, if it can be the next completion of one of qp's queues.
+func (qp *auditQP) completeLocked(wc *verbs.WC) bool {
+	if recvs := qp.recv.outstanding(); len(recvs) > 0 && recvs[0].id == wc.ID {
+		qp.retireLocked(&qp.recv, 1)
+	} else if qp.noLateFlush && qp.send.overtakeReads(wc) {
+		qp.retireLocked(&qp.send, 1)
+	} else if i, inOrder := qp.send.index(wc); inOrder {
+		qp.repeat.follow(wc, qp.noLateFlush && qp.send.outstanding()[i].read)
+		qp.retireLocked(&qp.send, i+1)
+	} else if s := qp.srq; s != nil && s.posted[wc.ID].seq != 0 {
+		s.lastDone = max(s.lastDone, s.posted[wc.ID].seq)
+		s.retireLocked(wc.ID)
+	} else if !qp.repeat.take(wc) {
 		return false
 	}
-	s.retireLocked(id)
-	s.a.stats.Recovered++
+	if wc.Status != verbs.StatusOK {
+		qp.failed.Store(true)
+	}
 	return true
 }
 
-func (s *auditSRQ) Close() error {
-	return s.end(func() error {
-		if err := s.inner.Close(); err != nil {
-			return err
+func (qp *auditQP) retireLocked(wq *workQueue, n int) {
+	for ; n > 0; n-- {
+		if qp.closedAt == 0 {
+			qp.a.retireLocked(&wq.reqs[wq.head])
 		}
-		s.a.mu.Lock()
-		defer s.a.mu.Unlock()
-		for id := range s.posted {
-			s.retireLocked(id)
-		}
-		return nil
-	})
+		wq.head++
+	}
+}
+
+// A repeatedFlush allows one Read of a QP to be flushed a second time, straight after the first. siw
+// does that to a Read that it has scheduled but not yet sent: it flushes it as outstanding, and as in
+// progress.
+type repeatedFlush struct {
+	state repeatState
+	id    uint64 // of the Read, while a repeat is allowed
+}
+
+type repeatState uint8
+
+const (
+	repeatNone repeatState = iota
+	repeatAllowed
+	repeatSpent
+)
+
+// follow notes a completion of the send queue, and whether the device may repeat its flush.
+func (r *repeatedFlush) follow(wc *verbs.WC, repeatable bool) {
+	switch {
+	case r.state == repeatSpent:
+	case repeatable && wc.Status == verbs.StatusFlushed:
+		*r = repeatedFlush{repeatAllowed, wc.ID}
+	default:
+		r.state = repeatNone
+	}
+}
+
+// take reports whether wc is the repeated flush, and if so allows no other.
+func (r *repeatedFlush) take(wc *verbs.WC) bool {
+	if r.state != repeatAllowed || wc.ID != r.id || wc.Status != verbs.StatusFlushed {
+		return false
+	}
+	r.state = repeatSpent
+	return true
 }

@@ -92,7 +92,7 @@ func TestAuditCatches(t *testing.T) {
 		}},
 		{"changed while sent", "was changed while the device owned it", func(_ *rig, c, s *end) {
 			c.post(c.sendWR(0))
-			c.slot(0)[3]++
+			c.buf(0)[3]++
 			s.postRecv(s.recvWR(0))
 			c.take(0)
 		}},
@@ -101,7 +101,7 @@ func TestAuditCatches(t *testing.T) {
 			r.release(c.slab)
 		}},
 		{"stale key", "not in an open region", func(r *rig, c, _ *end) {
-			mr, _ := r.inner(c.pd, verbs.AccessLocalWrite)
+			mr, _ := r.registerMiddle(c.pd, verbs.AccessLocalWrite)
 			wr := verbs.RecvWR{ID: recvBit, Buf: mr.Bytes(), LKey: mr.LKey()}
 			r.release(mr)
 			c.postRecv(wr)
@@ -134,7 +134,7 @@ func TestAuditCatches(t *testing.T) {
 			_, _ = c.cq.Poll(nil)
 		}},
 		{"bind of a closed window", "a bind on a closed Window", func(r *rig, c, _ *end) {
-			p := c.newPane()
+			p := c.newWindow()
 			r.release(p.w)
 			_, _ = c.qp.PostSend([]verbs.SendWR{{Op: verbs.OpBind, Bind: &verbs.Bind{Window: p.w, Region: p.mr}}})
 		}},
@@ -160,7 +160,7 @@ func TestAuditCatches(t *testing.T) {
 		t.Run(tt.name, func(t *testing.T) {
 			a := Audit(Inject(soft.NewMem(soft.Personality{})))
 			r := testRig(t, a)
-			c, s := r.pair(shape{}, shape{srqDepth: 8})
+			c, s := r.pair(endConfig{}, endConfig{srqDepth: 8})
 			require.NoError(t, a.Err())
 			tt.do(r, c, s)
 			require.ErrorContains(t, a.Err(), tt.want)
@@ -177,10 +177,10 @@ func (lenient) Close() error { return nil }
 func TestAuditReportsLeaksAndCounts(t *testing.T) {
 	a := Audit(soft.NewMem(soft.Personality{}))
 	r := testRig(t, a)
-	c, _ := r.pair(shape{}, shape{srqDepth: 4})
-	c.newPane()
+	c, _ := r.pair(endConfig{}, endConfig{srqDepth: 4})
+	c.newWindow()
 	c.postRecv(c.recvWR(0), c.recvWR(1))
-	all := Counts{Listeners: 1, Endpoints: 2, PDs: 2, CQs: 2, QPs: 2, SRQs: 1, MRs: 3, Windows: 1, Bytes: 4*slots*slotSize + page}
+	all := Counts{Listeners: 1, Endpoints: 2, PDs: 2, CQs: 2, QPs: 2, SRQs: 1, MRs: 3, Windows: 1, Bytes: 4*numBufs*bufSize + page}
 	require.Equal(t, Stats{Open: all, Made: all, Posted: 4, Outstanding: 2}, a.Stats())
 	require.NoError(t, a.Err())
 	for _, kind := range []string{"Listener", "Endpoint", "PD", "CQ", "QP", "SRQ", "MR", "Window"} {
@@ -235,11 +235,11 @@ func TestAuditAllows(t *testing.T) {
 	}
 	for _, purge := range []bool{false, true} {
 		run(fmt.Sprint("a reused number and ids, purging ", purge), soft.Personality{ReuseQPNums: true, PurgeOnClose: purge}, func(r *rig, a *Auditor) {
-			old := r.newEnd(r.resolve(), shape{})
+			old := r.newEnd(r.resolve(), endConfig{})
 			old.postRecv(old.recvWR(0))
 			old.fail()
 			r.release(old.qp)
-			e := r.newEnd(r.resolve(), shape{beside: old})
+			e := r.newEnd(r.resolve(), endConfig{beside: old})
 			require.Equal(r, old.num, e.num)
 			e.postRecv(e.recvWR(0))
 			r.poll()
@@ -248,7 +248,7 @@ func TestAuditAllows(t *testing.T) {
 			r.poll()
 			require.Zero(r, a.Stats().Outstanding)
 			require.EqualValues(r, 1, a.Stats().Reclaimed)
-			require.Empty(r, e.cq.CQ.(*auditCQ).ghosts)
+			require.Empty(r, e.cq.CQ.(*auditCQ).closedQPs)
 		})
 	}
 	run("a lost SRQ receive posted again", soft.Personality{LoseSRQRecv: true, NoLastWQE: true}, func(r *rig, a *Auditor) {
@@ -260,11 +260,11 @@ func TestAuditAllows(t *testing.T) {
 		r.release(servers[0].qp)
 		clients[1].do(clients[1].sendWR(1))
 		s.received(1, 1)
-		clients[1].tell(s, 0)
+		clients[1].sendTo(s, 0)
 		require.EqualValues(r, 1, a.Stats().Recovered)
 	})
 	run("a refused sentinel offered again", soft.Personality{LatePosts: soft.LateRefused}, func(r *rig, a *Auditor) {
-		e := r.newEnd(r.resolve(), shape{})
+		e := r.newEnd(r.resolve(), endConfig{})
 		e.fail()
 		for range 2 {
 			_, err := e.qp.PostSend([]verbs.SendWR{{Op: verbs.OpWrite, Flags: verbs.SendSentinel}})
@@ -273,13 +273,13 @@ func TestAuditAllows(t *testing.T) {
 		require.Zero(r, a.Stats().Posted)
 	})
 	run("Sends of the same read-only zeros", soft.Personality{}, func(r *rig, _ *Auditor) {
-		c, s := r.pair(shape{}, shape{})
+		c, s := r.pair(endConfig{}, endConfig{})
 		s.postRecv(s.recvWR(0), s.recvWR(1))
 		c.sendTwice(r, make([]byte, 8))
 	})
 	run("Writes from one source", soft.Personality{}, func(r *rig, _ *Auditor) {
-		c, s := r.pair(shape{}, shape{})
-		c.post(c.rdmaWR(verbs.OpWrite, c.slot(0), s.slab, 0), c.rdmaWR(verbs.OpWrite, c.slot(0), s.slab, slotSize))
+		c, s := r.pair(endConfig{}, endConfig{})
+		c.post(c.rdmaWR(verbs.OpWrite, c.buf(0), s.slab, 0), c.rdmaWR(verbs.OpWrite, c.buf(0), s.slab, bufSize))
 	})
 }
 
@@ -296,13 +296,13 @@ func TestAuditExcusesLostWorkOnlyWithNoLateFlush(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			a := Audit(soft.NewMem(soft.Personality{LatePosts: c.late}))
 			r := testRig(t, a)
-			e := r.newEnd(r.resolve(), shape{})
+			e := r.newEnd(r.resolve(), endConfig{})
 			if c.fail {
 				e.fail()
 			}
 			e.postRecv(e.recvWR(0))
 			r.release(e.qp)
-			next := r.newEnd(r.resolve(), shape{beside: e})
+			next := r.newEnd(r.resolve(), endConfig{beside: e})
 			next.postRecv(next.recvWR(0)) // the same buffer
 			got := a.Stats()
 			require.Equal(t, c.want, Stats{Abandoned: got.Abandoned, Reclaimed: got.Reclaimed, Violations: got.Violations})
@@ -326,10 +326,10 @@ func TestAuditExcusesOneRepeatedFlush(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			a := Audit(soft.NewMem(soft.Personality{LatePosts: c.late}))
 			r := testRig(t, a)
-			e, s := r.pair(shape{}, shape{})
+			e, s := r.pair(endConfig{}, endConfig{})
 			e.post(e.sendWR(send)) // finds no receive, and holds up the Reads
 			for _, id := range []int{first, second} {
-				wr := e.rdmaWR(verbs.OpRead, e.slot(id), s.slab, 0)
+				wr := e.rdmaWR(verbs.OpRead, e.buf(id), s.slab, 0)
 				wr.ID = uint64(id)
 				e.post(wr)
 			}
@@ -369,8 +369,8 @@ func TestAuditLetsAFailureOvertakeReads(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			a := Audit(soft.NewMem(soft.Personality{LatePosts: c.late}))
 			r := testRig(t, a)
-			e, s := r.pair(shape{}, shape{})
-			wr := e.rdmaWR(verbs.OpRead, e.slot(read), s.slab, 0)
+			e, s := r.pair(endConfig{}, endConfig{})
+			wr := e.rdmaWR(verbs.OpRead, e.buf(read), s.slab, 0)
 			wr.ID, wr.Flags = read, c.readFlags
 			e.post(e.sendWR(blocker), wr, e.sendWR(send)) // the first finds no receive, and holds up the rest
 			cq := e.cq.CQ.(*auditCQ)
@@ -388,10 +388,10 @@ func TestAuditLetsAFailureOvertakeReads(t *testing.T) {
 func TestAuditCatchesReuseOfALostBufferBeforeTheClose(t *testing.T) {
 	a := Audit(soft.NewMem(soft.Personality{LatePosts: soft.LateLost}))
 	r := testRig(t, a)
-	e := r.newEnd(r.resolve(), shape{})
+	e := r.newEnd(r.resolve(), endConfig{})
 	e.fail()
 	e.postRecv(e.recvWR(0))
-	next := r.newEnd(r.resolve(), shape{beside: e})
+	next := r.newEnd(r.resolve(), endConfig{beside: e})
 	next.postRecv(next.recvWR(0))
 	require.ErrorContains(t, a.Err(), "was posted while the device owns its buffer")
 }
@@ -409,7 +409,7 @@ func TestWrappersKeepOptionalInterfaces(t *testing.T) {
 	traits := func(p verbs.Provider) [2]bool {
 		r := testRig(t, p)
 		defer r.close()
-		e := r.newEnd(r.resolve(), shape{sendDepth: 1, recvDepth: 1})
+		e := r.newEnd(r.resolve(), endConfig{sendDepth: 1, recvDepth: 1})
 		_, drainer := e.qp.(verbs.Drainer)
 		_, windows := e.pd.(verbs.WindowAllocator)
 		return [2]bool{drainer, windows}
@@ -423,7 +423,7 @@ func TestWrappersKeepOptionalInterfaces(t *testing.T) {
 
 // reconnect gives two ends new QPs on their old resources, and closes those with work unpolled.
 func (r *rig) reconnect(c, s *end) {
-	c, s = r.pair(shape{beside: c}, shape{beside: s})
+	c, s = r.pair(endConfig{beside: c}, endConfig{beside: s})
 	c.postRecv(c.recvWR(0))
 	for _, e := range []*end{c, s} {
 		e.fail()
@@ -436,7 +436,7 @@ func (r *rig) reconnect(c, s *end) {
 
 func TestWrappersStayFlat(t *testing.T) {
 	r := testRig(t, Audited(t, Inject(soft.NewMem(soft.Personality{}))))
-	c, s := r.pair(shape{}, shape{srqDepth: 4})
+	c, s := r.pair(endConfig{}, endConfig{srqDepth: 4})
 	heap := func(reconnects int) int64 {
 		for range reconnects {
 			r.reconnect(c, s)
@@ -457,7 +457,7 @@ func BenchmarkMessage(b *testing.B) {
 			p := soft.NewMem(soft.Personality{})
 			p = map[string]verbs.Provider{"bare": p, "audited": Audit(p), "injected": Inject(p)}[name]
 			r := newRig(b, p, "bench", verbs.DeviceAttr{MaxQPWR: 64, MaxCQE: 1024})
-			c, s := r.pair(shape{}, shape{})
+			c, s := r.pair(endConfig{}, endConfig{})
 			sends, recvs, wcs := []verbs.SendWR{c.sendWR(0)}, []verbs.RecvWR{s.recvWR(0)}, make([]verbs.WC, 4)
 			b.ReportAllocs()
 			for b.Loop() {

@@ -15,7 +15,7 @@ import (
 // A Fault is a set of kinds of fault, for [Faults.Chaos].
 type Fault uint8
 
-// Kinds of fault. The last three pass after a pause.
+// Kinds of fault. The last three are temporary: they end after a pause.
 const (
 	FaultCall      Fault = 1 << iota // the call fails, as for FailCall
 	FaultKill                        // one link is killed
@@ -34,9 +34,9 @@ type ChaosConfig struct {
 	Pause  time.Duration // the longest that a fault lasts; 0 means 10 ms
 }
 
-// Chaos injects random faults until stop is called, which also ends the fault in progress. The
-// seed decides which fault comes at which call; the order in which goroutines make their calls is
-// still the scheduler's. Faults that pass do not overlap: one that would is left out.
+// Chaos injects random faults until stop is called, which also ends the fault in progress. The seed
+// decides which fault comes at which call; the order in which goroutines make their calls is still the
+// scheduler's. Temporary faults do not overlap: one that would is left out.
 func (f *Faults) Chaos(cfg ChaosConfig) (stop func()) {
 	if cfg.Faults &= allFaults; cfg.Faults == 0 {
 		cfg.Faults = allFaults
@@ -79,16 +79,16 @@ func Seed(tb testing.TB) uint64 {
 
 type chaos struct {
 	ChaosConfig
-	f       *Faults
-	stopped chan struct{}
-	running sync.WaitGroup
-	passing sync.Mutex // held for the length of a fault that passes
+	f         *Faults
+	stopped   chan struct{}
+	running   sync.WaitGroup
+	temporary sync.Mutex // held while a temporary fault lasts
 
 	mu   sync.Mutex
 	rand *rand.Rand
 }
 
-// draw decides the fate of n calls, and returns how many of them succeed.
+// draw picks the faults for n calls, and returns how many of the calls succeed.
 func (c *chaos) draw(n int) int {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -109,15 +109,15 @@ func (c *chaos) draw(n int) int {
 		if kind, size := kinds&-kinds, c.rand.Float64(); kind == FaultCall {
 			ok = min(ok, i)
 		} else {
-			// Not on the caller's goroutine, which is inside a verbs call and must not pause.
-			c.running.Go(func() { c.strike(kind, size) })
+			// The caller is inside a verbs call and must not pause, so the fault gets a goroutine.
+			c.running.Go(func() { c.inject(kind, size) })
 		}
 	}
 	return ok
 }
 
-// strike injects one fault. Size, from 0 up to 1, picks the link or the pause.
-func (c *chaos) strike(kind Fault, size float64) {
+// inject injects one fault. size is a random number from 0 up to 1, which picks the link or the pause.
+func (c *chaos) inject(kind Fault, size float64) {
 	f := c.f
 	if kind == FaultKill {
 		if qps := f.working(); len(qps) > 0 {
@@ -125,10 +125,10 @@ func (c *chaos) strike(kind Fault, size float64) {
 		}
 		return
 	}
-	if !c.passing.TryLock() {
+	if !c.temporary.TryLock() {
 		return
 	}
-	defer c.passing.Unlock()
+	defer c.temporary.Unlock()
 	pause := time.Duration(size * float64(c.Pause))
 	switch kind {
 	case FaultDelay:

@@ -5,7 +5,9 @@ import (
 	"context"
 	"errors"
 	"net"
+	"net/netip"
 	"slices"
+	"strconv"
 	"syscall"
 	"time"
 
@@ -63,17 +65,17 @@ func private(n int, first byte) []byte {
 func checkPrivateData(r *rig) {
 	var kept, want [][]byte
 	for _, n := range [][2]int{{verbs.MaxConnectData, verbs.MaxAcceptData}, {1, 1}, {0, 0}} {
-		ask, answer := r.params(shape{}), r.params(shape{})
+		ask, answer := r.params(endConfig{}), r.params(endConfig{})
 		ask.Data, answer.Data = private(n[0], byte(1+len(kept))), private(n[1], byte(9+len(kept)))
-		connected := r.newEnd(r.resolve(), shape{}).dial(r.ctx, ask)
+		connected := r.newEnd(r.resolve(), endConfig{}).dial(r.ctx, ask)
 		ep, asked := r.next()
-		r.newEnd(ep, shape{})
+		r.newEnd(ep, endConfig{})
 		r.must(ep.Accept(answer), "accept")
 		answered, err := connected()
 		r.must(err, "connect")
 		kept, want = append(kept, asked.Data, answered.Data), append(want, ask.Data, answer.Data)
 	}
-	// Only now, to show that each receiver owns its copy.
+	// The data is checked only now, to show that each receiver owns its copy.
 	for i := range kept {
 		r.padded(kept[i], want[i], "private data")
 	}
@@ -82,12 +84,12 @@ func checkPrivateData(r *rig) {
 // Data past the limit may be carried or refused, but never cut short.
 func checkPrivateDataTooLong(r *rig) {
 	const size = 257 // wraps to 1 in a length byte
-	long := r.params(shape{})
+	long := r.params(endConfig{})
 	long.Data = bytes.Repeat([]byte{1}, size)
 	r.sub("Accept", func(r *rig) {
-		connected := r.newEnd(r.resolve(), shape{}).dial(r.ctx, r.params(shape{}))
+		connected := r.newEnd(r.resolve(), endConfig{}).dial(r.ctx, r.params(endConfig{}))
 		ep, _ := r.next()
-		s := r.newEnd(ep, shape{})
+		s := r.newEnd(ep, endConfig{})
 		refused := ep.Accept(long) != nil
 		if refused {
 			r.release(s.qp)
@@ -112,7 +114,7 @@ func checkPrivateDataTooLong(r *rig) {
 			got = p.Data
 			return ep.Close()
 		})
-		if _, err := r.newEnd(r.resolve(), shape{}).dial(r.ctx, long)(); err == nil {
+		if _, err := r.newEnd(r.resolve(), endConfig{}).dial(r.ctx, long)(); err == nil {
 			r.Fatal("connected, though nobody accepted")
 		}
 		r.release(ln)
@@ -124,13 +126,13 @@ func checkPrivateDataTooLong(r *rig) {
 
 func checkReadDepths(r *rig) {
 	most := uint8(min(3, r.attr.MaxReadDepth))
-	c := r.newEnd(r.resolve(), shape{})
+	c := r.newEnd(r.resolve(), endConfig{})
 	connected := c.dial(r.ctx, verbs.ConnParams{InitiatorDepth: most, ResponderDepth: 1, Retries: 7})
 	ep, asked := r.next()
 	if asked.InitiatorDepth != 1 || asked.ResponderDepth != most {
 		r.Errorf("the request's depths are not in the listener's view: %+v", asked)
 	}
-	s := r.newEnd(ep, shape{})
+	s := r.newEnd(ep, endConfig{})
 	r.must(ep.Accept(verbs.ConnParams{InitiatorDepth: 1, ResponderDepth: min(2, most)}), "accept")
 	got, err := connected()
 	r.must(err, "connect")
@@ -139,7 +141,7 @@ func checkReadDepths(r *rig) {
 	if got.InitiatorDepth != min(2, most) && !raised || got.ResponderDepth != 1 {
 		r.Errorf("the answer's depths are not in the dialer's view: %+v", got)
 	}
-	c.tell(s, 0)
+	c.sendTo(s, 0)
 	c.readAtOnce(s, int(got.InitiatorDepth))
 	s.readAtOnce(c, int(asked.InitiatorDepth))
 }
@@ -149,7 +151,7 @@ func (e *end) readAtOnce(peer *end, n int) {
 	e.r.Helper()
 	wrs := make([]verbs.SendWR, min(n, e.r.depth))
 	for i := range wrs {
-		wrs[i] = e.rdmaWR(verbs.OpRead, e.slot(i), peer.slab, 0)
+		wrs[i] = e.rdmaWR(verbs.OpRead, e.buf(i), peer.slab, 0)
 		wrs[i].ID = uint64(i)
 	}
 	e.post(wrs...)
@@ -162,7 +164,7 @@ func checkAddresses(r *rig) {
 	if ep := r.resolve(); ep.LocalAddr() == nil || ep.RemoteAddr() == nil {
 		r.Error("an endpoint has a nil address before it connects")
 	}
-	c, s := r.pair(shape{}, shape{})
+	c, s := r.pair(endConfig{}, endConfig{})
 	bound := r.listener().Addr()
 	if got := c.ep.RemoteAddr().String(); got != bound.String() {
 		r.Errorf("dialed %v, but the remote address is %v", bound, got)
@@ -200,9 +202,9 @@ func (r *rig) rejected(err error, data []byte) {
 
 func checkReject(r *rig) {
 	for _, n := range []int{0, 1, verbs.MaxRejectData} {
-		c := r.newEnd(r.resolve(), shape{})
+		c := r.newEnd(r.resolve(), endConfig{})
 		c.postRecv(c.recvWR(0))
-		connected := c.dial(r.ctx, r.params(shape{}))
+		connected := c.dial(r.ctx, r.params(endConfig{}))
 		ep, _ := r.next()
 		r.must(ep.Reject(private(n, 1)), "reject")
 		r.release(ep)
@@ -211,16 +213,16 @@ func checkReject(r *rig) {
 		c.fail()
 		c.expect(recvBit, verbs.StatusFlushed)
 	}
-	r.pair(shape{}, shape{})
+	r.pair(endConfig{}, endConfig{})
 }
 
 // On iWARP a rejection flushes the receives first, and its data must still come.
 func checkRejectWithReceives(r *rig) {
 	for i := range 8 {
-		c := r.newEnd(r.resolve(), shape{})
+		c := r.newEnd(r.resolve(), endConfig{})
 		c.postRecv(c.allRecvs()[:r.depth]...)
 		r.must(c.cq.Arm(), "arm")
-		connected := c.dial(r.ctx, r.params(shape{}))
+		connected := c.dial(r.ctx, r.params(endConfig{}))
 		ep, _ := r.next()
 		data := private(16, byte(1+i))
 		r.must(ep.Reject(data), "reject")
@@ -236,7 +238,7 @@ func checkRejectWithReceives(r *rig) {
 }
 
 func checkCloseRejects(r *rig) {
-	connected := r.newEnd(r.resolve(), shape{}).dial(r.ctx, r.params(shape{}))
+	connected := r.newEnd(r.resolve(), endConfig{}).dial(r.ctx, r.params(endConfig{}))
 	ep, _ := r.next()
 	r.release(ep)
 	_, err := connected()
@@ -249,7 +251,7 @@ func checkRefused(r *rig) {
 	ep, err := r.p.Resolve(r.ctx, addr, verbs.PathOptions{})
 	if err == nil {
 		r.own(rankEndpoint, ep)
-		_, err = r.newEnd(ep, shape{}).dial(r.ctx, r.params(shape{}))()
+		_, err = r.newEnd(ep, endConfig{}).dial(r.ctx, r.params(endConfig{}))()
 	}
 	r.is(err, syscall.ECONNREFUSED, "connect to nobody")
 }
@@ -264,53 +266,53 @@ func checkAddressInUse(r *rig) {
 
 	r.release(r.ln)
 	r.ln, r.listen = nil, addr
-	r.pair(shape{}, shape{})
+	r.pair(endConfig{}, endConfig{})
 }
 
 func checkCancelConnect(r *rig) {
 	r.sub("Cancel", func(r *rig) {
 		ctx, cancel := context.WithCancel(r.ctx)
 		defer cancel()
-		c := r.newEnd(r.resolve(), shape{})
-		connected := c.dial(ctx, r.params(shape{}))
+		c := r.newEnd(r.resolve(), endConfig{})
+		connected := c.dial(ctx, r.params(endConfig{}))
 		ep, _ := r.next()
-		s := r.newEnd(ep, shape{})
+		s := r.newEnd(ep, endConfig{})
 		cancel()
 		_, err := connected()
 		r.is(err, context.Canceled, "connect")
 		r.release(c.qp)
 		r.release(c.ep)
-		if ep.Accept(r.params(shape{})) == nil {
+		if ep.Accept(r.params(endConfig{})) == nil {
 			r.until("EventDisconnected for a connection that was never established", func() bool {
 				return s.saw(verbs.EventDisconnected)
 			})
 		}
 	})
 	r.sub("Deadline", func(r *rig) {
-		c := r.newEnd(r.resolve(), shape{})
+		c := r.newEnd(r.resolve(), endConfig{})
 		ctx, cancel := context.WithTimeout(r.ctx, 20*time.Millisecond)
 		defer cancel()
-		_, err := c.dial(ctx, r.params(shape{}))()
+		_, err := c.dial(ctx, r.params(endConfig{}))()
 		r.is(err, context.DeadlineExceeded, "connect")
 	})
 }
 
 func checkListenerClose(r *rig) {
 	r.sub("EndsNext", func(r *rig) {
-		c, s := r.pair(shape{}, shape{})
+		c, s := r.pair(endConfig{}, endConfig{})
 		ln := r.ln
 		ended := r.start("Next to end", func() error {
 			_, _, err := ln.Next()
 			return err
 		})
-		r.linger()
+		r.pause()
 		r.release(ln)
 		r.is(ended(), verbs.ErrClosed, "Next")
-		s.tell(c, 0) // endpoints live on
+		s.sendTo(c, 0) // endpoints live on
 	})
 	r.sub("RejectsWaiting", func(r *rig) {
-		connected := r.newEnd(r.resolve(), shape{}).dial(r.ctx, r.params(shape{}))
-		r.linger()
+		connected := r.newEnd(r.resolve(), endConfig{}).dial(r.ctx, r.params(endConfig{}))
+		r.pause()
 		r.release(r.ln)
 		// The request may not have arrived yet, so which error it is stays open.
 		if _, err := connected(); err == nil {
@@ -337,7 +339,7 @@ func checkDisconnect(r *rig) {
 	for name, leave := range ways {
 		for _, side := range []string{"Client", "Server"} {
 			r.sub(side+name, func(r *rig) {
-				a, b := r.pair(shape{}, shape{})
+				a, b := r.pair(endConfig{}, endConfig{})
 				if side == "Server" {
 					a, b = b, a
 				}
@@ -352,6 +354,91 @@ func checkDisconnect(r *rig) {
 	}
 	r.sub("Unconnected", func(r *rig) {
 		r.must(r.resolve().Disconnect(), "disconnect without a QP")
-		r.must(r.newEnd(r.resolve(), shape{}).ep.Disconnect(), "disconnect before connecting")
+		r.must(r.newEnd(r.resolve(), endConfig{}).ep.Disconnect(), "disconnect before connecting")
 	})
+}
+
+// bound returns the address of the rig's listener, on a provider whose addresses are not names.
+func (r *rig) bound() netip.AddrPort {
+	r.Helper()
+	at, err := netip.ParseAddrPort(r.listener().Addr().String())
+	r.must(err, "parse the listener's address")
+	return at
+}
+
+// addrOfFamily returns ip if it is of the family asked for, or else such an address of its interface.
+func addrOfFamily(ip netip.Addr, v6 bool) netip.Addr {
+	if ip.Is6() == v6 {
+		return ip
+	}
+	interfaces, _ := net.Interfaces() // without them no address is found
+	for _, ifi := range interfaces {
+		addrs, _ := ifi.Addrs()
+		own, other := false, netip.Addr{}
+		for _, a := range addrs {
+			prefix, err := netip.ParsePrefix(a.String())
+			switch each := prefix.Addr(); {
+			case err != nil:
+			case each == ip:
+				own = true
+			case each.Is6() == v6 && !each.IsLinkLocalUnicast() && !other.IsValid():
+				other = each
+			}
+		}
+		if own {
+			return other
+		}
+	}
+	return netip.Addr{}
+}
+
+func checkWildcard(r *rig) {
+	for name, v6 := range map[string]bool{"IPv4": false, "IPv6": true} {
+		r.sub(name, func(r *rig) {
+			ip := addrOfFamily(r.bound().Addr(), v6)
+			if !ip.IsValid() {
+				r.lacks("an " + name + " address")
+			}
+			r.release(r.ln)
+			r.ln, r.listen = nil, ":0"
+			r.target = netip.AddrPortFrom(ip, r.bound().Port()).String()
+			c, s := r.pair(endConfig{}, endConfig{})
+			s.sendTo(c, 0)
+			if got := s.ep.LocalAddr().String(); got != r.target {
+				r.Errorf("dialed %s, but the accepted endpoint is at %s", r.target, got)
+			}
+		})
+	}
+}
+
+// Beside a TCP listener, a provider either works or asks for a port of its own.
+func checkBesideTCP(r *rig) {
+	for _, name := range []string{"Address", "Wildcard"} {
+		r.sub(name, func(r *rig) {
+			ip := r.bound().Addr()
+			r.release(r.ln)
+			host := ip.String()
+			if name == "Wildcard" {
+				host = ""
+			}
+			tcp, err := new(net.ListenConfig).Listen(r.ctx, "tcp", net.JoinHostPort(host, "0"))
+			if err != nil {
+				r.lacks("an address that TCP can use: " + err.Error())
+			}
+			r.own(rankListener, tcp)
+			port := tcp.Addr().(*net.TCPAddr).Port
+			r.listen = net.JoinHostPort(host, strconv.Itoa(port))
+			r.target = netip.AddrPortFrom(ip, uint16(port)).String()
+
+			r.ln, err = r.p.Listen(r.listen, verbs.ListenOptions{BesideTCP: true})
+			if errors.Is(err, verbs.ErrNeedsOwnPort) {
+				r.release(tcp)
+				r.ln = nil // the refusal took nothing, so the pair can listen there
+			} else {
+				r.must(err, "listen beside TCP")
+				r.own(rankListener, r.ln)
+			}
+			r.pair(endConfig{}, endConfig{})
+		})
+	}
 }

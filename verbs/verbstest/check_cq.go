@@ -9,7 +9,7 @@ import (
 
 // A short batch means an empty queue, and a batch of one loses nothing.
 func checkPollBatches(r *rig) {
-	c, s := r.pair(shape{}, shape{})
+	c, s := r.pair(endConfig{}, endConfig{})
 	if n, err := c.cq.Poll(nil); n != 0 || err != nil {
 		r.Fatalf("Poll(nil) = %d, %v", n, err)
 	}
@@ -33,48 +33,49 @@ func checkPollBatches(r *rig) {
 
 func checkNotification(r *rig) {
 	r.sub("WakesWaiter", func(r *rig) {
-		c, s := r.pair(shape{}, shape{})
+		c, s := r.pair(endConfig{}, endConfig{})
 		c.postRecv(c.recvWR(0))
 		c.cq.paused = true
 		r.must(c.cq.Arm(), "arm")
 		woken := r.start("the notification", c.cq.Wait)
-		r.linger()
+		r.pause()
 		s.post(s.sendWR(0))
 		r.must(woken(), "wait")
 		c.cq.paused = false
 		c.received(0, 0)
 	})
 	r.sub("StaysPending", func(r *rig) {
-		c, s := r.pair(shape{}, shape{})
+		c, s := r.pair(endConfig{}, endConfig{})
 		for i := range 3 {
 			r.must(c.cq.Arm(), "arm")
-			s.tell(c, i) // polls the completion away
+			s.sendTo(c, i) // polls the completion away
 			r.must(r.start("the pending notification", c.cq.Wait)(), "wait")
 		}
 	})
 }
 
-// Both ends sleep between messages, so one lost wake-up stops the rally for good.
+// Both ends sleep between messages, so one lost wake-up stops the exchange for good.
 func checkArmWaitRace(r *rig) {
 	const rounds = 300
-	c, s := r.pair(shape{}, shape{})
-	var players []func() error
+	c, s := r.pair(endConfig{}, endConfig{})
+	var waits []func() error
 	for _, e := range []*end{s, c} {
 		e.cq.paused = true
 		e.postRecv(e.recvWR(0))
-		players = append(players, r.start("the rally", func() error { return e.rally(rounds, e == c) }))
+		waits = append(waits, r.start("the exchange", func() error { return e.pingPong(rounds, e == c) }))
 	}
-	for _, wait := range players {
-		r.must(wait(), "rally")
+	for _, wait := range waits {
+		r.must(wait(), "exchange messages")
 	}
 }
 
-// rally answers each message with one, until it has sent and received n.
-func (e *end) rally(n int, serve bool) error {
+// pingPong answers each message with one, until it has sent and received n. One of the two ends
+// starts.
+func (e *end) pingPong(n int, starts bool) error {
 	var wcs [1]verbs.WC
 	posted, sent, received, armed := 0, 0, 0, false
 	for sent < n || received < n {
-		if posted < n && posted == sent && (received > posted || serve && received == posted) {
+		if posted < n && posted == sent && (received > posted || starts && received == posted) {
 			if _, err := e.qp.PostSend([]verbs.SendWR{e.sendWR(posted)}); err != nil {
 				return err
 			}
@@ -108,7 +109,7 @@ func checkCloseEndsWait(r *rig) {
 	r.own(rankQueue, cq)
 	r.must(cq.Arm(), "arm")
 	ended := r.start("Wait to end", func() error { return waitForError(cq, false) })
-	r.linger()
+	r.pause()
 	r.release(cq)
 	r.is(ended(), verbs.ErrClosed, "Wait")
 }
@@ -126,7 +127,7 @@ func waitForError(cq verbs.CQ, rearm bool) error {
 
 func checkOverrun(r *rig) {
 	depth := min(64, r.attr.MaxQPWR) // well past any rounding of the CQ's size
-	c, _ := r.pair(shape{cqSize: 1, recvDepth: depth}, shape{})
+	c, _ := r.pair(endConfig{cqSize: 1, recvDepth: depth}, endConfig{})
 	c.cq.paused = true
 	c.postRecv(c.allRecvs()[:depth]...)
 	if err := c.qp.SetError(); !errors.Is(err, verbs.ErrOverrun) {

@@ -15,7 +15,7 @@ var sizes = []int{0, 1, 63, 1024, 1025, 4096, 4097, 65537, 300_000}
 const bulk = 300_016 // holds the largest size at an odd offset, with a guard byte each side
 
 func checkSendRecv(r *rig) {
-	c, s := r.pair(shape{}, shape{})
+	c, s := r.pair(endConfig{}, endConfig{})
 	for _, way := range [][2]*end{{c, s}, {s, c}} {
 		from, to := way[0], way[1]
 		src, dst := r.register(from.pd, bulk, 0), r.register(to.pd, bulk, verbs.AccessLocalWrite)
@@ -38,9 +38,9 @@ func checkSendRecv(r *rig) {
 
 func guarded(b []byte) []byte { return append(append([]byte{0}, b...), 0) }
 
-// Full batches, both ways at once, several times round the queues.
+// This posts full batches, both ways at once, several times round the queues.
 func checkOrder(r *rig) {
-	c, s := r.pair(shape{}, shape{})
+	c, s := r.pair(endConfig{}, endConfig{})
 	sends, recvs := make([]verbs.SendWR, r.depth), make([]verbs.RecvWR, r.depth)
 	for base := 0; base < 5*r.depth; base += r.depth {
 		for _, e := range []*end{c, s} {
@@ -70,9 +70,9 @@ func checkOrder(r *rig) {
 }
 
 func checkInline(r *rig) {
-	c, s := r.pair(shape{}, shape{})
-	n := min(c.qp.MaxInline(), slotSize) // may be 0
-	buf := make([]byte, n)               // not registered
+	c, s := r.pair(endConfig{}, endConfig{})
+	n := min(c.qp.MaxInline(), bufSize) // may be 0
+	buf := make([]byte, n)              // not registered
 	write := c.rdmaWR(verbs.OpWrite, fill(buf, 1), s.slab, 0)
 	write.LKey, write.Flags = 0, verbs.SendInline
 	s.postRecv(s.recvWR(0))
@@ -81,13 +81,13 @@ func checkInline(r *rig) {
 	clear(buf)
 	c.expect(1, verbs.StatusOK)
 	wc := s.expect(recvBit, verbs.StatusOK)
-	r.same(s.slot(0)[:n], fill(buf, 1), "inline Write")
+	r.same(s.buf(0)[:n], fill(buf, 1), "inline Write")
 	r.same(s.recvWR(0).Buf[:wc.Len], fill(buf, 2), "inline Send")
 }
 
-// One completion frees the places of the unsignalled requests before it.
+// One completion frees the entries of the unsignalled requests before it.
 func checkUnsignalled(r *rig) {
-	c, s := r.pair(shape{}, shape{})
+	c, s := r.pair(endConfig{}, endConfig{})
 	for base := 0; base < 4*r.depth; base += r.depth {
 		last := base + r.depth - 1
 		for i := base; i <= last; i++ {
@@ -107,7 +107,7 @@ func checkUnsignalled(r *rig) {
 }
 
 func checkReadWrite(r *rig) {
-	c, s := r.pair(shape{}, shape{})
+	c, s := r.pair(endConfig{}, endConfig{})
 	for _, way := range [][2]*end{{c, s}, {s, c}} {
 		from, to := way[0], way[1]
 		src, back := r.register(from.pd, bulk, 0), r.register(from.pd, bulk, verbs.AccessLocalWrite|verbs.AccessReadTarget)
@@ -123,23 +123,23 @@ func checkReadWrite(r *rig) {
 			r.same(read.Buf, guarded(write.Buf), "what was written, read back")
 		}
 		// More Reads than may be in progress wait their turn.
-		targets := r.register(from.pd, r.depth*slotSize, verbs.AccessLocalWrite|verbs.AccessReadTarget)
-		slot := func(i int) []byte { return targets.Bytes()[i*slotSize:][:slotSize] }
+		targets := r.register(from.pd, r.depth*bufSize, verbs.AccessLocalWrite|verbs.AccessReadTarget)
+		target := func(i int) []byte { return targets.Bytes()[i*bufSize:][:bufSize] }
 		for i := range r.depth {
-			read := from.rdmaWR(verbs.OpRead, slot(i), remote, i*slotSize)
+			read := from.rdmaWR(verbs.OpRead, target(i), remote, i*bufSize)
 			read.ID, read.LKey = uint64(i), targets.LKey()
 			from.post(read)
 		}
 		for i := range r.depth {
 			from.expect(uint64(i), verbs.StatusOK)
-			r.same(slot(i), remote.Bytes()[i*slotSize:][:slotSize], "Read")
+			r.same(target(i), remote.Bytes()[i*bufSize:][:bufSize], "Read")
 		}
 	}
 	r.quiet() // the target of a Read or Write gets no completion
 }
 
 func checkWriteThenSend(r *rig) {
-	c, s := r.pair(shape{}, shape{})
+	c, s := r.pair(endConfig{}, endConfig{})
 	src, dst := r.register(c.pd, bulk, 0), r.register(s.pd, bulk, allAccess)
 	write := c.rdmaWR(verbs.OpWrite, fill(src.Bytes(), 3), dst, 0)
 	write.LKey, write.Flags = src.LKey(), 0
@@ -152,12 +152,12 @@ func checkWriteThenSend(r *rig) {
 
 // A request behind a Read completes after it, and so also says that the Read's data is in place.
 func checkReadThenSend(r *rig) {
-	c, s := r.pair(shape{}, shape{})
+	c, s := r.pair(endConfig{}, endConfig{})
 	src, dst := r.register(s.pd, bulk, allAccess), r.register(c.pd, bulk, verbs.AccessLocalWrite|verbs.AccessReadTarget)
 	for i := range 8 {
 		fill(src.Bytes(), i)
 		read := c.rdmaWR(verbs.OpRead, dst.Bytes(), src, 0)
-		read.ID, read.LKey = fenceID, dst.LKey()
+		read.ID, read.LKey = readID, dst.LKey()
 		signaled, send := i&1 == 0, i&2 == 0
 		if !signaled {
 			read.Flags = 0
@@ -181,9 +181,9 @@ func checkReadThenSend(r *rig) {
 }
 
 func checkNoAllocation(r *rig) {
-	c, s := r.pair(shape{}, shape{})
+	c, s := r.pair(endConfig{}, endConfig{})
 	sends, recvs, wcs := []verbs.SendWR{c.sendWR(0)}, []verbs.RecvWR{s.recvWR(0)}, make([]verbs.WC, 4)
-	deadline := time.Now().Add(patience)
+	deadline := time.Now().Add(waitLimit)
 	allocs := testing.AllocsPerRun(100, func() {
 		_, err1 := s.qp.PostRecv(recvs)
 		_, err2 := c.qp.PostSend(sends)
@@ -209,13 +209,13 @@ func checkNoAllocation(r *rig) {
 func (r *rig) partial(n int, err error, depth int) {
 	r.Helper()
 	r.is(err, verbs.ErrQueueFull, "overfill the queue")
-	if n < depth || n >= slots {
-		r.Fatalf("a queue of depth %d took %d of %d work requests", depth, n, slots)
+	if n < depth || n >= numBufs {
+		r.Fatalf("a queue of depth %d took %d of %d work requests", depth, n, numBufs)
 	}
 }
 
 func (e *end) allRecvs() []verbs.RecvWR {
-	wrs := make([]verbs.RecvWR, slots)
+	wrs := make([]verbs.RecvWR, numBufs)
 	for i := range wrs {
 		wrs[i] = e.recvWR(i)
 	}
@@ -223,7 +223,7 @@ func (e *end) allRecvs() []verbs.RecvWR {
 }
 
 func checkPartialRecvPost(r *rig) {
-	c, _ := r.pair(shape{recvDepth: 3}, shape{})
+	c, _ := r.pair(endConfig{recvDepth: 3}, endConfig{})
 	n, err := c.qp.PostRecv(c.allRecvs())
 	r.partial(n, err, 3)
 	c.fail()
@@ -234,10 +234,10 @@ func checkPartialRecvPost(r *rig) {
 }
 
 func checkPartialSendPost(r *rig) {
-	c, s := r.pair(shape{sendDepth: 3}, shape{})
-	wrs := make([]verbs.SendWR, slots)
+	c, s := r.pair(endConfig{sendDepth: 3}, endConfig{})
+	wrs := make([]verbs.SendWR, numBufs)
 	for i := range wrs {
-		wrs[i] = c.rdmaWR(verbs.OpRead, c.slot(i), s.slab, 0)
+		wrs[i] = c.rdmaWR(verbs.OpRead, c.buf(i), s.slab, 0)
 		wrs[i].ID = uint64(i)
 	}
 	n, err := c.qp.PostSend(wrs)
@@ -253,9 +253,9 @@ func checkRNRWaits(r *rig) {
 	if r.iwarp() {
 		r.lacks("RNR retries")
 	}
-	c, s := r.pair(shape{}, shape{})
+	c, s := r.pair(endConfig{}, endConfig{})
 	c.post(c.sendWR(0), c.sendWR(1))
-	r.linger()
+	r.pause()
 	s.postRecv(s.recvWR(0), s.recvWR(1))
 	for i := range 2 {
 		s.received(i, i)
@@ -265,23 +265,23 @@ func checkRNRWaits(r *rig) {
 
 func checkRNRFails(r *rig) {
 	r.sub("Server", func(r *rig) {
-		c, s := r.pair(shape{}, shape{noRNR: true})
-		c.breaks(s, c.sendWR(0), verbs.StatusRNRExceeded)
+		c, s := r.pair(endConfig{}, endConfig{noRNR: true})
+		c.expectRefused(s, c.sendWR(0), verbs.StatusRNRExceeded)
 	})
 	r.sub("Client", func(r *rig) {
-		c, s := r.pair(shape{noRNR: true}, shape{})
-		s.breaks(c, s.sendWR(0), verbs.StatusRNRExceeded)
+		c, s := r.pair(endConfig{noRNR: true}, endConfig{})
+		s.expectRefused(c, s.sendWR(0), verbs.StatusRNRExceeded)
 	})
 }
 
 func checkMessageTooLong(r *rig) {
-	c, s := r.pair(shape{}, shape{})
+	c, s := r.pair(endConfig{}, endConfig{})
 	recv := s.recvWR(0)
 	whole := recv.Buf
 	recv.Buf = whole[:4]
 	s.postRecv(recv)
-	c.breaks(s, c.sendWR(0), verbs.StatusRemoteInvalid, verbs.StatusOther)
+	c.expectRefused(s, c.sendWR(0), verbs.StatusRemoteInvalid, verbs.StatusOther)
 	// Soft-RoCE reports the status that it sent to the peer, or a malformed request.
 	s.expect(recv.ID, verbs.StatusLocalLength, verbs.StatusRemoteInvalid, verbs.StatusOther)
-	r.same(whole[4:], bytes.Repeat([]byte{0}, slotSize-4), "memory behind the receive buffer")
+	r.same(whole[4:], bytes.Repeat([]byte{0}, bufSize-4), "memory behind the receive buffer")
 }

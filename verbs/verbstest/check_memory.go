@@ -7,8 +7,9 @@ import (
 
 const page = 4096
 
-// inner registers the middle page of three, so that a device that oversteps leaves a trace.
-func (r *rig) inner(pd verbs.PD, access verbs.Access) (mr verbs.MR, whole []byte) {
+// registerMiddle registers the middle page of three, so that an access out of bounds shows in the
+// other two.
+func (r *rig) registerMiddle(pd verbs.PD, access verbs.Access) (mr verbs.MR, whole []byte) {
 	r.Helper()
 	whole, err := mem.Map(3 * page)
 	r.must(err, "map")
@@ -37,29 +38,29 @@ func checkLocalProtection(r *rig) {
 		c.expect(wr.ID, verbs.StatusLocalProtection, verbs.StatusFlushed, verbs.StatusOther)
 	}
 	r.sub("OtherPD", func(r *rig) {
-		c, s := r.pair(shape{}, shape{})
-		mr, _ := r.inner(r.allocPD(c.ep.Device()), 0)
+		c, s := r.pair(endConfig{}, endConfig{})
+		mr, _ := r.registerMiddle(r.allocPD(c.ep.Device()), 0)
 		s.postRecv(s.recvWR(0))
 		fails(c, verbs.SendWR{Buf: mr.Bytes()[:8], LKey: mr.LKey()})
 	})
 	r.sub("PastEnd", func(r *rig) {
-		c, s := r.pair(shape{}, shape{})
-		mr, whole := r.inner(c.pd, 0)
+		c, s := r.pair(endConfig{}, endConfig{})
+		mr, whole := r.registerMiddle(c.pd, 0)
 		s.postRecv(s.recvWR(0))
 		fails(c, verbs.SendWR{Buf: whole[2*page-7:][:8], LKey: mr.LKey()})
 	})
 	r.sub("ReadIntoReadOnly", func(r *rig) {
-		c, s := r.pair(shape{}, shape{})
-		mr, whole := r.inner(c.pd, 0)
-		fill(s.slot(0), 1)
+		c, s := r.pair(endConfig{}, endConfig{})
+		mr, whole := r.registerMiddle(c.pd, 0)
+		fill(s.buf(0), 1)
 		wr := c.rdmaWR(verbs.OpRead, mr.Bytes()[:8], s.slab, 0)
 		wr.LKey = mr.LKey()
 		fails(c, wr)
 		r.untouched(whole)
 	})
 	r.sub("ReceiveIntoReadOnly", func(r *rig) {
-		c, s := r.pair(shape{}, shape{})
-		mr, whole := r.inner(s.pd, 0)
+		c, s := r.pair(endConfig{}, endConfig{})
+		mr, whole := r.registerMiddle(s.pd, 0)
 		s.postRecv(verbs.RecvWR{ID: recvBit, Buf: mr.Bytes(), LKey: mr.LKey()})
 		c.post(c.sendWR(0))
 		// Soft-RoCE calls this a malformed request.
@@ -71,7 +72,7 @@ func checkLocalProtection(r *rig) {
 // denied checks that the peer refuses c's access to 8 bytes, and that nothing passes either way.
 func (e *end) denied(peer *end, op verbs.Opcode, addr uint64, rkey uint32, target []byte) {
 	e.r.Helper()
-	wr := verbs.SendWR{Op: op, Buf: e.slot(0)[:8], LKey: e.slab.LKey(), RemoteAddr: addr, RKey: rkey, Flags: verbs.SendSignaled}
+	wr := verbs.SendWR{Op: op, Buf: e.buf(0)[:8], LKey: e.slab.LKey(), RemoteAddr: addr, RKey: rkey, Flags: verbs.SendSignaled}
 	clear(wr.Buf)
 	clear(target)
 	from, to := wr.Buf, target
@@ -79,7 +80,7 @@ func (e *end) denied(peer *end, op verbs.Opcode, addr uint64, rkey uint32, targe
 		from, to = to, from
 	}
 	fill(from, 1)
-	e.breaks(peer, wr, verbs.StatusRemoteAccess)
+	e.expectRefused(peer, wr, verbs.StatusRemoteAccess)
 	e.r.untouched(to)
 }
 
@@ -93,7 +94,7 @@ func checkRemoteProtection(r *rig) {
 	for _, o := range remoteOps {
 		for _, name := range []string{"WrongKey", "BeforeStart", "PastEnd", "NoRight", "OtherPD", "Deregistered"} {
 			r.sub(o.name+name, func(r *rig) {
-				c, s := r.pair(shape{}, shape{})
+				c, s := r.pair(endConfig{}, endConfig{})
 				pd, access := s.pd, allAccess
 				switch name {
 				case "NoRight":
@@ -101,7 +102,7 @@ func checkRemoteProtection(r *rig) {
 				case "OtherPD":
 					pd = r.allocPD(s.ep.Device())
 				}
-				mr, whole := r.inner(pd, access)
+				mr, whole := r.registerMiddle(pd, access)
 				addr, rkey := mr.Addr(), mr.RKey()
 				switch name {
 				case "WrongKey":
@@ -119,9 +120,9 @@ func checkRemoteProtection(r *rig) {
 	}
 }
 
-// A pane is a window on the last 64 bytes of a region that has no remote access of its own. Its
-// end is the region's, because Soft-RoCE checks the region's bounds and not the window's.
-type pane struct {
+// A testWindow is a window on the last 64 bytes of a region that has no remote access of its own. It
+// ends where the region does, because Soft-RoCE checks the region's bounds and not the window's.
+type testWindow struct {
 	e     *end
 	w     verbs.Window
 	mr    verbs.MR
@@ -130,16 +131,16 @@ type pane struct {
 	key   uint32
 }
 
-func (e *end) newPane() *pane {
+func (e *end) newWindow() *testWindow {
 	e.r.Helper()
 	w, err := e.pd.(verbs.WindowAllocator).AllocWindow()
 	e.r.must(err, "allocate a window")
 	e.r.own(rankWindow, w)
-	mr, whole := e.r.inner(e.pd, verbs.AccessLocalWrite|verbs.AccessBind)
-	return &pane{e: e, w: w, mr: mr, whole: whole, addr: mr.Addr() + page - 64, key: w.RKey()}
+	mr, whole := e.r.registerMiddle(e.pd, verbs.AccessLocalWrite|verbs.AccessBind)
+	return &testWindow{e: e, w: w, mr: mr, whole: whole, addr: mr.Addr() + page - 64, key: w.RKey()}
 }
 
-func (p *pane) bind(access verbs.Access) {
+func (p *testWindow) bind(access verbs.Access) {
 	p.e.r.Helper()
 	p.key = p.key&^0xff | (p.key+1)&0xff
 	p.e.do(verbs.SendWR{
@@ -148,7 +149,7 @@ func (p *pane) bind(access verbs.Access) {
 	})
 }
 
-func (p *pane) invalidate() {
+func (p *testWindow) invalidate() {
 	p.e.r.Helper()
 	p.e.do(verbs.SendWR{Op: verbs.OpInvalidate, RKey: p.key, Flags: verbs.SendSignaled})
 }
@@ -156,18 +157,18 @@ func (p *pane) invalidate() {
 const remoteAccess = verbs.AccessRemoteRead | verbs.AccessRemoteWrite
 
 func checkWindow(r *rig) {
-	c, s := r.pair(shape{}, shape{})
-	p := s.newPane()
+	c, s := r.pair(endConfig{}, endConfig{})
+	p := s.newWindow()
 	for i := range 3 {
 		p.bind(remoteAccess)
 		wr := verbs.SendWR{
-			Op: verbs.OpWrite, Buf: fill(c.slot(0)[:64], i), LKey: c.slab.LKey(),
+			Op: verbs.OpWrite, Buf: fill(c.buf(0)[:64], i), LKey: c.slab.LKey(),
 			RemoteAddr: p.addr, RKey: p.key, Flags: verbs.SendSignaled,
 		}
 		c.do(wr)
-		wr.Op, wr.Buf = verbs.OpRead, c.slot(1)[:64]
+		wr.Op, wr.Buf = verbs.OpRead, c.buf(1)[:64]
 		c.do(wr)
-		r.same(wr.Buf, c.slot(0)[:64], "read through the window")
+		r.same(wr.Buf, c.buf(0)[:64], "read through the window")
 		p.invalidate()
 		r.same(p.whole[2*page-65:2*page+1], guarded(wr.Buf), "written through the window")
 	}
@@ -183,8 +184,8 @@ func checkWindowLimits(r *rig) {
 	for _, o := range remoteOps {
 		for _, name := range []string{"Invalidated", "OldKey", "Closed", "PastEnd", "NoRight", "OtherQP"} {
 			r.sub(o.name+name, func(r *rig) {
-				c, s := r.pair(shape{}, shape{})
-				p := s.newPane()
+				c, s := r.pair(endConfig{}, endConfig{})
+				p := s.newWindow()
 				if name == "NoRight" {
 					p.bind(remoteAccess &^ o.right)
 				} else {
@@ -202,7 +203,7 @@ func checkWindowLimits(r *rig) {
 				case "PastEnd":
 					addr += 64 - 7
 				case "OtherQP":
-					c, s = r.pair(shape{}, shape{beside: s})
+					c, s = r.pair(endConfig{}, endConfig{beside: s})
 				}
 				c.denied(s, o.op, addr, key, p.whole)
 			})

@@ -6,8 +6,8 @@ import "github.com/goxprt/xprt/verbs"
 func (r *rig) sharing() (clients, servers [2]*end, depth int) {
 	r.Helper()
 	depth = min(r.depth, r.attr.MaxSRQWR)
-	clients[0], servers[0] = r.pair(shape{}, shape{srqDepth: depth})
-	clients[1], servers[1] = r.pair(shape{}, shape{beside: servers[0]})
+	clients[0], servers[0] = r.pair(endConfig{}, endConfig{srqDepth: depth})
+	clients[1], servers[1] = r.pair(endConfig{}, endConfig{beside: servers[0]})
 	if servers[0].num == servers[1].num {
 		r.Fatalf("two open QPs have the number %d", servers[0].num)
 	}
@@ -25,20 +25,20 @@ func checkSRQ(r *rig) {
 			s.received(i, i+100)
 		}
 	}
-	servers[1].tell(clients[1], 0)
+	servers[1].sendTo(clients[1], 0)
 	r.quiet()
 }
 
 func checkSRQFull(r *rig) {
 	depth := min(3, r.attr.MaxSRQWR)
-	c, s := r.pair(shape{}, shape{srqDepth: depth})
+	c, s := r.pair(endConfig{}, endConfig{srqDepth: depth})
 	n, err := s.srq.PostRecv(s.allRecvs())
 	r.partial(n, err, depth)
 	for i := range n {
 		c.do(c.sendWR(i))
 		s.received(i, i)
 	}
-	c.tell(s, n)
+	c.sendTo(s, n)
 	r.quiet()
 }
 
@@ -50,7 +50,7 @@ func checkSRQOutlivesQP(r *rig) {
 	if r.attr.LastWQE {
 		r.until("EventLastWQE", func() bool { return dead.saw(verbs.EventLastWQE) })
 		clients[0].post(clients[0].sendWR(0)) // after which the QP takes nothing
-		r.linger()
+		r.pause()
 		clients[0].fail()
 		clients[0].take(0)
 	}

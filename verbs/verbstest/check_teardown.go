@@ -7,26 +7,26 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// Both queues are full, and the CQ has room for exactly their sum. On iWARP it has one more place,
+// Both queues are full, and the CQ has room for exactly their sum. On iWARP it has one more entry,
 // since siw may flush one Read twice.
 func checkFlush(r *rig) {
 	repeats := 0
 	if r.iwarp() {
 		repeats = 1
 	}
-	c, s := r.pair(shape{cqSize: 2*r.depth + repeats}, shape{})
+	c, s := r.pair(endConfig{cqSize: 2*r.depth + repeats}, endConfig{})
 	c.postRecv(c.allRecvs()[:r.depth]...)
-	// The peer has no receive, so the Reads behind the Send cannot succeed. On iWARP the Send ends
-	// the connection, so all go in one post, and one of them may take the blame.
+	// The peer has no receive, so the Reads behind the Send cannot succeed. On iWARP the Send ends the
+	// connection, so all go in one post, and any one of them may get the error.
 	wrs := []verbs.SendWR{c.sendWR(0)}
 	for i := 1; i < r.depth; i++ {
-		wr := c.rdmaWR(verbs.OpRead, c.slot(i), s.slab, 0)
+		wr := c.rdmaWR(verbs.OpRead, c.buf(i), s.slab, 0)
 		wr.ID, wr.Flags = uint64(i), verbs.SendFlags(i%2)*verbs.SendSignaled
 		wrs = append(wrs, wr)
 	}
 	c.post(wrs...)
 	r.must(c.qp.SetError(), "SetError")
-	r.linger() // so that a repeat is there with the flush that it repeats
+	r.pause() // so that a repeat is there with the flush that it repeats
 	failure := []verbs.Status{verbs.StatusFlushed}
 	if r.iwarp() {
 		failure = append(failure, verbs.StatusRNRExceeded, verbs.StatusRetryExceeded)
@@ -52,7 +52,7 @@ func checkFlush(r *rig) {
 }
 
 func checkFlushUnconnected(r *rig) {
-	c := r.newEnd(r.resolve(), shape{})
+	c := r.newEnd(r.resolve(), endConfig{})
 	c.postRecv(c.recvWR(0), c.recvWR(1))
 	r.must(c.qp.SetError(), "SetError")
 	c.expect(recvBit, verbs.StatusFlushed)
@@ -61,7 +61,7 @@ func checkFlushUnconnected(r *rig) {
 }
 
 func checkPostAfterError(r *rig) {
-	c, _ := r.pair(shape{}, shape{})
+	c, _ := r.pair(endConfig{}, endConfig{})
 	r.must(c.qp.SetError(), "SetError")
 	c.postLate()
 }
@@ -96,7 +96,7 @@ func (e *end) postLate() {
 		}
 	}
 	if e.r.attr.NoLateFlush {
-		e.r.linger()
+		e.r.pause()
 		e.r.release(e.qp)
 		e.r.poll()
 		for _, kind := range []uint64{0, recvBit} {
@@ -111,7 +111,7 @@ func (e *end) postLate() {
 
 // A closed QP leaves at most its own completions behind, and its resources serve the next one.
 func checkClosedQP(r *rig) {
-	c, s := r.pair(shape{}, shape{})
+	c, s := r.pair(endConfig{}, endConfig{})
 	s.cq.paused = true
 	s.postRecv(s.recvWR(0), s.recvWR(1))
 	s.fail()
@@ -121,7 +121,7 @@ func checkClosedQP(r *rig) {
 	r.must(c.ep.Disconnect(), "disconnect")
 
 	s.cq.paused = false
-	r.linger()
+	r.pause()
 	for i := 0; s.find(recvBit) >= 0; i++ {
 		s.expect(recvBit|uint64(i), verbs.StatusFlushed)
 	}
@@ -131,15 +131,15 @@ func checkClosedQP(r *rig) {
 	r.untouched(s.recvWR(0).Buf)
 	r.release(s.ep)
 
-	c2, s2 := r.pair(shape{}, shape{beside: s})
-	s2.tell(c2, 0)
+	c2, s2 := r.pair(endConfig{}, endConfig{beside: s})
+	s2.sendTo(c2, 0)
 	if s.count.Load() != events {
 		r.Error("OnEvent was called after the QP was closed")
 	}
 }
 
 func checkCloseOrder(r *rig) {
-	c, s := r.pair(shape{}, shape{srqDepth: min(4, r.attr.MaxSRQWR)})
+	c, s := r.pair(endConfig{}, endConfig{srqDepth: min(4, r.attr.MaxSRQWR)})
 	if s.cq.Close() == nil {
 		r.Fatal("a CQ was closed while a QP used it")
 	}
@@ -149,7 +149,7 @@ func checkCloseOrder(r *rig) {
 	if s.pd.Close() == nil {
 		r.Fatal("a PD was closed while a QP used it")
 	}
-	c.tell(s, 0) // the refusals did no harm
+	c.sendTo(s, 0) // the refusals did no harm
 
 	pd := r.allocPD(c.ep.Device())
 	r.register(pd, page, 0)
@@ -160,9 +160,9 @@ func checkCloseOrder(r *rig) {
 
 func checkLeaks(r *rig) {
 	cycle := func() {
-		c, s := r.pair(shape{}, shape{srqDepth: min(4, r.attr.MaxSRQWR)})
-		s.tell(c, 0)
-		connected := r.newEnd(r.resolve(), shape{}).dial(r.ctx, r.params(shape{}))
+		c, s := r.pair(endConfig{}, endConfig{srqDepth: min(4, r.attr.MaxSRQWR)})
+		s.sendTo(c, 0)
+		connected := r.newEnd(r.resolve(), endConfig{}).dial(r.ctx, r.params(endConfig{}))
 		ep, _ := r.next()
 		r.release(ep)
 		_, err := connected()

@@ -8,15 +8,13 @@ import (
 	"time"
 
 	"github.com/goxprt/xprt/transport"
-	"github.com/goxprt/xprt/verbs"
 	"github.com/goxprt/xprt/verbs/soft"
 	"github.com/goxprt/xprt/verbs/verbstest"
 )
 
 // echo stands for the code under test. It sends each word to a server that it starts, calls between
 // after each answer, and returns the answers.
-func echo(p verbs.Provider, between func(), words ...string) (answers string, err error) {
-	cfg := &transport.Config{Provider: p, ResumeWindow: 2 * time.Second}
+func echo(cfg *transport.Config, between func(), words ...string) (answers string, err error) {
 	ln, err := transport.Listen("mem://echo", cfg)
 	if err != nil {
 		return "", err
@@ -54,7 +52,7 @@ func Example() {
 	faults := verbstest.Inject(soft.NewMem(soft.Personality{}))
 	audit := verbstest.Audit(faults)
 
-	answers, err := echo(audit, func() { faults.KillLinks() }, "nothing ", "is ", "lost")
+	answers, err := echo(&transport.Config{Provider: audit}, func() { faults.KillLinks() }, "nothing ", "is ", "lost")
 	fmt.Println(answers, err)
 	fmt.Println("violations:", audit.Err())
 	// Output:
@@ -67,7 +65,8 @@ func ExampleFaults_FailCall() {
 	for n := 1; ; n++ {
 		faults := verbstest.Inject(soft.NewMem(soft.Personality{}))
 		faults.FailCall(n)
-		if answer, err := echo(faults, func() {}, "ping"); err == nil && answer != "ping" {
+		cfg := &transport.Config{Provider: faults, ResumeWindow: 2 * time.Second} // so that a hopeless run ends soon
+		if answer, err := echo(cfg, func() {}, "ping"); err == nil && answer != "ping" {
 			log.Fatalf("after a failed %s the answer is %q", faults.Failed(), answer)
 		}
 		if faults.Failed() == "" {
@@ -82,7 +81,7 @@ func ExampleFaults_FailCall() {
 func ExampleFaults_Chaos() {
 	faults := verbstest.Inject(soft.NewMem(soft.Personality{}))
 	stop := func() {}
-	answers, err := echo(faults, func() {
+	answers, err := echo(&transport.Config{Provider: faults}, func() {
 		stop()
 		stop = faults.Chaos(verbstest.ChaosConfig{Seed: 1, Every: 5, Faults: verbstest.FaultDelay})
 	}, "slow ", "but ", "sure")

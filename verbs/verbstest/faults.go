@@ -33,13 +33,13 @@ type Faults struct {
 	failAt atomic.Int64
 	failed atomic.String
 
-	direct   *Path // of the links that are on no other
-	connects hole
+	direct   *Path // the path of the links that are on no added Path
+	connects connectBlocker
 
 	mu       sync.Mutex
-	life     *life
+	gen      *generation
 	qps      map[*faultQP]struct{}
-	made     uint64                    // QPs
+	made     uint64                    // how many QPs have been made
 	mute     map[string]*muteListener  // by port
 	paths    map[string]*Path          // by the address that is dialed
 	accepted map[string]*faultEndpoint // by remote address, so that a dialer can tell its peer the path
@@ -54,17 +54,17 @@ type Call struct {
 	Recvs []verbs.RecvWR // of a PostRecv; valid until the hook returns
 }
 
-// A life is the time from a device's arrival to its removal.
-type life struct {
+// A generation lasts from a device's arrival to its removal. Objects of an earlier one stay dead.
+type generation struct {
 	ctx    context.Context
 	remove context.CancelFunc
 	gone   atomic.Bool
 }
 
-func newLife() *life {
-	l := &life{}
-	l.ctx, l.remove = context.WithCancel(context.Background())
-	return l
+func newGeneration() *generation {
+	gen := &generation{}
+	gen.ctx, gen.remove = context.WithCancel(context.Background())
+	return gen
 }
 
 var errRemoved = fmt.Errorf("%w: %w", ErrInjected, verbs.ErrDeviceGone)
@@ -72,7 +72,7 @@ var errRemoved = fmt.Errorf("%w: %w", ErrInjected, verbs.ErrDeviceGone)
 // Inject returns a fault injector for p, with p's name and optional interfaces.
 func Inject(p verbs.Provider) *Faults {
 	f := &Faults{
-		inner: p, life: newLife(), qps: map[*faultQP]struct{}{}, mute: map[string]*muteListener{},
+		inner: p, gen: newGeneration(), qps: map[*faultQP]struct{}{}, mute: map[string]*muteListener{},
 		paths: map[string]*Path{}, accepted: map[string]*faultEndpoint{},
 	}
 	f.direct = &Path{f: f}
@@ -135,19 +135,19 @@ func killAll(qps []*faultQP) int {
 // state still flushes, and a peer outside f still learns of a Disconnect. New links work.
 func (f *Faults) BlackHoleLinks() {
 	for _, qp := range f.working() {
-		qp.darken()
+		qp.blackHole()
 	}
 }
 
 // BlackHoleConnects leaves connection requests unanswered, in and out, until Restore.
-func (f *Faults) BlackHoleConnects() { f.connects.open() }
+func (f *Faults) BlackHoleConnects() { f.connects.block() }
 
-// Restore ends every black hole. What was held back goes on its way.
+// Restore ends every black hole, and delivers what was held back.
 func (f *Faults) Restore() {
-	f.connects.close()
+	f.connects.unblock()
 	f.mu.Lock()
 	for _, p := range f.paths {
-		p.hole.close()
+		p.connects.unblock()
 	}
 	f.mu.Unlock()
 	for _, qp := range f.all() {
@@ -163,22 +163,22 @@ func (f *Faults) DelayCompletions(d time.Duration) { f.delay.Store(d) }
 // Close fail with verbs.ErrDeviceGone, and Listen and Resolve with verbs.ErrNoDevice. Requests to
 // its listeners are not refused but go unanswered, for as long as their owners try to listen again.
 func (f *Faults) RemoveDevice() {
-	l := f.current()
-	l.gone.Store(true)
+	gen := f.current()
+	gen.gone.Store(true)
 	for _, qp := range f.all() {
-		if qp.life == l {
+		if qp.gen == gen {
 			qp.kill(verbs.EventDeviceGone)
 		}
 	}
-	l.remove()
+	gen.remove()
 }
 
 // RestoreDevice brings removed devices back, as new Device values. Old objects stay dead.
 func (f *Faults) RestoreDevice() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if f.life.gone.Load() {
-		f.life = newLife()
+	if f.gen.gone.Load() {
+		f.gen = newGeneration()
 	}
 }
 
@@ -188,7 +188,7 @@ func (f *Faults) Name() string { return f.name.Load() }
 // Listen implements verbs.Provider.
 func (f *Faults) Listen(addr string, opt verbs.ListenOptions) (verbs.Listener, error) {
 	s, err := f.begin("Provider.Listen")
-	f.askForAddress(addr, err == nil)
+	f.beforeListen(addr, err == nil)
 	if err != nil {
 		return nil, err
 	}
@@ -213,18 +213,18 @@ func (f *Faults) Resolve(ctx context.Context, addr string, opt verbs.PathOptions
 	return newFaultEndpoint(s, inner, path, toListener), nil
 }
 
-func (f *Faults) begin(name string) (site, error) {
-	s := site{f, f.current()}
-	if s.life.gone.Load() {
+func (f *Faults) begin(name string) (injector, error) {
+	s := injector{f, f.current()}
+	if s.gen.gone.Load() {
 		return s, fmt.Errorf("%w: %w", ErrInjected, verbs.ErrNoDevice)
 	}
 	return s, s.call(Call{Name: name})
 }
 
-func (f *Faults) current() *life {
+func (f *Faults) current() *generation {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	return f.life
+	return f.gen
 }
 
 // all returns the open QPs, oldest first.
@@ -254,54 +254,55 @@ func (f *Faults) count(name string, n int) (int, error) {
 	return n, nil
 }
 
-// A site is the part of every wrapped object that decides the fate of its calls.
-type site struct {
-	f    *Faults
-	life *life
+// An injector is embedded in every wrapped object, and decides which of its calls fail.
+type injector struct {
+	f   *Faults
+	gen *generation
 }
 
-func (s site) hooked(c Call) error {
+func (s injector) runHook(c Call) error {
 	if hook := s.f.hook.Load(); hook != nil {
 		return (*hook)(c)
 	}
 	return nil
 }
 
-// announce admits a call without counting it.
-func (s site) announce(c Call) error {
-	if err := s.hooked(c); err != nil {
+// check runs the hook and fails if the device is gone. It does not count the call.
+func (s injector) check(c Call) error {
+	if err := s.runHook(c); err != nil {
 		return err
 	}
-	if s.life.gone.Load() {
+	if s.gen.gone.Load() {
 		return errRemoved
 	}
 	return nil
 }
 
-// batch admits a post of n work requests, and returns how many of them to pass on.
-func (s site) batch(c Call, n int) (int, error) {
-	if err := s.announce(c); err != nil {
+// checkBatch checks and counts a post of n work requests, and returns how many of them to pass on.
+func (s injector) checkBatch(c Call, n int) (int, error) {
+	if err := s.check(c); err != nil {
 		return 0, err
 	}
 	return s.f.count(c.Name, n)
 }
 
-func (s site) call(c Call) error {
-	_, err := s.batch(c, 1)
+func (s injector) call(c Call) error {
+	_, err := s.checkBatch(c, 1)
 	return err
 }
 
-// destroying admits the Close of a QP or an MR, which cannot fail once the device is gone.
-func (s site) destroying(c Call) error {
-	if err := s.call(c); !s.life.gone.Load() {
+// checkDestroy checks and counts the Close of a QP or an MR, which cannot fail once the device is
+// gone.
+func (s injector) checkDestroy(c Call) error {
+	if err := s.call(c); !s.gen.gone.Load() {
 		return err
 	}
 	return nil
 }
 
-// closing runs any other Close.
-func (s site) closing(name string, inner func() error) error {
-	if err := s.hooked(Call{Name: name}); err != nil {
+// closing runs any other Close, which only the hook can fail.
+func (s injector) closing(name string, inner func() error) error {
+	if err := s.runHook(Call{Name: name}); err != nil {
 		return err
 	}
 	return inner()

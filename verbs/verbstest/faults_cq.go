@@ -12,27 +12,27 @@ import (
 )
 
 type faultCQ struct {
-	site
-	inner   verbs.CQ
-	failure atomic.Error // an injected overrun
-	dark    atomic.Int64 // QPs in a black hole
-	shaped  atomic.Bool  // some QP has used a shaped path
-	hurried atomic.Bool  // the next poll ignores delays
+	injector
+	inner      verbs.CQ
+	failure    atomic.Error // an injected overrun
+	blackHoled atomic.Int64 // how many of its QPs are in a black hole
+	shaped     atomic.Bool  // some QP has used a shaped path
+	skipDelay  atomic.Bool  // the next poll ignores delays
 
-	// A fault must be able to end a Wait, so a goroutine waits on inner in the caller's place. It
-	// starts with the first Wait and ends with Close.
-	pump     sync.Once
-	pumping  sync.WaitGroup
-	asked    bool // the pump owes an answer; belongs to the waiter
-	ask      chan struct{}
-	notified chan error
-	wake     chan struct{}
-	closed   chan struct{}
+	// A fault must be able to end a Wait, so the waiter, a goroutine, waits on inner in the caller's
+	// place. It starts with the first Wait and ends with Close.
+	startWaiter sync.Once
+	waiter      sync.WaitGroup
+	asked       bool // the waiter has yet to send on notified; used only by Wait
+	ask         chan struct{}
+	notified    chan error
+	wake        chan struct{}
+	closed      chan struct{}
 
 	mu      sync.Mutex
 	qps     map[uint32]*faultQP
-	held    []heldWC   // polled from inner and not yet shown, oldest first
-	flushed []verbs.WC // made up; they follow all that inner has
+	held    []heldWC   // polled from inner and not yet returned by Poll, oldest first
+	flushed []verbs.WC // for sends that never reached inner; they follow all of inner's completions
 	timer   *time.Timer
 }
 
@@ -42,9 +42,9 @@ type heldWC struct {
 	due time.Time
 }
 
-func newFaultCQ(s site, inner verbs.CQ) *faultCQ {
+func newFaultCQ(s injector, inner verbs.CQ) *faultCQ {
 	return &faultCQ{
-		site: s, inner: inner, qps: map[uint32]*faultQP{}, closed: make(chan struct{}),
+		injector: s, inner: inner, qps: map[uint32]*faultQP{}, closed: make(chan struct{}),
 		ask: make(chan struct{}, 1), notified: make(chan error, 1), wake: make(chan struct{}, 1),
 	}
 }
@@ -61,10 +61,10 @@ func (cq *faultCQ) leave(qp *faultQP) {
 	if cq.qps[qp.num] == qp {
 		delete(cq.qps, qp.num)
 	}
-	cq.hurry()
+	cq.skipDelays()
 }
 
-func (cq *faultCQ) hurry() { cq.hurried.Store(true) }
+func (cq *faultCQ) skipDelays() { cq.skipDelay.Store(true) }
 
 func (cq *faultCQ) flush(num uint32, wrs []verbs.SendWR) {
 	cq.mu.Lock()
@@ -83,7 +83,7 @@ func (cq *faultCQ) wakeUp() {
 
 // dead returns the queue's final error, if it has one.
 func (cq *faultCQ) dead() error {
-	if cq.life.gone.Load() {
+	if cq.gen.gone.Load() {
 		return errRemoved
 	}
 	return cq.failure.Load()
@@ -103,7 +103,7 @@ func (cq *faultCQ) overrun(cause error) error {
 }
 
 func (cq *faultCQ) Poll(wcs []verbs.WC) (int, error) {
-	if err := cq.hooked(Call{Name: "CQ.Poll"}); err != nil {
+	if err := cq.runHook(Call{Name: "CQ.Poll"}); err != nil {
 		return 0, cq.overrun(err)
 	}
 	if err := cq.dead(); err != nil || len(wcs) == 0 {
@@ -119,18 +119,18 @@ func (cq *faultCQ) Poll(wcs []verbs.WC) (int, error) {
 }
 
 func (cq *faultCQ) poll(wcs []verbs.WC) (int, error) {
-	hurried, delay := cq.hurried.Swap(false), cq.f.delay.Load()
+	skipDelay, delay := cq.skipDelay.Swap(false), cq.f.delay.Load()
 	cq.mu.Lock()
 	flushed := cq.flushed
 	cq.flushed = nil
 	holding := len(cq.held) > 0
 	cq.mu.Unlock()
-	if delay <= 0 && !holding && flushed == nil && cq.dark.Load() == 0 && !cq.shaped.Load() {
+	if delay <= 0 && !holding && flushed == nil && cq.blackHoled.Load() == 0 && !cq.shaped.Load() {
 		n, err := cq.inner.Poll(wcs)
 		if err != nil || !cq.shaped.Load() {
 			return n, err
 		}
-		cq.hold(wcs[:n], time.Now()) // the first parcel's may be among them
+		cq.hold(wcs[:n], time.Now()) // shaping began during the poll, so some of these may have to wait
 	}
 
 	now := time.Now()
@@ -142,7 +142,7 @@ func (cq *faultCQ) poll(wcs []verbs.WC) (int, error) {
 		cq.hold(wcs[:n], now.Add(delay))
 	}
 	cq.hold(flushed, now.Add(delay))
-	return cq.release(wcs, now, hurried), nil
+	return cq.release(wcs, now, skipDelay), nil
 }
 
 func (cq *faultCQ) hold(wcs []verbs.WC, due time.Time) {
@@ -155,22 +155,22 @@ func (cq *faultCQ) hold(wcs []verbs.WC, due time.Time) {
 	}
 }
 
-// release shows what is due, and arranges a wake-up for the next that will be.
-func (cq *faultCQ) release(wcs []verbs.WC, now time.Time, hurried bool) int {
+// release moves the completions that are due into wcs, and arranges a wake-up for the next one.
+func (cq *faultCQ) release(wcs []verbs.WC, now time.Time, skipDelay bool) int {
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
-	if hurried {
+	if skipDelay {
 		for i := range cq.held {
 			cq.held[i].due = now
 		}
 	}
 	n, blocked := 0, false
-	var skipped []*faultQP // a QP that leaves the dark meanwhile must not overtake itself
+	var skipped []*faultQP // keeps a QP's completions in order if its black hole ends meanwhile
 	cq.held = slices.DeleteFunc(cq.held, func(h heldWC) bool {
 		switch {
 		case blocked || n == len(wcs) || slices.Contains(skipped, h.qp):
 			return false
-		case h.qp != nil && h.qp.dark.Load():
+		case h.qp != nil && h.qp.blackHoled.Load():
 			skipped = append(skipped, h.qp)
 			return false
 		case h.due.After(now):
@@ -208,7 +208,7 @@ func (cq *faultCQ) Wait() error {
 	if err := cq.dead(); err != nil {
 		return err
 	}
-	cq.pump.Do(func() { cq.pumping.Go(cq.runPump) })
+	cq.startWaiter.Do(func() { cq.waiter.Go(cq.runWaiter) })
 	if !cq.asked {
 		cq.asked = true
 		cq.ask <- struct{}{}
@@ -219,14 +219,14 @@ func (cq *faultCQ) Wait() error {
 			return err
 		}
 	case <-cq.wake:
-	case <-cq.life.ctx.Done():
+	case <-cq.gen.ctx.Done():
 	case <-cq.closed:
 		return verbs.ErrClosed
 	}
 	return cq.dead()
 }
 
-func (cq *faultCQ) runPump() {
+func (cq *faultCQ) runWaiter() {
 	for {
 		select {
 		case <-cq.ask:
@@ -241,7 +241,7 @@ func (cq *faultCQ) Close() error {
 	if err := cq.closing("CQ.Close", cq.inner.Close); err != nil {
 		return err
 	}
-	cq.pump.Do(func() {})
+	cq.startWaiter.Do(func() {})
 	cq.mu.Lock()
 	select {
 	case <-cq.closed:
@@ -252,6 +252,61 @@ func (cq *faultCQ) Close() error {
 		cq.timer.Stop()
 	}
 	cq.mu.Unlock()
-	cq.pumping.Wait()
+	cq.waiter.Wait()
 	return nil
+}
+
+func (cq *faultCQ) await(p *shapedWR) {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	p.qp.returning = append(p.qp.returning, p)
+}
+
+func (cq *faultCQ) awaits(qp *faultQP) bool {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	return len(qp.returning) > 0
+}
+
+// markBack records that p has crossed back.
+func (cq *faultCQ) markBack(p *shapedWR) {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	p.back = true
+	cq.showLocked(p.qp)
+}
+
+// claimLocked reports whether wc completes a shaped request, and if so keeps it until that has crossed
+// back.
+func (cq *faultCQ) claimLocked(qp *faultQP, wc verbs.WC) bool {
+	if wc.Status != verbs.StatusOK {
+		cq.giveUpLocked(qp)
+	}
+	if qp.completed == len(qp.returning) || qp.returning[qp.completed].wr.ID != wc.ID {
+		return false
+	}
+	qp.returning[qp.completed].wc = wc
+	qp.completed++
+	cq.showLocked(qp)
+	return true
+}
+
+// giveUpLocked stops waiting for a failed QP's requests to cross back.
+func (cq *faultCQ) giveUpLocked(qp *faultQP) {
+	for _, p := range qp.returning {
+		p.back = true
+	}
+	cq.showLocked(qp)
+}
+
+// showLocked passes to cq.held the completions of the requests that have crossed back.
+func (cq *faultCQ) showLocked(qp *faultQP) {
+	for ; qp.completed > 0 && qp.returning[0].back; qp.completed-- {
+		p := shift(&qp.returning)
+		if qp.flushing = qp.flushing || p.lost; qp.flushing && p.wc.Status == verbs.StatusOK {
+			p.wc.Status = verbs.StatusFlushed
+		}
+		cq.held = append(cq.held, heldWC{p.wc, qp, time.Now().Add(cq.f.delay.Load())})
+		cq.wakeUp()
+	}
 }

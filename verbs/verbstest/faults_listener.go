@@ -18,16 +18,16 @@ const muteTime = 2 * time.Second
 
 type faultListener struct {
 	verbs.Listener
-	site
+	injector
 	ctx    context.Context // ends with the listener
-	lost   atomic.Error    // an injected end
+	lost   atomic.Error    // the injected error that ended it
 	shut   func() error    // closes the inner listener, once
 	detach func() bool
 }
 
-func newFaultListener(s site, inner verbs.Listener, opt verbs.ListenOptions) *faultListener {
+func newFaultListener(s injector, inner verbs.Listener, opt verbs.ListenOptions) *faultListener {
 	ctx, cancel := context.WithCancel(context.Background())
-	l := &faultListener{Listener: inner, site: s, ctx: ctx}
+	l := &faultListener{Listener: inner, injector: s, ctx: ctx}
 	addr := inner.Addr().String()
 	l.shut = sync.OnceValue(func() error {
 		cancel()
@@ -37,7 +37,7 @@ func newFaultListener(s site, inner verbs.Listener, opt verbs.ListenOptions) *fa
 		}
 		return err
 	})
-	l.detach = context.AfterFunc(s.life.ctx, func() { l.lose(errRemoved) })
+	l.detach = context.AfterFunc(s.gen.ctx, func() { l.lose(errRemoved) })
 	return l
 }
 
@@ -53,7 +53,7 @@ func (l *faultListener) Next() (verbs.Endpoint, verbs.ConnParams, error) {
 	inner, p, err := l.Listener.Next()
 	if err == nil {
 		if l.f.connects.wait(l.ctx) == nil {
-			return newFaultEndpoint(l.site, inner, l.f.direct, toDialer), p, nil
+			return newFaultEndpoint(l.injector, inner, l.f.direct, toDialer), p, nil
 		}
 		_ = inner.Close() // the listener is closed, which rejects waiting requests
 		err = verbs.ErrClosed
@@ -93,26 +93,28 @@ func (f *Faults) muteAddress(addr string, opt verbs.ListenOptions) {
 	f.mute[portOf(addr)] = m
 }
 
-// askForAddress precedes a Listen. If that will go ahead the address is freed, and else it stays silent.
-func (f *Faults) askForAddress(addr string, granted bool) {
+// beforeListen frees a muted address if the Listen will go ahead, and otherwise keeps it silent for
+// another muteTime.
+func (f *Faults) beforeListen(addr string, goesAhead bool) {
 	f.mu.Lock()
 	m := f.mute[portOf(addr)]
-	if granted {
+	if goesAhead {
 		delete(f.mute, portOf(addr))
 	}
 	f.mu.Unlock()
 	switch {
 	case m == nil:
-	case granted:
+	case goesAhead:
 		m.timer.Stop()
 		m.close()
 	case m.timer.Stop():
 		m.timer.Reset(muteTime)
-	default: // the owner was held up
+	default: // the timer has fired already, because the owner was slow
 		m.close()
 		f.muteAddress(m.addr, m.opt)
 	}
 }
 
-// portOf returns the port of an address, or a whole name. A host has several spellings.
+// portOf returns the port of an address, or a whole name. Addresses are matched by port because a host
+// has several spellings.
 func portOf(addr string) string { return addr[strings.LastIndex(addr, ":")+1:] }

@@ -11,19 +11,19 @@ import (
 
 type faultEndpoint struct {
 	verbs.Endpoint
-	site
+	injector
 	direction direction // of what it sends
 	path      atomic.Pointer[Path]
 	connected atomic.Bool
 }
 
-func newFaultEndpoint(s site, inner verbs.Endpoint, p *Path, d direction) *faultEndpoint {
-	e := &faultEndpoint{Endpoint: inner, site: s, direction: d}
+func newFaultEndpoint(s injector, inner verbs.Endpoint, p *Path, d direction) *faultEndpoint {
+	e := &faultEndpoint{Endpoint: inner, injector: s, direction: d}
 	e.path.Store(p)
 	return e
 }
 
-func (e *faultEndpoint) Device() verbs.Device { return faultDevice{e.Endpoint.Device(), e.site} }
+func (e *faultEndpoint) Device() verbs.Device { return faultDevice{e.Endpoint.Device(), e.injector} }
 
 func (e *faultEndpoint) Connect(ctx context.Context, p verbs.ConnParams) (verbs.ConnParams, error) {
 	if err := e.call(Call{Name: "Endpoint.Connect"}); err != nil {
@@ -31,9 +31,9 @@ func (e *faultEndpoint) Connect(ctx context.Context, p verbs.ConnParams) (verbs.
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	defer context.AfterFunc(e.life.ctx, cancel)()
+	defer context.AfterFunc(e.gen.ctx, cancel)()
 	p, err := e.connect(ctx, p)
-	if e.life.gone.Load() {
+	if e.gen.gone.Load() {
 		err = errRemoved
 	}
 	if err != nil {
@@ -66,7 +66,7 @@ func (e *faultEndpoint) Accept(p verbs.ConnParams) error {
 	if err := e.call(Call{Name: "Endpoint.Accept"}); err != nil {
 		return err
 	}
-	// Set first: the peer may be connected, and ask for a kill, before Accept returns.
+	// This is set first, because the peer may be connected, and call KillLinks, before Accept returns.
 	e.connected.Store(true)
 	e.f.mu.Lock()
 	e.f.accepted[e.RemoteAddr().String()] = e
@@ -97,10 +97,10 @@ func (e *faultEndpoint) Close() error {
 	return e.closing("Endpoint.Close", e.Endpoint.Close)
 }
 
-// A faultDevice is a value, equal to another for the same device in the same life.
+// A faultDevice is a value, equal to another for the same device in the same generation.
 type faultDevice struct {
 	verbs.Device
-	site
+	injector
 }
 
 func (d faultDevice) AllocPD() (verbs.PD, error) {
@@ -111,7 +111,7 @@ func (d faultDevice) AllocPD() (verbs.PD, error) {
 	if err != nil {
 		return nil, err
 	}
-	pd := &faultPD{inner, d.site}
+	pd := &faultPD{inner, d.injector}
 	if _, ok := inner.(verbs.WindowAllocator); ok {
 		return faultWindowPD{pd}, nil
 	}
@@ -126,12 +126,12 @@ func (d faultDevice) CreateCQ(size int) (verbs.CQ, error) {
 	if err != nil {
 		return nil, err
 	}
-	return newFaultCQ(d.site, inner), nil
+	return newFaultCQ(d.injector, inner), nil
 }
 
 type faultPD struct {
 	inner verbs.PD
-	site
+	injector
 }
 
 func (pd *faultPD) faulty() *faultPD { return pd }
@@ -144,7 +144,7 @@ func (pd *faultPD) Register(buf []byte, access verbs.Access) (verbs.MR, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &faultMR{inner, pd.site}, nil
+	return &faultMR{inner, pd.injector}, nil
 }
 
 func (pd *faultPD) CreateSRQ(depth int) (verbs.SRQ, error) {
@@ -155,7 +155,7 @@ func (pd *faultPD) CreateSRQ(depth int) (verbs.SRQ, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &faultSRQ{inner, pd.site}, nil
+	return &faultSRQ{inner, pd.injector}, nil
 }
 
 func (pd *faultPD) Close() error { return pd.closing("PD.Close", pd.inner.Close) }
@@ -170,23 +170,23 @@ func (pd faultWindowPD) AllocWindow() (verbs.Window, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &faultWindow{inner, pd.site}, nil
+	return &faultWindow{inner, pd.injector}, nil
 }
 
 type faultWindow struct {
 	verbs.Window
-	site
+	injector
 }
 
 func (w *faultWindow) Close() error { return w.closing("Window.Close", w.Window.Close) }
 
 type faultMR struct {
 	verbs.MR
-	site
+	injector
 }
 
 func (mr *faultMR) Close() error {
-	if err := mr.destroying(Call{Name: "MR.Close"}); err != nil {
+	if err := mr.checkDestroy(Call{Name: "MR.Close"}); err != nil {
 		return err
 	}
 	return mr.MR.Close()
@@ -194,7 +194,7 @@ func (mr *faultMR) Close() error {
 
 type faultSRQ struct {
 	inner verbs.SRQ
-	site
+	injector
 }
 
 func (s *faultSRQ) PostRecv(wrs []verbs.RecvWR) (int, error) {
@@ -204,8 +204,8 @@ func (s *faultSRQ) PostRecv(wrs []verbs.RecvWR) (int, error) {
 func (s *faultSRQ) Close() error { return s.closing("SRQ.Close", s.inner.Close) }
 
 // postRecv serves QPs too, whose methods include an SRQ's.
-func (s site) postRecv(c Call, inner verbs.SRQ) (int, error) {
-	n, fault := s.batch(c, len(c.Recvs))
+func (s injector) postRecv(c Call, inner verbs.SRQ) (int, error) {
+	n, fault := s.checkBatch(c, len(c.Recvs))
 	if n > 0 || fault == nil {
 		if n, err := inner.PostRecv(c.Recvs[:n]); err != nil {
 			return n, err

@@ -10,10 +10,10 @@ import (
 // A Path is one way to a listener, which can be shaped and broken apart from the others. Its
 // methods reach both ends of its links, if both use the same [Faults].
 type Path struct {
-	f       *Faults
-	to      string
-	network network
-	hole    hole
+	f        *Faults
+	to       string
+	network  network
+	connects connectBlocker
 }
 
 // Path adds a path: from now on, what is dialed at addr through f reaches the listener at to.
@@ -45,15 +45,15 @@ func (p *Path) KillLinks() int { return killAll(p.among(p.f.working())) }
 
 // BlackHole silences the path's links and leaves its connection requests unanswered, until Restore.
 func (p *Path) BlackHole() {
-	p.hole.open()
+	p.connects.block()
 	for _, qp := range p.among(p.f.working()) {
-		qp.darken()
+		qp.blackHole()
 	}
 }
 
-// Restore ends a black hole. What was held back goes on its way.
+// Restore ends a black hole, and delivers what was held back.
 func (p *Path) Restore() {
-	p.hole.close()
+	p.connects.unblock()
 	for _, qp := range p.among(p.f.all()) {
 		qp.restore()
 	}
@@ -72,7 +72,7 @@ func (p *Path) cross(ctx context.Context) error {
 			return ctx.Err()
 		}
 	}
-	return p.hole.wait(ctx)
+	return p.connects.wait(ctx)
 }
 
 // route returns the path that a dialed address stands for, and the listener's address.
@@ -85,38 +85,38 @@ func (f *Faults) route(addr string) (*Path, string) {
 	return f.direct, addr
 }
 
-// A hole holds up connection requests while it is open.
-type hole struct {
-	mu     sync.Mutex
-	closed chan struct{} // nil unless it is open
+// A connectBlocker holds up connection requests from block until unblock.
+type connectBlocker struct {
+	mu        sync.Mutex
+	unblocked chan struct{} // closed by unblock; nil while requests pass
 }
 
-func (h *hole) open() {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if h.closed == nil {
-		h.closed = make(chan struct{})
+func (b *connectBlocker) block() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.unblocked == nil {
+		b.unblocked = make(chan struct{})
 	}
 }
 
-func (h *hole) close() {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if h.closed != nil {
-		close(h.closed)
-		h.closed = nil
+func (b *connectBlocker) unblock() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.unblocked != nil {
+		close(b.unblocked)
+		b.unblocked = nil
 	}
 }
 
-func (h *hole) wait(ctx context.Context) error {
-	h.mu.Lock()
-	closed := h.closed
-	h.mu.Unlock()
-	if closed == nil {
+func (b *connectBlocker) wait(ctx context.Context) error {
+	b.mu.Lock()
+	unblocked := b.unblocked
+	b.mu.Unlock()
+	if unblocked == nil {
 		return nil
 	}
 	select {
-	case <-closed:
+	case <-unblocked:
 		return nil
 	case <-ctx.Done():
 		return ctx.Err()

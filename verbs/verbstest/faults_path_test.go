@@ -33,7 +33,7 @@ func (e *end) doneAt(id uint64, start time.Time, after time.Duration) {
 
 // transfer returns a Read or a Write that keeps a path of testRate busy for d.
 func (e *end) transfer(op verbs.Opcode, id uint64, peer *end, d time.Duration) verbs.SendWR {
-	offset := slotSize + int(1-id%2)*100*perMs // apart from that of the id before
+	offset := bufSize + int(1-id%2)*100*perMs // apart from that of the id before
 	wr := e.rdmaWR(op, e.slab.Bytes()[offset:][:d/ms*perMs], peer.slab, offset)
 	wr.ID = id
 	return wr
@@ -41,11 +41,11 @@ func (e *end) transfer(op verbs.Opcode, id uint64, peer *end, d time.Duration) v
 
 func TestShapeTimesEachKindOfWork(t *testing.T) {
 	faulty(t, soft.Personality{}, func(r *rig, f *Faults) {
-		c, s := r.pair(shape{}, shape{})
+		c, s := r.pair(endConfig{}, endConfig{})
 		f.Shape(testRate, oneWay)
 
 		send := c.sendWR(0)
-		send.Buf = c.slot(0)[:250]
+		send.Buf = c.buf(0)[:250]
 		s.postRecv(s.recvWR(0))
 		start := time.Now()
 		c.post(send)
@@ -54,7 +54,7 @@ func TestShapeTimesEachKindOfWork(t *testing.T) {
 
 		for i, op := range []verbs.Opcode{verbs.OpWrite, verbs.OpRead} {
 			wr := s.transfer(op, 1, c, 50*ms)
-			there := c.slab.Bytes()[slotSize:][:len(wr.Buf)]
+			there := c.slab.Bytes()[bufSize:][:len(wr.Buf)]
 			fill(wr.Buf, i)
 			fill(there, i+2)
 			start = time.Now()
@@ -68,8 +68,8 @@ func TestShapeTimesEachKindOfWork(t *testing.T) {
 
 func TestLinksShareEachDirection(t *testing.T) {
 	faulty(t, soft.Personality{}, func(r *rig, f *Faults) {
-		c1, s1 := r.pair(shape{}, shape{})
-		c2, s2 := r.pair(shape{}, shape{})
+		c1, s1 := r.pair(endConfig{}, endConfig{})
+		c2, s2 := r.pair(endConfig{}, endConfig{})
 		f.Shape(testRate, oneWay)
 		start := time.Now()
 		c1.post(c1.transfer(verbs.OpWrite, 1, s1, 100*ms))
@@ -83,7 +83,7 @@ func TestLinksShareEachDirection(t *testing.T) {
 
 func TestSendPassesAReadAndCompletesAfterIt(t *testing.T) {
 	faulty(t, soft.Personality{}, func(r *rig, f *Faults) {
-		c, s := r.pair(shape{}, shape{})
+		c, s := r.pair(endConfig{}, endConfig{})
 		f.Shape(testRate, oneWay)
 		s.postRecv(s.recvWR(0))
 		start := time.Now()
@@ -96,7 +96,7 @@ func TestSendPassesAReadAndCompletesAfterIt(t *testing.T) {
 
 func TestShapeAppliesToWorkUnderWay(t *testing.T) {
 	faulty(t, soft.Personality{}, func(r *rig, f *Faults) {
-		c, s := r.pair(shape{}, shape{})
+		c, s := r.pair(endConfig{}, endConfig{})
 		f.Shape(testRate, 0)
 		start := time.Now()
 		c.post(c.transfer(verbs.OpWrite, 1, s, 100*ms), c.transfer(verbs.OpWrite, 2, s, 100*ms))
@@ -116,9 +116,9 @@ func TestFailureFlushesWhatHasNotCrossed(t *testing.T) {
 		t.Run(p.Name, func(t *testing.T) {
 			p.MaxQPWR, p.MaxCQE, p.MaxReadDepth = 0, 0, 0 // the rig needs more
 			faulty(t, p, func(r *rig, f *Faults) {
-				c, s := r.pair(shape{}, shape{})
-				c2, s2 := r.pair(shape{}, shape{})
-				c3, s3 := r.pair(shape{}, shape{})
+				c, s := r.pair(endConfig{}, endConfig{})
+				c2, s2 := r.pair(endConfig{}, endConfig{})
+				c3, s3 := r.pair(endConfig{}, endConfig{})
 				f.Shape(testRate, oneWay)
 				s.postRecv(s.recvWR(0))
 				start := time.Now()
@@ -144,7 +144,7 @@ func TestRefusedRequestFlushesThoseBehindIt(t *testing.T) {
 		t.Run(p.Name, func(t *testing.T) {
 			p.MaxQPWR, p.MaxCQE, p.MaxReadDepth = 0, 0, 0 // the rig needs more
 			faulty(t, p, func(r *rig, f *Faults) {
-				c, s := r.pair(shape{}, shape{})
+				c, s := r.pair(endConfig{}, endConfig{})
 				f.Shape(testRate, oneWay)
 				bad := c.transfer(verbs.OpWrite, 2, s, ms)
 				bad.RKey++
@@ -160,18 +160,18 @@ func TestRefusedRequestFlushesThoseBehindIt(t *testing.T) {
 
 func TestPathsAreShapedAndBrokenApart(t *testing.T) {
 	faulty(t, soft.Personality{}, func(r *rig, f *Faults) {
-		near, nearPeer := r.pair(shape{}, shape{})
+		near, nearPeer := r.pair(endConfig{}, endConfig{})
 		path := f.Path("far", r.ln.Addr().String())
 		path.Shape(testRate, oneWay)
 		r.target = "far"
 		start := time.Now()
-		c, s := r.join(shape{}, shape{})
+		c, s := r.join(endConfig{}, endConfig{})
 		require.InDelta(r, 2*oneWay, time.Since(start), float64(ms), "a connect")
-		c.tell(s, 0)
+		c.sendTo(s, 0)
 
 		start = time.Now()
 		s.post(s.transfer(verbs.OpWrite, 1, c, 10*ms))
-		near.tell(nearPeer, 0)
+		near.sendTo(nearPeer, 0)
 		require.Less(r, time.Since(start), ms)
 		s.doneAt(1, start, 10*ms+2*oneWay)
 
@@ -179,21 +179,21 @@ func TestPathsAreShapedAndBrokenApart(t *testing.T) {
 		path.BlackHole()
 		ctx, cancel := context.WithTimeout(r.ctx, 10*oneWay)
 		defer cancel()
-		_, err := r.newEnd(r.resolve(), shape{}).dial(ctx, r.params(shape{}))()
+		_, err := r.newEnd(r.resolve(), endConfig{}).dial(ctx, r.params(endConfig{}))()
 		require.ErrorIs(r, err, context.DeadlineExceeded)
 		r.quiet()
-		near.tell(nearPeer, 1)
+		near.sendTo(nearPeer, 1)
 		path.Restore()
 		s.expect(2, verbs.StatusOK)
 
 		require.Equal(r, 2, path.KillLinks())
-		near.tell(nearPeer, 2)
+		near.sendTo(nearPeer, 2)
 	})
 }
 
 func TestShapedCompletionEndsAWait(t *testing.T) {
 	faulty(t, soft.Personality{}, func(r *rig, f *Faults) {
-		c, s := r.pair(shape{}, shape{})
+		c, s := r.pair(endConfig{}, endConfig{})
 		f.Shape(0, oneWay)
 		start := time.Now()
 		c.post(c.transfer(verbs.OpWrite, 1, s, ms))

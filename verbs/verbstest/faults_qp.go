@@ -12,7 +12,7 @@ import (
 
 type faultQP struct {
 	verbs.QP
-	site
+	injector
 	ep      *faultEndpoint
 	cq      *faultCQ
 	num     uint32
@@ -20,15 +20,15 @@ type faultQP struct {
 	depth   int // of the send queue
 	onEvent func(verbs.Event)
 
-	failed atomic.Bool // moved to the error state through this wrapper
-	broken atomic.Bool // the device has said that it is in the error state
-	dark   atomic.Bool // in a black hole; changes under mu and events.Mutex
+	failed     atomic.Bool // moved to the error state through this wrapper
+	broken     atomic.Bool // the device has said that it is in the error state
+	blackHoled atomic.Bool // in a black hole; changes under mu and events.Mutex
 
 	// mu keeps faults, which come from any goroutine, away from a QP that is being closed. It is
 	// taken before events.Mutex and the CQ's lock.
 	mu     sync.Mutex
 	closed bool
-	held   []verbs.SendWR // accepted and not yet passed on, as in the dark
+	held   []verbs.SendWR // sends that were accepted but not yet passed on, as in a black hole
 	wrs    []verbs.SendWR // for unwrapping binds
 	binds  []verbs.Bind
 
@@ -50,13 +50,13 @@ func (e *faultEndpoint) CreateQP(domain verbs.PD, cfg verbs.QPConfig) (verbs.QP,
 	if err := e.call(Call{Name: "Endpoint.CreateQP"}); err != nil {
 		return nil, err
 	}
-	if pd.faulty().life != e.life || cq.life != e.life {
+	if pd.faulty().gen != e.gen || cq.gen != e.gen {
 		return nil, errRemoved
 	}
 	if err := cq.failure.Load(); err != nil {
 		return nil, err
 	}
-	qp := &faultQP{site: e.site, ep: e, cq: cq, depth: cfg.SendDepth, onEvent: cfg.OnEvent}
+	qp := &faultQP{injector: e.injector, ep: e, cq: cq, depth: cfg.SendDepth, onEvent: cfg.OnEvent}
 	if cfg.CQ, cfg.OnEvent = cq.inner, qp.event; srq != nil {
 		cfg.SRQ = srq.inner
 	}
@@ -71,7 +71,7 @@ func (e *faultEndpoint) CreateQP(domain verbs.PD, cfg verbs.QPConfig) (verbs.QP,
 	qp.serial = e.f.made
 	e.f.qps[qp] = struct{}{}
 	e.f.mu.Unlock()
-	if e.life.gone.Load() { // the removal may have missed it
+	if e.gen.gone.Load() { // the removal may have missed it
 		qp.kill(verbs.EventDeviceGone)
 	}
 	if _, ok := inner.(verbs.Drainer); ok {
@@ -85,16 +85,16 @@ func (qp *faultQP) event(ev verbs.Event) {
 		qp.broken.Store(true)
 	}
 	qp.events.Lock()
-	dark := qp.dark.Load()
-	if dark && !slices.Contains(qp.events.held, ev) {
+	blackHoled := qp.blackHoled.Load()
+	if blackHoled && !slices.Contains(qp.events.held, ev) {
 		qp.events.held = append(qp.events.held, ev)
 	}
 	qp.events.Unlock()
-	if dark {
+	if blackHoled {
 		return
 	}
 	if ev == verbs.EventLastWQE {
-		qp.cq.hurry()
+		qp.cq.skipDelays()
 	}
 	if qp.onEvent != nil {
 		qp.onEvent(ev)
@@ -102,7 +102,7 @@ func (qp *faultQP) event(ev verbs.Event) {
 }
 
 func (qp *faultQP) PostSend(wrs []verbs.SendWR) (int, error) {
-	n, fault := qp.batch(Call{Name: "QP.PostSend", QP: qp.num, Sends: wrs}, len(wrs))
+	n, fault := qp.checkBatch(Call{Name: "QP.PostSend", QP: qp.num, Sends: wrs}, len(wrs))
 	if n == 0 && fault != nil {
 		return 0, fault
 	}
@@ -114,7 +114,7 @@ func (qp *faultQP) PostSend(wrs []verbs.SendWR) (int, error) {
 		return 0, err
 	case qp.shapedLocked():
 		n, err = qp.dispatchLocked(wrs)
-	case qp.dark.Load():
+	case qp.blackHoled.Load():
 		n, err = qp.holdLocked(wrs)
 	default:
 		n, err = qp.QP.PostSend(wrs)
@@ -135,7 +135,7 @@ func (qp *faultQP) unwrapBindsLocked(wrs []verbs.SendWR) ([]verbs.SendWR, error)
 			continue
 		}
 		w, _ := wr.Bind.Window.(*faultWindow)
-		mr, _ := bare(wr.Bind.Region).(*faultMR)
+		mr, _ := unwrapSlab(wr.Bind.Region).(*faultMR)
 		if w == nil || mr == nil {
 			return nil, errForeign
 		}
@@ -145,19 +145,19 @@ func (qp *faultQP) unwrapBindsLocked(wrs []verbs.SendWR) ([]verbs.SendWR, error)
 	return qp.wrs, nil
 }
 
-// holdLocked keeps wrs back.
+// holdLocked accepts wrs without passing them on.
 func (qp *faultQP) holdLocked(wrs []verbs.SendWR) (int, error) {
 	for i, wr := range wrs {
 		if len(qp.held) >= qp.depth {
 			return i, verbs.ErrQueueFull
 		}
-		qp.held = append(qp.held, keep(wr))
+		qp.held = append(qp.held, cloneWR(wr))
 	}
 	return len(wrs), nil
 }
 
-// keep returns wr with a copy of all that the poster may reuse at once.
-func keep(wr verbs.SendWR) verbs.SendWR {
+// cloneWR returns wr with a copy of everything that the poster may reuse at once.
+func cloneWR(wr verbs.SendWR) verbs.SendWR {
 	if wr.Flags&verbs.SendInline != 0 {
 		wr.Buf = bytes.Clone(wr.Buf)
 	}
@@ -182,7 +182,7 @@ func (qp *faultQP) SetError() error {
 
 func (qp *faultQP) failLocked() error {
 	qp.failed.Store(true)
-	qp.recallLocked()
+	qp.cancelTrafficLocked()
 	err := qp.QP.SetError()
 	qp.restoreLocked()
 	return err
@@ -200,23 +200,24 @@ func (qp *faultQP) kill(why verbs.Event) {
 	qp.event(why)
 }
 
-func (qp *faultQP) darken() {
+func (qp *faultQP) blackHole() {
 	qp.mu.Lock()
 	defer qp.mu.Unlock()
 	if !qp.closed && !qp.failed.Load() {
-		qp.setDarkLocked(true)
+		qp.setBlackHoledLocked(true)
 	}
 }
 
-// setDarkLocked returns the events that were held back.
-func (qp *faultQP) setDarkLocked(dark bool) (held []verbs.Event) {
+// setBlackHoledLocked moves the QP into or out of a black hole. On the way out it returns the events
+// that were held back.
+func (qp *faultQP) setBlackHoledLocked(blackHoled bool) (held []verbs.Event) {
 	qp.events.Lock()
 	defer qp.events.Unlock()
-	switch was := qp.dark.Swap(dark); {
-	case dark && !was:
-		qp.cq.dark.Inc()
-	case was && !dark:
-		qp.cq.dark.Dec()
+	switch was := qp.blackHoled.Swap(blackHoled); {
+	case blackHoled && !was:
+		qp.cq.blackHoled.Inc()
+	case was && !blackHoled:
+		qp.cq.blackHoled.Dec()
 		qp.cq.wakeUp()
 		held, qp.events.held = qp.events.held, nil
 	}
@@ -233,7 +234,7 @@ func (qp *faultQP) restoreLocked() {
 	if len(qp.held) > 0 {
 		qp.postHeldLocked()
 	}
-	for _, ev := range qp.setDarkLocked(false) {
+	for _, ev := range qp.setBlackHoledLocked(false) {
 		qp.event(ev)
 	}
 }
@@ -243,12 +244,12 @@ func (qp *faultQP) restoreLocked() {
 func (qp *faultQP) postHeldLocked() {
 	n := 0
 	if !qp.losesPosts() {
-		n, _ = qp.QP.PostSend(qp.held) // n says as much as the error
+		n, _ = qp.QP.PostSend(qp.held) // n shows a failure too
 	}
 	if n < len(qp.held) {
 		qp.failed.Store(true)
 		_ = qp.QP.SetError()
-		qp.recallLocked()
+		qp.cancelTrafficLocked()
 		qp.cq.flush(qp.num, qp.held[n:])
 	}
 	qp.held = qp.held[:0]
@@ -263,7 +264,7 @@ func (qp *faultQP) losesPosts() bool {
 }
 
 func (qp *faultQP) Close() error {
-	if err := qp.destroying(Call{Name: "QP.Close", QP: qp.num}); err != nil {
+	if err := qp.checkDestroy(Call{Name: "QP.Close", QP: qp.num}); err != nil {
 		return err
 	}
 	qp.mu.Lock()
@@ -272,9 +273,9 @@ func (qp *faultQP) Close() error {
 		return err
 	}
 	qp.closed = true
-	qp.recallLocked()
+	qp.cancelTrafficLocked()
 	qp.held = nil
-	qp.setDarkLocked(false)
+	qp.setBlackHoledLocked(false)
 	qp.cq.leave(qp)
 	qp.f.mu.Lock()
 	defer qp.f.mu.Unlock()
@@ -289,4 +290,115 @@ func (qp faultDrainer) Drain() error {
 		return err
 	}
 	return qp.QP.(verbs.Drainer).Drain()
+}
+
+// traffic holds a QP's shaped requests.
+type traffic struct {
+	// Under the QP's lock.
+	network  *network    // nil until the first shaped request
+	outbound []*shapedWR // not yet posted to the inner QP
+
+	// Under the network's lock.
+	requests, responses flow
+
+	// Under the CQ's lock.
+	returning []*shapedWR // signalled and posted, with their completions not yet passed to cq.held
+	completed int         // how many at the front of returning have completed on the inner QP
+	flushing  bool        // one was lost, so none succeeds any more
+}
+
+func isLocal(wr verbs.SendWR) bool { return wr.Op == verbs.OpBind || wr.Op == verbs.OpInvalidate }
+
+// shapedLocked reports whether a post must go by way of the network.
+func (qp *faultQP) shapedLocked() bool {
+	if qp.ep.path.Load().network.shaped.Load() {
+		return qp.ep.connected.Load() && !qp.closed && !qp.failed.Load() && (!qp.broken.Load() || len(qp.outbound) > 0)
+	}
+	return qp.network != nil && (len(qp.outbound) > 0 || qp.cq.awaits(qp)) // shaping is off, but no request may overtake those still on the network
+}
+
+func (qp *faultQP) dispatchLocked(wrs []verbs.SendWR) (int, error) {
+	if qp.network == nil {
+		qp.network = &qp.ep.path.Load().network
+		qp.cq.shaped.Store(true)
+	}
+	for i, wr := range wrs {
+		if len(qp.outbound)+len(qp.held) >= qp.depth {
+			return i, verbs.ErrQueueFull
+		}
+		p := &shapedWR{qp: qp, wr: cloneWR(wr)}
+		qp.outbound = append(qp.outbound, p)
+		switch {
+		case isLocal(wr):
+			qp.runLocalLocked()
+		case wr.Op == verbs.OpRead:
+			qp.network.send(qp.ep.direction, &qp.requests, p, 0)
+		default:
+			qp.network.send(qp.ep.direction, &qp.requests, p, len(wr.Buf))
+		}
+	}
+	return len(wrs), nil
+}
+
+// arrive is called each time that p has crossed the network, in either direction.
+func (qp *faultQP) arrive(p *shapedWR) {
+	qp.mu.Lock()
+	defer qp.mu.Unlock()
+	if len(qp.outbound) == 0 || qp.outbound[0] != p {
+		qp.cq.markBack(p)
+		return
+	}
+	qp.postFirstLocked()
+	switch back := qp.ep.direction.reverse(); {
+	case qp.failed.Load():
+	case p.wr.Op == verbs.OpRead:
+		qp.network.send(back, &qp.responses, p, len(p.wr.Buf))
+	case p.wr.Flags&verbs.SendSignaled != 0:
+		qp.network.send(back, nil, p, 0)
+	}
+	qp.runLocalLocked()
+}
+
+// runLocalLocked runs the requests at the front that need no peer.
+func (qp *faultQP) runLocalLocked() {
+	for len(qp.outbound) > 0 && isLocal(qp.outbound[0].wr) {
+		p := qp.outbound[0]
+		qp.postFirstLocked()
+		qp.cq.markBack(p)
+	}
+}
+
+func (qp *faultQP) postFirstLocked() {
+	p := shift(&qp.outbound)
+	if p.wr.Flags&verbs.SendSignaled != 0 {
+		qp.cq.await(p)
+	}
+	qp.held = append(qp.held, p.wr)
+	switch {
+	case qp.blackHoled.Load():
+	case qp.broken.Load():
+		_ = qp.failLocked() // it has failed already
+	default:
+		qp.postHeldLocked()
+	}
+}
+
+// cancelTrafficLocked takes the requests of a failed or closed QP off the network. Those that had not
+// crossed go to qp.held.
+func (qp *faultQP) cancelTrafficLocked() {
+	if qp.network == nil {
+		return
+	}
+	qp.network.drop(qp.ep.direction, &qp.requests)
+	qp.network.drop(qp.ep.direction.reverse(), &qp.responses)
+	for _, p := range qp.outbound {
+		qp.held = append(qp.held, p.wr)
+	}
+	qp.outbound = nil
+	qp.cq.mu.Lock()
+	defer qp.cq.mu.Unlock()
+	for _, p := range qp.returning {
+		p.lost = p.lost || !p.back && !qp.broken.Load() // a device that fails a request has completed the earlier ones
+	}
+	qp.cq.giveUpLocked(qp)
 }

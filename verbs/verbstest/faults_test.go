@@ -26,7 +26,7 @@ func faulty(t *testing.T, p soft.Personality, test func(r *rig, f *Faults)) {
 func TestFailCallSplitsBatches(t *testing.T) {
 	for n := 1; n <= 3; n++ {
 		faulty(t, soft.Personality{}, func(r *rig, f *Faults) {
-			c, s := r.pair(shape{}, shape{srqDepth: 8})
+			c, s := r.pair(endConfig{}, endConfig{srqDepth: 8})
 			for name, post := range map[string]func() (int, error){
 				"QP.PostRecv":  func() (int, error) { return c.qp.PostRecv(c.allRecvs()[:3]) },
 				"SRQ.PostRecv": func() (int, error) { return s.srq.PostRecv(s.allRecvs()[:3]) },
@@ -52,9 +52,9 @@ func TestFailCallSplitsBatches(t *testing.T) {
 
 func TestFailCallReachesEveryCall(t *testing.T) {
 	faulty(t, soft.Personality{LatePosts: soft.LateStranded}, func(r *rig, f *Faults) {
-		c, s := r.pair(shape{}, shape{})
+		c, s := r.pair(endConfig{}, endConfig{})
 		dev, idle := c.ep.Device(), r.resolve()
-		mr, _ := r.inner(c.pd, 0)
+		mr, _ := r.registerMiddle(c.pd, 0)
 		for name, call := range map[string]func() error{
 			"Provider.Listen":             func() error { _, err := r.p.Listen("other", verbs.ListenOptions{}); return err },
 			"Provider.Resolve":            func() error { _, err := r.p.Resolve(r.ctx, "test", verbs.PathOptions{}); return err },
@@ -78,7 +78,7 @@ func TestFailCallReachesEveryCall(t *testing.T) {
 			require.ErrorIs(r, call(), ErrInjected, name)
 			require.Equal(r, name, f.Failed())
 		}
-		c.tell(s, 0) // none of them took effect
+		c.sendTo(s, 0) // none of them took effect
 
 		f.FailCall(1)
 		_, _, err := r.ln.Next()
@@ -88,11 +88,11 @@ func TestFailCallReachesEveryCall(t *testing.T) {
 
 func TestFailedPollOverrunsTheCQ(t *testing.T) {
 	faulty(t, soft.Personality{}, func(r *rig, f *Faults) {
-		c, s := r.pair(shape{}, shape{})
+		c, s := r.pair(endConfig{}, endConfig{})
 		c.cq.paused = true
 		ended := r.start("Wait", func() error { return waitForError(c.cq, false) })
 		synctest.Wait()
-		c.post(c.rdmaWR(verbs.OpWrite, c.slot(0), s.slab, 0))
+		c.post(c.rdmaWR(verbs.OpWrite, c.buf(0), s.slab, 0))
 		f.FailCall(1)
 		for range 2 {
 			_, err := c.cq.Poll(make([]verbs.WC, 1))
@@ -105,7 +105,7 @@ func TestFailedPollOverrunsTheCQ(t *testing.T) {
 
 func TestHookBlocksAndFails(t *testing.T) {
 	faulty(t, soft.Personality{}, func(r *rig, f *Faults) {
-		c, s := r.pair(shape{}, shape{})
+		c, s := r.pair(endConfig{}, endConfig{})
 		verdict := make(chan error)
 		f.SetHook(func(call Call) error {
 			if call.Name == "QP.PostSend" && call.QP == c.num && call.Sends[0].ID == 5 {
@@ -127,8 +127,8 @@ func TestHookBlocksAndFails(t *testing.T) {
 
 func TestKillLinks(t *testing.T) {
 	faulty(t, soft.Personality{}, func(r *rig, f *Faults) {
-		c, s := r.pair(shape{}, shape{})
-		idle := r.newEnd(r.resolve(), shape{})
+		c, s := r.pair(endConfig{}, endConfig{})
+		idle := r.newEnd(r.resolve(), endConfig{})
 		c.postRecv(c.recvWR(0))
 		require.Equal(r, 2, f.KillLinks())
 		c.expect(recvBit, verbs.StatusFlushed)
@@ -144,13 +144,13 @@ func TestBlackHoleLinks(t *testing.T) {
 			faulty(t, p, func(r *rig, f *Faults) {
 				r.attr, r.depth = r.resolve().Device().Attr(), 4
 				r.attr.MaxCQE = min(r.attr.MaxCQE, 64)
-				c, s := r.pair(shape{}, shape{})
+				c, s := r.pair(endConfig{}, endConfig{})
 				f.BlackHoleLinks()
 				s.postRecv(s.recvWR(0), s.recvWR(1))
 				c.post(c.sendWR(0))
 				r.quiet()
 				r.untouched(s.recvWR(0).Buf)
-				r.pair(shape{beside: c}, shape{beside: s}) // new links work, on the same CQs
+				r.pair(endConfig{beside: c}, endConfig{beside: s}) // new links work, on the same CQs
 
 				s.cq.paused = true
 				r.must(s.cq.Arm(), "arm")
@@ -175,11 +175,11 @@ func TestBlackHoleLinks(t *testing.T) {
 	}
 }
 
-func TestSendsHeldInTheDarkFlushWhereLatePostsAreLost(t *testing.T) {
+func TestSendsHeldInABlackHoleFlushWhereLatePostsAreLost(t *testing.T) {
 	for name, fail := range map[string]func(c, s *end){
 		"by its owner": func(_, s *end) { s.fail() },
 		"by itself": func(c, s *end) {
-			outside := c.rdmaWR(verbs.OpWrite, c.slot(0), s.slab, -1)
+			outside := c.rdmaWR(verbs.OpWrite, c.buf(0), s.slab, -1)
 			outside.Flags = 0
 			_, err := c.qp.(*faultQP).QP.PostSend([]verbs.SendWR{outside})
 			c.r.must(err, "post beneath the black hole")
@@ -188,7 +188,7 @@ func TestSendsHeldInTheDarkFlushWhereLatePostsAreLost(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				f := Inject(soft.NewMem(soft.Personality{LatePosts: soft.LateLost}))
-				c, s := testRig(t, f).pair(shape{}, shape{})
+				c, s := testRig(t, f).pair(endConfig{}, endConfig{})
 				f.BlackHoleLinks()
 				s.post(s.sendWR(1))
 				fail(c, s)
@@ -204,19 +204,19 @@ func TestBlackHoleConnects(t *testing.T) {
 		f.BlackHoleConnects()
 		ctx, cancel := context.WithTimeout(r.ctx, time.Second)
 		defer cancel()
-		_, err := r.newEnd(r.resolve(), shape{}).dial(ctx, r.params(shape{}))()
+		_, err := r.newEnd(r.resolve(), endConfig{}).dial(ctx, r.params(endConfig{}))()
 		require.ErrorIs(r, err, context.DeadlineExceeded)
 
 		began := time.Now()
 		time.AfterFunc(time.Second, f.Restore)
-		r.pair(shape{}, shape{})
+		r.pair(endConfig{}, endConfig{})
 		require.GreaterOrEqual(r, time.Since(began), time.Second)
 	})
 }
 
 func TestDelayCompletions(t *testing.T) {
 	faulty(t, soft.Personality{}, func(r *rig, f *Faults) {
-		c, s := r.pair(shape{}, shape{srqDepth: 4})
+		c, s := r.pair(endConfig{}, endConfig{srqDepth: 4})
 		f.DelayCompletions(time.Second)
 		s.postRecv(s.recvWR(0), s.recvWR(1))
 		began := time.Now()
@@ -238,10 +238,10 @@ func TestDelayCompletions(t *testing.T) {
 
 func TestRemoveDevice(t *testing.T) {
 	faulty(t, soft.Personality{}, func(r *rig, f *Faults) {
-		c, _ := r.pair(shape{}, shape{})
+		c, _ := r.pair(endConfig{}, endConfig{})
 		old, ln := c.ep.Device(), r.ln
 		c.postRecv(c.recvWR(0))
-		connected := r.newEnd(r.resolve(), shape{}).dial(r.ctx, r.params(shape{}))
+		connected := r.newEnd(r.resolve(), endConfig{}).dial(r.ctx, r.params(endConfig{}))
 		r.next()
 		r.queues = nil
 		waited := r.start("Wait", func() error { return waitForError(c.cq, false) })
@@ -263,7 +263,7 @@ func TestRemoveDevice(t *testing.T) {
 		_, err = old.AllocPD()
 		require.ErrorIs(r, err, verbs.ErrDeviceGone)
 		r.close()
-		c, _ = r.pair(shape{}, shape{})
+		c, _ = r.pair(endConfig{}, endConfig{})
 		require.False(r, c.ep.Device() == old)
 	})
 }
@@ -277,7 +277,7 @@ func TestRename(t *testing.T) {
 func TestChaosFollowsItsSeed(t *testing.T) {
 	failures := func(seed uint64) (at []int) {
 		faulty(t, soft.Personality{}, func(r *rig, f *Faults) {
-			e := r.newEnd(r.resolve(), shape{})
+			e := r.newEnd(r.resolve(), endConfig{})
 			defer f.Chaos(ChaosConfig{Seed: seed, Faults: FaultCall, Every: 10})()
 			for i := range 300 {
 				if e.cq.Arm() != nil {
@@ -293,24 +293,24 @@ func TestChaosFollowsItsSeed(t *testing.T) {
 }
 
 func TestChaosKinds(t *testing.T) {
-	struck := map[Fault]func(*Faults) bool{
+	inEffect := map[Fault]func(*Faults) bool{
 		FaultKill:  func(f *Faults) bool { return len(f.working()) < 2 },
 		FaultDelay: func(f *Faults) bool { return f.delay.Load() > 0 },
 		FaultBlackHole: func(f *Faults) bool {
-			return slices.ContainsFunc(f.all(), func(qp *faultQP) bool { return qp.dark.Load() })
+			return slices.ContainsFunc(f.all(), func(qp *faultQP) bool { return qp.blackHoled.Load() })
 		},
 		FaultRemove: func(f *Faults) bool { return f.current().gone.Load() },
 	}
-	for kind, isStruck := range struck {
+	for kind, isInEffect := range inEffect {
 		faulty(t, soft.Personality{}, func(r *rig, f *Faults) {
-			c, _ := r.pair(shape{}, shape{})
+			c, _ := r.pair(endConfig{}, endConfig{})
 			stop := f.Chaos(ChaosConfig{Faults: kind, Every: 1, Pause: time.Hour})
-			require.False(r, isStruck(f))
+			require.False(r, isInEffect(f))
 			_ = c.cq.Arm()
 			synctest.Wait()
-			require.True(r, isStruck(f), "fault %d", kind)
+			require.True(r, isInEffect(f), "fault %d", kind)
 			stop()
-			require.Equal(r, kind == FaultKill, isStruck(f), "fault %d, after stop", kind)
+			require.Equal(r, kind == FaultKill, isInEffect(f), "fault %d, after stop", kind)
 		})
 	}
 }

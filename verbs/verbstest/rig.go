@@ -17,11 +17,12 @@ import (
 )
 
 const (
-	patience = 60 * time.Second // only a failing check waits this long
-	slotSize = 256
+	waitLimit = 60 * time.Second // only a failing check waits this long
+	bufSize   = 256
 	// recvBit marks the ids of receives, since a completion does not name its queue.
-	recvBit   = 1 << 63
-	fenceID   = 1 << 62
+	recvBit = 1 << 63
+	// readID is the id of a Read that a check adds to its other requests.
+	readID    = 1 << 62
 	allAccess = verbs.AccessLocalWrite | verbs.AccessRemoteRead | verbs.AccessRemoteWrite
 )
 
@@ -58,7 +59,7 @@ type owned struct {
 }
 
 func newRig(t testing.TB, p verbs.Provider, listen string, attr verbs.DeviceAttr) *rig {
-	ctx, cancel := context.WithTimeout(t.Context(), 2*patience)
+	ctx, cancel := context.WithTimeout(t.Context(), 2*waitLimit)
 	r := &rig{TB: t, p: p, listen: listen, attr: attr, ctx: ctx}
 	r.depth = min(16, attr.MaxQPWR, attr.MaxCQE/4)
 	t.Cleanup(func() {
@@ -73,7 +74,7 @@ func (r *rig) sub(name string, check func(*rig)) {
 	r.TB.(*testing.T).Run(name, func(t *testing.T) { check(newRig(t, r.p, r.listen, r.attr)) })
 }
 
-// lacks leaves a check out. The guest's test runner accepts a skip only in these words.
+// lacks skips a check. The test runner of scripts/softroce accepts a skip only in these words.
 func (r *rig) lacks(feature string) {
 	r.Helper()
 	r.Skip("the device lacks " + feature)
@@ -146,7 +147,7 @@ func (r *rig) poll() {
 // until polls until done reports true.
 func (r *rig) until(what string, done func() bool) {
 	r.Helper()
-	deadline := time.Now().Add(patience)
+	deadline := time.Now().Add(waitLimit)
 	for spins := 0; !done(); spins++ {
 		if time.Now().After(deadline) {
 			r.Fatalf("gave up waiting for %s", what)
@@ -158,8 +159,9 @@ func (r *rig) until(what string, done func() bool) {
 	}
 }
 
-// linger gives something that must not happen its chance. Too short a time cannot fail a check.
-func (r *rig) linger() {
+// pause polls for a moment, to give something that must not happen its chance. Too short a time cannot
+// fail a check.
+func (r *rig) pause() {
 	r.Helper()
 	stop := time.Now().Add(20 * time.Millisecond)
 	r.until("time to pass", func() bool { return time.Now().After(stop) })

@@ -18,8 +18,8 @@ type queue struct {
 	paused bool
 }
 
-// An end is a queue pair with what it needs. Its slab holds a slot for each send, then one for
-// each receive.
+// An end is a queue pair with what it needs. Its slab holds numBufs buffers for sends, then as many
+// for receives.
 type end struct {
 	r      *rig
 	ep     verbs.Endpoint
@@ -30,20 +30,20 @@ type end struct {
 	num    uint32
 	slab   *mem.Slab
 	events atomic.Uint32 // a bit for each event seen
-	count  atomic.Int64  // of events
+	count  atomic.Int64  // how many events it has seen
 }
 
-// A shape says how an end differs from the usual. Zero values are the defaults.
-type shape struct {
+// An endConfig says how an end differs from the usual. Zero values are the defaults.
+type endConfig struct {
 	sendDepth, recvDepth, cqSize int
 	srqDepth                     int  // receive from a new SRQ
 	beside                       *end // share this end's PD, CQ, SRQ and slab
 	noRNR                        bool // the peer's sends fail if no receive is posted
 }
 
-const slots = 512 // for each direction
+const numBufs = 512 // for each direction
 
-func (r *rig) newEnd(ep verbs.Endpoint, s shape) *end {
+func (r *rig) newEnd(ep verbs.Endpoint, s endConfig) *end {
 	r.Helper()
 	or := func(n, fallback int) int {
 		if n > 0 {
@@ -56,8 +56,8 @@ func (r *rig) newEnd(ep verbs.Endpoint, s shape) *end {
 		e.pd, e.cq, e.srq, e.slab = b.pd, b.cq, b.srq, b.slab
 	} else {
 		e.pd = r.allocPD(ep.Device())
-		e.slab = r.register(e.pd, 2*slots*slotSize, allAccess)
-		cq, err := ep.Device().CreateCQ(or(s.cqSize, min(2*slots, r.attr.MaxCQE)))
+		e.slab = r.register(e.pd, 2*numBufs*bufSize, allAccess)
+		cq, err := ep.Device().CreateCQ(or(s.cqSize, min(2*numBufs, r.attr.MaxCQE)))
 		r.must(err, "create a CQ")
 		r.own(rankQueue, cq)
 		e.cq = &queue{CQ: cq}
@@ -86,7 +86,7 @@ func (r *rig) newEnd(ep verbs.Endpoint, s shape) *end {
 	return e
 }
 
-func (r *rig) params(s shape) verbs.ConnParams {
+func (r *rig) params(s endConfig) verbs.ConnParams {
 	n := uint8(min(4, r.attr.MaxReadDepth))
 	p := verbs.ConnParams{InitiatorDepth: n, ResponderDepth: n, Retries: 7, RNRRetries: 7}
 	if s.noRNR {
@@ -109,8 +109,8 @@ func (e *end) dial(ctx context.Context, p verbs.ConnParams) func() (verbs.ConnPa
 	}
 }
 
-// join connects two ends. The client has not spoken yet.
-func (r *rig) join(cs, ss shape) (c, s *end) {
+// join connects two ends. The server may not send until the client has.
+func (r *rig) join(cs, ss endConfig) (c, s *end) {
 	r.Helper()
 	c = r.newEnd(r.resolve(), cs)
 	connected := c.dial(r.ctx, r.params(cs))
@@ -123,26 +123,26 @@ func (r *rig) join(cs, ss shape) (c, s *end) {
 }
 
 // pair connects two ends, either of which may then send.
-func (r *rig) pair(cs, ss shape) (c, s *end) {
+func (r *rig) pair(cs, ss endConfig) (c, s *end) {
 	r.Helper()
 	c, s = r.join(cs, ss)
-	c.tell(s, slots-1)
+	c.sendTo(s, numBufs-1)
 	return c, s
 }
 
 func (e *end) saw(ev verbs.Event) bool { return e.events.Load()&(1<<ev) != 0 }
 
-func (e *end) slot(i int) []byte { return e.slab.Bytes()[i*slotSize:][:slotSize] }
+func (e *end) buf(i int) []byte { return e.slab.Bytes()[i*bufSize:][:bufSize] }
 
 // sendWR returns a signalled Send of message i.
 func (e *end) sendWR(i int) verbs.SendWR {
-	buf := e.slot(i % slots)[:len(message(i))]
+	buf := e.buf(i % numBufs)[:len(message(i))]
 	copy(buf, message(i))
 	return verbs.SendWR{ID: uint64(i), Buf: buf, LKey: e.slab.LKey(), Flags: verbs.SendSignaled}
 }
 
 func (e *end) recvWR(i int) verbs.RecvWR {
-	return verbs.RecvWR{ID: recvBit | uint64(i), Buf: e.slot(slots + i%slots), LKey: e.slab.LKey()}
+	return verbs.RecvWR{ID: recvBit | uint64(i), Buf: e.buf(numBufs + i%numBufs), LKey: e.slab.LKey()}
 }
 
 // rdmaWR returns a signalled Read or Write between buf, which is in e's slab, and the peer's mr.
@@ -210,11 +210,11 @@ func (e *end) received(i, msg int) {
 	e.r.Helper()
 	wr := e.recvWR(i)
 	wc := e.expect(wr.ID, verbs.StatusOK)
-	e.r.same(wr.Buf[:min(wc.Len, slotSize)], message(msg), "message")
+	e.r.same(wr.Buf[:min(wc.Len, bufSize)], message(msg), "message")
 }
 
-// tell passes message i to peer.
-func (e *end) tell(peer *end, i int) {
+// sendTo sends message i to peer, and checks that it arrives.
+func (e *end) sendTo(peer *end, i int) {
 	e.r.Helper()
 	peer.postRecv(peer.recvWR(i))
 	e.do(e.sendWR(i))
@@ -224,7 +224,7 @@ func (e *end) tell(peer *end, i int) {
 // quiet checks that no completion is left, or about to come.
 func (r *rig) quiet() {
 	r.Helper()
-	r.linger()
+	r.pause()
 	for _, q := range r.queues {
 		if len(q.got) > 0 {
 			r.Fatalf("unexpected completions: %+v", q.got)
@@ -232,13 +232,13 @@ func (r *rig) quiet() {
 	}
 }
 
-// breaks posts wr, which the peer must refuse. A Send or Write may complete once it has left, as on
-// iWARP, so a Read follows: that cannot succeed without the peer.
-func (e *end) breaks(peer *end, wr verbs.SendWR, cause ...verbs.Status) {
+// expectRefused posts wr, which the peer must refuse. A Send or Write may complete once it has left,
+// as on iWARP, so a Read follows: that cannot succeed without the peer.
+func (e *end) expectRefused(peer *end, wr verbs.SendWR, cause ...verbs.Status) {
 	e.r.Helper()
-	fence := e.rdmaWR(verbs.OpRead, e.slot(slots - 2)[:1], peer.slab, 0)
-	fence.ID = fenceID
-	n, err := e.qp.PostSend([]verbs.SendWR{wr, fence})
+	read := e.rdmaWR(verbs.OpRead, e.buf(numBufs - 2)[:1], peer.slab, 0)
+	read.ID = readID
+	n, err := e.qp.PostSend([]verbs.SendWR{wr, read})
 	if n == 0 {
 		e.r.Fatalf("PostSend: %v", err)
 	}
@@ -258,7 +258,7 @@ func (e *end) breaks(peer *end, wr verbs.SendWR, cause ...verbs.Status) {
 		}
 		return e.find(0) >= 0
 	})
-	if e.take(fenceID).Status == verbs.StatusOK {
+	if e.take(readID).Status == verbs.StatusOK {
 		e.r.Fatal("the connection works after a request that the peer had to refuse")
 	}
 }
