@@ -26,14 +26,14 @@ const (
 
 // Draw returns the plan of a seed.
 //
-// Faults hide in extremes that independent choices seldom reach together. So a plan starts from a theme, which
-// presses on one resource, and gets random peers, settings and faults on top.
+// Bugs hide in extremes that independent choices seldom reach together. So a plan starts from a theme,
+// which stresses one resource, and gets random peers, settings and faults on top.
 func Draw(seed uint64) Plan {
-	d := dice{rand.New(rand.NewPCG(seed, 0)), &Plan{}}
+	d := generator{rand.New(rand.NewPCG(seed, 0)), &Plan{}}
 	p := d.plan
 	if d.chance(0.5) {
 		p.Device = pick(d, soft.Personalities()...).Name
-		p.Lean = p.personality().Pinned && d.chance(0.5)
+		p.LowMemory = p.personality().Pinned && d.chance(0.5)
 	}
 	if d.chance(0.05) {
 		p.Procs = pick(d, 2, 4, 16)
@@ -52,27 +52,29 @@ func Draw(seed uint64) Plan {
 	return *p
 }
 
-// dice draw one plan.
-type dice struct {
+// A generator draws one plan.
+type generator struct {
 	*rand.Rand
 	plan *Plan
 }
 
-func pick[T any](d dice, from ...T) T { return from[d.IntN(len(from))] }
+func pick[T any](d generator, from ...T) T { return from[d.IntN(len(from))] }
 
-func (d dice) chance(p float64) bool { return d.Float64() < p }
+func (d generator) chance(p float64) bool { return d.Float64() < p }
 
-// spread returns a number from lo to hi, with each order of magnitude as likely as another.
-func (d dice) spread(lo, hi float64) float64 { return lo * math.Pow(hi/lo, d.Float64()) }
+// logUniform returns a number from lo to hi, with each order of magnitude as likely as another.
+func (d generator) logUniform(lo, hi float64) float64 { return lo * math.Pow(hi/lo, d.Float64()) }
 
-func (d dice) number(lo, hi int) int { return min(hi, int(d.spread(float64(lo), float64(hi+1)))) }
-
-func (d dice) duration(lo, hi time.Duration) Duration {
-	return Duration(d.spread(float64(lo), float64(hi))).round()
+func (d generator) number(lo, hi int) int {
+	return min(hi, int(d.logUniform(float64(lo), float64(hi+1))))
 }
 
-// size returns that of a payload, often one beside a threshold.
-func (d dice) size(most int) int {
+func (d generator) duration(lo, hi time.Duration) Duration {
+	return Duration(d.logUniform(float64(lo), float64(hi))).round()
+}
+
+// size returns a payload's size, often one close to a threshold in the library.
+func (d generator) size(most int) int {
 	if edge := pick(d, 512, 4*kib, 8*kib, 16*kib, 64*kib, 68*kib, 256*kib, mib) + d.IntN(81) - 40; edge <= most && d.chance(0.25) {
 		return edge
 	}
@@ -80,9 +82,9 @@ func (d dice) size(most int) int {
 }
 
 // add adds a group, with as many peers as there is room for.
-func (d dice) add(g Group) {
+func (d generator) add(g Group) {
 	room := maxPeers
-	if d.plan.lean() {
+	if d.plan.lowMemory() {
 		room /= 4
 	}
 	for _, o := range d.plan.Groups {
@@ -93,7 +95,7 @@ func (d dice) add(g Group) {
 	}
 }
 
-func (d dice) settings() (s Settings) {
+func (d generator) settings() (s Settings) {
 	if d.chance(0.6) {
 		return s
 	}
@@ -109,12 +111,12 @@ func (d dice) settings() (s Settings) {
 	return s
 }
 
-func (d dice) path() Path {
-	return Path{Rate: int64(d.spread(slowest, fastest)), Delay: d.duration(nearest, farthest)}
+func (d generator) path() Path {
+	return Path{Rate: int64(d.logUniform(slowest, fastest)), Delay: d.duration(nearest, farthest)}
 }
 
 // group returns one peer with no work yet.
-func (d dice) group(rpc bool, path func() Path) Group {
+func (d generator) group(rpc bool, path func() Path) Group {
 	g := Group{Peers: 1, RPC: rpc, Settings: d.settings(), Paths: []Path{path()}, Standby: d.chance(0.25), Late: d.chance(0.1)}
 	if d.chance(0.3) {
 		g.Paths = append(g.Paths, pick(d, path, d.path)())
@@ -128,14 +130,14 @@ func (d dice) group(rpc bool, path func() Path) Group {
 }
 
 // anyGroup returns peers that move about that many bytes in all.
-func (d dice) anyGroup(bytes int) Group {
+func (d generator) anyGroup(bytes int) Group {
 	g := d.group(d.chance(0.6), d.path)
 	g.Peers, g.OneHost = pick(d, 1, 1, 1, 2, 3), d.chance(0.5)
-	kinds := pick(d, []JobKind{Upload}, []JobKind{Download}, []JobKind{Upload, Download}, []JobKind{Rally})
+	kinds := pick(d, []JobKind{Upload}, []JobKind{Download}, []JobKind{Upload, Download}, []JobKind{PingPong})
 	if g.RPC {
 		kinds = nil
 		for range 1 + d.IntN(3) {
-			kinds = append(kinds, pick(d, Call, Call, Call, Bounce, Callback, Access, Upload, Download, Rally))
+			kinds = append(kinds, pick(d, Call, Call, Call, Bounce, Callback, Access, Upload, Download, PingPong))
 		}
 	}
 	bytes = min(bytes/g.Peers, 4*int(g.worstPath().Rate)) / len(kinds)
@@ -147,8 +149,8 @@ func (d dice) anyGroup(bytes int) Group {
 	return g
 }
 
-// job returns one with up to about that many bytes and operations.
-func (d dice) job(kind JobKind, bytes, operations int) Job {
+// job returns a job with up to about that many bytes and operations.
+func (d generator) job(kind JobKind, bytes, operations int) Job {
 	j := Job{Kind: kind}
 	if kind == Bounce || kind == Call && d.chance(0.25) {
 		j.Depth = d.number(1, maxDepth)
@@ -160,10 +162,10 @@ func (d dice) job(kind JobKind, bytes, operations int) Job {
 	}
 	operations = max(1, min(operations, bytes/(j.Size+j.Reply)))
 	if !j.flows() {
-		j.Lanes, j.Bulk = d.number(1, operations), d.chance(0.5)
+		j.Workers, j.Bulk = d.number(1, operations), d.chance(0.5)
 		j.Timeout = pick(d, 0, 0, 0, d.duration(nearest, time.Second))
 	}
-	j.Count = max(1, operations/j.lanes())
+	j.Count = max(1, operations/j.workers())
 	if d.chance(0.15) {
 		j.Gap = d.duration(nearest, 3*time.Second/time.Duration(j.Count))
 	}
@@ -174,36 +176,37 @@ func (d dice) job(kind JobKind, bytes, operations int) Job {
 }
 
 // stream returns an upload or a download of about that many bytes.
-func (d dice) stream(kind JobKind, bytes int) Job {
+func (d generator) stream(kind JobKind, bytes int) Job {
 	size := d.number(max(1, bytes/64), bytes)
 	return Job{Kind: kind, Count: bytes / size, Size: size}
 }
 
-// mixture is peers of any kind, and now and then payloads of megabytes.
-func (d dice) mixture() {
+// mixture is the theme of peers of any kind, now and then with payloads of megabytes.
+func (d generator) mixture() {
 	d.add(d.anyGroup(pick(d, mib, mib, 2*mib, 2*mib, maxPayload)))
 	for range d.IntN(3) {
 		d.add(d.anyGroup(500 * kib))
 	}
 }
 
-// crowd is busy peers on shared receives, beside many that are chatty or were busy earlier.
-func (d dice) crowd() {
+// crowd is the theme of a few busy peers on an SRQ, beside many that send small messages or were busy
+// earlier.
+func (d generator) crowd() {
 	rpc := d.chance(0.3)
 	far := func() Path {
-		return Path{Rate: int64(d.spread(10e6, fastest)), Delay: d.duration(10*time.Millisecond, farthest)}
+		return Path{Rate: int64(d.logUniform(10e6, fastest)), Delay: d.duration(10*time.Millisecond, farthest)}
 	}
 	p := d.plan
 	p.Sharing, p.MoreServers = transport.ShareAlways, 0
 	if d.chance(0.6) { // an SRQ that a few can empty
-		p.Device, p.Lean, p.Settings, p.Groups = pick(d, "purging", "iwarp", "lingering"), true, Settings{}, nil
+		p.Device, p.LowMemory, p.Settings, p.Groups = pick(d, "purging", "iwarp", "lingering"), true, Settings{}, nil
 	}
 
 	many := Group{Peers: pick(d, 4, 6, 8, 10, 12, 16, 24, 40), OneHost: d.chance(0.9), RPC: rpc, Paths: []Path{d.path()}}
 	if d.chance(0.05) {
 		many.Peers = maxPeers
 	}
-	chatter := Job{Kind: pick(d, Upload, Rally), Count: min(40, 400/many.Peers), Size: d.number(1, 2*kib), Reply: 1}
+	chatter := Job{Kind: pick(d, Upload, PingPong), Count: min(40, 400/many.Peers), Size: d.number(1, 2*kib), Reply: 1}
 	chatter.Gap = d.duration(8*time.Second, 20*time.Second) / Duration(chatter.Count)
 	many.Jobs = []Job{chatter}
 	if d.chance(0.6) {
@@ -219,10 +222,11 @@ func (d dice) crowd() {
 	}
 }
 
-// slowPaths is transfers that outlast the time-outs, on paths that may be watched for silence.
-func (d dice) slowPaths() {
+// slowPaths is the theme of transfers that outlast the time-outs, on paths that may be watched for
+// silence.
+func (d generator) slowPaths() {
 	g := d.group(d.chance(0.5), func() Path {
-		return Path{Rate: int64(d.spread(slowest, 3e6)), Delay: d.duration(nearest, farthest)}
+		return Path{Rate: int64(d.logUniform(slowest, 3e6)), Delay: d.duration(nearest, farthest)}
 	})
 	g.Standby = d.chance(0.5)
 	if d.chance(0.3) {
@@ -232,21 +236,22 @@ func (d dice) slowPaths() {
 	j := d.stream(pick(d, Upload, Download), bytes)
 	if g.RPC && d.chance(0.8) {
 		j = pick(d, Job{Kind: Call, Size: bytes}, Job{Kind: Call, Reply: bytes}, Job{Kind: Callback, Size: bytes}, Job{Kind: Access, Size: bytes / 2})
-		j.Count, j.Lanes, j.Bulk = 1, pick(d, 1, 1, 2, 8), d.chance(0.5)
-		j.Size, j.Reply = j.Size/j.Lanes, j.Reply/j.Lanes
+		j.Count, j.Workers, j.Bulk = 1, pick(d, 1, 1, 2, 8), d.chance(0.5)
+		j.Size, j.Reply = j.Size/j.Workers, j.Reply/j.Workers
 	}
 	g.Jobs = []Job{j}
 	d.add(g)
 }
 
-// flapping is distant, chatty peers that lose their links again and again, so that timers fire in mid-handshake.
-func (d dice) flapping() {
+// flapping is the theme of distant peers that lose their links again and again, so that timers fire in
+// mid-handshake.
+func (d generator) flapping() {
 	for range 2 + d.IntN(5) {
 		g := d.group(d.chance(0.2), func() Path {
-			return Path{Rate: int64(d.spread(1e6, fastest)), Delay: d.duration(50*time.Millisecond, farthest)}
+			return Path{Rate: int64(d.logUniform(1e6, fastest)), Delay: d.duration(50*time.Millisecond, farthest)}
 		})
 		g.Late = false
-		for _, kind := range pick(d, []JobKind{Rally}, []JobKind{Upload, Download}, []JobKind{Upload, Download}) {
+		for _, kind := range pick(d, []JobKind{PingPong}, []JobKind{Upload, Download}, []JobKind{Upload, Download}) {
 			j := Job{Kind: kind, Count: d.number(10, 30), Size: d.size(8 * kib), Reply: 1}
 			j.Gap = d.duration(2*time.Second, 4*time.Second) / Duration(j.Count)
 			g.Jobs = append(g.Jobs, j)
@@ -258,48 +263,49 @@ func (d dice) flapping() {
 	}
 }
 
-// hogs is peers that want all of a server's memory and keep it, beside modest ones.
-func (d dice) hogs() {
+// hogs is the theme of peers that want all of a server's memory and keep it, beside a light user.
+func (d generator) hogs() {
 	p := d.plan
 	p.MoreServers, p.Settings.Credits = 0, 0
 	p.Groups = slices.DeleteFunc(p.Groups, func(g Group) bool { return g.RPC })
-	modest := d.group(true, d.path)
-	modest.Start = d.duration(100*time.Millisecond, time.Second)
-	modest.Jobs = []Job{{Kind: Call, Count: d.number(1, 6), Size: d.number(30*kib, 120*kib), Bulk: d.chance(0.5)}}
-	d.add(modest)
+	light := d.group(true, d.path)
+	light.Start = d.duration(100*time.Millisecond, time.Second)
+	light.Jobs = []Job{{Kind: Call, Count: d.number(1, 6), Size: d.number(30*kib, 120*kib), Bulk: d.chance(0.5)}}
+	d.add(light)
 
 	hog := Job{Kind: Call, Count: 1, Size: d.number(40*kib, 100*kib), Bulk: true, Stopped: d.chance(0.6)}
 	if !hog.Stopped {
 		hog.Hold = d.duration(time.Second, 5*time.Second)
 	}
-	near := Path{Rate: int64(d.spread(100e6, fastest)), Delay: d.duration(nearest, time.Millisecond)}
+	near := Path{Rate: int64(d.logUniform(100e6, fastest)), Delay: d.duration(nearest, time.Millisecond)}
 	d.add(Group{Peers: pick(d, 1, 1, 2), RPC: true, Late: true, Paths: []Path{near}, Jobs: []Job{hog}})
-	p.MaxMemory = p.roomFor()
+	p.MaxMemory = p.ampleMemory()
 	hogs := &p.Groups[len(p.Groups)-1]
-	hogs.Jobs[0].Lanes = 1 + p.MaxMemory/hog.Size/hogs.Peers
+	hogs.Jobs[0].Workers = 1 + p.MaxMemory/hog.Size/hogs.Peers
 }
 
-// nesting is more nested calls than the credits or the memory hold.
-func (d dice) nesting() {
+// nesting is the theme of more nested calls than the credits or the memory hold.
+func (d generator) nesting() {
 	p := d.plan
 	p.Settings.Credits = pick(d, 0, 1, 2, 4)
 	for range 1 + d.IntN(2) {
 		g := d.group(true, d.path)
-		j := Job{Kind: pick(d, Call, Call, Bounce), Count: d.number(1, 2), Lanes: d.number(2, 6), Depth: d.number(1, maxDepth), Bulk: d.chance(0.5)}
-		most := min(150*kib, 2*mib/(j.Count*j.Lanes*(1+j.Depth)))
+		j := Job{Kind: pick(d, Call, Call, Bounce), Count: d.number(1, 2), Workers: d.number(2, 6), Depth: d.number(1, maxDepth), Bulk: d.chance(0.5)}
+		most := min(150*kib, 2*mib/(j.Count*j.Workers*(1+j.Depth)))
 		j.Size, j.Reply = pick(d, most, d.size(most)), d.size(most)
 		g.Jobs = []Job{j}
 		d.add(g)
 	}
 	if p.Settings.Credits == 0 || d.chance(0.3) {
 		p.MaxMemory = d.number(256*kib, 2*mib)
-		// Where one call is more than a share, a peer that keeps it for good leaves nothing to others.
+		// If one call is more than a fair share, a peer that keeps it for good leaves nothing for
+		// others.
 		p.Groups = slices.DeleteFunc(p.Groups, func(g Group) bool { return g.RPC && g.stopped() })
 	}
 }
 
-// storm adds faults, at times when their victims are at work.
-func (d dice) storm() {
+// storm adds faults, at times when the peers that they hit are at work.
+func (d generator) storm() {
 	p := d.plan
 	during := func(g *Group) Duration {
 		return Duration(d.Float64() * float64(min(p.ideal(g), 10*time.Second))).round()

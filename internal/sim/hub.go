@@ -2,7 +2,10 @@ package sim
 
 import (
 	"context"
+	"crypto/ed25519"
+	"crypto/rand"
 	"crypto/tls"
+	"crypto/x509"
 	"encoding/binary"
 	"fmt"
 	"slices"
@@ -24,7 +27,7 @@ var (
 	procStream = rpc.Proc{Program: 0x20000001, Version: 1, Procedure: 3}
 )
 
-// A hub is all that peers connect to.
+// A hub holds everything that peers connect to: the listener for Conns, and the RPC servers.
 type hub struct {
 	*run
 	jobs      []*job // by id
@@ -35,11 +38,11 @@ type hub struct {
 	tls       *tls.Config
 }
 
-// A server is one of the ring.
+// A server is an RPC server. The servers form a ring, in which each is a client of the next.
 type server struct {
 	*rpc.Server
 	next *rpc.Client
-	held atomic.Int64 // the arguments of its running handlers
+	held atomic.Int64 // bytes of the arguments of its running handlers
 }
 
 func (r *run) newHub() *hub {
@@ -82,7 +85,7 @@ func (h *hub) listen() {
 // greet passes a Conn to the peer that its hello names.
 func (h *hub) greet(conn *transport.Conn) {
 	hello, err := messagePipe{conn}.receive(nil, 4)
-	if err != nil { // the wrong kind loses nothing
+	if err != nil { // the peer sends bytes, and the failed ReceiveMessage has consumed none
 		hello, err = bytePipe{conn}.receive(nil, 4)
 	}
 	h.must(err, "read a hello")
@@ -125,7 +128,7 @@ func (h *hub) serve() {
 	}
 }
 
-// handler serves the jobs' calls at s, or at a client if that is nil.
+// handler serves the jobs' calls at s, or at a client if s is nil.
 func (h *hub) handler(s *server) rpc.Handler {
 	return func(ctx context.Context, req *rpc.Request, reply *rpc.Reply) error {
 		if s != nil {
@@ -140,7 +143,7 @@ func (h *hub) handler(s *server) rpc.Handler {
 
 func (h *hub) checkMemory(held int64) {
 	if limit := h.plan.memoryLimit(); held > int64(limit) {
-		h.fail(Swollen, "a server holds %d bytes; the limit is %d", held, limit)
+		h.fail(OverLimit, "a server holds %d bytes; the limit is %d", held, limit)
 	}
 }
 
@@ -155,7 +158,7 @@ func (h *hub) close() {
 	}
 	for _, s := range h.servers {
 		h.must(s.Shutdown(context.Background()), "shut a server down")
-		time.Sleep(handOver)
+		time.Sleep(reclaimTime)
 		if stats := s.Stats(); stats.MemoryBytes != 0 || stats.Running != 0 || stats.Waiting != 0 || stats.Exports != 0 {
 			h.fail(Leaked, "a server that has shut down has %+v", stats)
 		}
@@ -165,3 +168,23 @@ func (h *hub) close() {
 func word(b []byte, n int) []byte { return binary.BigEndian.AppendUint32(b, uint32(n)) }
 
 func wordAt(b []byte, i int) int { return int(binary.BigEndian.Uint32(b[4*i:])) }
+
+// tlsConfig returns a configuration for both sides, or nil if the plan has no TLS.
+func (r *run) tlsConfig() *tls.Config {
+	if !r.plan.TLS {
+		return nil
+	}
+	public, private, err := ed25519.GenerateKey(nil)
+	r.must(err, "make a key")
+	template := &x509.Certificate{DNSNames: []string{"sim"}, NotAfter: time.Now().AddDate(1, 0, 0)}
+	der, err := x509.CreateCertificate(rand.Reader, template, template, public, private)
+	r.must(err, "make a certificate")
+	certificate, err := x509.ParseCertificate(der)
+	r.must(err, "parse a certificate")
+	roots := x509.NewCertPool()
+	roots.AddCert(certificate)
+	return &tls.Config{
+		Certificates: []tls.Certificate{{Certificate: [][]byte{der}, PrivateKey: private}},
+		RootCAs:      roots, ServerName: "sim", CurvePreferences: []tls.CurveID{tls.X25519},
+	}
+}

@@ -11,7 +11,7 @@ import (
 	"github.com/goxprt/xprt/transport/rpc"
 )
 
-// noise is what all payloads are cut from.
+// noise is the random bytes from which all payloads are cut.
 var noise = sync.OnceValue(func() []byte {
 	b := make([]byte, maxPayload+mib)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(b) // it cannot fail
@@ -25,7 +25,7 @@ type job struct {
 	id   int
 
 	mu   sync.Mutex
-	runs map[step]int // of handlers
+	runs map[step]int // how often each call's handler has run
 
 	buffer *rpc.Buffer
 	export *rpc.Export
@@ -52,20 +52,20 @@ func (j *job) do(r round) {
 		j.openExport()
 		operate = j.access
 	}
-	var lanes sync.WaitGroup
-	for lane := range j.lanes() {
-		lanes.Go(func() {
+	var workers sync.WaitGroup
+	for worker := range j.workers() {
+		workers.Go(func() {
 			var scratch []byte
 			for i := range j.Count {
-				operate(r, j.op(r, lane, i), &scratch)
+				operate(r, j.op(r, worker, i), &scratch)
 				j.Gap.sleep()
 			}
 		})
 	}
-	lanes.Wait()
+	workers.Wait()
 }
 
-func (j *job) op(r round, lane, i int) op { return op((int(r)*j.Count+i)*j.lanes() + lane) }
+func (j *job) op(r round, worker, i int) op { return op((int(r)*j.Count+i)*j.workers() + worker) }
 
 // request and answer return an operation's payloads, which differ from those of all others.
 func (j *job) request(o op) []byte { return j.payload(2*int(o), j.Size) }
@@ -92,7 +92,7 @@ func (j *job) must(err error) {
 	}
 }
 
-// hold is the receiver's pause.
+// hold makes the receiver pause, as the plan says.
 func (j *job) hold() {
 	if j.Stopped {
 		<-j.peer.ending.Done()

@@ -9,20 +9,20 @@ import (
 	"github.com/goxprt/xprt/transport/rpc"
 )
 
-// A step is one call of an operation: the first, or one that is nested that deeply.
+// A step is one call of an operation: the first at depth 0, or one nested in it.
 type step struct {
 	op    op
 	depth int
 }
 
-// A caller is a client, or a server's way back to one.
+// A caller is an rpc.Client, or the rpc.Peer through which a server calls one back.
 type caller interface {
 	Do(context.Context, *rpc.Call) error
 }
 
-const header = 12 // of a call's arguments: the job, the operation and the depth
+const header = 12 // bytes at the start of a call's arguments: the job, the operation and the depth
 
-// context returns that of an operation, which in the storm may be given up.
+// context returns an operation's context, which in the storm may have a time-out.
 func (j *job) context(r round) (context.Context, context.CancelFunc) {
 	if r == stormRound && j.Timeout > 0 {
 		return context.WithTimeout(context.Background(), time.Duration(j.Timeout))
@@ -30,7 +30,8 @@ func (j *job) context(r round) (context.Context, context.CancelFunc) {
 	return context.WithCancel(context.Background())
 }
 
-// succeeded reports whether an operation did, and fails the run unless it did or was given up.
+// succeeded reports whether an operation succeeded. It fails the run on any error but a planned
+// time-out.
 func (j *job) succeeded(r round, err error) bool {
 	if r == stormRound && j.Timeout > 0 && errors.Is(err, context.DeadlineExceeded) {
 		return false
@@ -78,7 +79,7 @@ func (j *job) send(ctx context.Context, from caller, s step, scratch *[]byte) er
 
 func (j *job) usesInto() bool { return j.Bulk && j.Kind == Call && j.Reply > 0 }
 
-// handle serves a call at a server, or at the job's client if that is nil.
+// handle serves a call at a server, or at the job's client if at is nil.
 func (j *job) handle(ctx context.Context, at *server, req *rpc.Request, reply *rpc.Reply) (err error) {
 	s := step{op(wordAt(req.Args, 1)), wordAt(req.Args, 2)}
 	j.mu.Lock()
@@ -117,22 +118,23 @@ func (j *job) handle(ctx context.Context, at *server, req *rpc.Request, reply *r
 	return err
 }
 
-// openExport gives each lane a part of one export.
+// openExport makes one export, with a part for each worker.
 func (j *job) openExport() {
 	if j.export != nil {
 		return
 	}
 	var err error
-	j.buffer, err = rpc.NewBuffer(j.lanes() * j.Size)
+	j.buffer, err = rpc.NewBuffer(j.workers() * j.Size)
 	j.must(err)
 	j.export, err = j.peer.served.Load().Export(j.buffer.Bytes(), rpc.ReadWrite)
 	j.must(err)
 }
 
-// access writes a lane's part and reads it back. Only the read may be given up, since a write could still land.
+// access writes a worker's part and reads it back. Only the read may time out, since a write that had
+// been given up could still land.
 func (j *job) access(r round, o op, scratch *[]byte) {
 	client, handle := j.peer.client, j.export.Handle()
-	offset := int(o) % j.lanes() * j.Size
+	offset := int(o) % j.workers() * j.Size
 	j.must(client.WriteAt(context.Background(), handle, j.request(o), int64(offset)))
 	j.check(o, j.buffer.Bytes()[offset:][:j.Size], j.request(o))
 

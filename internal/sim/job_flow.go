@@ -15,7 +15,8 @@ import (
 // A pipe is one end of a Conn or of a stream.
 type pipe interface {
 	send(p []byte) error
-	// receive returns the next payload, which should have that size, in buf if it fits.
+	// receive returns the next payload, in buf if it fits. Only a stream of bytes needs to be told its
+	// size.
 	receive(buf []byte, size int) ([]byte, error)
 }
 
@@ -61,7 +62,7 @@ func (p *peer) checkEnd(from pipe) {
 	}
 }
 
-// flow does a job on the peer's Conn, or on a stream of its own.
+// flow does a job on the peer's Conn, or on an RPC stream of its own.
 func (j *job) flow(r round) {
 	p := j.peer
 	if p.conn != nil {
@@ -80,7 +81,7 @@ func (j *job) flow(r round) {
 }
 
 func (j *job) serveStream(r round, stream *rpc.Stream) {
-	var side sync.WaitGroup // a handler's own goroutine must return
+	var side sync.WaitGroup // job.must may end its goroutine, which must not be the handler's
 	side.Go(func() {
 		j.playSide(r, streamPipe{stream}, j.Kind == Download)
 		j.peer.checkEnd(streamPipe{stream})
@@ -106,7 +107,7 @@ func (j *job) playSide(r round, end pipe, sender bool) {
 			expect(o, j.request(o))
 		}
 		switch {
-		case j.Kind != Rally:
+		case j.Kind != PingPong:
 		case sender:
 			expect(o, j.answer(o))
 		default:
@@ -118,7 +119,7 @@ func (j *job) playSide(r round, end pipe, sender bool) {
 	}
 }
 
-// checkUnread checks that a stopped receiver holds its sender up in time.
+// checkUnread checks that flow control stops a sender whose receiver has stopped.
 func (j *job) checkUnread(sent int) {
 	p := j.peer
 	limit := streamWindow + j.Size
@@ -127,6 +128,6 @@ func (j *job) checkUnread(sent int) {
 		limit = max(cmp.Or(p.group.Settings.Window, firstWindow), cmp.Or(p.plan.Settings.Window, firstWindow))
 	}
 	if j.Stopped && p.ending.Err() == nil && sent > limit {
-		p.fail(Swollen, "%v has sent %d bytes to a stopped receiver; the limit is %d", j, sent, limit)
+		p.fail(OverLimit, "%v has sent %d bytes to a stopped receiver; the limit is %d", j, sent, limit)
 	}
 }

@@ -15,7 +15,8 @@ import (
 	"github.com/goxprt/xprt/verbs/verbstest"
 )
 
-// A host is a process with its paths. As a provider of its own, it shares no buffers with other hosts.
+// A host is a process with its paths. Each is a distinct provider, so that it shares no buffers with
+// other hosts.
 type host struct {
 	verbs.Provider
 	first *peer
@@ -114,7 +115,7 @@ func (p *peer) connect() {
 	p.accepted = <-p.hub.arrivals[p.id]
 }
 
-// A round is one doing of a peer's work.
+// A round is one run through a peer's work.
 type round uint8
 
 const (
@@ -122,7 +123,7 @@ const (
 	calmRound
 )
 
-// work does all the peer's jobs. A stopped one is begun once, and goes on by itself.
+// work does all the peer's jobs. One with a stopped receiver is started only once, and not waited for.
 func (p *peer) work(r round) {
 	var all sync.WaitGroup
 	for _, j := range p.jobs {
@@ -136,7 +137,8 @@ func (p *peer) work(r round) {
 	all.Wait()
 }
 
-// checkTime follows a round of work, which had nothing to hinder it since the given time.
+// checkTime fails the run if a round of work took too long. since is when nothing hindered it any
+// more.
 func (p *peer) checkTime(since time.Time) {
 	took, allowed := time.Since(since), p.plan.allowed(p.group)
 	p.log("%v is done after %v, of %v allowed", p, max(0, took), allowed)
@@ -145,12 +147,13 @@ func (p *peer) checkTime(since time.Time) {
 	}
 }
 
-// checkAcknowledged checks that an idle Conn's receivers have let its senders free their copies, without being asked.
+// checkAcknowledged checks that an idle Conn's data is acknowledged without being asked for, so that
+// the senders can free their copies.
 func (p *peer) checkAcknowledged() {
 	if p.conn == nil || p.group.stopped() {
 		return
 	}
-	wait := handOver + 2*(p.group.worstPath().roundTrip()+lease)
+	wait := reclaimTime + 2*(p.group.worstPath().roundTrip()+lease)
 	time.Sleep(wait)
 	now, cancel := context.WithCancel(context.Background())
 	cancel()

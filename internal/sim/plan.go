@@ -1,7 +1,8 @@
 // Package sim runs clusters of the real code in virtual time, on the in-memory device and under the auditor.
 //
-// [Draw] turns a seed into a [Plan]. [Play] connects that cluster and has each peer do its work twice: in a storm of
-// faults, and then in a calm, where paths stay as slow and readers as stopped as they were. It checks that:
+// [Draw] turns a seed into a [Plan]. [Play] connects that cluster and has each peer do its work twice.
+// The first round, the storm, has faults. The second, the calm, has none, though paths stay as slow
+// and readers as stopped as they were. Play checks that:
 //
 //   - nothing is lost, repeated or leaked, and memory stays within its limits;
 //   - each healthy peer's work ends within a small multiple of what its path and its share allow;
@@ -22,13 +23,13 @@ import (
 
 // A Plan is a cluster, its work and its faults. Zero values are xprt's defaults, so that it prints briefly.
 type Plan struct {
-	Device string `json:",omitzero"` // the name of a personality
-	Procs  int    `json:",omitzero"` // GOMAXPROCS; 1 by default, which makes a run nearly repeatable
-	Lean   bool   `json:",omitzero"` // locked memory is scarce
+	Device    string `json:",omitzero"` // the name of a personality
+	Procs     int    `json:",omitzero"` // GOMAXPROCS; 1 by default, which makes a run nearly repeatable
+	LowMemory bool   `json:",omitzero"` // locked memory is scarce
 
 	// There is one listener for Conns, and a ring of RPC servers in which each calls the next.
 	MoreServers int               `json:",omitzero"` // beyond the first
-	Settings    Settings          `json:",omitzero"` // of them all
+	Settings    Settings          `json:",omitzero"` // of the listener and the servers
 	Sharing     transport.Sharing `json:",omitzero"`
 	MaxMemory   int               `json:",omitzero"`
 	TLS         bool              `json:",omitzero"`
@@ -54,15 +55,15 @@ type Group struct {
 	OneHost  bool     `json:",omitzero"` // they share a process and their paths
 	RPC      bool     `json:",omitzero"`
 	Server   int      `json:",omitzero"` // modulo the size of the ring
-	Messages bool     `json:",omitzero"` // a Conn carries those, and not bytes
+	Messages bool     `json:",omitzero"` // a Conn carries messages, not bytes
 	Settings Settings `json:",omitzero"`
 	Standby  bool     `json:",omitzero"`
 	Links    int      `json:",omitzero"`
 	Paths    []Path
 
 	Late   bool     `json:",omitzero"` // they dial only in the calm
-	Start  Duration `json:",omitzero"` // of their work, from that of the calm
-	Jobs   []Job    // that each does at the same time
+	Start  Duration `json:",omitzero"` // when their work starts, after the start of the calm
+	Jobs   []Job    // each peer does all of them at the same time
 	Faults []Fault  `json:",omitzero"`
 }
 
@@ -75,13 +76,13 @@ type Path struct {
 // A Job is a number of like operations.
 type Job struct {
 	Kind    JobKind
-	Count   int      // on each lane
-	Size    int      `json:",omitzero"` // of each one's payload
-	Reply   int      `json:",omitzero"` // the size of its answer's
-	Lanes   int      `json:",omitzero"` // how many run at a time
+	Count   int      // operations of each worker
+	Size    int      `json:",omitzero"` // of each operation's payload
+	Reply   int      `json:",omitzero"` // the size of its answer
+	Workers int      `json:",omitzero"` // how many operations run at a time
 	Depth   int      `json:",omitzero"` // of nested calls
-	Gap     Duration `json:",omitzero"` // the sender's pause after each
-	Hold    Duration `json:",omitzero"` // the receiver's
+	Gap     Duration `json:",omitzero"` // the sender's pause after each operation
+	Hold    Duration `json:",omitzero"` // the receiver's pause before each
 	Stopped bool     `json:",omitzero"` // the receiver pauses until the end of the run
 	Bulk    bool     `json:",omitzero"` // a call uses Data and Into
 	Timeout Duration `json:",omitzero"` // of a call in the storm
@@ -94,14 +95,14 @@ type JobKind string
 const (
 	Upload   JobKind = "upload"
 	Download JobKind = "download"
-	Rally    JobKind = "rally"    // a request, and then its answer
-	Call     JobKind = "call"     // with a Depth, each handler calls the next server
-	Bounce   JobKind = "bounce"   // each handler calls its caller back
-	Callback JobKind = "callback" // the server calls
-	Access   JobKind = "access"   // a write to an export, and a read of it
+	PingPong JobKind = "ping-pong" // a request, and then its answer
+	Call     JobKind = "call"      // with a Depth, each handler calls the next server
+	Bounce   JobKind = "bounce"    // each handler calls its caller back
+	Callback JobKind = "callback"  // the server calls
+	Access   JobKind = "access"    // a write to an export, and a read of it
 )
 
-// A Fault strikes in the storm.
+// A Fault happens in the storm. It starts At some time, and lasts For a while.
 type Fault struct {
 	Kind FaultKind
 	Path int      `json:",omitzero"` // of a group, modulo their number
@@ -118,7 +119,7 @@ const (
 	Silence   FaultKind = "silence"
 	Throttle  FaultKind = "throttle"
 	Cut       FaultKind = "cut"    // the first of several paths is silent for good
-	Vanish    FaultKind = "vanish" // all are
+	Vanish    FaultKind = "vanish" // all paths are silent for good
 	Lag       FaultKind = "lag"    // completions come late
 	Remove    FaultKind = "remove"
 	FailCalls FaultKind = "fail calls"
@@ -181,7 +182,7 @@ func (g *Group) stopped() bool {
 	return slices.ContainsFunc(g.Jobs, func(j Job) bool { return j.Stopped })
 }
 
-// worstPath is as slow and as far as any that the group has.
+// worstPath returns the lowest rate and the longest delay among the group's paths.
 func (g *Group) worstPath() Path {
 	worst := g.Paths[0]
 	for _, p := range g.Paths {
@@ -192,6 +193,7 @@ func (g *Group) worstPath() Path {
 
 func (p Path) roundTrip() time.Duration { return 2 * time.Duration(p.Delay) }
 
-func (j Job) lanes() int { return max(1, j.Lanes) }
+func (j Job) workers() int { return max(1, j.Workers) }
 
-func (j Job) flows() bool { return j.Kind == Upload || j.Kind == Download || j.Kind == Rally }
+// flows reports whether the job runs on a Conn or a stream, rather than as calls.
+func (j Job) flows() bool { return j.Kind == Upload || j.Kind == Download || j.Kind == PingPong }

@@ -29,14 +29,14 @@ type Check string
 
 // The checks, by what they have found.
 const (
-	Wrong   Check = "data was lost, changed or repeated"
-	Failed  Check = "an operation failed"
-	Leaked  Check = "something was leaked or misused"
-	Swollen Check = "memory was over its limit"
-	Late    Check = "a healthy peer's work was late"
-	Unacked Check = "data stayed unacknowledged"
-	Dropped Check = "a link was dropped on a healthy path"
-	Crashed Check = "the process crashed or hung"
+	Wrong     Check = "data was lost, changed or repeated"
+	Failed    Check = "an operation failed"
+	Leaked    Check = "something was leaked or misused"
+	OverLimit Check = "memory was over its limit"
+	Late      Check = "a healthy peer's work was late"
+	Unacked   Check = "data stayed unacknowledged"
+	Dropped   Check = "a link was dropped on a healthy path"
+	Crashed   Check = "the process crashed or hung"
 )
 
 func (f *Failure) Error() string { return string(f.Check) + ": " + f.Detail }
@@ -54,7 +54,7 @@ type run struct {
 	peers  []*peer
 
 	ending  context.Context // when it ends, stopped receivers go on
-	stopped sync.WaitGroup  // their jobs
+	stopped sync.WaitGroup  // the jobs that wait for that
 }
 
 // Play runs a plan, and returns nil if it passes. trace, which may be nil, is told what happens.
@@ -64,7 +64,7 @@ type run struct {
 func Play(plan Plan, trace func(string)) *Failure {
 	runtime.GOMAXPROCS(cmp.Or(plan.Procs, 1))
 	mem.Process = mem.NewBudget(mem.Unlimited)
-	if plan.lean() {
+	if plan.lowMemory() {
 		mem.Process = mem.NewBudget(250 * mib)
 	}
 	r := &run{plan: &plan, began: time.Now(), trace: trace, failure: make(chan *Failure, 1)}
@@ -76,7 +76,7 @@ func Play(plan Plan, trace func(string)) *Failure {
 
 func (r *run) play() {
 	synctest.Wait()
-	goroutines := len(bubbled())
+	goroutines := len(bubbleStacks())
 	var end context.CancelFunc
 	r.ending, end = context.WithCancel(context.Background())
 	r.hub = r.newHub()
@@ -97,7 +97,7 @@ func (r *run) play() {
 	r.await("the stopped receivers", time.Hour, r.stopped.Wait)
 	r.phase("close", 5*time.Minute, (*peer).close)
 	r.await("the servers' end", 5*time.Minute, r.hub.close)
-	time.Sleep(2 * time.Minute) // for what dialers remember, and what is freed in the background
+	time.Sleep(2 * time.Minute) // until dialers have forgotten their paths, and background frees are done
 	r.checkLeaks(goroutines)
 	r.report(nil)
 }
@@ -117,7 +117,7 @@ func (r *run) storm() {
 	})
 	time.Sleep(time.Until(over))
 	// What callers gave up may still be on its way, or in a handler.
-	time.Sleep(r.plan.total(r.plan.abandoned))
+	time.Sleep(r.plan.total(r.plan.abandonedTime))
 }
 
 // calm has each healthy peer do its work again, with nothing to excuse a delay or the loss of a link.
@@ -180,19 +180,19 @@ func (r *run) checkLeaks(goroutines int) {
 		r.fail(Leaked, "%v", err)
 	case mem.Registered() != 0, region.Mapped() != 0, mem.Process.Used() != 0:
 		r.fail(Leaked, "%d bytes are still registered, %d mapped and %d charged", mem.Registered(), region.Mapped(), mem.Process.Used())
-	case len(bubbled()) > goroutines:
+	case len(bubbleStacks()) > goroutines:
 		r.fail(Leaked, "goroutines are left:\n%s", stacks())
 	}
 }
 
-// bubbled returns the stack of each goroutine in the bubble.
-func bubbled() []string {
+// bubbleStacks returns the stack of each goroutine in the synctest bubble.
+func bubbleStacks() []string {
 	var text strings.Builder
 	_ = pprof.Lookup("goroutine").WriteTo(&text, 2) // a Builder takes all
 	return slices.DeleteFunc(strings.Split(text.String(), "\n\n"), func(stack string) bool { return !strings.Contains(stack, "synctest bubble") })
 }
 
-// stacks returns those of all goroutines, with like ones together.
+// stacks returns the stacks of all goroutines, with equal ones counted together.
 func stacks() string {
 	var text strings.Builder
 	_ = pprof.Lookup("goroutine").WriteTo(&text, 1) // a Builder takes all
@@ -222,4 +222,67 @@ func (r *run) must(err error, what string) {
 	if err != nil {
 		r.fail(Failed, "%s: %v", what, err)
 	}
+}
+
+// startFaults schedules the plan's faults, and returns the time at which the last will have ended.
+func (r *run) startFaults() time.Time {
+	var last Duration
+	start := func(f Fault, victim string, inject func() (undo func())) {
+		last = max(last, f.At+f.For)
+		time.AfterFunc(time.Duration(f.At), func() {
+			r.log("%s: %s, for %v", victim, f.Kind, time.Duration(f.For))
+			if undo := inject(); undo != nil {
+				time.AfterFunc(time.Duration(f.For), undo)
+			}
+		})
+	}
+	for _, f := range r.plan.Faults {
+		start(f, "the device", func() func() { return r.inject(f) })
+	}
+	for _, p := range r.peers {
+		if p.host.first != p {
+			continue
+		}
+		for _, f := range p.group.Faults {
+			start(f, p.String(), func() func() { return p.host.inject(f) })
+		}
+	}
+	return time.Now().Add(time.Duration(last))
+}
+
+func (r *run) inject(f Fault) (undo func()) {
+	switch f.Kind {
+	case Lag:
+		r.faults.DelayCompletions(time.Duration(f.For) / 4)
+		return func() { r.faults.DelayCompletions(0) }
+	case Remove:
+		r.faults.RemoveDevice()
+		return r.faults.RestoreDevice
+	case FailCalls:
+		return r.faults.Chaos(verbstest.ChaosConfig{Seed: uint64(f.At), Faults: verbstest.FaultCall, Every: 200})
+	}
+	r.faults.KillLinks()
+	return nil
+}
+
+func (h *host) inject(f Fault) (undo func()) {
+	g := h.first.group
+	i := f.Path % len(h.paths)
+	switch {
+	case f.Kind == Kill:
+		h.paths[i].KillLinks()
+	case f.Kind == Throttle:
+		h.shape(i, Path{Rate: max(slowest, g.Paths[i].Rate/100), Delay: min(Duration(farthest), 10*g.Paths[i].Delay)})
+		return func() { h.shape(i, g.Paths[i]) }
+	case f.Kind == Silence && h.healthy(i):
+		h.paths[i].BlackHole()
+		return h.paths[i].Restore
+	case f.Kind == Cut && g.cut():
+		h.paths[0].BlackHole()
+	case f.Kind == Vanish:
+		for _, path := range h.paths {
+			path.BlackHole()
+		}
+	}
+	return nil
 }

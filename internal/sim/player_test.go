@@ -61,7 +61,7 @@ func watch(playing <-chan bool) {
 		case <-playing:
 		case <-time.After(hangTime):
 			fmt.Fprint(os.Stderr, "virtual time stands still, for one of these goroutines:\n\n")
-			for _, stack := range bubbled() {
+			for _, stack := range bubbleStacks() {
 				if !strings.Contains(stack, "(durable)") {
 					fmt.Fprint(os.Stderr, stack, "\n\n")
 				}
@@ -71,7 +71,7 @@ func watch(playing <-chan bool) {
 	}
 }
 
-// A player has plans played, one at a time.
+// A player plays plans in a child process, one at a time.
 type player struct {
 	t       *testing.T
 	trace   bool

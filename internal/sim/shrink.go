@@ -19,14 +19,14 @@ func Shrink(plan Plan, fails func(Plan) bool) Plan {
 	return plan
 }
 
-// edits returns the ways to make the plan simpler, the boldest first.
+// edits returns the ways to make the plan simpler, the largest simplifications first.
 func (p *Plan) edits() []func() {
 	edits := slices.Concat(drops(&p.Groups, 1), drops(&p.Faults, 0))
 	for i := range p.Groups {
 		g := &p.Groups[i]
 		edits = slices.Concat(edits, []func(){halve(&g.Peers)}, drops(&g.Faults, 0), drops(&g.Jobs, 1), drops(&g.Paths, 1))
 	}
-	edits = append(edits, zero(&p.Procs), zero(&p.Lean), zero(&p.Sharing), zero(&p.MoreServers), zero(&p.MaxMemory), zero(&p.Trusted), zero(&p.TLS))
+	edits = append(edits, zero(&p.Procs), zero(&p.LowMemory), zero(&p.Sharing), zero(&p.MoreServers), zero(&p.MaxMemory), zero(&p.Trusted), zero(&p.TLS))
 	edits = append(append(edits, p.Settings.edits()...), zero(&p.Device))
 	for i := range p.Groups {
 		g := &p.Groups[i]
@@ -35,7 +35,7 @@ func (p *Plan) edits() []func() {
 		for k := range g.Jobs {
 			j := &g.Jobs[k]
 			edits = append(edits, zero(&j.Gap), zero(&j.Hold), zero(&j.Timeout), zero(&j.Bulk))
-			edits = append(edits, halve(&j.Count), halve(&j.Lanes), halve(&j.Depth), halve(&j.Size), halve(&j.Reply))
+			edits = append(edits, halve(&j.Count), halve(&j.Workers), halve(&j.Depth), halve(&j.Size), halve(&j.Reply))
 		}
 	}
 	return edits

@@ -61,7 +61,7 @@ func TestSimulation(t *testing.T) {
 	players.Wait()
 }
 
-// Each plan in testdata/plans once showed a fault, and is named for it.
+// Each plan in testdata/plans once showed a bug, and is named for it.
 func TestKeptPlans(t *testing.T) {
 	if *seedsFlag != "" || *planFlag != "" {
 		t.Skip("a seed or a plan was asked for")

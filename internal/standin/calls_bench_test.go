@@ -58,7 +58,7 @@ func repeatCall(b *testing.B, call *rpc.Call, handler rpc.Handler) {
 	server, err := rpc.Listen("rdma://"+host+":0", &mux, cfg)
 	require.NoError(b, err)
 	defer server.Close()
-	client, err := rpc.Dial(patient(b), server.URL(), cfg)
+	client, err := rpc.Dial(limitedContext(b), server.URL(), cfg)
 	require.NoError(b, err)
 	defer client.Close()
 	for b.Loop() {

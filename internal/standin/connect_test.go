@@ -22,7 +22,7 @@ import (
 func TestDeviceWithoutAGUIDIsRefused(t *testing.T) {
 	onStandin(t, standin.Mlx5, standin.Copy, "", func() {
 		resolve := func(p verbs.Provider, ip string) error {
-			ep, err := p.Resolve(patient(t), net.JoinHostPort(ip, "7000"), verbs.PathOptions{})
+			ep, err := p.Resolve(limitedContext(t), net.JoinHostPort(ip, "7000"), verbs.PathOptions{})
 			if err != nil {
 				return err
 			}
@@ -62,7 +62,7 @@ func TestRouteThatWorkedNeedsNoDescriptor(t *testing.T) {
 	}
 	onStandin(t, standin.Mlx5, standin.Copy, "", func() {
 		addr := net.JoinHostPort(own, "7000")
-		first, err := ibv.Provider().Resolve(patient(t), addr, verbs.PathOptions{})
+		first, err := ibv.Provider().Resolve(limitedContext(t), addr, verbs.PathOptions{})
 		require.NoError(t, err)
 		defer first.Close()
 
@@ -70,7 +70,7 @@ func TestRouteThatWorkedNeedsNoDescriptor(t *testing.T) {
 		require.NoError(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit))
 		require.NoError(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 3, Max: limit.Max}))
 		defer func() { require.NoError(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit)) }()
-		next, err := ibv.Provider().Resolve(patient(t), addr, verbs.PathOptions{})
+		next, err := ibv.Provider().Resolve(limitedContext(t), addr, verbs.PathOptions{})
 		require.NoError(t, err)
 		require.NoError(t, next.Close())
 	})
@@ -98,7 +98,7 @@ func closedPort(t *testing.T, profile standin.Profile) {
 		require.NoError(t, err)
 		defer neighbour.Close()
 		port := strconv.Itoa(neighbour.Addr().(*net.TCPAddr).Port)
-		_, err = transport.Dial(patient(t), "rdma://"+net.JoinHostPort(host, port), config())
+		_, err = transport.Dial(limitedContext(t), "rdma://"+net.JoinHostPort(host, port), config())
 		assert.ErrorIs(t, err, syscall.ECONNREFUSED)
 		assert.NotErrorIs(t, err, transport.ErrRefused)
 
@@ -107,7 +107,7 @@ func closedPort(t *testing.T, profile standin.Profile) {
 				_ = ep.Close()
 			}
 		}()
-		_, err = transport.Dial(patient(t), "rdma://"+neighbour.Addr().String(), config())
+		_, err = transport.Dial(limitedContext(t), "rdma://"+neighbour.Addr().String(), config())
 		assert.ErrorIs(t, err, transport.ErrRefused, "a live listener that gives no reason")
 		assert.NotErrorIs(t, err, syscall.ECONNREFUSED)
 	})
@@ -123,12 +123,12 @@ func TestLostRequestIsRepeated(t *testing.T) {
 			client, server := connect(t, ln, ln.URL(), cfg)
 			standin.LoseRequests(2)
 			client.Reconnect()
-			require.Eventually(t, func() bool { return client.Stats().Reconnects == 1 }, patience, time.Millisecond)
+			require.Eventually(t, func() bool { return client.Stats().Reconnects == 1 }, waitLimit, time.Millisecond)
 			require.NoError(t, echo(client, server, []byte("hello"), func() {}))
 		})
 		leakless(t, "NobodyListens", func(t *testing.T) {
 			standin.LoseRequests(1)
-			_, err := transport.Dial(patient(t), "rdma://"+host+":7000", cfg)
+			_, err := transport.Dial(limitedContext(t), "rdma://"+host+":7000", cfg)
 			assert.ErrorIs(t, err, syscall.ECONNREFUSED)
 			assert.NotErrorIs(t, err, context.DeadlineExceeded)
 		})

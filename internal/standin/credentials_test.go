@@ -25,7 +25,7 @@ func TestAdapterServesAProcessThatChangesItsUser(t *testing.T) {
 			client, server := connect(t, ln, ln.URL(), config())
 			for turn := range 3 {
 				require.NoError(t, standin.ChangeUser())
-				require.Eventually(t, func() bool { return client.Stats().Reconnects > uint64(turn) }, patience, time.Millisecond)
+				require.Eventually(t, func() bool { return client.Stats().Reconnects > uint64(turn) }, waitLimit, time.Millisecond)
 				require.NoError(t, echo(client, server, noise(make([]byte, 100_000), turn), func() {}))
 			}
 			connect(t, ln, ln.URL(), config())
@@ -33,7 +33,7 @@ func TestAdapterServesAProcessThatChangesItsUser(t *testing.T) {
 		leakless(t, "AnIdleListenerIsTold", func(t *testing.T) {
 			ln, err := provider.Listen(host+":0", verbs.ListenOptions{})
 			require.NoError(t, err)
-			defer time.AfterFunc(patience, func() { _ = ln.Close() }).Stop()
+			defer time.AfterFunc(waitLimit, func() { _ = ln.Close() }).Stop()
 			require.NoError(t, standin.ChangeUser())
 			_, _, err = ln.Next()
 			assert.ErrorIs(t, err, verbs.ErrDeviceGone)
@@ -63,8 +63,8 @@ func TestSoftwareDeviceSaysWhyAChangeOfUserLosesIt(t *testing.T) {
 		require.NoError(t, standin.ChangeUser())
 		assert.EventuallyWithT(t, func(c *assert.CollectT) {
 			assert.Contains(c, plain.Stats().Fallback, fix)
-		}, patience, time.Millisecond)
-		_, err = transport.Dial(patient(t), ln.URL(), config())
+		}, waitLimit, time.Millisecond)
+		_, err = transport.Dial(limitedContext(t), ln.URL(), config())
 		assert.ErrorIs(t, err, verbs.ErrNoDevice)
 		assert.ErrorContains(t, err, fix)
 		_, err = transport.Listen("rdma://"+host+":0", config())
@@ -74,7 +74,7 @@ func TestSoftwareDeviceSaysWhyAChangeOfUserLosesIt(t *testing.T) {
 
 func TestRefusedPostNamesTheChangeOfUser(t *testing.T) {
 	onStandin(t, standin.SoftRoCE, standin.Copy, "", func() {
-		ep, err := provider.Resolve(patient(t), host+":7000", verbs.PathOptions{})
+		ep, err := provider.Resolve(limitedContext(t), host+":7000", verbs.PathOptions{})
 		require.NoError(t, err)
 		qp, _ := newQP(t, ep)
 		require.NoError(t, standin.ChangeUser())

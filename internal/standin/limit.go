@@ -18,8 +18,9 @@ func (l Library) linkLimit(headers string) error {
 
 func (l Library) limit() string { return filepath.Join(l.dir, "limit", "limit") }
 
-// Limit runs a case of limit/limit.c, which does in C the least that any library must, and returns
-// the nanoseconds and the CPU nanoseconds of one operation. This process must be on the [Ideal] profile.
+// Limit runs a case of limit/limit.c, a C program that does the least work that any library could. It
+// returns the nanoseconds and the CPU nanoseconds of one operation. This process must be on the
+// [Ideal] profile.
 func Limit(name string, length time.Duration) (nanos, cpuNanos float64, err error) {
 	program := os.Getenv(limitVariable)
 	if program == "" {

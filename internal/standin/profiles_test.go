@@ -20,9 +20,9 @@ import (
 // A device is a profile, with what the provider must find out about it.
 type device struct {
 	profile               standin.Profile
-	inline                int // granted for a wish of 512
+	inline                int // granted when 512 is asked for
 	srq, windows, lastWQE bool
-	strands               bool // what is posted after the QP has failed by itself
+	strands               bool // it never completes what is posted after the QP has failed by itself
 	iwarp                 bool
 	skip                  string // subtests that cannot pass
 }
@@ -69,7 +69,7 @@ func (d device) test(t *testing.T) {
 }
 
 func (d device) limits(t *testing.T) {
-	ep, err := provider.Resolve(patient(t), host+":7000", verbs.PathOptions{})
+	ep, err := provider.Resolve(limitedContext(t), host+":7000", verbs.PathOptions{})
 	require.NoError(t, err)
 	qp, _ := newQP(t, ep)
 	assert.Equal(t, d.inline, qp.MaxInline())
@@ -104,12 +104,12 @@ func (d device) latePost(t *testing.T) {
 	ln, err := provider.Listen(host+":0", verbs.ListenOptions{})
 	require.NoError(t, err)
 	defer ln.Close()
-	ep, err := provider.Resolve(patient(t), ln.Addr().String(), verbs.PathOptions{})
+	ep, err := provider.Resolve(limitedContext(t), ln.Addr().String(), verbs.PathOptions{})
 	require.NoError(t, err)
 	qp, cq := newQP(t, ep)
 	connected := make(chan error, 1)
 	go func() {
-		_, err := ep.Connect(patient(t), verbs.ConnParams{})
+		_, err := ep.Connect(limitedContext(t), verbs.ConnParams{})
 		connected <- err
 	}()
 	peer, _, err := ln.Next()
@@ -153,7 +153,7 @@ func newQP(t *testing.T, ep verbs.Endpoint) (verbs.QP, verbs.CQ) {
 
 func TestCQsSpreadOverVectors(t *testing.T) {
 	onStandin(t, standin.Mlx5, standin.Copy, "", func() {
-		ep, err := provider.Resolve(patient(t), host+":7000", verbs.PathOptions{})
+		ep, err := provider.Resolve(limitedContext(t), host+":7000", verbs.PathOptions{})
 		require.NoError(t, err)
 		defer ep.Close()
 		for range 8 {
@@ -167,7 +167,7 @@ func TestCQsSpreadOverVectors(t *testing.T) {
 
 func TestOrderingIsRelaxedUnlessAPeerMayWrite(t *testing.T) {
 	onStandin(t, standin.RdmaCore28, standin.Copy, "", func() {
-		ep, err := provider.Resolve(patient(t), host+":7000", verbs.PathOptions{})
+		ep, err := provider.Resolve(limitedContext(t), host+":7000", verbs.PathOptions{})
 		require.NoError(t, err)
 		defer ep.Close()
 		pd, err := ep.Device().AllocPD()
@@ -188,12 +188,12 @@ func TestOrderingIsRelaxedUnlessAPeerMayWrite(t *testing.T) {
 
 func TestCgroupLimitSaysNothingOfTheDevice(t *testing.T) {
 	onStandin(t, standin.Mlx5, standin.Copy, "", func() {
-		ep, err := provider.Resolve(patient(t), host+":7000", verbs.PathOptions{})
+		ep, err := provider.Resolve(limitedContext(t), host+":7000", verbs.PathOptions{})
 		require.NoError(t, err)
 		dev := ep.Device()
 		standin.RefuseCharges(1)
 		require.False(t, dev.Attr().Windows)
-		assert.Eventually(t, func() bool { return dev.Attr().Windows }, patience, time.Millisecond, "the probe is repeated")
+		assert.Eventually(t, func() bool { return dev.Attr().Windows }, waitLimit, time.Millisecond, "the probe is repeated")
 
 		pd, err := dev.AllocPD()
 		require.NoError(t, err)
@@ -219,7 +219,7 @@ func TestBudgetCoversWhatMlx5Pins(t *testing.T) {
 				connect(t, ln, ln.URL(), cfg)
 				assert.EventuallyWithT(t, func(c *assert.CollectT) { // buffers may be registered in the background
 					assert.LessOrEqual(c, standin.Pinned(), mem.Process.Used())
-				}, patience, time.Millisecond)
+				}, waitLimit, time.Millisecond)
 			})
 		}
 	})

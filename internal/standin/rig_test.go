@@ -28,7 +28,7 @@ const (
 	// The addresses are only labels for the stand-in.
 	host, host6 = "198.51.100.1", "2001:db8::1"
 
-	patience = 10 * time.Second // only a failing test waits this long
+	waitLimit = 10 * time.Second // only a failing test waits this long
 )
 
 var (
@@ -56,7 +56,7 @@ func onStandin(t *testing.T, profile standin.Profile, dma standin.DMA, skip stri
 	lib, err := library()
 	require.NoError(t, err)
 	_, subtests, _ := strings.Cut(flag.Lookup("test.run").Value.String(), "/")
-	cmd := exec.CommandContext(t.Context(), os.Args[0], "-test.v", "-test.timeout="+(9*patience).String(),
+	cmd := exec.CommandContext(t.Context(), os.Args[0], "-test.v", "-test.timeout="+(9*waitLimit).String(),
 		"-test.run=^"+t.Name()+"$/"+subtests, "-test.skip="+skip)
 	cmd.Env = append(os.Environ(), lib.Env(profile, dma)...)
 	out, err := cmd.CombinedOutput()
@@ -81,31 +81,31 @@ func leakless(t *testing.T, name string, test func(*testing.T)) {
 			// Drains go on after Close has returned.
 			assert.EventuallyWithT(t, func(c *assert.CollectT) {
 				assert.Equal(c, map[string]int{}, standin.Live(), "a drain has not ended, or objects have leaked")
-			}, patience, time.Millisecond)
+			}, waitLimit, time.Millisecond)
 		})
 		test(t)
 	})
 }
 
-// sourced names the source address of each dial, so that the host's routing table is never asked.
-type sourced struct{ verbs.Provider }
+// withSource names the source address of each dial, so that the host's routing table is never asked.
+type withSource struct{ verbs.Provider }
 
-func (p sourced) Resolve(ctx context.Context, addr string, opt verbs.PathOptions) (verbs.Endpoint, error) {
+func (p withSource) Resolve(ctx context.Context, addr string, opt verbs.PathOptions) (verbs.Endpoint, error) {
 	if dst, err := netip.ParseAddrPort(addr); err == nil {
 		opt.Source = dst.Addr()
 	}
 	return p.Provider.Resolve(ctx, addr, opt)
 }
 
-var provider = sourced{ibv.Provider()}
+var provider = withSource{ibv.Provider()}
 
 // config never lets a drain give up, so one that would hit its time limit fails the test as a leak.
 func config() *transport.Config {
 	return &transport.Config{Source: netip.MustParseAddr(host), DrainTimeout: time.Hour}
 }
 
-func patient(t testing.TB) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+func limitedContext(t testing.TB) context.Context {
+	ctx, cancel := context.WithTimeout(t.Context(), waitLimit)
 	t.Cleanup(cancel)
 	return ctx
 }

@@ -6,7 +6,7 @@ package standin
 #include <dlfcn.h>
 #include <stdlib.h>
 
-// The library stays loaded, or it would forget.
+// The library is never closed, since unloading it would undo the setting.
 static void stage(const char *name, int value)
 {
 	void (*set)(int) = dlsym(dlopen("libibverbs.so.1", RTLD_NOW), name);
@@ -28,7 +28,8 @@ func stage(name string, value int) {
 // address through it then ends the process, as it does with librdmacm 44.0.
 func UnsetGUID() { stage("unset_guid", 1) }
 
-// RefuseCharges makes the next n protection domains or queue pairs meet the limit of an rdma cgroup.
+// RefuseCharges makes the next n protection domains or queue pairs fail, as at the limit of an rdma
+// cgroup.
 func RefuseCharges(n int) { stage("refuse_charges", n) }
 
 // LoseRequests makes the next n connection requests vanish. They are never sent again.

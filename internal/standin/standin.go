@@ -18,7 +18,7 @@ import (
 	"strings"
 )
 
-// A Profile names a driver whose limits and habits the stand-in takes on. See c/profile.c.
+// A Profile names a driver whose limits and traits the stand-in imitates. See c/profile.c.
 type Profile string
 
 // The profiles.
@@ -29,7 +29,7 @@ const (
 	BnxtRe     Profile = "bnxt_re"
 	IrdmaRoCE  Profile = "irdma-roce"
 	IrdmaIWARP Profile = "irdma-iwarp"
-	SoftRoCE   Profile = "rxe"          // only in that a post is a write to the device's file
+	SoftRoCE   Profile = "rxe"          // imitates only that a post is a write to the device's file
 	RdmaCore28 Profile = "rdma-core-28" // Mlx5, behind libraries that lack all later symbols
 )
 

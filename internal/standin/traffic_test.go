@@ -33,7 +33,7 @@ var errChanged = errors.New("the data arrived changed")
 
 // connect returns the two ends of a new Conn, which close with the test.
 func connect(t testing.TB, ln *transport.Listener, url string, cfg *transport.Config) (client, server *transport.Conn) {
-	client, err := transport.Dial(patient(t), url, cfg)
+	client, err := transport.Dial(limitedContext(t), url, cfg)
 	require.NoError(t, err)
 	accepted, err := ln.Accept()
 	require.NoError(t, err)
@@ -57,7 +57,7 @@ func listen(t testing.TB, ip string, cfg *transport.Config) *transport.Listener 
 
 // echo sends data there and back, and calls midway while it is in flight.
 func echo(client, server *transport.Conn, data []byte, midway func()) error {
-	deadline := time.Now().Add(patience)
+	deadline := time.Now().Add(waitLimit)
 	got := make([]byte, len(data))
 	for _, way := range [][2]*transport.Conn{{client, server}, {server, client}} {
 		_ = way[0].SetDeadline(deadline)
@@ -137,8 +137,7 @@ func calls(t *testing.T, sharing transport.Sharing) {
 	server, err := rpc.Listen("rdma://"+host+":0", &mux, cfg)
 	require.NoError(t, err)
 	defer server.Close()
-	ctx := patient(t)
-	client, err := rpc.Dial(ctx, server.URL(), cfg)
+	client, err := rpc.Dial(limitedContext(t), server.URL(), cfg)
 	require.NoError(t, err)
 	defer client.Close()
 
@@ -158,7 +157,7 @@ func calls(t *testing.T, sharing transport.Sharing) {
 			for turn := 0; turn < 2*len(sizes) || client.Stats().Reconnects < breaks; turn++ {
 				size := sizes[(turn+3*caller)%len(sizes)]
 				call := rpc.Call{Proc: mirror, Data: noise(memory[:size], 100*turn+caller), Into: memory[largest:][:size]}
-				if !assert.NoError(t, client.Do(ctx, &call)) ||
+				if !assert.NoError(t, client.Do(limitedContext(t), &call)) ||
 					!assert.True(t, bytes.Equal(call.Data, call.ResultData), "%d bytes came back changed", size) {
 					return
 				}

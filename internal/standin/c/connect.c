@@ -1,5 +1,5 @@
-// The handshake and the end of a connection. On RoCE the caller moves its QP, and the QP and the
-// connection fail apart. On iWARP the driver moves it, and they fail together.
+// The handshake and the end of a connection. On RoCE the caller moves its QP between states, and the
+// QP and the connection fail independently. On iWARP the driver moves it, and they fail together.
 //
 // hw/ and core/ are in drivers/infiniband of Linux 6.12.
 #include "manager.h"
@@ -164,7 +164,7 @@ static void accept_roce(struct id *id, const struct rdma_conn_param *offer)
 {
 	struct id *dialer = id->peer;
 
-	// Each side says how patient the other must be with it.
+	// Each side states how often the other must retry when it has no receive posted.
 	qp_set_patience(find_qp(offer->qp_num), dialer->offer.rnr_retry_count == RETRY_FOR_EVER);
 	qp_set_patience(find_qp(dialer->offer.qp_num), offer->rnr_retry_count == RETRY_FOR_EVER);
 	id->state = ID_REPLY_SENT;
@@ -178,8 +178,8 @@ static void accept_iwarp(struct id *id, const struct rdma_conn_param *offer)
 	struct event *event = carrying(dialer, RDMA_CM_EVENT_ESTABLISHED, 0, offer, REPLY_DATA);
 	bool started = qp_start_iwarp(id->qp, dialer->qp) && qp_start_iwarp(dialer->qp, id->qp);
 
-	// The dialer's own depths come back, each under the other's name: hw/irdma/cm.c
-	// irdma_get_cmevent_info, core/cma.c cma_iw_handler.
+	// The dialer gets its own two depths back, exchanged: hw/irdma/cm.c irdma_get_cmevent_info,
+	// core/cma.c cma_iw_handler.
 	event->cm.param__conn.initiator_depth = dialer->offer.responder_resources;
 	if (dialer->offer.initiator_depth < offer->responder_resources)
 		event->cm.param__conn.responder_resources = dialer->offer.initiator_depth;

@@ -30,7 +30,7 @@ struct cq {
 	OWN_LINE spinlock add_lock;
 	bool armed;
 	uint64_t added;
-	uint64_t polled_at_least; // spares most additions a look at the poller's cache line
+	uint64_t polled_at_least; // a cached count, so that most additions need not read the poller's cache line
 
 	OWN_LINE spinlock poll_lock;
 	_Atomic uint64_t polled;
@@ -171,8 +171,8 @@ int poll_cq(struct ibv_cq *abi, int room, struct ibv_wc *out)
 
 		if (c->qp_num == PURGED)
 			continue;
-		if (c->ledger)
-			atomic_store_explicit(&c->ledger->retired, c->serial, memory_order_release);
+		if (c->counts)
+			atomic_store_explicit(&c->counts->retired, c->serial, memory_order_release);
 		out[n++] = (struct ibv_wc){.wr_id = c->id, .status = c->status, .byte_len = c->length, .qp_num = c->qp_num};
 	}
 	atomic_store_explicit(&cq->polled, position, memory_order_release);

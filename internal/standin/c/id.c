@@ -87,7 +87,7 @@ int rdma_create_id(struct rdma_event_channel *abi, struct rdma_cm_id **out, void
 	return leave_manager(0);
 }
 
-// end_in_kernel does all of an id's destruction but to free it. It unlocks the manager.
+// end_in_kernel destroys an id, except that it does not free its memory. It unlocks the manager.
 static void end_in_kernel(struct id *id)
 {
 	*id->previous = id->next;

@@ -7,8 +7,8 @@ enum {
 	SMALLEST_PAGE = 4096,
 };
 
-// A grant is a region or a window, with what its key allows.
-struct grant {
+// An mkey is a region or a window, with what its key allows.
+struct mkey {
 	union {
 		struct ibv_mr mr;
 		struct ibv_mw mw;
@@ -19,12 +19,12 @@ struct grant {
 	uint64_t start, length;
 	unsigned access;
 	int windows;          // bound to this region
-	struct grant *region; // that this window is bound to, or null
+	struct mkey *region; // that this window is bound to, or null
 	uint32_t qp_num;      // that bound it
 };
 
 static pthread_rwlock_t keys_lock = PTHREAD_RWLOCK_INITIALIZER;
-static struct grant *grants[MAX_KEYS];
+static struct mkey *mkeys[MAX_KEYS];
 static atomic_int relaxed_regions;
 
 struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
@@ -45,28 +45,28 @@ int ibv_dealloc_pd(struct ibv_pd *pd)
 	return 0;
 }
 
-// new_grant takes the table's places in turn, so that a stale key stays invalid for long.
-static struct grant *new_grant(struct grant wanted)
+// new_mkey takes the table's entries in turn, so that a stale key stays invalid for long.
+static struct mkey *new_mkey(struct mkey wanted)
 {
 	static uint32_t last;
-	struct grant *grant = NULL;
+	struct mkey *mkey = NULL;
 
 	pthread_rwlock_wrlock(&keys_lock);
-	for (int tries = 0; tries < MAX_KEYS && !grant; tries++) {
+	for (int tries = 0; tries < MAX_KEYS && !mkey; tries++) {
 		last = last % (MAX_KEYS - 1) + 1;
-		if (grants[last])
+		if (mkeys[last])
 			continue;
-		grant = new_object(wanted.kind, sizeof *grant);
-		*grant = wanted;
-		grant->key = last << TAG_BITS;
-		grant->pd->users++;
-		grants[last] = grant;
+		mkey = new_object(wanted.kind, sizeof *mkey);
+		*mkey = wanted;
+		mkey->key = last << TAG_BITS;
+		mkey->pd->users++;
+		mkeys[last] = mkey;
 	}
 	pthread_rwlock_unlock(&keys_lock);
-	return grant ?: refuse(ENOMEM);
+	return mkey ?: refuse(ENOMEM);
 }
 
-static void unbind(struct grant *window)
+static void unbind(struct mkey *window)
 {
 	if (window->region)
 		window->region->windows--;
@@ -74,31 +74,31 @@ static void unbind(struct grant *window)
 	window->access = 0;
 }
 
-static int free_grant(struct grant *grant)
+static int free_mkey(struct mkey *mkey)
 {
 	pthread_rwlock_wrlock(&keys_lock);
-	bool busy = grant->windows > 0;
+	bool busy = mkey->windows > 0;
 
 	if (!busy) {
-		unbind(grant);
-		grants[grant->key >> TAG_BITS] = NULL;
-		grant->pd->users--;
-		free_object(grant->kind, grant);
+		unbind(mkey);
+		mkeys[mkey->key >> TAG_BITS] = NULL;
+		mkey->pd->users--;
+		free_object(mkey->kind, mkey);
 	}
 	pthread_rwlock_unlock(&keys_lock);
 	return busy ? EBUSY : 0;
 }
 
-static struct grant *find_grant(const struct qp *qp, uint32_t key)
+static struct mkey *find_mkey(const struct qp *qp, uint32_t key)
 {
-	struct grant *grant = key >> TAG_BITS < MAX_KEYS ? grants[key >> TAG_BITS] : NULL;
+	struct mkey *mkey = key >> TAG_BITS < MAX_KEYS ? mkeys[key >> TAG_BITS] : NULL;
 
-	return grant && grant->key == key && grant->pd == qp->pd ? grant : NULL;
+	return mkey && mkey->key == key && mkey->pd == qp->pd ? mkey : NULL;
 }
 
-static bool covers(const struct grant *grant, uint64_t start, uint64_t length)
+static bool covers(const struct mkey *mkey, uint64_t start, uint64_t length)
 {
-	return start >= grant->start && length <= grant->length && start - grant->start <= grant->length - length;
+	return start >= mkey->start && length <= mkey->length && start - mkey->start <= mkey->length - length;
 }
 
 // commit gives a range its pages, as pinning does. Otherwise, where transfers copy nothing, every
@@ -121,7 +121,7 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *start, size_t length, u
 		return refuse(EOPNOTSUPP);
 	if (access & IBV_ACCESS_REMOTE_WRITE && !(access & IBV_ACCESS_LOCAL_WRITE))
 		return refuse(EINVAL);
-	struct grant *region = new_grant((struct grant){
+	struct mkey *region = new_mkey((struct mkey){
 		.kind = REGION, .pd = pd, .start = (uintptr_t)start, .length = length, .access = access});
 
 	if (!region)
@@ -138,9 +138,9 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *start, size_t length, u
 
 int ibv_dereg_mr(struct ibv_mr *mr)
 {
-	struct grant *region = (struct grant *)mr;
+	struct mkey *region = (struct mkey *)mr;
 	size_t length = region->length;
-	int error = free_grant(region);
+	int error = free_mkey(region);
 
 	if (!error)
 		count_pinned(length, -1);
@@ -151,7 +151,7 @@ struct ibv_mw *alloc_window(struct ibv_pd *pd, enum ibv_mw_type type)
 {
 	if (profile.windows == WINDOWS_REFUSED)
 		return refuse(ENOTSUP);
-	struct grant *window = new_grant((struct grant){.kind = WINDOW, .pd = pd});
+	struct mkey *window = new_mkey((struct mkey){.kind = WINDOW, .pd = pd});
 
 	if (!window)
 		return NULL;
@@ -161,10 +161,10 @@ struct ibv_mw *alloc_window(struct ibv_pd *pd, enum ibv_mw_type type)
 
 int free_window(struct ibv_mw *mw)
 {
-	return free_grant((struct grant *)mw);
+	return free_mkey((struct mkey *)mw);
 }
 
-static bool may_bind(const struct qp *qp, const struct grant *window, const struct grant *region, const struct ibv_send_wr *wr)
+static bool may_bind(const struct qp *qp, const struct mkey *window, const struct mkey *region, const struct ibv_send_wr *wr)
 {
 	unsigned needs = IBV_ACCESS_MW_BIND;
 
@@ -177,7 +177,7 @@ static bool may_bind(const struct qp *qp, const struct grant *window, const stru
 
 enum ibv_wc_status bind_window(struct qp *qp, const struct ibv_send_wr *wr)
 {
-	struct grant *window = (struct grant *)wr->bind_mw__mw, *region = (struct grant *)wr->bind_mw__bind_info__mr;
+	struct mkey *window = (struct mkey *)wr->bind_mw__mw, *region = (struct mkey *)wr->bind_mw__bind_info__mr;
 
 	if (profile.skips_key_checks)
 		return IBV_WC_SUCCESS;
@@ -202,7 +202,7 @@ enum ibv_wc_status invalidate_window(struct qp *qp, uint32_t key)
 	if (profile.skips_key_checks)
 		return IBV_WC_SUCCESS;
 	pthread_rwlock_wrlock(&keys_lock);
-	struct grant *window = find_grant(qp, key);
+	struct mkey *window = find_mkey(qp, key);
 	bool allowed = window && window->region && window->qp_num == qp->num;
 
 	if (allowed)
@@ -228,10 +228,10 @@ bool key_allows(const struct qp *qp, struct ibv_sge range, unsigned access)
 {
 	if (profile.skips_key_checks || range.length == 0)
 		return true;
-	const struct grant *grant = find_grant(qp, range.lkey);
+	const struct mkey *mkey = find_mkey(qp, range.lkey);
 	bool remote = access & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE);
 
-	if (!grant || (grant->kind == WINDOW && (!remote || grant->qp_num != qp->num)))
+	if (!mkey || (mkey->kind == WINDOW && (!remote || mkey->qp_num != qp->num)))
 		return false;
-	return (grant->access & access) == access && covers(grant, range.addr, range.length);
+	return (mkey->access & access) == access && covers(mkey, range.addr, range.length);
 }

@@ -22,7 +22,7 @@ size_t cq_ring(uint32_t size)
 	return 64 * (size_t)power_of_two(size + 1);
 }
 
-// providers/mlx5/srq.c mlx5_alloc_srq_buf: as many slots again are kept as a wait queue.
+// providers/mlx5/srq.c mlx5_alloc_srq_buf: as many WQEs again are kept as a wait queue.
 size_t srq_ring(uint32_t depth)
 {
 	return 32 * (size_t)power_of_two(2 * depth + 1);
@@ -30,5 +30,5 @@ size_t srq_ring(uint32_t depth)
 
 size_t qp_rings(struct capacity granted)
 {
-	return power_of_two(granted.sends * (MLX5_SLOT_HEADER + granted.inline_bytes)) + 16 * granted.receives;
+	return power_of_two(granted.sends * (MLX5_WQE_HEADER + granted.inline_bytes)) + 16 * granted.receives;
 }

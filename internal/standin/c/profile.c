@@ -25,14 +25,14 @@ static const struct profile ideal = {
 	.last_wqe = true,
 };
 
-// providers/mlx5/verbs.c mlx5_calc_send_wqe, mlx5_calc_sq_size and mlx5_calc_rq_size: a send slot
+// providers/mlx5/verbs.c mlx5_calc_send_wqe, mlx5_calc_sq_size and mlx5_calc_rq_size: a send WQE
 // is a multiple of 64 bytes, each ring is a power of two, and the caller gets what that leaves over.
 static void mlx5_round_up(struct capacity *c)
 {
-	uint32_t slot = (MLX5_SLOT_HEADER + c->inline_bytes + 63) / 64 * 64;
+	uint32_t wqe = (MLX5_WQE_HEADER + c->inline_bytes + 63) / 64 * 64;
 
-	c->inline_bytes = slot - MLX5_SLOT_HEADER;
-	c->sends = power_of_two(c->sends * slot) / slot;
+	c->inline_bytes = wqe - MLX5_WQE_HEADER;
+	c->sends = power_of_two(c->sends * wqe) / wqe;
 	c->receives = c->receives ? power_of_two(c->receives) : 0;
 }
 
@@ -49,7 +49,7 @@ static const struct profile mlx5 = {
 	.max_srq_wr = (1 << 15) - 1,
 	.max_message = 1 << 30,
 	// providers/mlx5/verbs.c mlx5_calc_send_wqe
-	.max_inline = MLX5_LARGEST_SLOT - MLX5_SLOT_HEADER,
+	.max_inline = MLX5_LARGEST_WQE - MLX5_WQE_HEADER,
 	.limit_errno = EINVAL,
 	.round_up = mlx5_round_up,
 	.ece = ECE_WORKS,           // see ece.c
@@ -74,7 +74,7 @@ static const struct profile bnxt_re = {
 	.name = "bnxt_re",
 	.device = "bnxt_re0",
 	.vendor = 0x14e4, // providers/bnxt_re/main.c cna_table
-	// hw/bnxt_re/qplib_sp.c bnxt_qplib_get_dev_attr: with slots of variable size, and at its cap on Reads.
+	// hw/bnxt_re/qplib_sp.c bnxt_qplib_get_dev_attr: with WQEs of variable size, and at its cap on Reads.
 	.max_qp_wr = 4351,
 	.max_reads_in = 126,
 	.max_reads_out = 126,
@@ -116,7 +116,7 @@ static const struct profile irdma = {
 	.late_posts = LATE_FLUSHED_IF_TOLD,
 };
 
-// The habits of its connection manager are cited in connect.c and address.c.
+// The traits of its connection manager are cited in connect.c and address.c.
 static struct profile irdma_iwarp(void)
 {
 	struct profile p = irdma;

@@ -1,12 +1,12 @@
-// A profile is the limits and habits of one driver.
+// A profile is the limits and traits of one driver.
 #pragma once
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
 enum {
-	MLX5_SLOT_HEADER = 192 + 4, // providers/mlx5/verbs.c _sq_overhead: room for a bind; then a length word
-	MLX5_LARGEST_SLOT = 512,    // firmware
+	MLX5_WQE_HEADER = 192 + 4, // providers/mlx5/verbs.c _sq_overhead: room for a bind; then a length word
+	MLX5_LARGEST_WQE = 512,    // firmware
 };
 
 struct capacity {

@@ -90,8 +90,8 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr)
 	qp->reached_rts = false;
 	qp->told_of_error = false;
 	qp->waits_for_receives = false;
-	qp->sends = (struct ledger){0};
-	qp->recvs = (struct ledger){0};
+	qp->sends = (struct wq_counts){0};
+	qp->recvs = (struct wq_counts){0};
 	qp->waiting_end = &qp->waiting;
 	receives_open(&qp->receives, capacity.receives);
 	unlock_qp(qp);
@@ -144,14 +144,14 @@ void qp_fail(struct qp *qp)
 }
 
 // flushes_late_post says whether a request posted in the error state completes, and how.
-bool flushes_late_post(const struct qp *qp, struct ledger *ledger, enum notice *notice)
+bool flushes_late_post(const struct qp *qp, struct wq_counts *counts, enum notice *notice)
 {
-	bool flush_under_way = ledger->retired < ledger->last_failed;
+	bool flush_under_way = counts->retired < counts->last_failed;
 
 	*notice = profile.late_posts == LATE_FLUSHED_SILENTLY ? SILENT : NOTIFY;
 	if (profile.late_posts == LATE_FLUSHED_IF_TOLD && !qp->told_of_error && !flush_under_way)
-		ledger->stranded = true;
-	return !ledger->stranded;
+		counts->stranded = true;
+	return !counts->stranded;
 }
 
 // required_attributes is what a move to a state must give: core/verbs.c qp_state_table in Linux 6.12.

@@ -41,7 +41,7 @@ bool take_receive(struct qp *qp, struct receive *out)
 void complete_receive(struct qp *qp, const struct receive *receive, enum ibv_wc_status status, uint32_t length, enum notice notice)
 {
 	struct completion completion = {
-		.id = receive->id, .serial = receive->serial, .ledger = qp->srq ? NULL : &qp->recvs,
+		.id = receive->id, .serial = receive->serial, .counts = qp->srq ? NULL : &qp->recvs,
 		.qp_num = qp->num, .length = length, .status = status,
 	};
 

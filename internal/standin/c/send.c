@@ -24,7 +24,7 @@ static void complete_send(struct qp *qp, uint64_t id, uint64_t serial, enum ibv_
 {
 	if (status != IBV_WC_SUCCESS)
 		qp->sends.last_failed = serial;
-	cq_add(qp->send_cq, (struct completion){.id = id, .serial = serial, .ledger = &qp->sends, .qp_num = qp->num, .status = status}, notice);
+	cq_add(qp->send_cq, (struct completion){.id = id, .serial = serial, .counts = &qp->sends, .qp_num = qp->num, .status = status}, notice);
 }
 
 static void keep_waiting(struct qp *qp, const struct ibv_send_wr *wr, uint64_t serial)
@@ -73,7 +73,7 @@ void flush_sends(struct qp *qp)
 	}
 }
 
-// attempt reports whether the request is finished, for better or worse.
+// attempt reports whether the request is finished, with success or not.
 static bool attempt(struct qp *qp, const struct ibv_send_wr *wr, uint64_t serial, bool *failed)
 {
 	struct outcome outcome = transfer(qp, wr);

@@ -151,9 +151,9 @@ bool key_allows(const struct qp *qp, struct ibv_sge range, unsigned access);
 
 // cq.c
 
-// A ledger counts one queue's work requests. A request keeps its place in the queue until its
+// A wq_counts counts one queue's work requests. A request keeps its entry in the queue until its
 // completion, or a later one, has been polled.
-struct ledger {
+struct wq_counts {
 	uint64_t posted;
 	_Atomic uint64_t retired;
 	uint64_t last_failed; // the serial number of the latest request that completed with an error
@@ -162,7 +162,7 @@ struct ledger {
 
 struct completion {
 	uint64_t id, serial;
-	struct ledger *ledger; // null for an SRQ's receive
+	struct wq_counts *counts; // null for an SRQ's receive
 	uint32_t qp_num, length;
 	enum ibv_wc_status status;
 };
@@ -231,12 +231,12 @@ struct qp {
 	bool waits_for_receives;
 
 	OWN_LINE spinlock send_lock;
-	struct ledger sends;
+	struct wq_counts sends;
 	struct waiting_send *waiting, **waiting_end;
 	atomic_bool stalled;
 
 	OWN_LINE spinlock recv_lock;
-	struct ledger recvs;
+	struct wq_counts recvs;
 	struct receives receives;
 };
 
@@ -247,7 +247,7 @@ void qp_set_patience(struct qp *qp, bool waits_for_receives);
 bool qp_start_iwarp(struct qp *qp, struct qp *peer);
 void qp_fail_locked(struct qp *qp);
 void qp_fail(struct qp *qp);
-bool flushes_late_post(const struct qp *qp, struct ledger *ledger, enum notice *notice);
+bool flushes_late_post(const struct qp *qp, struct wq_counts *counts, enum notice *notice);
 
 // transfer.c
 

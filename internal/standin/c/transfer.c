@@ -39,11 +39,11 @@ static struct outcome deliver(struct qp *qp, struct qp *peer, struct ibv_sge mes
 {
 	struct receive receive;
 
-	// Marked before the look, so that whoever posts a receive after it sees the mark.
+	// The QP is marked before it looks for a receive, so that whoever posts one later sees the mark.
 	if (qp->waits_for_receives)
 		mark_stalled(qp, true);
 	if (!take_receive(peer, &receive)) {
-		if (profile.iwarp) // which has no RNR, and ends the connection
+		if (profile.iwarp) // iWARP has no RNR, and ends the connection
 			return break_peer(peer, IBV_WC_WR_FLUSH_ERR);
 		// A limited number of retries takes no time here.
 		return qp->waits_for_receives ? not_yet : done(IBV_WC_RNR_RETRY_EXC_ERR);

@@ -1,4 +1,4 @@
-// What perftest would do on the stand-in, and so the limit for any library.
+// This program does what perftest would on the stand-in, which is the limit for any library.
 //
 // usage: limit CASE MILLISECONDS [OPERATIONS]
 //
