@@ -24,12 +24,12 @@ var (
 	slowCloses = make(semaphore, 32)
 )
 
-func (t semaphore) acquire() semaphore {
-	t <- struct{}{}
-	return t
+func (s semaphore) acquire() semaphore {
+	s <- struct{}{}
+	return s
 }
 
-func (t semaphore) release() { <-t }
+func (s semaphore) release() { <-s }
 
 const (
 	maxDials        = 32

@@ -14,9 +14,9 @@ type auditCQ struct {
 	failed atomic.Bool // it has overrun or lost its device, which fails its QPs too
 
 	qps map[uint32]*auditQP
-	// closedQPs may still have completions in the queue. Each is forgotten once a poll that started
-	// after its close has emptied the queue.
-	closedQPs []*auditQP
+	// lingering holds the closed QPs that may still have completions in the queue. Each is forgotten
+	// once a poll that started after its close has emptied the queue.
+	lingering []*auditQP
 	closes    atomic.Uint64 // how many QPs have been closed
 	swept     atomic.Uint64 // the value of closes at the start of the last poll that emptied the queue
 }
@@ -42,7 +42,7 @@ func (cq *auditCQ) Poll(wcs []verbs.WC) (int, error) {
 	}
 	if sweep {
 		cq.swept.Store(closes)
-		cq.closedQPs = slices.DeleteFunc(cq.closedQPs, func(old *auditQP) bool { return old.closedAt != 0 && old.closedAt <= closes })
+		cq.lingering = slices.DeleteFunc(cq.lingering, func(old *auditQP) bool { return old.closedAt != 0 && old.closedAt <= closes })
 	}
 	return n, err
 }
@@ -55,7 +55,7 @@ func (cq *auditCQ) completeLocked(wc *verbs.WC) {
 	if liveFirst && live.completeLocked(wc) {
 		return
 	}
-	for _, old := range cq.closedQPs {
+	for _, old := range cq.lingering {
 		if old.num == wc.QP && old.completeLocked(wc) {
 			return
 		}

@@ -249,7 +249,7 @@ func (qp *auditQP) destroy() error {
 	// The number is free for a new QP before the device's Close returns.
 	a.mu.Lock()
 	delete(cq.qps, qp.num)
-	cq.closedQPs = append(cq.closedQPs, qp)
+	cq.lingering = append(cq.lingering, qp)
 	a.mu.Unlock()
 
 	err := qp.QP.Close()
@@ -258,7 +258,7 @@ func (qp *auditQP) destroy() error {
 	defer a.mu.Unlock()
 	left := len(qp.send.outstanding()) + len(qp.recv.outstanding())
 	if err != nil || left == 0 && qp.srq == nil && qp.repeat.state != repeatAllowed {
-		cq.closedQPs = slices.DeleteFunc(cq.closedQPs, func(old *auditQP) bool { return old == qp })
+		cq.lingering = slices.DeleteFunc(cq.lingering, func(old *auditQP) bool { return old == qp })
 	}
 	if err != nil {
 		cq.qps[qp.num] = qp

@@ -248,7 +248,7 @@ func TestAuditAllows(t *testing.T) {
 			r.poll()
 			require.Zero(r, a.Stats().Outstanding)
 			require.EqualValues(r, 1, a.Stats().Reclaimed)
-			require.Empty(r, e.cq.CQ.(*auditCQ).closedQPs)
+			require.Empty(r, e.cq.CQ.(*auditCQ).lingering)
 		})
 	}
 	run("a lost SRQ receive posted again", soft.Personality{LoseSRQRecv: true, NoLastWQE: true}, func(r *rig, a *Auditor) {
