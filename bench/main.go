@@ -1,6 +1,6 @@
 // Command bench measures xprt: latency, throughput, RPC, exports, dials, its own cost on an ideal
 // card, reconnect storms, the cost of idle Conns, and a soak of reconnects. Run it without arguments
-// for the commands, and see docs/performance.md for the method.
+// for the commands, and see bench/README.md for the manual.
 package main
 
 import (

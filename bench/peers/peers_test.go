@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/perf/benchfmt"
 
 	"github.com/goxprt/xprt/bench/internal/suite"
 )
@@ -26,6 +27,12 @@ func TestPeers(t *testing.T) {
 		var out, errs bytes.Buffer
 		p := suite.Program{Stacks: stacks(), Out: &out, Err: &errs}
 		require.Zero(t, p.Main(strings.Fields(line)), "%s\n%s", line, &errs)
-		require.Regexp(t, "grpc|tcp-spin", out.String())
+		var names []string
+		for lines := benchfmt.NewReader(&out, line); lines.Scan(); {
+			result, ok := lines.Result().(*benchfmt.Result)
+			require.True(t, ok, "benchstat would not read this: %v", lines.Result())
+			names = append(names, string(result.Name))
+		}
+		require.Regexp(t, "stack=(x?grpc|tcp-spin)", strings.Join(names, " "), line)
 	}
 }

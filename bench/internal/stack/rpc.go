@@ -54,7 +54,9 @@ func (s Spec) DialRPC(ctx context.Context, url string, path *Path) (*rpc.Client,
 func listenRPC(spec Spec, h Handler) (Server, error) {
 	var mux rpc.Mux
 	mux.Handle(Proc, func(_ context.Context, req *rpc.Request, reply *rpc.Reply) (err error) {
-		req.Release()
+		if !spec.Keep {
+			req.Release()
+		}
 		request := req.Args
 		if !plain(spec.Size) {
 			if request, _, err = rpc.Opaque(request); err != nil {

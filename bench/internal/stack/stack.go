@@ -74,6 +74,7 @@ type Spec struct {
 	CountPolls bool // count the provider's empty polls
 	Standby    bool
 	Links      int       // of an RPC client
+	Keep       bool      // xprt-rpc's handler does not call Release
 	TLS        *Identity // nil for no encryption
 
 	// These are the clients' alone, and do not travel to a Host.

@@ -63,15 +63,12 @@ func defineExports(p *Program, fs *flag.FlagSet) func() error {
 		if *asJSON {
 			return WriteJSON(p.Out, r)
 		}
-		fmt.Fprintf(p.Out, "exports: %s of %d B in a Buffer of %s, on %s\n%s\n\n",
-			meter.Count(r.Exports), exportSize, meter.Bytes(r.Buffer), e.spec.Addr, r.Machine)
-		row := func(what string, c meter.Cost) []string {
-			return []string{what, meter.Number(c.Nanos), meter.Number(c.CPUNanos)}
-		}
-		p.table([][]string{
-			{"what", "ns", "CPU ns"},
-			row("export, first read and Close", r.Cycle), row("read of one export", r.Again), row("read of each in turn", r.InTurn),
-		})
+		p.setting("machine", r.Machine)
+		p.setting("addr", e.spec.Addr)
+		name := fmt.Sprintf("Exports/exports=%d/buffer=%d/case=", r.Exports, r.Buffer)
+		p.printCost(name+"cycle", r.Cycle)
+		p.printCost(name+"again", r.Again)
+		p.printCost(name+"in-turn", r.InTurn)
 		return nil
 	}
 }

@@ -43,12 +43,14 @@ func defineIdeal(p *Program, fs *flag.FlagSet) func() error {
 	b := &idealBench{Program: p, flags: fs, spec: stack.Spec{Addr: ideal.Addr}}
 	choices := map[string]ideal.Case{}
 	var names []string
+	usage := "`list` of what to measure, in turn:"
 	for _, c := range ideal.Cases() {
 		choices[c.Name], names = c, append(names, c.Name)
+		usage += fmt.Sprintf("\n  %-14s %s", c.Name, c.What)
 	}
-	declare(fs, &b.cases, "cases", strings.Join(names, ","), "`list` of what to measure, in turn", listOf(oneOf(choices)))
+	declare(fs, &b.cases, "cases", strings.Join(names, ","), usage+"\n", listOf(oneOf(choices)))
 	declare(fs, &b.spec.Polling, "polling", "adaptive", "polling `mode`: adaptive, busy or events", oneOf(pollings))
-	declare(fs, &b.rounds, "rounds", "3", "`number` of rounds", count(1, 1000))
+	declare(fs, &b.rounds, "rounds", "10", "`number` of rounds", count(1, 1000))
 	declare(fs, &b.duration, "duration", "100ms", "`time` of one round, after a warm-up of a quarter of it", span(time.Millisecond))
 	fs.BoolVar(&b.json, "json", false, "print the results as JSON")
 	return func() error {
@@ -59,13 +61,13 @@ func defineIdeal(p *Program, fs *flag.FlagSet) func() error {
 	}
 }
 
-// IdealCard builds the stand-in in dir, and returns the environment of a process that is to use it.
-func IdealCard(dir string) ([]string, error) {
+// IdealCard builds the stand-in in dir.
+func IdealCard(dir string) (standin.Library, error) {
 	library, err := standin.Build(dir)
 	if err != nil {
-		return nil, fmt.Errorf("build the stand-in, which needs Linux, a C compiler and a working directory in xprt's repository: %w", err)
+		return library, fmt.Errorf("build the stand-in, which needs Linux, a C compiler and a working directory in xprt's repository: %w", err)
 	}
-	return library.Env(standin.Ideal, standin.Free), nil
+	return library, nil
 }
 
 // startOver runs the command again in a child, since a process chooses its libraries when it starts.
@@ -79,7 +81,7 @@ func (b *idealBench) startOver() (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, os.RemoveAll(dir)) }()
-	env, err := IdealCard(dir)
+	card, err := IdealCard(dir)
 	if err != nil {
 		return err
 	}
@@ -91,11 +93,16 @@ func (b *idealBench) startOver() (err error) {
 		}
 		cmd.Args = append(cmd.Args, "-"+f.Name+"="+value)
 	})
-	cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), env...), b.Out, b.Err
+	cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), card.Env(standin.Ideal, standin.Free)...), b.Out, b.Err
 	return cmd.Run()
 }
 
 func (b *idealBench) measure() error {
+	report := IdealReport{Machine: Machine(), Polling: b.flags.Lookup("polling").Value.String(), Rounds: b.rounds}
+	if !b.json {
+		b.setting("machine", report.Machine)
+		b.setting("config", "polling "+report.Polling)
+	}
 	costs := make([][]meter.Cost, len(b.cases))
 	for range b.rounds {
 		for i, c := range b.cases {
@@ -104,22 +111,23 @@ func (b *idealBench) measure() error {
 				return fmt.Errorf("%s: %w", c.Name, err)
 			}
 			costs[i] = append(costs[i], cost)
+			if !b.json {
+				b.printCost("Ideal/case="+c.Name, cost)
+			}
 		}
 	}
-	report := IdealReport{Machine: Machine(), Polling: b.flags.Lookup("polling").Value.String(), Rounds: b.rounds}
-	rows := [][]string{{"case", "what", "ns", "CPU ns"}}
+	if !b.json {
+		return nil
+	}
 	for i, c := range b.cases {
-		cost := meter.Cost{
+		report.Points = append(report.Points, IdealPoint{c.Name, meter.Cost{
 			Nanos:    meter.Median(costs[i], func(c meter.Cost) float64 { return c.Nanos }),
 			CPUNanos: meter.Median(costs[i], func(c meter.Cost) float64 { return c.CPUNanos }),
-		}
-		report.Points = append(report.Points, IdealPoint{c.Name, cost})
-		rows = append(rows, []string{c.Name, c.What, meter.Number(cost.Nanos), meter.Number(cost.CPUNanos)})
+		}})
 	}
-	if b.json {
-		return WriteJSON(b.Out, report)
-	}
-	fmt.Fprintf(b.Out, "ideal: polling %s\n%s\nmedians of %d rounds; CPU is of both ends together\n\n", report.Polling, report.Machine, b.rounds)
-	b.table(rows)
-	return nil
+	return WriteJSON(b.Out, report)
+}
+
+func (p *Program) printCost(name string, c meter.Cost) {
+	p.benchmark(name, 1, figure{c.Nanos, "ns/op"}, figure{c.CPUNanos, "cpu-ns/op"})
 }

@@ -83,23 +83,21 @@ func (d *idler) measure() error {
 	if d.json {
 		return WriteJSON(d.Out, report)
 	}
-	whose := "the server's process; memory is per accepted Conn"
-	if !d.host.Apart {
-		whose = "the one process; memory is per pair of Conns"
-	}
-	fmt.Fprintf(d.Out, "idle: %v\nfigures are of %s,\nwith its blocked reader and, on a software device, its QP\n\n", report.Conditions, whose)
-	rows := [][]string{{"Conns", "once busy", "% of a core", "both ends", "threads", "heap", "registered", "sum", "resident", "sum for each added"}}
+	d.printConditions(report.Conditions)
 	for _, p := range report.Points {
-		marginal := "-"
-		if p.Marginal != 0 {
-			marginal = meter.Bytes(p.Marginal)
+		figures := []figure{
+			{p.CPU, "server-percent-of-core"},
+			{p.BothCPU, "percent-of-core"},
+			{float64(p.Threads), "threads"},
+			{float64(p.Heap), "heap-B/Conn"},
+			{float64(p.Registered), "registered-B/Conn"},
+			{float64(p.Resident), "resident-B/Conn"},
 		}
-		rows = append(rows, []string{
-			meter.Count(p.Conns), yesNo(p.OnceBusy), meter.Number(p.CPU), meter.Number(p.BothCPU), meter.Count(p.Threads),
-			meter.Bytes(p.Heap), meter.Bytes(p.Registered), meter.Bytes(p.Heap + p.Registered), meter.Bytes(p.Resident), marginal,
-		})
+		if p.Marginal != 0 {
+			figures = append(figures, figure{float64(p.Marginal), "B/added-Conn"})
+		}
+		d.benchmark(fmt.Sprintf("Idle/conns=%d/once-busy=%s", p.Conns, yesNo(p.OnceBusy)), 1, figures...)
 	}
-	d.table(rows)
 	return nil
 }
 

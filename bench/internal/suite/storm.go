@@ -464,4 +464,13 @@ func (s *stormer) print(r StormReport) {
 		fmt.Fprintf(s.Out, "\n%s: break to first reply\n", t.Stack)
 		meter.Draw(s.Out, t.Histogram)
 	}
+	fmt.Fprintln(s.Out)
+	for _, t := range r.Storms {
+		s.benchmark(s.benchmarkName(t.Stack), t.Breaks, figure{float64(t.AllBack), "all-back-ns"}, figure{float64(t.P50), "p50-ns"},
+			figure{float64(t.P99), "p99-ns"}, figure{float64(t.Pauses.P99), "p99-pause-ns"}, figure{float64(t.CPU), "cpu-ns/op"})
+	}
+}
+
+func (s *stormer) benchmarkName(stack string) string {
+	return fmt.Sprintf("Storm/scenario=%s/conns=%d/stack=%s", s.flags.Lookup("scenario").Value, s.conns, stack)
 }

@@ -40,7 +40,7 @@ func report[R any](t *testing.T, line string) (r R) {
 }
 
 func TestSweeps(t *testing.T) {
-	for _, command := range []string{"latency", "throughput -cgo", "rpc", "rpc -shape results", "rpc -pool -shape arguments", "dial"} {
+	for _, command := range []string{"latency", "throughput -cgo", "rpc", "rpc -keep -shape results", "rpc -pool -shape arguments", "dial"} {
 		for _, where := range []string{"-addr mem://sweep", "-processes 2"} {
 			t.Run(command+" "+where, func(t *testing.T) {
 				r := report[SweepReport](t, command+" -size 63,64,64k -concurrency 3 -rounds 1 -duration 2ms "+where)
@@ -157,9 +157,9 @@ func TestSoak(t *testing.T) {
 
 func TestTextReports(t *testing.T) {
 	for line, want := range map[string]string{
-		"latency -size 64 -concurrency 1 -rounds 1 -duration 1ms":             "p99.9",
+		"latency -size 64 -concurrency 1 -rounds 1 -duration 1ms":             "\nBenchmarkLatency/size=64/callers=1/stack=tcp ",
 		"storm -conns 3 -addr mem://text":                                     "break to first reply",
-		"idle -conns 3 -addr mem://text -rest 0s -duration 1ms":               "per pair of Conns",
+		"idle -conns 3 -addr mem://text -rest 0s -duration 1ms":               "heap-B/Conn",
 		"soak -reconnects 10 -personality default -sharing never ":            "reconnects in",
 		"storm -conns 3 -scenario outage -outage 1ms":                         "% of a core in the outage",
 		"storm -conns 3 -scenario crash -servers 2 -duration 1ms -stacks tcp": "time to notice",

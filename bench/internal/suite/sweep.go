@@ -12,17 +12,17 @@ import (
 
 // A sweep is a command that measures every pair of a size and a concurrency.
 type sweep struct {
-	name, operation           string
+	name                      string // of its benchmarks
 	sizes, concurrency        string // defaults
 	rpc, oneWay, dials, reads bool
 }
 
 var (
-	latencySweep    = sweep{name: "latency", operation: "round trip", sizes: "64,4k,64k", concurrency: "1,16"}
-	throughputSweep = sweep{name: "throughput", operation: "write", sizes: "64,4k,64k,1M", concurrency: "1,8", oneWay: true}
-	rpcSweep        = sweep{name: "rpc", operation: "call", sizes: "64,4k,1M", concurrency: "1,64", rpc: true}
-	dialSweep       = sweep{name: "dial", operation: "connection", sizes: "64", concurrency: "1,16", dials: true}
-	readSweep       = sweep{name: "readat", operation: "read", sizes: "64,4k,1M", concurrency: "1,4", reads: true}
+	latencySweep    = sweep{name: "Latency", sizes: "64,4k,64k", concurrency: "1,16"}
+	throughputSweep = sweep{name: "Throughput", sizes: "64,4k,64k,1M", concurrency: "1,8", oneWay: true}
+	rpcSweep        = sweep{name: "RPC", sizes: "64,4k,1M", concurrency: "1,64", rpc: true}
+	dialSweep       = sweep{name: "Dial", sizes: "64", concurrency: "1,16", dials: true}
+	readSweep       = sweep{name: "ReadAt", sizes: "64,4k,1M", concurrency: "1,4", reads: true}
 )
 
 // A SweepReport is the result of latency, throughput, rpc, readat or dial.
@@ -86,14 +86,15 @@ func (s sweep) define(p *Program, fs *flag.FlagSet) func() error {
 	declare(fs, &w.sizes, "size", s.sizes, "`list` of sizes", listOf(size(1, stack.MaxSize)))
 	declare(fs, &w.callers, "concurrency", s.concurrency, "`list` of numbers of callers", listOf(count(1, 10_000)))
 	declare(fs, &w.idle, "idle", "0", "`number` of idle clients that connect first", count(0, 10_000))
-	declare(fs, &w.rounds, "rounds", "5", "`number` of rounds", count(1, 1000))
-	declare(fs, &w.duration, "duration", "200ms", "`time` of one round, after a warm-up of a quarter of it", span(time.Millisecond))
+	declare(fs, &w.rounds, "rounds", "10", "`number` of rounds", count(1, 1000))
+	declare(fs, &w.duration, "duration", "100ms", "`time` of one round, after a warm-up of a quarter of it", span(time.Millisecond))
 	fs.BoolVar(&w.spec.CountPolls, "cgo", false, "count empty polls, and leave them out of the cgo calls")
 	declare(fs, &w.rates, "rates", "", "`list` of bytes a second, such as 200M,50M: a relayed path of that rate for each;\n"+
 		"the peers use the first", listOf(size(1<<10, 1<<30)))
 	if s.rpc {
 		fs.BoolVar(&w.pool, "pool", false, "give each caller a connection of its own, even where they could share one")
 		fs.BoolVar(&w.tls, "tls", false, "encrypt with TLS, which xprt-rpc and the stacks of gRPC can")
+		fs.BoolVar(&w.spec.Keep, "keep", false, "xprt-rpc's handler does not call Release, so its memory is left to the garbage collector")
 		declare(fs, &w.shape, "shape", "echo", "`what` has the size: arguments, results, or echo for both", oneOf(shapes))
 	}
 	if s.oneWay {
@@ -129,9 +130,15 @@ func (w *sweeper) secure() (err error) {
 
 func (w *sweeper) measure() error {
 	report := SweepReport{Conditions: w.conditions(), Rounds: w.rounds, TLS: w.tls}
+	if !w.json {
+		w.printConditions(report.Conditions)
+		w.setting("tls", fmt.Sprint(w.tls))
+	}
 	for _, size := range w.sizes {
 		for _, callers := range w.callers {
-			w.Progress("%s: %s, concurrency %d", w.name, meter.Bytes(size), callers)
+			if w.json {
+				w.Progress("%s: %s, concurrency %d", w.flags.Name(), meter.Bytes(size), callers)
+			}
 			rounds := make([][]*round, len(w.stacks))
 			for range w.rounds {
 				for i, s := range w.stacks {
@@ -140,6 +147,9 @@ func (w *sweeper) measure() error {
 						return fmt.Errorf("%s: %w", s.Name, err)
 					}
 					rounds[i] = append(rounds[i], r)
+					if !w.json {
+						w.printRound(summarize(s.Name, size, callers, []*round{r}), r.operations)
+					}
 				}
 			}
 			for i, s := range w.stacks {
@@ -150,7 +160,6 @@ func (w *sweeper) measure() error {
 	if w.json {
 		return WriteJSON(w.Out, report)
 	}
-	w.print(report)
 	return nil
 }
 
@@ -181,31 +190,19 @@ func summarize(name string, size, callers int, rounds []*round) Point {
 	}
 }
 
-func (w *sweeper) print(r SweepReport) {
-	title := w.name
-	if r.TLS {
-		title += " with TLS"
-	}
-	fmt.Fprintf(w.Out, "%s: %v\nmedians of %d rounds; times and costs are per %s, both ends together\n\n",
-		title, r.Conditions, r.Rounds, w.operation)
-	rows := [][]string{{"size", "callers", "stack", "on", "per second", "MB/s", "p50", "p99", "p99.9", "max", "CPU", "allocs", "cgo"}}
-	for _, p := range r.Points {
-		rows = append(rows, []string{
-			meter.Bytes(p.Size), meter.Count(p.Concurrency), p.Stack, p.Provider,
-			meter.Number(p.PerSecond), meter.Number(p.MBPerSec),
-			meter.Time(p.P50), meter.Time(p.P99), meter.Time(p.P999), meter.Time(p.Max),
-			meter.Time(p.CPU), meter.Number(p.Allocs), meter.Number(p.CgoCalls),
-		})
+// printRound prints the costs of one operation, at both ends together.
+func (w *sweeper) printRound(p Point, operations uint64) {
+	figures := []figure{
+		{p.PerSecond, "ops/s"},
+		{p.MBPerSec, "MB/s"},
+		{float64(p.P50), "p50-ns"},
+		{float64(p.P99), "p99-ns"},
+		{float64(p.CPU), "cpu-ns/op"},
+		{p.Allocs, "allocs/op"},
+		{p.CgoCalls, "cgo-calls/op"},
 	}
 	if len(w.rates) > 1 {
-		rows[0] = append(rows[0], "moves")
-		for i, p := range r.Points {
-			rows[i+1] = append(rows[i+1], meter.Count(p.Moves))
-		}
+		figures = append(figures, figure{float64(p.Moves), "moves"})
 	}
-	w.table(rows)
-	for _, p := range r.Points[:len(w.stacks)] {
-		fmt.Fprintf(w.Out, "\n%s, %s, concurrency %d: time per %s\n", p.Stack, meter.Bytes(p.Size), p.Concurrency, w.operation)
-		meter.Draw(w.Out, p.Histogram)
-	}
+	w.benchmark(fmt.Sprintf("%s/size=%d/callers=%d/stack=%s", w.name, p.Size, p.Concurrency, p.Stack), operations, figures...)
 }

@@ -94,4 +94,8 @@ func (s *stormer) printTurnover(r TurnoverReport) {
 		})
 	}
 	s.table(rows)
+	fmt.Fprintln(s.Out)
+	for _, t := range r.Storms {
+		s.benchmark(s.benchmarkName(t.Stack), t.Calls, figure{float64(t.FailedCalls), "failed-calls"}, figure{float64(t.NoticeP50), "p50-notice-ns"})
+	}
 }

@@ -5,72 +5,30 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"os"
 	"os/exec"
-	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
+
+	"golang.org/x/perf/benchfmt"
 
 	"github.com/goxprt/xprt/bench/internal/meter"
 	"github.com/goxprt/xprt/bench/internal/stack"
 	"github.com/goxprt/xprt/bench/internal/suite"
 )
 
-// A metric is a figure that probes may give. Its value is its unit, after what tells it apart.
-type metric string
-
-const (
-	roundTrip    metric = "median:µs"
-	halfMedian   metric = "half median:µs"
-	halfMean     metric = "half mean:µs"
-	perSecond    metric = "rate:a second"
-	bandwidth    metric = "bandwidth:MB/s"
-	allocs       metric = "allocs:allocations"
-	cgoCalls     metric = "cgo:calls"
-	allBack      metric = "all back:ms"
-	pauseMedian  metric = "median pause:ms"
-	pauseTail    metric = "p99 pause:ms"
-	backEach     metric = "recovery:µs a Conn"
-	memoryEach   metric = "memory:KiB a Conn"
-	idleCPU      metric = "idle:% of a core"
-	nanos        metric = "time:ns"
-	instructions metric = "count:instructions"
-	exportCycle  metric = "export:µs"
-	readAgain    metric = "read again:µs"
-	readInTurn   metric = "read in turn:µs"
-	// period is the mean time of an operation, from which a tool's cpuTime is estimated.
-	period metric = "mean:µs"
-	// cpuTime is that of one operation, at both ends together.
-	cpuTime metric = "CPU:µs"
-)
-
-func (m metric) unit() string {
-	_, unit, _ := strings.Cut(string(m), ":")
-	return unit
-}
-
-// better reports whether a is a better figure than b.
-func (m metric) better(a, b float64) bool {
-	if m == perSecond || m == bandwidth {
-		return a > b
-	}
-	return a < b
-}
-
-// cpu returns the metric of the CPU time that goes with m, for a probe that times several operations.
-func (m metric) cpu() metric { return "CPU of " + m }
-
-type figures map[metric]float64
-
-// A probe takes one round of one contender, mostly by running a command.
+// A probe takes one round of one contender, mostly by running a command. Only xprt's heed the tree.
 type probe struct {
 	name string
-	run  func() (figures, error)
+	run  func(*tree) (figures, error)
 }
 
-// probeLimit is how long one round may take.
-const probeLimit = 3 * time.Minute
+// How long one round may take, and one build.
+const (
+	probeLimit = 3 * time.Minute
+	buildLimit = 15 * time.Minute
+)
 
 // output runs a command and returns what it prints.
 func output(words ...string) ([]byte, error) {
@@ -119,15 +77,23 @@ func numbers(text string) (list []float64) {
 	return list
 }
 
-// bench makes a probe that runs this program, behind the words of a wrapper command.
-func bench[R any](name, args string, wrapper []string, read func(R) figures) *probe {
-	return &probe{name, func() (figures, error) {
-		self, err := os.Executable()
+// A wrapper returns the words to put in front of a command.
+type wrapper func() ([]string, error)
+
+func behind(words ...string) wrapper { return func() ([]string, error) { return words, nil } }
+
+// bench makes a probe that runs the tree's bench. It reads JSON, which is the same in every release.
+func bench[R any](name, args string, wrap wrapper, read func(R) figures) *probe {
+	return &probe{name, func(t *tree) (figures, error) {
+		program, err := t.bench()
 		if err != nil {
 			return nil, err
 		}
-		words := append(append([]string{}, wrapper...), self)
-		out, err := output(append(words, strings.Fields(args+" -json")...)...)
+		words, err := wrap()
+		if err != nil {
+			return nil, err
+		}
+		out, err := output(slices.Concat(words, []string{program}, strings.Fields(args+" -json"))...)
 		if err != nil {
 			return nil, err
 		}
@@ -142,18 +108,22 @@ func bench[R any](name, args string, wrapper []string, read func(R) figures) *pr
 func micros(d time.Duration) float64 { return float64(d) / 1e3 }
 
 // sweep runs one round of latency, throughput, rpc, readat or dial at one point.
-func sweep(name, args string, wrapper ...string) *probe {
-	return bench(name, args+" -rounds 1", wrapper, func(r suite.SweepReport) figures {
+func sweep(name, args string, words ...string) *probe {
+	return wrappedSweep(name, args, behind(words...))
+}
+
+func wrappedSweep(name, args string, wrap wrapper) *probe {
+	return bench(name, args+" -rounds 1", wrap, func(r suite.SweepReport) figures {
 		p := r.Points[0]
 		return figures{
-			roundTrip: micros(p.P50), halfMedian: micros(p.P50) / 2, halfMean: 1e6 / p.PerSecond / 2,
+			roundTrip: micros(p.P50), tail: micros(p.P99), halfMedian: micros(p.P50) / 2, halfMean: 1e6 / p.PerSecond / 2,
 			perSecond: p.PerSecond, bandwidth: p.MBPerSec, allocs: p.Allocs, cgoCalls: p.CgoCalls, cpuTime: micros(p.CPU),
 		}
 	})
 }
 
 func exports(name, args string) *probe {
-	return bench(name, "exports "+args, nil, func(r suite.ExportsReport) figures {
+	return bench(name, "exports "+args, behind(), func(r suite.ExportsReport) figures {
 		f := figures{}
 		for m, cost := range map[metric]meter.Cost{exportCycle: r.Cycle, readAgain: r.Again, readInTurn: r.InTurn} {
 			f[m], f[m.cpu()] = cost.Nanos/1e3, cost.CPUNanos/1e3
@@ -164,7 +134,7 @@ func exports(name, args string) *probe {
 
 // storm kills all links at once. Like its peers it has no traffic but the request after the break.
 func storm(name, args string) *probe {
-	return bench(name, "storm -traffic 0 "+args, nil, func(r suite.StormReport) figures {
+	return bench(name, "storm -traffic 0 "+args, behind(), func(r suite.StormReport) figures {
 		s, n := r.Storms[0], float64(r.Conns)
 		return figures{
 			allBack: micros(s.AllBack) / 1e3, backEach: micros(s.AllBack) / n, cpuTime: micros(s.CPU),
@@ -174,8 +144,8 @@ func storm(name, args string) *probe {
 }
 
 // silent silences the path in use, under traffic.
-func silent(args string, wrapper ...string) *probe {
-	return bench("xprt", "storm -scenario silent "+args, wrapper, func(r suite.StormReport) figures {
+func silent(args string, words ...string) *probe {
+	return bench("xprt", "storm -scenario silent "+args, behind(words...), func(r suite.StormReport) figures {
 		p := r.Storms[0].Pauses
 		return figures{pauseMedian: micros(p.P50) / 1e3, pauseTail: micros(p.P99) / 1e3}
 	})
@@ -183,10 +153,10 @@ func silent(args string, wrapper ...string) *probe {
 
 // together adds up the bandwidths of probes that run in turn.
 func together(name string, parts ...*probe) *probe {
-	return &probe{name, func() (figures, error) {
+	return &probe{name, func(t *tree) (figures, error) {
 		sum := figures{}
 		for _, p := range parts {
-			f, err := p.run()
+			f, err := p.run(t)
 			if err != nil {
 				return nil, err
 			}
@@ -197,16 +167,18 @@ func together(name string, parts ...*probe) *probe {
 	}}
 }
 
-// idle measures over one period of the keepalives.
-func idle(name, args string) *probe {
-	return bench(name, "idle -busy 0 -rest 1500ms -duration 11s -sharing auto "+args, nil, func(r suite.IdleReport) figures {
-		return figures{idleCPU: r.Points[0].BothCPU}
+// idle measures for 11 s with the default duration, which is one period of the keepalives.
+func (w *workshop) idle(args string) *probe {
+	args = fmt.Sprintf("idle -busy 0 -sharing auto -rest %v %s", 15*w.duration, args) + w.lasting(110)
+	return bench("xprt", args, behind(), func(r suite.IdleReport) figures {
+		p := r.Points[0]
+		return figures{idleCPU: p.BothCPU, memoryEach: float64(p.Heap+p.Registered) / 1024}
 	})
 }
 
 // memoryCopy copies between buffers far larger than any cache.
 func memoryCopy() *probe {
-	return &probe{"copy of 256 MiB", func() (figures, error) {
+	return &probe{"copy of 256 MiB", func(*tree) (figures, error) {
 		const size, passes = 256 << 20, 4
 		from, to := bytes.Repeat(stack.Payload(4096), size/4096), make([]byte, size)
 		copy(to, from) // the page faults are not timed
@@ -218,33 +190,22 @@ func memoryCopy() *probe {
 	}}
 }
 
-var nanosPerOp = regexp.MustCompile(`([0-9.]+) ns/op`)
-
-// readSection runs a case of the gate's own benchmark, since the gate is not public.
-func readSection(name, which string) *probe {
-	return &probe{name, func() (figures, error) {
-		root, err := repository()
+// readSection runs a case of the gate's own benchmark.
+func (w *workshop) readSection(name, which string) *probe {
+	return &probe{name, func(t *tree) (figures, error) {
+		program, err := t.gateTest()
 		if err != nil {
 			return nil, err
 		}
-		out, err := output("go", "test", "-C", root, "-vet=off", "-run=^$", "-benchtime=200ms",
-			"-bench=^BenchmarkReadSection$/^"+which+"$", "./internal/epoch")
+		out, err := output(program, "-test.run=^$", "-test.benchtime="+w.duration.String(), "-test.bench=^BenchmarkReadSection$/^"+which+"$")
 		if err != nil {
 			return nil, err
 		}
-		match := nanosPerOp.FindSubmatch(out)
-		if match == nil {
-			return nil, fmt.Errorf("no figure in %q", out)
+		for lines := benchfmt.NewReader(bytes.NewReader(out), program); lines.Scan(); {
+			if line, ok := lines.Result().(*benchfmt.Result); ok {
+				return figuresOf(line), nil
+			}
 		}
-		ns, err := strconv.ParseFloat(string(match[1]), 64)
-		return figures{nanos: ns}, err
+		return nil, fmt.Errorf("no figure in %q", out)
 	}}
-}
-
-func repository() (string, error) {
-	out, err := output("go", "list", "-m", "-f", "{{.Dir}}", "github.com/goxprt/xprt")
-	if err != nil {
-		return "", fmt.Errorf("run this within xprt's repository: %w", err)
-	}
-	return strings.TrimSpace(string(out)), nil
 }

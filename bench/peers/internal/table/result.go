@@ -3,136 +3,188 @@ package table
 import (
 	"cmp"
 	"fmt"
-	"io"
+	"math"
 	"slices"
-	"strings"
 
-	"github.com/goxprt/xprt/bench/internal/meter"
+	"golang.org/x/perf/benchmath"
 )
 
-// A bar is a threshold for a row. It shows in the progress, and in the JSON of -save, whose fields are
-// part of the compatibility promise. The zero bar is for a row without one.
-type bar struct {
-	text string
-	met  func(figure, ratio float64) bool
-}
-
-func atMost(x float64) bar {
-	return bar{fmt.Sprintf("at most %gx", x), func(_, ratio float64) bool { return ratio <= x }}
-}
-
-func atLeast(x float64) bar {
-	return bar{fmt.Sprintf("at least %gx", x), func(_, ratio float64) bool { return ratio >= x }}
-}
-
-func ahead(m metric) bar {
-	return bar{"ahead", func(_, ratio float64) bool { return m.better(ratio, 1) }}
-}
-
-func figureAtMost(x float64) bar {
-	return bar{fmt.Sprintf("at most %g", x), func(figure, _ float64) bool { return figure <= x }}
-}
-
-// linear bounds the cost of each Conn when there are ten times as many.
-func linear(x float64) bar { return bar{"linear: " + atMost(x).text, atMost(x).met} }
-
-// A Result is a row of the table.
+// A Result is a row of the table. Its JSON fields are part of the compatibility promise.
 type Result struct {
-	ID     string    `json:"id"`
-	Where  string    `json:"where"`
-	What   string    `json:"what"`
-	Unit   string    `json:"unit"`
-	Size   int       `json:"size,omitempty"` // of a point of the plot
-	Ours   Measure   `json:"ours"`
-	Peers  []Measure `json:"peers,omitempty"` // the best first
-	Ratio  float64   `json:"ratio,omitempty"`
-	Bar    string    `json:"bar,omitempty"`
-	Met    bool      `json:"met"`
-	Errors []string  `json:"errors,omitempty"` // of probes; the row then has no verdict
+	ID    string    `json:"id"` // of its group
+	Row   string    `json:"row"`
+	Where string    `json:"where"`
+	What  string    `json:"what"`
+	Unit  string    `json:"unit"`
+	Size  int       `json:"size,omitempty"` // of a point of the plot
+	Ours  Measure   `json:"ours"`
+	Peers []Measure `json:"peers,omitempty"` // the best first
+	// Ratio is the median of xprt's figure divided by the best peer's in the same round.
+	Ratio    float64  `json:"ratio,omitempty"`
+	Interval Interval `json:"interval,omitzero"`
+	Bar      string   `json:"bar,omitempty"`
+	Met      bool     `json:"met"`
+
+	Release *Measure `json:"release,omitempty"`
+	// Gain is how many times as good as the release xprt is, again round by round.
+	Gain         float64  `json:"gain,omitempty"`
+	GainInterval Interval `json:"gain_interval,omitzero"`
+
+	Missed []string `json:"missed,omitempty"` // the parts of the bar, and the gain, that fall short
+	Unsure []string `json:"unsure,omitempty"` // those whose target lies within the interval
+	Errors []string `json:"errors,omitempty"` // the row then has no verdict
 }
 
-// A Measure is one contender's figure.
+// A Measure is one contender's figure. Its other figures are medians too.
 type Measure struct {
-	Name   string    `json:"name"`
-	Median float64   `json:"median"`
-	Rounds []float64 `json:"rounds"`
-	CPU    float64   `json:"cpu_us,omitempty"` // of one operation at both ends: the median of the rounds
+	Name     string    `json:"name"`
+	Median   float64   `json:"median"`
+	Interval Interval  `json:"interval,omitzero"`
+	Rounds   []float64 `json:"rounds"`
+	CPU      float64   `json:"cpu_us,omitempty"` // of one operation at both ends
+	P99      float64   `json:"p99_us,omitempty"`
 }
 
-// An outcome is what a probe gave in each round, until it failed.
-type outcome struct {
-	rounds []figures
-	err    error
+// An Interval holds a median with 95% confidence. It is zero if there are too few rounds for one.
+type Interval struct {
+	Low  float64 `json:"low"`
+	High float64 `json:"high"`
 }
 
-func (g group) judge(r row, outcomes map[*probe]outcome) Result {
-	result := Result{ID: g.id, Where: g.where, What: r.what, Unit: r.metric.unit(), Size: r.size, Bar: r.bar.text}
-	var rounds [][]figures // xprt's, and then each peer's
-	for _, p := range append([]*probe{r.ours}, r.peers...) {
-		rounds = append(rounds, outcomes[p].rounds)
-		if err := outcomes[p].err; err != nil {
-			result.Errors = append(result.Errors, err.Error())
-		}
-	}
-	if r.only != nil && result.Errors == nil {
-		rounds[0], rounds[1] = r.only(r.metric, rounds[0], rounds[1])
-	}
-	result.Ours = summarize(r.ours.name, r.metric, rounds[0])
-	for i, p := range r.peers {
-		result.Peers = append(result.Peers, summarize(p.name, r.metric, rounds[i+1]))
-		if r.metric.better(result.Peers[i].Median, result.Peers[0].Median) {
-			result.Peers[0], result.Peers[i] = result.Peers[i], result.Peers[0]
-		}
-	}
-	if len(r.peers) > 0 && result.Peers[0].Median > 0 {
-		result.Ratio = result.Ours.Median / result.Peers[0].Median
-	} else if len(r.peers) > 0 && r.metric != idleCPU { // a ratio of 0 would meet every upper bar
-		result.Errors = append(result.Errors, "the peer gave no figure")
-	}
-	result.Met = r.bar.met != nil && result.Errors == nil && r.bar.met(result.Ours.Median, result.Ratio)
-	return result
+// An estimate is a median, as benchstat gives it.
+type estimate struct {
+	median float64
+	Interval
 }
 
-func summarize(name string, of metric, rounds []figures) Measure {
-	median := func(m metric) float64 { return meter.Median(rounds, func(f figures) float64 { return f[m] }) }
-	m := Measure{Name: name, Median: median(of), CPU: cmp.Or(median(of.cpu()), median(cpuTime))}
+func estimateOf(values []float64) estimate {
+	if len(values) == 0 {
+		return estimate{}
+	}
+	s := benchmath.AssumeNothing.Summary(benchmath.NewSample(slices.Clone(values), &benchmath.DefaultThresholds), 0.95)
+	if math.IsInf(s.Lo, 0) || math.IsInf(s.Hi, 0) {
+		return estimate{median: s.Center}
+	}
+	return estimate{s.Center, Interval{s.Lo, s.Hi}}
+}
+
+// ends returns the ends of the interval, or without one the median twice.
+func (e estimate) ends() (low, high float64) {
+	if e.Interval == (Interval{}) {
+		return e.median, e.median
+	}
+	return e.Low, e.High
+}
+
+func column(rounds []figures, m metric) (values []float64) {
 	for _, f := range rounds {
-		m.Rounds = append(m.Rounds, f[of])
+		values = append(values, f[m])
 	}
-	return m
+	return values
 }
 
-// writeMarkdown writes a table for each place.
-func writeMarkdown(w io.Writer, results []Result) {
-	line := func(cells ...string) { fmt.Fprintf(w, "| %s |\n", strings.Join(cells, " | ")) }
-	for i, r := range results {
-		if i == 0 || r.Where != results[i-1].Where {
-			fmt.Fprintf(w, "\n### %s\n\n", r.Where)
-			line("what", "xprt", "best peer", "ratio", "CPU µs: xprt", "peer")
-			line(slices.Repeat([]string{"---"}, 6)...)
-		}
-		line(r.cells()...)
-	}
-}
-
-func (r Result) cells() []string {
-	if r.Errors != nil {
-		return []string{r.What, "**failed to run**", "", "", "", ""}
-	}
-	var peer, ratio, peerCPU string
-	if len(r.Peers) > 0 {
-		best := r.Peers[0]
-		peer, ratio = meter.Number(best.Median)+" ("+best.Name+")", meter.Number(r.Ratio)+"x"
-		if r.Ours.CPU > 0 {
-			peerCPU = best.cpuCell()
+// ratios divides figures of the same round, which cancels what drift the machine has between rounds.
+func ratios(ours, theirs []figures, m metric) (list []float64) {
+	for i := range min(len(ours), len(theirs)) {
+		if theirs[i][m] > 0 {
+			list = append(list, ours[i][m]/theirs[i][m])
 		}
 	}
-	return []string{r.What, meter.Number(r.Ours.Median) + " " + r.Unit, peer, ratio, r.Ours.cpuCell(), peerCPU}
+	return list
 }
 
-func (m Measure) cpuCell() string {
-	if m.CPU == 0 {
-		return ""
+// gainOver returns how many times as good ours is.
+func gainOver(ours, theirs []figures, m metric) estimate {
+	var gains []float64
+	for _, ratio := range ratios(ours, theirs, m) {
+		if ratio > 0 {
+			gains = append(gains, m.gain(ratio))
+		}
 	}
-	return meter.Number(m.CPU)
+	return estimateOf(gains)
+}
+
+func failed(rounds []figures) bool {
+	return slices.ContainsFunc(rounds, func(f figures) bool { return f[failures] > 0 })
+}
+
+// results returns the rows that the record has, place by place.
+func (rec *record) results(groups []group) (results []Result) {
+	for _, where := range rec.places() {
+		for _, g := range groups {
+			for _, r := range g.rows {
+				if rec.rounds(where, r.id, ofToday) != nil {
+					result := Result{ID: g.id, Row: r.id, Where: where, What: r.what, Unit: r.metric.unit(), Size: r.size, Bar: r.bar.text}
+					result.fill(r, func(of string) []figures { return rec.rounds(where, r.id, of) })
+					results = append(results, result)
+				}
+			}
+		}
+	}
+	return results
+}
+
+func (res *Result) fill(r row, roundsOf func(contender string) []figures) {
+	measure := func(name string, rounds []figures) Measure {
+		if rounds == nil || failed(rounds) {
+			res.Errors = append(res.Errors, name+" failed to run")
+		}
+		values := column(rounds, r.metric)
+		e := estimateOf(values)
+		return Measure{name, e.median, e.Interval, values, estimateOf(column(rounds, cpuTime)).median, estimateOf(column(rounds, tail)).median}
+	}
+	ours, release := roundsOf(ofToday), roundsOf(ofRelease)
+	res.Ours = measure(r.ours.name, ours)
+	gain := func(p *probe) float64 { return gainOver(ours, roundsOf(p.recordedName()), r.metric).median }
+	peers := slices.SortedStableFunc(slices.Values(r.peers), func(a, b *probe) int { return cmp.Compare(gain(a), gain(b)) })
+	for _, p := range peers {
+		res.Peers = append(res.Peers, measure(p.name, roundsOf(p.recordedName())))
+	}
+	if release != nil {
+		res.Release = new(measure("the release", release))
+	}
+	if res.Errors != nil {
+		return
+	}
+
+	var best []figures
+	if len(peers) > 0 {
+		best = roundsOf(peers[0].recordedName())
+	}
+	ratioOf := func(m metric) estimate {
+		list := ratios(ours, best, m)
+		if best != nil && list == nil { // a ratio of 0 would meet every upper bar
+			res.Errors = append(res.Errors, fmt.Sprintf("the peer gave no %s", m))
+		}
+		return estimateOf(list)
+	}
+	ratio := ratioOf(r.metric)
+	res.Ratio, res.Interval = ratio.median, ratio.Interval
+	res.judge(r.bar, ratio)
+	if r.lessCPU {
+		res.judge(bar{"less CPU", ahead(cpuTime).met}, ratioOf(cpuTime))
+	}
+	if r.tail {
+		res.judge(bar{"p99 no worse", atMost(1).met}, ratioOf(tail))
+	}
+	res.Met = r.bar.met != nil && res.Missed == nil && res.Errors == nil
+	if release != nil {
+		e := gainOver(ours, release, r.metric)
+		res.Gain, res.GainInterval = e.median, e.Interval
+		res.judge(bar{fmt.Sprintf("%gx the release", r.overRelease), atLeast(r.overRelease).met}, e)
+	}
+}
+
+func (res *Result) judge(b bar, ratio estimate) {
+	if b.met == nil {
+		return
+	}
+	if !b.met(res.Ours.Median, ratio.median) {
+		res.Missed = append(res.Missed, b.text)
+	}
+	lowFigure, highFigure := estimate{res.Ours.Median, res.Ours.Interval}.ends()
+	low, high := ratio.ends()
+	if b.met(lowFigure, low) != b.met(highFigure, high) {
+		res.Unsure = append(res.Unsure, b.text)
+	}
 }

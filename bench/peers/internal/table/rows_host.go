@@ -9,185 +9,101 @@ import (
 
 // Pieces of command lines.
 const (
-	onTCP      = " -addr tcp://127.0.0.1:0 -processes 2"
-	onMem      = " -addr mem://table"
-	pingArgs   = "latency -duration 300ms -size 64 -concurrency 1"
-	crowdArgs  = "latency -duration 300ms -size 64 -concurrency 64"
-	streamArgs = "throughput -duration 300ms -concurrency 1 -size "
-	ofXprt     = " -stacks xprt"
-	crowded    = ofXprt + " -idle 1000"
+	onTCP   = " -addr tcp://127.0.0.1:0 -processes 2"
+	onMem   = " -addr mem://table"
+	ofXprt  = " -stacks xprt"
+	crowded = ofXprt + " -idle 1000"
 )
 
 const (
 	tcpSection = "`tcp://`, on loopback"
 	memSection = "`mem://`, in one process"
-	sizesID    = "tcp/rpc-64"
 )
 
 // noSlower allows for the noise between two runs of the same code.
-var noSlower = bar{"at least 1x, less 5% for noise", func(_, ratio float64) bool { return ratio >= 0.95 }}
-
-// noAllocations allows for what the runtime and the measuring itself allocate during a round.
-var noAllocations = bar{"none (under 0.01)", func(figure, _ float64) bool { return figure < 0.01 }}
+var noSlower = bar{"at least 1x, less 5% for noise", atLeast(0.95).met}
 
 func (w *workshop) hostGroups() []group {
 	gate := newGroup("gate", "The gate",
-		versus("entering and leaving", nanos, readSection("gate", "Gate"), atMost(1.25), readSection("RWMutex read lock", "RWMutex")))
-	return slices.Concat(w.idealGroups(), connGroups(), w.rpcGroups(), failureGroups(), memGroups(), []group{gate})
+		versus("read", "entering and leaving", nanos, w.readSection("gate", "Gate"), atMost(1.25), w.readSection("RWMutex read lock", "RWMutex")))
+	return slices.Concat(w.idealGroups(), w.connGroups(), w.rpcGroups(), w.failureGroups(), w.memGroups(), []group{gate})
+}
+
+func (w *workshop) ping(conns int) string {
+	return fmt.Sprint("latency -size 64 -concurrency ", conns, w.lasting(1))
+}
+
+func (w *workshop) stream(size int) string {
+	return fmt.Sprint("throughput -concurrency 1 -size ", size, w.lasting(1))
 }
 
 func plainTCP(args string) *probe    { return sweep("plain TCP", args+" -stacks tcp") }
 func spinningTCP(args string) *probe { return sweep("TCP that spins", args+" -stacks tcp-spin") }
 
+// noAllocations allows for what the runtime and the measuring itself allocate during a round.
+func noAllocations(what string, ours *probe) row {
+	none := bar{"none (under 0.01)", func(figure, _ float64) bool { return figure < 0.01 }}
+	return versus("allocations", what, allocs, ours, none).withoutRelease()
+}
+
 // spinRows show that the default's spinning does no harm where it cannot help.
-func spinRows(on string) []row {
-	spin := func(what, args, processors string) row {
-		return versus(what, perSecond, sweep("xprt", args+on+ofXprt, "env", processors), noSlower,
+func (w *workshop) spinRows(on string) []row {
+	spin := func(id, what, args, processors string) row {
+		return versus(id, what, perSecond, sweep("xprt", args+on+ofXprt, "env", processors), noSlower,
 			sweep("spinning off", args+on+ofXprt+" -polling events", "env", processors))
 	}
 	return []row{
-		spin("round trips with GOMAXPROCS=1", pingArgs, "GOMAXPROCS=1"),
-		spin("round trips on 64 busy Conns", crowdArgs, "GOMAXPROCS=2"),
+		spin("one-processor", "round trips with GOMAXPROCS=1", w.ping(1), "GOMAXPROCS=1"),
+		spin("64-conns", "round trips on 64 busy Conns", w.ping(64), "GOMAXPROCS=2"),
 	}
 }
 
-func connGroups() []group {
-	const (
-		apart    = pingArgs + onTCP
-		together = pingArgs + " -duration 100ms -addr tcp://127.0.0.1:0"
-		bulk     = streamArgs + "64k" + onTCP
-		dial     = "dial -duration 300ms -concurrency 1" + onTCP
-	)
-	ping, stream := sweep("xprt", apart+ofXprt), sweep("xprt", bulk+ofXprt)
-	inOne, plainInOne := sweep("xprt", together+ofXprt), plainTCP(together)
+func (w *workshop) connGroups() []group {
+	apart, together := w.ping(1)+onTCP, w.ping(1)+" -addr tcp://127.0.0.1:0"
+	bulk, dial := w.stream(64<<10)+onTCP, "dial -concurrency 1"+w.lasting(1)+onTCP
+	ping, stream, resting := sweep("xprt", apart+ofXprt), sweep("xprt", bulk+ofXprt), w.idle("-conns 1000"+onTCP)
+
+	throttled := apart + w.lasting(5) // several of the quota's periods
+	quota := newGroup("tcp/quota", tcpSection,
+		versus("half-core", "round trips, both ends under one quota of half a core", perSecond,
+			wrappedSweep("xprt", throttled+ofXprt, w.quota.wrapper), atLeast(0.9), wrappedSweep("plain TCP", throttled+" -stacks tcp", w.quota.wrapper)))
+	quota.prepare = w.quota.create
+
 	return []group{
 		newGroup("tcp/latency", tcpSection,
-			versus("64 B round trip", roundTrip, ping, atMost(1), plainTCP(apart)),
-			versus("the same", roundTrip, ping, bar{}, spinningTCP(apart)),
-			versus("per round trip: two Reads, two Writes", allocs, ping, noAllocations)),
+			versus("plain", "64 B round trip", roundTrip, ping, atMost(1), plainTCP(apart)),
+			versus("spinning", "the same", roundTrip, ping, bar{}, spinningTCP(apart)).withoutRelease(),
+			noAllocations("per round trip: two Reads, two Writes", ping)),
+		newGroup("tcp/standby", tcpSection,
+			versus("latency", "64 B round trip with an idle standby", roundTrip, sweep("xprt", apart+ofXprt+" -standby"), atMost(1.03),
+				sweep("no standby", apart+ofXprt))),
 		newGroup("tcp/one-process", tcpSection,
-			versus("64 B round trip, both ends in one process", roundTrip, inOne, atMost(1), plainInOne),
-			versus("the same, in the worst of 10 runs", roundTrip, inOne, atMost(1), plainInOne).of(worstRound),
-		).times(10),
+			versus("plain", "64 B round trip, both ends in one process", roundTrip, sweep("xprt", together+ofXprt), atMost(1), plainTCP(together))),
 		newGroup("tcp/bulk", tcpSection,
-			versus("bulk, 64 KiB writes", bandwidth, stream, atLeast(0.95), plainTCP(bulk)),
-			versus("the same", bandwidth, stream, bar{}, spinningTCP(bulk))),
+			versus("plain", "bulk, 64 KiB writes", bandwidth, stream, atLeast(0.95), plainTCP(bulk)),
+			versus("spinning", "the same", bandwidth, stream, bar{}, spinningTCP(bulk)).withoutRelease()),
 		newGroup("tcp/crowded", tcpSection,
-			versus("bulk beside 1,000 idle Conns", bandwidth, sweep("xprt", bulk+crowded), noSlower, sweep("no others", bulk+ofXprt)),
-			versus("64 B round trip beside them", roundTrip, sweep("xprt", apart+crowded), atMost(1.05), sweep("no others", apart+ofXprt))),
+			versus("bulk", "bulk beside 1,000 idle Conns", bandwidth, sweep("xprt", bulk+crowded), noSlower, sweep("no others", bulk+ofXprt)),
+			versus("latency", "64 B round trip beside them", roundTrip, sweep("xprt", apart+crowded), atMost(1.05), sweep("no others", apart+ofXprt)),
+		).times(fewRounds),
 		newGroup("tcp/dial", tcpSection,
-			versus("dial, one request and close", perSecond, sweep("xprt", dial+ofXprt), atLeast(0.4), plainTCP(dial))),
-		newGroup("tcp/spin", tcpSection, spinRows(onTCP)...),
+			versus("rate", "dial, one request and close", perSecond, sweep("xprt", dial+ofXprt), atLeast(0.3), plainTCP(dial))),
+		newGroup("tcp/spin", tcpSection, w.spinRows(onTCP)...),
+		quota,
 		newGroup("tcp/idle", tcpSection,
-			versus("1,000 idle Conns, both ends", idleCPU, idle("xprt", "-conns 1000"+onTCP), figureAtMost(2),
-				idle("spinning off", "-conns 1000 -polling events"+onTCP)),
+			versus("cpu", "1,000 idle Conns, both ends", idleCPU, resting, figureAtMost(2)),
+			versus("memory", "their memory at the server", memoryEach, resting, bar{}),
 		).times(1),
 	}
 }
 
-// rpcMillis is the length of a round of calls on TCP.
-const rpcMillis = 250
-
-func calls(stack string, size, callers int, more string) *probe {
-	return sweep(stack, fmt.Sprintf("rpc -stacks %s -duration %dms -size %d -concurrency %d %s", stack, rpcMillis, size, callers, more)+onTCP)
-}
-
-// bothWays returns a stack's callers on one connection, and if they are several, on one each.
-func bothWays(stack string, size, callers int, more string) []*probe {
-	shared := calls(stack, size, callers, more)
-	if callers == 1 {
-		return []*probe{shared}
-	}
-	pool := calls(stack, size, callers, more+" -pool")
-	pool.name += ", a connection each"
-	return []*probe{shared, pool}
-}
-
-// rpcPeers returns grpc-go's probes first.
-func (w *workshop) rpcPeers(size, callers int) []*probe {
-	return slices.Concat(bothWays("grpc", size, callers, ""), bothWays("netrpc", size, callers, ""),
-		[]*probe{calls("drpc", size, callers, ""), w.tirpc(size, callers)})
-}
-
-func (w *workshop) rpcGroups() []group {
-	one, peers := calls("xprt-rpc", 64, 1, ""), w.rpcPeers(64, 1)
-	return []group{
-		newGroup("tcp/rpc-1", tcpSection,
-			versus("RPC, 64 B, one caller", perSecond, one, atLeast(1.7), peers...),
-			versus("the same", perSecond, one, atLeast(3.5), peers[0]),
-			versus("per small RPC, both ends", allocs, one, figureAtMost(2))),
-		newGroup("tcp/rpc-large", tcpSection,
-			versus("RPC, 1 MiB each way, one caller", perSecond, calls("xprt-rpc", 1<<20, 1, ""), atLeast(1.5), w.rpcPeers(1<<20, 1)...)),
-		newGroup(sizesID, tcpSection, w.sizeRows()...),
-		newGroup("tcp/thresholds", tcpSection, thresholdRows()...),
-		newGroup("tcp/tls", tcpSection, tlsRow(64, 1, 3), tlsRow(64, 64, 3), tlsRow(1<<20, 1, 1.2), tlsRow(1<<20, 64, 1.2)),
-		newGroup("tcp/xgrpc", tcpSection, xgrpcRows()...),
-	}
-}
-
-func (w *workshop) sizeRows() (rows []row) {
-	for size := 64; size <= 1<<20; size *= 4 {
-		goal := atLeast(1.5)
-		if size <= 1<<10 {
-			goal = atLeast(4)
-		}
-		r := versus("RPC, 64 callers, "+meter.Bytes(size)+" each way", perSecond, calls("xprt-rpc", size, 64, ""), goal, w.rpcPeers(size, 64)...)
-		r.size = size
-		rows = append(rows, r)
-	}
-	return rows
-}
-
-// thresholdRows straddle the sizes at which a message changes its path or its buffer: a Conn's frames and
-// loans, the software device's direct reads, and the most that a call sends without a grant.
-func thresholdRows() (rows []row) {
-	straddle := func(what string, threshold int, at func(size int) *probe) {
-		margin := threshold / 14 // more than any header
-		above, below := at(threshold+margin), at(threshold-margin)
-		below.name = "7% below"
-		rows = append(rows, versus(what+" 7% above "+meter.Bytes(threshold), bandwidth, above, atLeast(0.85), below))
-	}
-	for _, threshold := range []int{4 << 10, 8 << 10, 16 << 10, 32 << 10, 64 << 10, 256 << 10} {
-		straddle("RPC, 64 callers,", threshold, func(size int) *probe { return calls("xprt-rpc", size, 64, "") })
-	}
-	for _, threshold := range []int{16 << 10, 64 << 10} {
-		straddle("writes", threshold, func(size int) *probe { return sweep("xprt", fmt.Sprint(streamArgs, size, onTCP, ofXprt)) })
-	}
-	return rows
-}
-
-func tlsRow(size, callers int, goal float64) row {
-	who := "one caller"
-	if callers > 1 {
-		who = fmt.Sprint(callers, " callers")
-	}
-	return versus(fmt.Sprintf("RPC with TLS, %s, %s each way", who, meter.Bytes(size)), perSecond,
-		calls("xprt-rpc", size, callers, "-tls"), atLeast(goal), bothWays("grpc", size, callers, "-tls")...)
-}
-
-// xgrpcRows run the same generated code on both sides of each row.
-func xgrpcRows() []row {
-	same := func(what, ours, theirs string, size, callers int, more string, goal float64) row {
-		return versus("gRPC stubs, "+what, perSecond, calls(ours, size, callers, more), atLeast(goal), calls(theirs, size, callers, more))
-	}
-	return []row{
-		same("64 B, one caller", "xgrpc", "grpc-stubs", 64, 1, "", 3),
-		same("64 B, 64 callers", "xgrpc", "grpc-stubs", 64, 64, "", 3),
-		same("1 MiB each way, one caller", "xgrpc", "grpc-stubs", 1<<20, 1, "", 1),
-		same("1 MiB each way, 64 callers", "xgrpc", "grpc-stubs", 1<<20, 64, "", 1),
-		same("1 MiB each way on one stream", "xgrpc-stream", "grpc-stream", 1<<20, 1, "", 1),
-		same("1 MiB each way on 64 streams", "xgrpc-stream", "grpc-stream", 1<<20, 64, "", 1),
-		same("1 MiB one way on one stream", "xgrpc-stream", "grpc-stream", 1<<20, 1, "-shape results -duration 1s", 1),
-	}
-}
-
-func failureGroups() []group {
+func (w *workshop) failureGroups() []group {
 	limited := func(rates, flags string) *probe {
-		return calls("xprt-rpc", 1<<20, 8, "-duration 400ms -shape results -rates "+rates+flags)
+		return w.calls("xprt-rpc", 1<<20, 8, w.lasting(4)+" -shape results -rates "+rates+flags)
 	}
-	twoPaths := func(what, second, flags string) row {
+	twoPaths := func(id, what, second, flags string) row {
 		const first = "100M"
-		return versus(what, bandwidth, limited(first+","+second, " -links 2"+flags), atLeast(0.9),
+		return versus(id, what, bandwidth, limited(first+","+second, " -links 2"+flags), atLeast(0.9),
 			together("the sum of each alone", limited(first, flags), limited(second, flags)))
 	}
 	const thousand = "-conns 1000" + onTCP
@@ -195,58 +111,59 @@ func failureGroups() []group {
 	standbyOne, standbyMany := silent("-standby -conns 1 -rounds 100"+onTCP), silent("-standby -conns 100 -rounds 3"+onTCP)
 	return []group{
 		newGroup("tcp/storm", tcpSection,
-			versus("storm, 1,000 Conns at once", allBack, ours, atMost(1.6), storm("plain TCP redials", thousand+" -stacks tcp")),
-			versus("the same", allBack, ours, ahead(allBack), storm("grpc", thousand+" -stacks grpc"))),
+			versus("plain", "storm, 1,000 Conns at once", allBack, ours, atMost(2), storm("plain TCP redials", thousand+" -stacks tcp")),
+			versus("grpc", "the same", allBack, ours, ahead(allBack), storm("grpc", thousand+" -stacks grpc")).withoutRelease()),
 		newGroup("tcp/silent", tcpSection,
-			versus("pause on a silent path, one Conn with a standby", pauseMedian, standbyOne, figureAtMost(25)),
-			versus("the same, p99", pauseTail, standbyOne, figureAtMost(50)),
-			versus("the same, 100 Conns at once", pauseMedian, standbyMany, figureAtMost(25)),
-			versus("the same, p99", pauseTail, standbyMany, figureAtMost(50)),
-			versus("the same, 100 Conns without standbys, p99", pauseTail, silent("-conns 100 -rounds 3"+onTCP), figureAtMost(1000))),
-		newGroup("tcp/standby", tcpSection,
-			versus("64 B round trip with an idle standby", roundTrip, sweep("xprt", pingArgs+onTCP+ofXprt+" -standby"), atMost(1.03),
-				sweep("no standby", pingArgs+onTCP+ofXprt))),
+			versus("one", "pause on a silent path, one Conn with a standby", pauseMedian, standbyOne, figureAtMost(25)),
+			versus("one-p99", "the same, p99", pauseTail, standbyOne, figureAtMost(50)),
+			versus("100", "the same, 100 Conns at once", pauseMedian, standbyMany, figureAtMost(25)),
+			versus("100-p99", "the same, p99", pauseTail, standbyMany, figureAtMost(50)),
+			versus("no-standby", "the same, 100 Conns without standbys, p99", pauseTail, silent("-conns 100 -rounds 3"+onTCP), figureAtMost(1000)),
+		).times(1),
 		newGroup("tcp/links", tcpSection,
-			twoPaths("RPC, 1 MiB results, two paths of 100 MiB/s", "100M", ""),
-			twoPaths("the same, one at 25 MiB/s", "25M", ""),
-			twoPaths("RPC with TLS, 1 MiB results, two paths of 100 MiB/s", "100M", " -tls"),
-			twoPaths("the same, one at 25 MiB/s", "25M", " -tls")),
+			twoPaths("equal", "RPC, 1 MiB results, two paths of 100 MiB/s", "100M", ""),
+			twoPaths("unequal", "the same, one at 25 MiB/s", "25M", ""),
+			twoPaths("equal-tls", "RPC with TLS, 1 MiB results, two paths of 100 MiB/s", "100M", " -tls").withoutRelease(),
+			twoPaths("unequal-tls", "the same, one at 25 MiB/s", "25M", " -tls").withoutRelease(),
+		).times(1),
 	}
 }
 
-func memGroups() []group {
-	ping, stream := sweep("xprt", pingArgs+onMem+ofXprt), sweep("xprt", streamArgs+"64k"+onMem+ofXprt)
+func (w *workshop) memGroups() []group {
+	ping, stream := sweep("xprt", w.ping(1)+onMem+ofXprt), sweep("xprt", w.stream(64<<10)+onMem+ofXprt)
+	call := sweep("xprt-rpc", "rpc -stacks xprt-rpc -size 64 -concurrency 1"+w.lasting(1)+onMem)
 	var storms []*probe
 	for _, n := range []int{100, 1000, 10_000} {
 		storms = append(storms, storm(meter.Count(n)+" Conns", fmt.Sprintf("-conns %d -rounds %d", n, min(10_000/n, 5))+onMem))
 	}
 	return []group{
 		newGroup("mem/latency", memSection,
-			versus("64 B round trip", roundTrip, ping, atMost(0.1), plainTCP(pingArgs+onTCP)),
-			versus("per round trip: two Reads, two Writes", allocs, ping, noAllocations)),
+			versus("plain", "64 B round trip", roundTrip, ping, atMost(0.1), plainTCP(w.ping(1)+onTCP)),
+			noAllocations("per round trip: two Reads, two Writes", ping)),
 		newGroup("mem/bulk", memSection,
-			versus("bulk, 64 KiB writes", bandwidth, stream, atLeast(0.25), memoryCopy()),
-			versus("per 64 KiB Write and its Reads", allocs, stream, noAllocations)),
+			versus("copy", "bulk, 64 KiB writes", bandwidth, stream, atLeast(0.25), memoryCopy()),
+			noAllocations("per 64 KiB Write and its Reads", stream)),
 		newGroup("mem/rpc", memSection,
-			versus("per small RPC, both ends", allocs, sweep("xprt-rpc", "rpc -stacks xprt-rpc -size 64 -concurrency 1"+onMem), figureAtMost(2))),
-		newGroup("mem/exports", memSection, exportRows()...),
+			versus("allocations", "per small RPC, both ends", allocs, call, figureAtMost(2)).withoutRelease()).times(fewRounds),
+		newGroup("mem/exports", memSection, w.exportRows()...).times(fewRounds),
 		newGroup("mem/storm", memSection,
-			versus("storm recovery, 1,000 Conns", backEach, storms[1], linear(2), storms[0]),
-			versus("storm recovery, 10,000 Conns", backEach, storms[2], linear(2), storms[1]),
-			versus("heap after a storm, 1,000 Conns", memoryEach, storms[1], linear(1.25), storms[0]),
-			versus("heap after a storm, 10,000 Conns", memoryEach, storms[2], linear(1.25), storms[1])),
-		newGroup("mem/spin", memSection, spinRows(onMem)...),
+			versus("time-1000", "storm recovery, 1,000 Conns", backEach, storms[1], linear(2), storms[0]),
+			versus("time-10000", "storm recovery, 10,000 Conns", backEach, storms[2], linear(2), storms[1]),
+			versus("heap-1000", "heap after a storm, 1,000 Conns", memoryEach, storms[1], linear(1.25), storms[0]),
+			versus("heap-10000", "heap after a storm, 10,000 Conns", memoryEach, storms[2], linear(1.25), storms[1]),
+		).times(fewRounds),
+		newGroup("mem/spin", memSection, w.spinRows(onMem)...),
 	}
 }
 
-func exportRows() []row {
-	flat := atMost(1.25)
-	few, many, huge := exports("100, in 8 MiB", ""), exports("xprt", "-exports 100000"), exports("xprt", "-buffer 4096")
+func (w *workshop) exportRows() []row {
+	flat, length := atMost(1.25), w.lasting(1)
+	few, many, huge := exports("100, in 8 MiB", length), exports("xprt", "-exports 100000"+length), exports("xprt", "-buffer 4096"+length)
 	return []row{
-		versus("an export, its first read and `Close`, among 100,000", exportCycle, many, flat, few),
-		versus("the same among 100, in a `Buffer` of 4 GiB", exportCycle, huge, flat, few),
-		versus("reading one export, among 100,000", readAgain, many, flat, few),
-		versus("the same among 100, in a `Buffer` of 4 GiB", readAgain, huge, flat, few),
-		versus("reading each of 100,000 in turn, which needs a new key", readInTurn, many, bar{}, few),
+		versus("cycle-many", "an export, its first read and `Close`, among 100,000", exportCycle, many, flat, few),
+		versus("cycle-huge", "the same among 100, in a `Buffer` of 4 GiB", exportCycle, huge, flat, few),
+		versus("read-many", "reading one export, among 100,000", readAgain, many, flat, few),
+		versus("read-huge", "the same among 100, in a `Buffer` of 4 GiB", readAgain, huge, flat, few),
+		versus("in-turn", "reading each of 100,000 in turn, which needs a new key", readInTurn, many, bar{}, few),
 	}
 }

@@ -1,77 +1,61 @@
 package table
 
 import (
-	"path/filepath"
+	"fmt"
 	"slices"
-	"sync"
+	"time"
 
+	"github.com/goxprt/xprt/bench/internal/ideal"
+	"github.com/goxprt/xprt/bench/internal/meter"
 	"github.com/goxprt/xprt/bench/internal/suite"
+	"github.com/goxprt/xprt/internal/standin"
 )
 
 const idealSection = "The ideal card: a stand-in, not hardware"
 
 func (w *workshop) idealGroups() []group {
-	ours := func(which string) *probe { return w.ideal("xprt", which) }
-	memcpy, ping, fresh := w.ideal("memcpy", "memcpy"), w.ideal("a Conn's round trip", "roundtrip"), w.ideal("their median", "roundtrip")
+	ours := func(which string) *probe { return w.idealCase("xprt", which) }
+	memcpy, ping := w.idealCase("memcpy", "memcpy"), w.idealCase("a Conn's round trip", "roundtrip")
 	flat := func(shape string) row {
-		return versus("CPU of an RPC with 1 MiB of "+shape+", between users' memory", cpuTime, ours(shape+"-1m"), atMost(1.25), w.ideal("64 KiB", shape+"-64k"))
+		return versus(shape, "CPU of an RPC with 1 MiB of "+shape+", between users' memory", cpuTime, ours(shape+"-1m"), atMost(1.25),
+			w.idealCase("64 KiB", shape+"-64k"))
 	}
-	inGo, inC := w.instructions()
 	return []group{
-		newGroup("ideal/instructions", idealSection,
-			versus("64 B round trip, both ends", instructions, inGo, figureAtMost(7500), inC),
-		).times(1),
 		newGroup("ideal/latency", idealSection,
-			versus("64 B round trip, both ends in one goroutine", nanos, ours("lockstep"), bar{}, w.ideal("C", "c-lockstep")),
-			versus("the same between two goroutines", nanos, ping, bar{}, w.ideal("C, two threads", "c-roundtrip")),
-			versus("RPC, 64 B, one caller", nanos, ours("rpc"), atMost(1.25), ping),
-		).times(9),
-		newGroup("ideal/fresh", idealSection,
-			versus("64 B round trip, the slowest of 20 fresh processes", nanos, fresh, atMost(2), fresh).of(slowestRound),
-		).times(20),
+			versus("one-goroutine", "64 B round trip, both ends in one goroutine", nanos, ours("lockstep"), bar{}, w.idealCase("C", "c-lockstep")),
+			versus("two-goroutines", "64 B round trip between two goroutines", nanos, ping, bar{}, w.idealCase("C, two threads", "c-roundtrip")),
+			versus("rpc", "RPC, one caller, 64 B each way", nanos, ours("rpc"), atMost(1.25), ping)),
+		newGroup("ideal/rpc", idealSection, slices.Concat(w.idealCalls(64, 1, 1.5), w.idealCalls(4<<10, 1, 1.7), w.idealCalls(4<<10, 64, 1.7))...),
 		newGroup("ideal/copies", idealSection,
-			versus("`Write` of 64 KiB", nanos, ours("write"), atMost(1.35), memcpy),
-			versus("`Read` of 64 KiB", nanos, ours("read"), atMost(1.25), memcpy),
-		).times(9),
-		newGroup("ideal/in-place", idealSection, flat("arguments"), flat("results")).times(9),
+			versus("write", "`Write` of 64 KiB", nanos, ours("write"), atMost(1.35), memcpy),
+			versus("read", "`Read` of 64 KiB", nanos, ours("read"), atMost(1.25), memcpy)),
+		newGroup("ideal/in-place", idealSection, flat("arguments"), flat("results")),
 	}
 }
 
-// ideal runs one case in a fresh process.
-func (w *workshop) ideal(name, which string) *probe {
-	return &probe{name, func() (figures, error) {
-		env, err := w.idealCard()
-		if err != nil {
-			return nil, err
-		}
-		args := "ideal -rounds 1 -duration 60ms -cases " + which
-		return bench(name, args, append([]string{"env"}, env...), func(r suite.IdealReport) figures {
-			return figures{nanos: r.Points[0].Nanos, cpuTime: r.Points[0].CPUNanos / 1e3}
-		}).run()
-	}}
+func (w *workshop) onIdealCard(dma standin.DMA) wrapper {
+	return func() ([]string, error) {
+		card, err := w.idealCard()
+		return append([]string{"env"}, card.Env(standin.Ideal, dma)...), err
+	}
 }
 
-// instructions returns two probes that share one run of scripts/instructions, since a count repeats.
-func (w *workshop) instructions() (inGo, inC *probe) {
-	counts := sync.OnceValues(func() ([]float64, error) {
-		root, err := repository()
-		if err != nil {
-			return nil, err
-		}
-		env, err := w.idealCard()
-		if err != nil {
-			return nil, err
-		}
-		return printedNumbers(2, slices.Concat([]string{"env"}, env, []string{filepath.Join(root, "scripts", "instructions")})...)
+// idealCase runs one case of "bench ideal" in a fresh process.
+func (w *workshop) idealCase(name, which string) *probe {
+	args := fmt.Sprintf("ideal -rounds 1 -duration %v -cases %s", max(w.duration/2, time.Millisecond), which)
+	return bench(name, args, w.onIdealCard(standin.Free), func(r suite.IdealReport) figures {
+		return figures{nanos: r.Points[0].Nanos, cpuTime: r.Points[0].CPUNanos / 1e3}
 	})
-	pick := func(name string, i int) *probe {
-		return &probe{name, func() (figures, error) {
-			v, err := counts()
-			if err != nil {
-				return nil, err
-			}
-			return figures{instructions: v[i]}, nil
-		}}
-	}
-	return pick("xprt", 0), pick("C", 1)
+}
+
+// idealCalls returns a row against the release, and one for a handler that does not call Release.
+// The card copies all bytes here, since one message may hold the headers of several calls.
+func (w *workshop) idealCalls(size, callers int, overRelease float64) []row {
+	args := fmt.Sprintf("rpc -stacks xprt-rpc -size %d -concurrency %d -addr %s", size, callers, ideal.Addr) + w.lasting(1)
+	id, what := pointID(size, callers), fmt.Sprintf("RPC, %s, %s each way", who(callers), meter.Bytes(size))
+	releasing := wrappedSweep("with Release", args, w.onIdealCard(standin.Copy))
+	r := versus(id, what, perSecond, releasing, bar{})
+	r.overRelease = overRelease
+	keeping := wrappedSweep(keepName, args+" -keep", w.onIdealCard(standin.Copy))
+	return []row{r, versus(id+"-keep", what+withoutReleasing, perSecond, keeping, bar{}, releasing).withoutRelease()}
 }

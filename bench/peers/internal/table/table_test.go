@@ -6,59 +6,143 @@ import (
 	"errors"
 	"io"
 	"os"
+	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/goxprt/xprt/bench/internal/suite"
 )
 
-func TestRowsTakeTurnsAndMeetTheBestPeer(t *testing.T) {
-	var order []string
-	scripted := func(name string, values ...float64) *probe {
-		return &probe{name, func() (figures, error) {
-			if len(values) == 0 {
-				return nil, errors.New("broken")
-			}
-			v := values[0]
-			order, values = append(order, name), values[1:]
-			return figures{perSecond: v, roundTrip: v, cpuTime: 2 * v}, nil
-		}}
-	}
-	ours, low, high := scripted("x", 90, 30, 1), scripted("low", 10, 10, 99), scripted("high", 20, 20, 20)
-	r := runner{Program: &suite.Program{Err: io.Discard}, rounds: 3}
-	var out strings.Builder
-	results := r.measure([]group{newGroup("id", "here",
-		versus("rate", perSecond, ours, atLeast(1.5), low, high),
-		versus("time", roundTrip, ours, ahead(roundTrip), high, low),
-		versus("alone", roundTrip, ours, bar{}),
-		versus("peerless", roundTrip, ours, atMost(9), scripted("broken")),
-		versus("slowest", roundTrip, ours, bar{}, ours).of(slowestRound),
-		versus("worst", roundTrip, high, bar{}, ours).of(worstRound),
-		versus("no rounds", roundTrip, ours, bar{}, scripted("broken")).of(worstRound),
-	)})
-	writeMarkdown(&out, results)
-	require.Equal(t, strings.Fields(strings.Repeat("x low high ", 3)), order)
-	require.Equal(t, `
-### here
+// A script makes probes that give set figures, and notes the order in which they run.
+type script struct {
+	*runner
+	order []string
+}
 
-| what | xprt | best peer | ratio | CPU µs: xprt | peer |
-| --- | --- | --- | --- | --- | --- |
-| rate | 30.0 a second | 20.0 (high) | 1.50x | 60.0 | 40.0 |
-| time | 30.0 µs | 10.0 (low) | 3.00x | 60.0 | 20.0 |
-| alone | 30.0 µs |  |  | 60.0 |  |
-| peerless | **failed to run** |  |  |  |  |
-| slowest | 90.0 µs | 30.0 (x) | 3.00x | 180 | 60.0 |
-| worst | 20.0 µs | 1.00 (x) | 20.0x | 40.0 | 2.00 |
-| no rounds | **failed to run** |  |  |  |  |
-`, out.String())
+func newScript() *script {
+	return &script{runner: &runner{Program: &suite.Program{Err: io.Discard}, workshop: newWorkshop(), withRelease: true}}
+}
+
+// probe gives one of the values for each round, and fails after the last. On the release it gives half.
+func (s *script) probe(name string, values ...float64) *probe {
+	rounds := map[*tree]int{}
+	return &probe{name, func(t *tree) (figures, error) {
+		if rounds[t] == len(values) {
+			return nil, errors.New("broken")
+		}
+		v := values[rounds[t]]
+		rounds[t]++
+		if t == s.release {
+			v /= 2
+		} else {
+			s.order = append(s.order, name)
+		}
+		return figures{perSecond: v, nanos: v, cpuTime: 2 * v, tail: 3 * v}, nil
+	}}
+}
+
+func TestRowsAreJudgedRoundByRound(t *testing.T) {
+	s := newScript()
+	// The machine drifts ninefold, and xprt keeps within a tenth of twice the best peer.
+	ours := s.probe("x", 19, 40, 60, 80, 100, 126, 154, 160, 162)
+	best := s.probe("best", 10, 20, 30, 40, 50, 60, 70, 80, 90)
+	slow := s.probe("slow, but steady", 9, 9, 9)
+	strict := versus("strict", "strict", perSecond, ours, atLeast(2), best).withoutRelease()
+	strict.lessCPU, strict.tail = true, true
+	groups := []group{newGroup("g", "here",
+		versus("rate", "rate", perSecond, ours, atLeast(1.5), slow, best),
+		versus("time", "time", nanos, ours, ahead(nanos), best),
+		strict,
+		versus("alone", "alone", nanos, ours, figureAtMost(200)).withoutRelease(),
+		versus("broken", "broken", nanos, ours, atMost(99), s.probe("late", 1, 1)),
+	)}
+	s.out = filepath.Join(t.TempDir(), "rounds.txt")
+	require.NoError(t, s.measure(groups))
+	require.Equal(t, []string{"x", slow.name, "best", "late", "late", "x", "best", slow.name}, s.order[:8])
+
+	rec, err := readRecord(s.out)
+	require.NoError(t, err)
+	require.Equal(t, s.record, *rec)
+	results := rec.results(groups)
+	_, rows, _ := strings.Cut(strings.ReplaceAll(fullLayout.markdown(results, "m"), "`", ""), "--- |\n")
+	require.Equal(t, []string{
+		"| rate | 100 a second | 50.0 (best) | 2.00x [1.90, 2.10] | 200 | 100 |  | 2.00x [2.00, 2.00] over 50.0, CPU 100 | met: at least 1.5x | g/rate |",
+		"| time | 100 ns | 50.0 (best) | 2.00x [1.90, 2.10] | 200 | 100 |  | 0.50x [0.50, 0.50] over 50.0, CPU 100 | " +
+			"**missed: ahead, 0.9x the release** | g/time |",
+		"| strict | 100 a second | 50.0 (best) | 2.00x [1.90, 2.10] | 200 | 100 | 300, 150 |  | " +
+			"**missed: less CPU, p99 no worse**; within the noise: at least 2x | g/strict |",
+		"| alone | 100 ns [40.0, 160] |  |  | 200 |  |  |  | met: at most 200 | g/alone |",
+		"| broken | **late failed to run** |  |  |  |  |  |  |  | g/broken |",
+	}, strings.Split(strings.TrimSpace(rows), "\n"))
 
 	for i, want := range []string{`"bar":"at least 1.5x","met":true`, `"bar":"ahead","met":false`} {
 		saved, err := json.Marshal(results[i])
 		require.NoError(t, err)
 		require.Contains(t, string(saved), want)
 	}
+}
+
+func allGroups() []group {
+	w := newWorkshop()
+	return append((&device{workshop: w}).groups("guest"), w.hostGroups()...)
+}
+
+func TestEveryContenderHasItsOwnLine(t *testing.T) {
+	seen := map[string]bool{}
+	for _, g := range allGroups() {
+		for _, r := range g.rows {
+			names := []string{ofToday, ofRelease}
+			for _, p := range r.peers {
+				names = append(names, p.recordedName())
+			}
+			for _, name := range names {
+				line := r.id + "/of=" + name
+				require.False(t, seen[line], line)
+				require.NotContains(t, line, " ")
+				seen[line] = true
+			}
+		}
+	}
+}
+
+func TestPageIsWrittenFromFiles(t *testing.T) {
+	dir := t.TempDir()
+	write := func(name, only string, value float64) string {
+		rec := record{machine: "a machine"}
+		for _, g := range pick(allGroups(), regexp.MustCompile(only)) {
+			for _, r := range g.rows {
+				rec.samples = append(rec.samples, sample{g.where, r.id, ofToday, figures{r.metric: value}})
+				for _, p := range r.peers {
+					rec.samples = append(rec.samples, sample{g.where, r.id, p.recordedName(), figures{tail: 1, cpuTime: 1, r.metric: 1}})
+				}
+			}
+		}
+		require.NoError(t, rec.write(filepath.Join(dir, name)))
+		return filepath.Join(dir, name)
+	}
+	host, guest, again := write("host", "^(tcp|ideal)", 2), write("guest", "^rdma", 2), write("again", "^tcp/dial$", 7)
+	page := filepath.Join(dir, "page.md")
+	require.NoError(t, os.WriteFile(page, []byte("before\n"+pageBegin+"stale\n"+pageEnd+"after\n"), 0o666))
+	run := func(files ...string) (status int, errs string) {
+		var text strings.Builder
+		p := suite.Program{Extra: []suite.Command{Command()}, Out: io.Discard, Err: &text}
+		return p.Main([]string{"table", "-page", page, "-from", strings.Join(files, ",")}), text.String()
+	}
+
+	status, errs := run(host)
+	require.Equal(t, 1, status)
+	require.Contains(t, errs, "rdma/latency/busy")
+	status, errs = run(guest, host, again)
+	require.Zero(t, status, errs)
+	text, err := os.ReadFile(page)
+	require.NoError(t, err)
+	require.Regexp(t, `(?s)^before\n.*a machine.*\| dial, one request and close \| 7.00 a second .*after\n$`, string(text))
+	require.NotContains(t, string(text), "stale")
+	require.Equal(t, len(pageRows)-1, strings.Count(string(text), " | 2.00 "))
 }
 
 func TestToolsOutput(t *testing.T) {
@@ -99,9 +183,10 @@ func TestLibtirpc(t *testing.T) {
 		t.Skip("needs libtirpc-dev")
 	}
 	w := newWorkshop()
-	w.dir = t.TempDir()
-	f, err := w.tirpc(300_001, 3).run()
+	w.dir, w.duration = t.TempDir(), 20*time.Millisecond
+	f, err := w.tirpc(300_001, 3).run(nil)
 	require.NoError(t, err)
 	require.Positive(t, f[perSecond])
 	require.Positive(t, f[cpuTime])
+	require.Positive(t, f[tail])
 }

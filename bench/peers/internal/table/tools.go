@@ -16,6 +16,7 @@ var tools = []string{"ib_send_lat", "ib_send_bw", "ib_write_bw", "ib_read_bw", "
 
 // A device is where the RDMA rows run.
 type device struct {
+	*workshop
 	ip    string
 	bare  string
 	scale int // multiplies the tools' iteration counts, which suit an emulated CPU
@@ -24,8 +25,8 @@ type device struct {
 	ownHardware bool
 }
 
-func (d *device) bareLoop(name string, atOnce, rounds int) *probe {
-	return &probe{name, func() (figures, error) {
+func (d *device) bareConnects(name string, atOnce, rounds int) *probe {
+	return &probe{name, func(*tree) (figures, error) {
 		v, err := printedNumbers(rounds+1, d.bare, d.ip, strconv.Itoa(atOnce), strconv.Itoa(rounds))
 		if err != nil {
 			return nil, err
@@ -44,8 +45,8 @@ func (d *device) perftest(name, program string, size, iterations int, options st
 // readLatency runs ib_read_lat, whose figures are of a whole round trip, where the others' are of half.
 func (d *device) readLatency(size, iterations int) *probe {
 	p := d.perftest("ib_read_lat", "ib_read_lat", size, iterations, "")
-	return &probe{p.name, func() (figures, error) {
-		f, err := p.run()
+	return &probe{p.name, func(t *tree) (figures, error) {
+		f, err := p.run(t)
 		return figures{roundTrip: f[halfMedian], cpuTime: f[cpuTime] / 2}, err
 	}}
 }
@@ -114,7 +115,7 @@ func (d *device) pair(name string, words, server, client []string, read func(str
 		f[cpuTime] = f[period] * float64(cpu+cpuOf(cmd)) / float64(elapsed)
 		return f, nil
 	}
-	return &probe{name, func() (f figures, err error) {
+	return &probe{name, func(*tree) (f figures, err error) {
 		for i := range attempts {
 			if f, err = attempt(200 * time.Millisecond << i); err == nil {
 				break

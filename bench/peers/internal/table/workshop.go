@@ -2,64 +2,119 @@ package table
 
 import (
 	"embed"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
+	"time"
 
 	"github.com/goxprt/xprt/bench/internal/suite"
+	"github.com/goxprt/xprt/internal/standin"
 )
 
 //go:embed c
 var sources embed.FS
 
-// A workshop builds what is written in C, each part when a probe first needs it.
-type workshop struct {
-	dir string // for temporary files; set before any probe runs
+// A built thing is made when it is first needed. The result is its path.
+type built func() (string, error)
 
-	idealCard             func() (env []string, _ error)
-	bareLoop, tirpcEchoes func() (path string, _ error)
+// A workshop holds what the probes share, and builds the programs that they run.
+type workshop struct {
+	dir      string        // for temporary files; set before any probe runs
+	duration time.Duration // of the shortest rounds
+	quota    cpuQuota
+
+	today, release        *tree
+	idealCard             func() (standin.Library, error)
+	bareLoop, tirpcEchoes built
+}
+
+// A tree is a version of xprt.
+type tree struct {
+	bench    built
+	gateTest built // the gate is not public, so its package's own benchmark measures it
 }
 
 func newWorkshop() *workshop {
 	w := new(workshop)
-	w.idealCard = sync.OnceValues(func() ([]string, error) { return suite.IdealCard(filepath.Join(w.dir, "standin")) })
-	w.bareLoop = w.program("bare", "librdmacm-dev", "-lrdmacm", "-libverbs")
-	w.tirpcEchoes = w.program("tirpc", "libtirpc-dev", "-I/usr/include/tirpc", "-pthread", "-ltirpc")
+	w.today = &tree{os.Executable, w.goProgram("gate", repository, "./internal/epoch", "test", "-c")}
+	released := sync.OnceValues(w.checkOutRelease)
+	w.release = &tree{w.goProgram("release", released, "./bench", "build"), w.goProgram("release-gate", released, "./internal/epoch", "test", "-c")}
+	w.idealCard = sync.OnceValues(func() (standin.Library, error) { return suite.IdealCard(filepath.Join(w.dir, "standin")) })
+	w.bareLoop = w.cProgram("bare", "librdmacm-dev", "-lrdmacm", "-libverbs")
+	w.tirpcEchoes = w.cProgram("tirpc", "libtirpc-dev", "-I/usr/include/tirpc", "-pthread", "-ltirpc")
 	return w
 }
 
+func (w *workshop) cleanUp() error { return errors.Join(w.quota.remove(), os.RemoveAll(w.dir)) }
+
+// lasting returns the flag for a round of n times the shortest.
+func (w *workshop) lasting(n int) string {
+	return fmt.Sprintf(" -duration %v", time.Duration(n)*w.duration)
+}
+
 // program prefers one that is on PATH, since the guest has no compiler.
-func (w *workshop) program(name, debianPackage string, flags ...string) func() (string, error) {
+func (w *workshop) program(name string, build func(path string) error) built {
 	return sync.OnceValues(func() (string, error) {
 		if path, err := exec.LookPath("xprt-" + name); err == nil {
 			return path, nil
 		}
-		dir := filepath.Join(w.dir, name)
-		if err := os.CopyFS(dir, sources); err != nil {
-			return "", err
-		}
-		path := filepath.Join(dir, "xprt-"+name)
-		words := []string{"cc", "-O2", "-Wall", "-o", path, filepath.Join(dir, "c", name+".c")}
-		if _, err := output(slices.Concat(words, flags)...); err != nil {
-			return "", fmt.Errorf("%w; on Debian: apt-get install gcc %s", err, debianPackage)
-		}
-		return path, nil
+		path := filepath.Join(w.dir, "xprt-"+name)
+		return path, build(path)
 	})
 }
 
-func (w *workshop) tirpc(size, callers int) *probe {
-	return &probe{"libtirpc", func() (figures, error) {
-		path, err := w.tirpcEchoes()
-		if err != nil {
-			return nil, err
+func (w *workshop) cProgram(name, debianPackage string, flags ...string) built {
+	return w.program(name, func(path string) error {
+		dir := filepath.Join(w.dir, name)
+		if err := os.CopyFS(dir, sources); err != nil {
+			return err
 		}
-		v, err := printedNumbers(2, path, fmt.Sprint(size), fmt.Sprint(callers), fmt.Sprint(rpcMillis))
-		if err != nil {
-			return nil, err
+		words := []string{"cc", "-O2", "-Wall", "-o", path, filepath.Join(dir, "c", name+".c")}
+		if _, err := output(slices.Concat(words, flags)...); err != nil {
+			return fmt.Errorf("%w; on Debian: apt-get install gcc %s", err, debianPackage)
 		}
-		return figures{perSecond: v[0], cpuTime: v[1] / 1e3}, nil
-	}}
+		return nil
+	})
+}
+
+func (w *workshop) goProgram(name string, root built, pkg string, command ...string) built {
+	return w.program(name, func(path string) error {
+		dir, err := root()
+		if err != nil {
+			return err
+		}
+		// With -trimpath the build cache serves a later run, whose release lies in another directory.
+		_, _, err = runWithin(buildLimit, slices.Concat([]string{"go", "-C", dir}, command, []string{"-trimpath", "-o", path, pkg})...)
+		return err
+	})
+}
+
+func (w *workshop) checkOutRelease() (string, error) {
+	root, err := repository()
+	if err != nil {
+		return "", err
+	}
+	commit, err := os.ReadFile(filepath.Join(root, "scripts", "released-commit"))
+	if err != nil {
+		return "", err
+	}
+	archive := filepath.Join(w.dir, "release.tar")
+	if _, err := output("git", "-C", root, "archive", "--prefix=release/", "-o", archive, strings.TrimSpace(string(commit))); err != nil {
+		return "", err
+	}
+	_, err = output("tar", "-x", "-f", archive, "-C", w.dir)
+	return filepath.Join(w.dir, "release"), err
+}
+
+func repository() (string, error) {
+	out, err := output("go", "list", "-m", "-f", "{{.Dir}}", "github.com/goxprt/xprt")
+	if err != nil {
+		return "", fmt.Errorf("run this within xprt's repository: %w", err)
+	}
+	return strings.TrimSpace(string(out)), nil
 }

@@ -6,7 +6,7 @@
 // has one thread, so the connections are divided among a server process for each processor.
 //
 // It warms up for a quarter of the time, and checks the replies' bytes meanwhile. It prints the calls a
-// second, and the CPU nanoseconds of one at both ends.
+// second, the CPU nanoseconds of one at both ends, and the nanoseconds within which 99% were answered.
 #define _GNU_SOURCE
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -23,7 +23,7 @@
 #include "peer.h"
 
 enum { PROGRAM = 0x20000b0b, VERSION = 1, ECHO = 1 };
-enum { MAX_CALLERS = 256, HEADERS = 128, MAX_RECORD_BUFFER = 256 << 10 };
+enum { MAX_CALLERS = 256, HEADERS = 128, MAX_RECORD_BUFFER = 256 << 10, KEPT_TIMES = 1 << 14 };
 
 struct caller {
 	int near, far; // the two ends of its connection
@@ -31,6 +31,7 @@ struct caller {
 	char *request, *reply;
 	pthread_t thread;
 	long calls;
+	long long times[KEPT_TIMES]; // of its latest calls
 };
 
 static struct caller callers[MAX_CALLERS];
@@ -95,14 +96,17 @@ static void *call(void *caller) {
 	const struct timeval patience = {60, 0};
 	struct caller *c = caller;
 	long calls = 0;
+	long long last = now();
 	do {
 		if (clnt_call(c->client, ECHO, (xdrproc_t)xdr_payload, c->request, (xdrproc_t)xdr_payload, c->reply, patience)) {
 			clnt_perror(c->client, "call");
 			exit(1);
 		}
 		must(!checking || !memcmp(c->request, c->reply, size), "the reply differs");
-		calls++;
-	} while (now() < deadline);
+		long long answered = now();
+		c->times[calls++ % KEPT_TIMES] = answered - last;
+		last = answered;
+	} while (last < deadline);
 	c->calls = calls;
 	return NULL;
 }
@@ -122,6 +126,21 @@ static long drive(long long nanoseconds, bool check) {
 }
 
 static int least(int a, int b) { return a < b ? a : b; }
+
+static int by_time(const void *a, const void *b) {
+	long long x = *(const long long *)a, y = *(const long long *)b;
+	return (x > y) - (x < y);
+}
+
+static long long p99(void) {
+	static long long all[MAX_CALLERS * KEPT_TIMES];
+	size_t count = 0;
+	for (struct caller *c = callers; c < callers + caller_count; c++)
+		for (long i = 0; i < c->calls && i < KEPT_TIMES; i++)
+			all[count++] = c->times[i];
+	qsort(all, count, sizeof *all, by_time);
+	return all[(count * 99 + 99) / 100 - 1];
+}
 
 int main(int argc, char **argv) {
 	long long length;
@@ -147,7 +166,7 @@ int main(int argc, char **argv) {
 	long long before = cpu_with(servers, server_count), began = now();
 	double calls = drive(length, false);
 	long long elapsed = now() - began, spent = cpu_with(servers, server_count) - before;
-	printf("%.1f %.1f\n", calls * 1e9 / elapsed, spent / calls);
+	printf("%.1f %.1f %lld\n", calls * 1e9 / elapsed, spent / calls, p99());
 	for (int i = 0; i < server_count; i++) {
 		kill(servers[i], SIGKILL);
 		waitpid(servers[i], NULL, 0);
