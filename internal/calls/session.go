@@ -4,7 +4,7 @@
 // The receiver always reads, so nothing is sent that has no room. A small payload draws on the allowance and goes at
 // once. Any other is announced, and follows in pieces when the receiver grants it.
 //
-// docs/rpc-wire.md has the format.
+// docs/rpc-wire.md has the rules, and package codec the format.
 package calls
 
 import (

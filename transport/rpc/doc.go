@@ -18,5 +18,5 @@
 // user's own; a server uses one through [Mux.Place] and [Reply.Lend]. With [Peer.Export] a client reads and writes the
 // server's memory with no handler at all.
 //
-// docs/rpc.md and docs/memory.md have the guarantees and the limits, and docs/rpc-wire.md the wire format.
+// docs/rpc.md is a guide, docs/rpc-guarantees.md has the guarantees, and docs/limits.md the limits.
 package rpc

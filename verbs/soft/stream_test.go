@@ -18,7 +18,7 @@ import (
 	"github.com/goxprt/xprt/verbs/soft"
 )
 
-// These tests play the peer with bytes of their own, built from docs/soft-wire.md.
+// These tests play the peer with bytes of their own, built from the package comment.
 
 const (
 	kindSend = iota + 1

@@ -11,7 +11,7 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// This file is the TCP wire format, as docs/soft-wire.md specifies it. It does no I/O.
+// This file is the TCP wire format, as the package comment specifies it. It does no I/O.
 
 const (
 	wireMagic   = "XPRT/"

@@ -8,7 +8,7 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-// This file is the bytes around messages. docs/grpc.md has the layouts.
+// This file is the bytes around messages. The package comment has the layouts.
 
 // The first byte of each message of a stream.
 const (
