@@ -1,94 +1,189 @@
-// Package cable gives tests a TCP path that can go silent.
+// Package cable gives tests and benchmarks a TCP path that can be slow, go silent or be cut.
 package cable
 
 import (
 	"context"
+	"errors"
 	"net"
+	"strings"
 	"sync"
 	"testing"
+	"time"
 )
 
-// A Cable forwards connections to one address. While it is silent it holds back what it is given, the end
-// of a connection too, and delivers that late.
+const (
+	// A relay with no limit has small buffers, since it may have thousands.
+	smallBuffer = 8 << 10
+	largeBuffer = 64 << 10
+	// Below slowRate a relay's kernel would take seconds' worth, which on a real path stays with the sender.
+	slowRate = 1 << 20
+	// burst is how much unused time a limited path can make up for. Sleeps overshoot by about that.
+	burst = 4 * time.Millisecond
+)
+
+// A Cable is one path through TCP relays on this host. While it is silent it holds back bytes and
+// hang-ups alike, and delivers them late.
 type Cable struct {
-	// URL is what to dial.
+	// URL is what to dial for the server that was given to New.
 	URL string
 
-	mu     sync.Mutex
-	mended chan struct{} // nil unless it is silent
+	out, back pacer
+	running   sync.WaitGroup
+
+	mu        sync.Mutex
+	listeners []net.Listener
+	life      context.Context // of the connections; it has ended while the cable is cut
+	kill      context.CancelFunc
+	mended    chan struct{} // nil unless it is silent
 }
 
-// New lays a cable to a host and port. The end of the test cuts it.
+// New lays a cable to a host and port. The end of the test closes it.
 func New(t testing.TB, to string) *Cable {
-	ln, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
+	c := WithRate(0)
+	t.Cleanup(func() { _ = c.Close() })
+	var err error
+	if c.URL, err = c.Route("tcp://" + to); err != nil {
 		t.Fatal(err)
 	}
-	c := &Cable{URL: "tcp://" + ln.Addr().String()}
-	life, cut := context.WithCancel(context.Background())
-	var carriers sync.WaitGroup
-	carriers.Go(func() {
+	return c
+}
+
+// WithRate returns a cable with no routes yet. It carries rate bytes a second each way, for all its
+// connections together; 0 means no limit.
+func WithRate(rate int) *Cable {
+	c := &Cable{out: pacer{rate: rate}, back: pacer{rate: rate}}
+	c.life, c.kill = context.WithCancel(context.Background())
+	return c
+}
+
+// Route returns what to dial in place of url, which is a host and port with or without "tcp://".
+func (c *Cable) Route(url string) (string, error) {
+	target := strings.TrimPrefix(url, "tcp://")
+	ln, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		return "", err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.listeners = append(c.listeners, ln)
+	c.running.Go(func() {
 		for {
 			front, err := ln.Accept()
 			if err != nil {
 				return
 			}
-			back, err := net.Dial("tcp", to)
-			if err != nil {
-				_ = front.Close()
-				continue
-			}
-			carriers.Go(func() { c.carry(life, front, back) })
-			carriers.Go(func() { c.carry(life, back, front) })
+			c.running.Go(func() { c.serve(front, target) })
 		}
 	})
-	t.Cleanup(func() {
-		c.Mend()
-		cut()
-		_ = ln.Close()
-		carriers.Wait()
-	})
-	return c
+	return strings.TrimSuffix(url, target) + ln.Addr().String(), nil
 }
 
-func (c *Cable) carry(life context.Context, to, from net.Conn) {
-	defer to.Close()
-	defer context.AfterFunc(life, func() { _ = from.Close() })()
-	buf := make([]byte, 64<<10)
-	for err := error(nil); err == nil; {
-		var n int
-		n, err = from.Read(buf)
-		c.awaitMend()
-		if _, failed := to.Write(buf[:n]); failed != nil {
-			_ = from.Close()
+func (c *Cable) serve(front net.Conn, target string) {
+	defer front.Close()
+	life := c.pass()
+	back, err := new(net.Dialer).DialContext(life, "tcp", target)
+	if err != nil {
+		return
+	}
+	hangUp := func() { _, _ = front.Close(), back.Close() }
+	defer hangUp()
+	defer context.AfterFunc(life, hangUp)()
+	var wg sync.WaitGroup
+	wg.Go(func() { c.carry(back, front, &c.out) })
+	c.carry(front, back, &c.back)
+	wg.Wait()
+}
+
+func (c *Cable) carry(to, from net.Conn, p *pacer) {
+	defer to.(*net.TCPConn).CloseWrite() //nolint:errcheck // it may be closed already
+	size := smallBuffer
+	if p.rate > 0 {
+		size = largeBuffer
+	}
+	if p.rate > 0 && p.rate < slowRate {
+		_ = from.(*net.TCPConn).SetReadBuffer(2 * largeBuffer) // a failure only leaves more queued here
+	}
+	buf := make([]byte, size)
+	for {
+		n, readErr := from.Read(buf)
+		c.pass()
+		p.wait(n)
+		if readErr != nil {
+			return
 		}
+		// What the other end has sent must still arrive, so a failure here is left for its reader to find.
+		_, _ = to.Write(buf[:n])
 	}
 }
 
-func (c *Cable) awaitMend() {
+// pass waits out a silence, and returns the life of a connection that is made now.
+func (c *Cable) pass() context.Context {
 	c.mu.Lock()
-	mended := c.mended
+	mended, life := c.mended, c.life
 	c.mu.Unlock()
 	if mended != nil {
 		<-mended
 	}
+	return life
 }
 
-// Silence lasts until Mend.
-func (c *Cable) Silence() {
+// Silence lasts until Mend or Cut.
+func (c *Cable) Silence() { c.set(true, false) }
+
+// Cut ends every connection, and each new one until Mend or Silence.
+func (c *Cable) Cut() { c.set(false, true) }
+
+// Mend ends a silence or a cut, if there is one.
+func (c *Cable) Mend() { c.set(false, false) }
+
+func (c *Cable) set(silent, cut bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.mended == nil {
-		c.mended = make(chan struct{})
+	switch {
+	case cut:
+		c.kill()
+	case c.life.Err() != nil:
+		c.life, c.kill = context.WithCancel(context.Background())
 	}
-}
-
-// Mend ends a silence, if there is one.
-func (c *Cable) Mend() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.mended != nil {
+	switch {
+	case silent && c.mended == nil:
+		c.mended = make(chan struct{})
+	case !silent && c.mended != nil:
 		close(c.mended)
 		c.mended = nil
 	}
+}
+
+// Close cuts the cable for good, and waits for its goroutines.
+func (c *Cable) Close() (err error) {
+	c.Cut()
+	c.mu.Lock()
+	for _, ln := range c.listeners {
+		err = errors.Join(err, ln.Close())
+	}
+	c.mu.Unlock()
+	c.running.Wait()
+	return err
+}
+
+// A pacer limits one direction of a path.
+type pacer struct {
+	rate int
+
+	mu   sync.Mutex
+	free time.Time // when all that it was given has crossed
+}
+
+func (p *pacer) wait(bytes int) {
+	if p.rate == 0 {
+		return
+	}
+	p.mu.Lock()
+	if earliest := time.Now().Add(-burst); p.free.Before(earliest) {
+		p.free = earliest
+	}
+	p.free = p.free.Add(time.Duration(bytes) * time.Second / time.Duration(p.rate))
+	due := p.free
+	p.mu.Unlock()
+	time.Sleep(time.Until(due))
 }

@@ -7,10 +7,10 @@ import (
 	"net"
 	"net/rpc"
 	"os"
-	"os/exec"
 	"time"
 
 	"github.com/goxprt/xprt/bench/internal/meter"
+	"github.com/goxprt/xprt/internal/child"
 )
 
 // hostTimeout limits each request to a Host. Closing thousands of Conns is the slowest.
@@ -23,7 +23,7 @@ type Host struct {
 
 	client *rpc.Client
 	wait   func() error
-	child  *os.Process
+	child  *child.Process
 }
 
 // Local returns a Host in this process.
@@ -37,22 +37,15 @@ func Local(stacks []Stack) *Host {
 	return &Host{client: rpc.NewClient(near), wait: func() error { return <-done }}
 }
 
-// Child starts a command that runs Serve on its standard input and output.
-func Child(cmd *exec.Cmd) (*Host, error) {
-	in, err := cmd.StdinPipe()
+// Child starts this program with args, which must make it run Serve on its standard input and output.
+func Child(args ...string) (*Host, error) {
+	p, err := child.Start(args, nil, os.Stderr)
 	if err != nil {
-		return nil, err
-	}
-	out, err := cmd.StdoutPipe()
-	if err != nil {
-		return nil, err
-	}
-	if err := cmd.Start(); err != nil {
 		return nil, fmt.Errorf("start the server process: %w", err)
 	}
-	return &Host{Apart: true, child: cmd.Process, client: rpc.NewClient(Duplex{out, in}), wait: func() error {
-		defer time.AfterFunc(10*time.Second, func() { _ = cmd.Process.Kill() }).Stop()
-		return cmd.Wait()
+	return &Host{Apart: true, child: p, client: rpc.NewClient(p), wait: func() error {
+		defer time.AfterFunc(10*time.Second, func() { _ = p.Kill() }).Stop()
+		return p.Wait()
 	}}, nil
 }
 
@@ -128,6 +121,9 @@ func (h *Host) BothHeld() (meter.Resources, error) {
 
 // Close ends the server, and the process if it is a child.
 func (h *Host) Close() error { return errors.Join(h.client.Close(), h.wait()) }
+
+// Pause stops the process of a Host from [Child], until resume is called.
+func (h *Host) Pause() (resume func() error, _ error) { return h.child.Resume, h.child.Pause() }
 
 // Kill ends a Host from [Child] as a crash would, and takes the place of Close.
 func (h *Host) Kill() error {

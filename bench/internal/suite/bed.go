@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"net"
 	"os"
-	"os/exec"
 	"runtime"
 	"runtime/pprof"
 	"strings"
@@ -102,13 +101,7 @@ func (b *bed) run(f func() error) (err error) {
 }
 
 func child(flags ...string) (*stack.Host, error) {
-	self, err := os.Executable()
-	if err != nil {
-		return nil, err
-	}
-	cmd := exec.Command(self, append([]string{"server", "-listen", "-"}, flags...)...)
-	cmd.Stderr = os.Stderr
-	return stack.Child(cmd)
+	return stack.Child(append([]string{"server", "-listen", "-"}, flags...)...)
 }
 
 func (b *bed) serverProfiles() (flags []string) {

@@ -10,8 +10,8 @@ import (
 	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/bench/internal/meter"
-	"github.com/goxprt/xprt/bench/internal/port"
 	"github.com/goxprt/xprt/bench/internal/stack"
+	"github.com/goxprt/xprt/internal/port"
 )
 
 // A cluster is several server processes, and clients that each have a connection to every one.

@@ -16,7 +16,7 @@ import (
 	pb "google.golang.org/grpc/interop/grpc_testing"
 	"google.golang.org/grpc/status"
 
-	"github.com/goxprt/xprt/bench/internal/differ"
+	"github.com/goxprt/xprt/internal/differ"
 )
 
 // unavailable is gRPC's one code for whatever befalls a connection.

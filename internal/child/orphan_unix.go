@@ -1,6 +1,6 @@
 //go:build unix && !linux
 
-package differ
+package child
 
 import "syscall"
 

@@ -9,8 +9,8 @@ import (
 	"net"
 	"strconv"
 
-	"github.com/goxprt/xprt/bench/internal/fabric"
-	"github.com/goxprt/xprt/bench/internal/port"
+	"github.com/goxprt/xprt/internal/cable"
+	"github.com/goxprt/xprt/internal/port"
 )
 
 // A scenario is something that befalls a server and a client that is connected to it.
@@ -34,9 +34,9 @@ type route struct {
 type play struct {
 	scenario scenario
 	network  network
-	addr     string         // the server's
-	dialed   string         // what clients dial
-	relay    *fabric.Fabric // nil on a direct route
+	addr     string       // the server's
+	dialed   string       // what clients dial
+	relay    *cable.Cable // nil on a direct route
 	server   *process
 	client   *process
 
@@ -55,13 +55,11 @@ func (s scenario) playOn(n network) ([]fact, error) {
 	p := &play{scenario: s, network: n, addr: net.JoinHostPort(host, strconv.Itoa(reserved.Number))}
 	p.dialed = p.addr
 	if s.route.relayed {
-		p.relay = fabric.Relays(s.route.rate)
+		p.relay = cable.WithRate(s.route.rate)
 		defer p.relay.Close()
-		routes, err := p.relay.Routes(p.addr)
-		if err != nil {
+		if p.dialed, err = p.relay.Route(p.addr); err != nil {
 			return nil, err
 		}
-		p.dialed = routes[0]
 	}
 	p.server = p.startServer(firstServer)
 	p.client = p.startClient()
@@ -142,14 +140,12 @@ func (p *play) outlastWindow(other *process) {
 	}
 }
 
-func (p *play) setPath(s fabric.State) { p.err = cmp.Or(p.err, p.relay.Set(0, s)) }
-
 // beginOutage takes the path down, and returns once one end knows. That ends a link, while TCP only resends.
 func (p *play) beginOutage(knows *process) {
 	if p.network == plainTCP {
-		p.setPath(fabric.Silent)
+		p.relay.Silence()
 		return
 	}
-	p.setPath(fabric.Dead)
+	p.relay.Cut()
 	knows.do(awaitLinkLoss)
 }

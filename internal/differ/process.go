@@ -6,14 +6,12 @@ import (
 	"bufio"
 	"bytes"
 	"encoding/json"
-	"errors"
 	"fmt"
-	"io"
-	"os"
-	"os/exec"
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/goxprt/xprt/internal/child"
 )
 
 // patience is how long a child may take over what must happen. Only a failing test waits it out.
@@ -23,38 +21,21 @@ const patience = 90 * time.Second
 type process struct {
 	play   *play
 	role   role
-	cmd    *exec.Cmd
-	in     io.Writer
+	child  *child.Process
 	out    *bufio.Reader
 	stderr bytes.Buffer
 }
 
 func (p *process) start(as part) error {
-	self, err := os.Executable()
-	if err != nil {
-		return err
-	}
 	text, err := json.Marshal(as)
 	if err != nil {
 		return err
 	}
-	cmd := exec.Command(self, "-test.run=^$")
 	// The race detector's second of sleep at exit would let the background finish its work.
-	cmd.Env = append(os.Environ(), partVariable+"="+string(text), "GORACE=atexit_sleep_ms=0 halt_on_error=1")
-	cmd.Stderr = &p.stderr
-	cmd.SysProcAttr = endWithParent()
-	if p.in, err = cmd.StdinPipe(); err != nil {
-		return err
-	}
-	out, err := cmd.StdoutPipe()
-	if err != nil {
-		return err
-	}
-	if err := cmd.Start(); err != nil {
-		return err
-	}
-	p.cmd, p.out = cmd, bufio.NewReader(out)
-	return nil
+	env := []string{partVariable + "=" + string(text), "GORACE=atexit_sleep_ms=0 halt_on_error=1"}
+	p.child, err = child.Start([]string{"-test.run=^$"}, env, &p.stderr)
+	p.out = bufio.NewReader(p.child)
+	return err
 }
 
 // step runs one thing that must succeed. A child that hangs in it is made to print its goroutines.
@@ -62,10 +43,7 @@ func (p *process) step(name command, do func() error) {
 	if p.play.err != nil {
 		return
 	}
-	limit := time.AfterFunc(patience, func() {
-		_ = p.cmd.Process.Signal(syscall.SIGQUIT)
-		_ = p.cmd.Process.Signal(syscall.SIGCONT)
-	})
+	limit := time.AfterFunc(patience, func() { _ = p.child.Quit() })
 	err := do()
 	if !limit.Stop() {
 		err = fmt.Errorf("hang: not done after %v", patience)
@@ -76,7 +54,7 @@ func (p *process) step(name command, do func() error) {
 }
 
 func (p *process) send(c command) error {
-	_, err := fmt.Fprintln(p.in, c)
+	_, err := fmt.Fprintln(p.child, c)
 	return err
 }
 
@@ -108,47 +86,27 @@ func (p *process) call() Outcome {
 }
 
 // pause returns once every thread has stopped.
-func (p *process) pause() {
-	p.step("pause", func() error {
-		if err := p.cmd.Process.Signal(syscall.SIGSTOP); err != nil {
-			return err
-		}
-		for {
-			var status syscall.WaitStatus
-			_, err := syscall.Wait4(p.cmd.Process.Pid, &status, syscall.WUNTRACED, nil)
-			switch {
-			case errors.Is(err, syscall.EINTR):
-			case err == nil && (status.Exited() || status.Signaled()):
-				return errors.New("it has ended")
-			default:
-				return err
-			}
-		}
-	})
-}
-
-func (p *process) resume() {
-	p.step("resume", func() error { return p.cmd.Process.Signal(syscall.SIGCONT) })
-}
+func (p *process) pause()  { p.step("pause", p.child.Pause) }
+func (p *process) resume() { p.step("resume", p.child.Resume) }
 
 // kill returns once the kernel has closed the child's sockets.
 func (p *process) kill() { p.step("kill", p.end) }
 
 // end kills the child, and reports one that had failed by itself.
 func (p *process) end() error {
-	if p.cmd == nil || p.cmd.ProcessState != nil {
+	if p.child == nil || p.child.State() != nil {
 		return nil
 	}
-	_ = p.cmd.Process.Kill() // Wait tells what there is to know
-	err := p.cmd.Wait()
-	if state := p.cmd.ProcessState; state != nil && state.Sys().(syscall.WaitStatus).Signal() == syscall.SIGKILL {
+	_ = p.child.Kill() // Wait tells what there is to know
+	err := p.child.Wait()
+	if state := p.child.State(); state != nil && state.Sys().(syscall.WaitStatus).Signal() == syscall.SIGKILL {
 		return nil
 	}
 	return err
 }
 
 // awaitExit fails the play unless the software's Shutdown or Close returned nil.
-func (p *process) awaitExit() { p.step("exit", func() error { return p.cmd.Wait() }) }
+func (p *process) awaitExit() { p.step("exit", p.child.Wait) }
 
 func (p *process) stop() {
 	p.tell(stop)

@@ -16,7 +16,7 @@ import (
 
 	"go.uber.org/atomic"
 
-	"github.com/goxprt/xprt/bench/internal/differ"
+	"github.com/goxprt/xprt/internal/differ"
 )
 
 var netHTTP = differ.Software{NewServer: newHTTPServer, NewClient: newHTTPClient, Describe: describeHTTP}

@@ -5,8 +5,6 @@ package differ
 import (
 	"fmt"
 	"time"
-
-	"github.com/goxprt/xprt/bench/internal/fabric"
 )
 
 const (
@@ -47,14 +45,14 @@ var hardships = []hardship{
 	{
 		name:  "on a silent path",
 		route: func(int) route { return route{relayed: true} },
-		begin: func(p *play, _, _ *process) { p.setPath(fabric.Silent) },
-		end:   func(p *play, _, _ *process) { p.setPath(fabric.Up) },
+		begin: func(p *play, _, _ *process) { p.relay.Silence() },
+		end:   func(p *play, _, _ *process) { p.relay.Mend() },
 	},
 	{
 		name:  "in an outage",
 		route: func(int) route { return route{relayed: true} },
 		begin: func(p *play, writer, _ *process) { p.beginOutage(writer) },
-		end:   func(p *play, _, _ *process) { p.setPath(fabric.Up) },
+		end:   func(p *play, _, _ *process) { p.relay.Mend() },
 	},
 }
 

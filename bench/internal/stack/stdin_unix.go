@@ -15,8 +15,3 @@ func Stdin() (*os.File, error) {
 	}
 	return os.NewFile(uintptr(syscall.Stdin), "standard input"), nil
 }
-
-// Pause stops the process of a Host from [Child], until resume is called.
-func (h *Host) Pause() (resume func() error, _ error) {
-	return func() error { return h.child.Signal(syscall.SIGCONT) }, h.child.Signal(syscall.SIGSTOP)
-}

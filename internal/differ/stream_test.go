@@ -5,7 +5,7 @@ package differ_test
 import (
 	"testing"
 
-	"github.com/goxprt/xprt/bench/internal/differ"
+	"github.com/goxprt/xprt/internal/differ"
 )
 
 func TestWriteCloseAndExitFaresAsOnTCP(t *testing.T) { differ.RunStreams(t) }
