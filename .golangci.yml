@@ -263,6 +263,10 @@ linters:
           files: ["**/bench/**", "**/cmd/**", "**/examples/**"]
           allow:
             - github.com/goxprt/xprt/internal/standin # the card that bench measures on
+            - github.com/goxprt/xprt/internal/cable # and what it shares with tests
+            - github.com/goxprt/xprt/internal/child
+            - github.com/goxprt/xprt/internal/differ
+            - github.com/goxprt/xprt/internal/port
           deny:
             - pkg: github.com/goxprt/xprt/internal
               desc: programs use the public API alone
