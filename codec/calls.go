@@ -14,9 +14,9 @@ type Greeting struct {
 	MaxPayload uint32
 	Flags      GreetingFlags
 	Version    uint32
-	Streams    uint32 // that the peer may have open
-	Allowance  uint32 // bytes that it may send without a grant
-	Secret     Secret // a server's names the client; a client's is zero, unless it adds a connection to that one
+	Streams    uint32 // streams that the peer may have open
+	Allowance  uint32 // bytes that the peer may send without a grant
+	Secret     Secret // from a server, it names the client; a client repeats it to add a connection, and else sends zero
 }
 
 // A Secret is random, and proves that a connection is of the same client as an earlier one.
@@ -28,7 +28,7 @@ type GreetingFlags uint32
 // Flags of a greeting.
 const (
 	GreetingClosing GreetingFlags = 1 << iota // the server is shutting down or refuses a further connection, and hangs up next
-	GreetingScreens                           // it may refuse the client, which learns that from ProcAdmission
+	GreetingScreens                           // the server may refuse the client, which learns that from ProcAdmission
 	GreetingServes                            // this side takes calls
 )
 
@@ -58,19 +58,19 @@ type CallKind uint8
 // Kinds of frame. The first three begin a payload, and may carry its first bytes.
 const (
 	KindCall      CallKind = 1 + iota // Prefix, Size and Data bytes are its payload
-	KindReply                         // Size and Data bytes are; it ends the call
-	KindMessage                       // Size bytes are a message of a stream
-	KindPiece                         // it carries more of the payload in progress
+	KindReply                         // Size and Data bytes are its payload; it ends the call
+	KindMessage                       // Size bytes are its payload, a message of a stream
+	KindPiece                         // carries more of the payload in progress
 	KindGrant                         // Count bytes of that payload may be sent, from the offset Size on
 	KindFetched                       // all of a reply that was on offer has come
 	KindCancel                        // the caller has given up
 	KindCloseSend                     // the caller sends no more messages
 	KindConsumed                      // Count more bytes of a stream's window are free
 	KindAllow                         // the allowance rises by Count
-	KindRecall                        // Count bytes of it are wanted back
-	KindReturn                        // Count bytes of it are given back
-	KindGoAway                        // the server takes no new calls after the answer
-	KindLastCall                      // that answer
+	KindRecall                        // Count bytes of the allowance are wanted back
+	KindReturn                        // Count bytes of the allowance are given back
+	KindGoAway                        // the server takes no new calls after KindLastCall
+	KindLastCall                      // answers KindGoAway
 	KindPulled                        // all of a message that was on offer has been pulled
 	kindEnd
 )
@@ -82,11 +82,11 @@ type CallFlags uint8
 const (
 	FlagCallee    CallFlags = 1 << iota // the ID is of a call that the frame's receiver made
 	FlagEager                           // the whole payload comes on the allowance, without a grant
-	FlagEagerArgs                       // all but its Data does
+	FlagEagerArgs                       // all of the payload but its Data comes on the allowance
 	FlagHasData                         // the call has Data, though perhaps of no bytes
-	FlagTakesData                       // it wants its bulk result apart
-	FlagStream                          // it opens a stream
-	FlagExpired                         // it is cancelled for its deadline
+	FlagTakesData                       // the caller wants the reply's Data apart from its results
+	FlagStream                          // the call opens a stream
+	FlagExpired                         // the call is cancelled because its deadline has passed
 )
 
 // Limits of frames.

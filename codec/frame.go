@@ -44,7 +44,7 @@ type Frame struct {
 	Ack       uint64        // the sender has everything before this
 	Limit     uint64        // the sender has room for everything before this
 	Port      uint16        // with FrameMoved
-	RoundTrip time.Duration // with FrameBlocked: that of the idle path, rounded up to 16 µs, and about a second at most
+	RoundTrip time.Duration // with FrameBlocked: the idle path's round trip, rounded up to 16 µs; about a second at most
 }
 
 // Put encodes the header into the first [FrameHeaderSize] bytes of b.
@@ -73,8 +73,8 @@ type StreamState struct {
 	Ack        uint64 // as in a Frame; the peer replays from here
 	Limit      uint64
 	Window     uint32 // the unread bytes that the sender holds at first; the smaller side's applies
-	MaxMessage uint32 // the largest message that the sender takes; likewise
-	MaxWindow  uint32 // what the window may grow to; likewise
+	MaxMessage uint32 // the largest message that the sender takes; the smaller side's applies
+	MaxWindow  uint32 // what the window may grow to; the smaller side's applies
 }
 
 // Append appends the encoded state to b.

@@ -41,9 +41,9 @@ type Hello struct {
 	Resume   bool   // the dialer means to resume, so limits on new peers do not apply
 	RecvSize uint32 // the largest message that the sender can receive
 	Credits  uint16 // messages that the peer may send before it is granted more
-	Instance uint16 // a listener's, random: another value means another listener
+	Instance uint16 // random for each listener, so that a dialer can tell listeners apart
 
-	// The rest is a listener's. An address that is not IP is zero.
+	// Only a listener sets the rest. An address that is not IP is zero.
 	OnTCP    bool           // it listens on TCP at this address, whatever the link runs on
 	From, To netip.AddrPort // the dialer's address and its own, as it sees them
 }
@@ -153,12 +153,12 @@ type Commit struct {
 	Standby bool // the link becomes the standby, in place of any other, and leaves the active one alone
 }
 
-// A Beat is a message on a standby link.
+// A Beat is a heartbeat message on a standby link.
 type Beat struct {
 	Kind BeatKind
 
-	// A pong says this of the active link, in bytes of data.
-	Arrived uint64 // at the listener, in all
+	// A pong reports these counts of the data bytes on the active link.
+	Arrived uint64 // received by the listener, in all
 	Pending uint32 // sent by the listener, and not acknowledged
 }
 

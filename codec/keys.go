@@ -10,11 +10,11 @@ type KeyAction uint8
 
 // Actions. The holder of a key sends the first and the last two, and its issuer the others.
 const (
-	KeyAsk      KeyAction = 1 + iota // for a key to the segment
-	KeyGive                          // the key; it may come unasked
+	KeyAsk      KeyAction = 1 + iota // asks for a key to the segment
+	KeyGive                          // carries the key; it may come unasked
 	KeyDeny                          // Status says why there is none
-	KeyRecall                        // it is wanted back; this may cross KeyReturn
-	KeyReturn                        // no work request uses it any more
+	KeyRecall                        // the key is wanted back; this may cross KeyReturn
+	KeyReturn                        // no work request uses the key any more
 	KeyProgress                      // one more Read of an offer's segment has completed
 )
 

@@ -62,7 +62,7 @@ const (
 	ExportClosed
 	ExportOutOfRange
 	ExportReadOnly
-	ExportNoKey // only by calls, for now
+	ExportNoKey // for now it can be reached only by calls
 )
 
 // An Extent is part of an export.

@@ -168,7 +168,7 @@ func (p *Pool) Reclaim() {
 // a received message to deliver, which must not keep it without Keep, and then refills the queue unless
 // a drain has begun. The caller deals with a failed status.
 func (p *Pool) Complete(wc *verbs.WC, deliver func(msg []byte)) error {
-	kind, _, slot := epoch.Split(wc.ID)
+	kind, _, index := epoch.Split(wc.ID)
 	next := p.completed.Load()
 	if kind == epoch.RecvSentinel {
 		p.sentinel.Store(false)
@@ -177,7 +177,7 @@ func (p *Pool) Complete(wc *verbs.WC, deliver func(msg []byte)) error {
 		}
 		return nil
 	}
-	if slot != next&epoch.SlotMask || next == p.posted.Load() {
+	if index != next&epoch.IndexMask || next == p.posted.Load() {
 		return errLedger
 	}
 	p.completed.Store(next + 1)

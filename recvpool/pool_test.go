@@ -175,9 +175,9 @@ func TestPoolRefillsInBatches(t *testing.T) {
 func TestPoolSlotNumbersWrap(t *testing.T) {
 	p, q := openPool(t, 3, 1)
 	q.wrs = nil
-	p.posted.Store(epoch.SlotMask - 4)
-	p.completed.Store(epoch.SlotMask - 4)
-	p.freed = epoch.SlotMask - 4
+	p.posted.Store(epoch.IndexMask - 4)
+	p.completed.Store(epoch.IndexMask - 4)
+	p.freed = epoch.IndexMask - 4
 	require.NoError(t, p.Return([]uint32{0, 1, 2}))
 	for range 10 {
 		require.NoError(t, p.Complete(q.receive("x"), func(msg []byte) { require.Equal(t, "x", string(msg)) }))

@@ -8,35 +8,35 @@ import (
 	"go.uber.org/atomic"
 )
 
-// Buffers is a stock of buffers that the links of one protection domain borrow, so that an idle link holds none.
+// Buffers is a pool of buffers that the links of one protection domain borrow, so that an idle link holds none.
 //
-// The free ones lie on a shard for each processor. A ring uses one shard, and turns to the others
-// only when that runs low, so in a steady state the rings of different shards share nothing.
+// The free list has a shard for each processor. A ring uses one shard, and takes from the others only when that runs
+// low, so in a steady state the rings of different shards share nothing.
 type Buffers struct {
 	size    int
 	starved func()
 	shards  []shard
 	rings   atomic.Uint32 // counted to spread them over the shards
 
-	mu   sync.Mutex     // taken before a shard's
-	lots map[uint32]int // buffers in each Add, by its key
+	mu    sync.Mutex     // taken before a shard's
+	added map[uint32]int // how many buffers were added under each key
 }
 
 type shard struct {
-	stock *Buffers
+	pool  *Buffers
 	index int
-	count atomic.Int32 // of free, for a look without the lock
+	count atomic.Int32 // len(free), to be read without the lock
 
 	mu   sync.Mutex
-	free []*Buffer // a stack, so that the warmest is used next
+	free []*Buffer // a stack, so that the buffer most likely to be in the cache is used next
 	_    [64]byte  // keeps shards out of each other's cache lines
 }
 
-// A Buffer is one of a stock's.
+// A Buffer is one of the [Buffers] of a pool.
 type Buffer struct {
 	mem  []byte
 	lkey uint32
-	home *shard // that lent it
+	home *shard // the shard that it was taken from, and returns to
 }
 
 // Bytes returns the buffer's memory.
@@ -48,12 +48,12 @@ func (b *Buffer) LKey() uint32 { return b.lkey }
 // Return ends a [Ring.Borrow] or a [Buffers.Take]. The device must be done with the buffer.
 func (b *Buffer) Return() { b.home.put(b) }
 
-// NewBuffers makes an empty stock of buffers of size bytes. It calls starved, which must not
+// NewBuffers makes an empty pool of buffers of size bytes. It calls starved, which must not
 // block, when a Stage or a Take gets none, or a Borrow finds few.
 func NewBuffers(size int, starved func()) *Buffers {
-	b := &Buffers{size: size, starved: starved, lots: make(map[uint32]int), shards: make([]shard, runtime.GOMAXPROCS(0))}
+	b := &Buffers{size: size, starved: starved, added: make(map[uint32]int), shards: make([]shard, runtime.GOMAXPROCS(0))}
 	for i := range b.shards {
-		b.shards[i].stock, b.shards[i].index = b, i
+		b.shards[i].pool, b.shards[i].index = b, i
 	}
 	return b
 }
@@ -63,30 +63,30 @@ func NewBuffers(size int, starved func()) *Buffers {
 func (b *Buffers) Add(mem []byte, lkey uint32) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	lot := make([]Buffer, len(mem)/b.size)
-	for i := range lot {
-		lot[i] = Buffer{mem: mem[i*b.size : (i+1)*b.size : (i+1)*b.size], lkey: lkey}
-		b.shards[0].put(&lot[i])
+	added := make([]Buffer, len(mem)/b.size)
+	for i := range added {
+		added[i] = Buffer{mem: mem[i*b.size : (i+1)*b.size : (i+1)*b.size], lkey: lkey}
+		b.shards[0].put(&added[i])
 	}
-	b.lots[lkey] += len(lot)
+	b.added[lkey] += len(added)
 }
 
 // Remove takes back the memory that was added under lkey, unless some of it is lent.
 func (b *Buffers) Remove(lkey uint32) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	home := 0
+	free := 0
 	for i := range b.shards {
 		s := &b.shards[i]
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		for _, buf := range s.free {
 			if buf.lkey == lkey {
-				home++
+				free++
 			}
 		}
 	}
-	if home == 0 || home < b.lots[lkey] {
+	if free == 0 || free < b.added[lkey] {
 		return false
 	}
 	for i := range b.shards {
@@ -94,11 +94,11 @@ func (b *Buffers) Remove(lkey uint32) bool {
 		s.free = slices.DeleteFunc(s.free, func(buf *Buffer) bool { return buf.lkey == lkey })
 		s.count.Store(int32(len(s.free)))
 	}
-	delete(b.lots, lkey)
+	delete(b.added, lkey)
 	return true
 }
 
-// Take lends a buffer to a user that is no ring, or returns nil.
+// Take lends a buffer for a use other than a ring's sends, or returns nil if none is free.
 func (b *Buffers) Take() *Buffer {
 	buf := b.shards[0].get(0)
 	if buf == nil {
@@ -130,16 +130,16 @@ func (b *Buffers) gather(s *shard, want, spare int) bool {
 	return int(s.count.Load()) >= want
 }
 
-// get lends a buffer if that leaves the stock with spare of them.
+// get lends a buffer if that leaves the pool with spare of them.
 func (s *shard) get(spare int) *Buffer {
 	for {
 		if buf := s.take(spare); buf != nil {
 			return buf
 		}
-		if s.stock.count() <= spare {
+		if s.pool.count() <= spare {
 			return nil
 		}
-		s.stock.gather(s, spare+1, 0)
+		s.pool.gather(s, spare+1, 0)
 	}
 }
 

@@ -20,9 +20,9 @@ var ErrFlushed = errors.New("the link failed before the work request completed")
 
 var errLedger = errors.New("the device completed a send that does not match what was posted")
 
-// lentSize is the size from which a Send or Write is always signalled. siw lends the pages of such a
-// request to TCP if it is not, and they may still be unsent when a later request completes.
-const lentSize = 4 << 10
+// zeroCopySize is the size from which a Send or Write is always signalled. siw gives the pages of an unsignalled one to
+// TCP without a copy, and they may still be unsent when a later request completes.
+const zeroCopySize = 4 << 10
 
 // A Completer is told, once, that the device no longer owns a work request's memory. It runs in
 // the completion handler or in Reclaim, and must not block.
@@ -42,13 +42,13 @@ type Completer interface {
 // A Read, and a request with a Completer, is retired only by its own completion, and holds up the
 // contexts behind it. Some devices report a Send while an earlier Read is still being filled.
 type Ring struct {
-	gate  epoch.Gate
-	cells []byte // small buffers, used in turn, so that a link can always speak
-	lkey  uint32
-	cell  int    // their size
-	base  int    // their number, and the least depth
-	bulk  *shard // nil if there are no large buffers
-	slots []slot
+	gate      epoch.Gate
+	small     []byte // the small buffers, used in turn, so that a link can always send
+	lkey      uint32
+	smallSize int    // the size of one
+	base      int    // how many there are, which is also the least depth
+	large     *shard // nil if there are no large buffers
+	contexts  []sendContext
 
 	// Set by Open, before the gate opens.
 	qp     verbs.QP
@@ -56,22 +56,22 @@ type Ring struct {
 	inline int
 
 	// The producer's.
-	head   uint64
-	at     int    // head, modulo the depth
-	quiet  int    // contexts since the last signalled one
-	staged []byte // by Stage
-	cellAt int    // the next cell
-	// cellFree holds, for each cell, the tail from which it is free. It is nil at the base depth, where a free
-	// context implies a free cell.
-	cellFree []uint64
-	rest     []byte // what the batch has not used of its last borrowed buffer
-	restIn   int    // the slot that holds that buffer
-	starved  bool   // the batch has gone without a borrowed buffer
-	wrs      []verbs.SendWR
-	lent     bool // the batch holds a borrowed buffer
-	refused  bool // a post failed; what follows it must not be sent
+	head      uint64
+	at        int    // head, modulo the depth
+	quiet     int    // contexts since the last signalled one
+	staged    []byte // by Stage
+	nextSmall int    // the next small buffer
+	// smallFreeAt holds, for each small buffer, the tail at which it becomes free. It is nil at the base depth, where a
+	// free context implies a free small buffer.
+	smallFreeAt []uint64
+	rest        []byte // what the batch has not used of its last borrowed buffer
+	restIn      int    // the context that holds that buffer
+	starved     bool   // the batch has gone without a borrowed buffer
+	wrs         []verbs.SendWR
+	lent        bool // the batch holds a borrowed buffer
+	refused     bool // a post failed; what follows it must not be sent
 
-	reached uint64 // the consumer's: just past the latest context that has completed
+	reached uint64 // just past the latest context that has completed; only the consumer uses it
 
 	posted   atomic.Uint64
 	awaited  atomic.Uint64 // just past the last signalled context posted
@@ -80,7 +80,8 @@ type Ring struct {
 	sentinel atomic.Bool  // posted and not completed
 }
 
-type slot struct {
+// A sendContext is what the ring keeps of one work request until it is retired.
+type sendContext struct {
 	buf     *Buffer
 	done    Completer
 	outcome outcome
@@ -90,18 +91,18 @@ type slot struct {
 type outcome uint8
 
 const (
-	implied outcome = iota // a later completion speaks for it
+	implied outcome = iota // a later completion retires it
 	awaited                // its own completion has not come
 	succeeded
 	failed
 )
 
 // New makes a ring of depth contexts that divide mem, registered under lkey, between them. The
-// caller frees mem after the ring's last QP. Larger sends borrow from bulk, which may be nil.
-func New(mem []byte, lkey uint32, depth int, bulk *Buffers) *Ring {
-	r := &Ring{cells: mem, lkey: lkey, cell: len(mem) / depth, base: depth, slots: make([]slot, depth)}
-	if bulk != nil {
-		r.bulk = bulk.nextShard()
+// caller frees mem after the ring's last QP. Larger sends borrow from large, which may be nil.
+func New(mem []byte, lkey uint32, depth int, large *Buffers) *Ring {
+	r := &Ring{small: mem, lkey: lkey, smallSize: len(mem) / depth, base: depth, contexts: make([]sendContext, depth)}
+	if large != nil {
+		r.large = large.nextShard()
 	}
 	return r
 }
@@ -138,31 +139,31 @@ func (r *Ring) InBatch() bool { return r.gate.Entered() }
 // base depth, a completion is on its way or in the batch.
 func (r *Ring) Room() int {
 	tail := r.tail.Load()
-	if r.cellFree != nil && r.cellFree[r.cellAt] > tail {
+	if r.smallFreeAt != nil && r.smallFreeAt[r.nextSmall] > tail {
 		return 0
 	}
-	return len(r.slots) - int(r.head-tail)
+	return len(r.contexts) - int(r.head-tail)
 }
 
 // Depth returns how many contexts the ring has, and how many of them are in use.
-func (r *Ring) Depth() (depth, used int) { return len(r.slots), int(r.head - r.tail.Load()) }
+func (r *Ring) Depth() (depth, used int) { return len(r.contexts), int(r.head - r.tail.Load()) }
 
 // Resize changes the depth, to no less than that of New or than the contexts in use. The send queue must have room.
 // The contexts that it adds have no small buffers. It must not overlap Complete or the building of a batch, and a
 // return to the base depth must not overlap End either.
 func (r *Ring) Resize(depth int) {
-	slots := make([]slot, depth)
+	contexts := make([]sendContext, depth)
 	for n := r.tail.Load(); n < r.head; n++ {
-		slots[n%uint64(depth)] = r.slots[n%uint64(len(r.slots))]
+		contexts[n%uint64(depth)] = r.contexts[n%uint64(len(r.contexts))]
 	}
-	r.slots, r.at = slots, int(r.head%uint64(depth))
+	r.contexts, r.at = contexts, int(r.head%uint64(depth))
 	switch {
 	case depth == r.base:
-		r.cellFree, r.wrs = nil, nil
-	case r.cellFree == nil:
-		r.cellFree = make([]uint64, r.base)
-		for age := range min(uint64(r.base), r.head) { // as if every context had used a cell
-			r.cellFree[(r.cellAt+r.base-1-int(age))%r.base] = r.head - age
+		r.smallFreeAt, r.wrs = nil, nil
+	case r.smallFreeAt == nil:
+		r.smallFreeAt = make([]uint64, r.base)
+		for age := range min(uint64(r.base), r.head) { // as if every context had used a small buffer
+			r.smallFreeAt[(r.nextSmall+r.base-1-int(age))%r.base] = r.head - age
 		}
 	}
 }
@@ -171,46 +172,47 @@ func (r *Ring) Resize(depth int) {
 func (r *Ring) Starved() bool { return r.starved }
 
 // Stage returns the buffer for the next Send, which may be shorter than want, but not shorter than
-// a context's own. It returns nil if the caller should wait for a completion.
+// a small buffer. It returns nil if the caller should wait for a completion.
 func (r *Ring) Stage(want int) []byte {
 	if r.Room() == 0 {
 		return nil
 	}
-	if want > r.cell && want <= len(r.rest) { // the buffer passes to its last user
-		r.slots[r.at].buf, r.slots[r.restIn].buf = r.slots[r.restIn].buf, nil
+	if want > r.smallSize && want <= len(r.rest) { // the buffer passes to its last user
+		r.contexts[r.at].buf, r.contexts[r.restIn].buf = r.contexts[r.restIn].buf, nil
 		r.staged = r.rest
 		return r.staged
 	}
-	if want > r.cell && r.bulk != nil {
+	if want > r.smallSize && r.large != nil {
 		// The more a ring holds, the more it must leave, so that a few dead peers cannot take all.
 		held := int(r.held.Load())
-		if b := r.bulk.get(held / 4); b != nil {
+		if b := r.large.get(held / 4); b != nil {
 			r.held.Inc()
-			r.slots[r.at].buf, r.staged = b, b.mem
+			r.contexts[r.at].buf, r.staged = b, b.mem
 			return b.mem
 		}
 		r.starved = true
-		r.bulk.stock.starved()
+		r.large.pool.starved()
 		if held > 0 {
 			return nil
 		}
 	}
-	r.staged = r.cells[r.cellAt*r.cell:][:r.cell]
+	r.staged = r.small[r.nextSmall*r.smallSize:][:r.smallSize]
 	return r.staged
 }
 
 // Borrow takes a large buffer for the caller to fill at leisure, post with Add and keep for as long as it
-// likes. It returns nil rather than leave the stock with fewer than spare.
+// likes. It returns nil rather than leave the pool with fewer than spare.
 // Anyone may call it, at any time.
 func (r *Ring) Borrow(spare int) *Buffer {
-	if r.bulk == nil {
+	if r.large == nil {
 		return nil
 	}
-	// Taking what another shard will miss is a shortage too, or the two would go on trading buffers.
-	if s := r.bulk; int(s.count.Load()) <= spare && !s.stock.gather(s, spare+1, spare+1) {
-		s.stock.starved()
+	// If the shard can be refilled only by leaving another one short, the pool should grow. Otherwise the two shards
+	// would keep taking buffers from each other.
+	if s := r.large; int(s.count.Load()) <= spare && !s.pool.gather(s, spare+1, spare+1) {
+		s.pool.starved()
 	}
-	return r.bulk.get(spare)
+	return r.large.get(spare)
 }
 
 // Send adds a Send of the first n bytes of the buffer from Stage, which it must follow. With a
@@ -219,11 +221,11 @@ func (r *Ring) Send(n int, done Completer) {
 	r.wrs = append(r.wrs, verbs.SendWR{})
 	wr := &r.wrs[len(r.wrs)-1]
 	wr.Op, wr.Buf, wr.LKey = verbs.OpSend, r.staged[:n], r.lkey
-	if b := r.slots[r.at].buf; b != nil {
+	if b := r.contexts[r.at].buf; b != nil {
 		wr.LKey, r.lent = b.lkey, true
 		r.rest, r.restIn = r.staged[n:], r.at
 	} else {
-		r.useCell()
+		r.useSmall()
 	}
 	if n <= r.inline {
 		wr.Flags = verbs.SendInline
@@ -231,12 +233,12 @@ func (r *Ring) Send(n int, done Completer) {
 	r.enter(wr, done)
 }
 
-func (r *Ring) useCell() {
-	if r.cellFree != nil {
-		r.cellFree[r.cellAt] = r.head + 1
+func (r *Ring) useSmall() {
+	if r.smallFreeAt != nil {
+		r.smallFreeAt[r.nextSmall] = r.head + 1
 	}
-	if r.cellAt++; r.cellAt == r.base {
-		r.cellAt = 0
+	if r.nextSmall++; r.nextSmall == r.base {
+		r.nextSmall = 0
 	}
 }
 
@@ -255,24 +257,24 @@ func (r *Ring) enter(wr *verbs.SendWR, done Completer) {
 	wr.ID = epoch.ID(epoch.Send, r.epoch, r.head)
 	own := done != nil || wr.Op == verbs.OpRead
 	if own {
-		s := &r.slots[r.at]
+		s := &r.contexts[r.at]
 		s.done, s.outcome = done, awaited
 	}
 	r.head++
 	r.at = r.after(r.at)
 	r.quiet++
-	// A queue full of unsignalled requests would never free a slot.
-	if own || r.quiet >= r.base/2 || len(wr.Buf) >= lentSize && wr.Op != verbs.OpBind {
+	// A queue full of unsignalled requests would never free a context.
+	if own || r.quiet >= r.base/2 || len(wr.Buf) >= zeroCopySize && wr.Op != verbs.OpBind {
 		wr.Flags |= verbs.SendSignaled
 		r.quiet = 0
 	}
 }
 
-func (r *Ring) after(slot int) int {
-	if slot+1 == len(r.slots) {
+func (r *Ring) after(at int) int {
+	if at+1 == len(r.contexts) {
 		return 0
 	}
-	return slot + 1
+	return at + 1
 }
 
 // End posts the batch in one call and leaves the gate. After an error the link must be drained.
@@ -287,7 +289,7 @@ func (r *Ring) post() error {
 	if len(wrs) == 0 {
 		return nil
 	}
-	if r.lent { // an idle link must not sit on a shared buffer
+	if r.lent { // the completion returns the borrowed buffers, which an idle link must not keep
 		wrs[len(wrs)-1].Flags |= verbs.SendSignaled
 		r.quiet, r.lent = 0, false
 	}
@@ -296,7 +298,7 @@ func (r *Ring) post() error {
 	first := r.head - uint64(len(wrs))
 	r.posted.Store(r.head)
 	n, err := r.qp.PostSend(wrs)
-	for i := n; i > 0 && r.quiet < len(wrs); i-- { // or else none of them is signalled
+	for i := n; i > 0 && r.quiet < len(wrs); i-- { // with a longer unsignalled run, none of the batch is signalled
 		if wrs[i-1].Flags&verbs.SendSignaled != 0 {
 			r.awaited.Store(first + uint64(i))
 			break
@@ -319,14 +321,14 @@ func (r *Ring) Complete(wc *verbs.WC) error {
 		return nil
 	}
 	tail := r.tail.Load()
-	n = tail + (n-tail)&epoch.SlotMask
+	n = tail + (n-tail)&epoch.IndexMask
 	if n >= r.posted.Load() {
 		if wc.Status == verbs.StatusFlushed {
 			return nil // siw can flush a Read twice
 		}
 		return errLedger
 	}
-	s := &r.slots[n%uint64(len(r.slots))]
+	s := &r.contexts[n%uint64(len(r.contexts))]
 	s.outcome = succeeded
 	if wc.Status != verbs.StatusOK {
 		s.outcome = failed
@@ -336,12 +338,12 @@ func (r *Ring) Complete(wc *verbs.WC) error {
 	return nil
 }
 
-// retire frees the contexts before end. Unless the queue is over, so that no completion can follow,
-// it stops at one that awaits its own.
+// retire frees the contexts before end. It stops at one that awaits its own completion, unless over says that no more
+// completions can come.
 func (r *Ring) retire(end uint64, over bool) {
 	n := r.tail.Load()
-	for at := int(n % uint64(len(r.slots))); n < end; n, at = n+1, r.after(at) {
-		s := &r.slots[at]
+	for at := int(n % uint64(len(r.contexts))); n < end; n, at = n+1, r.after(at) {
+		s := &r.contexts[at]
 		if s.outcome == awaited && !over {
 			break
 		}
@@ -353,7 +355,7 @@ func (r *Ring) retire(end uint64, over bool) {
 			r.held.Dec()
 		}
 		done, outcome := s.done, s.outcome
-		*s = slot{}
+		*s = sendContext{}
 		if done != nil {
 			r.tail.Store(n + 1) // the Completer may want the room
 			done.Completed(outcome.err())
@@ -400,7 +402,7 @@ func (r *Ring) Pending() (contexts int, sentinel bool) {
 func (r *Ring) Reclaim() {
 	r.retire(r.head, true)
 	clear(r.wrs[:cap(r.wrs)]) // they point into callers' memory
-	if len(r.slots) > r.base {
+	if len(r.contexts) > r.base {
 		r.Resize(r.base)
 	}
 	r.qp, r.rest = nil, nil

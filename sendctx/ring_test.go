@@ -18,10 +18,10 @@ import (
 )
 
 const (
-	cell     = 16
-	inline   = 8
-	bulkSize = 64
-	bulkKey  = 2
+	smallSize = 16
+	inline    = 8
+	bulkSize  = 64
+	bulkKey   = 2
 )
 
 var errRefused = errors.New("refused")
@@ -77,8 +77,8 @@ func newBulk(n int, starved func()) *Buffers {
 	return b
 }
 
-func openRing(depth int, bulk *Buffers) (*Ring, *queue) {
-	r, q := New(make([]byte, depth*cell), 1, depth, bulk), &queue{room: -1}
+func openRing(depth int, large *Buffers) (*Ring, *queue) {
+	r, q := New(make([]byte, depth*smallSize), 1, depth, large), &queue{room: -1}
 	r.Open(q, 1)
 	return r, q
 }
@@ -155,8 +155,8 @@ func TestDrainWaitsForABatch(t *testing.T) {
 
 func TestPartialPost(t *testing.T) {
 	for room := range 3 {
-		bulk := newBulk(4, nil)
-		r, q := openRing(8, bulk)
+		large := newBulk(4, nil)
+		r, q := openRing(8, large)
 		q.room = room
 		var done results
 		require.ErrorIs(t, batch(t, r, &done, bulkSize, bulkSize, bulkSize), errRefused)
@@ -169,15 +169,15 @@ func TestPartialPost(t *testing.T) {
 		require.Len(t, done, room)
 		r.Reclaim()
 		require.Equal(t, results{ErrFlushed, ErrFlushed, ErrFlushed}, done)
-		require.True(t, bulk.Remove(bulkKey), "a buffer is still lent")
+		require.True(t, large.Remove(bulkKey), "a buffer is still lent")
 	}
 }
 
 func TestBuffersAreShared(t *testing.T) {
 	starved := 0
-	bulk := newBulk(10, func() { starved++ })
+	large := newBulk(10, func() { starved++ })
 	hog := func() *Ring {
-		r, _ := openRing(32, bulk)
+		r, _ := openRing(32, large)
 		require.True(t, r.Begin(1))
 		for len(r.Stage(bulkSize)) == bulkSize {
 			r.Send(bulkSize, nil)
@@ -190,19 +190,19 @@ func TestBuffersAreShared(t *testing.T) {
 	require.Positive(t, starved)
 	starved = 0
 
-	r, q := openRing(4, bulk)
+	r, q := openRing(4, large)
 	require.NoError(t, batch(t, r, nil, bulkSize))
-	require.Len(t, q.wrs[0].Buf, cell, "a ring that gets none uses its own")
+	require.Len(t, q.wrs[0].Buf, smallSize, "a ring that gets none uses its own")
 	require.Equal(t, 1, starved)
 
-	bulk.Add(make([]byte, bulkSize), 3)
-	require.False(t, bulk.Remove(bulkKey))
-	require.True(t, bulk.Remove(3))
+	large.Add(make([]byte, bulkSize), 3)
+	require.False(t, large.Remove(bulkKey))
+	require.True(t, large.Remove(3))
 	for _, r := range rings {
 		r.Reclaim()
 	}
-	require.True(t, bulk.Remove(bulkKey))
-	require.False(t, bulk.Remove(bulkKey))
+	require.True(t, large.Remove(bulkKey))
+	require.False(t, large.Remove(bulkKey))
 }
 
 // In any order of batches, completions and resizes, across the wrap of the ids: no buffer is staged while
@@ -210,9 +210,9 @@ func TestBuffersAreShared(t *testing.T) {
 func TestRingAgainstAModel(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		depth := rapid.IntRange(1, 9).Draw(t, "depth")
-		bulk := newBulk(3, func() {})
-		r, q := openRing(depth, bulk)
-		r.head = epoch.SlotMask - 5
+		large := newBulk(3, func() {})
+		r, q := openRing(depth, large)
+		r.head = epoch.IndexMask - 5
 		r.at = int(r.head % uint64(depth))
 		r.posted.Store(r.head)
 		r.tail.Store(r.head)
@@ -222,7 +222,7 @@ func TestRingAgainstAModel(t *testing.T) {
 			"batch": func(t *rapid.T) {
 				require.True(t, r.Begin(1))
 				blocked := false
-				for _, n := range rapid.SliceOfN(rapid.IntRange(1, 2*cell), 0, 5).Draw(t, "sizes") {
+				for _, n := range rapid.SliceOfN(rapid.IntRange(1, 2*smallSize), 0, 5).Draw(t, "sizes") {
 					buf := r.Stage(n)
 					if blocked = buf == nil; blocked {
 						break
@@ -259,7 +259,7 @@ func TestRingAgainstAModel(t *testing.T) {
 		q.completeAll(t, r, verbs.StatusOK)
 		require.Len(t, done, asked)
 		require.NoError(t, errors.Join(done...))
-		require.True(t, bulk.Remove(bulkKey))
+		require.True(t, large.Remove(bulkKey))
 	})
 }
 
@@ -321,10 +321,10 @@ func TestLargeRequestsAreSignalled(t *testing.T) {
 
 func TestShardsLendEachBufferOnce(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(4))
-	bulk := newBulk(12, func() {})
+	large := newBulk(12, func() {})
 	var all sync.WaitGroup
 	for id := range byte(8) {
-		r, _ := openRing(4, bulk)
+		r, _ := openRing(4, large)
 		all.Go(func() {
 			for range 2000 {
 				if b := r.Borrow(2); b != nil {
@@ -337,5 +337,5 @@ func TestShardsLendEachBufferOnce(t *testing.T) {
 		})
 	}
 	all.Wait()
-	require.True(t, bulk.Remove(bulkKey), "a buffer was lost between the shards")
+	require.True(t, large.Remove(bulkKey), "a buffer was lost between the shards")
 }

@@ -34,7 +34,7 @@ func inVirtualTime(t *testing.T, sharing transport.Sharing, test func(t *testing
 		require.NoError(t, err)
 		defer func() {
 			assert.NoError(t, errors.Join(client.Close(), server.Close(), ln.Close()))
-			time.Sleep(patience)
+			time.Sleep(waitLimit)
 		}()
 		test(t, client, server.(*transport.Conn))
 	})

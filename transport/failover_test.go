@@ -29,7 +29,7 @@ func movesTo(t testing.TB, provider string, conns ...*transport.Conn) {
 	t.Helper()
 	for _, c := range conns {
 		var s transport.Stats
-		moved := holdsWithin(patience, func() bool { s = c.Stats(); return s.Connected && s.Provider == provider })
+		moved := holdsWithin(waitLimit, func() bool { s = c.Stats(); return s.Connected && s.Provider == provider })
 		require.True(t, moved, "the Conn is not on %s: %+v", provider, s)
 	}
 }

@@ -199,7 +199,7 @@ func TestAnIdleConnGivesBackAllThatItGrewBy(t *testing.T) {
 				require.Positive(t, s.ln.WindowsGrownBy())
 
 				time.Sleep(10 * time.Second)
-				if to.Stats().Shared { // a few buffers are still posted until messages use them, and each keeps its lot
+				if to.Stats().Shared { // a few buffers are still posted until messages use them, and each keeps its slab
 					for range 200 {
 						works(t, from, to)
 					}

@@ -60,16 +60,16 @@ func newPeer(t testing.TB, ep verbs.Endpoint) *peer {
 		}
 	})
 	t.Cleanup(p.close)
-	for slot := range uint64(peerDepth) {
-		p.post(slot)
+	for number := range uint64(peerDepth) {
+		p.post(number)
 	}
 	return p
 }
 
-func (p *peer) buffer(slot uint64) []byte { return p.slab.Bytes()[slot*peerSize:][:peerSize] }
+func (p *peer) buffer(number uint64) []byte { return p.slab.Bytes()[number*peerSize:][:peerSize] }
 
-func (p *peer) post(slot uint64) {
-	if _, err := p.qp.PostRecv([]verbs.RecvWR{{ID: slot, Buf: p.buffer(slot), LKey: p.slab.LKey()}}); err != nil {
+func (p *peer) post(number uint64) {
+	if _, err := p.qp.PostRecv([]verbs.RecvWR{{ID: number, Buf: p.buffer(number), LKey: p.slab.LKey()}}); err != nil {
 		p.down.Store(true)
 	}
 }

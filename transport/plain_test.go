@@ -19,7 +19,7 @@ func (r *rig) dialPlain() *net.TCPConn {
 	c, err := net.Dial("tcp", r.ln.Addr().String())
 	require.NoError(r.t, err)
 	r.t.Cleanup(func() { c.Close() })
-	require.NoError(r.t, c.SetDeadline(time.Now().Add(patience)))
+	require.NoError(r.t, c.SetDeadline(time.Now().Add(waitLimit)))
 	return c.(*net.TCPConn)
 }
 

@@ -49,7 +49,7 @@ func (d *direction) write(t *rapid.T, window int) {
 
 // read may be hasty, and must be if nothing is to come.
 func (d *direction) read(t *rapid.T, size int, hasty bool) {
-	wait := patience
+	wait := waitLimit
 	if hasty = hasty || d.queue.Len() == 0 && !d.closed; hasty {
 		wait = 200 * time.Microsecond
 	}

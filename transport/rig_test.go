@@ -208,13 +208,13 @@ func (r *rig) tryDial() (*transport.Conn, error) {
 // adopt closes c at the test's end, and turns a call that hangs into one that fails.
 func (r *rig) adopt(c *transport.Conn) {
 	r.t.Cleanup(func() { c.Close() })
-	assert.NoError(r.t, c.SetDeadline(time.Now().Add(patience)))
+	assert.NoError(r.t, c.SetDeadline(time.Now().Add(waitLimit)))
 }
 
 func (r *rig) accept() *transport.Conn {
 	r.t.Helper()
 	ln := r.ln
-	defer time.AfterFunc(patience, func() { ln.Close() }).Stop()
+	defer time.AfterFunc(waitLimit, func() { ln.Close() }).Stop()
 	c, err := ln.Accept()
 	require.NoError(r.t, err)
 	r.adopt(c.(*transport.Conn))

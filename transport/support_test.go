@@ -22,8 +22,8 @@ import (
 )
 
 const (
-	// patience bounds every wait for something that must happen.
-	patience = 40 * time.Second
+	// waitLimit bounds every wait for something that must happen.
+	waitLimit = 40 * time.Second
 	// moment is how long a test watches for something that must not.
 	moment = 20 * time.Millisecond
 )
@@ -41,7 +41,7 @@ func TestMain(m *testing.M) {
 	os.Exit(m.Run())
 }
 
-func limited(t testing.TB) context.Context { return expiring(t, patience) }
+func limited(t testing.TB) context.Context { return expiring(t, waitLimit) }
 
 func expiring(t testing.TB, d time.Duration) context.Context {
 	ctx, cancel := context.WithTimeout(context.Background(), d)
@@ -62,7 +62,7 @@ func holdsWithin(limit time.Duration, cond func() bool) bool {
 
 func eventually(t testing.TB, what string, cond func() bool) {
 	t.Helper()
-	require.True(t, holdsWithin(patience, cond), "waited in vain until %s", what)
+	require.True(t, holdsWithin(waitLimit, cond), "waited in vain until %s", what)
 }
 
 // A task is a call on a goroutine of its own.
@@ -79,7 +79,7 @@ func (k task) wait(t testing.TB) error {
 	select {
 	case err := <-k:
 		return err
-	case <-time.After(2 * patience):
+	case <-time.After(2 * waitLimit):
 		require.FailNow(t, "a call did not return")
 		return nil
 	}
@@ -132,7 +132,7 @@ func checkLeaks(t testing.TB) {
 	stacks, fds, registered := goroutines(), descriptors(), mem.Registered()
 	t.Cleanup(func() {
 		var left []string
-		clean := holdsWithin(patience/4, func() bool {
+		clean := holdsWithin(waitLimit/4, func() bool {
 			left = nil
 			for id, stack := range goroutines() {
 				if stacks[id] == "" {

@@ -21,7 +21,7 @@ const (
 // Close and Reopen.
 type Gate struct {
 	word atomic.Uint64
-	left chan struct{} // a hint from the last reader out of a closed gate
+	left chan struct{} // the last reader to leave a closed gate wakes Close
 }
 
 // Enter starts a read section, unless the gate is closed or in another epoch. It neither blocks

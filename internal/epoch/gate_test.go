@@ -119,9 +119,9 @@ func TestEnterDoesNotAllocate(t *testing.T) {
 func TestIDRoundTrip(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		kind := Kind(rapid.IntRange(int(Recv), int(SharedRecv)).Draw(t, "kind"))
-		epoch, slot := rapid.Uint32().Draw(t, "epoch"), rapid.Uint64().Draw(t, "slot")
-		k, e, s := Split(ID(kind, epoch, slot))
-		require.Equal(t, [3]uint64{uint64(kind), uint64(epoch), slot & SlotMask}, [3]uint64{uint64(k), uint64(e), s})
+		epoch, index := rapid.Uint32().Draw(t, "epoch"), rapid.Uint64().Draw(t, "index")
+		k, e, s := Split(ID(kind, epoch, index))
+		require.Equal(t, [3]uint64{uint64(kind), uint64(epoch), index & IndexMask}, [3]uint64{uint64(k), uint64(e), s})
 	})
 }
 

@@ -13,15 +13,15 @@ const (
 	SharedRecv // belongs to an SRQ, not to a link, and so has no epoch
 )
 
-// SlotMask covers the slot numbers that an id can hold.
-const SlotMask = 1<<24 - 1
+// IndexMask covers the index in an id, which says which of its queue's work requests it is.
+const IndexMask = 1<<24 - 1
 
-// ID builds a work request id. It keeps the low 24 bits of slot.
-func ID(kind Kind, epoch uint32, slot uint64) uint64 {
-	return uint64(epoch)<<32 | uint64(kind)<<24 | slot&SlotMask
+// ID builds a work request id. It keeps the low 24 bits of index.
+func ID(kind Kind, epoch uint32, index uint64) uint64 {
+	return uint64(epoch)<<32 | uint64(kind)<<24 | index&IndexMask
 }
 
 // Split takes an id apart.
-func Split(id uint64) (kind Kind, epoch uint32, slot uint64) {
-	return Kind(id >> 24), uint32(id >> 32), id & SlotMask
+func Split(id uint64) (kind Kind, epoch uint32, index uint64) {
+	return Kind(id >> 24), uint32(id >> 32), id & IndexMask
 }

@@ -1,4 +1,4 @@
-// Package fifo has a queue for hot paths.
+// Package fifo has queues for hot paths, which do not allocate in a steady state.
 package fifo
 
 import "slices"

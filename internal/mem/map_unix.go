@@ -22,7 +22,7 @@ func Map(size int) ([]byte, error) {
 	}
 	start := whole
 	if slack > 0 {
-		// What cannot be cut off is only address space.
+		// If cutting off the slack fails, only address space is lost.
 		before := -uintptr(whole) % HugePage
 		start = unsafe.Add(whole, before)
 		_ = unix.MunmapPtr(whole, before)

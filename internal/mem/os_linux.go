@@ -7,14 +7,14 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// advise is best effort. A fork must not part this process from pages that a device has pinned,
-// and a huge page would commit a whole pool for the first byte touched.
+// advise is best effort. A fork must not move this process off the pages that a device has pinned, and a huge page
+// would commit a whole pool for the first byte touched.
 func advise(b []byte) {
 	_ = unix.Madvise(b, unix.MADV_DONTFORK)
 	_ = unix.Madvise(b, unix.MADV_NOHUGEPAGE)
 }
 
-// adviseHuge is best effort too.
+// adviseHuge asks for huge pages, which the kernel may refuse.
 func adviseHuge(b []byte) { _ = unix.Madvise(b, unix.MADV_HUGEPAGE) }
 
 // lockLimit returns how many bytes the kernel lets this process pin.
@@ -26,8 +26,8 @@ func lockLimit() int64 {
 	return int64(lim.Cur)
 }
 
-// mayLockAny reports whether the process has CAP_IPC_LOCK where it counts: in the first user
-// namespace, whose map covers every id.
+// mayLockAny reports whether the process has CAP_IPC_LOCK in the initial user namespace, the only one where it lifts
+// the limit. That namespace's map covers every id.
 func mayLockAny() bool {
 	hdr := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
 	var caps [2]unix.CapUserData

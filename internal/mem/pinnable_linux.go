@@ -26,7 +26,7 @@ func CheckPinnable(b []byte) error {
 		case errors.Is(err, errUnmapped):
 			return err
 		case err != nil:
-			return nil // likewise
+			return nil // the device will judge
 		case !m.writable:
 			return errors.New("the memory is mapped read-only, which not every kernel pins; map it with PROT_READ|PROT_WRITE, " +
 				"and a file that must not change with MAP_PRIVATE")
