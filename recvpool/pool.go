@@ -8,7 +8,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
 	"math/bits"
 	"slices"
 
@@ -22,20 +21,7 @@ import (
 // which a peer that exceeds its credits can hit, and some devices refuse one without a buffer.
 const sentinelSize = 64
 
-// none stands in for the number of a buffer.
-const none = math.MaxUint32
-
 var errLedger = errors.New("the device completed a receive that does not match what was posted")
-
-// A Borrowed is a registered buffer that a pool has from a [Stock].
-type Borrowed interface {
-	Bytes() []byte
-	LKey() uint32
-	Return()
-}
-
-// A Stock lends a buffer, or returns nil. It must not block.
-type Stock func() Borrowed
 
 // A Pool is the only poster on the receive queue of one QP at a time. That queue needs room for
 // the pool's depth and one sentinel. A pool's life is Open, any number of Completes, Drain, then
@@ -44,7 +30,7 @@ type Stock func() Borrowed
 // Receives complete in order, so the ledger is two counters and a list: the device owns the buffers
 // in order from completed up to posted. Each of the others is free, being delivered, or kept.
 type Pool struct {
-	Stock Stock // that Fit borrows from
+	Allocator Allocator // from which Fit borrows
 
 	gate  epoch.Gate
 	mem   []byte
@@ -57,11 +43,10 @@ type Pool struct {
 	epoch uint32
 
 	// These belong to the caller of Complete.
-	extra   []buffer // by Extend or Fit; their numbers follow those of own
-	vacant  []uint32 // the numbers of those that have been given back
-	kept    int
-	shedTo  int            // borrowed buffers are given back while more than this many in all are not kept
-	order   []uint32       // a ring of buffers, whose length is a power of two
+	extra   table          // from Extend or Fit; the pool's numbers for them follow those of own
+	kept    int            // buffers between Keep and Return
+	shedTo  int            // the depth that Fit asked for; kept buffers do not count against it
+	order   []uint32       // a ring of buffer numbers, whose length is a power of two
 	freed   uint64         // the free buffers follow the posted ones in order, up to here
 	current uint32         // the buffer being delivered; none once it is kept
 	wrs     []verbs.RecvWR // scratch
@@ -109,16 +94,16 @@ func (p *Pool) Extend(mem []byte, lkey uint32, size int) error {
 	return p.refill()
 }
 
-// Fit moves the pool towards so many borrowed buffers, and returns how many it has. It borrows at once, as far as the stock goes. A posted receive cannot
-// be withdrawn, so a buffer is given back only when a message has used it. The queue must have room. It must not
-// overlap Complete.
+// Fit moves the number of borrowed buffers towards borrowed, and returns how many the pool has. It borrows at once, as
+// many as the Allocator has. A posted receive cannot be withdrawn, so a buffer is given back only after a message has
+// used it. The queue must have room. It must not overlap Complete.
 func (p *Pool) Fit(borrowed int) (int, error) {
 	p.shedTo = len(p.own) + borrowed
 	if p.depth() >= p.shedTo {
 		return p.depth() - len(p.own), nil
 	}
 	for p.depth() < p.shedTo {
-		b := p.Stock()
+		b := p.Allocator()
 		if b == nil {
 			break
 		}
@@ -128,16 +113,10 @@ func (p *Pool) Fit(borrowed int) (int, error) {
 }
 
 // depth returns how many buffers the pool has, posted or not.
-func (p *Pool) depth() int { return len(p.own) + len(p.extra) - len(p.vacant) }
+func (p *Pool) depth() int { return len(p.own) + p.extra.count() }
 
 func (p *Pool) add(b buffer) {
-	number := uint32(len(p.own) + len(p.extra))
-	if n := len(p.vacant); n > 0 {
-		number, p.vacant = p.vacant[n-1], p.vacant[:n-1]
-		p.extra[int(number)-len(p.own)] = b
-	} else {
-		p.extra = append(p.extra, b)
-	}
+	number := uint32(len(p.own)) + p.extra.add(b)
 	if p.depth() > len(p.order) {
 		p.fitOrder()
 	}
@@ -152,15 +131,15 @@ func (p *Pool) fitOrder() {
 	p.order = order
 }
 
-// Reclaim leaves the pool with its own buffers alone. The QP must be destroyed.
+// Reclaim gives up every buffer that Extend or Fit has added. The QP must be destroyed.
 func (p *Pool) Reclaim() {
-	for _, b := range p.extra {
+	for _, b := range p.extra.buffers {
 		if b.borrowed != nil {
 			b.borrowed.Return()
 		}
 	}
-	if p.extra != nil {
-		p.extra, p.vacant, p.order = nil, nil, newOrder(len(p.own))
+	if p.extra.buffers != nil {
+		p.extra, p.order = table{}, newOrder(len(p.own))
 	}
 }
 
@@ -192,7 +171,7 @@ func (p *Pool) Complete(wc *verbs.WC, deliver func(msg []byte)) error {
 	deliver(mem[:wc.Len])
 	switch {
 	case p.current == none:
-	case p.extra == nil:
+	case p.extra.buffers == nil:
 		p.reuse(p.current)
 	default:
 		p.free(p.current)
@@ -228,16 +207,15 @@ func (p *Pool) buffer(number uint32) (mem []byte, lkey uint32) {
 	if int(number) < len(p.own) {
 		return p.own[number], p.lkey
 	}
-	b := &p.extra[int(number)-len(p.own)]
+	b := &p.extra.buffers[int(number)-len(p.own)]
 	return b.mem, b.lkey
 }
 
 func (p *Pool) free(number uint32) {
-	if i := int(number) - len(p.own); i >= 0 && p.extra[i].borrowed != nil && p.depth()-p.kept > p.shedTo {
-		p.extra[i].borrowed.Return()
-		p.extra[i] = buffer{}
-		if p.vacant = append(p.vacant, number); len(p.vacant) == len(p.extra) {
-			p.extra, p.vacant = nil, nil
+	if i := int(number) - len(p.own); i >= 0 && p.extra.buffers[i].borrowed != nil && p.depth()-p.kept > p.shedTo {
+		p.extra.giveBack(uint32(i))
+		if p.extra.count() == 0 {
+			p.extra = table{}
 			p.fitOrder()
 		}
 		return
@@ -263,7 +241,7 @@ func (p *Pool) refill() error {
 	}
 	defer p.gate.Exit()
 	first := p.posted.Load()
-	wrs := slices.Grow(p.wrs[:0], int(p.freed-first))[:p.freed-first] // only a deepened pool outgrows the scratch
+	wrs := slices.Grow(p.wrs[:0], int(p.freed-first))[:p.freed-first] // only a pool with extra buffers outgrows the scratch
 	for i := range wrs {
 		wr, n := &wrs[i], first+uint64(i)
 		wr.ID = epoch.ID(epoch.Recv, p.epoch, n)

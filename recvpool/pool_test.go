@@ -89,15 +89,15 @@ func TestPoolIsExtendedUntilReclaim(t *testing.T) {
 	require.Equal(t, depth, p.Posted())
 }
 
-// A testStock lends up to so many buffers.
-type testStock struct{ left int }
+// A testAllocator lends up to so many buffers.
+type testAllocator struct{ left int }
 
 type testBuffer struct {
-	stock *testStock
-	mem   []byte
+	allocator *testAllocator
+	mem       []byte
 }
 
-func (s *testStock) take() Borrowed {
+func (s *testAllocator) take() Borrowed {
 	if s.left == 0 {
 		return nil
 	}
@@ -107,15 +107,15 @@ func (s *testStock) take() Borrowed {
 
 func (b *testBuffer) Bytes() []byte { return b.mem }
 func (b *testBuffer) LKey() uint32  { return 7 }
-func (b *testBuffer) Return()       { b.stock.left++; b.stock = nil }
+func (b *testBuffer) Return()       { b.allocator.left++; b.allocator = nil }
 
 func TestPoolBorrowsAndGivesBack(t *testing.T) {
 	const own, lendable = 4, 40
 	rapid.Check(t, func(t *rapid.T) {
 		p, q := New(make([]byte, Size(own, size)), 1, own, size, 1), &queue{room: -1}
 		require.NoError(t, p.Open(q, 1))
-		stock := &testStock{left: lendable}
-		p.Stock = stock.take
+		allocator := &testAllocator{left: lendable}
+		p.Allocator = allocator.take
 		var kept []uint32
 		t.Repeat(map[string]func(*rapid.T){
 			"fit": func(t *rapid.T) {
@@ -123,7 +123,7 @@ func TestPoolBorrowsAndGivesBack(t *testing.T) {
 				got, err := p.Fit(want)
 				require.NoError(t, err)
 				require.GreaterOrEqual(t, got, min(want, lendable))
-				require.Equal(t, lendable-stock.left, got)
+				require.Equal(t, lendable-allocator.left, got)
 			},
 			"receive": func(t *rapid.T) {
 				keep := len(q.wrs) > 1 && rapid.Bool().Draw(t, "keep")
@@ -136,7 +136,7 @@ func TestPoolBorrowsAndGivesBack(t *testing.T) {
 			},
 			"return": func(t *rapid.T) { require.NoError(t, p.Return(kept)); kept = nil },
 			"": func(t *rapid.T) {
-				require.Equal(t, own+lendable, stock.left+len(q.wrs)+len(kept))
+				require.Equal(t, own+lendable, allocator.left+len(q.wrs)+len(kept))
 				require.Equal(t, len(q.wrs), p.Posted())
 			},
 		})
@@ -149,7 +149,7 @@ func TestPoolBorrowsAndGivesBack(t *testing.T) {
 				require.NoError(t, p.Complete(q.receive("x"), discard))
 			}
 		}
-		require.Equal(t, lendable, stock.left)
+		require.Equal(t, lendable, allocator.left)
 	})
 }
 

@@ -27,14 +27,13 @@ type Shared struct {
 	capacity int
 	batch    int
 	slack    int
-	stock    Stock // of the buffers for what members borrow
+	allocate Allocator // for what members borrow
 
-	mu        sync.Mutex
-	buffers   []buffer
-	vacant    []uint32 // the slots of those that have gone back to the stock
-	own       int      // those of Add
+	mu sync.Mutex
+	table
+	own       int // how many of the buffers came from Add
 	free      []uint32
-	queue     []posting // from head on, what no QP is known to have taken, oldest first
+	queue     []posting // from head on, the postings that no QP is known to have taken, oldest first
 	head      int
 	overtaken []uint32
 	wrs       []verbs.RecvWR
@@ -42,24 +41,17 @@ type Shared struct {
 	newest    uint64 // highest serial completed
 	members   map[*Member]struct{}
 	promised  int
-	lent      int // the borrowed part of promised
+	borrowed  int // the borrowed part of promised
 	// Each member that leaves may have lost one buffer, which shows only when it is overtaken.
 	departures, cleared uint64
 }
 
-type buffer struct {
-	mem      []byte
-	lkey     uint32
-	serial   uint64   // 0 unless the device owns it
-	borrowed Borrowed // nil unless it is a stock's
-}
-
 type posting struct {
-	slot   uint32
+	number uint32
 	serial uint64
 }
 
-// A Member is one QP's share of a [Shared] pool.
+// A Member is one QP's part of a [Shared] pool.
 type Member struct {
 	pool    *Shared
 	current uint32 // the buffer being delivered; none once it is kept
@@ -67,7 +59,7 @@ type Member struct {
 	borrowed int // written under pool.mu, by the caller of Fit
 
 	// Guarded by pool.mu.
-	share      int
+	promised   int
 	past       uint64 // the QP holds no buffer with a serial up to this
 	departures uint64 // the pool's count when the member joined
 	received   bool
@@ -75,11 +67,11 @@ type Member struct {
 
 // NewShared makes an empty pool of buffers of size bytes for srq, which has room for capacity of
 // them. At most pollers goroutines call Complete at a time.
-func NewShared(srq verbs.SRQ, capacity, size, pollers int, stock Stock) *Shared {
+func NewShared(srq verbs.SRQ, capacity, size, pollers int, allocate Allocator) *Shared {
 	batch := max(1, min(16, capacity/16))
 	return &Shared{
 		srq: srq, size: size, capacity: capacity, batch: batch, slack: batch + pollers,
-		stock: stock, members: make(map[*Member]struct{}),
+		allocate: allocate, members: make(map[*Member]struct{}),
 	}
 }
 
@@ -88,7 +80,7 @@ func NewShared(srq verbs.SRQ, capacity, size, pollers int, stock Stock) *Shared 
 func (s *Shared) Add(mem []byte, lkey uint32) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for ; len(mem) >= s.size && s.countLocked() < s.capacity; mem = mem[s.size:] {
+	for ; len(mem) >= s.size && s.count() < s.capacity; mem = mem[s.size:] {
 		s.addLocked(buffer{mem: mem[:s.size:s.size], lkey: lkey})
 		s.own++
 	}
@@ -99,30 +91,19 @@ func (s *Shared) Add(mem []byte, lkey uint32) error {
 func (s *Shared) Room() int {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.capacity - s.countLocked()
+	return s.capacity - s.count()
 }
 
-func (s *Shared) countLocked() int { return len(s.buffers) - len(s.vacant) }
+func (s *Shared) addLocked(b buffer) { s.free = append(s.free, s.add(b)) }
 
-func (s *Shared) addLocked(b buffer) {
-	slot := uint32(len(s.buffers))
-	if n := len(s.vacant); n > 0 {
-		slot, s.vacant = s.vacant[n-1], s.vacant[:n-1]
-		s.buffers[slot] = b
-	} else {
-		s.buffers = append(s.buffers, b)
-	}
-	s.free = append(s.free, slot)
-}
+// borrowableLocked returns how many receives members could borrow. The pool's own buffers are not for that, or there
+// would be none for a link that resumes.
+func (s *Shared) borrowableLocked() int { return min(s.spareLocked(), s.count()-s.own-s.borrowed) }
 
-// lendableLocked returns how many receives members could borrow. The pool's own buffers are not for that, or
-// there would be none for a link that resumes.
-func (s *Shared) lendableLocked() int { return min(s.spareLocked(), s.countLocked()-s.own-s.lent) }
-
-// coverLocked takes buffers from the stock until there are n available, and returns how many of those there are.
+// coverLocked adds buffers from the Allocator until available reaches n, and returns how many of the n there are.
 func (s *Shared) coverLocked(n int, available func() int) int {
-	for available() < n && s.countLocked() < s.capacity {
-		b := s.stock()
+	for available() < n && s.count() < s.capacity {
+		b := s.allocate()
 		if b == nil {
 			break
 		}
@@ -139,30 +120,30 @@ func (s *Shared) coverLocked(n int, available func() int) int {
 func (s *Shared) Census() (buffers, spare, overtaken int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.own, s.spareLocked() + s.lent - (s.countLocked() - s.own), len(s.overtaken)
+	return s.own, s.spareLocked() + s.borrowed - (s.count() - s.own), len(s.overtaken)
 }
 
 func (s *Shared) spareLocked() int {
-	return s.countLocked() - s.promised - s.slack - len(s.overtaken) - int(s.departures-s.cleared)
+	return s.count() - s.promised - s.slack - len(s.overtaken) - int(s.departures-s.cleared)
 }
 
-// Join promises share receives to a QP that is not connected yet. It returns nil if the pool is
+// Join promises n receives to a QP that is not connected yet. It returns nil if the pool is
 // too small.
-func (s *Shared) Join(share int) *Member {
+func (s *Shared) Join(n int) *Member {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.coverLocked(share, s.spareLocked) < share {
+	if s.coverLocked(n, s.spareLocked) < n {
 		return nil
 	}
-	m := &Member{pool: s, share: share, past: s.newest, departures: s.departures}
+	m := &Member{pool: s, promised: n, past: s.newest, departures: s.departures}
 	s.members[m] = struct{}{}
-	s.promised += share
+	s.promised += n
 	return m
 }
 
-// Fit moves what the member has borrowed towards a number, and returns the result. The peer holds no credit for any
-// that it gives up. A posted receive cannot be withdrawn, so the stock gets its buffers as messages use them.
-// The error is nil: one of the SRQ is reported by Complete.
+// Fit moves the number of receives that the member has borrowed towards borrowed, and returns the result. The peer must
+// hold no credit for any that it gives up. A posted receive cannot be withdrawn, so buffers go back to the Allocator
+// only as messages use them. The error is always nil, since Complete reports a failure of the SRQ.
 func (m *Member) Fit(borrowed int) (int, error) {
 	more := borrowed - m.borrowed
 	if more == 0 {
@@ -172,12 +153,12 @@ func (m *Member) Fit(borrowed int) (int, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if more > 0 {
-		more = s.coverLocked(more, s.lendableLocked)
+		more = s.coverLocked(more, s.borrowableLocked)
 	}
-	m.share += more
+	m.promised += more
 	m.borrowed += more
 	s.promised += more
-	s.lent += more
+	s.borrowed += more
 	return m.borrowed, nil
 }
 
@@ -187,8 +168,8 @@ func (m *Member) Leave() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.members, m)
-	s.promised -= m.share
-	s.lent -= m.borrowed
+	s.promised -= m.promised
+	s.borrowed -= m.borrowed
 	if m.received { // an honest peer's first message is one packet, and cannot be cut
 		s.departures++
 	}
@@ -199,29 +180,29 @@ func (m *Member) Leave() error {
 // passes a member's message to deliver, and takes the buffer back unless that calls [Member.Keep].
 // The caller deals with a failed status. After an error the pool backs no credits.
 func (s *Shared) Complete(wc *verbs.WC, m *Member, deliver func(msg []byte)) error {
-	_, _, slot := epoch.Split(wc.ID)
+	_, _, number := epoch.Split(wc.ID)
 	s.mu.Lock()
-	if slot >= uint64(len(s.buffers)) || s.buffers[slot].serial == 0 ||
+	if number >= uint64(len(s.buffers)) || s.buffers[number].serial == 0 ||
 		wc.Status == verbs.StatusOK && int64(wc.Len) > int64(s.size) {
 		s.mu.Unlock()
 		return errLedger
 	}
-	mem := s.buffers[slot].mem
-	s.retireLocked(uint32(slot), m)
+	mem := s.buffers[number].mem
+	s.retireLocked(uint32(number), m)
 	s.mu.Unlock()
 
 	if m != nil && wc.Status == verbs.StatusOK {
-		m.current = uint32(slot)
+		m.current = uint32(number)
 		deliver(mem[:wc.Len])
 		if m.current == none {
 			return nil
 		}
 	}
-	return s.takeBack(uint32(slot))
+	return s.takeBack(uint32(number))
 }
 
 // Keep is for deliver. It leaves the message where it is until Return, and returns its buffer's number.
-// Meanwhile the buffer is part of the member's share, and backs no credit.
+// Meanwhile the buffer is one of those promised to the member, and backs no credit.
 func (m *Member) Keep() (buffer uint32) {
 	buffer, m.current = m.current, none
 	return buffer
@@ -230,15 +211,14 @@ func (m *Member) Keep() (buffer uint32) {
 // Return takes back kept buffers, as it must before Leave. After an error the pool backs no credits.
 func (m *Member) Return(buffers []uint32) error { return m.pool.takeBack(buffers...) }
 
-func (s *Shared) takeBack(slots ...uint32) error {
+func (s *Shared) takeBack(numbers ...uint32) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, slot := range slots {
-		if b := &s.buffers[slot]; b.borrowed != nil && s.lendableLocked() > 0 {
-			b.borrowed.Return()
-			*b, s.vacant = buffer{}, append(s.vacant, slot)
+	for _, number := range numbers {
+		if s.buffers[number].borrowed != nil && s.borrowableLocked() > 0 {
+			s.giveBack(number)
 		} else {
-			s.free = append(s.free, slot)
+			s.free = append(s.free, number)
 		}
 	}
 	if len(s.free) < s.batch {
@@ -247,10 +227,10 @@ func (s *Shared) takeBack(slots ...uint32) error {
 	return s.refillLocked()
 }
 
-// retireLocked takes a completed buffer out of the ledger, and notes what its turn proves.
-func (s *Shared) retireLocked(slot uint32, m *Member) {
-	serial := s.buffers[slot].serial
-	s.buffers[slot].serial = 0
+// retireLocked takes a completed buffer out of the ledger, and notes the buffers that it has overtaken.
+func (s *Shared) retireLocked(number uint32, m *Member) {
+	serial := s.buffers[number].serial
+	s.buffers[number].serial = 0
 	if m != nil {
 		m.past, m.received = serial, true
 		// m took this buffer after those departures, so what they lost is now overtaken.
@@ -258,7 +238,7 @@ func (s *Shared) retireLocked(slot uint32, m *Member) {
 	}
 	if serial < s.newest {
 		for i, o := range s.overtaken {
-			if o == slot {
+			if o == number {
 				s.overtaken = append(s.overtaken[:i], s.overtaken[i+1:]...)
 				break
 			}
@@ -267,7 +247,7 @@ func (s *Shared) retireLocked(slot uint32, m *Member) {
 	}
 	s.newest = serial
 	for ; s.queue[s.head].serial < serial; s.head++ {
-		s.overtaken = append(s.overtaken, s.queue[s.head].slot)
+		s.overtaken = append(s.overtaken, s.queue[s.head].number)
 	}
 	s.head++
 }
@@ -309,16 +289,16 @@ func (s *Shared) refillLocked() error {
 		s.queue, s.head = append(s.queue[:0], s.queue[s.head:]...), 0
 	}
 	s.wrs = s.wrs[:0]
-	for _, slot := range s.free {
-		b := &s.buffers[slot]
-		s.wrs = append(s.wrs, verbs.RecvWR{ID: epoch.ID(epoch.SharedRecv, 0, uint64(slot)), Buf: b.mem, LKey: b.lkey})
+	for _, number := range s.free {
+		b := &s.buffers[number]
+		s.wrs = append(s.wrs, verbs.RecvWR{ID: epoch.ID(epoch.SharedRecv, 0, uint64(number)), Buf: b.mem, LKey: b.lkey})
 	}
 	// Completions of these wait for mu, so the ledger may follow the post.
 	n, err := s.srq.PostRecv(s.wrs)
-	for _, slot := range s.free[:n] {
+	for _, number := range s.free[:n] {
 		s.serial++
-		s.buffers[slot].serial = s.serial
-		s.queue = append(s.queue, posting{slot, s.serial})
+		s.buffers[number].serial = s.serial
+		s.queue = append(s.queue, posting{number, s.serial})
 	}
 	s.free = append(s.free[:0], s.free[n:]...)
 	if err != nil {

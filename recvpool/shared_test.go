@@ -13,7 +13,7 @@ import (
 
 func newShared(t require.TestingT, buffers int) (*Shared, *queue) {
 	q := &queue{room: -1}
-	s := NewShared(q, buffers, size, 1, new(testStock).take)
+	s := NewShared(q, buffers, size, 1, new(testAllocator).take)
 	require.NoError(t, s.Add(make([]byte, (buffers+1)*size), 1))
 	require.Len(t, q.wrs, buffers)
 	return s, q
@@ -25,15 +25,15 @@ func fit(t require.TestingT, m *Member, borrowed int) int {
 	return got
 }
 
-func TestSharedBorrowsFromItsStockAndGivesBack(t *testing.T) {
-	q, stock := &queue{room: -1}, &testStock{left: 20}
-	s := NewShared(q, 64, size, 1, stock.take)
+func TestSharedBorrowsAndGivesBack(t *testing.T) {
+	q, allocator := &queue{room: -1}, &testAllocator{left: 20}
+	s := NewShared(q, 64, size, 1, allocator.take)
 	require.NoError(t, s.Add(make([]byte, 10*size), 1))
 	_, spare, _ := s.Census()
 	m := s.Join(spare - 1)
-	require.Equal(t, 20, stock.left)
+	require.Equal(t, 20, allocator.left)
 	require.Equal(t, 15, fit(t, m, 15))
-	require.Equal(t, 5, stock.left, "the pool's own spare buffer is for new members")
+	require.Equal(t, 5, allocator.left, "the pool's own spare buffer is for new members")
 	other := s.Join(4)
 	require.Equal(t, 2, fit(t, other, 3))
 	require.Nil(t, s.Join(1))
@@ -44,7 +44,7 @@ func TestSharedBorrowsFromItsStockAndGivesBack(t *testing.T) {
 	for range 30 {
 		require.NoError(t, s.Complete(q.receive("x"), m, discard))
 	}
-	require.Equal(t, 20, stock.left)
+	require.Equal(t, 20, allocator.left)
 }
 
 func TestSharedRecoversOnlyWithProof(t *testing.T) {
@@ -67,7 +67,7 @@ func TestSharedRecoversOnlyWithProof(t *testing.T) {
 	require.Equal(t, lost.ID, q.wrs[7].ID)
 }
 
-func TestSharedTakesBackAStrangersBuffer(t *testing.T) {
+func TestSharedTakesBackANonMembersBuffer(t *testing.T) {
 	s, q := newShared(t, 4)
 	wc := q.receive("x")
 	require.NoError(t, s.Complete(wc, nil, nil))
@@ -78,7 +78,7 @@ func TestSharedTakesBackAStrangersBuffer(t *testing.T) {
 
 func TestSharedKeepsRefusedBuffers(t *testing.T) {
 	q := &queue{room: 2}
-	s := NewShared(q, 4, size, 1, new(testStock).take)
+	s := NewShared(q, 4, size, 1, new(testAllocator).take)
 	require.ErrorIs(t, s.Add(make([]byte, 4*size), 1), errRefused)
 	q.room = -1
 	require.NoError(t, s.Complete(q.receive("x"), nil, nil))
@@ -96,8 +96,8 @@ func TestSharedAgainstAModel(t *testing.T) {
 	}
 	const buffers = 48
 	rapid.Check(t, func(t *rapid.T) {
-		q, stock := &queue{room: -1}, &testStock{left: buffers / 2}
-		s := NewShared(q, buffers, size, 1, stock.take)
+		q, allocator := &queue{room: -1}, &testAllocator{left: buffers / 2}
+		s := NewShared(q, buffers, size, 1, allocator.take)
 		require.NoError(t, s.Add(make([]byte, buffers/2*size), 1))
 		var qps []*qp
 		pick := func(t *rapid.T) *qp {
@@ -165,6 +165,6 @@ func TestSharedAgainstAModel(t *testing.T) {
 		last := &qp{Member: s.Join(0), taken: []verbs.RecvWR{q.take()}}
 		require.NotNil(t, last.Member)
 		leave(last, 0)
-		require.Equal(t, buffers, len(q.wrs)+len(s.free)+stock.left, "the SRQ lost buffers")
+		require.Equal(t, buffers, len(q.wrs)+len(s.free)+allocator.left, "the SRQ lost buffers")
 	})
 }

@@ -170,7 +170,7 @@ func (d *Domain) newBuffers(shared bool) (*linkBuffers, error) {
 	bufs.ring = sendctx.New(slab.Bytes()[:smallSends], slab.LKey(), s.SendDepth, d.largeSends.buffers)
 	if !shared {
 		bufs.pool = recvpool.New(slab.Bytes()[smallSends:], slab.LKey(), s.RecvDepth, s.RecvSize, s.RecvBatch)
-		bufs.pool.Stock = d.ownReceives.take
+		bufs.pool.Allocator = d.ownReceives.take
 	}
 	d.mu.Lock()
 	d.freeList(shared).total++
