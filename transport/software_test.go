@@ -13,6 +13,7 @@ import (
 	"net/http"
 	"net/rpc"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -53,7 +54,7 @@ func callThroughFailures(t *testing.T, workers int, setUp func(t *testing.T, ln 
 		var tasks []task
 		for range workers {
 			tasks = append(tasks, start(func() error {
-				for n := int(next.Inc()); n <= calls || client.Stats().Reconnects < failures; n = int(next.Inc()) {
+				for n := int(next.Inc()); !t.Failed() && (n <= calls || client.Stats().Reconnects < failures); n = int(next.Inc()) {
 					if n%9 == 0 {
 						go []func(){client.Reconnect, func() { r.server.KillLinks() }}[n%2]()
 					}
@@ -118,10 +119,36 @@ func serveHTTP(t *testing.T, ln net.Listener, dial func() (net.Conn, error), maj
 	return client
 }
 
+// keepConn makes every dial return the same connection. net/http drops a sound HTTP/1 connection if its writer's
+// goroutine runs 50 ms later than the answer comes, as it may on a busy machine.
+func keepConn(dial func() (net.Conn, error)) func() (net.Conn, error) {
+	return sync.OnceValues(func() (net.Conn, error) {
+		c, err := dial()
+		return keptConn{c}, err
+	})
+}
+
+// A keptConn ignores Close, but closes at its first error, so that a retry cannot hide that.
+type keptConn struct{ net.Conn }
+
+func (keptConn) Close() error                  { return nil }
+func (c keptConn) Read(p []byte) (int, error)  { return c.check(c.Conn.Read(p)) }
+func (c keptConn) Write(p []byte) (int, error) { return c.check(c.Conn.Write(p)) }
+
+func (c keptConn) check(n int, err error) (int, error) {
+	if err != nil {
+		c.Conn.Close()
+	}
+	return n, err
+}
+
 func TestHTTP(t *testing.T) {
 	for major, workers := range map[int]int{1: 1, 2: 4} {
 		t.Run(fmt.Sprint("version ", major), func(t *testing.T) {
 			callThroughFailures(t, workers, func(t *testing.T, ln net.Listener, dial func() (net.Conn, error)) caller {
+				if major == 1 {
+					dial = keepConn(dial)
+				}
 				client := serveHTTP(t, ln, dial, major, shout)
 				return func(text string) (string, error) {
 					resp, err := client.Post("http://xprt.invalid/", "text/plain", strings.NewReader(text))
