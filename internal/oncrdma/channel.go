@@ -41,9 +41,9 @@ type request struct {
 	posted *bool  // if not nil, it is set when the message is
 }
 
-func (ch *channel) init(s *session, l *link.Link, peer resume.Peer, share *region.Share) {
+func (ch *channel) init(s *session, l *link.Link, peer resume.Peer) {
 	sizes, shape := codec.ParseInlineSizes(peer.Params.Data), l.Shape()
-	ch.session, ch.link, ch.memory.Link, ch.memory.Share = s, l, l, share
+	ch.session, ch.link, ch.memory.Link = s, l, l
 	ch.sendLimit, ch.recvLimit = min(s.opts.inline(), sizes.Recv), min(s.opts.inline(), sizes.Send)
 	ch.backed = max(1, min(s.opts.credits(), backedBy(max(shape.RecvDepth, shape.DeepDepth))))
 	ch.sender = l.Sender(ch, &s.mu)
@@ -63,10 +63,10 @@ func (ch *channel) sendLocked(msg []byte, posted *bool) {
 	}
 }
 
-// postLocked queues a work request with a completion of its own. A later one would not show that a Read's data has
+// postLocked queues a work request with a completion of its own. The completion of a later request would not show that a Read's data has
 // arrived, nor on siw that a Write's source is free: TCP goes on sending from those very pages.
 func (ch *channel) postLocked(wr verbs.SendWR, done *completion) {
-	done.add()
+	done.left.Inc()
 	if ch.closed {
 		done.Completed(sendctx.ErrFlushed)
 	} else {
@@ -145,7 +145,7 @@ func (ch *channel) Traffic() (sent, received uint64) { return ch.sent.Load(), ch
 // Confirmed implements [resume.Channel]. This wire has no commit to confirm.
 func (*channel) Confirmed([]byte) error { return nil }
 
-// Refused implements [resume.Channel], and likewise never comes.
+// Refused implements [resume.Channel]. This wire has no commit to refuse.
 func (*channel) Refused() {}
 
 // Owed implements [resume.Channel]. A peer that answers no ping is not watched for silence.
@@ -157,8 +157,6 @@ type completion struct {
 	failed atomic.Bool
 	signal link.Signal
 }
-
-func (c *completion) add() { c.left.Inc() }
 
 // Completed implements [sendctx.Completer].
 func (c *completion) Completed(err error) {

@@ -22,10 +22,11 @@ var errUnanswered = errors.New("a call went unanswered for Config.ResendTimeout"
 // It sends no call twice. The loss of a link ends the calls on it with a [*wire.Ended], and later ones wait for the next link.
 type Client struct {
 	session
+	wire.StandardClient
 
 	// Guarded by mu.
 	channel *clientChannel       // nil between links
-	waiting fifo.List[*exchange] // for a link and a credit
+	waiting fifo.List[*exchange] // calls that wait for a link and a credit
 	lastXID uint32
 }
 
@@ -50,7 +51,7 @@ type exchange struct {
 
 	over   bool // it has its answer, or its link has gone
 	answer codec.RDMAHeader
-	body   []byte // follows that; from [wire.GetBuffer]
+	body   []byte // what follows the answer's header; from [wire.GetBuffer]
 	lost   error  // why there is no answer
 }
 
@@ -61,11 +62,8 @@ func NewClient(s *resume.Session, opts *Options, cfg wire.Config) (*Client, resu
 	return c, protocol{attach: c.attach, end: c.end}
 }
 
-// Start has the end of the session reported.
+// Start allows the session to report its end.
 func (c *Client) Start() { c.start(func() {}) }
-
-// GoAway implements [wire.Session]. A client has nothing to wait for.
-func (*Client) GoAway() bool { return true }
 
 // InFlight implements [wire.Session].
 func (c *Client) InFlight() int {
@@ -79,7 +77,7 @@ func (c *Client) InFlight() int {
 
 func (c *Client) attach(l *link.Link, peer resume.Peer) resume.Channel {
 	ch := &clientChannel{client: c, granted: 1, calls: make(map[uint32]*exchange)}
-	ch.init(&c.session, l, peer, region.Clients)
+	ch.init(&c.session, l, peer)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.channel = ch
@@ -98,11 +96,8 @@ func (c *Client) end(cause error) {
 
 // RoundTrip implements [wire.Session].
 func (c *Client) RoundTrip(ctx context.Context, call *wire.Call) error {
-	if err := call.Check(c.cfg.MaxPayload); err != nil {
+	if err := call.CheckStandard(c.cfg.MaxPayload); err != nil {
 		return err
-	}
-	if len(call.Args)%4 != 0 {
-		return wire.NotXDR("arguments", len(call.Args), "pass raw bytes as Call.Data")
 	}
 	data, into := region.UseBuffer(call.Data), region.UseBuffer(call.Into)
 	defer data.Done()
@@ -145,7 +140,7 @@ func (c *Client) awaitCredit(ctx context.Context, x *exchange, noWait bool) erro
 		var l *link.Link
 		if ch != nil {
 			l = ch.link
-			ch.sender.PumpLocked() // the greeting
+			ch.sender.PumpLocked() // posts the NULL call of greetLocked
 		}
 		c.mu.Unlock()
 		l.WhileArmed(func() { x.signal.Wait(nil, ctx.Done()) })
@@ -185,14 +180,14 @@ func (ch *clientChannel) enterLocked(x *exchange) {
 	x.channel, ch.calls[x.xid] = ch, x
 }
 
-// greetLocked spends the link's first credit on a NULL call, whose answer brings the grant. A real call in its place
+// greetLocked spends the link's first credit on a NULL call, whose answer brings the grant. A real first call
 // could be slow, or a resend that the server ignores, and would hold up all the others.
 func (ch *clientChannel) greetLocked(first wire.Proc) {
 	x := new(exchange)
 	ch.greeted = true
 	ch.enterLocked(x)
 	null := codec.CallHeader{XID: x.xid, RPCVersion: codec.RPCVersion, Program: first.Program, Version: first.Version}
-	x.timeLocked()
+	x.startTimeoutLocked()
 	ch.sendLocked(null.Append(ch.header(&codec.RDMAHeader{XID: x.xid, Version: codec.RDMAVersion}, codec.MaxCallHeader)), nil)
 }
 
@@ -248,7 +243,7 @@ func (ch *clientChannel) Close() {
 		x.lost = cmp.Or(ch.link.Err(), resume.ErrDropped)
 		x.endLocked()
 	}
-	for x := range c.waiting.All { // some may not wait without a link
+	for x := range c.waiting.All { // those with NoWait must now fail
 		x.signal.Notify()
 	}
 }

@@ -14,8 +14,8 @@ import (
 )
 
 const (
-	defaultCredits = 64
-	leanCredits    = 16 // the default where pinned memory is scarce
+	defaultCredits   = 64
+	lowMemoryCredits = 16 // the default where pinned memory is scarce
 	// spareReceives take what a peer sends beyond its credits, such as calls on a backchannel.
 	spareReceives = 2
 )
@@ -33,7 +33,7 @@ func (o *Options) Service(start func(*resume.Session) resume.Protocol) *resume.F
 	return &resume.Foreign{
 		Preamble: codec.InlineSizes{Send: o.inline(), Recv: o.inline()}.Encode(),
 		Shape:    o.shape(o.credits()),
-		Lean:     o.shape(cmp.Or(o.Credits, leanCredits)),
+		Lean:     o.shape(cmp.Or(o.Credits, lowMemoryCredits)),
 		Start:    start,
 	}
 }
@@ -52,7 +52,7 @@ func (o *Options) shape(credits int) link.Shape {
 	}
 	return link.Shape{
 		RecvDepth: depth, RecvSize: o.inline(), RecvBatch: max(1, depth/8),
-		SendDepth: cmp.Or(o.Links.SendDepth, max(leanCredits, credits)), CellSize: o.inline(),
+		SendDepth: cmp.Or(o.Links.SendDepth, max(lowMemoryCredits, credits)), CellSize: o.inline(),
 	}
 }
 

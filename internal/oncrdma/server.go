@@ -1,15 +1,12 @@
 package oncrdma
 
 import (
-	"context"
-	"errors"
 	"sync"
 	"time"
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/quota"
-	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/wire"
 )
@@ -17,6 +14,7 @@ import (
 // A Server serves the calls of one link, and ends with it. It implements [wire.Session].
 type Server struct {
 	session
+	wire.StandardServer
 	channel serverChannel
 	account *quota.Account
 	running sync.WaitGroup // calls
@@ -24,8 +22,7 @@ type Server struct {
 	// Guarded by mu.
 	calls      map[*call]struct{}
 	unanswered int // calls whose answer has not been queued
-	closing    bool
-	idleAt     time.Time // since when GoAway has found no call
+	shutdown   wire.Shutdown
 }
 
 // A serverChannel is a server on its link.
@@ -41,6 +38,7 @@ type serverChannel struct {
 func NewServer(s *resume.Session, opts *Options, cfg wire.Config) (*Server, resume.Protocol) {
 	srv := &Server{calls: make(map[*call]struct{})}
 	srv.init(s, opts, cfg)
+	srv.pinned.IsServer = true
 	srv.account = cfg.Quota.Open(srv)
 	return srv, protocol{attach: srv.attach, end: srv.end}
 }
@@ -53,27 +51,17 @@ func (s *Server) Start() {
 	}))
 }
 
-// RoundTrip implements [wire.Session]. A server makes no calls.
-func (*Server) RoundTrip(context.Context, *wire.Call) error { return errors.ErrUnsupported }
-
-// InFlight implements [wire.Session].
-func (*Server) InFlight() int { return 0 }
-
-// GoAway implements [wire.Session]. Later calls are dropped, for the client to send to the next server.
+// GoAway implements [wire.Session].
 func (s *Server) GoAway() (idle bool) {
 	s.Shortage(s.account.Stalled())
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.closing = true
-	if len(s.calls)+s.channel.messages > 0 || s.idleAt.IsZero() {
-		s.idleAt = time.Now()
-	}
-	return time.Since(s.idleAt) >= wire.ForeignLinger
+	return s.shutdown.Step(len(s.calls)+s.channel.messages > 0)
 }
 
 // Shortage implements [quota.Holder].
 func (s *Server) Shortage(stalled time.Duration) {
-	if s.cfg.PeerTimeout > 0 && stalled >= s.cfg.PeerTimeout {
+	if s.cfg.TimedOut(stalled) {
 		s.End(wire.ErrStalled)
 	}
 }
@@ -82,7 +70,7 @@ func (s *Server) attach(l *link.Link, peer resume.Peer) resume.Channel {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	ch := &s.channel
-	ch.init(&s.session, l, peer, region.Servers)
+	ch.init(&s.session, l, peer)
 	ch.server, ch.canRead, ch.piece = s, peer.Params.InitiatorDepth > 0, pieceSize(l.Domain())
 	ch.liveness.since = time.Now()
 	l.RequestTick()
@@ -104,7 +92,7 @@ func (ch *serverChannel) Receive(msg []byte) {
 	ch.countReceived(len(msg))
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !codec.Answerable(msg) || s.closing || ch.closed || ch.link.Err() != nil {
+	if !codec.Answerable(msg) || s.shutdown.Begun() || ch.closed || ch.link.Err() != nil {
 		return
 	}
 	// Linux gives the credit of an interrupted call to the next, so allow some excess.
@@ -140,4 +128,17 @@ func (ch *serverChannel) Close() {
 	ch.server.mu.Lock()
 	defer ch.server.mu.Unlock()
 	ch.closeLocked()
+}
+
+// answer sends a call's last message.
+func (s *Server) answer(msg []byte) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.answerLocked(msg)
+	s.channel.sender.PumpLocked()
+}
+
+func (s *Server) answerLocked(msg []byte) {
+	s.unanswered--
+	s.channel.sendLocked(msg, nil)
 }

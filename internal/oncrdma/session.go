@@ -3,7 +3,6 @@ package oncrdma
 import (
 	"context"
 	"errors"
-	"fmt"
 	"sync"
 	"time"
 
@@ -16,20 +15,18 @@ import (
 // closeWait is how long the end of a session waits for its link's drain.
 const closeWait = time.Second
 
-var errNoStreams = fmt.Errorf("%w: plain ONC RPC has no streams", errors.ErrUnsupported)
-
 // A session is what a [Client] and a [Server] have in common.
 type session struct {
 	links   *resume.Session
 	opts    *Options
 	cfg     wire.Config
 	pinned  region.Account
-	ctx     context.Context // ends with the session, for a [*wire.Ended]
+	ctx     context.Context // ends with the session; its cause is a [*wire.Ended]
 	stop    context.CancelCauseFunc
 	started chan struct{}
 
-	// mu comes after the lock of links: no method of that which locks is called under it. Completion handlers
-	// take it, so nothing waits under it.
+	// mu comes after the lock of links, so no method of links that locks may be called under it. Completion handlers
+	// take mu, so nothing waits under it.
 	mu sync.Mutex
 }
 
@@ -41,16 +38,13 @@ func (s *session) init(links *resume.Session, opts *Options, cfg wire.Config) {
 // End implements [wire.Session].
 func (s *session) End(cause error) { s.links.End(cause) }
 
-// Open implements [wire.Session].
-func (*session) Open(context.Context, *wire.Call) (wire.Stream, error) { return nil, errNoStreams }
-
-// endLocked follows the end of the last link.
+// endLocked is called when the last link has ended.
 func (s *session) endLocked(cause error) {
 	s.stop(&wire.Ended{Cause: cause})
 	s.tellLeavingLocked()
 }
 
-// tellLeavingLocked follows the start and the end, which may come in either order.
+// tellLeavingLocked calls Leaving once the session has both started and ended, which may happen in either order.
 func (s *session) tellLeavingLocked() {
 	select {
 	case <-s.started:
@@ -67,7 +61,7 @@ func (s *session) ended() *wire.Ended {
 	return ended
 }
 
-// start lets the session's owner hear of it. idle waits for the last call, and frees what is left.
+// start allows the calls of Leaving and Closed. idle waits for the last call, and frees what is left.
 func (s *session) start(idle func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -18,8 +18,9 @@ import (
 // A Client makes calls on one connection. It implements [wire.Session].
 type Client struct {
 	conn
-	credits [quota.Levels]chan struct{} // each holds a token for each call in flight
-	turn    chan struct{}               // holds one while a record is being written
+	wire.StandardClient
+	credits [quota.Levels]chan struct{} // semaphores that count each level's calls in flight
+	turn    chan struct{}               // a semaphore that is held while a record is written
 
 	mu      sync.Mutex
 	lastXID uint32
@@ -58,9 +59,6 @@ func (c *Client) Start() {
 // End implements [wire.Session].
 func (c *Client) End(cause error) { c.end(cause, nil) }
 
-// GoAway implements [wire.Session]. A client has nothing to wait for.
-func (*Client) GoAway() bool { return true }
-
 // InFlight implements [wire.Session].
 func (c *Client) InFlight() (n int) {
 	for _, credits := range c.credits {
@@ -71,11 +69,8 @@ func (c *Client) InFlight() (n int) {
 
 // RoundTrip implements [wire.Session]. A call that is given up frees its credit at once, since the server may never answer.
 func (c *Client) RoundTrip(ctx context.Context, call *wire.Call) error {
-	if err := call.Check(c.cfg.MaxPayload); err != nil {
+	if err := call.CheckStandard(c.cfg.MaxPayload); err != nil {
 		return err
-	}
-	if len(call.Args)%4 != 0 {
-		return wire.NotXDR("arguments", len(call.Args), "pass raw bytes as Call.Data")
 	}
 	credits := c.credits[call.Level]
 	if len(credits) == cap(credits) {
@@ -109,13 +104,13 @@ func (c *Client) RoundTrip(ctx context.Context, call *wire.Call) error {
 	}
 }
 
-func (c *Client) acquire(ctx context.Context, tokens chan struct{}) error {
+func (c *Client) acquire(ctx context.Context, semaphore chan struct{}) error {
 	select {
-	case tokens <- struct{}{}:
+	case semaphore <- struct{}{}:
 		if c.ctx.Err() == nil && ctx.Err() == nil {
 			return nil
 		}
-		<-tokens
+		<-semaphore
 	case <-ctx.Done():
 	case <-c.ctx.Done():
 	}
@@ -137,7 +132,7 @@ func (c *Client) expect(last uint32) (xid uint32, answered chan answer) {
 	return xid, answered
 }
 
-// forget returns where the call with xid waits, or nil.
+// forget unlists the call with xid, and returns the channel on which it waits, or nil.
 func (c *Client) forget(xid uint32) chan answer {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -149,10 +144,7 @@ func (c *Client) forget(xid uint32) chan answer {
 func encodeCall(xid uint32, call *wire.Call) []byte {
 	b := wire.GetBuffer(codec.MarkSize + codec.MaxCallHeader + len(call.Args) + len(call.Data) + wire.PayloadSlack)
 	header := call.Header(xid)
-	b = append(header.Append(b[:codec.MarkSize]), call.Args...)
-	if call.Data != nil {
-		b = codec.AppendOpaque(b, call.Data)
-	}
+	b = call.AppendArgs(header.Append(b[:codec.MarkSize]))
 	codec.AppendMark(b[:0], len(b)-codec.MarkSize)
 	return b
 }

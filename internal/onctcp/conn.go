@@ -5,7 +5,6 @@ package onctcp
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"net"
 	"sync"
@@ -13,8 +12,6 @@ import (
 	"github.com/goxprt/xprt/internal/direct"
 	"github.com/goxprt/xprt/internal/wire"
 )
-
-var errNoStreams = fmt.Errorf("%w: plain ONC RPC has no streams", errors.ErrUnsupported)
 
 // A conn is what both ends of a connection have.
 type conn struct {
@@ -30,7 +27,7 @@ type conn struct {
 func (c *conn) init(nc net.Conn, from io.Reader, cfg wire.Config, limit int64) {
 	c.Conn, c.cfg, c.in = nc, cfg, newRecordReader(from, limit)
 	c.ctx, c.stop = context.WithCancelCause(context.Background())
-	c.tasks.Add(1) // for the reading, which begins at Start
+	c.tasks.Add(1) // the reader counts from now, so that an end before Start waits for it
 }
 
 // end ends the connection, and then calls after unless that is nil.
@@ -53,9 +50,6 @@ func (c *conn) end(cause error, after func()) {
 		}()
 	})
 }
-
-// Open implements [wire.Session].
-func (*conn) Open(context.Context, *wire.Call) (wire.Stream, error) { return nil, errNoStreams }
 
 // checkSocket returns the error of a TCP connection that has been reset or has timed out, without reading from it.
 func checkSocket(c net.Conn) error {

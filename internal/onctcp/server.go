@@ -27,18 +27,18 @@ const (
 // A Server serves the calls of one connection. It implements [wire.Session].
 //
 // Each call has a goroutine, which reads the call's record and then starts the next one. A client knows no credits, so it is
-// not read while it has its fill of calls, or while one waits for memory.
+// not read while it has Credits calls unanswered, or while one waits for memory.
 type Server struct {
 	conn
+	wire.StandardServer
 	account *quota.Account
-	credits chan struct{} // holds a token for each call that is unanswered, or is being waited for
+	credits chan struct{} // a semaphore that counts the unanswered calls, and the one being read
 	writing sync.Mutex
 
 	mu         sync.Mutex
 	calls      map[*call]struct{}
 	inputEnded bool // the client has shut down its sending side
-	closing    bool
-	idleAt     time.Time // since when GoAway has found no call
+	shutdown   wire.Shutdown
 	check      *time.Timer
 }
 
@@ -56,12 +56,6 @@ func (s *Server) Start() {
 	s.tasks.Done()
 }
 
-// RoundTrip implements [wire.Session]. A server makes no calls.
-func (*Server) RoundTrip(context.Context, *wire.Call) error { return errors.ErrUnsupported }
-
-// InFlight implements [wire.Session].
-func (*Server) InFlight() int { return 0 }
-
 // End implements [wire.Session].
 func (s *Server) End(cause error) {
 	s.end(cause, s.account.Close)
@@ -75,26 +69,22 @@ func (s *Server) End(cause error) {
 	}
 }
 
-// GoAway implements [wire.Session]. Later calls are dropped, for the client to send to the next server.
+// GoAway implements [wire.Session].
 func (s *Server) GoAway() (idle bool) {
 	s.Shortage(s.account.Stalled())
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.closing = true
-	if len(s.calls) > 0 || s.idleAt.IsZero() {
-		s.idleAt = time.Now()
-	}
-	return time.Since(s.idleAt) >= wire.ForeignLinger
+	return s.shutdown.Step(len(s.calls) > 0)
 }
 
 // Shortage implements [quota.Holder].
 func (s *Server) Shortage(stalled time.Duration) {
-	if s.cfg.PeerTimeout > 0 && stalled >= s.cfg.PeerTimeout {
+	if s.cfg.TimedOut(stalled) {
 		s.End(wire.ErrStalled)
 	}
 }
 
-// serveNext is the life of one call.
+// serveNext reads, runs and answers one call.
 func (s *Server) serveNext() {
 	c, err := s.nextCall()
 	if errors.Is(err, io.EOF) { // the client may still wait for its replies
@@ -145,7 +135,7 @@ func (s *Server) enter(c *call) bool {
 	c.headerSize = c.ParseCall(c.record)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.closing || s.ctx.Err() != nil {
+	if s.shutdown.Begun() || s.ctx.Err() != nil {
 		return false
 	}
 	s.calls[c] = struct{}{}
@@ -155,7 +145,7 @@ func (s *Server) enter(c *call) bool {
 	return true
 }
 
-// leave follows the answer to c, or if that is nil the end of the input.
+// leave frees the credit of c, which has been answered. A nil c means that the input has ended.
 func (s *Server) leave(c *call) {
 	s.mu.Lock()
 	delete(s.calls, c)
@@ -250,7 +240,7 @@ func (c *call) grow(ctx context.Context, old []byte) ([]byte, error) {
 // LoadData implements [wire.Body]. It is never called, since no call here has a DataSize.
 func (*call) LoadData(context.Context, []byte) ([]byte, error) { return nil, errors.ErrUnsupported }
 
-// passOn drops what is unread of the call, and has the next one read.
+// passOn drops what is unread of the call, and starts the goroutine of the next.
 func (c *call) passOn() {
 	s := c.server
 	if c.passedOn {

@@ -19,14 +19,14 @@ type Account struct {
 	quota  *Quota
 	holder Holder
 	entry  fifo.Node[*Account] // in the quota's accounts, until Close
-	turn   fifo.Node[*Account] // in its line
+	turn   fifo.Node[*Account] // in the quota's queue
 
 	small, large int64
 	running      [Levels]int // claims that hold a large amount and do not wait
 	waiters      []*Claim    // oldest first
-	claims       uint64      // that have asked so far
-	transit      [lanes]int64
-	movedAt      time.Time
+	claims       uint64      // how many have asked so far, which gives each its age
+	transit      [classes]int64
+	movedAt      time.Time // when the peer last made progress
 }
 
 // Open returns a new account.
@@ -46,9 +46,9 @@ func (a *Account) Close() {
 	a.giveLocked(a.small)
 	a.entry.Remove()
 	q.serveLocked()
-	if q.accounts.Len() == 0 && q.look != nil {
-		q.look.Stop()
-		q.look = nil
+	if q.accounts.Len() == 0 && q.check != nil {
+		q.check.Stop()
+		q.check = nil
 	}
 }
 
@@ -91,7 +91,8 @@ func (a *Account) giveLocked(n int64) {
 	}
 }
 
-// Crowded reports whether over half of the room for small amounts is taken, or of what large ones always leave them.
+// Crowded reports whether small amounts are running short: over half of their limit is taken, or over half of the
+// room that large amounts always leave them.
 func (a *Account) Crowded() bool {
 	q := a.quota
 	q.mu.Lock()
@@ -113,7 +114,7 @@ func (a *Account) stalledLocked() time.Duration {
 	return time.Since(a.movedAt)
 }
 
-func (a *Account) inTransitLocked() bool { return a.transit != [lanes]int64{} }
+func (a *Account) inTransitLocked() bool { return a.transit != [classes]int64{} }
 
 func (a *Account) addLargeLocked(n int64) {
 	q := a.quota
@@ -137,7 +138,7 @@ func (a *Account) serveLocked() (granted bool) {
 		switch {
 		case c.takeSmallLocked():
 			c.resumeLocked()
-		case !c.laneIsOpenLocked(), short[c.level] && !mayPass:
+		case !c.mayStartLocked(), short[c.level] && !mayPass:
 			return false
 		case !c.fitsLocked():
 			short[c.level] = true
@@ -154,7 +155,7 @@ func (a *Account) serveLocked() (granted bool) {
 	case short == [Levels]bool{}:
 		a.turn.Remove()
 	case !a.turn.Listed():
-		q.line.Push(&a.turn, a)
+		q.queue.Push(&a.turn, a)
 		q.noteShortageLocked()
 	}
 	return granted

@@ -16,8 +16,8 @@ const (
 	Outbound
 )
 
-// Payloads in transit are counted in lanes, by direction and size, so that a modest one passes a huge one.
-const lanes = 4
+// Payloads in transit are counted in classes, by direction and size, so that a modest one passes a huge one.
+const classes = 4
 
 // A Claim is the memory of one call. One goroutine at a time uses it.
 type Claim struct {
@@ -26,11 +26,11 @@ type Claim struct {
 
 	// Guarded by the quota's lock. Its user may read the first two without.
 	small, large int64
-	age          uint64
-	lane         int
+	age          uint64 // its place among the account's waiters, which it keeps until Release
+	class        int
 	transit      int64 // bytes that have yet to move
-	wants        int64
-	lingers      bool // it had the reserve at the last look, and nothing in transit
+	wants        int64 // the bytes that it last asked for
+	wasIdle      bool  // at the last check it had the reserve, and nothing in transit
 	granted      chan struct{}
 }
 
@@ -55,13 +55,13 @@ func (c *Claim) Acquire(ctx context.Context, n int, way Direction) error {
 	}
 }
 
-// ask returns what is closed at the grant, or nil if that needs no line.
+// ask returns a channel that is closed at the grant, or nil if the grant was immediate.
 func (c *Claim) ask(n int64, way Direction) <-chan struct{} {
 	a, q := c.account, c.account.quota
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	c.setTransitLocked(0)
-	c.lane, c.wants = q.laneOf(n, way), n
+	c.class, c.wants = q.classOf(n, way), n
 	if c.takeSmallLocked() {
 		a.serveLocked()
 		return nil
@@ -73,7 +73,7 @@ func (c *Claim) ask(n int64, way Direction) <-chan struct{} {
 		a.claims++
 		c.age = a.claims
 	}
-	if len(a.waiters) == 0 && c.laneIsOpenLocked() && c.fitsLocked() {
+	if len(a.waiters) == 0 && c.mayStartLocked() && c.fitsLocked() {
 		c.grantLocked()
 		return nil
 	}
@@ -85,7 +85,7 @@ func (c *Claim) ask(n int64, way Direction) <-chan struct{} {
 	return c.granted
 }
 
-// withdraw leaves the line. A grant that came first stays with the claim.
+// withdraw leaves the queue. A grant that came first stays with the claim.
 func (c *Claim) withdraw() {
 	a, q := c.account, c.account.quota
 	q.mu.Lock()
@@ -99,7 +99,7 @@ func (c *Claim) withdraw() {
 	a.serveLocked()
 }
 
-// resumeLocked follows a wait that has ended without a large amount.
+// resumeLocked counts the claim as running again, when its wait has ended without a grant of a large amount.
 func (c *Claim) resumeLocked() {
 	if c.large > 0 {
 		c.account.running[c.level]++
@@ -116,18 +116,19 @@ func (c *Claim) takeSmallLocked() bool {
 	return true
 }
 
-func (q *Quota) laneOf(n int64, way Direction) int {
+func (q *Quota) classOf(n int64, way Direction) int {
 	if n > q.transitLimit()/4 {
 		return 2*int(way) + 1
 	}
 	return 2 * int(way)
 }
 
-func (c *Claim) laneIsOpenLocked() bool {
-	return c.wants <= Small || c.account.transit[c.lane] < c.account.quota.transitLimit()
+// mayStartLocked reports whether the peer has little enough in transit for what the claim wants to start.
+func (c *Claim) mayStartLocked() bool {
+	return c.wants <= Small || c.account.transit[c.class] < c.account.quota.transitLimit()
 }
 
-// fitsLocked reports whether there is room for what the claim wants. It takes the reserve if that is the room.
+// fitsLocked reports whether there is room for what the claim wants. If only the reserve has room, it takes that.
 func (c *Claim) fitsLocked() bool {
 	a, q := c.account, c.account.quota
 	held := a.small + a.large
@@ -139,7 +140,7 @@ func (c *Claim) fitsLocked() bool {
 	case entitled && q.used+c.wants <= q.largeCeiling():
 		return true
 	case (entitled || c.large > 0) && q.reserve[c.level] == nil:
-		q.reserve[c.level], c.lingers = c, false
+		q.reserve[c.level], c.wasIdle = c, false
 		return true
 	}
 	return q.borrower == c && q.used+c.wants <= q.limit
@@ -157,7 +158,7 @@ func (c *Claim) setTransitLocked(n int64) {
 	if n > 0 && !a.inTransitLocked() {
 		a.movedAt = time.Now()
 	}
-	a.transit[c.lane] += n - c.transit
+	a.transit[c.class] += n - c.transit
 	c.transit = n
 }
 
@@ -167,13 +168,13 @@ func (c *Claim) Moved(n int) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	a.movedAt = time.Now()
-	wasClosed := a.transit[c.lane] >= q.transitLimit()
+	wasClosed := a.transit[c.class] >= q.transitLimit()
 	left := max(0, c.transit-int64(n))
-	if Direction(c.lane/2) == Outbound { // a peer that has pulled it all can still keep it, by not saying so
+	if Direction(c.class/2) == Outbound { // one byte stays in transit, so that a peer which never confirms the end counts as stalled
 		left = max(left, min(c.transit, 1))
 	}
 	c.setTransitLocked(left)
-	if wasClosed && a.transit[c.lane] < q.transitLimit() {
+	if wasClosed && a.transit[c.class] < q.transitLimit() {
 		a.serveLocked()
 	}
 }
@@ -196,7 +197,7 @@ func (c *Claim) Depart(n int) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	c.setTransitLocked(0)
-	c.lane = q.laneOf(int64(n), Outbound)
+	c.class = q.classOf(int64(n), Outbound)
 	c.setTransitLocked(max(1, int64(n)))
 }
 

@@ -9,10 +9,11 @@
 // A claim that has its level's reserve is never refused, which is why all work ends: a call waits only for calls
 // on its own level or a deeper one. So the limit holds as long as those claims together fit the reserve.
 //
-// Such a claim may be a long poll's. Once it has lingered for a second, claims that hold memory and wait for more
-// borrow what it leaves of the limit, one at a time. If it grows meanwhile, the limit may be passed by that loan.
+// Such a claim may be a long poll's. Once it has been idle for a second, claims that hold memory and wait for more
+// borrow what it leaves of the limit, one at a time. If it grows meanwhile, the limit may be passed by what was
+// borrowed. Making it wait instead could deadlock, since the borrower may need more too.
 //
-// Small amounts wait in no line while they are under a quarter of the limit in all.
+// Small amounts never queue while they are under a quarter of the limit in all.
 package quota
 
 import (
@@ -25,10 +26,10 @@ import (
 const (
 	// Levels is how many depths of nested calls are kept apart. Deeper calls share the last.
 	Levels = 8
-	// Small is the most that counts as a small amount: a payload of 64 KiB, with room for what goes along.
+	// Small is the most that counts as a small amount: a payload of 64 KiB, with room for its headers.
 	Small = 68 << 10
-	// lookEvery is how often holders are told of a shortage.
-	lookEvery = time.Second
+	// checkEvery is how often holders are told of a shortage.
+	checkEvery = time.Second
 )
 
 // A Quota is one limit. It is safe for concurrent use, and nothing is locked under its lock.
@@ -37,15 +38,15 @@ type Quota struct {
 
 	mu       sync.Mutex
 	used     int64
-	small    int64 // of used
+	small    int64 // the part of used that is in small amounts
 	holders  int   // accounts that hold a large amount
-	waiting  int   // claims
+	waiting  int   // claims that wait
 	reserve  [Levels]*Claim
 	borrower *Claim // may use what the reserve's claims leave of the limit; mostly nil
 	accounts fifo.List[*Account]
-	line     fifo.List[*Account] // those with a claim that waits for room, in the order of their turns
-	refused  bool                // a small amount was, since the last look
-	look     *time.Timer         // nil unless there is a shortage
+	queue    fifo.List[*Account] // those with a claim that waits for room, in the order of their turns
+	refused  bool                // a small amount has been refused since the last check
+	check    *time.Timer         // nil unless there is a shortage
 }
 
 // New returns a quota of limit bytes.
@@ -88,18 +89,18 @@ func (q *Quota) Usage() (used int64, waiting int) {
 	return q.used, q.waiting
 }
 
-// serveLocked gives each account in line its turn, after memory was freed.
+// serveLocked gives each account in the queue its turn, after memory was freed.
 func (q *Quota) serveLocked() {
 	q.freeReserveLocked()
 	var served fifo.Queue[*Account]
-	for a := range q.line.All {
+	for a := range q.queue.All {
 		if a.serveLocked() {
 			served.Push(a)
 		}
 	}
 	for _, a := range served.All() {
 		if a.turn.Listed() {
-			q.line.Push(&a.turn, a)
+			q.queue.Push(&a.turn, a)
 		}
 	}
 }
@@ -114,17 +115,17 @@ func (q *Quota) freeReserveLocked() {
 	}
 }
 
-// lendReserveLocked finds a borrower on a level whose reserve has been with one running handler since the last look.
-func (q *Quota) lendReserveLocked() {
+// findBorrowerLocked picks a waiting claim on a level whose reserve has been with one idle claim since the last check.
+func (q *Quota) findBorrowerLocked() {
 	var blocked [Levels]bool
 	for level, c := range q.reserve {
 		if c != nil {
-			blocked[level], c.lingers = c.lingers && c.transit == 0, c.transit == 0
+			blocked[level], c.wasIdle = c.wasIdle && c.transit == 0, c.transit == 0
 		}
 	}
-	for a := range q.line.All {
+	for a := range q.queue.All {
 		for _, c := range a.waiters {
-			if blocked[c.level] && c.large > 0 && c.laneIsOpenLocked() && q.used+c.wants <= q.limit {
+			if blocked[c.level] && c.large > 0 && c.mayStartLocked() && q.used+c.wants <= q.limit {
 				q.borrower = c
 				a.serveLocked()
 				return
@@ -134,12 +135,12 @@ func (q *Quota) lendReserveLocked() {
 }
 
 func (q *Quota) noteShortageLocked() {
-	if q.look == nil {
-		q.look = time.AfterFunc(lookEvery, q.tellHolders)
+	if q.check == nil {
+		q.check = time.AfterFunc(checkEvery, q.tellHolders)
 	}
 }
 
-// tellHolders asks all holders for what they can spare, for as long as the shortage lasts.
+// tellHolders asks all holders for what they can spare. It runs again for as long as the shortage lasts.
 func (q *Quota) tellHolders() {
 	type notice struct {
 		holder  Holder
@@ -147,14 +148,14 @@ func (q *Quota) tellHolders() {
 	}
 	var notices []notice
 	q.mu.Lock()
-	q.look = nil
-	if q.line.Len() > 0 || q.refused {
+	q.check = nil
+	if q.queue.Len() > 0 || q.refused {
 		q.refused = false
 		q.noteShortageLocked()
-		q.lendReserveLocked()
+		q.findBorrowerLocked()
 		for a := range q.accounts.All {
 			n := notice{holder: a.holder}
-			if othersWait := q.line.Len() > 1 || q.line.Len() == 1 && !a.turn.Listed(); othersWait {
+			if othersWait := q.queue.Len() > 1 || q.queue.Len() == 1 && !a.turn.Listed(); othersWait {
 				n.stalled = a.stalledLocked()
 			}
 			notices = append(notices, n)

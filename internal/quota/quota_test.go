@@ -180,9 +180,9 @@ func (w *world) requireNothingLeft() {
 		a.Close()
 	}
 	q := w.quota
-	require.Zero(w.t, [...]int64{q.used, q.small, int64(q.holders), int64(q.waiting), int64(q.line.Len())})
+	require.Zero(w.t, [...]int64{q.used, q.small, int64(q.holders), int64(q.waiting), int64(q.queue.Len())})
 	require.Zero(w.t, q.reserve)
-	require.Nil(w.t, q.look)
+	require.Nil(w.t, q.check)
 }
 
 func TestAllWorkEndsWhateverItsSize(t *testing.T) {
@@ -309,7 +309,7 @@ func TestALongHandlerInTheReserveHoldsUpNoResults(t *testing.T) {
 		first, second := hold(t, q, q.largeCeiling()/2), hold(t, q, q.largeCeiling()/2)
 		poll := hold(t, q, 2*Small)
 		require.Same(t, poll, q.reserve[0])
-		ctx, cancel := context.WithTimeout(t.Context(), 3*lookEvery)
+		ctx, cancel := context.WithTimeout(t.Context(), 3*checkEvery)
 		defer cancel()
 
 		done := make(chan error)
@@ -325,11 +325,11 @@ func TestALongHandlerInTheReserveHoldsUpNoResults(t *testing.T) {
 	})
 }
 
-func TestNoLoanFromTheReserveExceedsTheLimit(t *testing.T) {
+func TestNoBorrowerExceedsTheLimit(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		q := New(testLimit)
 		general := fill(t, q, testLimit/16)
-		ctx, cancel := context.WithTimeout(t.Context(), 10*lookEvery)
+		ctx, cancel := context.WithTimeout(t.Context(), 10*checkEvery)
 		defer cancel()
 		require.NoError(t, general.Acquire(ctx, testLimit/16, Outbound))
 		require.ErrorIs(t, general.Acquire(ctx, testLimit/16, Outbound), context.DeadlineExceeded)

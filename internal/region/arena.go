@@ -2,6 +2,7 @@ package region
 
 import (
 	"fmt"
+	"sync"
 
 	"go.uber.org/atomic"
 
@@ -12,20 +13,19 @@ import (
 // An Arena is RPC's [link.Extension]: the free blocks, the registrations and the windows of one domain.
 type Arena struct {
 	dom   *link.Domain
-	share *Share
-	limit atomic.Int64 // the budget's, which is slow to ask for
+	limit atomic.Int64 // caches the budget's limit, which is slow to ask for; 0 if it is not known
 
-	shelves       [shelfCount]shelf
+	freeLists     [freeListCount]freeList
 	registrations map[*registration]struct{} // guarded by memory.mu
 }
 
-// hold returns the arena of d, which it holds, or nil if that is gone.
-func hold(d *link.Domain, s *Share) *Arena {
+// hold takes a hold on d and returns its arena, or nil if d is gone.
+func hold(d *link.Domain) *Arena {
 	if !d.TryHold() {
 		return nil
 	}
 	return d.Extend(func(d *link.Domain) link.Extension {
-		a := &Arena{dom: d, share: s, registrations: make(map[*registration]struct{})}
+		a := &Arena{dom: d, registrations: make(map[*registration]struct{})}
 		memory.mu.Lock()
 		defer memory.mu.Unlock()
 		if memory.arenas == nil {
@@ -40,7 +40,7 @@ func hold(d *link.Domain, s *Share) *Arena {
 func (a *Arena) HasWindows() bool { return a.dom.Attr.Windows }
 
 // access returns the rights with which to register a claim. On iWARP, which has no windows, the peer learns
-// the key of a Read's target and can write with it. So of whole blocks only local ones are targets there.
+// the key of a Read's target and can write with it. So there a whole block is a target only if it is from GetLocal.
 func (a *Arena) access(c *Claim) verbs.Access {
 	access := verbs.AccessLocalWrite | c.Remote
 	switch {
@@ -85,10 +85,10 @@ func (a *Arena) GetLocal(n int, owner uint64) (*Block, error) {
 	return b, err
 }
 
-// get returns a free block from owner's shelf, or else from any, or else a new one.
+// get returns a free block from owner's free list, or else from any other, or else a new one.
 func (a *Arena) get(k kind, owner uint64) (*Block, error) {
-	for i := range uint64(shelfCount) {
-		if b := a.shelfOf(owner+i).take(k, owner); b != nil {
+	for i := range uint64(freeListCount) {
+		if b := a.freeListOf(owner+i).take(k, owner); b != nil {
 			return b, nil
 		}
 	}
@@ -123,8 +123,8 @@ func (a *Arena) sweep(closing bool) {
 	var blocks []*Block
 	var registrations []*registration
 	var windows []*Window
-	for i := range a.shelves {
-		s := &a.shelves[i]
+	for i := range a.freeLists {
+		s := &a.freeLists[i]
 		windows = append(windows, s.sweepWindows(closing)...)
 		blocks = append(blocks, s.sweepBlocks(closing)...)
 	}
@@ -145,5 +145,53 @@ func (a *Arena) sweep(closing bool) {
 	}
 	for _, b := range blocks {
 		b.destroy()
+	}
+}
+
+// A Holder is one link's reference to its domain's arena. It counts the link's transfers, so that they need not
+// write to a counter that all links share. Set Link before its first use.
+type Holder struct {
+	Link  *link.Link
+	Share *Share // not used
+
+	mu     sync.Mutex // comes before the domain's locks
+	arena  *Arena     // held from the first transfer until the link and its transfers have ended
+	users  int
+	closed bool
+}
+
+// Hold returns the arena for use until Release, or nil if the domain is gone.
+func (h *Holder) Hold() *Arena {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.arena == nil {
+		h.arena = hold(h.Link.Domain())
+	}
+	if h.arena != nil {
+		h.users++
+	}
+	return h.arena
+}
+
+// Release ends a use. It does not block.
+func (h *Holder) Release() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.users--
+	h.letGoLocked()
+}
+
+// Close is called when the link has ended. It does not block.
+func (h *Holder) Close() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.closed = true
+	h.letGoLocked()
+}
+
+func (h *Holder) letGoLocked() {
+	if h.closed && h.users == 0 && h.arena != nil {
+		h.arena.dom.ReleaseSoon()
+		h.arena = nil
 	}
 }

@@ -2,7 +2,6 @@ package region
 
 import (
 	"math/bits"
-	"slices"
 
 	"go.uber.org/atomic"
 
@@ -24,16 +23,16 @@ var MapBlock = mem.Map
 // that, and stays so until the memory is wanted elsewhere. So a free block or an idle Buffer
 // holds no pinned memory back.
 type Block struct {
-	mem    []byte
-	origin origin
-	home   *Arena       // takes it back when it is free; nil for a Buffer
-	stuck  atomic.Bool  // a device would not let go of it, so it is never reused or unmapped
-	owner  uint64       // the session whose bytes it holds
-	dirty  int          // how much of its start may hold those, apart from the current use
-	used   int          // and how much that may write
-	local  bool         // it is from GetLocal
-	huge   atomic.Bool  // a device has refused to register it whole
-	idle   atomic.Int32 // 0 while it is in use; else 1, and 1 more for each trim since
+	mem         []byte
+	origin      origin
+	home        *Arena       // takes it back when it is free; nil for a Buffer
+	quarantined atomic.Bool  // a device would not let go of it, so it is never reused or unmapped
+	owner       uint64       // the session whose bytes it holds
+	dirty       int          // how much of its start earlier uses may have written
+	used        int          // how much of its start the current use may write
+	local       bool         // it is from GetLocal
+	huge        atomic.Bool  // a device has refused to register it whole
+	idle        atomic.Int32 // 0 while it is in use; else 1, and 1 more for each trim since
 
 	registrations atomic.Pointer[[]*registration] // replaced under memory.mu
 }
@@ -46,31 +45,6 @@ const (
 	mappedForUser               // it is a Buffer's, and is unmapped with that
 	adopted                     // it is the user's, and outlives the block
 )
-
-// A registration makes a whole block usable in one arena.
-type registration struct {
-	*mem.Slab
-	block *Block
-	arena *Arena
-
-	transfers, keys users // the claims that are pinned, and those that are kept; guarded by memory.mu
-}
-
-// users are claims that share a registration, which the first of them pays for.
-type users struct {
-	count  int
-	payer  *Account
-	billed int64
-}
-
-func (r *registration) usersLike(c *Claim) *users {
-	if c.account == nil {
-		return &r.keys
-	}
-	return &r.transfers
-}
-
-func (r *registration) inUse() bool { return r.transfers.count > 0 || r.keys.count > 0 }
 
 // blockSize returns the size of a block for n bytes. There are four steps between powers of two.
 func blockSize(n int64) int64 {
@@ -85,7 +59,7 @@ func (b *Block) Release() {
 		return
 	}
 	b.dirty = max(b.dirty, b.used)
-	if !b.stuck.Load() && b.home.shelfOf(b.owner).put(b) {
+	if !b.quarantined.Load() && b.home.freeListOf(b.owner).put(b) {
 		return
 	}
 	go func() {
@@ -118,7 +92,7 @@ func (b *Block) destroy() {
 	for _, r := range registrations {
 		b.deregister(r.Slab)
 	}
-	if b.origin != adopted && !b.stuck.Load() {
+	if b.origin != adopted && !b.quarantined.Load() {
 		mapped.Sub(int64(len(b.mem)))
 		_ = mem.Unmap(b.mem) // a failure leaks it, and no more
 	}
@@ -132,12 +106,6 @@ func (b *Block) deregister(s *mem.Slab) bool {
 	b.Quarantine()
 	return false
 }
-
-// Quarantine keeps a block that a device may still reach from being reused or unmapped.
-func (b *Block) Quarantine() { b.stuck.Store(true) }
-
-// Quarantined reports whether that has happened. b may be nil.
-func (b *Block) Quarantined() bool { return b != nil && b.stuck.Load() }
 
 func (b *Block) registered() []*registration {
 	if all := b.registrations.Load(); all != nil {
@@ -155,19 +123,11 @@ func (b *Block) registrationIn(a *Arena) *registration {
 	return nil
 }
 
-func (r *registration) listLocked() {
-	r.arena.registrations[r] = struct{}{}
-	r.block.registrations.Store(new(append(slices.Clip(r.block.registered()), r)))
-	memory.pinned += r.arena.cost(r.block.mem)
-}
+// Quarantine keeps a block that a device may still reach from being reused or unmapped.
+func (b *Block) Quarantine() { b.quarantined.Store(true) }
 
-// unlistLocked makes the registration the caller's to deregister. The caller also holds memory.slow.
-func (r *registration) unlistLocked() {
-	delete(r.arena.registrations, r)
-	rest := slices.DeleteFunc(slices.Clone(r.block.registered()), func(o *registration) bool { return o == r })
-	r.block.registrations.Store(&rest)
-	memory.pinned -= r.arena.cost(r.block.mem)
-}
+// Quarantined reports whether a device may still reach the block. b may be nil.
+func (b *Block) Quarantined() bool { return b != nil && b.quarantined.Load() }
 
 // Pardon undoes Quarantine, for a test that has only pretended that a device held on.
-func (b *Block) Pardon() { b.stuck.Store(false) }
+func (b *Block) Pardon() { b.quarantined.Store(false) }

@@ -30,8 +30,8 @@ type Buffer struct {
 var buffers struct {
 	open atomic.Pointer[index] // replaced under mu
 
-	mu    sync.Mutex
-	stuck []*Buffer // closed, and kept from the garbage collector
+	mu          sync.Mutex
+	quarantined []*Buffer // closed, but a device may reach them, so they are kept from the garbage collector
 }
 
 // Open maps size bytes, all zero, for a Buffer that is not yet open.
@@ -92,7 +92,7 @@ func (b *Buffer) Close() error {
 	if b.origin == adopted && b.Stuck() {
 		buffers.mu.Lock()
 		defer buffers.mu.Unlock()
-		buffers.stuck = append(buffers.stuck, b)
+		buffers.quarantined = append(buffers.quarantined, b)
 		return ErrExposed
 	}
 	b.pinner.Unpin()
@@ -136,7 +136,7 @@ func UseBuffer(p []byte) *Buffer {
 	}
 }
 
-// BufferOf returns the Buffer that holds p, or nil. It counts no use, so the owner of p keeps that open.
+// BufferOf returns the Buffer that holds p, or nil. It counts no use, so the caller must know that the Buffer stays open.
 func BufferOf(p []byte) *Buffer {
 	b := UseBuffer(p)
 	b.Done()
@@ -150,5 +150,5 @@ func (b *Buffer) Done() {
 	}
 }
 
-// Stuck reports whether a registration or a window of b could not be closed.
-func (b *Buffer) Stuck() bool { return b != nil && b.stuck.Load() }
+// Stuck is the Block's method, for a Buffer that may be nil.
+func (b *Buffer) Stuck() bool { return b != nil && b.quarantined.Load() }

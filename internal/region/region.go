@@ -1,8 +1,9 @@
 // Package region keeps the memory of bulk transfers: blocks that are mapped once and reused, users'
-// Buffers, memory windows, and the shares of the pinned budget that transfers wait for.
+// Buffers, memory windows, and their registrations within the budget of pinned memory.
 //
-// A transfer holds the [Arena] of its link's domain, gets its blocks, and pins its claims on them
-// for as long as the device works on them.
+// A transfer holds the [Arena] of its link's domain, gets its blocks, and pins its claims on them for as long as the
+// device works on them. Between xprt peers a transfer can fall back to frames, so it uses [Arena.Keep], which never
+// waits. RFC 8166 has no other way to move its data, so it waits in [Arena.Pin].
 package region
 
 import (
@@ -12,18 +13,19 @@ import (
 	"go.uber.org/atomic"
 )
 
-// memory has the locks of all registrations. They are one family because they compete for one budget, and
+// memory is the state of all registrations in the process. It is global because they compete for one budget, and
 // because a block outlives domains.
 var memory struct {
-	// slow comes first. It serialises registering, deregistering and unmapping,
-	// so handlers never take it.
+	// slow is taken before mu. It is held while registering, deregistering and unmapping, so completion handlers
+	// never take it.
 	slow sync.Mutex
 
-	mu       sync.Mutex
-	arenas   map[*Arena]struct{}
-	pinned   int64         // registered on devices that pin, in use or not
-	kept     int64         // of that, for keys
-	unpinned chan struct{} // closed when a transfer ends; nil if nobody waits
+	mu               sync.Mutex
+	arenas           map[*Arena]struct{}
+	pinned           int64         // registered on devices that pin, in use or not
+	forKeys          int64         // the part of pinned that Keep has given out
+	clients, servers side          // the part that Pin has, and who waits for more
+	unpinned         chan struct{} // closed when a transfer ends; nil if nobody waits
 }
 
 // mapped counts the bytes of all blocks, registered or not.
@@ -39,9 +41,9 @@ func Mapped() int64 { return mapped.Load() }
 type Usage struct {
 	Arenas                 int
 	Pinned                 int64 // in use or not
-	ClientBusy, ServerBusy int64 // pinned for transfers in progress
-	Kept                   int64 // pinned for keys
-	Waiting                int   // transfers in line for memory
+	ClientBusy, ServerBusy int64 // pinned by Pin
+	ForKeys                int64 // pinned by Keep
+	Waiting                int   // transfers that wait in Pin
 }
 
 // Snapshot returns the usage now.
@@ -49,7 +51,7 @@ func Snapshot() Usage {
 	memory.mu.Lock()
 	defer memory.mu.Unlock()
 	return Usage{
-		Arenas: len(memory.arenas), Pinned: memory.pinned, ClientBusy: Clients.busy, ServerBusy: Servers.busy,
-		Kept: memory.kept, Waiting: Clients.line.Len() + Servers.line.Len(),
+		Arenas: len(memory.arenas), Pinned: memory.pinned, ClientBusy: memory.clients.busy, ServerBusy: memory.servers.busy,
+		ForKeys: memory.forKeys, Waiting: memory.clients.waiters.Len() + memory.servers.waiters.Len(),
 	}
 }

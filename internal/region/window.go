@@ -8,32 +8,32 @@ import (
 // A Window is a memory window with the key of its latest bind.
 type Window struct {
 	verbs.Window
-	Key   uint32
-	shelf *shelf
+	Key  uint32
+	home *freeList
 }
 
 // TakeWindow returns an unbound window with a new key, for the session owner.
 func (a *Arena) TakeWindow(owner uint64) (*Window, error) {
 	var w *Window
-	s := a.shelfOf(owner)
+	s := a.freeListOf(owner)
 	s.mu.Lock()
 	if n := len(s.windows); n > 0 {
 		w, s.windows = s.windows[n-1], s.windows[:n-1]
 	}
-	s.lent = true
+	s.wanted = true
 	s.mu.Unlock()
 	if w == nil {
 		made, err := a.dom.PD.(verbs.WindowAllocator).AllocWindow()
 		if err != nil {
 			return nil, err
 		}
-		w = &Window{Window: made, Key: made.RKey(), shelf: s}
+		w = &Window{Window: made, Key: made.RKey(), home: s}
 	}
 	w.Key = w.Key&^0xff | (w.Key+1)&0xff
 	return w, nil
 }
 
-// Discard closes a window on the block whose state is unknown, after the end of its link.
+// Discard closes a window that may still be bound to the block. Its link has ended.
 func (b *Block) Discard(w *Window) {
 	if link.CloseHard(w) != nil {
 		b.Quarantine()
@@ -42,7 +42,7 @@ func (b *Block) Discard(w *Window) {
 
 // Release gives back a window that is known to be unbound. Its arena is still held.
 func (w *Window) Release() {
-	w.shelf.mu.Lock()
-	defer w.shelf.mu.Unlock()
-	w.shelf.windows = append(w.shelf.windows, w)
+	w.home.mu.Lock()
+	defer w.home.mu.Unlock()
+	w.home.windows = append(w.home.windows, w)
 }

@@ -14,7 +14,7 @@ import (
 type Context struct {
 	deadline time.Time
 	level    int                          // of the call's nesting
-	inner    atomic.Pointer[innerContext] // nil until the context ends or is waited on; then it has the truth
+	inner    atomic.Pointer[innerContext] // nil until the context ends or is waited on; from then on it decides
 }
 
 type innerContext struct {
@@ -32,9 +32,6 @@ func ended(ctx context.Context, stop context.CancelFunc) *innerContext {
 	stop()
 	return &innerContext{Context: ctx, stop: func() {}}
 }
-
-// SetDeadline comes before any other use.
-func (c *Context) SetDeadline(t time.Time) { c.deadline = t }
 
 type levelKey struct{}
 

@@ -22,7 +22,7 @@ type Incoming struct {
 	Body   Body
 	Stream Stream // nil unless the call has one
 	Claim  quota.Claim
-	Limit  int // of the results
+	Limit  int // the largest size of the results
 
 	// Set by Load.
 	Flavor     uint32
@@ -32,9 +32,9 @@ type Incoming struct {
 
 	Result Result
 
-	ctx      atomic.Pointer[Context] // the handler's; or cancelledEarly
+	ctx      atomic.Pointer[Context] // the handler's, or cancelledEarly after Cancel
 	given    [][]byte                // buffers that the handler may keep
-	released int                     // how many of those, from the first, it keeps nothing of
+	released int                     // how many of those, from the first, may be reused
 	whenSent []func()
 }
 
@@ -119,7 +119,7 @@ func (in *Incoming) WhenSent(f func()) { in.whenSent = append(in.whenSent, f) }
 func (in *Incoming) Fail(status codec.Status, text string) {
 	in.Result.reset()
 	in.Result.Status = status
-	_ = in.Write(context.Background(), []byte(text[:min(len(text), MaxText)])) // so little never waits
+	_ = in.Write(context.Background(), []byte(text[:min(len(text), MaxText)])) // it fits Result.first, so it never waits
 }
 
 // Reset frees all that the call holds.

@@ -18,14 +18,14 @@ const (
 type Result struct {
 	Status codec.Status
 	Parts  [][]byte // the results, in order
-	Size   int      // of those
+	Size   int      // the bytes in Parts
 	Data   []byte   // the bulk result, if the caller takes that apart
 
 	spare   []byte // room for more; it follows the last part if adjoins is set
 	adjoins bool
-	buffers [][]byte // that it owns
-	first   [1 << 10]byte
-	begun   bool // first is in use
+	buffers [][]byte      // from GetBuffer, to be given back
+	first   [1 << 10]byte // small results need no other memory, and no quota
+	begun   bool          // first is in use
 }
 
 func (r *Result) reset() {

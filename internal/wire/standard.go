@@ -1,7 +1,10 @@
 package wire
 
 import (
+	"context"
 	"encoding/binary"
+	"errors"
+	"fmt"
 	"time"
 
 	"github.com/goxprt/xprt/codec"
@@ -9,9 +12,63 @@ import (
 
 // This file is for the wires that carry RFC 5531's messages, to peers that are not xprt.
 
-// ForeignLinger is how long a server that is shutting down keeps such a client after its last reply, which
-// nothing acknowledges.
-const ForeignLinger = 100 * time.Millisecond
+// linger is how long a server that is shutting down keeps such a client after its last reply, which nothing acknowledges.
+const linger = 100 * time.Millisecond
+
+var errNoStreams = fmt.Errorf("%w: plain ONC RPC has no streams", errors.ErrUnsupported)
+
+// StandardClient has the methods of a [Session] that a client of a standard wire has no use for.
+type StandardClient struct{}
+
+// Open implements [Session].
+func (StandardClient) Open(context.Context, *Call) (Stream, error) { return nil, errNoStreams }
+
+// GoAway implements [Session]. A client has nothing to wait for.
+func (StandardClient) GoAway() bool { return true }
+
+// StandardServer has the methods of a [Session] that a server of a standard wire has no use for, since it makes no calls.
+type StandardServer struct{}
+
+// RoundTrip implements [Session].
+func (StandardServer) RoundTrip(context.Context, *Call) error { return errors.ErrUnsupported }
+
+// Open implements [Session].
+func (StandardServer) Open(context.Context, *Call) (Stream, error) { return nil, errNoStreams }
+
+// InFlight implements [Session].
+func (StandardServer) InFlight() int { return 0 }
+
+// A Shutdown is the state of such a server's GoAway. The server's lock guards it.
+type Shutdown struct {
+	idleSince time.Time // zero until the first Step
+}
+
+// Begun reports whether new calls are to be dropped, for the client to send to the next server.
+func (s *Shutdown) Begun() bool { return !s.idleSince.IsZero() }
+
+// Step notes whether calls are still in progress, and reports whether the session may end.
+func (s *Shutdown) Step(busy bool) (idle bool) {
+	if busy || !s.Begun() {
+		s.idleSince = time.Now()
+	}
+	return time.Since(s.idleSince) >= linger
+}
+
+// CheckStandard is [Call.Check] for a server that takes only XDR.
+func (c *Call) CheckStandard(limit int) error {
+	if err := c.Check(limit); err != nil || len(c.Args)%4 == 0 {
+		return err
+	}
+	return NotXDR("arguments", len(c.Args), "pass raw bytes as Call.Data")
+}
+
+// AppendArgs appends the call's Args to b, and then its Data as an opaque.
+func (c *Call) AppendArgs(b []byte) []byte {
+	if b = append(b, c.Args...); c.Data == nil {
+		return b
+	}
+	return codec.AppendOpaque(b, c.Data)
+}
 
 // Header returns what precedes the call's arguments.
 func (c *Call) Header(xid uint32) codec.CallHeader {

@@ -37,7 +37,7 @@ type Session interface {
 	// GoAway has a server's session end once its calls have. It may be called again, and reports whether nothing
 	// is left to wait for.
 	GoAway() (idle bool)
-	// End ends the session without waiting. A nil cause is a goodbye.
+	// End ends the session without waiting. A nil cause means an orderly close.
 	End(cause error)
 	// InFlight returns how many of this side's calls hold a credit.
 	InFlight() int
@@ -56,7 +56,7 @@ type Config struct {
 	Leaving func(cause error)
 	// Closed is called once the session has ended and closed its connection. idle waits until every Serve has returned.
 	Closed func(cause error, idle func())
-	// Lost is called before that for each of several connections that has ended alone, and has been closed. conn has no TLS.
+	// Lost is called, before Closed, for each of several connections that has ended alone, and has been closed. conn has no TLS.
 	Lost func(conn net.Conn, cause error)
 
 	// A peer that holds up others for PeerTimeout is dropped, or for ResumeWindow more if it has been away. A zero
@@ -64,6 +64,11 @@ type Config struct {
 	PeerTimeout, ResumeWindow time.Duration
 
 	Counters *Counters
+}
+
+// TimedOut reports whether a peer that has held others up for this long is to be dropped.
+func (c *Config) TimedOut(stalled time.Duration) bool {
+	return c.PeerTimeout > 0 && stalled >= c.PeerTimeout
 }
 
 // Counters are the sums of all sessions that share them.
@@ -79,7 +84,7 @@ type Proc struct{ Program, Version, Procedure uint32 }
 // A Call is one call as its caller's wire sees it.
 type Call struct {
 	Proc
-	Level            int    // of nesting
+	Level            int    // the depth of nesting
 	Credential       []byte // the body of an AUTH_SYS credential, or empty
 	Metadata         map[string]string
 	Args, Data, Into []byte
@@ -87,7 +92,7 @@ type Call struct {
 	NoWait           bool
 
 	// Set by the wire.
-	XID                 uint32 // of a standard wire's last attempt, which the next repeats; or 0
+	XID                 uint32 // that of the last attempt on a standard wire, which a resend repeats; or 0
 	Sent                bool   // some of it has left, so it may have run
 	Results, ResultData []byte // the capacity of Results is used if it is enough
 }
@@ -119,7 +124,7 @@ func (f *Failure) Error() string { return fmt.Sprintf("status %d: %q", f.Code, f
 
 // Ended says that the session will not carry the call, or that the call's connection will not carry its reply.
 type Ended struct {
-	Cause error // nil after this side's goodbye
+	Cause error // nil after an orderly close by this side
 }
 
 // Error implements error.

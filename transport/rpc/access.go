@@ -1,7 +1,6 @@
 package rpc
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -32,7 +31,7 @@ const (
 	maxPiece       = 1 << 20
 	maxSpreadPiece = 256 << 10 // with several links, so that a megabyte uses more than one
 	maxPieceParts  = 32
-	piecesPerLink  = 2 // in progress
+	piecesPerLink  = 2 // in progress at once
 )
 
 // A Range is one of the reads or writes of a batch.
@@ -137,7 +136,7 @@ func (b *batch) cut(write bool, size, maxPayload int) {
 		for ; n < min(len(rest), count) && bytes+len(rest[n].Data) <= size; n++ {
 			bytes += len(rest[n].Data)
 		}
-		b.pieces = append(b.pieces, piece{Write: write, Parts: rest[:n], Bytes: bytes})
+		b.pieces = append(b.pieces, piece{write: write, parts: rest[:n], size: bytes})
 		rest = rest[n:]
 	}
 }
@@ -160,7 +159,7 @@ func (c *Client) runBatch(ctx context.Context, b *batch, write bool) error {
 		return net.ErrClosed
 	case server == nil:
 		return fmt.Errorf("%w: %w", ErrBadHandle, errServerLeft)
-	case server.conn.foreign:
+	case server.conn.foreign():
 		return fmt.Errorf("%w; this server is not xprt", ErrBadHandle)
 	}
 	if err := ctx.Err(); err != nil {
@@ -170,7 +169,7 @@ func (c *Client) runBatch(ctx context.Context, b *batch, write bool) error {
 	if links > 1 {
 		size = maxSpreadPiece
 	}
-	b.cut(write, size, server.limit)
+	b.cut(write, size, server.conn.group.Limit())
 	var err error
 	if len(b.pieces) == 1 {
 		err = server.movePiece(ctx, &b.pieces[0])
@@ -181,28 +180,6 @@ func (c *Client) runBatch(ctx context.Context, b *batch, write bool) error {
 		return net.ErrClosed
 	}
 	return err
-}
-
-// movePieces starts no more pieces after one has failed. It lets the others end, since taking one back may cost its link.
-func (p *Peer) movePieces(ctx context.Context, pieces []piece, atOnce int) (first error) {
-	var mu sync.Mutex
-	var workers sync.WaitGroup
-	for range min(len(pieces), atOnce) {
-		workers.Go(func() {
-			mu.Lock()
-			defer mu.Unlock()
-			for first == nil && len(pieces) > 0 {
-				next := &pieces[0]
-				pieces = pieces[1:]
-				mu.Unlock()
-				err := p.movePiece(ctx, next)
-				mu.Lock()
-				first = cmp.Or(first, err)
-			}
-		})
-	}
-	workers.Wait()
-	return first
 }
 
 // accessError returns the error for the caller of an access.

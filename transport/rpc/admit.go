@@ -13,10 +13,10 @@ import (
 	"github.com/goxprt/xprt/internal/wire"
 )
 
-// admissionProc is answered once the server has judged the client.
+// admissionProc is answered once the server's Admit has returned.
 var admissionProc = wire.Proc{Program: codec.ExtensionProgram, Version: codec.ExtensionVersion, Procedure: codec.ProcAdmission}
 
-func newAdmission() *outbound {
+func admissionCall() *outbound {
 	return &outbound{Call: wire.Call{Proc: admissionProc}, idempotent: true}
 }
 
@@ -28,62 +28,62 @@ type hooks struct {
 	leave func(*Peer)
 }
 
-// A verdict is that of [Mux.Admit] on a client.
-type verdict struct {
-	given   chan struct{}
-	refusal string // empty if it is admitted
+// An admission is the result of [Mux.Admit] for a client.
+type admission struct {
+	decided chan struct{} // closed once refusal is set
+	refusal string        // empty if it is admitted
 }
 
-// judge runs the server's Admit, if it has one.
-func (p *Peer) judge() {
-	v := p.verdict
-	if v == nil {
+// runAdmit runs the server's Admit, if it has one.
+func (p *Peer) runAdmit() {
+	a := p.admission
+	if a == nil {
 		return
 	}
-	v.refusal = errHookPanic.Error()
+	a.refusal = errHookPanic.Error()
 	p.runHook("Admit", func() {
 		refusal := ""
 		if err := p.service.hooks.admit(p); err != nil {
 			refusal = cmp.Or(err.Error(), "no reason was given")
 		}
-		v.refusal = refusal
+		a.refusal = refusal
 	})
-	close(v.given)
-	if v.refusal == "" {
+	close(a.decided)
+	if a.refusal == "" {
 		return
 	}
 	// The client has as long as any handshake to hear why.
 	select {
 	case <-p.ctx.Done():
 	case <-time.After(p.service.cfg.links.HandshakeTimeout):
-		p.conn.End(fmt.Errorf("%w: %s", resume.ErrRefused, v.refusal))
+		p.conn.End(fmt.Errorf("%w: %s", resume.ErrRefused, a.refusal))
 	}
 }
 
-// awaitVerdict returns the error for a call of a client that is refused.
-func (p *Peer) awaitVerdict(ctx context.Context) error {
-	v := p.verdict
-	if v == nil {
+// awaitAdmission waits for the result of Admit. If the client is refused, it returns the error for its calls.
+func (p *Peer) awaitAdmission(ctx context.Context) error {
+	a := p.admission
+	if a == nil {
 		return nil
 	}
 	select {
-	case <-v.given: // which spares ctx its channel
+	case <-a.decided: // checked first, since ctx.Done allocates
 	default:
 		select {
-		case <-v.given:
+		case <-a.decided:
 		case <-ctx.Done():
 			return ctx.Err()
 		}
 	}
-	if v.refusal == "" {
+	if a.refusal == "" {
 		return nil
 	}
-	return &wire.Failure{Status: codec.Status{Code: codec.StatusRefused}, Text: []byte(v.refusal)}
+	return &wire.Failure{Status: codec.Status{Code: codec.StatusRefused}, Text: []byte(a.refusal)}
 }
 
 // leave runs the server's OnLeave for a client that was admitted.
 func (p *Peer) leave() {
-	if leave := p.service.hooks.leave; p.awaitVerdict(context.Background()) == nil && leave != nil {
+	if leave := p.service.hooks.leave; p.awaitAdmission(context.Background()) == nil && leave != nil {
 		p.runHook("OnLeave", func() { leave(p) })
 	}
 }

@@ -22,7 +22,7 @@ func isRejection(err error) bool {
 	return is || errors.Is(err, transport.ErrVersion)
 }
 
-// nameCertificate adds to the error of a handshake whose certificate this side has rejected, if that is the cause.
+// nameCertificate describes the peer's certificate in the error of a handshake, if this side has rejected that.
 func nameCertificate(err error) error {
 	bad, ok := errors.AsType[*tls.CertificateVerificationError](err)
 	if !ok || len(bad.UnverifiedCertificates) == 0 {
@@ -31,7 +31,8 @@ func nameCertificate(err error) error {
 	return rejection{fmt.Errorf("%w (the peer's certificate is %s)", err, describe(bad.UnverifiedCertificates[0]))}
 }
 
-// nameOwnCertificate does the same if the server has ended the handshake. shown is nil if it has asked for no certificate.
+// nameOwnCertificate describes the client's certificate in the error of a handshake that the server has ended. shown is
+// nil if the server has asked for none.
 func nameOwnCertificate(err error, shown *tls.Certificate) error {
 	if op, ok := errors.AsType[*net.OpError](err); !ok || op.Op != "remote error" { // crypto/tls has no type for an alert
 		return err

@@ -16,13 +16,13 @@ import (
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/calls"
 	"github.com/goxprt/xprt/internal/onctcp"
-	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/wire"
 	"github.com/goxprt/xprt/transport"
 )
 
-// maxResends is how often an Idempotent call is sent again. It may be what ends each session.
+// maxResends is how often an Idempotent call is sent again. There is a limit because the call itself may be what ends
+// each session.
 const maxResends = 8
 
 // The pause between attempts to start a new session doubles between these.
@@ -37,14 +37,14 @@ type Client struct {
 	addr    string
 	cfg     *settings
 	service *service
-	connect func(context.Context) (_ net.Conn, foreign *Peer, _ error) // returns either; nil if it cannot dial again
+	connect func(context.Context) (_ net.Conn, foreign *Peer, _ error) // returns a Conn or a Peer; nil if the client cannot dial again
 	plain   bool                                                       // it does not ask whether the server is xprt
 	ctx     context.Context                                            // ends at Close
 	cancel  context.CancelFunc
-	tasks   sync.WaitGroup // the dialing, and each connection until it is closed
+	tasks   sync.WaitGroup // counts the dialing, and each connection until it is closed
 
 	current    atomic.Pointer[Peer] // the server that takes new calls, or nil; replaced under mu
-	news       chan struct{}        // for a Pool: nudged when that is cleared, or gains a Conn
+	changed    chan struct{}        // tells a Pool that current has been cleared, or has gained a Conn
 	middleware chain
 	count      clientCount
 
@@ -68,7 +68,7 @@ type clientCount struct {
 // A redial is the wait of the calls that have no connection.
 type redial struct {
 	waiters int
-	nudge   chan struct{} // cuts a pause short
+	retry   chan struct{} // cuts a pause short
 	done    chan struct{}
 	err     error
 }
@@ -91,7 +91,7 @@ func NewClient(conn net.Conn, cfg *Config) (*Client, error) {
 	c := newClient(fmt.Sprint(conn.RemoteAddr()), s, newService(s, s.Callbacks))
 	ctx, cancel := withHandshakeTimeout(context.Background(), s)
 	defer cancel()
-	if err := c.admit(ctx, c.adopt(ctx, conn)); err != nil {
+	if err := c.awaitAdmission(ctx, c.adopt(ctx, conn)); err != nil {
 		return nil, fmt.Errorf("rpc: new client: %w", err)
 	}
 	return c, nil
@@ -112,7 +112,7 @@ func Dial(ctx context.Context, addr string, config *Config) (*Client, error) {
 		return nil, resume.OpError("dial", addr, err)
 	}
 	c := newDialer(addr, cfg, newService(cfg, cfg.Callbacks))
-	if err := c.admit(ctx, c.dial(ctx)); err != nil {
+	if err := c.awaitAdmission(ctx, c.dial(ctx)); err != nil {
 		return nil, resume.OpError("dial", addr, err)
 	}
 	return c, nil
@@ -124,7 +124,7 @@ func newDialer(addr string, cfg *settings, callbacks *service) *Client {
 		cfg.links.Seat.Siblings = resume.NewSiblings(cfg.Links)
 	}
 	c := newClient(addr, cfg, callbacks)
-	c.connect = c.dialLinks
+	c.connect = c.dialTransport
 	if hostPort, ok := oncAddress(addr); ok {
 		dialer := net.Dialer{Timeout: cfg.links.HandshakeTimeout}
 		if source := cfg.links.Source; source.IsValid() {
@@ -138,10 +138,11 @@ func newDialer(addr string, cfg *settings, callbacks *service) *Client {
 	return c
 }
 
-// admit follows the first dial, which has ended with err, and waits for the server's verdict on the client.
-func (c *Client) admit(ctx context.Context, err error) error {
-	if server := c.current.Load(); err == nil && server != nil && server.screens {
-		err = c.deliver(ctx, newAdmission())
+// awaitAdmission takes the result of the first dial, and waits until the server's Admit has let the client in. It closes
+// the client after an error.
+func (c *Client) awaitAdmission(ctx context.Context, err error) error {
+	if server := c.current.Load(); err == nil && server != nil && server.conn.hasFlag(codec.GreetingScreens) {
+		err = c.deliver(ctx, admissionCall())
 	}
 	if err != nil {
 		_ = c.Close()
@@ -190,7 +191,7 @@ func (c *Client) adopt(ctx context.Context, conn net.Conn) error {
 	return c.enter(server, err)
 }
 
-// enter lists a new server until retire. It takes the next calls, unless its handshake has ended with err.
+// enter lists a new server until retire. The server takes the next calls, unless its handshake has ended with err.
 func (c *Client) enter(server *Peer, err error) error {
 	c.mu.Lock()
 	c.tasks.Add(1)
@@ -198,14 +199,13 @@ func (c *Client) enter(server *Peer, err error) error {
 	if c.ctx.Err() != nil {
 		err = net.ErrClosed
 	} else if err == nil {
-		c.sessions, c.foreign = c.sessions+1, server.conn.foreign
+		c.sessions, c.foreign = c.sessions+1, server.conn.foreign()
 		c.current.Store(server)
 	}
 	c.mu.Unlock()
 	if err != nil {
 		server.conn.End(err)
-	}
-	if err == nil {
+	} else {
 		c.addLinks(server)
 	}
 	server.conn.start()
@@ -217,7 +217,7 @@ func (c *Client) greet(conn net.Conn) (*Peer, error) {
 	own, server := newConnection(conn, c.service)
 	cfg := c.wireConfigFor(server)
 	if !c.plain {
-		session, err := calls.Greet(conn, cfg, c.service.bulkConfig(server, region.Clients))
+		session, err := calls.Greet(conn, cfg, c.service.bulkConfig(server))
 		if errors.Is(err, wire.ErrGoingAway) {
 			return nil, errClosing
 		} else if err != nil {
@@ -225,13 +225,11 @@ func (c *Client) greet(conn net.Conn) (*Peer, error) {
 		}
 		if session != nil {
 			own.useFrames(session)
-			server.limit = own.group.Limit()
-			server.screens = own.group.Peer().Flags&codec.GreetingScreens != 0
 			return server, nil
 		}
 	}
 	session := onctcp.NewClient(conn, cfg)
-	own.Session, own.start, own.foreign = session, session.Start, true
+	own.Session, own.start = session, session.Start
 	return server, nil
 }
 
@@ -285,7 +283,7 @@ func (c *Client) noteLeaving(server *Peer, cause error) {
 	defer c.mu.Unlock()
 	if c.current.CompareAndSwap(server, nil) {
 		c.lastEnd = cause
-		nudge(c.news)
+		nudge(c.changed)
 	}
 }
 
@@ -303,7 +301,7 @@ func (c *Client) retire(server *Peer, cause error) {
 		c.lostAt = time.Time{}
 	}
 	if c.redial != nil {
-		nudge(c.redial.nudge)
+		nudge(c.redial.retry)
 	}
 }
 
@@ -338,7 +336,7 @@ func (c *Client) awaitDial(ctx context.Context, noWait bool) error {
 	case c.connect == nil:
 		return fmt.Errorf("%w (%w); a Client from NewClient cannot dial again", resume.ErrLost, cmp.Or(c.lastEnd, errClosing))
 	case c.redial == nil:
-		c.redial = &redial{nudge: make(chan struct{}, 1), done: make(chan struct{})}
+		c.redial = &redial{retry: make(chan struct{}, 1), done: make(chan struct{})}
 		c.tasks.Go(c.dialAgain)
 	}
 	if noWait { // the dial is for the next call
@@ -367,8 +365,8 @@ func (c *Client) dialAgain() {
 		if c.dialErr = nil; err != nil {
 			c.dialErr = resume.OpError("dial", c.addr, err)
 		}
-		r, patient := c.redial, len(c.servers) > 0 || time.Since(c.lostAt) < c.cfg.links.ResumeWindow
-		again := err != nil && c.ctx.Err() == nil && r.waiters > 0 && patient
+		r, inWindow := c.redial, len(c.servers) > 0 || time.Since(c.lostAt) < c.cfg.links.ResumeWindow
+		again := err != nil && c.ctx.Err() == nil && r.waiters > 0 && inWindow
 		if !again {
 			if c.ctx.Err() == nil {
 				r.err = c.dialErr
@@ -382,7 +380,7 @@ func (c *Client) dialAgain() {
 		}
 		select {
 		case <-time.After(resume.Jitter(pause)):
-		case <-r.nudge:
+		case <-r.retry:
 			pause = minRedial
 		case <-c.ctx.Done():
 		}
@@ -456,4 +454,14 @@ func (c *Client) Close() error {
 	}
 	c.tasks.Wait()
 	return nil
+}
+
+// sleep waits for about d, and reports whether ctx has lasted.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(resume.Jitter(d)):
+		return true
+	case <-ctx.Done():
+		return false
+	}
 }

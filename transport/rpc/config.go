@@ -72,8 +72,9 @@ const (
 // settings is a checked Config with its defaults filled in.
 type settings struct {
 	Config
-	links   *resume.Config
-	foreign oncrdma.Options
+	links       *resume.Config
+	foreign     oncrdma.Options
+	peerTimeout time.Duration // that of links, or 0 if keepalives are off and so no peer is to be dropped
 }
 
 func (c *Config) resolve() (*settings, error) {
@@ -107,6 +108,9 @@ func (c *Config) resolve() (*settings, error) {
 	}
 	s.TLS = s.TLS.Clone() // it is used again at each dial, by when its owner may have changed it
 	s.links.Plain = false
+	if s.links.KeepAlive >= 0 {
+		s.peerTimeout = s.links.PeerTimeout
+	}
 	s.foreign = oncrdma.Options{
 		Links: s.links, Credits: s.Credits, Inline: cmp.Or(s.Inline, 4<<10), ResendTimeout: cmp.Or(s.ResendTimeout, time.Minute),
 	}

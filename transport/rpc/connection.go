@@ -1,7 +1,6 @@
 package rpc
 
 import (
-	"cmp"
 	"context"
 	"crypto/tls"
 	"fmt"
@@ -11,6 +10,7 @@ import (
 
 	"go.uber.org/atomic"
 
+	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/calls"
 	"github.com/goxprt/xprt/internal/direct"
 	"github.com/goxprt/xprt/internal/resume"
@@ -32,12 +32,11 @@ var streamSerials = atomic.NewUint64(1 << 48)
 // A connection is a wire's session, within which a call runs at most once.
 type connection struct {
 	wire.Session
-	start   func()
-	group   *calls.Group  // the same session; nil if the other side is not xprt
-	foreign bool          // it is not
-	done    chan struct{} // closed when it has been closed
-	conns   connSet
-	links   *resume.Session // under RFC 8166, in place of conns; else nil
+	start func()        // starts the Session
+	group *calls.Group  // the Session, if the other side is xprt; else nil
+	done  chan struct{} // closed once the session has ended and its Conns are closed
+	conns connSet
+	links *resume.Session // under RFC 8166, in place of conns; else nil
 }
 
 // newConnection returns a connection on conn that has yet to get its session, and the other side as a Peer.
@@ -60,13 +59,21 @@ func (c *connection) useFrames(first *calls.Session) {
 	c.Session, c.group, c.start = first.Group(), first.Group(), first.Start
 }
 
+// foreign reports whether the other side is not xprt.
+func (c *connection) foreign() bool { return c.group == nil }
+
+// hasFlag reports whether the other side is xprt, and has greeted with flag.
+func (c *connection) hasFlag(flag codec.GreetingFlags) bool {
+	return c.group != nil && c.group.Peer().Flags&flag != 0
+}
+
 // linked reports whether there is a link to send on.
 func (c *connection) linked() bool {
 	if c.links != nil {
 		return c.links.Stats().Connected
 	}
 	members := c.conns.snapshot().members
-	return len(members) == 0 || slices.ContainsFunc(members, func(m seat) bool { return direct.Of(m.Conn).Link() != nil })
+	return len(members) == 0 || slices.ContainsFunc(members, func(m linkConn) bool { return direct.Of(m.Conn).Link() != nil })
 }
 
 func (c *connection) Reconnect() {
@@ -157,9 +164,4 @@ func abort(conn net.Conn) {
 	} else {
 		_ = bare.Close()
 	}
-}
-
-// outcomeUnknown returns the error of a call that was sent in a session that has ended.
-func outcomeUnknown(ended *wire.Ended) error {
-	return fmt.Errorf("%w: %w", ErrOutcomeUnknown, cmp.Or(ended.Cause, errLeft))
 }

@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -110,35 +111,35 @@ var plainStatuses = map[codec.ReplyStatus]error{
 	codec.SystemError:          ErrSystem,
 }
 
-// statusOf returns the reply that stands for a handler's error, and any text that it does not imply.
-func statusOf(err error) (h codec.ReplyHeader, text string) {
+// statusOf returns the status that stands for a handler's error, and any text that the status does not imply.
+func statusOf(err error) (status codec.Status, text string) {
 	if v, ok := errors.AsType[*VersionError](err); ok && v.Layer != LayerTransport {
-		h = codec.ReplyHeader{Status: codec.ProgramMismatch, Low: v.Low, High: v.High}
+		status = codec.Status{Code: codec.ProgramMismatch, A: v.Low, B: v.High}
 		if v.Layer == LayerRPC {
-			h.Status = codec.RPCMismatch
+			status.Code = codec.RPCMismatch
 		}
-		return h, ""
+		return status, ""
 	}
 	if why, ok := errors.AsType[AuthError](err); ok {
-		return codec.ReplyHeader{Status: codec.AuthFailed, Why: uint32(why)}, ""
+		return codec.Status{Code: codec.AuthFailed, A: uint32(why)}, ""
 	}
-	h.Status = codec.SystemError
-	for _, status := range []codec.ReplyStatus{codec.ProgramUnavailable, codec.ProcedureUnavailable, codec.GarbageArgs} {
-		if errors.Is(err, plainStatuses[status]) {
-			h.Status = status
+	status.Code = codec.SystemError
+	for _, code := range []codec.ReplyStatus{codec.ProgramUnavailable, codec.ProcedureUnavailable, codec.GarbageArgs} {
+		if errors.Is(err, plainStatuses[code]) {
+			status.Code = code
 		}
 	}
-	return h, strings.TrimPrefix(strings.TrimPrefix(err.Error(), plainStatuses[h.Status].Error()), ": ")
-}
-
-func overLimit(limit int) string {
-	return fmt.Sprintf("the results are over the limit of %d bytes; raise Config.MaxPayload on both sides", limit)
+	text = strings.TrimPrefix(strings.TrimPrefix(err.Error(), plainStatuses[status.Code].Error()), ": ")
+	if status.Code == codec.SystemError && errors.Is(err, context.DeadlineExceeded) {
+		status.Code = codec.StatusNestedDeadline
+	}
+	return status, text
 }
 
 // callError turns what a wire has returned for a call into the API's error.
 func callError(err error) error {
 	if ended, ok := errors.AsType[*wire.Ended](err); ok {
-		return outcomeUnknown(ended)
+		return fmt.Errorf("%w: %w", ErrOutcomeUnknown, cmp.Or(ended.Cause, errLeft))
 	}
 	if v, ok := errors.AsType[*oncrdma.VersionError](err); ok {
 		return &VersionError{Layer: LayerTransport, Low: v.Low, High: v.High}
@@ -178,8 +179,8 @@ func callError(err error) error {
 	return fmt.Errorf("%w: %q", err, f.Text[:min(len(f.Text), wire.MaxText)])
 }
 
-// withCause adds to the error of a call that has waited in vain why no server was reached, if that is known. The cause
-// must not make it pass for the end of the call's context, or of the client.
+// withCause adds cause, which says why no server was reached and may be nil, to the error of a call. The result must
+// not match the end of the call's context, or of the client, just because the cause does.
 func withCause(err, cause error) error {
 	switch {
 	case cause == nil:
@@ -189,3 +190,32 @@ func withCause(err, cause error) error {
 	}
 	return fmt.Errorf("%w; %w", err, cause)
 }
+
+// ErrNotSent matches the error of a call that never left this process, beside the error's cause. Such a
+// call has not run and never will, so it is safe to make again. No other call's error matches.
+var ErrNotSent = errors.New("the call was not sent")
+
+// markSent returns err such that it matches ErrNotSent exactly if the call was not sent.
+func markSent(err error, sent bool) error {
+	switch claimed := errors.Is(err, ErrNotSent); {
+	case sent && claimed:
+		return hidingError{err, ErrNotSent}
+	case !sent && !claimed:
+		return notSentError{err}
+	}
+	return err
+}
+
+type notSentError struct{ error }
+
+func (e notSentError) Unwrap() error      { return e.error }
+func (notSentError) Is(target error) bool { return target == ErrNotSent }
+
+// A hidingError matches all that its cause does, except hidden. So it cannot have an Unwrap.
+type hidingError struct {
+	error
+	hidden error
+}
+
+func (e hidingError) Is(target error) bool { return target != e.hidden && errors.Is(e.error, target) }
+func (e hidingError) As(target any) bool   { return errors.As(e.error, target) }

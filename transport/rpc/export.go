@@ -31,7 +31,7 @@ var errNoAccess = fmt.Errorf("%w: only a server exports, and only to an xprt cli
 type Export struct {
 	table  *exportTable
 	shared *bulk.Export
-	buffer *region.Buffer // that holds it
+	buffer *region.Buffer // holds its memory
 	once   sync.Once
 	err    error
 }
@@ -75,28 +75,19 @@ func (p *Peer) export(mem []byte, access Access) (*Export, error) {
 	t := p.exports
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if err := p.exportable(b); err != nil {
+	switch {
+	case p.ctx.Err() != nil: // checked under the lock, so that closeAll misses no export
 		b.Done()
-		return nil, err
+		return nil, fmt.Errorf("%w: the client has gone (%w)", resume.ErrLost, context.Cause(p.ctx))
+	case b.Stuck():
+		b.Done()
+		return nil, ErrBufferExposed
 	}
 	t.serial++
 	handle := codec.Handle{Session: t.token, Serial: t.serial, Size: int64(len(mem)), Writable: access == ReadWrite}
 	e := &Export{table: t, shared: bulk.NewExport(handle, slices.Clip(mem)), buffer: b}
-	if t.all == nil {
-		t.all = make(map[uint64]*Export)
-	}
 	t.all[t.serial] = e
 	return e, nil
-}
-
-func (p *Peer) exportable(b *region.Buffer) error {
-	switch {
-	case p.ctx.Err() != nil:
-		return fmt.Errorf("%w: the client has gone (%w)", resume.ErrLost, context.Cause(p.ctx))
-	case b.Stuck():
-		return ErrBufferExposed
-	}
-	return nil
 }
 
 // Handle returns the export's name, 24 bytes that only its own client can use. It is not a key: it stays
@@ -125,10 +116,12 @@ func (e *Export) revoke() {
 	delete(t.all, e.shared.Handle.Serial)
 }
 
-// newExportTable returns an empty table. Its token is never 0, which is for payloads.
-func newExportTable() *exportTable { return &exportTable{token: rand.Uint64() | 1} }
+// newExportTable returns an empty table. Its token is never 0, since that marks the handle of a call's payload.
+func newExportTable() *exportTable {
+	return &exportTable{token: rand.Uint64() | 1, all: make(map[uint64]*Export)}
+}
 
-// closeAll follows the end of the session. t may be nil.
+// closeAll is called when the session has ended. t may be nil.
 func (t *exportTable) closeAll() {
 	if t == nil {
 		return
@@ -163,4 +156,85 @@ func (t *exportTable) find(h codec.Handle) (*bulk.Export, codec.ExportStatus) {
 	default:
 		return e.shared, codec.ExportOK
 	}
+}
+
+// serveExports serves codec.ExtensionProgram, whose calls reach exports where no key can be had.
+func serveExports(req *Request, reply *Reply) error {
+	defer req.Release()
+	t := req.Peer.exports
+	switch {
+	case t == nil || req.Version != codec.ExtensionVersion:
+		return ErrProgramUnavailable
+	case req.Procedure == codec.ProcReadExport:
+		return t.serveRead(req.Args, reply)
+	case req.Procedure == codec.ProcWriteExport:
+		return t.serveWrite(req.Args, reply)
+	}
+	return ErrProcedureUnavailable
+}
+
+func (t *exportTable) serveRead(args []byte, reply *Reply) error {
+	extents, rest, err := codec.ParseExtents(args)
+	if err != nil || len(rest) > 0 {
+		return ErrGarbageArgs
+	}
+	// The wait for memory comes first, so that it does not keep an export from closing.
+	data, err := reply.Alloc(int(min(codec.ExtentsLength(extents), maxPayload+1)))
+	if err != nil {
+		return err
+	}
+	return t.withExtents(extents, false, reply, func(spans [][]byte) error {
+		rest := data
+		for _, span := range spans {
+			rest = rest[copy(rest, span):]
+		}
+		return reply.WriteData(data)
+	})
+}
+
+func (t *exportTable) serveWrite(args []byte, reply *Reply) error {
+	extents, rest, err := codec.ParseExtents(args)
+	if err != nil {
+		return ErrGarbageArgs
+	}
+	data, _, err := codec.ParseOpaque(rest)
+	if err != nil || int64(len(data)) != codec.ExtentsLength(extents) {
+		return ErrGarbageArgs
+	}
+	return t.withExtents(extents, true, reply, func(spans [][]byte) error {
+		for _, span := range spans {
+			data = data[copy(span, data):]
+		}
+		return nil
+	})
+}
+
+// withExtents writes the result of checking the extents to reply. If all are good it runs use on their memory, and
+// meanwhile keeps their exports from closing.
+func (t *exportTable) withExtents(extents []codec.Extent, write bool, reply *Reply, use func(spans [][]byte) error) error {
+	var result codec.ExportResult
+	spans := make([][]byte, 0, len(extents))
+	for i, extent := range extents {
+		export, status := t.find(extent.Handle)
+		if status == codec.ExportOK {
+			status = extent.Handle.Allows(extent.Offset, int64(extent.Length), write)
+		}
+		var mem []byte
+		if status == codec.ExportOK {
+			if mem = export.Use(); mem == nil {
+				status = codec.ExportClosed
+			}
+		}
+		if status != codec.ExportOK {
+			result = codec.ExportResult{Status: status, Index: uint32(i)}
+			break
+		}
+		defer export.Done()
+		export.AwaitFence()
+		spans = append(spans, mem[extent.Offset:][:extent.Length])
+	}
+	if _, err := reply.Write(result.Append(nil)); err != nil || result.Status != codec.ExportOK {
+		return err
+	}
+	return use(spans)
 }

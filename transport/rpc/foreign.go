@@ -13,8 +13,8 @@ import (
 
 // This file is for the peers on a device's links that are not xprt, and so speak plain RFC 8166.
 
-// linkService returns what the links are for. With TLS nothing but a Conn's byte stream carries data. Without, foreign
-// gives a protocol to each peer that turns out not to be xprt. It must not block, nor call the session.
+// linkService returns what the links are for. With TLS nothing but a Conn's byte stream carries data. Without TLS,
+// foreign gives a protocol to each peer that turns out not to be xprt. It must not block, nor call the session.
 func (s *settings) linkService(foreign func(*resume.Session) resume.Protocol) direct.Service {
 	if s.TLS != nil {
 		return direct.Service{}
@@ -24,7 +24,7 @@ func (s *settings) linkService(foreign func(*resume.Session) resume.Protocol) di
 
 // newForeignPeer returns the peer at the other end of links. Its connection has yet to get its session.
 func newForeignPeer(links *resume.Session, svc *service) *Peer {
-	p := &Peer{service: svc, conn: &connection{links: links, foreign: true, done: make(chan struct{})}}
+	p := &Peer{service: svc, conn: &connection{links: links, done: make(chan struct{})}}
 	p.addr = func() net.Addr {
 		_, remote := links.Addrs()
 		return remote
@@ -37,8 +37,8 @@ func newForeignPeer(links *resume.Session, svc *service) *Peer {
 	return p
 }
 
-// dialLinks returns a Conn to an xprt server, or else the server with its session.
-func (c *Client) dialLinks(ctx context.Context) (conn net.Conn, foreign *Peer, err error) {
+// dialTransport returns a Conn to an xprt server, or else the server with its session.
+func (c *Client) dialTransport(ctx context.Context) (conn net.Conn, foreign *Peer, err error) {
 	conn, err = direct.Dial(ctx, c.addr, c.cfg.links, c.cfg.linkService(func(links *resume.Session) resume.Protocol {
 		foreign = newForeignPeer(links, c.service)
 		session, protocol := oncrdma.NewClient(links, &c.cfg.foreign, c.wireConfigFor(foreign))

@@ -7,14 +7,12 @@ import (
 	"net"
 	"slices"
 	"sync"
-	"time"
 
 	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/calls"
 	"github.com/goxprt/xprt/internal/direct"
-	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/transport"
 )
 
@@ -29,14 +27,14 @@ type connSet struct {
 }
 
 type connSetState struct {
-	members []seat // oldest first
+	members []linkConn // oldest first
 	lost    sessionHistory
 }
 
-// A seat is one of those Conns.
-type seat struct {
+// A linkConn is one of those Conns.
+type linkConn struct {
 	*transport.Conn
-	place int // among a client's Links
+	index int // which of a client's Links it is
 }
 
 func (s *connSet) snapshot() connSetState {
@@ -46,25 +44,25 @@ func (s *connSet) snapshot() connSetState {
 	return connSetState{}
 }
 
-// add returns the Conn under conn, or nil if there is none.
-func (s *connSet) add(conn net.Conn, place int) *transport.Conn {
+// add lists the Conn under conn and returns it, or nil if there is none.
+func (s *connSet) add(conn net.Conn, index int) *transport.Conn {
 	own, ok := calls.Bare(conn).(*transport.Conn)
 	if ok {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		next := s.snapshot()
-		next.members = append(slices.Clip(next.members), seat{own, place})
+		next.members = append(slices.Clip(next.members), linkConn{own, index})
 		s.state.Store(&next)
 	}
 	return own
 }
 
-// remove keeps the counters of a Conn that is done with, and returns its place.
-func (s *connSet) remove(conn net.Conn) (place int) {
+// remove keeps the counters of a Conn that is done with, and returns its index.
+func (s *connSet) remove(conn net.Conn) (index int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	next := s.snapshot()
-	i := slices.IndexFunc(next.members, func(m seat) bool { return net.Conn(m.Conn) == calls.Bare(conn) })
+	i := slices.IndexFunc(next.members, func(m linkConn) bool { return net.Conn(m.Conn) == calls.Bare(conn) })
 	if i < 0 {
 		return 0
 	}
@@ -77,45 +75,42 @@ func (s *connSet) remove(conn net.Conn) (place int) {
 	next.members, next.lost.paths = slices.Delete(slices.Clone(next.members), i, i+1), slices.Clone(next.lost.paths)
 	next.lost.add(stats, paths)
 	s.state.Store(&next)
-	return m.place
+	return m.index
 }
 
-// addLinks follows the first connection with a server.
+// addLinks dials the other Links, once the first has connected.
 func (c *Client) addLinks(server *Peer) {
 	if server.conn.group == nil || c.connect == nil {
 		return
 	}
-	for place := 1; place < c.cfg.Links; place++ {
-		c.tasks.Go(func() { c.fill(server, place) })
+	for index := 1; index < c.cfg.Links; index++ {
+		c.tasks.Go(func() { c.dialLink(server, index) })
 	}
 }
 
-// replaceLink follows the end of one of several connections.
+// replaceLink dials again when one of several connections has ended.
 func (c *Client) replaceLink(server *Peer, lost net.Conn) {
-	place := server.conn.conns.remove(lost)
-	c.tasks.Go(func() { c.fill(server, place) })
+	index := server.conn.conns.remove(lost)
+	c.tasks.Go(func() { c.dialLink(server, index) })
 }
 
-// fill tries to get a connection for a place, for as long as the server takes new calls.
-func (c *Client) fill(server *Peer, place int) {
-	for pause := minRedial; c.current.Load() == server && c.join(server, place) != nil; pause = min(2*pause, maxRedial) {
-		select {
-		case <-time.After(resume.Jitter(pause)):
-		case <-server.ctx.Done():
-		}
+// dialLink tries to connect one of the Links, for as long as the server takes new calls.
+func (c *Client) dialLink(server *Peer, index int) {
+	for pause := minRedial; c.current.Load() == server && c.join(server, index) != nil; pause = min(2*pause, maxRedial) {
+		sleep(server.ctx, pause)
 	}
 }
 
-func (c *Client) join(server *Peer, place int) error {
+func (c *Client) join(server *Peer, index int) error {
 	cfg := *c.cfg.links
-	cfg.Seat.Index, cfg.Seat.Joins = place, true
+	cfg.Seat.Index, cfg.Seat.Joins = index, true
 	conn, err := direct.Dial(server.ctx, c.addr, &cfg, c.cfg.linkService(nil)) // a Conn that joins takes no other server
 	if err != nil {
 		return err
 	}
 	var session *calls.Session
 	err = c.handshake(server.ctx, conn, func(secure net.Conn) (err error) {
-		session, err = server.conn.join(conn, place, func() (*calls.Session, error) { return server.conn.group.Join(secure) })
+		session, err = server.conn.join(conn, index, func() (*calls.Session, error) { return server.conn.group.Join(secure) })
 		return err
 	})
 	if session == nil {
@@ -123,13 +118,13 @@ func (c *Client) join(server *Peer, place int) error {
 		return err
 	}
 	session.Start() // if the handshake's time was up after all, the session ends and is replaced
-	nudge(c.news)
+	nudge(c.changed)
 	return nil
 }
 
 // join lists conn before open gives it a session, which may be lost at once.
-func (c *connection) join(conn net.Conn, place int, open func() (*calls.Session, error)) (*calls.Session, error) {
-	c.conns.add(conn, place)
+func (c *connection) join(conn net.Conn, index int, open func() (*calls.Session, error)) (*calls.Session, error) {
+	c.conns.add(conn, index)
 	session, err := open()
 	if err != nil {
 		c.conns.remove(conn)
@@ -158,7 +153,8 @@ func (s *Server) join(conn net.Conn, caller *calls.Caller, secret codec.Secret) 
 	return nil
 }
 
-// sameCertificates reports whether the peer on conn has shown what first says, which is nil without TLS.
+// sameCertificates reports whether the peer on conn has shown the same certificates as on its first connection.
+// first is nil without TLS.
 func sameCertificates(conn net.Conn, first *tls.ConnectionState) bool {
 	secure, ok := conn.(*tls.Conn)
 	if !ok || first == nil {
@@ -167,7 +163,7 @@ func sameCertificates(conn net.Conn, first *tls.ConnectionState) bool {
 	return slices.EqualFunc(secure.ConnectionState().PeerCertificates, first.PeerCertificates, (*x509.Certificate).Equal)
 }
 
-// loseLink follows the end of one of a client's several connections.
+// loseLink is called when one of a client's several connections has ended.
 func (s *Server) loseLink(client *Peer, lost net.Conn, cause error) {
 	client.conn.conns.remove(lost)
 	s.warn("xprt: connection failed", lost.RemoteAddr(), cause)

@@ -19,7 +19,7 @@ type outbound struct {
 	idempotent bool
 	onSend     func(*Peer) error // may be nil
 	mayHaveRun bool              // it was sent in some session
-	buffers    [4]*region.Buffer // that hold any of its memory; they stay open
+	buffers    [4]*region.Buffer // those that hold any of its memory, which keeps them open
 }
 
 var freeOutbound = sync.Pool{New: func() any { return new(outbound) }}
@@ -82,7 +82,7 @@ func (o *outbound) begin(p *Peer) error {
 	return o.onSend(p)
 }
 
-// unsent returns the error of a call whose last attempt has not left, because of err.
+// unsent returns the error of a call whose last attempt failed with err before it was sent. An earlier one may have run.
 func (o *outbound) unsent(err error) error {
 	if o.mayHaveRun {
 		return fmt.Errorf("%w: %w", ErrOutcomeUnknown, err)

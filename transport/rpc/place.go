@@ -42,7 +42,7 @@ type landing struct {
 	data   []byte
 	err    error
 
-	// Guarded by the invocation's mu, until that is concluded.
+	// Guarded by the invocation's mu, until conclude.
 	done   func(error)
 	landed bool
 	buffer *region.Buffer // holds data, or nil
@@ -61,7 +61,7 @@ func (v *invocation) land(ctx context.Context, req *Request) error {
 
 func (v *invocation) place(ctx context.Context, req *Request) ([]byte, error) {
 	l := v.landing
-	choice, err := v.ask(ctx, req)
+	choice, err := v.runPlacer(ctx, req)
 	if err != nil {
 		return nil, err
 	}
@@ -90,8 +90,8 @@ func (v *invocation) place(ctx context.Context, req *Request) ([]byte, error) {
 	return data, err
 }
 
-// ask runs the Placer.
-func (v *invocation) ask(ctx context.Context, req *Request) (choice Placement, err error) {
+// runPlacer turns a panic of the Placer into an error.
+func (v *invocation) runPlacer(ctx context.Context, req *Request) (choice Placement, err error) {
 	defer func() {
 		if cause := recover(); cause != nil {
 			v.peer.service.notePanic("Placer", cause, slog.String("proc", req.label()), slog.Any("remote", req.Remote))

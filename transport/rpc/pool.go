@@ -10,8 +10,6 @@ import (
 	"time"
 
 	"go.uber.org/atomic"
-
-	"github.com/goxprt/xprt/internal/resume"
 )
 
 // A Pool calls procedures on any of several servers that are alike. Each call goes to a server that is ready, and has
@@ -253,15 +251,5 @@ func (p *Pool) forget(m *member) {
 	if i := slices.Index(p.retiring, m); i >= 0 {
 		p.retiring = slices.Delete(p.retiring, i, i+1)
 		p.past.add(m.client.Stats())
-	}
-}
-
-// sleep waits for about d, and reports whether ctx has lasted.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(resume.Jitter(d)):
-		return true
-	case <-ctx.Done():
-		return false
 	}
 }

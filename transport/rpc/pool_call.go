@@ -24,8 +24,8 @@ var (
 type search struct {
 	pool           *Pool
 	stream, noWait bool
-	passed         []*member // have not taken it
-	refusal        error     // of one of those, unless waiting may help with all of them
+	passed         []*member // those that have not taken the call
+	refusal        error     // why one of those never will; nil if waiting may help with all
 }
 
 func (p *Pool) call(ctx context.Context, call *Call) error {
@@ -69,80 +69,27 @@ func (p *Pool) deliver(ctx context.Context, o *outbound) error {
 	}
 }
 
-func (m *member) roundTrip(ctx context.Context, o *outbound, server *Peer) (*wire.Ended, error) {
-	m.calls.Inc()
-	defer m.release(&m.calls)
-	if o.Sent = false; m.server.Load() == nil { // it has retired since it was chosen, and may not wait for this call
-		return nil, wire.ErrAbsent
-	}
-	heard := m.heard()
-	ended, err := o.roundTrip(ctx, server)
-	m.noteEnd(o.Sent, heard, err)
-	return ended, err
-}
-
-// noteEnd counts an attempt. heard is from before it.
-func (m *member) noteEnd(sent bool, heard uint64, err error) {
-	if !sent {
-		return
-	}
-	m.client.count.calls.Inc()
-	if err != nil {
-		m.client.count.failures.Inc()
-		m.silence.note(heard, m.heard())
-	}
-}
-
 func (p *Pool) open(ctx context.Context, call *Call) (*Stream, error) {
 	p.count.calls.Inc()
-	stream := newStream(ctx, call.label())
-	stream.client = p.ctx
-	o, err := prepare(ctx, call, p.cfg)
-	defer o.free()
-	if call.Into != nil {
-		err = errStreamInto
-	}
-	s := search{pool: p, stream: true, noWait: o.NoWait}
-	for o.NoWait = true; err == nil && stream.wire == nil; {
-		var m *member
-		var server *Peer
-		if m, server, err = s.next(ctx); err != nil {
-			break
+	stream, err := openStream(ctx, p.ctx, call, p.cfg, func(stream *Stream, o *outbound) error {
+		s := search{pool: p, stream: true, noWait: o.NoWait}
+		for o.NoWait = true; ; {
+			m, server, err := s.next(ctx)
+			if err != nil {
+				return err
+			}
+			if ended, err := m.open(stream, o, server); err == nil || o.Sent || !s.pass(m, ended, err) {
+				return err
+			}
 		}
-		var ended *wire.Ended
-		if ended, err = m.open(stream, o, server); err != nil && !o.Sent && s.pass(m, ended, err) {
-			err = nil
-		}
-	}
-	if err != nil {
-		stream.end(nil)
-		p.count.failures.Inc()
-		return nil, call.fail(err, o.mayHaveRun)
-	}
-	return stream, nil
-}
-
-func (m *member) open(s *Stream, o *outbound, server *Peer) (*wire.Ended, error) {
-	m.streams.Inc()
-	if m.server.Load() == nil { // as in roundTrip
-		m.release(&m.streams)
-		return nil, wire.ErrAbsent
-	}
-	heard := m.heard()
-	ended, err := o.open(s, server)
-	m.noteEnd(o.Sent, heard, err)
-	if err != nil {
-		m.release(&m.streams)
-		return ended, err
-	}
-	context.AfterFunc(s.ctx, func() {
-		m.silence.note(heard, m.heard())
-		m.release(&m.streams)
 	})
-	return nil, nil
+	if err != nil {
+		p.count.failures.Inc()
+	}
+	return stream, err
 }
 
-// pass follows an attempt in which the call was not sent, and reports whether another server may do better.
+// pass notes that m has not sent the call, and reports whether another server may do better.
 func (s *search) pass(m *member, ended *wire.Ended, err error) bool {
 	switch {
 	case ended != nil, errors.Is(err, wire.ErrAbsent):

@@ -8,10 +8,12 @@ import (
 
 	"go.uber.org/atomic"
 
+	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/resume"
+	"github.com/goxprt/xprt/internal/wire"
 )
 
-var errNoVerdict = errors.New("the server's Admit has not returned within Config.HandshakeTimeout")
+var errAdmitTimeout = errors.New("the server's Admit has not returned within Config.HandshakeTimeout")
 
 // A member is one server of a Pool. Its Client never dials for a call: run does that for it.
 type member struct {
@@ -20,17 +22,17 @@ type member struct {
 	client *Client
 	ctx    context.Context // ends when the Pool no longer lists it
 	retire context.CancelFunc
-	idle   chan struct{} // nudged when a call or a stream ends after that
+	idle   chan struct{} // signalled when a call or a stream ends after it has retired
 
 	server         atomic.Pointer[Peer] // the latest that has admitted the client, or nil
 	calls, streams atomic.Int64
 	silence        silence
-	attempts       atomic.Uint64 // to connect
-	chosenAt       atomic.Uint64 // the Pool's turn
+	attempts       atomic.Uint64 // counts the attempts to connect
+	chosenAt       atomic.Uint64 // the Pool's turn when it was last chosen
 
 	// Guarded by the Pool's lock.
 	tried bool  // the first attempt to connect is over
-	err   error // of the latest
+	err   error // the result of the latest attempt
 }
 
 func (p *Pool) newMember(t target) *member {
@@ -47,7 +49,7 @@ func (p *Pool) newMember(t target) *member {
 		cfg.TLS.ServerName = t.name
 	}
 	m := &member{target: t, pool: p, client: newDialer(t.addr, &cfg, p.service), idle: make(chan struct{}, 1)}
-	m.client.news = make(chan struct{}, 1)
+	m.client.changed = make(chan struct{}, 1)
 	m.ctx, m.retire = context.WithCancel(p.ctx)
 	return m
 }
@@ -60,7 +62,7 @@ func (m *member) ready() *Peer {
 	return nil
 }
 
-// run is the member's life.
+// run keeps the member connected until it retires, and then closes it once its calls and streams have ended.
 func (m *member) run() {
 	for wait := minRedial; m.ctx.Err() == nil; sleep(m.ctx, wait) {
 		if wait = min(2*wait, maxRedial); m.session() {
@@ -78,7 +80,7 @@ func (m *member) run() {
 	m.pool.forget(m)
 }
 
-// session connects, and returns when the server takes no more calls. It reports whether that has shown any life, since
+// session connects, and returns when the server takes no more calls. It reports whether the server has shown any life, since
 // a plain ONC RPC dial succeeds even at a proxy that only hangs up.
 func (m *member) session() (lived bool) {
 	before, began := m.client.count.Received.Load(), time.Now()
@@ -88,7 +90,7 @@ func (m *member) session() (lived bool) {
 	}
 	for m.client.current.Load() == server && m.ctx.Err() == nil {
 		select {
-		case <-m.client.news:
+		case <-m.client.changed:
 			m.pool.wake()
 		case <-m.ctx.Done():
 		}
@@ -105,12 +107,12 @@ func (m *member) connect() (*Peer, error) {
 	if server == nil {
 		return nil, errServerLeft
 	}
-	if !server.screens {
+	if !server.conn.hasFlag(codec.GreetingScreens) {
 		return server, nil
 	}
 	ctx, cancel := withHandshakeTimeout(m.ctx, m.pool.cfg)
 	defer cancel()
-	ended, err := newAdmission().roundTrip(ctx, server)
+	ended, err := admissionCall().roundTrip(ctx, server)
 	if err == nil {
 		return server, nil
 	}
@@ -119,7 +121,7 @@ func (m *member) connect() (*Peer, error) {
 	case ended == nil && errors.Is(err, resume.ErrRefused):
 		return nil, rejection{err}
 	case ended == nil && errors.Is(err, context.DeadlineExceeded):
-		return nil, errNoVerdict
+		return nil, errAdmitTimeout
 	}
 	return nil, errServerLeft
 }
@@ -135,7 +137,7 @@ func (m *member) noteAttempt(server *Peer, err error) {
 	isNews := err != nil && m.err == nil && !errors.Is(err, errClosing)
 	if m.tried, m.err = true, nil; err != nil {
 		m.err = resume.OpError("dial", m.addr, err)
-		p.doubtLocked(m.target)
+		p.refreshLocked(m.target)
 	}
 	p.wakeLocked()
 	p.mu.Unlock()
@@ -153,7 +155,7 @@ func (m *member) load(forStream bool) int64 {
 	return n
 }
 
-// heard changes whenever the server says something, and with each session: none answers for the silence of another.
+// heard changes whenever the server says something, and with each session, so that a new one starts with no silence.
 func (m *member) heard() uint64 { return m.client.count.Received.Load() + m.attempts.Load() }
 
 // release ends a call's or a stream's part in the load.
@@ -171,7 +173,7 @@ type silence struct {
 	calls atomic.Int64
 }
 
-// note follows the end of a call that was sent. before and after are what had been heard at its two ends.
+// note counts a call that has ended, if the server was silent throughout. before and after are values of member.heard.
 func (s *silence) note(before, after uint64) {
 	if before != after {
 		return
@@ -189,4 +191,48 @@ func (s *silence) unanswered(heard uint64) int64 {
 		return 0
 	}
 	return s.calls.Load()
+}
+
+func (m *member) roundTrip(ctx context.Context, o *outbound, server *Peer) (*wire.Ended, error) {
+	m.calls.Inc()
+	defer m.release(&m.calls)
+	if o.Sent = false; m.server.Load() == nil { // it has retired since it was chosen, and may not wait for this call
+		return nil, wire.ErrAbsent
+	}
+	heard := m.heard()
+	ended, err := o.roundTrip(ctx, server)
+	m.noteEnd(o.Sent, heard, err)
+	return ended, err
+}
+
+func (m *member) open(s *Stream, o *outbound, server *Peer) (*wire.Ended, error) {
+	m.streams.Inc()
+	if m.server.Load() == nil { // as in roundTrip
+		m.release(&m.streams)
+		return nil, wire.ErrAbsent
+	}
+	heard := m.heard()
+	ended, err := o.open(s, server)
+	m.noteEnd(o.Sent, heard, err)
+	if err != nil {
+		m.release(&m.streams)
+		return ended, err
+	}
+	context.AfterFunc(s.ctx, func() {
+		m.silence.note(heard, m.heard())
+		m.release(&m.streams)
+	})
+	return nil, nil
+}
+
+// noteEnd counts an attempt. heard is the value of m.heard from before the attempt.
+func (m *member) noteEnd(sent bool, heard uint64, err error) {
+	if !sent {
+		return
+	}
+	m.client.count.calls.Inc()
+	if err != nil {
+		m.client.count.failures.Inc()
+		m.silence.note(heard, m.heard())
+	}
 }

@@ -26,8 +26,8 @@ type target struct {
 
 // A source is one of a Pool's addresses.
 type source struct {
-	text          string // in one spelling
-	scheme, name  string // the rest is set if its host is a name, and needs looking up
+	text          string // the address in canonical form
+	scheme, name  string // name is empty unless the host needs looking up
 	port, options string
 	stale         chan struct{} // asks for a look-up soon
 
@@ -134,8 +134,8 @@ func (p *Pool) noteLookUp(s *source, ips []net.IP, err error) {
 	}
 }
 
-// doubtLocked has the name of a server that is out of reach looked up soon.
-func (p *Pool) doubtLocked(t target) {
+// refreshLocked has the name of a server that is out of reach looked up soon.
+func (p *Pool) refreshLocked(t target) {
 	for _, s := range p.sources {
 		if s.name == t.name {
 			nudge(s.stale)

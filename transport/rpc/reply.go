@@ -1,8 +1,12 @@
 package rpc
 
 import (
+	"encoding/binary"
 	"errors"
+	"fmt"
 
+	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/wire"
 )
 
@@ -19,7 +23,7 @@ type Reply struct {
 
 // Write appends p to the results. It implements [io.Writer].
 func (r *Reply) Write(p []byte) (int, error) {
-	v := r.lock()
+	v := r.call.lockIfOpen()
 	if v == nil {
 		return 0, errReplied
 	}
@@ -33,19 +37,26 @@ func (r *Reply) Write(p []byte) (int, error) {
 // Alloc returns n bytes for the handler to fill and pass, whole or in part, to [Reply.WriteData], which then copies
 // nothing. They are zeros. The rules of [Request].Args apply to keeping them.
 func (r *Reply) Alloc(n int) ([]byte, error) {
-	v := r.lock()
+	v := r.call.lockIfOpen()
 	if v == nil {
 		return nil, errReplied
 	}
 	defer v.mu.Unlock()
-	return v.allocLocked(n)
+	switch {
+	case n < 0:
+		return nil, v.noteLocked(fmt.Errorf("invalid size %d for Reply.Alloc", n))
+	case n > v.in.Limit:
+		return nil, v.noteLocked(wire.TooLarge("results", int64(n), v.in.Limit))
+	}
+	b, err := v.in.Alloc(&v.ctx, n)
+	return b, v.noteLocked(err)
 }
 
 // WriteData appends p to the results as an opaque<>: its length word, itself and its padding. The
 // first such opaque is the bulk result, which goes straight to the caller's [Call].Into. It is not
 // copied if it is part of what Alloc returned or of large arguments; leave it unchanged then.
 func (r *Reply) WriteData(p []byte) error {
-	v := r.lock()
+	v := r.call.lockIfOpen()
 	if v == nil {
 		return errReplied
 	}
@@ -58,18 +69,20 @@ func (r *Reply) WriteData(p []byte) error {
 // Leave p unchanged until done is called. That happens once in every case, errors included, on a goroutine
 // of its own: when the reply needs p no more, or the client has gone for good. done may be nil, for memory that never changes.
 func (r *Reply) Lend(p []byte, done func()) error {
-	v := r.lock()
+	v := r.call.lockIfOpen()
 	if v == nil {
 		endLending(nil, done)
 		return errReplied
 	}
 	defer v.mu.Unlock()
-	return v.lendLocked(p, done)
+	buffer := region.UseBuffer(p)
+	v.in.WhenSent(func() { endLending(buffer, done) })
+	return v.writeDataLocked(p, true)
 }
 
 // Len returns how many bytes of results have been written, bulk data included. After the handler it is 0.
 func (r *Reply) Len() int {
-	v := r.lock()
+	v := r.call.lockIfOpen()
 	if v == nil {
 		return 0
 	}
@@ -79,7 +92,7 @@ func (r *Reply) Len() int {
 
 // stream returns the call's stream, or nil.
 func (r *Reply) stream() wire.Stream {
-	v := r.lock()
+	v := r.call.lockIfOpen()
 	if v == nil {
 		return nil
 	}
@@ -87,10 +100,7 @@ func (r *Reply) stream() wire.Stream {
 	return v.in.Stream
 }
 
-// lock returns the invocation with its mu locked. Outside the handler it returns nil.
-func (r *Reply) lock() *invocation { return r.call.lockIfOpen() }
-
-// lockIfOpen returns v with its mu locked, or nil if v is or its handler has returned.
+// lockIfOpen returns v with its mu locked, or nil if v is nil or its handler has returned.
 func (v *invocation) lockIfOpen() *invocation {
 	if v == nil {
 		return nil
@@ -101,4 +111,68 @@ func (v *invocation) lockIfOpen() *invocation {
 		return nil
 	}
 	return v
+}
+
+// checkLocked returns the call's first error, after it has checked that the results may grow by n bytes.
+func (v *invocation) checkLocked(n int) error {
+	result := &v.in.Result
+	if size := int64(result.Size) + int64(len(result.Data)) + int64(n); size > int64(v.in.Limit)+wire.PayloadSlack {
+		return v.noteLocked(wire.TooLarge("results", size, v.in.Limit))
+	}
+	return v.err
+}
+
+// noteLocked keeps the first error, which fails the call.
+func (v *invocation) noteLocked(err error) error {
+	if v.err == nil {
+		v.err = err
+	}
+	return err
+}
+
+func (v *invocation) writeLocked(p []byte) error {
+	if err := v.checkLocked(len(p)); err != nil {
+		return err
+	}
+	return v.noteLocked(v.in.Write(&v.ctx, p))
+}
+
+// writeDataLocked adds p as an opaque. If that is lent, it is sent from where it is.
+func (v *invocation) writeDataLocked(p []byte, lent bool) error {
+	in, apart := v.in, v.in.TakesData
+	padding := make([]byte, 3)[:codec.Pad(len(p))]
+	if apart {
+		padding = nil
+	}
+	if err := v.checkLocked(4 + len(p) + len(padding)); err != nil {
+		return err
+	}
+	if err := v.writeLocked(binary.BigEndian.AppendUint32(make([]byte, 0, 4), uint32(len(p)))); err != nil {
+		return err
+	}
+	in.TakesData = false
+	// A small copy is cheap, and frees the handler to change its arguments.
+	inPlace := lent || len(p) > maxCopied && in.Holds(p)
+	switch {
+	case apart && inPlace:
+		in.Result.Data = p
+	case apart:
+		return v.noteLocked(in.CopyData(&v.ctx, p))
+	case inPlace:
+		in.Result.Append(p)
+	default:
+		_ = v.writeLocked(p) // its error comes again
+	}
+	return v.writeLocked(padding)
+}
+
+// maxCopied is the most that WriteData copies of the call's own memory.
+const maxCopied = 4 << 10
+
+// endLending gives lent memory back to the service. Either argument may be nil.
+func endLending(buffer *region.Buffer, done func()) {
+	buffer.Done()
+	if done != nil {
+		go done()
+	}
 }

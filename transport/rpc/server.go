@@ -21,14 +21,13 @@ import (
 	"github.com/goxprt/xprt/internal/calls"
 	"github.com/goxprt/xprt/internal/direct"
 	"github.com/goxprt/xprt/internal/onctcp"
-	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/wire"
 	"github.com/goxprt/xprt/transport"
 )
 
 const (
-	// acceptPause follows a failure of Accept, as for want of descriptors.
+	// acceptPause is the wait after a failure of Accept, such as for lack of descriptors.
 	acceptPause = 50 * time.Millisecond
 	// closeWait is how long Close waits for its clients' connections to end.
 	closeWait = time.Second
@@ -123,18 +122,15 @@ func (s *Server) accept() {
 			return
 		default:
 			s.warn("xprt: accept failed", s.listener.Addr(), err)
-			select {
-			case <-time.After(acceptPause):
-			case <-s.ctx.Done():
-			}
+			sleep(s.ctx, acceptPause)
 		}
 	}
 }
 
 func (s *Server) noteRefusal(conn net.Conn, why error) {
 	switch {
-	case errors.Is(why, io.EOF), s.ctx.Err() != nil: // it left without a word, or the server did
-	case errors.Is(why, syscall.ECONNRESET) && !errors.Is(why, resume.ErrLost): // so do health checks that end with a reset
+	case errors.Is(why, io.EOF), s.ctx.Err() != nil: // the client sent nothing, or the server is closing
+	case errors.Is(why, syscall.ECONNRESET) && !errors.Is(why, resume.ErrLost): // a health check may end with a reset
 	case errors.Is(why, wire.ErrGoingAway):
 		s.refused.Inc()
 	default:
@@ -149,7 +145,7 @@ func (s *Server) welcome(conn net.Conn) {
 	defer interrupt()
 	if err := s.greet(conn); err != nil {
 		s.noteRefusal(conn, err)
-		_ = conn.Close() // it delivers the reason
+		_ = conn.Close() // unlike abort, Close delivers the reason
 		s.open.Dec()
 	}
 }
@@ -177,7 +173,7 @@ func (s *Server) greet(conn net.Conn) error {
 	return err
 }
 
-// arrive returns what to tell a new client. enter must follow.
+// arrive counts a new client, so that Shutdown waits for it, and returns the flags of its greeting. enter must follow.
 func (s *Server) arrive() (flags codec.GreetingFlags) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -193,26 +189,25 @@ func (s *Server) arrive() (flags codec.GreetingFlags) {
 
 func (s *Server) newClient(conn net.Conn, caller *calls.Caller, flags codec.GreetingFlags) (*Peer, error) {
 	own, client := newConnection(conn, s.service)
-	client.made = &client.count.callbacks
 	cfg := s.wireConfigFor(client)
 	if s.plain || !caller.IsXprt {
 		if flags&codec.GreetingClosing != 0 {
 			return nil, wire.ErrGoingAway
 		}
 		session := onctcp.NewServer(conn, caller.Record, cfg)
-		own.Session, own.start, own.foreign, client.made = session, session.Start, true, nil
+		own.Session, own.start = session, session.Start
 		return client, nil
 	}
 	cfg.Lost = func(lost net.Conn, cause error) { s.loseLink(client, lost, cause) }
 	_, _ = rand.Read(client.secret[:]) // never fails
 	client.exports = newExportTable()
-	session, err := caller.Welcome(cfg, s.bulkConfig(client, region.Servers), flags, client.secret)
+	session, err := caller.Welcome(cfg, s.bulkConfig(client), flags, client.secret)
 	if err != nil {
 		return nil, err
 	}
 	own.useFrames(session)
-	if own.group.Peer().Flags&codec.GreetingServes == 0 {
-		client.made = nil
+	if own.hasFlag(codec.GreetingServes) {
+		client.made = &client.count.callbacks
 	}
 	return client, nil
 }
@@ -225,10 +220,10 @@ func (s *Server) wireConfigFor(client *Peer) wire.Config {
 	return cfg
 }
 
-// enter lists a new client until retire, and starts to serve it. It is nil if the greeting has failed.
+// enter lists a new client until retire, and starts to serve it. client is nil if the greeting has failed.
 func (s *Server) enter(client *Peer) {
 	if client != nil && s.hooks.admit != nil {
-		client.verdict = &verdict{given: make(chan struct{})}
+		client.admission = &admission{decided: make(chan struct{})}
 	}
 	s.mu.Lock()
 	s.arriving--
@@ -247,10 +242,10 @@ func (s *Server) enter(client *Peer) {
 	}
 	client.conn.start()
 	client.closeAtExpiry()
-	client.judge()
+	client.runAdmit()
 }
 
-// retire follows the closing of a client's connection.
+// retire is called when a client's connection has been closed. It waits for the handlers, and runs OnLeave.
 func (s *Server) retire(client *Peer, cause error, idle func()) {
 	if cause != nil && !errors.Is(cause, io.EOF) && s.ctx.Err() == nil {
 		s.warn("xprt: connection failed", client.Addr(), cause)

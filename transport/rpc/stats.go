@@ -119,16 +119,11 @@ func (c *Client) Stats() ClientStats {
 		addSession(&sum, server.conn.Stats())
 		stats.InFlight += server.conn.InFlight()
 	}
-	return stats.with(sum, sessions)
-}
-
-// with adds the sum of a client's sessions, and the process's memory.
-func (s ClientStats) with(sum resume.Stats, sessions uint64) ClientStats {
-	s.Provider, s.Fallback, s.Connected = sum.Provider, sum.Fallback, sum.Connected
-	s.Reconnects, s.DialAttempts = sum.Reconnects+max(sessions, 1)-1, sum.DialAttempts
-	s.DrainTime, s.DrainTimeouts = sum.DrainTime, sum.DrainTimeouts
-	s.RegisteredBytes, s.BulkBytes = processMemory()
-	return s
+	stats.Provider, stats.Fallback, stats.Connected = sum.Provider, sum.Fallback, sum.Connected
+	stats.Reconnects, stats.DialAttempts = sum.Reconnects+max(sessions, 1)-1, sum.DialAttempts
+	stats.DrainTime, stats.DrainTimeouts = sum.DrainTime, sum.DrainTimeouts
+	stats.RegisteredBytes, stats.BulkBytes = processMemory()
+	return stats
 }
 
 // Paths returns a snapshot of each path that the client knows or has used. It works after Close too. A

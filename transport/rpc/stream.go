@@ -79,26 +79,36 @@ func (c *Client) Open(ctx context.Context, call *Call) (*Stream, error) {
 
 func (c *Client) open(ctx context.Context, call *Call) (*Stream, error) {
 	c.count.calls.Inc()
+	s, err := openStream(ctx, c.ctx, call, c.cfg, func(s *Stream, o *outbound) error {
+		for {
+			server, err := c.server(ctx, o.NoWait)
+			if err != nil {
+				return err
+			}
+			if ended, err := o.open(s, server); ended == nil { // else it was not sent
+				return err
+			}
+		}
+	})
+	if err != nil {
+		c.count.failures.Inc()
+	}
+	return s, err
+}
+
+// openStream checks call, and has send find a server for it. client is the context of the Client or the Pool.
+func openStream(ctx, client context.Context, call *Call, cfg *settings, send func(*Stream, *outbound) error) (*Stream, error) {
 	s := newStream(ctx, call.label())
-	s.client = c.ctx
-	o, err := prepare(ctx, call, c.cfg)
+	s.client = client
+	o, err := prepare(ctx, call, cfg)
 	defer o.free()
 	if call.Into != nil {
 		err = errStreamInto
-	}
-	for err == nil && s.wire == nil {
-		var server *Peer
-		if server, err = c.server(ctx, o.NoWait); err != nil {
-			break
-		}
-		var ended *wire.Ended
-		if ended, err = o.open(s, server); ended != nil { // it was not sent
-			err = nil
-		}
+	} else if err == nil {
+		err = send(s, o)
 	}
 	if err != nil {
 		s.end(nil)
-		c.count.failures.Inc()
 		return nil, call.fail(err, o.mayHaveRun)
 	}
 	return s, nil
@@ -199,13 +209,7 @@ func (s *Stream) explain(err error) error {
 		err = net.ErrClosed
 	}
 	if err = callError(err); errors.Is(err, io.EOF) {
-		err = cutShort{err}
+		err = hidingError{err, io.EOF} // the end of a connection must not pass for the clean end of a stream
 	}
 	return fmt.Errorf("rpc: stream %s: %w", s.label, err)
 }
-
-// A cutShort matches all that its error does but [io.EOF], so that the end of a connection cannot pass for the clean
-// end of a stream.
-type cutShort struct{ error }
-
-func (e cutShort) Is(target error) bool { return target != io.EOF && errors.Is(e.error, target) }

@@ -8,26 +8,26 @@ import (
 )
 
 const (
-	// shelfCount is how many shelves an arena has. Sessions are spread over them by their serial.
-	shelfCount = 64
-	// ownReach is how far down a shelf a session looks for a block that needs no clearing.
-	ownReach = 16
+	// freeListCount is how many free lists an arena has. Sessions are spread over them, so that they seldom share a lock.
+	freeListCount = 64
+	// searchDepth is how far down a free list a session looks for a block that needs no clearing.
+	searchDepth = 16
 )
 
-// A shelf has the free blocks and windows that some sessions have left.
-type shelf struct {
-	blocks atomic.Int32 // in free
+// A freeList has the free blocks and windows that some sessions have left.
+type freeList struct {
+	blocks atomic.Int32 // how many are in free, to skip an empty list without its lock
 
 	mu      sync.Mutex // nothing is taken under it
 	closed  bool
-	free    map[kind][]*Block // the warmest last
+	free    map[kind][]*Block // the most recently used is last
 	windows []*Window
-	lent    bool // a window, since the last trim
+	wanted  bool // a window has been asked for since the last trim
 
 	_ [64]byte // keeps neighbours off each other's cache line
 }
 
-// A kind is what blocks have in common that can stand in for each other.
+// Blocks of one kind can stand in for each other.
 type kind struct {
 	size  int
 	local bool
@@ -35,10 +35,10 @@ type kind struct {
 
 func kindOf(n int, local bool) kind { return kind{size: int(blockSize(int64(n))), local: local} }
 
-func (a *Arena) shelfOf(owner uint64) *shelf { return &a.shelves[owner%shelfCount] }
+func (a *Arena) freeListOf(owner uint64) *freeList { return &a.freeLists[owner%freeListCount] }
 
 // take returns a free block, if possible one of owner's; or nil.
-func (s *shelf) take(k kind, owner uint64) *Block {
+func (s *freeList) take(k kind, owner uint64) *Block {
 	if s.blocks.Load() == 0 {
 		return nil
 	}
@@ -49,7 +49,7 @@ func (s *shelf) take(k kind, owner uint64) *Block {
 		return nil
 	}
 	pick := len(free) - 1
-	for i := pick; i >= max(0, len(free)-ownReach); i-- {
+	for i := pick; i >= max(0, len(free)-searchDepth); i-- {
 		if free[i].owner == owner {
 			pick = i
 			break
@@ -62,8 +62,8 @@ func (s *shelf) take(k kind, owner uint64) *Block {
 	return b
 }
 
-// put reports whether the shelf has taken b.
-func (s *shelf) put(b *Block) bool {
+// put reports whether the free list has taken b.
+func (s *freeList) put(b *Block) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.closed {
@@ -79,8 +79,8 @@ func (s *shelf) put(b *Block) bool {
 	return true
 }
 
-// sweepBlocks returns the blocks that have been free for idleTrims, or all if the shelf is closing.
-func (s *shelf) sweepBlocks(closing bool) (gone []*Block) {
+// sweepBlocks returns the blocks that have been free for idleTrims, or all if the free list is closing.
+func (s *freeList) sweepBlocks(closing bool) (gone []*Block) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for k, free := range s.free {
@@ -95,13 +95,13 @@ func (s *shelf) sweepBlocks(closing bool) (gone []*Block) {
 	return gone
 }
 
-// sweepWindows returns the windows if none has been asked for lately, or the shelf is closing.
-func (s *shelf) sweepWindows(closing bool) (idle []*Window) {
+// sweepWindows returns the windows if none has been asked for lately, or the free list is closing.
+func (s *freeList) sweepWindows(closing bool) (idle []*Window) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if closing || !s.lent {
+	if closing || !s.wanted {
 		idle, s.windows = s.windows, nil
 	}
-	s.lent, s.closed = false, s.closed || closing
+	s.wanted, s.closed = false, s.closed || closing
 	return idle
 }

@@ -13,12 +13,12 @@ import (
 // and no receive, and the client's device acknowledges it unseen. A link is lost when neither a probe nor any piece of a
 // transfer completes for PeerTimeout. Messages do not count then: a client that posts no receive may still send.
 type liveness struct {
-	since    time.Time // of the last sign of life
-	heard    uint64    // the bytes received as of the last tick
-	pieces   int       // that are being transferred
-	moved    bool      // one has ended since the last tick
-	probe    *completion
-	suspects bool // the link was overdue at the last tick
+	since   time.Time // of the last sign of life
+	heard   uint64    // the bytes received as of the last tick
+	pieces  int       // how many are being transferred
+	moved   bool      // a piece or a probe has ended since the last tick
+	probe   *completion
+	overdue bool // PeerTimeout had passed at the last tick
 }
 
 // Tick implements [resume.Channel].
@@ -40,11 +40,11 @@ func (ch *serverChannel) checkClientLocked(now time.Time) {
 	heard, owed := ch.received.Load(), v.pieces > 0 || v.probe != nil
 	switch silence := now.Sub(v.since); {
 	case v.moved, !owed && heard != v.heard:
-		v.since, v.heard, v.moved, v.suspects = now, heard, false, false
-	case owed && v.suspects:
+		v.since, v.heard, v.moved, v.overdue = now, heard, false, false
+	case owed && v.overdue:
 		ch.link.Fail(link.ErrSilent)
 	case owed: // one tick more, in case this process was paused with the completion unpolled
-		v.suspects = silence >= cfg.PeerTimeout
+		v.overdue = silence >= cfg.PeerTimeout
 	case heard == 0 && silence < cfg.HandshakeTimeout:
 		// Until the client speaks, the link may not have been accepted, and a post would fail it.
 	case silence >= cfg.KeepAlive:

@@ -13,11 +13,11 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// fenceLimit is how long a caller whose context has ended waits for its windows to be invalidated, before it takes the
-// link down to the same effect.
-const fenceLimit = time.Second
+// revokeTimeout is how long a caller whose context has ended waits for its windows to be invalidated, before it fails the
+// link, which also makes them unusable.
+const revokeTimeout = time.Second
 
-var errFence = errors.New("a call's memory could not be fenced in any other way")
+var errRevoke = errors.New("a call's memory could not be closed to the server in any other way")
 
 // chunks are the memory that one exchange opens to the server: up to a Read, a Write and a Reply chunk. Each has a
 // window, or on a device without them a registration of its own. One goroutine at a time has them.
@@ -68,7 +68,7 @@ func (c *chunks) gather(call *wire.Call, head []byte, p plan, data, into *region
 		return err
 	}
 	if p.long {
-		appendCall(c.read.mem[:0], head, call)
+		call.AppendArgs(append(c.read.mem[:0], head...))
 	} else if !c.read.direct {
 		copy(c.read.mem, call.Data)
 	}
@@ -78,7 +78,8 @@ func (c *chunks) gather(call *wire.Call, head []byte, p plan, data, into *region
 	return c.add(&c.reply, p.reply, nil, nil, verbs.AccessRemoteWrite)
 }
 
-// add makes k a chunk of size bytes, unless that is 0: on own if buffer holds that, and on a bounce block if it is nil.
+// add makes k a chunk of size bytes, unless that is 0: on the caller's memory own if buffer holds that, and
+// on a bounce block if buffer is nil.
 func (c *chunks) add(k *chunk, size int, buffer *region.Buffer, own []byte, access verbs.Access) (err error) {
 	switch {
 	case size == 0:
@@ -175,10 +176,10 @@ func (k *chunk) first(n int64) []byte {
 }
 
 // revokeUnanswered is revoke while the server may still use its keys. A window can be kept from other calls until the
-// answer. A registration's key is the device's to give out again, so the link goes with it.
+// answer. But the device may give a registration's key out again at once, so without windows the link must end.
 func (c *chunks) revokeUnanswered(ctx context.Context) {
 	if !c.arena.HasWindows() {
-		c.channel.link.Fail(errFence)
+		c.channel.link.Fail(errRevoke)
 	}
 	c.revoke(ctx)
 }
@@ -190,7 +191,7 @@ func (c *chunks) revoke(ctx context.Context) {
 	}
 	l := c.channel.link
 	if c.state == opened && !c.invalidate(ctx) {
-		l.Fail(errFence)
+		l.Fail(errRevoke)
 		<-l.Done() // until then the queue pair may work
 		for _, k := range c.all {
 			if k.window != nil {
@@ -200,7 +201,7 @@ func (c *chunks) revoke(ctx context.Context) {
 		}
 	}
 	if !c.arena.Unpin(c.claims) {
-		l.Fail(errFence)
+		l.Fail(errRevoke)
 		<-l.Done()
 	}
 	c.state = revoked
@@ -222,9 +223,9 @@ func (c *chunks) invalidate(ctx context.Context) bool {
 
 	if ctx.Done() != nil {
 		defer context.AfterFunc(ctx, func() {
-			time.AfterFunc(fenceLimit, func() {
+			time.AfterFunc(revokeTimeout, func() {
 				if done.left.Load() > 0 {
-					ch.link.Fail(errFence)
+					ch.link.Fail(errRevoke)
 				}
 			})
 		})()

@@ -34,7 +34,7 @@ func (x *exchange) run(ctx context.Context, call *wire.Call, data, into *region.
 	}
 
 	ch.client.mu.Lock()
-	x.timeLocked()
+	x.startTimeoutLocked()
 	chunks.bindLocked()
 	ch.sendLocked(msg, &x.posted)
 	ch.sender.PumpLocked()
@@ -56,8 +56,8 @@ func (x *exchange) run(ctx context.Context, call *wire.Call, data, into *region.
 	return x.decode(call, chunks)
 }
 
-// timeLocked starts the wait for the answer.
-func (x *exchange) timeLocked() {
+// startTimeoutLocked starts the clock of ResendTimeout.
+func (x *exchange) startTimeoutLocked() {
 	x.sentAt = time.Now()
 	x.channel.link.RequestTick()
 }
@@ -126,15 +126,7 @@ func (ch *clientChannel) encode(ctx context.Context, call *wire.Call, data, into
 	case p.read > 0:
 		return binary.BigEndian.AppendUint32(append(append(ch.header(&h, p.front), head...), call.Args...), uint32(p.read)), c, nil
 	}
-	return appendCall(ch.header(&h, p.size), head, call), c, nil
-}
-
-func appendCall(b, head []byte, call *wire.Call) []byte {
-	b = append(append(b, head...), call.Args...)
-	if call.Data != nil {
-		b = codec.AppendOpaque(b, call.Data)
-	}
-	return b
+	return call.AppendArgs(append(ch.header(&h, p.size), head...)), c, nil
 }
 
 // What a chunk of one segment adds to a header.
