@@ -55,7 +55,7 @@ func TestSmallCallAllocations(t *testing.T) {
 	for _, d := range all {
 		t.Run(d.name, func(t *testing.T) {
 			c := bare(t, d)
-			ctx, cancel := context.WithTimeout(context.Background(), patience)
+			ctx, cancel := context.WithTimeout(context.Background(), waitLimit)
 			defer cancel()
 			call := Call{Proc: procEcho, Args: pattern(64), Auth: &AuthSys{Machine: "alpha", Groups: []uint32{1}}}
 			var failed error

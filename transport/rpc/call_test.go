@@ -212,7 +212,7 @@ func TestDeadlineReachesTheHandler(t *testing.T) {
 		ctx, cancel := context.WithTimeout(context.Background(), time.Hour)
 		defer cancel()
 		require.NoError(t, c.Do(ctx, &Call{Proc: Proc{testProgram, 1, 10}}))
-		require.InDelta(t, time.Hour, <-left, float64(patience))
+		require.InDelta(t, time.Hour, <-left, float64(waitLimit))
 
 		// Until a deadline is long enough for the handler to start.
 		for limit := 10 * time.Millisecond; len(ended) == 0; limit *= 2 {
@@ -294,7 +294,7 @@ func TestReleasedMemoryCarriesNoBytesBetweenClients(t *testing.T) {
 	}
 }
 
-func TestBufferThatCannotBeFencedIsRefused(t *testing.T) {
+func TestBufferThatCannotBeRevokedIsRefused(t *testing.T) {
 	r := newRig(t, memDevice)
 	c := r.start()
 	b, err := NewBuffer(9000)

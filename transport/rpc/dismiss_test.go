@@ -87,19 +87,22 @@ func TestHandlerMayCloseItsPeer(t *testing.T) {
 }
 
 func TestClientThatIgnoresCloseIsDropped(t *testing.T) {
-	r := newRig(t, streamDevice)
-	r.links.KeepAlive, r.links.PeerTimeout, r.links.ResumeWindow = time.Millisecond, 5*time.Millisecond, time.Millisecond
-	g := r.gate(echo)
-	s, connect := r.listenOnPipes(Config{Transport: &r.links})
-	w := framePeer{connect()}
-	w.greet()
-	w.put(callFrame(procTest, codec.CallFrame{ID: 1, Flags: codec.FlagEager}))
-	await(t, g.entered)
-	peer := s.snapshot()[0]
-	require.NoError(t, peer.Close())
-	w.await(codec.KindGoAway)
-	await(t, peer.Context().Done())
-	require.ErrorIs(t, context.Cause(peer.Context()), errNoFarewell)
+	softwareOnly(t)
+	inBubble(t, func(t *testing.T) {
+		r := newRig(t, streamDevice)
+		r.links.KeepAlive, r.links.PeerTimeout, r.links.ResumeWindow = time.Millisecond, 5*time.Millisecond, time.Millisecond
+		g := r.gate(echo)
+		s, connect := r.listenOnPipes(Config{Transport: &r.links})
+		w := framePeer{connect()}
+		w.greet()
+		w.put(callFrame(procTest, codec.CallFrame{ID: 1, Flags: codec.FlagEager}))
+		await(t, g.entered)
+		peer := s.snapshot()[0]
+		require.NoError(t, peer.Close())
+		w.await(codec.KindGoAway)
+		await(t, peer.Context().Done())
+		require.ErrorIs(t, context.Cause(peer.Context()), errNoFarewell)
+	})
 }
 
 func TestSessionEndsWithItsClientsCertificate(t *testing.T) {

@@ -171,16 +171,17 @@ func TestServerDropsAClientThatIgnoresCredits(t *testing.T) {
 }
 
 func TestStalledTransferLosesItsLink(t *testing.T) {
-	r := newRig(t, memDevice)
-	r.links.KeepAlive, r.links.PeerTimeout = 10*time.Millisecond, 50*time.Millisecond
-	g := r.gate(func(_ context.Context, _ *Request, reply *Reply) error { return reply.WriteData(pattern(9000)) })
-	s := r.listen(Config{})
-	w := r.rawClient(linuxData())
-	w.send(codec.RDMAHeader{XID: 1, Writes: []codec.Chunk{{w.segment(0, 9000)}}}, callBytes(1, procTest))
-	await(t, g.entered)
-	r.faults.BlackHoleLinks()
-	g.open()
-	eventually(t, "the client is dropped", func() bool { return s.Stats().Clients == 0 })
+	inVirtualTime(t, memDevice, func(t *testing.T, r *rig) {
+		r.links.KeepAlive, r.links.PeerTimeout = 10*time.Millisecond, 50*time.Millisecond
+		g := r.gate(func(_ context.Context, _ *Request, reply *Reply) error { return reply.WriteData(pattern(9000)) })
+		s := r.listen(Config{})
+		w := r.rawClient(linuxData())
+		w.send(codec.RDMAHeader{XID: 1, Writes: []codec.Chunk{{w.segment(0, 9000)}}}, callBytes(1, procTest))
+		await(t, g.entered)
+		r.faults.BlackHoleLinks()
+		g.open()
+		eventually(t, "the client is dropped", func() bool { return s.Stats().Clients == 0 })
+	})
 }
 
 // countProbes counts the empty Writes that are posted, but for a drain's sentinels.
@@ -199,7 +200,7 @@ func countProbes(r *rig) *atomic.Int32 {
 
 func TestIdleForeignClientKeepsItsLink(t *testing.T) {
 	each(t, allDevices(), func(t *testing.T, r *rig) {
-		r.links.KeepAlive, r.links.PeerTimeout = 2*time.Millisecond, patience
+		r.links.KeepAlive, r.links.PeerTimeout = 2*time.Millisecond, waitLimit
 		probes := countProbes(r)
 		r.listen(Config{})
 		w := r.rawClient(linuxData())
@@ -216,7 +217,7 @@ func TestIdleForeignClientKeepsItsLink(t *testing.T) {
 
 func TestNoProbeGoesAheadOfTheAccept(t *testing.T) {
 	r := newRig(t, memDevice)
-	r.links.KeepAlive, r.links.PeerTimeout = 2*time.Millisecond, patience
+	r.links.KeepAlive, r.links.PeerTimeout = 2*time.Millisecond, waitLimit
 	r.faults.SetHook(func(call verbstest.Call) error {
 		if call.Name == "Endpoint.Accept" {
 			time.Sleep(20 * r.links.KeepAlive)
@@ -233,19 +234,20 @@ func TestNoProbeGoesAheadOfTheAccept(t *testing.T) {
 func TestVanishedForeignClientLosesItsLink(t *testing.T) {
 	for name, calls := range map[string]uint32{"before any call": 0, "after a call": 1} {
 		t.Run(name, func(t *testing.T) {
-			r := newRig(t, memDevice)
-			r.links.KeepAlive, r.links.PeerTimeout = 10*time.Millisecond, 300*time.Millisecond
-			r.links.HandshakeTimeout = time.Second
-			s := r.listen(Config{})
-			w := r.rawClient(linuxData())
-			for xid := range calls {
-				w.send(codec.RDMAHeader{XID: xid}, callBytes(xid, procEcho))
-				w.recv()
-			}
-			eventually(t, "the client is known", func() bool { return s.Stats().Clients == 1 })
-			eventually(t, "the client is dropped", func() bool {
-				r.faults.BlackHoleLinks() // the server's end counts only once Accept has returned
-				return s.Stats().Clients == 0
+			inVirtualTime(t, memDevice, func(t *testing.T, r *rig) {
+				r.links.KeepAlive, r.links.PeerTimeout = 10*time.Millisecond, 300*time.Millisecond
+				r.links.HandshakeTimeout = time.Second
+				s := r.listen(Config{})
+				w := r.rawClient(linuxData())
+				for xid := range calls {
+					w.send(codec.RDMAHeader{XID: xid}, callBytes(xid, procEcho))
+					w.recv()
+				}
+				eventually(t, "the client is known", func() bool { return s.Stats().Clients == 1 })
+				eventually(t, "the client is dropped", func() bool {
+					r.faults.BlackHoleLinks() // the server's end counts only once Accept has returned
+					return s.Stats().Clients == 0
+				})
 			})
 		})
 	}

@@ -59,9 +59,9 @@ func TestClientKeepsToTheGrant(t *testing.T) {
 }
 
 func TestClientResendsWithTheSameXID(t *testing.T) {
-	each(t, devices(), func(t *testing.T, r *rig) {
+	eachInVirtualTime(t, devices(), func(t *testing.T, r *rig) {
 		r.links.KeepAlive = 20 * time.Millisecond // for its ticks
-		c, w, accept := r.rawServer(Config{ResendTimeout: time.Duration(scaled(400, 3000)) * time.Millisecond})
+		c, w, accept := r.rawServer(Config{ResendTimeout: 3 * time.Second})
 		done := start(r.ctx(), c, &Call{Proc: procEcho, Data: pattern(9000), Idempotent: true})
 		w.greet(8)
 		first, _ := w.recv()
@@ -214,7 +214,7 @@ func TestLateReadGetsNoLaterBytes(t *testing.T) {
 
 		got, status := w.read(first.Reads[0].Segment)
 		require.Zero(t, bytes.Count(got, []byte{2}))
-		require.Equal(t, direct, status != verbs.StatusOK, "a Buffer is fenced, and a bounce block stays behind")
+		require.Equal(t, direct, status != verbs.StatusOK, "a Buffer is revoked, and a bounce block stays behind")
 		require.NoError(t, c.Close())
 		require.Error(t, await(t, done))
 	})

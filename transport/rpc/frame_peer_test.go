@@ -99,7 +99,7 @@ func (r *rig) listenOnPipes(cfg Config) (*Server, func() tcpPeer) {
 	return s, func() tcpPeer {
 		near, far := net.Pipe()
 		ln.conns <- far
-		require.NoError(r.t, near.SetDeadline(time.Now().Add(patience)))
+		require.NoError(r.t, near.SetDeadline(time.Now().Add(waitLimit)))
 		return tcpPeer{r.t, near}
 	}
 }

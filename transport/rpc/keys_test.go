@@ -227,28 +227,29 @@ func TestAClientGetsOnlyTheKeysThatItNeeds(t *testing.T) {
 }
 
 func TestAClientThatKeepsAPulledReplyIsDropped(t *testing.T) {
-	r := newRig(t, memDevice)
-	r.links.PeerTimeout, r.links.KeepAlive, r.links.ResumeWindow = time.Second, 100*time.Millisecond, time.Second
-	w, peer := r.startAsker(Config{MaxMemory: wholeQuota})
-	other := r.dial(Config{})
-	call := codec.CallFrame{
-		Kind: codec.KindCall, Flags: codec.FlagEager | codec.FlagTakesData, Length: 4, Size: 4,
-		Program: procFill.Program, Version: procFill.Version, Procedure: procFill.Procedure,
-	}
-	_, err := w.stream.Write(append(call.Append(nil), words(wholeQuota-4)...))
-	require.NoError(t, err)
-	key := await(t, w.answers)
-
-	waiting := async(func() error { return count(r.ctx(), other, 2, wholeQuota/2) })
-	for end := time.Now().Add(patience / 2); peer.Context().Err() == nil; time.Sleep(10 * time.Millisecond) {
-		require.True(t, time.Now().Before(end), "the client was not dropped")
-		w.tell((&codec.KeyMessage{Action: codec.KeyReturn, ID: key.ID, Used: true}).Append(nil)) // it claims progress
-		w.tell((&codec.KeyMessage{Action: codec.KeyAsk, KeyName: key.KeyName}).Append(nil))
-		select {
-		case key = <-w.answers:
-		case <-peer.Context().Done():
+	inVirtualTime(t, memDevice, func(t *testing.T, r *rig) {
+		r.links.PeerTimeout, r.links.KeepAlive, r.links.ResumeWindow = time.Second, 100*time.Millisecond, time.Second
+		w, peer := r.startAsker(Config{MaxMemory: wholeQuota})
+		other := r.dial(Config{})
+		call := codec.CallFrame{
+			Kind: codec.KindCall, Flags: codec.FlagEager | codec.FlagTakesData, Length: 4, Size: 4,
+			Program: procFill.Program, Version: procFill.Version, Procedure: procFill.Procedure,
 		}
-	}
-	require.ErrorIs(t, context.Cause(peer.Context()), wire.ErrStalled)
-	require.NoError(t, await(t, waiting))
+		_, err := w.stream.Write(append(call.Append(nil), words(wholeQuota-4)...))
+		require.NoError(t, err)
+		key := await(t, w.answers)
+
+		waiting := async(func() error { return count(r.ctx(), other, 2, wholeQuota/2) })
+		for end := time.Now().Add(waitLimit / 2); peer.Context().Err() == nil; time.Sleep(10 * time.Millisecond) {
+			require.True(t, time.Now().Before(end), "the client was not dropped")
+			w.tell((&codec.KeyMessage{Action: codec.KeyReturn, ID: key.ID, Used: true}).Append(nil)) // it claims progress
+			w.tell((&codec.KeyMessage{Action: codec.KeyAsk, KeyName: key.KeyName}).Append(nil))
+			select {
+			case key = <-w.answers:
+			case <-peer.Context().Done():
+			}
+		}
+		require.ErrorIs(t, context.Cause(peer.Context()), wire.ErrStalled)
+		require.NoError(t, await(t, waiting))
+	})
 }

@@ -98,15 +98,16 @@ func TestServerRestart(t *testing.T) {
 }
 
 func TestSilentLinkIsReplaced(t *testing.T) {
-	r := newRig(t, memDevice)
-	r.links.KeepAlive, r.links.PeerTimeout = 10*time.Millisecond, 300*time.Millisecond
-	c := r.start()
-	r.faults.BlackHoleLinks()
-	require.NoError(t, count(r.ctx(), c, 1, largeSize))
-	require.Positive(t, c.Stats().Reconnects)
+	inVirtualTime(t, memDevice, func(t *testing.T, r *rig) {
+		r.links.KeepAlive, r.links.PeerTimeout = 10*time.Millisecond, 300*time.Millisecond
+		c := r.start()
+		r.faults.BlackHoleLinks()
+		require.NoError(t, count(r.ctx(), c, 1, largeSize))
+		require.Positive(t, c.Stats().Reconnects)
+	})
 }
 
-func TestBufferIsFencedOnASilentLink(t *testing.T) {
+func TestBufferIsRevokedOnASilentLink(t *testing.T) {
 	r := newRig(t, memDevice)
 	r.links.KeepAlive = -1
 	g := r.gate(echo)
@@ -266,13 +267,16 @@ func TestNoReplyIsLostWhileTheClientIsAway(t *testing.T) {
 }
 
 func TestIdleClientCostsNoGoroutine(t *testing.T) {
-	each(t, []device{srqDevice(), tlsDevice()}, func(t *testing.T, r *rig) {
-		r.links.KeepAlive, r.links.PeerTimeout = 10*time.Millisecond, patience
+	eachInVirtualTime(t, []device{srqDevice(), tlsDevice()}, func(t *testing.T, r *rig) {
+		r.links.KeepAlive, r.links.PeerTimeout = 10*time.Millisecond, waitLimit
 		r.notePeers()
 		c := r.start()
 		require.NoError(t, count(r.ctx(), c, 1, 0))
 		ofAClient := regexp.MustCompile(`xprt/internal/calls\.|rpc\.\(\*(Client|Peer)\)|\.welcome\(`)
-		eventually(t, "no goroutine is left", func() bool { return !ofAClient.MatchString(stacks()) })
+		eventually(t, "no goroutine is left", func() bool {
+			time.Sleep(100 * time.Millisecond) // it takes seconds, and each look is costly
+			return !ofAClient.MatchString(stacks())
+		})
 
 		var keepalives atomic.Int32
 		r.faults.SetHook(func(call verbstest.Call) error {

@@ -30,14 +30,14 @@ func linkStorm(t *testing.T, r *rig, c *Client, peer *Peer, times int, harm func
 	for _, to := range []doer{c, c, c, c, c, c, peer, peer} {
 		callers.Go(func() {
 			for !stop.Load() {
-				id, limit := next.Inc(), patience
+				id, limit := next.Inc(), waitLimit
 				if id%7 == 0 {
 					limit = time.Duration(id%100) * 20 * time.Microsecond
 				}
 				ctx, cancel := context.WithTimeout(context.Background(), limit)
 				err := count(ctx, to, id, []int{0, 100, 5000, 20000, 40000, 100000}[id%6])
 				cancel()
-				if limit == patience || !errors.Is(err, context.DeadlineExceeded) {
+				if limit == waitLimit || !errors.Is(err, context.DeadlineExceeded) {
 					assert.NoError(t, err)
 					assert.Equal(t, 1, r.ran(id))
 				}
@@ -219,8 +219,8 @@ func TestACallWaitsForTheHandlerOfALostConn(t *testing.T) {
 
 func TestCallsAvoidAConnWithoutALink(t *testing.T) {
 	softwareOnly(t)
-	each(t, linkWires(), func(t *testing.T, r *rig) {
-		r.links.ResumeWindow = 2 * patience
+	eachInVirtualTime(t, linkWires(), func(t *testing.T, r *rig) {
+		r.links.ResumeWindow = 2 * waitLimit
 		c, peer := r.startWithCallbacks(Config{Links: 2, Credits: 1})
 		awaitLinks(t, c, 2)
 		r.faults.BlackHoleConnects()
@@ -246,7 +246,7 @@ func TestCallsAvoidAConnWithoutALink(t *testing.T) {
 func TestUnsentCallsTakeTheFirstConnThatResumes(t *testing.T) {
 	softwareOnly(t)
 	r := newRig(t, memDevice)
-	r.links.ResumeWindow = 2 * patience
+	r.links.ResumeWindow = 2 * waitLimit
 	r.listen(Config{})
 	c := r.dial(Config{Links: 2})
 	awaitLinks(t, c, 2)

@@ -23,7 +23,7 @@ type tcpPeer struct {
 
 func (r *rig) tcpClient() tcpPeer {
 	w := tcpPeer{r.t, r.dialTCP()}
-	require.NoError(r.t, w.SetDeadline(time.Now().Add(patience)))
+	require.NoError(r.t, w.SetDeadline(time.Now().Add(waitLimit)))
 	return w
 }
 
@@ -35,7 +35,7 @@ func (r *rig) tcpServer(cfg Config) (*Client, tcpPeer) {
 func (r *rig) tcpServerSaying(cfg Config, afterXID []byte) (c *Client, w tcpPeer) {
 	near, far := net.Pipe()
 	w = tcpPeer{r.t, far}
-	require.NoError(r.t, w.SetDeadline(time.Now().Add(patience)))
+	require.NoError(r.t, w.SetDeadline(time.Now().Add(waitLimit)))
 	made := async(func() (err error) {
 		c, err = NewClient(near, r.config(cfg))
 		return err
@@ -113,7 +113,7 @@ func TestStreamPassesOnDeadlinesAndCancellations(t *testing.T) {
 			done := start(ctx, c, &Call{Proc: procTest, Data: pattern(size)})
 			handler := await(t, g.entered)
 			deadline, _ := handler.Deadline()
-			require.InDelta(t, time.Hour, time.Until(deadline), float64(patience))
+			require.InDelta(t, time.Hour, time.Until(deadline), float64(waitLimit))
 			cancel()
 			require.ErrorIs(t, await(t, done), context.Canceled)
 			await(t, handler.Done())
@@ -213,7 +213,7 @@ func TestForeignStreamClient(t *testing.T) {
 func TestRefusedStreamClientsLargeCallIsDropped(t *testing.T) {
 	r := newRig(t, streamDevice)
 	r.mux.Admit(func(*Peer) error { return io.EOF })
-	r.links.HandshakeTimeout = patience
+	r.links.HandshakeTimeout = waitLimit
 	r.listen(Config{})
 	w := r.tcpClient()
 	for xid := range uint32(2) {
@@ -250,7 +250,7 @@ func TestForeignStreamServer(t *testing.T) {
 	done = start(r.ctx(), c, call)
 	msg := w.recv()
 	xid := word(msg, 0)
-	requireSame(t, append(callBytes(xid, procEcho), opaque(call.Data)...), msg, "a cancelled call holds no slot")
+	requireSame(t, append(callBytes(xid, procEcho), opaque(call.Data)...), msg, "a cancelled call holds no credit")
 	w.send(replyBytes(abandoned))
 	w.send(callBytes(xid, procEcho))
 	w.send(replyBytes(xid)[:2], replyBytes(xid)[2:], pattern(60000))

@@ -150,7 +150,7 @@ func TestResetEndsAPlainClientsCalls(t *testing.T) {
 func TestHalfSentRecordsHoldUpNobody(t *testing.T) {
 	const clients, sent = 20, 20000
 	r := newRig(t, streamDevice)
-	r.links.PeerTimeout = 2 * patience
+	r.links.PeerTimeout = 2 * waitLimit
 	s := r.listen(Config{})
 	for i := range clients { // half of them claim a record of 60 MiB, and half leave its size open
 		mark := []uint32{1<<31 | 60<<20, sent}[i%2]

@@ -148,13 +148,13 @@ func TestATakeoverDoesNotHoldUpTheDrain(t *testing.T) {
 func TestACallRidesBehindAResume(t *testing.T) {
 	softwareOnly(t)
 	// After a refusal the call is safe to make in the next session.
-	for name, window := range map[string]time.Duration{"accepted": patience, "refused": time.Millisecond} {
+	for name, window := range map[string]time.Duration{"accepted": waitLimit, "refused": time.Millisecond} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t, memDevice)
 			peers := r.notePeers()
 			r.links.ResumeWindow = window
 			r.listen(Config{})
-			r.links.ResumeWindow = patience
+			r.links.ResumeWindow = waitLimit
 			c, peer := r.dial(Config{}), await(t, peers)
 			committed, called := make(chan struct{}), make(chan struct{})
 			noteCommit, noteCall := sync.OnceFunc(func() { close(committed) }), sync.OnceFunc(func() { close(called) })

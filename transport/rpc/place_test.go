@@ -287,14 +287,14 @@ func TestMemoryIsLeftAloneOnceItIsBack(t *testing.T) {
 		r.listen(Config{Credits: 8, TrustedPeers: true})
 		c := r.dial(Config{Links: 2, TrustedPeers: true})
 		r.breakLinksUnder(c, scaled(30, 6), callers, func(_ int, id uint32) {
-			limit := patience
+			limit := waitLimit
 			if id%4 == 0 {
 				limit = time.Duration(id%100) * 10 * time.Microsecond
 			}
 			ctx, cancel := context.WithTimeout(context.Background(), limit)
 			defer cancel()
 			call := Call{Proc: procTest, Data: seeded(id, size), Into: make([]byte, size)}
-			if err := c.Do(ctx, &call); limit == patience || !errors.Is(err, context.DeadlineExceeded) {
+			if err := c.Do(ctx, &call); limit == waitLimit || !errors.Is(err, context.DeadlineExceeded) {
 				assert.NoError(t, err)
 				assert.True(t, bytes.Equal(call.Data, call.ResultData))
 			}

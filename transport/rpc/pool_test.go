@@ -335,16 +335,17 @@ func TestRepeatedSetAddrsDoesNotProlongTheWait(t *testing.T) {
 }
 
 func TestPoolLimitsTheWaitForAdmit(t *testing.T) {
-	r := newRig(t, memDevice)
-	r.mux.Admit(func(p *Peer) error {
-		<-p.Context().Done()
-		return nil
+	inVirtualTime(t, memDevice, func(t *testing.T, r *rig) {
+		r.mux.Admit(func(p *Peer) error {
+			<-p.Context().Done()
+			return nil
+		})
+		r.listen(Config{})
+		r.links.HandshakeTimeout = 100 * time.Millisecond
+		err := r.pool([]string{r.addr}, Config{}).Do(r.ctx(), &Call{Proc: procEcho, NoWait: true})
+		require.ErrorIs(t, err, errNoServer)
+		require.ErrorContains(t, err, "HandshakeTimeout")
 	})
-	r.listen(Config{})
-	r.links.HandshakeTimeout = 100 * time.Millisecond
-	err := r.pool([]string{r.addr}, Config{}).Do(r.ctx(), &Call{Proc: procEcho, NoWait: true})
-	require.ErrorIs(t, err, errNoServer)
-	require.ErrorContains(t, err, "HandshakeTimeout")
 }
 
 func TestStreamOfAPastSessionKeepsNoCallsAway(t *testing.T) {
@@ -384,7 +385,7 @@ func TestPoolBacksOffFromAServerThatHangsUp(t *testing.T) {
 
 func TestPoolPassesServersThatRejectIt(t *testing.T) {
 	r := newRig(t, tcpDevice)
-	r.links.ResumeWindow = 2 * patience
+	r.links.ResumeWindow = 2 * waitLimit
 	secure := Config{TLS: testAuthority().config("any")}
 	good := r.fleet(1, secure)
 	r.addr = tcpDevice.addr

@@ -64,35 +64,36 @@ func TestACallKeepsItsBufferUntilALostLinkHasStopped(t *testing.T) {
 }
 
 func TestAReadThatCannotBeTakenBackIsReported(t *testing.T) {
-	r := newRig(t, memDevice)
-	r.links.DrainTimeout = 10 * time.Millisecond
-	c, peer := r.startWithPeer(Config{})
-	handle := r.export(peer, r.buffer(100), ReadOnly).Handle()
-	b, err := NewBuffer(100)
-	require.NoError(t, err)
-	require.NoError(t, c.ReadAt(r.ctx(), handle, b.Bytes(), 0))
+	inVirtualTime(t, memDevice, func(t *testing.T, r *rig) {
+		r.links.DrainTimeout = 10 * time.Millisecond
+		c, peer := r.startWithPeer(Config{})
+		handle := r.export(peer, r.buffer(100), ReadOnly).Handle()
+		b, err := NewBuffer(100)
+		require.NoError(t, err)
+		require.NoError(t, c.ReadAt(r.ctx(), handle, b.Bytes(), 0))
 
-	ctx, cancel := context.WithCancel(r.ctx())
-	r.faults.SetHook(func(call verbstest.Call) error {
-		if call.Name == "QP.SetError" || call.Name == "QP.Close" {
-			return verbstest.ErrInjected
-		}
-		if slices.ContainsFunc(call.Sends, func(wr verbs.SendWR) bool { return wr.Op == verbs.OpRead }) {
-			cancel()
-		}
-		return nil
+		ctx, cancel := context.WithCancel(r.ctx())
+		r.faults.SetHook(func(call verbstest.Call) error {
+			if call.Name == "QP.SetError" || call.Name == "QP.Close" {
+				return verbstest.ErrInjected
+			}
+			if slices.ContainsFunc(call.Sends, func(wr verbs.SendWR) bool { return wr.Op == verbs.OpRead }) {
+				cancel()
+			}
+			return nil
+		})
+		r.faults.BlackHoleLinks()
+		err = c.ReadAt(ctx, handle, b.Bytes(), 0)
+		r.faults.SetHook(nil)
+		r.faults.KillLinks()
+		r.faults.Restore()
+		require.ErrorIs(t, err, ErrBufferExposed)
+
+		require.NoError(t, errors.Join(c.Close(), r.server.Close()))
+		eventually(t, "the device lets go after all", func() bool { return r.auditor.Stats().Open.QPs == 0 })
+		b.mem.Pardon()
+		require.NoError(t, b.Close())
 	})
-	r.faults.BlackHoleLinks()
-	err = c.ReadAt(ctx, handle, b.Bytes(), 0)
-	r.faults.SetHook(nil)
-	r.faults.KillLinks()
-	r.faults.Restore()
-	require.ErrorIs(t, err, ErrBufferExposed)
-
-	require.NoError(t, errors.Join(c.Close(), r.server.Close()))
-	eventually(t, "the device lets go after all", func() bool { return r.auditor.Stats().Open.QPs == 0 })
-	b.mem.Pardon()
-	require.NoError(t, b.Close())
 }
 
 // An exposingSession fails each call with cause, and could not take its memory back.

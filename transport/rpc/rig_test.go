@@ -13,6 +13,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -28,8 +29,8 @@ import (
 	"github.com/goxprt/xprt/verbs/verbstest"
 )
 
-// patience is how long a test waits for what must happen.
-const patience = time.Minute
+// waitLimit is how long a test waits for what must happen.
+const waitLimit = time.Minute
 
 const testProgram = 0x20000099
 
@@ -136,6 +137,38 @@ func each(t *testing.T, all []device, test func(*testing.T, *rig)) {
 	for _, d := range all {
 		t.Run(d.name, func(t *testing.T) { test(t, newRig(t, d)) })
 	}
+}
+
+// eachInVirtualTime is each for a test that mostly waits, or has short time limits.
+func eachInVirtualTime(t *testing.T, all []device, test func(*testing.T, *rig)) {
+	for _, d := range all {
+		t.Run(d.name, func(t *testing.T) { inVirtualTime(t, d, test) })
+	}
+}
+
+// inVirtualTime runs test on d. Only a device in memory allows virtual time, so any other runs in real time.
+func inVirtualTime(t *testing.T, d device, test func(*testing.T, *rig)) {
+	if d.addr != memDevice.addr {
+		test(t, newRig(t, d))
+		return
+	}
+	softwareOnly(t)
+	testAuthority() // its certificate must be dated by the real clock
+	inBubble(t, func(t *testing.T) {
+		r := newRig(t, d)
+		r.links.Polling = transport.PollEvents // a goroutine that spins would stop the clock
+		test(t, r)
+	})
+}
+
+// inBubble runs test in virtual time.
+func inBubble(t *testing.T, test func(*testing.T)) {
+	emptyPools()
+	defer emptyPools()
+	synctest.Test(t, func(t *testing.T) {
+		t.Cleanup(func() { time.Sleep(time.Minute) }) // for the last timers
+		test(t)
+	})
 }
 
 // A rig is an audited device with faults to inject, and a service. Whatever it starts is closed at
@@ -281,7 +314,7 @@ func (r *rig) start() *Client {
 }
 
 func (r *rig) ctx() context.Context {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), waitLimit)
 	r.t.Cleanup(cancel)
 	return ctx
 }
@@ -358,7 +391,7 @@ func await[T any](t testing.TB, ch <-chan T) T {
 	select {
 	case v := <-ch:
 		return v
-	case <-time.After(patience):
+	case <-time.After(waitLimit):
 		require.FailNow(t, "timed out", "%s", stacks())
 		panic("unreachable")
 	}
@@ -366,7 +399,7 @@ func await[T any](t testing.TB, ch <-chan T) T {
 
 func eventually(t testing.TB, what string, cond func() bool) {
 	t.Helper()
-	for end := time.Now().Add(patience); !cond(); time.Sleep(time.Millisecond) {
+	for end := time.Now().Add(waitLimit); !cond(); time.Sleep(time.Millisecond) {
 		if time.Now().After(end) {
 			require.FailNow(t, "never happened: "+what, "%s", stacks())
 		}
@@ -374,8 +407,12 @@ func eventually(t testing.TB, what string, cond func() bool) {
 }
 
 func stacks() string {
-	buf := make([]byte, 1<<20)
-	return string(buf[:runtime.Stack(buf, true)])
+	for size := 16 << 10; ; size *= 8 {
+		buf := make([]byte, size)
+		if n := runtime.Stack(buf, true); n < size || size >= 1<<20 {
+			return string(buf[:n])
+		}
+	}
 }
 
 var engineFrame = regexp.MustCompile(`rpc\.\(\*(Client|Server|Peer|Pool|member)\)`)

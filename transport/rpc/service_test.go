@@ -274,7 +274,7 @@ func TestRefusedClientRunsNothing(t *testing.T) {
 	})
 }
 
-func TestForeignClientsCallsWaitForTheVerdict(t *testing.T) {
+func TestForeignClientsCallsWaitForAdmit(t *testing.T) {
 	r := newRig(t, memDevice)
 	verdict := make(chan error)
 	r.mux.Admit(func(*Peer) error { return <-verdict })

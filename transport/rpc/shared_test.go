@@ -35,7 +35,7 @@ func TestIdleClientPinsLittleOnTheServer(t *testing.T) {
 
 func TestSlowCallsHoldNoSharedReceives(t *testing.T) {
 	r := newRig(t, srqDevice())
-	r.links.KeepAlive, r.links.PeerTimeout = 20*time.Millisecond, patience // for quick ticks
+	r.links.KeepAlive, r.links.PeerTimeout = 20*time.Millisecond, waitLimit // for quick ticks
 	g := r.gate(echo)
 	r.listen(Config{Credits: 64})
 	c := r.dial(Config{Credits: 64})

@@ -68,21 +68,22 @@ func TestForeignClientResendsAfterAShortage(t *testing.T) {
 	for name, call := range foreignTransfers {
 		t.Run(name, func(t *testing.T) {
 			limitPinning(t, limit)
-			r := newRig(t, memWith(soft.Personality{Name: "pinned", Pinned: true}))
-			r.listen(Config{})
-			w := r.rawClient(linuxData())
+			inVirtualTime(t, memWith(soft.Personality{Name: "pinned", Pinned: true}), func(t *testing.T, r *rig) {
+				r.listen(Config{})
+				w := r.rawClient(linuxData())
 
-			rest := int(limit - mem.Process.Used())
-			require.NoError(t, mem.Process.Take(rest))
-			call(w, 1000)
-			eventually(t, "an answer, or the link's end", func() bool { w.poll(); return len(w.down)+len(w.inbox) > 0 })
-			require.Empty(t, w.inbox)
+				rest := int(limit - mem.Process.Used())
+				require.NoError(t, mem.Process.Take(rest))
+				call(w, 1000)
+				eventually(t, "an answer, or the link's end", func() bool { w.poll(); return len(w.down)+len(w.inbox) > 0 })
+				require.Empty(t, w.inbox)
 
-			mem.Process.Release(rest)
-			w = r.rawClient(linuxData())
-			call(w, 1000)
-			h, _ := w.recv()
-			require.Equal(t, codec.ProcMsg, h.Proc)
+				mem.Process.Release(rest)
+				w = r.rawClient(linuxData())
+				call(w, 1000)
+				h, _ := w.recv()
+				require.Equal(t, codec.ProcMsg, h.Proc)
+			})
 		})
 	}
 }

@@ -237,7 +237,7 @@ func TestEverythingAtOnce(t *testing.T) {
 				all.Go(func() {
 					for range scaled(40, 3) {
 						id := next.Inc()
-						limit := patience
+						limit := waitLimit
 						if id%3 == 0 {
 							limit = time.Duration(id%100) * 20 * time.Microsecond
 						}
@@ -250,7 +250,7 @@ func TestEverythingAtOnce(t *testing.T) {
 						switch {
 						case err == nil:
 							assert.Equal(t, 1, r.ran(id))
-						case assert.Less(t, limit, patience, err) && errors.Is(err, ErrNotSent):
+						case assert.Less(t, limit, waitLimit, err) && errors.Is(err, ErrNotSent):
 							assert.Zero(t, r.ran(id))
 						default:
 							assert.ErrorIs(t, err, context.DeadlineExceeded)

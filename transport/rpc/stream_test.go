@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/goxprt/xprt/internal/quota"
+	"github.com/goxprt/xprt/internal/wire"
 	"github.com/goxprt/xprt/transport"
 )
 
@@ -464,4 +465,15 @@ func TestClientMiddlewareThatGivesUpAtOnce(t *testing.T) {
 		}
 		require.ErrorIs(t, err, context.DeadlineExceeded)
 	}
+}
+
+func TestAStreamThatIsCutShortKeepsTheTypeOfItsCause(t *testing.T) {
+	cause := &net.OpError{Op: "read", Net: "tcp", Err: io.EOF}
+	s := newStream(t.Context(), "test")
+	defer s.end(nil)
+	err := s.explain(&wire.Ended{Cause: cause})
+	require.ErrorIs(t, err, ErrOutcomeUnknown)
+	require.NotErrorIs(t, err, io.EOF, "it would pass for a clean end")
+	found, _ := errors.AsType[*net.OpError](err)
+	require.Same(t, cause, found)
 }

@@ -136,12 +136,13 @@ func TestTLSClientOutlivesItsServer(t *testing.T) {
 func TestShutdownDropsAnAbsentTLSClient(t *testing.T) {
 	d := memDevice
 	d.name = overTLS
-	r := newRig(t, d)
-	r.links.ResumeWindow = 2 * patience
-	c := r.start()
-	require.NoError(t, count(r.ctx(), c, 1, 0))
-	cutOff(r, c)
-	require.NoError(t, r.server.Shutdown(r.ctx()))
+	inVirtualTime(t, d, func(t *testing.T, r *rig) {
+		r.links.ResumeWindow = 2 * waitLimit
+		c := r.start()
+		require.NoError(t, count(r.ctx(), c, 1, 0))
+		cutOff(r, c)
+		require.NoError(t, r.server.Shutdown(r.ctx()))
+	})
 }
 
 func TestTLSCallsStayUnsentWithoutALink(t *testing.T) {
@@ -158,7 +159,7 @@ func TestTLSCallsStayUnsentWithoutALink(t *testing.T) {
 	ctx, cancel := context.WithCancel(r.ctx())
 	defer cancel()
 	held := start(ctx, c, &Call{Proc: procEcho})
-	eventually(t, "the call has its slot", func() bool { return c.Stats().InFlight == 2 })
+	eventually(t, "the call has its credit", func() bool { return c.Stats().InFlight == 2 })
 	cancel()
 	require.ErrorIs(t, await(t, held), ErrNotSent)
 

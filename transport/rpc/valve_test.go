@@ -35,10 +35,7 @@ func inLabs(t *testing.T, test func(*testing.T, lab)) {
 	authority := testAuthority() // its certificate must be dated by the real clock
 	for _, name := range []string{overConn, overTLS} {
 		t.Run(name, func(t *testing.T) {
-			emptyPools()
-			defer emptyPools()
-			synctest.Test(t, func(t *testing.T) {
-				t.Cleanup(func() { time.Sleep(time.Minute) }) // for the last timers
+			inBubble(t, func(t *testing.T) {
 				l := lab{rig: newRig(t, connDevice())}
 				l.links.Polling, l.links.Window = transport.PollEvents, labWindow
 				l.links.PeerTimeout, l.links.ResumeWindow = labPeerTimeout, labResumeWindow
