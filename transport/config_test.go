@@ -115,10 +115,13 @@ func TestStats(t *testing.T) {
 	expect(t, server, make([]byte, 10_000))
 	expectMessage(t, client, make([]byte, 30))
 
+	// The old link's drain is counted, and a spare is freed, while the new link works.
+	eventually(t, "the drain is counted", func() bool { return client.Stats().DrainTime > 0 })
+	eventually(t, "the registered bytes are those of the devices", func() bool {
+		return client.Stats().RegisteredBytes == r.client.audit.Stats().Open.Bytes+r.server.audit.Stats().Open.Bytes
+	})
 	c, s := client.Stats(), server.Stats()
 	assert.NotEqual(t, c.ID, s.ID)
-	assert.Positive(t, c.DrainTime)
-	assert.Equal(t, r.client.audit.Stats().Open.Bytes+r.server.audit.Stats().Open.Bytes, c.RegisteredBytes)
 	assert.Equal(t, transport.Stats{
 		Provider: "mem", Connected: true, BytesSent: 10_000, BytesReceived: 30, MessagesReceived: 1, Reconnects: 1, DialAttempts: 2,
 		ID: c.ID, ReplayedBytes: c.ReplayedBytes, CreditStalls: c.CreditStalls, DrainTime: c.DrainTime, RegisteredBytes: c.RegisteredBytes,
@@ -180,6 +183,7 @@ func TestLogger(t *testing.T) {
 	r := newRig(t, dual)
 	r.configure(func(c *transport.Config) { c.Logger, c.MaxConns = logger, 1 })
 	client, server := r.pair()
+	movesTo(t, "rdma", client, server)
 	r.reconnect(0, client, server)
 	r.refused("Config.MaxConns")
 	r.server.RemoveDevice()

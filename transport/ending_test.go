@@ -138,19 +138,21 @@ func TestKeepAlivesFindADeadPath(t *testing.T) {
 }
 
 func TestAPeerThatDoesNotReadIsNotDead(t *testing.T) {
-	r := newRig(t, onMem.shared())
-	const timeout = 600 * time.Millisecond
-	r.configure(func(c *transport.Config) { c.KeepAlive, c.PeerTimeout, c.Window = 20*time.Millisecond, timeout, 8<<10 })
-	client, server := r.pair()
-	idle, _ := r.pair()
-	data := noiseBytes(1, 64<<10)
-	up, down := start(func() error { return writeError(client, data) }), start(func() error { return writeError(server, data) })
-	time.Sleep(2 * timeout)
-	expect(t, server, data)
-	expect(t, client, data)
-	require.NoError(t, up.wait(t))
-	require.NoError(t, down.wait(t))
-	assert.Zero(t, client.Stats().Reconnects+idle.Stats().Reconnects)
+	withSmallFrames(t, func(t *testing.T, r *rig) {
+		r.server.cfg.Sharing = transport.ShareAlways
+		const timeout = 600 * time.Millisecond
+		r.configure(func(c *transport.Config) { c.KeepAlive, c.PeerTimeout, c.Window = 20*time.Millisecond, timeout, 8<<10 })
+		client, server := r.pair()
+		idle, _ := r.pair()
+		data := noiseBytes(1, 64<<10)
+		up, down := start(func() error { return writeError(client, data) }), start(func() error { return writeError(server, data) })
+		time.Sleep(2 * timeout)
+		expect(t, server, data)
+		expect(t, client, data)
+		require.NoError(t, up.wait(t))
+		require.NoError(t, down.wait(t))
+		assert.Zero(t, client.Stats().Reconnects+idle.Stats().Reconnects)
+	})
 }
 
 func TestDrainTimeoutIsCountedAndSurvived(t *testing.T) {
@@ -164,6 +166,6 @@ func TestDrainTimeoutIsCountedAndSurvived(t *testing.T) {
 	r.reconnect(0, client, server)
 	tr.flows(t)
 	tr.finish(t)
-	assert.NotZero(t, client.Stats().DrainTimeouts)
 	eventually(t, "the failure is reported", func() bool { return len(r.client.seen(transport.DrainFailed)) > 0 })
+	assert.NotZero(t, client.Stats().DrainTimeouts)
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 	"testing/synctest"
@@ -73,6 +74,12 @@ func TestFailoverToTCPAndBack(t *testing.T) {
 			client, server := r.pair()
 			movesTo(t, "rdma", client, server)
 			assert.Empty(t, client.Stats().Fallback)
+			var earlier int // moves; TCP comes first if RDMA is slow to connect
+			eventually(t, "RDMA is reported", func() bool {
+				links := r.client.seen(transport.Connected, transport.Moved)
+				earlier = len(links) - 1
+				return earlier >= 0 && links[earlier].Provider == "rdma"
+			})
 			write(t, server, []byte("unread"))
 			require.NoError(t, server.Flush(limited(t)))
 
@@ -87,8 +94,8 @@ func TestFailoverToTCPAndBack(t *testing.T) {
 			movesTo(t, "rdma", client, server)
 			works(t, client, server)
 			assert.Empty(t, client.Stats().Fallback+r.ln.Stats().Fallback)
-			eventually(t, "both moves are reported", func() bool { return len(r.client.seen(transport.Moved)) >= 2 })
-			moves := r.client.seen(transport.Moved)
+			eventually(t, "both moves are reported", func() bool { return len(r.client.seen(transport.Moved)) >= earlier+2 })
+			moves := r.client.seen(transport.Moved)[earlier:]
 			assert.Equal(t, "tcp", moves[0].Provider)
 			assert.NotEmpty(t, moves[0].Fallback)
 			assert.Equal(t, "rdma", moves[1].Provider)
@@ -135,7 +142,8 @@ func TestRDMAThatConnectsButCarriesNothing(t *testing.T) {
 	})
 	client, server := r.pair()
 	movesTo(t, "tcp", client, server)
-	assert.Contains(t, client.Stats().Fallback, "no data passes")
+	// If TCP has overtaken the first try, the reason is found by the next.
+	eventually(t, "the reason is known", func() bool { return strings.Contains(client.Stats().Fallback, "no data passes") })
 	works(t, client, server)
 }
 
@@ -237,7 +245,14 @@ func TestAnotherListenerOnRDMACostsNoLink(t *testing.T) {
 func TestAnotherListenerDoesNotEndAnOutage(t *testing.T) {
 	r := newRig(t, onTCP)
 	r.listen()
-	unrelated, err := transport.Listen(r.addr, &r.newHost().cfg)
+	other := r.newHost()
+	other.SetHook(func(c verbstest.Call) error { // so that it cannot win the first dial
+		if c.Name == "Endpoint.Accept" {
+			return verbstest.ErrInjected
+		}
+		return nil
+	})
+	unrelated, err := transport.Listen(r.addr, &other.cfg)
 	require.NoError(t, err)
 	defer unrelated.Close()
 	var down atomic.Bool
@@ -251,6 +266,7 @@ func TestAnotherListenerDoesNotEndAnOutage(t *testing.T) {
 	})
 	r.url, r.client.cfg.Alternates = path.url(), []string{unrelated.URL()}
 	client, server := r.pair()
+	other.SetHook(nil)
 
 	down.Store(true)
 	before := client.Stats().DialAttempts

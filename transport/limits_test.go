@@ -20,10 +20,9 @@ func (r *rig) refused(field string) {
 	assert.ErrorContains(r.t, err, field)
 }
 
-func (r *rig) admitsAgain() (c *transport.Conn) {
+func (r *rig) admitsAgain() {
 	r.t.Helper()
-	eventually(r.t, "a dial succeeds", func() bool { c, _ = r.tryDial(); return c != nil })
-	return c
+	eventually(r.t, "a dial succeeds", func() bool { _, err := r.tryDial(); return err == nil })
 }
 
 func TestMaxConns(t *testing.T) {
@@ -87,6 +86,7 @@ func TestMaxHandshakes(t *testing.T) {
 		r.listen()
 		r.connected()
 		client, server := r.pair() // one stalled handshake holds up no other
+		eventually(t, "the one that Accept has seen is over", func() bool { return r.ln.Stats().Handshakes == 1 })
 		stalled := r.connected()
 		assert.Equal(t, 2, r.ln.Stats().Handshakes)
 		r.refused("Config.MaxHandshakes")

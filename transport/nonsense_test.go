@@ -227,7 +227,7 @@ func TestBadCommitsMakeNoConn(t *testing.T) {
 		}
 		client, server := r.pair() // Accept has nothing else to give
 		works(t, client, server)
-		assert.Equal(t, 2, r.ln.Stats().Conns)
+		eventually(t, "only the two good Conns are left", func() bool { return r.ln.Stats().Conns == 2 })
 	})
 }
 

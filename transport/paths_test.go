@@ -72,10 +72,12 @@ func TestACrowdLeavesOnOneVerdict(t *testing.T) {
 	r := newRig(t, onTCP)
 	first, second := r.twoCables()
 	var clients, servers []*transport.Conn
+	second.Silence() // or it would win a dial that is slow on the first
 	for range 8 {
 		client, server := r.pair()
 		clients, servers = append(clients, client), append(servers, server)
 	}
+	second.Mend()
 	var mayProbe atomic.Bool
 	r.client.SetHook(func(c verbstest.Call) error {
 		if len(c.Sends) > 0 && codec.IsProbe(c.Sends[0].Buf) && !mayProbe.Swap(false) {

@@ -152,21 +152,26 @@ func TestStreamsSurviveAHostileProxy(t *testing.T) {
 			c.Window, c.KeepAlive = 64<<10, sized(10*time.Millisecond, 50*time.Millisecond)
 		})
 		r.configure(func(c *transport.Config) { c.HandshakeTimeout = sized(100*time.Millisecond, 500*time.Millisecond) })
-		r.listen()
 		seed := verbstest.Seed(t)
 		var struck [proxyFaults]atomic.Int32
 		var hostile atomic.Bool
 		var count atomic.Uint64
-		proxy := servePlain(t, relay(r.ln.Addr(), func() plan {
+		next := func() plan {
 			n := count.Inc()
 			p, random := plan{[2]int64{math.MaxInt64, math.MaxInt64}, int(n % proxyFaults)}, rand.New(rand.NewPCG(seed, n))
 			if hostile.Load() { // from within the greeting to well into the stream
 				p.quota[random.IntN(2)] = random.Int64N(1 << (7 + random.IntN(13)))
 			}
 			return p
-		}, &struck))
-		r.url = proxy.url()
-		client, server := r.admitsAgain(), r.accept()
+		}
+		// A dial that times out may leave a Conn for Accept, so each has a listener of its own.
+		var client *transport.Conn
+		eventually(t, "a dial succeeds", func() bool {
+			r.url = servePlain(t, relay(r.listen().Addr(), next, &struck)).url()
+			client, _ = r.tryDial()
+			return client != nil
+		})
+		server := r.accept()
 		hostile.Store(true)
 		tr := startTraffic(t, client, server)
 		client.Reconnect()

@@ -90,14 +90,15 @@ func TestTheOutcomeIsUnknownIfAResendCannotLeave(t *testing.T) {
 }
 
 func TestCloseEndsTheLendingsOfHandlersThatHaveReturned(t *testing.T) {
-	r := newRig(t, memDevice)
-	b := must(NewBuffer(pulled))
-	r.mux.Handle(procTest, func(_ context.Context, _ *Request, reply *Reply) error {
-		reply.call.in.WhenSent(func() { time.Sleep(20 * time.Millisecond) }) // as a slow recall of the key would
-		return reply.Lend(b.Bytes(), nil)
+	inVirtualTime(t, memDevice, func(t *testing.T, r *rig) {
+		b := must(NewBuffer(pulled))
+		r.mux.Handle(procTest, func(_ context.Context, _ *Request, reply *Reply) error {
+			reply.call.in.WhenSent(func() { time.Sleep(20 * time.Millisecond) }) // as a slow recall of the key would
+			return reply.Lend(b.Bytes(), nil)
+		})
+		c, _ := r.startWithPeer(Config{TrustedPeers: true})
+		require.NoError(t, c.Do(r.ctx(), &Call{Proc: procTest, Into: make([]byte, pulled)}))
+		require.NoError(t, r.server.Close())
+		require.NoError(t, b.Close())
 	})
-	c, _ := r.startWithPeer(Config{TrustedPeers: true})
-	require.NoError(t, c.Do(r.ctx(), &Call{Proc: procTest, Into: make([]byte, pulled)}))
-	require.NoError(t, r.server.Close())
-	require.NoError(t, b.Close())
 }

@@ -420,6 +420,7 @@ func TestACancelledReadLetsGoOfItsMemory(t *testing.T) {
 func TestAnAccessUsesAllLinks(t *testing.T) {
 	r := newRig(t, tcpDevice)
 	c := r.startCabled(Config{Links: 2})
+	awaitLinks(t, c.Client, 2) // a Conn is among the paths before it has joined
 	eventually(t, "each cable has a link", func() bool { return c.path(0).Active == 1 && c.path(1).Active == 1 })
 	handle, p := r.export(c.peer, r.register(pattern(4<<20)), ReadOnly).Handle(), r.buffer(4<<20)
 	require.NoError(t, c.ReadAt(r.ctx(), handle, p, 0))

@@ -214,8 +214,9 @@ func TestForeignServerShutsDownAfterItsCalls(t *testing.T) {
 		running := start(r.ctx(), c, &Call{Proc: procTest, Data: pattern(9000), MaxResults: 10000})
 		await(t, g.entered)
 		require.False(t, r.server.dismiss())
+		before := r.server.Stats().BytesReceived
 		late := async(func() error { return countForeign(r.ctx(), c, 1, 0, false) })
-		eventually(t, "the late call is sent", func() bool { return c.Stats().InFlight == 2 })
+		eventually(t, "the late call has come", func() bool { return r.server.Stats().BytesReceived > before })
 		stopped := async(func() error { return r.server.Shutdown(context.Background()) })
 		g.open()
 		require.NoError(t, await(t, running))

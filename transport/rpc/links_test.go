@@ -366,7 +366,8 @@ func TestLinksAllGoToOneServer(t *testing.T) {
 	r.addr, r.links.Alternates = tcpDevice.addr, []string{other.URL()}
 	r.listen(Config{})
 	awaitLinks(t, r.dial(Config{Links: 2}), 2)
-	require.Equal(t, []int{1, 0}, []int{r.server.Stats().Clients, other.Stats().Clients})
+	// The alternate wins if the first dial is slow.
+	require.ElementsMatch(t, []int{1, 0}, []int{r.server.Stats().Clients, other.Stats().Clients})
 }
 
 // So they take none of the room that is kept for resumes.
