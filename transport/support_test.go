@@ -9,14 +9,14 @@ import (
 	"math/rand/v2"
 	"net"
 	"os"
-	"runtime"
-	"strings"
 	"sync"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
 
+	"github.com/goxprt/xprt/internal/leak"
 	"github.com/goxprt/xprt/internal/mem"
 	"github.com/goxprt/xprt/transport"
 )
@@ -95,23 +95,6 @@ func stillBlocked(t testing.TB, tasks ...task) {
 	}
 }
 
-// goroutines returns the stacks by goroutine, but for those of package testing.
-func goroutines() map[string]string {
-	buf := make([]byte, 64<<10)
-	n := runtime.Stack(buf, true)
-	for ; n == len(buf); n = runtime.Stack(buf, true) {
-		buf = make([]byte, 4*len(buf))
-	}
-	stacks := make(map[string]string)
-	for stack := range strings.SplitSeq(string(buf[:n]), "\n\n") {
-		if !strings.Contains(stack, "created by testing.") && !strings.Contains(stack, "internal/fuzz.") {
-			id, _, _ := strings.Cut(stack, " [")
-			stacks[id] = stack
-		}
-	}
-	return stacks
-}
-
 // descriptors counts the open descriptors, where the system lists them.
 func descriptors() int {
 	entries, _ := os.ReadDir("/proc/self/fd")
@@ -129,21 +112,13 @@ func checkLeaks(t testing.TB) {
 		return
 	}
 	t.Cleanup(func() { leakChecks.Delete(t) })
-	stacks, fds, registered := goroutines(), descriptors(), mem.Registered()
+	before, fds, registered := goleak.IgnoreCurrent(), descriptors(), mem.Registered()
 	t.Cleanup(func() {
-		var left []string
-		clean := holdsWithin(waitLimit/4, func() bool {
-			left = nil
-			for id, stack := range goroutines() {
-				if stacks[id] == "" {
-					left = append(left, stack)
-				}
-			}
-			return len(left) == 0 && descriptors() <= fds && mem.Registered() <= registered
-		})
-		if !clean {
-			t.Errorf("left over: %d descriptors, %d registered bytes, %d goroutines\n%s",
-				descriptors()-fds, mem.Registered()-registered, len(left), strings.Join(left, "\n\n"))
+		freed := func() bool { return descriptors() <= fds && mem.Registered() <= registered }
+		// Looking for goroutines may wait, so it comes after the quick check, which is then repeated.
+		if !holdsWithin(waitLimit/4, func() bool { return freed() && leak.Goroutines(before) == nil && freed() }) {
+			t.Errorf("left over: %d descriptors, %d registered bytes; goroutines: %v",
+				descriptors()-fds, mem.Registered()-registered, leak.Goroutines(before))
 		}
 	})
 }

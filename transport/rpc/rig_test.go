@@ -8,7 +8,6 @@ import (
 	"math/rand/v2"
 	"net"
 	"os"
-	"regexp"
 	"runtime"
 	"strings"
 	"sync"
@@ -20,6 +19,7 @@ import (
 	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/leak"
 	"github.com/goxprt/xprt/internal/mem"
 	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/transport"
@@ -415,8 +415,6 @@ func stacks() string {
 	}
 }
 
-var engineFrame = regexp.MustCompile(`rpc\.\(\*(Client|Server|Peer|Pool|member)\)`)
-
 func (r *rig) requireBudgetsEmpty() {
 	for _, s := range r.servers {
 		eventually(r.t, "all of MaxMemory is free", func() bool {
@@ -434,10 +432,7 @@ func requireNoLeak(t testing.TB) {
 		return mem.Registered() == 0 && region.Snapshot() == region.Usage{}
 	})
 	eventually(t, "all blocks are unmapped", func() bool { return region.Mapped() == 0 })
-	eventually(t, "all goroutines end", func() bool {
-		all := stacks()
-		return !engineFrame.MatchString(all) && !strings.Contains(all, "xprt/internal/")
-	})
+	eventually(t, "all goroutines end", func() bool { return leak.Goroutines() == nil })
 }
 
 func words(ws ...uint32) (b []byte) {

@@ -9,7 +9,6 @@ import (
 	"errors"
 	"io"
 	"net/url"
-	"runtime"
 	"strings"
 	"testing"
 	"time"
@@ -18,6 +17,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
+	"github.com/goxprt/xprt/internal/leak"
 	"github.com/goxprt/xprt/transport/rpc"
 	"github.com/goxprt/xprt/transport/rpc/xgrpc"
 )
@@ -140,13 +140,12 @@ func await[T any](t *testing.T, ch <-chan T) (v T) {
 }
 
 func requireNoLeak(t *testing.T) {
-	buf := make([]byte, 1<<20)
-	for limit := time.Now().Add(patience); !t.Failed(); time.Sleep(time.Millisecond) {
-		stacks := string(buf[:runtime.Stack(buf, true)])
-		if !strings.Contains(stacks, "rpc/xgrpc.") && !strings.Contains(stacks, "google.golang.org/grpc") {
+	for limit := time.Now().Add(patience); !t.Failed(); {
+		err := leak.Goroutines()
+		if err == nil {
 			return
 		}
-		require.True(t, time.Now().Before(limit), "goroutines are left:\n%s", stacks)
+		require.True(t, time.Now().Before(limit), "%v", err)
 	}
 }
 
