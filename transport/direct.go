@@ -38,6 +38,8 @@ func init() {
 const (
 	// readDepth is how many RDMA Reads either side may have in progress on a link for bulk data.
 	readDepth = 16
+	// bulkPayload is the buffer size of such a link. A call of 64 KiB fits with its header.
+	bulkPayload = defaultPayload + 256
 	// lowMemoryBulkPayload is the buffer size of such a link where little memory may be pinned. Bulk transfers need the
 	// rest.
 	lowMemoryBulkPayload = 8 << 10
@@ -49,7 +51,7 @@ func directService(cfg *resume.Config, svc direct.Service) resume.Service {
 		return s
 	}
 	s.ID, s.ReadDepth, s.Foreign = codec.ServiceRPC, readDepth, svc.Foreign
-	s.Shape = dualShape(cfg, defaultPayload, svc.Foreign.Shape)
+	s.Shape = dualShape(cfg, bulkPayload, svc.Foreign.Shape)
 	s.Lean = dualShape(cfg, lowMemoryBulkPayload, svc.Foreign.Lean)
 	return s
 }
@@ -99,6 +101,47 @@ func (d *directConn) Room() int {
 		return 0
 	}
 	return (*Conn)(d).roomLocked()
+}
+
+func (d *directConn) Compose(from direct.Composer, most int) (n int) {
+	c := (*Conn)(d)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	loan, ch := c.lendLocked(), c.channel
+	if loan == nil {
+		return 0
+	}
+	defer loan.Release()
+	frames := ch.layOutLocked(loan, make([][]byte, 0, usualFrames), func(payload []byte) int {
+		filled := from.Fill(payload[:min(len(payload), most-n)])
+		n += filled
+		return filled
+	})
+	if c.out.fin || c.out.discarded || c.ended { // Send has the error
+		return n
+	}
+	for _, frame := range frames {
+		// The bytes cannot be had again, so they are copied if the link has ended meanwhile. So are a few, which are
+		// not worth a buffer.
+		if payload := frame[codec.FrameHeaderSize:]; !ch.open || n < lendFrames {
+			c.out.queue.push(payload)
+		} else {
+			loan.Hold()
+			c.out.queue.pushLent(loan, payload, frame)
+		}
+	}
+	c.noteWrittenLocked(modeBytes, n)
+	c.count.bytesSent += uint64(n)
+	return n
+}
+
+func (d *directConn) Send(p []byte) error {
+	c := (*Conn)(d)
+	c.mu.Lock()
+	_, err := c.writeLocked(p)
+	c.pumpLocked()
+	c.endWrite(lendWrites)
+	return c.opError("write", err)
 }
 
 func (d *directConn) Link() *link.Link { return d.delivery.link.Load() }

@@ -141,8 +141,8 @@ func loanSize(buffer, frame int) int {
 // the stream or the link has ended meanwhile it adds nothing, and returns false.
 func (c *Conn) queueLocked(m mode, head, body []byte) bool {
 	var loan *link.Loan
-	if len(body) >= lendWrites && c.channel != nil && c.channel.loanSize > 0 && c.out.queue.owned.len <= lendBehind {
-		loan = c.channel.link.LendSend()
+	if len(body) >= lendWrites {
+		loan = c.lendLocked()
 	}
 	if loan == nil {
 		if len(head) > 0 {
@@ -152,37 +152,62 @@ func (c *Conn) queueLocked(m mode, head, body []byte) bool {
 	} else if !c.channel.frameLocked(loan, head, body) {
 		return false
 	}
-	c.out.mode = m
-	c.out.written += uint64(len(head) + len(body))
-	c.noteMovedLocked()
+	c.noteWrittenLocked(m, len(head)+len(body))
 	return true
 }
 
-// frameLocked copies head and body into loan, as frames that lack only their headers, and queues those. What does not
-// fit is queued in the Conn's own memory. It releases mu while it copies, and ends the caller's hold on loan.
+func (c *Conn) noteWrittenLocked(m mode, n int) {
+	c.out.mode = m
+	c.out.written += uint64(n)
+	c.noteMovedLocked()
+}
+
+// lendLocked returns a send buffer for the next bytes, or nil if they must go in the Conn's own memory.
+func (c *Conn) lendLocked() *link.Loan {
+	if c.channel == nil || c.channel.loanSize == 0 || c.out.queue.owned.len > lendBehind {
+		return nil
+	}
+	return c.channel.link.LendSend()
+}
+
+// frameLocked copies head and body into loan and queues them. What does not fit is queued in the Conn's own memory.
+// It releases mu while it copies, and ends the caller's hold on loan.
 func (ch *channel) frameLocked(loan *link.Loan, head, body []byte) bool {
 	defer loan.Release()
-	c, buf := ch.conn, loan.Bytes()
-	c.mu.Unlock()
-	size := 0
-	for len(body) > 0 && size+ch.maxFrame <= len(buf) {
-		payload := buf[size+codec.FrameHeaderSize : size+ch.maxFrame]
+	c := ch.conn
+	frames := ch.layOutLocked(loan, make([][]byte, 0, usualFrames), func(payload []byte) int {
 		h := copy(payload, head)
 		n := copy(payload[h:], body)
 		head, body = nil, body[n:]
-		size += codec.FrameHeaderSize + h + n
-	}
-	c.mu.Lock()
+		return h + n
+	})
 	if !ch.open || c.out.fin || c.out.discarded || c.ended {
 		return false
 	}
-	for at := 0; at < size; at += ch.maxFrame {
-		frame := buf[at:min(at+ch.maxFrame, size)]
+	for _, frame := range frames {
 		loan.Hold()
 		c.out.queue.pushLent(loan, frame[codec.FrameHeaderSize:], frame)
 	}
 	c.out.queue.push(body)
 	return true
+}
+
+// usualFrames is how many frames a send buffer holds with default settings, if the peer receives on an SRQ.
+const usualFrames = 8
+
+// layOutLocked has fill write the payloads of frames into loan, until that is full or fill returns 0. It appends the
+// frames, which lack only their headers, to frames. It releases mu meanwhile.
+func (ch *channel) layOutLocked(loan *link.Loan, frames [][]byte, fill func(payload []byte) int) [][]byte {
+	ch.conn.mu.Unlock()
+	defer ch.conn.mu.Lock()
+	for buf := loan.Bytes(); len(buf) >= ch.maxFrame; buf = buf[ch.maxFrame:] {
+		n := fill(buf[codec.FrameHeaderSize:ch.maxFrame])
+		if n == 0 {
+			break
+		}
+		frames = append(frames, buf[:codec.FrameHeaderSize+n])
+	}
+	return frames
 }
 
 // endWrite unlocks after a write of n bytes. A large write polls for its own completions, and one that left data unsent

@@ -102,9 +102,16 @@ func (c *carrier) room() int {
 	return c.direct.Room()
 }
 
-func (c *carrier) write(p []byte) error {
-	if c.cipher != nil {
+// composes reports whether frames can be made in the Conn's send buffers.
+func (c *carrier) composes() bool { return c.direct != nil && c.cipher == nil }
+
+// write sends p, behind any bytes that have been composed.
+func (c *carrier) write(p []byte, composed bool) error {
+	switch {
+	case c.cipher != nil:
 		return c.cipher.encrypt(p)
+	case composed:
+		return c.direct.Send(p)
 	}
 	_, err := c.conn.Write(p)
 	return err

@@ -11,6 +11,8 @@ import (
 const (
 	// batchSize is the most in one write. With what TLS adds, it fits two frames of a Conn.
 	batchSize = 127 << 10
+	// minComposed is the least that is worth a send buffer of the Conn's, which stays taken until it is acknowledged.
+	minComposed = 16 << 10
 	// minRoom is the least that is worth a write. The smallest window frees more.
 	minRoom = 1 << 10
 	// maxCorked is how many payloads may wait for a woken caller to write them.
@@ -86,11 +88,13 @@ func (s *Session) writeLocked() bool {
 	if w.blocked = room < minRoom; w.blocked {
 		return false
 	}
-	batch := s.fillLocked(wire.GetBuffer(batchSize)[:0], min(room, batchSize))
+	room = min(room, batchSize)
+	composed := s.composeLocked(room)
+	batch := s.fillLocked(wire.GetBuffer(batchSize)[:0], room-composed)
 	w.busy = true
 	s.mu.Unlock()
-	s.cfg.Counters.Sent.Add(uint64(len(batch)))
-	err := s.carrier.write(batch)
+	s.cfg.Counters.Sent.Add(uint64(composed + len(batch)))
+	err := s.carrier.write(batch, composed > 0)
 	wire.PutBuffer(batch)
 	s.mu.Lock()
 	w.busy = false
@@ -99,6 +103,43 @@ func (s *Session) writeLocked() bool {
 	}
 	return true
 }
+
+// composeLocked starts a batch of up to size bytes in the Conn's send buffers, which saves large payloads a copy. It
+// returns how many bytes it has put there.
+func (s *Session) composeLocked(size int) (composed int) {
+	for size-composed >= minComposed && s.carrier.composes() && s.writer.dueIsLarge() {
+		n := s.carrier.direct.Compose((*composer)(s), size-composed)
+		if n == 0 {
+			break
+		}
+		composed += n
+	}
+	return composed
+}
+
+// dueIsLarge reports whether about minComposed bytes or more could be written.
+func (w *writer) dueIsLarge() bool {
+	due := 0
+	for x := range w.flowing.All {
+		if due += x.out.allowed - x.out.sent; due >= minComposed {
+			return true
+		}
+	}
+	for x := range w.fresh.All {
+		if !x.out.offered {
+			due += x.out.size
+		}
+		if due >= minComposed {
+			return true
+		}
+	}
+	return false
+}
+
+// composer is a locked Session as a [direct.Composer].
+type composer Session
+
+func (c *composer) Fill(p []byte) int { return len((*Session)(c).fillLocked(p[:0], len(p))) }
 
 // fillLocked appends up to size bytes to b, which is empty. New payloads go ahead of those that flow, but each batch
 // has some of those too, so that neither starves.

@@ -13,13 +13,18 @@ import (
 	"github.com/goxprt/xprt/sendctx"
 )
 
-// A Conn is a transport.Conn as such a protocol sees it. Room, Link, UpFor and Refused may be called under the
-// protocol's lock.
+// A Conn is a transport.Conn as such a protocol sees it. Room, Compose, Link, UpFor and Refused may be called under
+// the protocol's lock.
 type Conn interface {
 	// Deliver has all further input go to r, and none to Read.
 	Deliver(r Receiver)
 	// Room returns how many bytes a Write takes at once. That is none while no link could post them.
 	Room() int
+	// Compose has from write its next bytes straight into a send buffer, and returns how many. They are at most most,
+	// which is within Room, and none if the link has no buffer to lend. Send must follow.
+	Compose(from Composer, most int) int
+	// Send is Write, which also sends what has been composed.
+	Send(p []byte) error
 	// Link returns the link that a waiter should poll, or nil while there is none.
 	Link() *link.Link
 	// UpFor returns the age of that link, or 0.
@@ -33,6 +38,12 @@ type Conn interface {
 	Refused() *link.Link
 	// Abort is the Conn's own.
 	Abort() error
+}
+
+// A Composer has bytes for a Conn.
+type Composer interface {
+	// Fill moves as many of them to p as fit, or nearly, and returns how many. It must not block.
+	Fill(p []byte) int
 }
 
 // A Receiver takes a Conn's input. Its methods may run in a completion handler, so they must not block, write or
