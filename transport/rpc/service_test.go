@@ -124,8 +124,9 @@ func TestErrNotSent(t *testing.T) {
 		defer cancel()
 		sent := start(ctx, c, &Call{Proc: procTest})
 		await(t, g.entered)
+		stalls := c.Stats().CreditStalls // the nested call found no credit either
 		inLine := start(ctx, c, &Call{Proc: procTest})
-		eventually(t, "the second call waits", func() bool { return c.Stats().CreditStalls == 1 })
+		eventually(t, "the second call waits", func() bool { return c.Stats().CreditStalls == stalls+1 })
 		cancel()
 		require.NotErrorIs(t, await(t, sent), ErrNotSent)
 		err = await(t, inLine)
