@@ -68,7 +68,7 @@ func newChannel(c *Conn, l *link.Link, peer resume.Peer) *channel {
 	}
 	ch.baseSends = l.Shape().SendDepth
 	ch.carriesReads = peer.Params.InitiatorDepth > 0 && peer.Params.ResponderDepth > 0
-	ch.maxAtOnce = min(l.Shape().CellSize, ch.maxFrame) - codec.FrameHeaderSize
+	ch.maxAtOnce = min(l.Shape().SmallSendSize, ch.maxFrame) - codec.FrameHeaderSize
 	ch.loanSize = loanSize(l.Shape().LargeSendSize, ch.maxFrame)
 	ch.sender = l.Sender(ch, &c.mu)
 	l.LendTo(ch)

@@ -158,7 +158,7 @@ const (
 
 // service describes a Conn's protocol to package resume.
 func service(cfg *resume.Config) resume.Service {
-	return resume.Service{ID: codec.ServiceConn, Shape: shape(cfg, defaultPayload), Lean: shape(cfg, lowMemoryPayload)}
+	return resume.Service{ID: codec.ServiceConn, Shape: shape(cfg, defaultPayload), LowMemory: shape(cfg, lowMemoryPayload)}
 }
 
 func shape(cfg *resume.Config, payload int) link.Shape {
@@ -167,8 +167,8 @@ func shape(cfg *resume.Config, payload int) link.Shape {
 	depth := cmp.Or(cfg.RecvDepth, 16)
 	return link.Shape{
 		RecvDepth: depth, RecvSize: size, RecvBatch: depth / 4,
-		SendDepth: cmp.Or(cfg.SendDepth, 30), // with the sentinel, this fits a device's ring of 32
-		CellSize:  512, LargeSendSize: size,
+		SendDepth:     cmp.Or(cfg.SendDepth, 30), // with the sentinel, this fits a device's ring of 32
+		SmallSendSize: 512, LargeSendSize: size,
 		MaxRecvDepth: cmp.Or(cfg.RecvDepth, resume.MaxDepth), MaxSendDepth: cmp.Or(cfg.SendDepth, resume.MaxDepth),
 	}
 }

@@ -52,7 +52,7 @@ func directService(cfg *resume.Config, svc direct.Service) resume.Service {
 	}
 	s.ID, s.ReadDepth, s.Foreign = codec.ServiceRPC, readDepth, svc.Foreign
 	s.Shape = dualShape(cfg, bulkPayload, svc.Foreign.Shape)
-	s.Lean = dualShape(cfg, lowMemoryBulkPayload, svc.Foreign.Lean)
+	s.LowMemory = dualShape(cfg, lowMemoryBulkPayload, svc.Foreign.LowMemory)
 	return s
 }
 

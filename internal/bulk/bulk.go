@@ -46,7 +46,6 @@ type Config struct {
 	Account *quota.Account
 	// PeerTimeout is how long the peer may hold a key to an offer and pull nothing. With 0 it may for ever.
 	PeerTimeout time.Duration
-	Share       *region.Share
 	Counters    *wire.Counters
 }
 
@@ -107,7 +106,7 @@ func (e *Endpoint) unlockAndPost() {
 type channel struct {
 	*Endpoint
 	link   *link.Link
-	memory region.Holder
+	memory region.ArenaRef
 	usable bool // keys can be kept to the peer, or need not be; and the link carries Reads
 	window int  // the most bytes of Reads and Writes in progress
 	due    atomic.Bool
@@ -128,7 +127,7 @@ type channel struct {
 
 func (e *Endpoint) attach(l *link.Link, carriesReads bool, window int) direct.Passenger {
 	ch := &channel{Endpoint: e, link: l, window: window, pace: leastWrites}
-	ch.memory.Link, ch.memory.Share = l, e.cfg.Share
+	ch.memory.Link = l
 	ch.usable = carriesReads && (l.Domain().Attr.Windows || e.cfg.Trusted)
 	e.mu.Lock()
 	defer e.mu.Unlock()

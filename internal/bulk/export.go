@@ -86,9 +86,9 @@ func (x *Export) Done() {
 	}
 }
 
-// AwaitFence returns when no Write can land through a key whose link has been lost. A peer repeats its Writes on the
+// AwaitLostKeys returns when no Write can land through a key whose link has been lost. A peer repeats its Writes on the
 // next link of the same Conn, so whatever opens the export to that comes after this.
-func (x *Export) AwaitFence() {
+func (x *Export) AwaitLostKeys() {
 	if !x.Handle.Writable {
 		return
 	}

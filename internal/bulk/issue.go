@@ -115,7 +115,7 @@ func (ch *channel) newKeyLocked(x *Export, name codec.KeyName) (*issuedKey, code
 // issue makes the key, and queues it for the peer; or if that has asked, why there is none.
 func (k *issuedKey) issue(asked bool) {
 	ch := k.ch
-	k.export.AwaitFence()
+	k.export.AwaitLostKeys()
 	made := k.make()
 	ch.mu.Lock()
 	if made && !k.recalled && !ch.lost {
@@ -142,7 +142,7 @@ func (k *issuedKey) make() bool {
 		u.remote |= verbs.AccessRemoteWrite
 	}
 	k.bind.Access = u.remote
-	if buffer := region.BufferOf(spans[0]); len(spans) == 1 && !buffer.Stuck() && ch.reaches(spans[0], buffer) {
+	if buffer := region.BufferOf(spans[0]); len(spans) == 1 && !buffer.Quarantined() && ch.reaches(spans[0], buffer) {
 		if !ch.pinOwn(&k.pin, spans[0], buffer, u) {
 			return false
 		}

@@ -69,7 +69,7 @@ func (ch *channel) keep(p *pin, u use) bool {
 	default:
 		p.Remote = u.remote
 	}
-	if p.arena.Keep(&p.Claim, u.long) != nil {
+	if p.arena.TryPin(&p.Claim, u.long) != nil {
 		ch.release(p)
 		return false
 	}

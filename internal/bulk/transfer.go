@@ -274,7 +274,7 @@ func (t *transfer) Completed(err error) {
 	ch.noteDueLocked()
 	ch.mu.Unlock()
 	if err == nil && wr.Op == verbs.OpRead {
-		ch.link.Hear()
+		ch.link.NoteRead()
 	}
 }
 

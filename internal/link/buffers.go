@@ -165,7 +165,7 @@ func (d *Domain) newBuffers(shared bool) (*linkBuffers, error) {
 		charge.release()
 		return nil, err
 	}
-	smallSends := s.SendDepth * s.CellSize
+	smallSends := s.SendDepth * s.SmallSendSize
 	bufs := &linkBuffers{slab: slab, shape: s, charge: charge}
 	bufs.ring = sendctx.New(slab.Bytes()[:smallSends], slab.LKey(), s.SendDepth, d.largeSends.buffers)
 	if !shared {

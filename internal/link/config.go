@@ -25,7 +25,7 @@ const (
 	lowMemoryLimit = 256 << 20
 
 	sharedSize      = 8 << 10 // the size of an SRQ's buffers
-	sharedSmallSend = 128     // CellSize on an SRQ, where idle links must be cheap
+	sharedSmallSend = 128     // SmallSendSize on an SRQ, where idle links must be cheap
 
 	// maxBorrowed is the depth to which a link's queues may grow. On an adapter, where depth takes pinned memory, only
 	// the receive queue grows, to adapterRecvDepth. That fits the page that it takes anyway.
@@ -51,7 +51,7 @@ type Shape struct {
 	RecvSize      int
 	RecvBatch     int // receives are reposted once this many are free
 	SendDepth     int
-	CellSize      int // the size of the link's own send buffers, of which it has SendDepth
+	SmallSendSize int // the size of the link's own send buffers, of which it has SendDepth
 	LargeSendSize int // the size of the send buffers that links borrow; 0 for none
 
 	// The depths that the queues may grow to. A protocol states what it can use, and the device may lower that.
@@ -65,7 +65,7 @@ type Shape struct {
 
 // onSRQ returns the shape of a link whose receives are shared.
 func (s Shape) onSRQ() Shape {
-	s.RecvSize, s.CellSize, s.maxInline = min(s.RecvSize, sharedSize), min(s.CellSize, sharedSmallSend), lowMemoryInline
+	s.RecvSize, s.SmallSendSize, s.maxInline = min(s.RecvSize, sharedSize), min(s.SmallSendSize, sharedSmallSend), lowMemoryInline
 	s.MaxRecvDepth = maxBorrowed
 	return s
 }
@@ -166,14 +166,14 @@ func (s Shape) entries(shared bool) int {
 // recvQueue returns the depth of the link's own receive queue, with room for the sentinel.
 func (s Shape) recvQueue() int { return max(s.RecvDepth, s.DeepDepth) + 1 }
 
-func (s Shape) inline() int { return min(s.CellSize, s.maxInline) }
+func (s Shape) inline() int { return min(s.SmallSendSize, s.maxInline) }
 
 // bytes returns the size of the link's own registration.
 func (s Shape) bytes(shared bool) int {
 	if shared {
-		return s.SendDepth * s.CellSize
+		return s.SendDepth * s.SmallSendSize
 	}
-	return s.SendDepth*s.CellSize + recvpool.Size(s.RecvDepth, s.RecvSize)
+	return s.SendDepth*s.SmallSendSize + recvpool.Size(s.RecvDepth, s.RecvSize)
 }
 
 // Pinned returns the memory that dialed links pin on a device that pins its rings too: the most that the first few

@@ -224,7 +224,7 @@ func TestPinnedRingsAreCharged(t *testing.T) {
 		with := pinned(soft.Personality{Pinned: true, PinnedQueues: true}, sharing)
 		require.Greater(t, with-without, int64(2*cqRing(firstRoom)))
 	}
-	conn := Shape{SendDepth: 30, RecvDepth: 16, CellSize: 512, maxInline: lowMemoryInline}
+	conn := Shape{SendDepth: 30, RecvDepth: 16, SmallSendSize: 512, maxInline: lowMemoryInline}
 	require.Equal(t, 16<<10, conn.qpRings(true), "mlx5 gives 31 entries of 448 bytes a ring of 16 KiB")
 }
 

@@ -32,7 +32,7 @@ var (
 
 // testConfig has keepalives off, so that nothing hides a lost wake-up.
 func testConfig(sharing Sharing) Config {
-	shape := Shape{RecvDepth: depth, RecvSize: sharedSize, RecvBatch: batch, SendDepth: depth, CellSize: 64}
+	shape := Shape{RecvDepth: depth, RecvSize: sharedSize, RecvBatch: batch, SendDepth: depth, SmallSendSize: 64}
 	return Config{Shape: shape, LowMemory: shape, Sharing: sharing, Polling: PollEvents, DrainTimeout: 10 * time.Second}
 }
 

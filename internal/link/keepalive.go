@@ -28,8 +28,8 @@ func (l *Link) RequestTick() {
 	}
 }
 
-// Hear counts the completion of a Read as an arrival from the peer. It runs in a handler.
-func (l *Link) Hear() {
+// NoteRead counts the completion of a Read as an arrival from the peer. It runs in a handler.
+func (l *Link) NoteRead() {
 	if !l.failed.Load() {
 		l.reading = true
 		l.noteArrival()

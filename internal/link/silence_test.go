@@ -86,7 +86,7 @@ func TestReadsKeepBothEndsAlive(t *testing.T) {
 		near.EnableKeepalive()
 		time.Sleep(cfg.tick() / 2)
 		for range 20 {
-			near.dom.eachLink((*Link).Hear)
+			near.dom.eachLink((*Link).NoteRead)
 			time.Sleep(cfg.tick())
 		}
 		synctest.Wait()

@@ -18,7 +18,7 @@ import (
 type channel struct {
 	session *session
 	link    *link.Link
-	memory  region.Holder
+	memory  region.ArenaRef
 
 	sendLimit, recvLimit int // the inline thresholds
 	backed               int // calls that this side has receives for: the credit word of its messages

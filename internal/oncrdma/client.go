@@ -102,14 +102,14 @@ func (c *Client) RoundTrip(ctx context.Context, call *wire.Call) error {
 	data, into := region.UseBuffer(call.Data), region.UseBuffer(call.Into)
 	defer data.Done()
 	defer into.Done()
-	for !data.Stuck() && !into.Stuck() {
+	for !data.Quarantined() && !into.Quarantined() {
 		x := &exchange{proc: call.Proc, xid: call.XID}
 		if err := c.awaitCredit(ctx, x, call.NoWait); err != nil {
 			return err
 		}
 		call.XID = x.xid
 		err := x.run(ctx, call, data, into)
-		if (call.Sent || x.channel.link.Err() == nil) && !data.Stuck() && !into.Stuck() {
+		if (call.Sent || x.channel.link.Err() == nil) && !data.Quarantined() && !into.Quarantined() {
 			return err
 		}
 	}

@@ -31,10 +31,10 @@ type Options struct {
 // Service describes the links of this wire, whose sessions get their protocol from start.
 func (o *Options) Service(start func(*resume.Session) resume.Protocol) *resume.Foreign {
 	return &resume.Foreign{
-		Preamble: codec.InlineSizes{Send: o.inline(), Recv: o.inline()}.Encode(),
-		Shape:    o.shape(o.credits()),
-		Lean:     o.shape(cmp.Or(o.Credits, lowMemoryCredits)),
-		Start:    start,
+		Preamble:  codec.InlineSizes{Send: o.inline(), Recv: o.inline()}.Encode(),
+		Shape:     o.shape(o.credits()),
+		LowMemory: o.shape(cmp.Or(o.Credits, lowMemoryCredits)),
+		Start:     start,
 	}
 }
 
@@ -52,7 +52,7 @@ func (o *Options) shape(credits int) link.Shape {
 	}
 	return link.Shape{
 		RecvDepth: depth, RecvSize: o.inline(), RecvBatch: max(1, depth/8),
-		SendDepth: cmp.Or(o.Links.SendDepth, max(lowMemoryCredits, credits)), CellSize: o.inline(),
+		SendDepth: cmp.Or(o.Links.SendDepth, max(lowMemoryCredits, credits)), SmallSendSize: o.inline(),
 	}
 }
 

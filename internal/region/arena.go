@@ -148,11 +148,10 @@ func (a *Arena) sweep(closing bool) {
 	}
 }
 
-// A Holder is one link's reference to its domain's arena. It counts the link's transfers, so that they need not
+// An ArenaRef is one link's reference to its domain's arena. It counts the link's transfers, so that they need not
 // write to a counter that all links share. Set Link before its first use.
-type Holder struct {
-	Link  *link.Link
-	Share *Share // not used
+type ArenaRef struct {
+	Link *link.Link
 
 	mu     sync.Mutex // comes before the domain's locks
 	arena  *Arena     // held from the first transfer until the link and its transfers have ended
@@ -161,7 +160,7 @@ type Holder struct {
 }
 
 // Hold returns the arena for use until Release, or nil if the domain is gone.
-func (h *Holder) Hold() *Arena {
+func (h *ArenaRef) Hold() *Arena {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.arena == nil {
@@ -174,7 +173,7 @@ func (h *Holder) Hold() *Arena {
 }
 
 // Release ends a use. It does not block.
-func (h *Holder) Release() {
+func (h *ArenaRef) Release() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.users--
@@ -182,14 +181,14 @@ func (h *Holder) Release() {
 }
 
 // Close is called when the link has ended. It does not block.
-func (h *Holder) Close() {
+func (h *ArenaRef) Close() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.closed = true
 	h.letGoLocked()
 }
 
-func (h *Holder) letGoLocked() {
+func (h *ArenaRef) letGoLocked() {
 	if h.closed && h.users == 0 && h.arena != nil {
 		h.arena.dom.ReleaseSoon()
 		h.arena = nil

@@ -89,7 +89,7 @@ func (b *Buffer) Close() error {
 	memory.slow.Lock()
 	b.destroy()
 	memory.slow.Unlock()
-	if b.origin == adopted && b.Stuck() {
+	if b.origin == adopted && b.Quarantined() {
 		buffers.mu.Lock()
 		defer buffers.mu.Unlock()
 		buffers.quarantined = append(buffers.quarantined, b)
@@ -150,5 +150,5 @@ func (b *Buffer) Done() {
 	}
 }
 
-// Stuck is the Block's method, for a Buffer that may be nil.
-func (b *Buffer) Stuck() bool { return b != nil && b.quarantined.Load() }
+// Quarantined is the Block's method, for a Buffer that may be nil.
+func (b *Buffer) Quarantined() bool { return b != nil && b.quarantined.Load() }

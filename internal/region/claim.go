@@ -11,7 +11,7 @@ import (
 // A Claim is part of a block that a transfer or a key needs registered. It uses a registration of the whole block, which
 // claims share and which outlives them, or else one of its span alone.
 //
-// [Arena.Pin] and [Arena.Keep] decide whether there is room. A claim is then reserved, registered, and in the end released.
+// [Arena.Pin] and [Arena.TryPin] decide whether there is room. A claim is then reserved, registered, and in the end released.
 type Claim struct {
 	Block *Block
 	Span  []byte
@@ -146,9 +146,9 @@ func (a *Arena) Release(c *Claim) (revoked bool) {
 
 var errNoRoom = errors.New("the locked-memory limit has no room for another key")
 
-// Keep registers a claim if there is room now. Its caller can do without, so it does not wait. long says that the peer
+// TryPin registers a claim if there is room now. Its caller can do without, so it does not wait. long says that the peer
 // may hold the claim for any time. Such claims get half of the budget at most, since nobody can wait for their end.
-func (a *Arena) Keep(c *Claim, long bool) error {
+func (a *Arena) TryPin(c *Claim, long bool) error {
 	most := a.forBulk()
 	if long {
 		most = a.budget() / 2
@@ -166,7 +166,7 @@ func (a *Arena) Keep(c *Claim, long bool) error {
 		return err
 	}
 	c.Apart = true // the range alone may still fit, or be small enough for the device
-	return a.Keep(c, long)
+	return a.TryPin(c, long)
 }
 
 // reserveWithin reserves c if the memory for keys then stays within most, and reports whether it did.

@@ -2,7 +2,7 @@
 // Buffers, memory windows, and their registrations within the budget of pinned memory.
 //
 // A transfer holds the [Arena] of its link's domain, gets its blocks, and pins its claims on them for as long as the
-// device works on them. Between xprt peers a transfer can fall back to frames, so it uses [Arena.Keep], which never
+// device works on them. Between xprt peers a transfer can fall back to frames, so it uses [Arena.TryPin], which never
 // waits. RFC 8166 has no other way to move its data, so it waits in [Arena.Pin].
 package region
 
@@ -23,7 +23,7 @@ var memory struct {
 	mu               sync.Mutex
 	arenas           map[*Arena]struct{}
 	pinned           int64         // registered on devices that pin, in use or not
-	forKeys          int64         // the part of pinned that Keep has given out
+	forKeys          int64         // the part of pinned that TryPin has given out
 	clients, servers side          // the part that Pin has, and who waits for more
 	unpinned         chan struct{} // closed when a transfer ends; nil if nobody waits
 }
@@ -42,7 +42,7 @@ type Usage struct {
 	Arenas                 int
 	Pinned                 int64 // in use or not
 	ClientBusy, ServerBusy int64 // pinned by Pin
-	ForKeys                int64 // pinned by Keep
+	ForKeys                int64 // pinned by TryPin
 	Waiting                int   // transfers that wait in Pin
 }
 

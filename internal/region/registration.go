@@ -14,7 +14,7 @@ type registration struct {
 	block *Block
 	arena *Arena
 
-	transfers, keys users // the claims from Pin, and those from Keep; guarded by memory.mu
+	transfers, keys users // the claims from Pin, and those from TryPin; guarded by memory.mu
 }
 
 // users are claims that share a registration. It is billed to the account of the first.

@@ -56,7 +56,7 @@ type Options[C ~changeFields] struct {
 type Config struct {
 	Options[Change]
 
-	Seat Seat // zero unless the client has several sessions
+	Sibling Sibling // zero unless the client has several sessions
 
 	// A transport.Dialer sets these for one dial.
 	Network    string        // "tcp4" or "tcp6" rules out the other family
@@ -193,7 +193,7 @@ func (c *Config) pathOptions() verbs.PathOptions {
 // Links returns the configuration of the service's links.
 func (c *Config) Links(svc Service) link.Config {
 	return link.Config{
-		Shape: svc.Shape, LowMemory: svc.Lean, Sharing: c.Sharing, Polling: c.Polling,
+		Shape: svc.Shape, LowMemory: svc.LowMemory, Sharing: c.Sharing, Polling: c.Polling,
 		DrainTimeout: c.DrainTimeout, KeepAlive: c.KeepAlive, PeerTimeout: c.PeerTimeout,
 	}
 }

@@ -60,7 +60,7 @@ func dialSession(ctx context.Context, addr string, cfg *Config, svc Service, lin
 	s.machine.dialing = &dialing{refusalGrace: cfg.RefusalGrace, standby: cfg.Standby, takesPlain: cfg.PlainAfter > 0}
 	_, _ = rand.Read(s.id[:]) // never fails
 	s.proto = start(s)
-	cfg.Seat.apply(s.machine.dialing)
+	cfg.Sibling.apply(s.machine.dialing)
 
 	s.step(event{kind: evStart})
 	select {
@@ -73,7 +73,7 @@ func dialSession(ctx context.Context, addr string, cfg *Config, svc Service, lin
 	listener := s.machine.dialing.listener
 	s.mu.Unlock()
 	if connected {
-		cfg.Seat.publish(listener)
+		cfg.Sibling.publish(listener)
 		return nil
 	}
 	select { // leave nothing behind, unless the caller has no time for that

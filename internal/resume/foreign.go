@@ -16,7 +16,7 @@ var (
 // privateLinks returns the configuration of the links of one foreign peer.
 func (c *Config) privateLinks(svc Service) link.Config {
 	links := c.Links(svc)
-	links.Shape, links.LowMemory, links.Private = svc.Foreign.Shape, svc.Foreign.Lean, true
+	links.Shape, links.LowMemory, links.Private = svc.Foreign.Shape, svc.Foreign.LowMemory, true
 	return links
 }
 

@@ -45,8 +45,8 @@ func (*stub) Drained(time.Duration, error) {}
 // A caller that Attach wakes may send, and be answered, before Attach has returned.
 func TestForeignPeerAnswersDuringAttach(t *testing.T) {
 	device := verbstest.Inject(verbstest.Audited(t, soft.NewMem(soft.Personality{})))
-	shape := link.Shape{RecvDepth: 4, RecvSize: 1024, RecvBatch: 1, SendDepth: 4, CellSize: 64}
-	svc := Service{ID: codec.ServiceRPC, Shape: shape, Lean: shape, Foreign: new(Foreign)}
+	shape := link.Shape{RecvDepth: 4, RecvSize: 1024, RecvBatch: 1, SendDepth: 4, SmallSendSize: 64}
+	svc := Service{ID: codec.ServiceRPC, Shape: shape, LowMemory: shape, Foreign: new(Foreign)}
 	cfg, err := Resolve(&Options[Change]{Provider: device})
 	require.NoError(t, err)
 	ln, err := device.Listen("foreign", verbs.ListenOptions{})

@@ -82,8 +82,8 @@ func (p Peer) traits() peerTraits {
 
 // A Service describes the protocol that sessions run.
 type Service struct {
-	ID          codec.Service
-	Shape, Lean link.Shape
+	ID               codec.Service
+	Shape, LowMemory link.Shape
 
 	// Foreign, if not nil, has the service talk to peers that are not xprt too.
 	Foreign *Foreign
@@ -98,8 +98,8 @@ const preambleSize = 8
 // Foreign describes the protocol for peers that send no hello. They cannot resume or use an SRQ; see [link.Link.Deepen]
 // for their receives. They are given keys, so on a device without memory windows each gets a private protection domain.
 type Foreign struct {
-	Preamble    [preambleSize]byte // the private data that precedes the hello
-	Shape, Lean link.Shape         // of a link in a private domain
+	Preamble         [preambleSize]byte // the private data that precedes the hello
+	Shape, LowMemory link.Shape         // of a link in a private domain
 	// Start makes a session's protocol, in place of the service's own. It runs under the session's lock, so it must not block.
 	Start func(*Session) Protocol
 }

@@ -15,8 +15,8 @@ type Siblings struct {
 // NewSiblings returns room for n sessions.
 func NewSiblings(n int) *Siblings { return &Siblings{count: n} }
 
-// A Seat says which of its client's sessions a session is. It is zero for a client's only session.
-type Seat struct {
+// A Sibling says which of its client's sessions a session is. It is zero for a client's only session.
+type Sibling struct {
 	Siblings *Siblings
 	Index    int
 	Joins    bool // it must reach the listener that an earlier sibling has
@@ -46,7 +46,7 @@ func (a assignment) includes(p path, known []path) bool {
 }
 
 // apply tells a new session's machine of its siblings.
-func (s Seat) apply(d *dialing) {
+func (s Sibling) apply(d *dialing) {
 	if s.Siblings == nil {
 		return
 	}
@@ -57,7 +57,7 @@ func (s Seat) apply(d *dialing) {
 }
 
 // publish tells later siblings which listener the session has reached.
-func (s Seat) publish(at listenerInfo) {
+func (s Sibling) publish(at listenerInfo) {
 	if s.Siblings != nil && !s.Joins {
 		s.Siblings.listener.Store(new(at))
 	}

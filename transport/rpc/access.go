@@ -116,7 +116,7 @@ func (b *batch) take(ranges []Range, write bool) error {
 }
 
 func (b *batch) exposed() bool {
-	return slices.ContainsFunc(b.whole, func(part bulk.Part) bool { return part.Buffer.Stuck() })
+	return slices.ContainsFunc(b.whole, func(part bulk.Part) bool { return part.Buffer.Quarantined() })
 }
 
 // cut makes pieces of at most size bytes, each of which fits a call.

@@ -15,6 +15,7 @@ import (
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/calls"
+	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/onctcp"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/wire"
@@ -121,7 +122,7 @@ func Dial(ctx context.Context, addr string, config *Config) (*Client, error) {
 // newDialer returns a client that has yet to dial. cfg becomes its own.
 func newDialer(addr string, cfg *settings, callbacks *service) *Client {
 	if cfg.Links > 1 {
-		cfg.links.Seat.Siblings = resume.NewSiblings(cfg.Links)
+		cfg.links.Sibling.Siblings = resume.NewSiblings(cfg.Links)
 	}
 	c := newClient(addr, cfg, callbacks)
 	c.connect = c.dialTransport
@@ -283,7 +284,7 @@ func (c *Client) noteLeaving(server *Peer, cause error) {
 	defer c.mu.Unlock()
 	if c.current.CompareAndSwap(server, nil) {
 		c.lastEnd = cause
-		nudge(c.changed)
+		link.Wake(c.changed)
 	}
 }
 
@@ -301,15 +302,7 @@ func (c *Client) retire(server *Peer, cause error) {
 		c.lostAt = time.Time{}
 	}
 	if c.redial != nil {
-		nudge(c.redial.retry)
-	}
-}
-
-// nudge leaves a signal in ch, unless that has one or is nil.
-func nudge(ch chan<- struct{}) {
-	select {
-	case ch <- struct{}{}:
-	default:
+		link.Wake(c.redial.retry)
 	}
 }
 

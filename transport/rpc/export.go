@@ -79,7 +79,7 @@ func (p *Peer) export(mem []byte, access Access) (*Export, error) {
 	case p.ctx.Err() != nil: // checked under the lock, so that closeAll misses no export
 		b.Done()
 		return nil, fmt.Errorf("%w: the client has gone (%w)", resume.ErrLost, context.Cause(p.ctx))
-	case b.Stuck():
+	case b.Quarantined():
 		b.Done()
 		return nil, ErrBufferExposed
 	}
@@ -230,7 +230,7 @@ func (t *exportTable) withExtents(extents []codec.Extent, write bool, reply *Rep
 			break
 		}
 		defer export.Done()
-		export.AwaitFence()
+		export.AwaitLostKeys()
 		spans = append(spans, mem[extent.Offset:][:extent.Length])
 	}
 	if _, err := reply.Write(result.Append(nil)); err != nil || result.Status != codec.ExportOK {

@@ -13,6 +13,7 @@ import (
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/calls"
 	"github.com/goxprt/xprt/internal/direct"
+	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/transport"
 )
 
@@ -103,7 +104,7 @@ func (c *Client) dialLink(server *Peer, index int) {
 
 func (c *Client) join(server *Peer, index int) error {
 	cfg := *c.cfg.links
-	cfg.Seat.Index, cfg.Seat.Joins = index, true
+	cfg.Sibling.Index, cfg.Sibling.Joins = index, true
 	conn, err := direct.Dial(server.ctx, c.addr, &cfg, c.cfg.linkService(nil)) // a Conn that joins takes no other server
 	if err != nil {
 		return err
@@ -118,7 +119,7 @@ func (c *Client) join(server *Peer, index int) error {
 		return err
 	}
 	session.Start() // if the handshake's time was up after all, the session ends and is replaced
-	nudge(c.changed)
+	link.Wake(c.changed)
 	return nil
 }
 

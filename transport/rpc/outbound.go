@@ -42,7 +42,7 @@ func prepare(ctx context.Context, call *Call, cfg *settings) (*outbound, error) 
 			o.buffers[i] = region.UseBuffer(p)
 		}
 	}
-	if slices.ContainsFunc(o.buffers[:], (*region.Buffer).Stuck) {
+	if slices.ContainsFunc(o.buffers[:], (*region.Buffer).Quarantined) {
 		return o, ErrBufferExposed
 	}
 	if call.MaxResults < 0 || call.MaxResults > cfg.MaxPayload {

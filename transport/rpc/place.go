@@ -80,7 +80,7 @@ func (v *invocation) place(ctx context.Context, req *Request) ([]byte, error) {
 			return nil, fmt.Errorf("the Placer gave %d bytes for Data of %d", len(into), l.size)
 		}
 		into = into[:l.size:l.size]
-		if l.buffer = region.UseBuffer(into); l.buffer.Stuck() {
+		if l.buffer = region.UseBuffer(into); l.buffer.Quarantined() {
 			return nil, ErrBufferExposed
 		}
 	}

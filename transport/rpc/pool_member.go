@@ -9,6 +9,7 @@ import (
 	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/wire"
 )
@@ -161,7 +162,7 @@ func (m *member) heard() uint64 { return m.client.count.Received.Load() + m.atte
 // release ends a call's or a stream's part in the load.
 func (m *member) release(count *atomic.Int64) {
 	if count.Dec() == 0 && m.server.Load() == nil {
-		nudge(m.idle)
+		link.Wake(m.idle)
 	}
 }
 

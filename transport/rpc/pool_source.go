@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/resume"
 )
 
@@ -138,7 +139,7 @@ func (p *Pool) noteLookUp(s *source, ips []net.IP, err error) {
 func (p *Pool) refreshLocked(t target) {
 	for _, s := range p.sources {
 		if s.name == t.name {
-			nudge(s.stale)
+			link.Wake(s.stale)
 		}
 	}
 }

@@ -1,4 +1,0 @@
-package region
-
-// A Share is not used.
-type Share struct{}
