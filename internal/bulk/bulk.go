@@ -108,7 +108,7 @@ type channel struct {
 	link   *link.Link
 	memory region.ArenaRef
 	usable bool // keys can be kept to the peer, or need not be; and the link carries Reads
-	window int  // the most bytes of Reads and Writes in progress
+	window int  // the most bytes of Reads and Writes in progress: twice the Conn's, since half may be free
 	due    atomic.Bool
 
 	heard          bool // the peer has sent a notice
@@ -126,7 +126,7 @@ type channel struct {
 }
 
 func (e *Endpoint) attach(l *link.Link, carriesReads bool, window int) direct.Passenger {
-	ch := &channel{Endpoint: e, link: l, window: window, pace: leastWrites}
+	ch := &channel{Endpoint: e, link: l, window: 2 * window, pace: leastWrites}
 	ch.memory.Link = l
 	ch.usable = carriesReads && (l.Domain().Attr.Windows || e.cfg.Trusted)
 	e.mu.Lock()
@@ -150,7 +150,7 @@ func (ch *channel) Close() {
 func (ch *channel) Due() bool { return ch.due.Load() }
 
 func (ch *channel) noteDueLocked() {
-	ch.due.Store(ch.windows.Len() > 0 || len(ch.messages) > 0 || ch.mayPostLocked())
+	ch.due.Store(ch.windows.Len() > 0 || len(ch.messages) > 0 || ch.burstDueLocked())
 }
 
 func (ch *channel) tellLocked(m codec.KeyMessage) {
@@ -169,7 +169,7 @@ func (ch *channel) Fill(batch *sendctx.Ring) (added bool, noticeBytes int) {
 		next := ch.windows.Pop()
 		batch.Add(next.wr, next.done)
 	}
-	for ; batch.Room() > 1 && ch.mayPostLocked(); added = true {
+	for burst := ch.burstDueLocked(); burst && batch.Room() > 1 && ch.mayPostLocked(); added = true {
 		ch.toPost.Peek().addNextLocked(batch)
 	}
 	if ch.windows.Len() > 0 {

@@ -22,15 +22,16 @@ type Export struct {
 	parts  [][]byte // the memory, in order
 
 	// mu comes after all endpoints' locks, and before the quota's.
-	mu      sync.Mutex
-	closing bool
-	keys    []*issuedKey // on any link
-	users   int          // keys and copies that may touch the memory
-	unused  link.Signal  // the last of them has gone
-	exposed bool         // a device would not let go of it
-	moved   func(n int)  // of an offer; may be nil
-	pulled  int64        // bytes, and
-	reads   int64        // Reads, that the peer has reported
+	mu       sync.Mutex
+	closing  bool
+	keys     []*issuedKey // on any link
+	users    int          // keys and copies that may touch the memory
+	unused   link.Signal  // the last of them has gone
+	onUnused func()       // is called then; may be nil
+	exposed  bool         // a device would not let go of it
+	moved    func(n int)  // of an offer; may be nil
+	pulled   int64        // bytes, and
+	reads    int64        // Reads, that the peer has reported
 }
 
 // NewExport returns the export of mem, which lies in a Buffer that stays open until Close has returned.
@@ -80,9 +81,14 @@ func (x *Export) Use() []byte {
 // Done ends a use.
 func (x *Export) Done() {
 	x.mu.Lock()
-	defer x.mu.Unlock()
+	var last func()
 	if x.users--; x.users == 0 {
 		x.unused.Notify()
+		last = x.onUnused
+	}
+	x.mu.Unlock()
+	if last != nil {
+		last()
 	}
 }
 
@@ -117,13 +123,26 @@ func (x *Export) revoked() bool {
 
 // recall starts to revoke all keys, and has no more made.
 func (x *Export) recall(grace time.Duration) {
-	x.mu.Lock()
-	x.closing, x.moved = true, nil
-	keys := slices.Clone(x.keys)
-	x.mu.Unlock()
-	for _, k := range keys {
+	for _, k := range x.startClosing() {
 		k.recall(grace)
 	}
+}
+
+// startClosing has no more keys made, and returns those that there are.
+func (x *Export) startClosing() []*issuedKey {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	x.closing, x.moved = true, nil
+	return slices.Clone(x.keys)
+}
+
+// whenUnused calls f once the last user of a closing export has gone, which may be now.
+func (x *Export) whenUnused(f func()) {
+	x.mu.Lock()
+	x.users++
+	x.onUnused = f
+	x.mu.Unlock()
+	x.Done()
 }
 
 // await reports whether the last user has gone before cancel is closed. Meanwhile it polls l. Both may be nil.

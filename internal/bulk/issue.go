@@ -188,16 +188,19 @@ func (k *issuedKey) giveLocked() {
 
 // recall asks for the key back. The peer has grace for that.
 func (k *issuedKey) recall(grace time.Duration) {
-	ch := k.ch
-	ch.mu.Lock()
-	defer ch.unlockAndPost()
+	k.ch.mu.Lock()
+	defer k.ch.unlockAndPost()
+	k.recallLocked(grace)
+}
+
+func (k *issuedKey) recallLocked(grace time.Duration) {
 	first := !k.recalled
 	k.recalled = true
 	if k.state != held && k.state != revoking {
 		return
 	}
 	if first && k.state == held {
-		ch.tellLocked(codec.KeyMessage{Action: codec.KeyRecall, ID: k.id, KeyName: k.name})
+		k.ch.tellLocked(codec.KeyMessage{Action: codec.KeyRecall, ID: k.id, KeyName: k.name})
 	}
 	k.afterLocked(grace, k.takeBack)
 }

@@ -3,7 +3,6 @@ package bulk
 import (
 	"context"
 	"errors"
-	"slices"
 	"sync"
 
 	"github.com/goxprt/xprt/codec"
@@ -100,36 +99,19 @@ func (o *Offer) first() *Export {
 	return o.sections[Data]
 }
 
-// Returned reports whether the peer has given back all keys, so that Close waits for the device alone.
-func (o *Offer) Returned() bool {
-	o.endpoint.mu.Lock()
-	defer o.endpoint.mu.Unlock()
-	return o.sections[Head].returnedLocked() && o.sections[Data].returnedLocked()
-}
-
-// returnedLocked runs under the endpoint's lock. x may be nil.
-func (x *Export) returnedLocked() bool {
-	if x == nil {
-		return true
-	}
-	x.mu.Lock()
-	defer x.mu.Unlock()
-	return !slices.ContainsFunc(x.keys, func(k *issuedKey) bool { return k.state != revoking })
-}
-
 // Close returns once neither the peer nor the device can touch the payload, and reports whether that is so. Once ctx
 // has ended, a peer that is slow to let go may lose its link. The caller polls the link meanwhile.
 func (o *Offer) Close(ctx context.Context) (revoked bool) {
-	e, revoked := o.endpoint, true
-	for _, x := range o.sections {
-		if x == nil {
-			continue
-		}
-		e.mu.Lock()
-		delete(e.offers, x.Handle.Serial)
-		e.mu.Unlock()
-		polled := e.conn.Link()
-		if x.recall(max(RecallGrace, e.cfg.PeerTimeout)); !x.await(polled, ctx.Done()) {
+	e := o.endpoint
+	if e == nil {
+		return true
+	}
+	e.mu.Lock()
+	o.recallLocked()
+	e.unlockAndPost()
+	revoked = true
+	for x := range o.exports {
+		if polled := e.conn.Link(); !x.await(polled, ctx.Done()) {
 			x.recall(cancelGrace)
 			x.await(polled, nil)
 		}
@@ -137,6 +119,40 @@ func (o *Offer) Close(ctx context.Context) (revoked bool) {
 	}
 	*o = Offer{}
 	return revoked
+}
+
+// Withdraw is a Close that neither waits nor posts: what it has to tell the peer goes with the Conn's next pump. It
+// calls done, which must not block, once nothing can touch the payload. A Buffer that stays exposed is refused from
+// then on.
+func (o *Offer) Withdraw(done func()) {
+	o.endpoint.mu.Lock()
+	o.recallLocked()
+	o.endpoint.mu.Unlock()
+	for x := range o.exports {
+		next := done
+		done = func() { x.whenUnused(next) }
+	}
+	*o = Offer{}
+	done()
+}
+
+func (o *Offer) exports(yield func(*Export) bool) {
+	for _, x := range o.sections {
+		if x != nil && !yield(x) {
+			return
+		}
+	}
+}
+
+// recallLocked starts to revoke all keys, and has no more made. It runs under the endpoint's lock.
+func (o *Offer) recallLocked() {
+	e := o.endpoint
+	for x := range o.exports {
+		delete(e.offers, x.Handle.Serial)
+		for _, k := range x.startClosing() {
+			k.recallLocked(max(RecallGrace, e.cfg.PeerTimeout))
+		}
+	}
 }
 
 // Pull fills into from a section of the peer's offer, and tells moved of its progress. After [ErrNoKey] the first

@@ -238,6 +238,9 @@ func (t *transfer) list(parts []Part) {
 	}
 }
 
+// burstDueLocked waits until half of the window is free, so that several requests share a post.
+func (ch *channel) burstDueLocked() bool { return ch.inFlight <= ch.window/2 && ch.mayPostLocked() }
+
 func (ch *channel) mayPostLocked() bool {
 	return ch.toPost.Len() > 0 && ch.inFlight < ch.window && (!ch.toPost.Peek().write || ch.inFlight < ch.pace)
 }

@@ -36,11 +36,10 @@ type incoming struct {
 type serveState uint8
 
 const (
-	arriving    serveState = iota // its eager bytes are
-	held                          // the peer has too many running in its other sessions
-	running                       // it is a worker's, or waits for one
-	answered                      // its reply is being sent
-	withdrawing                   // that was on offer, and a worker is to take it back
+	arriving serveState = iota // its eager bytes are
+	held                       // the peer has too many running in its other sessions
+	running                    // it is a worker's, or waits for one
+	answered                   // its reply is being sent
 )
 
 var freeIncoming = sync.Pool{New: func() any { return new(incoming) }}
@@ -331,8 +330,11 @@ func (call *incoming) sentLocked() {
 		call.free()
 		return
 	}
-	call.state = withdrawing
-	s.workers.ready.Push(call)
+	s.workers.running.Add(1)
+	call.offer.Withdraw(func() {
+		call.free()
+		s.workers.running.Done()
+	})
 }
 
 func (call *incoming) free() {

@@ -1,7 +1,6 @@
 package calls
 
 import (
-	"context"
 	"sync"
 	"time"
 
@@ -23,7 +22,7 @@ const (
 // While there is work, one is on its way to it. A worker that takes a call and leaves other work rouses the next. So
 // a slow handler holds nothing up, while quick ones all run on the first worker before the second has woken.
 type workers struct {
-	running sync.WaitGroup
+	running sync.WaitGroup // also counts the replies that are being withdrawn
 
 	ready     fifo.Queue[*incoming]
 	roused    bool
@@ -66,11 +65,7 @@ func (s *Session) work() {
 		w.roused = false
 		for w.ready.Len() > 0 || s.writableLocked() {
 			if w.ready.Len() > 0 && (w.unwritten < maxCorked || !s.writableLocked()) {
-				if call := w.ready.Pop(); call.state == withdrawing {
-					s.withdrawLocked(call)
-				} else {
-					s.runLocked(call)
-				}
+				s.runLocked(w.ready.Pop())
 				served = true
 				continue
 			}
@@ -111,19 +106,6 @@ func (s *Session) runLocked(call *incoming) {
 		call.answerLocked()
 	}()
 	s.cfg.Serve(&call.Incoming)
-}
-
-// withdrawLocked ends a call whose reply was on offer. It releases mu meanwhile.
-func (s *Session) withdrawLocked(call *incoming) {
-	if w := &s.workers; !w.roused && call.offer.Returned() { // this worker is back sooner than another would wake
-		w.roused = true
-		defer func() { w.roused = false }()
-	}
-	s.rouseLocked()
-	s.mu.Unlock()
-	defer s.mu.Lock()
-	call.offer.Close(context.Background()) // a Buffer that stays exposed is refused from then on
-	call.free()
 }
 
 // An absence is a time in which a worker runs a handler, and so does not poll.
