@@ -36,7 +36,8 @@ func (ch *channel) pinOwn(into *pin, p []byte, b *region.Buffer, u use) bool {
 	}
 	*into = pin{arena: arena, Claim: region.Plain(p)}
 	if b != nil {
-		into.Claim = region.Claim{Block: &b.Block, Span: p, Apart: u.remote != 0 && ch.link.Domain().Attr.LooseWindows}
+		leaks := u.remote != 0 && ch.link.Domain().Attr.LooseWindows // the key opens the whole of its registration
+		into.Claim = region.Claim{Block: &b.Block, Span: p, Apart: leaks && len(p) < len(b.Block.Bytes())}
 	}
 	return ch.keep(into, u)
 }

@@ -156,7 +156,7 @@ func (s *Session) stopLocked(cause error) {
 	}
 	s.writer.control = nil
 	s.bulk.Close()
-	s.dismissWorkerLocked()
+	s.dismissWorkersLocked()
 	s.rouseLocked() // for the calls that have just come
 }
 

@@ -1,6 +1,7 @@
 package calls
 
 import (
+	"slices"
 	"sync"
 	"time"
 
@@ -26,7 +27,8 @@ type workers struct {
 
 	ready     fifo.Queue[*incoming]
 	roused    bool
-	resting   *worker // polls the link, so that a call needs no hand-off
+	polling   *worker   // rests and polls the link, so that a call needs no hand-off
+	parked    []*worker // the others that rest, the latest last; a new goroutine would have to grow its stack
 	timer     *time.Timer
 	worked    bool // since the timer was set
 	unwritten int  // calls that have run since the last write
@@ -47,12 +49,16 @@ func (s *Session) rouseLocked() {
 		return
 	}
 	w.roused = true
-	if w.resting == nil {
+	switch last := len(w.parked) - 1; {
+	case w.polling != nil:
+		w.polling.signal.Notify()
+		w.polling = nil
+	case last >= 0:
+		w.parked[last].signal.Notify()
+		w.parked = slices.Delete(w.parked, last, last+1)
+	default:
 		w.running.Go(s.work)
-		return
 	}
-	w.resting.signal.Notify()
-	w.resting = nil
 }
 
 // work is a worker's life.
@@ -77,7 +83,7 @@ func (s *Session) work() {
 		}
 		// Callers poll and write for themselves, and one that rests beside them would only get in their way.
 		needless := !served && !s.writer.blocked && s.carrier.direct != nil
-		if w.resting != nil || s.phase == ended || needless {
+		if s.phase == ended || needless {
 			return
 		}
 	}
@@ -133,12 +139,16 @@ func (a *absence) end() time.Duration {
 // restLocked waits until the worker is roused or dismissed. It releases mu meanwhile.
 func (s *Session) restLocked(me *worker) {
 	w := &s.workers
-	w.resting, w.worked = me, true
-	if w.timer == nil {
+	var l *link.Link
+	if w.polling == nil {
+		w.polling, l = me, s.carrier.link()
+	} else {
+		w.parked = append(w.parked, me)
+	}
+	if w.worked = true; w.timer == nil {
 		w.timer = time.AfterFunc(restLimit, s.trim)
 	}
 	me.signal.Reset()
-	l := s.carrier.link()
 	s.mu.Unlock()
 	me.signal.Wait(l, nil)
 	s.mu.Lock()
@@ -150,21 +160,34 @@ func (s *Session) trim() {
 	if w := &s.workers; w.worked && w.timer != nil {
 		w.worked = false
 		w.timer.Reset(restLimit)
+		w.dismissParked()
 	} else {
-		s.dismissWorkerLocked()
+		s.dismissWorkersLocked()
 	}
 }
 
-func (s *Session) dismissWorkerLocked() {
+func (me *worker) dismiss() {
+	me.dismissed = true
+	me.signal.Notify()
+}
+
+func (w *workers) dismissParked() {
+	for _, idle := range w.parked {
+		idle.dismiss()
+	}
+	w.parked = nil
+}
+
+func (s *Session) dismissWorkersLocked() {
 	w := &s.workers
 	if w.timer != nil {
 		w.timer.Stop()
 	}
-	if w.resting != nil {
-		w.resting.dismissed = true
-		w.resting.signal.Notify()
+	if w.polling != nil {
+		w.polling.dismiss()
 	}
-	w.timer, w.resting, w.wary = nil, nil, 0
+	w.dismissParked()
+	w.timer, w.polling, w.wary = nil, nil, 0
 }
 
 // A waiter is a user's goroutine that waits for the session, and meanwhile polls the link.
