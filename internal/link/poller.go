@@ -53,8 +53,9 @@ type poller struct {
 	used       atomic.Bool // a user has polled since the lease timer was set
 	lease      *time.Timer
 
-	skip    atomic.Int32 // waits to pass before the next spin
-	penalty int32        // what skip is set to after a spin that found nothing; only the spinner uses it
+	skip      atomic.Int32    // waits to pass before the next spin
+	spinAfter atomic.Duration // by Now; 0 unless a spin has lost its core lately
+	penalty   int32           // what skip is set to after a spin that found nothing; only the spinner uses it
 }
 
 func newPoller(d *Domain, g *cqGroup, size, borrowed int) (*poller, error) {

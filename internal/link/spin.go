@@ -22,8 +22,10 @@ const (
 	adaptiveLaps = 40
 	busyYield    = 500 * time.Microsecond // PollBusy expects a core of its own, and yields only this often
 	busySpin     = 20 * time.Millisecond
-	// A yield that takes longYield has lost the core to a thread with long work.
-	longYield = time.Millisecond
+	// A yield that takes longYield has lost the core to a thread with long work, and no spin follows for yieldBackoff.
+	// That is a time, and not a number of waits, so that one garbage collection does not slow the next thousand large calls.
+	longYield    = time.Millisecond
+	yieldBackoff = 50 * longYield
 	// A woken waiter that has not run within maxWokenLaps lacks a processor, so the spin ends. It does not end sooner:
 	// the waiter may be the peer on its way to an idle processor, and then both ends of a ping-pong would keep
 	// sleeping.
@@ -65,7 +67,7 @@ func (p *poller) spin(s *Signal) bool {
 	} else {
 		p.penalty = min(2*p.penalty+1, maxPenalty)
 		if crowded {
-			p.penalty = maxPenalty
+			p.spinAfter.Store(Now() + yieldBackoff*p.dom.stretch)
 		}
 		p.skip.Store(p.penalty)
 	}
@@ -85,7 +87,10 @@ func (p *poller) worthSpinning() bool {
 		}
 	case skip > 0:
 		p.skip.Dec()
-	default:
+	case p.spinAfter.Load() == 0:
+		return true
+	case Now() >= p.spinAfter.Load():
+		p.spinAfter.Store(0)
 		return true
 	}
 	return false
