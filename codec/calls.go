@@ -178,22 +178,22 @@ func (f *CallFrame) Parse(b []byte) (n int, err error) {
 	if n = kind.HeaderSize(); len(b) < n {
 		return 0, nil
 	}
-	r := xdrReader{b: b[4:n]}
+	word := func(i int) uint32 { return be.Uint32(b[frameStart+4*i:]) }
 	*f = CallFrame{Kind: kind, Flags: CallFlags(b[1]), Level: b[2], Status: Status{Code: ReplyStatus(b[3])}}
-	f.ID, f.Length = r.word(), r.word()
+	f.ID, f.Length = be.Uint32(b[4:]), be.Uint32(b[8:])
 	switch kind {
 	case KindCall:
-		f.Prefix, f.Size, f.Data = r.word(), r.word(), r.word()
-		f.Program, f.Version, f.Procedure = r.word(), r.word(), r.word()
-		f.Offer, f.Timeout = r.word(), r.hyper()
+		f.Prefix, f.Size, f.Data = word(0), word(1), word(2)
+		f.Program, f.Version, f.Procedure = word(3), word(4), word(5)
+		f.Offer, f.Timeout = word(6), be.Uint64(b[n-8:])
 	case KindReply:
-		f.Size, f.Data, f.Status.A, f.Status.B, f.Offer = r.word(), r.word(), r.word(), r.word(), r.word()
+		f.Size, f.Data, f.Status.A, f.Status.B, f.Offer = word(0), word(1), word(2), word(3), word(4)
 	case KindGrant:
-		f.Size, f.Count = r.word(), r.word()
+		f.Size, f.Count = word(0), word(1)
 	case KindMessage:
-		f.Size, f.Offer = r.word(), r.word()
-	default:
-		f.Count = r.word()
+		f.Size, f.Offer = word(0), word(1)
+	case KindConsumed, KindAllow, KindRecall, KindReturn:
+		f.Count = word(0)
 	}
 	switch {
 	case f.Length > MaxPiece, f.Length > 0 && kind > KindPiece:

@@ -32,7 +32,7 @@ type channel struct {
 	baseSends      int // the send contexts that the link has without borrowing
 
 	maxFrame   int // the largest frame that fits both the peer's receive buffers and this side's send buffers
-	maxAtOnce  int // the payload of a small send buffer
+	maxAtOnce  int // the most that writeAtOnceLocked takes
 	loanSize   int // the payload of a lent send buffer; 0 if loans are not worthwhile
 	lowCredits int // with this few credits left, the peer is sure to grant more once it has reposted its receives
 
@@ -68,7 +68,7 @@ func newChannel(c *Conn, l *link.Link, peer resume.Peer) *channel {
 	}
 	ch.baseSends = l.Shape().SendDepth
 	ch.carriesReads = peer.Params.InitiatorDepth > 0 && peer.Params.ResponderDepth > 0
-	ch.maxAtOnce = min(l.Shape().SmallSendSize, ch.maxFrame) - codec.FrameHeaderSize
+	ch.maxAtOnce = min(smallFrame, ch.maxFrame) - codec.FrameHeaderSize
 	ch.loanSize = loanSize(l.Shape().LargeSendSize, ch.maxFrame)
 	ch.sender = l.Sender(ch, &c.mu)
 	l.LendTo(ch)

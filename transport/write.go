@@ -26,7 +26,7 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 }
 
 // writeAtOnceLocked is the fast path of Write, for a small write that has nothing ahead of it. It does exactly what
-// writeLocked would, or does nothing and returns false. It needs no turn, since it takes all of p before it releases
+// writeLocked would, or takes nothing and returns false. It needs no turn, since it takes all of p before it releases
 // mu.
 func (c *Conn) writeAtOnceLocked(p []byte) bool {
 	ch, out, n := c.channel, &c.out, len(p)
@@ -44,12 +44,17 @@ func (c *Conn) writeAtOnceLocked(p []byte) bool {
 	if batch == nil {
 		return false
 	}
+	buf := batch.Stage(codec.FrameHeaderSize + n)
+	if len(buf) < codec.FrameHeaderSize+n { // no large send buffer is free
+		ch.sender.PostLocked()
+		return false
+	}
 	out.queue.push(p)
 	out.written += uint64(n)
 	c.count.bytesSent += uint64(n)
 	c.noteMovedLocked()
 
-	buf, frame := batch.Stage(0), codec.Frame{Seq: out.sent}
+	frame := codec.Frame{Seq: out.sent}
 	copy(buf[codec.FrameHeaderSize:], p)
 	ch.burst++
 	ch.carryLocked(&frame, n)

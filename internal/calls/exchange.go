@@ -86,8 +86,10 @@ func (p *inPayload) put(b []byte) {
 		p.claim.Moved(len(b))
 	}
 	for i := range p.spans {
-		n := copy(p.spans[i], b)
-		p.spans[i], b = p.spans[i][n:], b[n:]
+		if span := p.spans[i]; len(span) > 0 {
+			n := copy(span, b)
+			p.spans[i], b = span[n:], b[n:]
+		}
 	}
 }
 

@@ -29,8 +29,10 @@ func (r *receiver) Changed() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.writer.blocked = s.writer.blocked && s.carrier.room() < minRoom
-	s.group.rerouteLocked()
-	s.countResendsLocked()
+	if l := s.carrier.link(); l == nil || l != s.carrier.lastLink || len(s.group.sessions) > 1 {
+		s.group.rerouteLocked()
+		s.countResendsLocked()
+	}
 	s.rouseLocked()
 }
 

@@ -107,7 +107,7 @@ func (s *Session) writeLocked() bool {
 // composeLocked starts a batch of up to size bytes in the Conn's send buffers, which saves large payloads a copy. It
 // returns how many bytes it has put there.
 func (s *Session) composeLocked(size int) (composed int) {
-	for size-composed >= minComposed && s.carrier.composes() && s.writer.dueIsLarge() {
+	for s.writer.dueIsLarge() && size-composed >= minComposed && s.carrier.composes() {
 		n := s.carrier.direct.Compose((*composer)(s), size-composed)
 		if n == 0 {
 			break
