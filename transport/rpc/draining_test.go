@@ -92,11 +92,9 @@ func TestTheOutcomeIsUnknownIfAResendCannotLeave(t *testing.T) {
 func TestCloseEndsTheLendingsOfHandlersThatHaveReturned(t *testing.T) {
 	inVirtualTime(t, memDevice, func(t *testing.T, r *rig) {
 		b := must(NewBuffer(pulled))
-		r.mux.Handle(procTest, func(_ context.Context, _ *Request, reply *Reply) error {
-			reply.call.in.WhenSent(func() { time.Sleep(20 * time.Millisecond) }) // as a slow recall of the key would
-			return reply.Lend(b.Bytes(), nil)
-		})
+		r.mux.Handle(procTest, func(_ context.Context, _ *Request, reply *Reply) error { return reply.Lend(b.Bytes(), nil) })
 		c, _ := r.startWithPeer(Config{TrustedPeers: true})
+		r.faults.DelayCompletions(20 * time.Millisecond) // so the server still holds the key when it is closed
 		require.NoError(t, c.Do(r.ctx(), &Call{Proc: procTest, Into: make([]byte, pulled)}))
 		require.NoError(t, r.server.Close())
 		require.NoError(t, b.Close())
