@@ -25,9 +25,9 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 	return n, c.opError("write", err)
 }
 
-// writeAtOnceLocked is the fast path of Write, for a small write that has nothing ahead of it. It does exactly what
-// writeLocked would, or takes nothing and returns false. It needs no turn, since it takes all of p before it releases
-// mu.
+// writeAtOnceLocked is the fast path of Write, for a small write that has nothing ahead of it. It sends p as one
+// frame, or takes nothing and returns false. Unlike writeLocked it does not pause for the round-trip sampler. It needs
+// no turn, since it takes all of p before it releases mu.
 func (c *Conn) writeAtOnceLocked(p []byte) bool {
 	ch, out, n := c.channel, &c.out, len(p)
 	switch {
