@@ -22,8 +22,8 @@ type channel struct {
 	bytesSent, bytesReceived uint64
 	noted                    link.Activity // what the link has been told already
 
-	passenger    direct.Passenger // nil unless RPC's bulk transfers use the link too
-	carriesReads bool             // both sides may post RDMA Reads
+	sideband     direct.Sideband // nil unless RPC's bulk transfers use the link too
+	carriesReads bool            // both sides may post RDMA Reads
 
 	credits        credits
 	tuner          tuner
@@ -90,8 +90,8 @@ func (ch *channel) closeLocked() {
 	c.noteLinkLossLocked()
 	ch.open, c.channel = false, nil
 	c.delivery.link.Store(nil)
-	if ch.passenger != nil {
-		ch.passenger.Close()
+	if ch.sideband != nil {
+		ch.sideband.Close()
 	}
 	c.in.queue.copyLent()
 	c.out.queue.copyLent()
@@ -275,8 +275,8 @@ func (ch *channel) Owed() (owed bool, bytes int) {
 	c.mu.Lock()
 	out, to, live := &c.out, c.delivery.to, ch.open && !c.out.discarded
 	blocked := out.limit-out.written < c.window/2 // it may be waiting to hear that the peer has read on
-	if ch.passenger != nil {
-		owed, bytes = ch.passenger.Owed()
+	if ch.sideband != nil {
+		owed, bytes = ch.sideband.Owed()
 	}
 	owed, bytes = owed || out.end() > out.acked || blocked, bytes+int(out.sent-out.acked)
 	c.mu.Unlock()
@@ -287,8 +287,8 @@ func (ch *channel) Owed() (owed bool, bytes int) {
 func (ch *channel) Traffic() (sent, received uint64) {
 	ch.conn.mu.Lock()
 	defer ch.conn.mu.Unlock()
-	if ch.passenger != nil {
-		sent, received = ch.passenger.Traffic()
+	if ch.sideband != nil {
+		sent, received = ch.sideband.Traffic()
 	}
 	return sent + ch.bytesSent, received + ch.bytesReceived
 }

@@ -37,12 +37,12 @@ func (c *Conn) pumpLocked() {
 
 // Due implements [link.Source].
 func (ch *channel) Due() bool {
-	return ch.open && (ch.conn.out.unsent() > 0 || ch.controlDueLocked() || ch.passengerDue() || ch.credits.surplus > 0)
+	return ch.open && (ch.conn.out.unsent() > 0 || ch.controlDueLocked() || ch.sidebandDue() || ch.credits.surplus > 0)
 }
 
 // Fill implements [link.Source].
 func (ch *channel) Fill(batch *sendctx.Ring) (added bool) {
-	added = ch.passengerDue() && ch.addPassengerLocked(batch)
+	added = ch.sidebandDue() && ch.addSidebandLocked(batch)
 	for ch.addFrameLocked(batch) {
 		added = true
 	}
@@ -50,7 +50,7 @@ func (ch *channel) Fill(batch *sendctx.Ring) (added bool) {
 		batch.Add(verbs.SendWR{Op: verbs.OpSend}, nil) // an empty message uses up a recalled credit
 		added = true
 	}
-	ch.link.KeepArmed(ch.conn.out.unsent() > 0 || ch.passengerDue() || ch.credits.surplus > 0)
+	ch.link.KeepArmed(ch.conn.out.unsent() > 0 || ch.sidebandDue() || ch.credits.surplus > 0)
 	return added
 }
 

@@ -75,13 +75,13 @@ type directConn Conn
 
 // A delivery hands a Conn's input to a [direct.Receiver]. Conn.mu guards all but link.
 type delivery struct {
-	to      direct.Receiver // nil if the input is for Read
-	next    []byte          // input that is still in the receive buffer of the handler that holds mu
-	busy    bool            // the Receiver is running; input from a newer link is queued meanwhile
-	over    bool            // the Receiver has been told of the end
-	board   direct.Boarder  // nil unless each link gets a Passenger
-	refused *link.Link      // see [direct.Conn]
-	link    atomic.Pointer[link.Link]
+	to          direct.Receiver    // nil if the input is for Read
+	next        []byte             // input that is still in the receive buffer of the handler that holds mu
+	busy        bool               // the Receiver is running; input from a newer link is queued meanwhile
+	over        bool               // the Receiver has been told of the end
+	newSideband direct.NewSideband // nil unless each link gets a Sideband
+	refused     *link.Link         // the link on which the listener refused to resume, or nil
+	link        atomic.Pointer[link.Link]
 }
 
 func (d *directConn) Deliver(r direct.Receiver) {
@@ -210,12 +210,12 @@ func (c *Conn) unlockAndTell() {
 	}
 }
 
-func (d *directConn) Share(board direct.Boarder) {
+func (d *directConn) SetSideband(newSideband direct.NewSideband) {
 	c := (*Conn)(d)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.delivery.board = board; c.channel != nil {
-		c.channel.boardLocked()
+	if c.delivery.newSideband = newSideband; c.channel != nil {
+		c.channel.openSidebandLocked()
 	}
 }
 
@@ -226,17 +226,17 @@ func (d *directConn) Pump() {
 	c.pumpLocked()
 }
 
-func (ch *channel) boardLocked() {
-	if board := ch.conn.delivery.board; board != nil {
-		ch.passenger = board(ch.link, ch.carriesReads, int(ch.conn.window))
+func (ch *channel) openSidebandLocked() {
+	if newSideband := ch.conn.delivery.newSideband; newSideband != nil {
+		ch.sideband = newSideband(ch.link, ch.carriesReads, int(ch.conn.window))
 	}
 }
 
-func (ch *channel) passengerDue() bool { return ch.passenger != nil && ch.passenger.Due() }
+func (ch *channel) sidebandDue() bool { return ch.sideband != nil && ch.sideband.Due() }
 
-// addPassengerLocked adds what is due of the passenger's to the batch, and reports whether there was any.
-func (ch *channel) addPassengerLocked(batch *sendctx.Ring) bool {
-	added, left := ch.passenger.Fill(batch)
+// addSidebandLocked adds the sideband's work requests and notices to the batch, and reports whether there was any.
+func (ch *channel) addSidebandLocked(batch *sendctx.Ring) bool {
+	added, left := ch.sideband.Fill(batch)
 	for left > 0 && ch.credits.canSend() {
 		buf := batch.Stage(0)
 		if buf == nil {
@@ -244,7 +244,7 @@ func (ch *channel) addPassengerLocked(batch *sendctx.Ring) bool {
 		}
 		// Notices queued since Fill wait for the next batch: they may name a memory window whose bind is not posted
 		// yet.
-		n := ch.passenger.Notices(buf[codec.FrameHeaderSize:min(len(buf), ch.maxFrame, codec.FrameHeaderSize+left)])
+		n := ch.sideband.Notices(buf[codec.FrameHeaderSize:min(len(buf), ch.maxFrame, codec.FrameHeaderSize+left)])
 		frame := codec.Frame{Flags: codec.FrameNotices, Seq: ch.conn.out.sent}
 		ch.fillHeaderLocked(&frame)
 		frame.Put(buf)
@@ -255,8 +255,8 @@ func (ch *channel) addPassengerLocked(batch *sendctx.Ring) bool {
 }
 
 func (ch *channel) takeNoticesLocked(notices []byte) error {
-	if ch.passenger == nil {
+	if ch.sideband == nil {
 		return protocolError("it sends %d bytes of notices at %d, and this Conn takes none", uint64(len(notices)), ch.conn.in.received)
 	}
-	return ch.passenger.Take(notices)
+	return ch.sideband.Take(notices)
 }

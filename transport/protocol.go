@@ -40,7 +40,7 @@ func (p *protocol) Attach(l *link.Link, peer resume.Peer) (resume.Channel, error
 	ch.startTuningLocked()
 	c.delivery.refused = nil
 	c.delivery.link.Store(l)
-	ch.boardLocked()
+	ch.openSidebandLocked()
 	c.reportHeldLocked()
 	c.noteMovedLocked()
 	c.noteFinishedLocked()

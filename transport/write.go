@@ -37,7 +37,7 @@ func (c *Conn) writeAtOnceLocked(p []byte) bool {
 		return false
 	case out.sent != out.written, n > c.roomLocked():
 		return false
-	case ch.credits.held <= max(1, ch.lowCredits), ch.burst >= burstLimit, ch.passengerDue():
+	case ch.credits.held <= max(1, ch.lowCredits), ch.burst >= burstLimit, ch.sidebandDue():
 		return false
 	}
 	batch := ch.sender.BeginLocked()

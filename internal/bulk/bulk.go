@@ -53,8 +53,8 @@ type Config struct {
 type Endpoint struct {
 	cfg     Config
 	conn    direct.Conn
-	owner   uint64        // of its blocks
-	pulling chan struct{} // holds a token for each segment that is being pulled
+	owner   uint64        // marks the blocks and memory windows that hold this peer's data
+	pulling chan struct{} // a semaphore that counts the segments being pulled
 
 	// mu comes after the Conn's lock, and before an Export's. Completion handlers take it, so nothing waits,
 	// registers or posts under it. It guards the channels too.
@@ -68,10 +68,10 @@ type Endpoint struct {
 
 var owners atomic.Uint64
 
-// New returns the endpoint on conn. It comes before the peer can know of any memory.
+// New returns the endpoint on conn. Call it before the peer can know of any memory.
 func New(conn direct.Conn, cfg Config) *Endpoint {
 	e := &Endpoint{cfg: cfg, conn: conn, owner: 1<<63 | owners.Inc(), pulling: make(chan struct{}, maxPulling)}
-	conn.Share(e.attach)
+	conn.SetSideband(e.attach)
 	return e
 }
 
@@ -102,7 +102,7 @@ func (e *Endpoint) unlockAndPost() {
 	}
 }
 
-// A channel is an endpoint's state on one link. It implements [direct.Passenger].
+// A channel is an endpoint's state on one link. It implements [direct.Sideband].
 type channel struct {
 	*Endpoint
 	link   *link.Link
@@ -116,17 +116,17 @@ type channel struct {
 	windows        fifo.Queue[windowRequest] // they go first, so that a window is bound before the peer hears of it
 	messages       []byte
 	toPost         fifo.List[*transfer]
-	inFlight       int // bytes
-	pace           int // the bytes of Writes that the path takes in a stride
-	waiting        int // transfers
+	inFlight       int // bytes of Reads and Writes in progress
+	writeLimit     int // the most bytes of Writes in progress: what the path carries in a progressInterval
+	waiting        int // how many transfers are using the link
 	sent, received uint64
 
 	issuer
 	keyring
 }
 
-func (e *Endpoint) attach(l *link.Link, carriesReads bool, window int) direct.Passenger {
-	ch := &channel{Endpoint: e, link: l, window: 2 * window, pace: leastWrites}
+func (e *Endpoint) attach(l *link.Link, carriesReads bool, window int) direct.Sideband {
+	ch := &channel{Endpoint: e, link: l, window: 2 * window, writeLimit: minWriteLimit}
 	ch.memory.Link = l
 	ch.usable = carriesReads && (l.Domain().Attr.Windows || e.cfg.Trusted)
 	e.mu.Lock()
@@ -136,7 +136,7 @@ func (e *Endpoint) attach(l *link.Link, carriesReads bool, window int) direct.Pa
 	return ch
 }
 
-// Close implements [direct.Passenger].
+// Close implements [direct.Sideband].
 func (ch *channel) Close() {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
@@ -146,7 +146,7 @@ func (ch *channel) Close() {
 	ch.wakeAllLocked()
 }
 
-// Due implements [direct.Passenger].
+// Due implements [direct.Sideband].
 func (ch *channel) Due() bool { return ch.due.Load() }
 
 func (ch *channel) noteDueLocked() {
@@ -160,7 +160,7 @@ func (ch *channel) tellLocked(m codec.KeyMessage) {
 	}
 }
 
-// Fill implements [direct.Passenger]. It leaves room for a frame.
+// Fill implements [direct.Sideband]. It leaves room for a frame.
 func (ch *channel) Fill(batch *sendctx.Ring) (added bool, noticeBytes int) {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
@@ -178,7 +178,7 @@ func (ch *channel) Fill(batch *sendctx.Ring) (added bool, noticeBytes int) {
 	return added, len(ch.messages)
 }
 
-// Notices implements [direct.Passenger].
+// Notices implements [direct.Sideband].
 func (ch *channel) Notices(buf []byte) int {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
@@ -188,7 +188,7 @@ func (ch *channel) Notices(buf []byte) int {
 	return n
 }
 
-// Take implements [direct.Passenger].
+// Take implements [direct.Sideband].
 func (ch *channel) Take(notices []byte) (err error) {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
@@ -216,7 +216,7 @@ func (ch *channel) Take(notices []byte) (err error) {
 	return err
 }
 
-// Owed implements [direct.Passenger].
+// Owed implements [direct.Sideband].
 func (ch *channel) Owed() (owed bool, bytes int) {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
@@ -226,7 +226,7 @@ func (ch *channel) Owed() (owed bool, bytes int) {
 	return ch.waiting > 0, bytes + ch.inFlight
 }
 
-// Traffic implements [direct.Passenger].
+// Traffic implements [direct.Sideband].
 func (ch *channel) Traffic() (sent, received uint64) {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()

@@ -26,12 +26,12 @@ type Export struct {
 	closing  bool
 	keys     []*issuedKey // on any link
 	users    int          // keys and copies that may touch the memory
-	unused   link.Signal  // the last of them has gone
-	onUnused func()       // is called then; may be nil
+	unused   link.Signal  // is set when the last user has gone
+	onUnused func()       // is called when the last user has gone; may be nil
 	exposed  bool         // a device would not let go of it
-	moved    func(n int)  // of an offer; may be nil
-	pulled   int64        // bytes, and
-	reads    int64        // Reads, that the peer has reported
+	moved    func(n int)  // is told of an offer's progress; may be nil
+	pulled   int64        // the bytes that the peer has reported
+	reads    int64        // the Reads that the peer has reported
 }
 
 // NewExport returns the export of mem, which lies in a Buffer that stays open until Close has returned.
@@ -67,7 +67,7 @@ func (x *Export) spans(name codec.KeyName) (spans [][]byte) {
 	return spans
 }
 
-// Use returns the memory of a user's export for a copy, or nil if it is closing. Unless so, Done must follow.
+// Use returns the memory of a user's export for a copy, or nil if it is closing. Unless it returns nil, Done must follow.
 func (x *Export) Use() []byte {
 	x.mu.Lock()
 	defer x.mu.Unlock()

@@ -7,8 +7,8 @@ import (
 
 // A keyring is the peer's keys that this side holds on one link, or has asked for.
 type keyring struct {
-	usableKeys map[codec.KeyName]*heldKey // those that new transfers may use
-	heldKeys   int                        // those, and the recalled ones that are still in use
+	usableKeys map[codec.KeyName]*heldKey // the keys that new transfers may use
+	heldKeys   int                        // how many keys are usable, or recalled and still in use
 }
 
 type heldKey struct {

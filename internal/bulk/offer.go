@@ -16,7 +16,7 @@ const (
 	maxUnasked = 8
 	// pullers is how many segments of one payload are in progress, so that one's key and copy overlap another's Reads.
 	pullers = 2
-	// maxPulling is how many of all payloads are. Each holds a key, and perhaps pinned memory on both sides.
+	// maxPulling is how many segments of all payloads are in progress. Each holds a key, and perhaps pinned memory on both sides.
 	maxPulling = 4
 )
 
@@ -210,7 +210,7 @@ func (e *Endpoint) pullSegment(ctx context.Context, part Part, moved func(n int)
 			return ctx.Err()
 		}
 	}
-	err := e.persist(ctx, []Part{part}, false, moved)
+	err := e.moveWithRetries(ctx, []Part{part}, false, moved)
 	if err == nil {
 		moved(len(part.Data))
 	} else if _, denied := errors.AsType[*DeniedError](err); denied { // its sender has given up, and says so in a frame

@@ -11,13 +11,13 @@ import (
 // peer that has stopped. So a pull reports its progress, and Writes leave gaps for the Conn's frames.
 
 const (
-	// stride is how long a pull goes without a report, and how long Writes may hold up what is posted behind them.
-	stride = time.Second
-	// leastWrites is the bytes of Writes that may be in progress on any path: as much as a frame.
-	leastWrites = 64 << 10
+	// progressInterval is how long a pull goes without a report, and how long Writes may hold up what is posted behind them.
+	progressInterval = time.Second
+	// minWriteLimit is the bytes of Writes that may be in progress on any path: as much as a frame.
+	minWriteLimit = 64 << 10
 )
 
-// noteProgressLocked follows the completion of a request that had n bytes.
+// noteProgressLocked is called when a work request of n bytes has completed.
 func (t *transfer) noteProgressLocked(n int) {
 	ch := t.ch
 	t.crossed += n
@@ -25,11 +25,11 @@ func (t *transfer) noteProgressLocked(n int) {
 	case t.write:
 		// A short transfer is too quick to show the path's rate, so only a long one lowers the estimate.
 		took := time.Since(t.began)
-		perStride := int(min(float64(t.crossed)*float64(stride)/float64(max(took, 1)), math.MaxInt32))
-		if perStride > ch.pace || took > stride {
-			ch.pace = max(perStride, leastWrites)
+		perInterval := int(min(float64(t.crossed)*float64(progressInterval)/float64(max(took, 1)), math.MaxInt32))
+		if perInterval > ch.writeLimit || took > progressInterval {
+			ch.writeLimit = max(perInterval, minWriteLimit)
 		}
-	case t.moved != nil && t.completed < len(t.wrs) && time.Since(t.began) >= stride:
+	case t.moved != nil && t.completed < len(t.wrs) && time.Since(t.began) >= progressInterval:
 		t.moved(0)
 		ch.tellLocked(codec.KeyMessage{Action: codec.KeyProgress, ID: t.keys[0].answer.ID})
 	}

@@ -56,7 +56,7 @@ type transfer struct {
 	ch     *channel
 	signal link.Signal
 	write  bool
-	losses int   // of links under earlier tries
+	losses int   // how many links were lost under earlier tries
 	own    []pin // for each part; the zero pin if it goes through bounce
 	bounce pin   // has those parts, and the target of the Read that follows Writes
 	direct bool  // the device reaches the user's own memory
@@ -67,7 +67,7 @@ type transfer struct {
 	wrs               []verbs.SendWR
 	posted, completed int
 	failed            bool
-	moved             func(n int) // of a pull, until its user leaves
+	moved             func(n int) // is told of a pull's progress, until its user leaves
 	began             time.Time   // when the first request was posted
 	crossed           int         // bytes since then, with those that were ahead of it
 }
@@ -81,10 +81,10 @@ func (e *Endpoint) Move(ctx context.Context, parts []Part, write bool) error {
 	if e == nil {
 		return ErrNoKey
 	}
-	return e.persist(ctx, parts, write, nil)
+	return e.moveWithRetries(ctx, parts, write, nil)
 }
 
-func (e *Endpoint) persist(ctx context.Context, parts []Part, write bool, moved func(n int)) error {
+func (e *Endpoint) moveWithRetries(ctx context.Context, parts []Part, write bool, moved func(n int)) error {
 	for losses := 0; ; losses++ {
 		t := freeTransfers.Get().(*transfer)
 		t.write, t.losses, t.moved = write, losses, moved
@@ -103,7 +103,7 @@ func (e *Endpoint) move(ctx context.Context, t *transfer, parts []Part) error {
 		t.ch.waiting++
 		err = t.runLocked(ctx, parts)
 		if errors.Is(err, ErrNoKey) && t.write && t.losses > 0 {
-			err = cmp.Or(t.fenceLocked(ctx, parts[0].name()), err)
+			err = cmp.Or(t.awaitPeerLocked(ctx, parts[0].name()), err)
 		}
 		t.ch.waiting--
 	}
@@ -124,7 +124,7 @@ func (e *Endpoint) move(ctx context.Context, t *transfer, parts []Part) error {
 	return err
 }
 
-// runLocked releases mu meanwhile.
+// runLocked gets the keys, pins the memory, posts the work requests and waits for them. It releases mu meanwhile.
 func (t *transfer) runLocked(ctx context.Context, parts []Part) error {
 	ch := t.ch
 	if !ch.usable || t.losses >= maxLosses {
@@ -170,9 +170,9 @@ func (t *transfer) runLocked(ctx context.Context, parts []Part) error {
 	return err
 }
 
-// fenceLocked waits for any word from the peer on this link, which shows that it has left the earlier ones. A call that
+// awaitPeerLocked waits for any word from the peer on this link, which shows that it has left the earlier ones. A call that
 // repeats their Writes may then take any Conn. It releases mu meanwhile.
-func (t *transfer) fenceLocked(ctx context.Context, name codec.KeyName) error {
+func (t *transfer) awaitPeerLocked(ctx context.Context, name codec.KeyName) error {
 	if k := t.ch.useLocked(name, t); k != nil { // else there are plenty of other requests
 		t.keys = append(t.keys, k)
 	}
@@ -217,7 +217,7 @@ func (t *transfer) eachBounced(parts []Part, move func(own, bounce []byte)) {
 func (t *transfer) list(parts []Part) {
 	op, most, spare := verbs.OpRead, maxRequest, t.bounce.Span
 	if t.write {
-		op, most = verbs.OpWrite, min(most, t.ch.pace)
+		op, most = verbs.OpWrite, min(most, t.ch.writeLimit)
 	}
 	var wr verbs.SendWR
 	for i, part := range parts {
@@ -238,11 +238,12 @@ func (t *transfer) list(parts []Part) {
 	}
 }
 
-// burstDueLocked waits until half of the window is free, so that several requests share a post.
+// burstDueLocked reports whether to post. It holds back until half of the window is free, so that several requests
+// go in one post.
 func (ch *channel) burstDueLocked() bool { return ch.inFlight <= ch.window/2 && ch.mayPostLocked() }
 
 func (ch *channel) mayPostLocked() bool {
-	return ch.toPost.Len() > 0 && ch.inFlight < ch.window && (!ch.toPost.Peek().write || ch.inFlight < ch.pace)
+	return ch.toPost.Len() > 0 && ch.inFlight < ch.window && (!ch.toPost.Peek().write || ch.inFlight < ch.writeLimit)
 }
 
 // addNextLocked adds a work request with a completion of its own. A later one does not show that a Read's data has
@@ -340,8 +341,8 @@ func (e *Endpoint) freeWhenComplete(t *transfer) {
 	t.free()
 }
 
-// leaveLocked gives up the keys, and unlocks. That of a pulled segment goes back with whatever follows: the next
-// segment's request, the reply, or the word that all has come.
+// leaveLocked gives up the keys, and unlocks. A pulled segment's key is returned with whatever is posted next: the
+// next segment's request, the reply, or the frame that says that all has come.
 func (e *Endpoint) leaveLocked(t *transfer, whole bool) {
 	t.entry.Remove()
 	for _, k := range t.keys {

@@ -6,10 +6,10 @@ import (
 	"github.com/goxprt/xprt/internal/wire"
 )
 
-// What a peer is allowed at first, and keeps through a shortage. The second applies while very many hold some.
+// What a peer is allowed at first, and keeps through a shortage. crowdedAllowance applies while very many peers hold memory.
 const (
-	usualAllowance = 128 << 10
-	leanAllowance  = 4 << 10
+	usualAllowance   = 128 << 10
+	crowdedAllowance = 4 << 10
 )
 
 // An allowance is the room that this side keeps for what the peer sends without a grant. All of it is charged to the
@@ -19,20 +19,20 @@ const (
 type allowance struct {
 	size     int
 	unspent  int // as far as the peer has been told
-	freed    int // and not told yet
+	freed    int // bytes that are free again, of which the peer has not been told
 	recalled bool
 }
 
 func (s *Session) leastAllowance() int {
 	if s.account.Crowded() {
-		return leanAllowance
+		return crowdedAllowance
 	}
 	return usualAllowance
 }
 
 // openAllowance returns the first allowance, for the greeting.
 func (s *Session) openAllowance() int {
-	for _, n := range []int{s.leastAllowance(), leanAllowance} {
+	for _, n := range []int{s.leastAllowance(), crowdedAllowance} {
 		if s.account.TryTake(n) {
 			s.received = allowance{size: n, unspent: n}
 			return n
@@ -55,7 +55,7 @@ func (s *Session) spendLocked(n int) bool {
 	return true
 }
 
-// chargeLocked is the other end of spendLocked.
+// chargeLocked counts n bytes that the peer has sent without a grant.
 func (s *Session) chargeLocked(n int) error {
 	if n > min(s.received.unspent, quota.Small) {
 		return wire.Violation("it sends %d bytes without a grant, and was allowed %d", n, s.received.unspent)
@@ -64,7 +64,7 @@ func (s *Session) chargeLocked(n int) error {
 	return nil
 }
 
-// refundLocked follows the end of a payload that was charged.
+// refundLocked frees the n bytes that a payload was charged.
 func (s *Session) refundLocked(n int) {
 	a := &s.received
 	if a.freed += n; a.freed > 0 && a.freed >= a.size/4 {
@@ -74,11 +74,11 @@ func (s *Session) refundLocked(n int) {
 
 func (s *Session) allowLocked() {
 	a := &s.received
-	s.signalLocked(codec.CallFrame{Kind: codec.KindAllow, Count: uint32(a.freed)})
+	s.sendControlLocked(codec.CallFrame{Kind: codec.KindAllow, Count: uint32(a.freed)})
 	a.unspent, a.freed = a.unspent+a.freed, 0
 }
 
-// growLocked follows the announcement of a payload. If that is small, the allowance was too tight for it.
+// growLocked is called when a payload is announced. If the payload is small, the allowance was too tight for it.
 func (s *Session) growLocked(size int) {
 	a := &s.received
 	if more := 2 * size; size <= quota.Small && a.size+more <= codec.MaxCount && s.account.TryTake(more) {
@@ -93,7 +93,7 @@ func (s *Session) recallLocked() {
 	if n := min(a.size/2, a.size-s.leastAllowance()); n > 0 && !a.recalled {
 		a.recalled = true
 		s.allowLocked()
-		s.signalLocked(codec.CallFrame{Kind: codec.KindRecall, Count: uint32(n)})
+		s.sendControlLocked(codec.CallFrame{Kind: codec.KindRecall, Count: uint32(n)})
 	}
 }
 
@@ -105,7 +105,7 @@ func (s *Session) takeAllowanceLocked(f *codec.CallFrame) error {
 	case f.Kind == codec.KindRecall:
 		n = min(n, s.spare)
 		s.spare -= n
-		s.signalLocked(codec.CallFrame{Kind: codec.KindReturn, Count: uint32(n)})
+		s.sendControlLocked(codec.CallFrame{Kind: codec.KindReturn, Count: uint32(n)})
 	case f.Kind == codec.KindReturn && n <= a.unspent:
 		a.size, a.unspent, a.recalled = a.size-n, a.unspent-n, false
 		s.account.Give(n)

@@ -23,12 +23,12 @@ const (
 // A carrier is the connection under a session.
 type carrier struct {
 	bare      net.Conn    // without any TLS
-	remote    net.Addr    // at first
+	remote    net.Addr    // the peer's first address
 	conn      net.Conn    // without the TLS of cipher
 	cipher    *cipher     // nil unless it is from Secure
 	direct    direct.Conn // nil unless conn is xprt's; then nothing blocks on it
-	resumable direct.Conn // that, or one under the user's own TLS; or nil
-	lastLink  *link.Link  // that linkReplaced has seen; the session's lock guards it
+	resumable direct.Conn // direct, or the Conn under the user's own TLS; or nil
+	lastLink  *link.Link  // the last that linkReplaced has seen; the session's lock guards it
 }
 
 func newCarrier(conn net.Conn) *carrier {

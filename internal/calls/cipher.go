@@ -12,8 +12,8 @@ import (
 
 const (
 	tlsRecord = 16 << 10
-	// maxSealed is more than a batch takes when it is encrypted. Only the peer's requests for new keys add to that.
-	maxSealed = batchSize + batchSize/16
+	// maxEncrypted is more than a batch takes when it is encrypted. Only the peer's requests for new keys add to that.
+	maxEncrypted = batchSize + batchSize/16
 )
 
 // A cipher lies between TLS and its connection. Once it is detached TLS never waits: it reads what has just arrived,
@@ -68,9 +68,9 @@ func (c *cipher) Write(p []byte) (int, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.sealed == nil {
-		c.sealed = wire.GetBuffer(maxSealed)[:0]
+		c.sealed = wire.GetBuffer(maxEncrypted)[:0]
 	}
-	if len(c.sealed)+len(p) > maxSealed {
+	if len(c.sealed)+len(p) > maxEncrypted {
 		return 0, wire.Violation("it asks for new TLS keys, and does not read")
 	}
 	c.sealed = append(c.sealed, p...)

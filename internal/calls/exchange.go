@@ -28,7 +28,7 @@ type exchange struct {
 type source interface {
 	// beginLocked fills in the payload's first frame, which is about to leave, and returns how many bytes need no grant.
 	beginLocked(first *codec.CallFrame) (allowed int)
-	// sentLocked follows its last byte.
+	// sentLocked is called when the payload's last byte has been taken.
 	sentLocked()
 }
 
@@ -38,7 +38,7 @@ type outPayload struct {
 	parts   [][]byte
 	offset  int // of the next byte, in the first part
 	size    int
-	sent    int // or passed over, since it was pulled
+	sent    int // bytes that have been sent, or skipped since they were pulled
 	allowed int
 	begun   bool
 	offered bool         // only the receiver knows when it has all
@@ -68,7 +68,7 @@ func (p *outPayload) take(b []byte, n int) []byte {
 
 // A sink owns a payload that is being received.
 type sink interface {
-	// arrivedLocked follows the last byte that was expected.
+	// arrivedLocked is called when the last expected byte has come.
 	arrivedLocked()
 }
 
@@ -93,17 +93,17 @@ func (p *inPayload) put(b []byte) {
 	}
 }
 
-// letGo has the rest dropped.
-func (p *inPayload) letGo() { p.spans, p.claim = [2][]byte{}, nil }
+// discard has the remaining bytes dropped as they come.
+func (p *inPayload) discard() { p.spans, p.claim = [2][]byte{}, nil }
 
 // expectLocked has the next bytes of the peer's payload go to first and then second.
 func (x *exchange) expectLocked(to sink, first, second []byte, claim *quota.Claim) {
 	x.in = inPayload{sink: to, spans: [2][]byte{first, second}, left: len(first) + len(second), claim: claim}
 }
 
-// signalLocked queues a frame about the call that has no payload.
-func (x *exchange) signalLocked(kind codec.CallKind, count int) {
-	x.session.signalLocked(codec.CallFrame{Kind: kind, Flags: x.side, ID: x.id, Count: uint32(count)})
+// sendControlLocked queues a frame about the call that has no payload.
+func (x *exchange) sendControlLocked(kind codec.CallKind, count int) {
+	x.session.sendControlLocked(codec.CallFrame{Kind: kind, Flags: x.side, ID: x.id, Count: uint32(count)})
 }
 
 // stopSendingLocked drops the rest of the payload that is being sent.

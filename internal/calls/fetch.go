@@ -58,14 +58,14 @@ func (x *exchange) grantLocked(ctx context.Context, r rest) error {
 	}
 	x.expectLocked(&x.grant, r.head, r.data, r.claim)
 	x.grant = grant{exchange: x, open: true, last: r.last}
-	s.signalLocked(codec.CallFrame{Kind: codec.KindGrant, Flags: x.side, ID: x.id, Size: uint32(r.at), Count: uint32(size)})
+	s.sendControlLocked(codec.CallFrame{Kind: codec.KindGrant, Flags: x.side, ID: x.id, Size: uint32(r.at), Count: uint32(size)})
 	for x.grant.open && ctx.Err() == nil && s.phase != ended {
 		s.waitLocked(&x.waiter, ctx.Done())
 	}
 	if !x.grant.open {
 		return nil
 	}
-	x.in.letGo()
+	x.in.discard()
 	return errors.Join(ctx.Err(), errCutShort)
 }
 

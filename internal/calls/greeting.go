@@ -49,7 +49,7 @@ func (g *Group) Join(conn net.Conn) (*Session, error) {
 		g.account.Give(int(own.Allowance))
 		return nil, cmp.Or(err, ErrUnknownPeer)
 	}
-	s.signalLocked(codec.CallFrame{Kind: codec.KindAllow}) // any frame proves the session; nobody else has it yet
+	s.sendControlLocked(codec.CallFrame{Kind: codec.KindAllow}) // any frame proves the session; nobody else has it yet
 	return s, g.add(s, peer.Allowance)
 }
 

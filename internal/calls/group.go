@@ -21,20 +21,20 @@ type Group struct {
 	keys    bulk.Config
 	account *quota.Account
 	dialer  bool
-	peer    codec.Greeting // the first
-	limit   int            // of a payload: the lower of the two sides'
+	peer    codec.Greeting // from the first session
+	limit   int            // the largest payload: the lower of the two sides' limits
 
 	open sync.WaitGroup // sessions that have not closed their connection
-	busy sync.WaitGroup // those that may have a worker
+	busy sync.WaitGroup // sessions that may have a worker
 
 	// mu is the lock of all its sessions too, so that a call which has not left can pass from one to another.
 	mu       sync.Mutex
 	phase    phase      // warned on a server that goes away, and draining on its client
-	cause    error      // of the end
+	cause    error      // why the group has ended
 	sessions []*Session // those that have not ended; at the end, the last one
 	credits  [classes]credits
-	streams  int // of this side's, those that their users have not left
-	turn     int // of the session that has taken the last stream
+	streams  int // this side's streams that their users have not left
+	turn     int // the index of the session that took the last stream
 	handlers [classes]handlers
 }
 
@@ -42,7 +42,7 @@ type Group struct {
 // those of a session that has ended, of which this side may not know yet. So the excess waits, and is no fault.
 type handlers struct {
 	running int
-	line    fifo.List[*incoming]
+	queue   fifo.List[*incoming] // the calls that wait for a running one to end
 }
 
 func newGroup(cfg wire.Config, keys bulk.Config) *Group {
@@ -75,7 +75,7 @@ func (g *Group) InFlight() (n int) {
 	return n
 }
 
-// add makes s one of the group, whose peer has allowed it so many bytes. After an error s is void.
+// add makes s one of the group, whose peer has allowed it so many bytes. After an error s must not be used.
 func (g *Group) add(s *Session, allowance uint32) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -129,14 +129,14 @@ func (g *Group) GoAway() (idle bool) {
 	return idle
 }
 
-// AwaitsFarewell reports whether the client has yet to answer GoAway in some session, and so may still make calls.
-func (g *Group) AwaitsFarewell() bool {
+// AwaitsLastCall reports whether the client has yet to answer GoAway in some session, and so may still make calls.
+func (g *Group) AwaitsLastCall() bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	return slices.ContainsFunc(g.sessions, func(s *Session) bool { return s.phase == warned })
 }
 
-// leaveLocked follows a server's word, in any session, that it goes away.
+// leaveLocked is called when the server says, in any session, that it goes away.
 func (g *Group) leaveLocked() {
 	if g.phase == open {
 		g.stopCallsLocked(draining, wire.ErrGoingAway)
@@ -217,16 +217,16 @@ func (g *Group) Shortage(stalled time.Duration) {
 	g.dropIfStalledLocked(stalled)
 	for _, s := range g.sessions {
 		s.recallLocked()
-		s.rouseLocked()
+		s.wakeWorkerLocked()
 	}
 }
 
 func (g *Group) dropIfStalledLocked(stalled time.Duration) {
-	patience := g.cfg.PeerTimeout
+	timeout := g.cfg.PeerTimeout
 	wasAway := slices.ContainsFunc(g.sessions, func(s *Session) bool {
-		return s.carrier.resumable != nil && s.carrier.resumable.UpFor() < patience
+		return s.carrier.resumable != nil && s.carrier.resumable.UpFor() < timeout
 	})
-	if patience > 0 && stalled >= patience && (!wasAway || stalled-patience >= g.cfg.ResumeWindow) {
+	if timeout > 0 && stalled >= timeout && (!wasAway || stalled-timeout >= g.cfg.ResumeWindow) {
 		g.endLocked(wire.ErrStalled)
 	}
 }

@@ -18,27 +18,27 @@ type incoming struct {
 	wire.Incoming
 	exchange
 	state     serveState
-	place     fifo.Node[*incoming] // in the group's line
-	cancelled bool                 // by its caller
-	dismissed bool                 // it has a stream, and the server is shutting down
+	entry     fifo.Node[*incoming] // in the group's queue for a handler
+	cancelled bool                 // its caller has given up
+	shutDown  bool                 // it has a stream, and the server is shutting down
 
 	prefix, head int      // the sizes of its credential and metadata; and of those with its Args
 	offered      uint32   // the caller's offer, or 0
 	eager        int      // bytes that came on the allowance
-	allowed      int      // those, and the bytes that have been fetched
+	allowed      int      // the eager bytes, and those that have been fetched
 	memory       []byte   // for what is allowed, laid out as the handler sees it; the wire's until Load
 	data         []byte   // after Load, the Data if that is apart and has come already
-	parts        [][]byte // of the reply
-	absence      absence  // of its worker
+	parts        [][]byte // the reply's payload
+	timer        handlerTimer
 }
 
 // A serveState says where an incoming call is.
 type serveState uint8
 
 const (
-	arriving serveState = iota // its eager bytes are
+	arriving serveState = iota // its eager bytes have not all come
 	held                       // the peer has too many running in its other sessions
-	running                    // it is a worker's, or waits for one
+	running                    // a worker runs it, or it waits for one
 	answered                   // its reply is being sent
 )
 
@@ -86,7 +86,7 @@ func (s *Session) takeCallLocked(f *codec.CallFrame) (*exchange, error) {
 		call.expectLocked(call, call.memory, nil, nil)
 	}
 	if s.phase != open {
-		call.dismissLocked()
+		call.endForShutdownLocked()
 	}
 	return &call.exchange, nil
 }
@@ -100,7 +100,7 @@ func (g *Group) handlerLimit(class int) int {
 
 func (call *incoming) init(s *Session, f *codec.CallFrame) {
 	call.session, call.id, call.side, call.level = s, f.ID, codec.FlagCallee, int(f.Level)
-	call.state, call.cancelled, call.dismissed = arriving, false, false
+	call.state, call.cancelled, call.shutDown = arriving, false, false
 	call.Header = wire.Header{
 		Proc: wire.Proc{Program: f.Program, Version: f.Version, Procedure: f.Procedure}, XID: f.ID, Level: call.level,
 		DataSize: wire.NoData, TakesData: f.Flags&codec.FlagTakesData != 0,
@@ -120,7 +120,7 @@ func (call *incoming) init(s *Session, f *codec.CallFrame) {
 // size returns the length of the payload.
 func (call *incoming) size() int { return call.head + max(0, call.DataSize) }
 
-// footprint returns the length of that with its Data as an opaque.
+// footprint returns the length of the payload with its Data as an XDR opaque.
 func (call *incoming) footprint() int {
 	if call.DataSize == wire.NoData {
 		return call.head
@@ -139,7 +139,7 @@ func (call *incoming) dataIn(memory []byte) []byte {
 	return data[:call.DataSize:call.DataSize]
 }
 
-// arrivedLocked follows the eager bytes.
+// arrivedLocked is called when the eager bytes have come.
 func (call *incoming) arrivedLocked() {
 	if call.stream != nil {
 		call.stream.flowing = call.eager == call.size()
@@ -154,7 +154,7 @@ func (call *incoming) admitLocked() {
 		call.readyLocked()
 	} else {
 		call.state = held
-		h.line.Push(&call.place, call)
+		h.queue.Push(&call.entry, call)
 	}
 }
 
@@ -165,13 +165,13 @@ func (call *incoming) readyLocked() {
 	s.workers.ready.Push(call)
 }
 
-// vacateLocked passes the call's place among the handlers on.
-func (call *incoming) vacateLocked() {
+// releaseHandlerLocked counts the call's handler as ended, and starts the next call in the queue.
+func (call *incoming) releaseHandlerLocked() {
 	h := &call.session.group.handlers[call.class()]
-	if h.running--; h.line.Len() > 0 {
-		next := h.line.Pop()
+	if h.running--; h.queue.Len() > 0 {
+		next := h.queue.Pop()
 		next.readyLocked()
-		next.session.rouseLocked()
+		next.session.wakeWorkerLocked()
 	}
 }
 
@@ -241,8 +241,8 @@ func (call *incoming) LoadData(ctx context.Context, into []byte) (data []byte, e
 func (call *incoming) fetch(ctx context.Context, head, data []byte) error {
 	s := call.session
 	r := rest{offer: call.offered, at: call.allowed, head: head, data: data, claim: &call.Claim}
-	call.absence.end()
-	defer call.absence.begin()
+	call.timer.end()
+	defer call.timer.begin()
 	defer call.Claim.Settle()
 	s.mu.Lock()
 	defer s.leave()
@@ -252,7 +252,7 @@ func (call *incoming) fetch(ctx context.Context, head, data []byte) error {
 	return call.fetchLocked(ctx, r)
 }
 
-// offerReply follows Serve.
+// offerReply offers a large reply for the caller to pull, once Serve has returned.
 func (call *incoming) offerReply() {
 	result := &call.Result
 	if result.Status.Code == codec.Success && call.stream == nil && bulk.Worth(max(result.Size, len(result.Data))) {
@@ -263,10 +263,10 @@ func (call *incoming) offerReply() {
 // answerLocked queues the reply, once Serve has returned.
 func (call *incoming) answerLocked() {
 	if call.state == running {
-		call.vacateLocked()
+		call.releaseHandlerLocked()
 	}
 	call.state = answered
-	call.place.Remove()
+	call.entry.Remove()
 	call.stopReceivingLocked()
 	if st := call.stream; st != nil {
 		st.endLocked(context.Canceled)
@@ -280,7 +280,7 @@ func (call *incoming) answerLocked() {
 		call.sendLocked(outPayload{source: call})
 		call.Claim.Depart(0)
 		return
-	case call.dismissed && call.Result.Status.Code == codec.StatusCancelled:
+	case call.shutDown && call.Result.Status.Code == codec.StatusCancelled:
 		call.Fail(codec.Status{Code: codec.StatusWentAway}, "")
 	}
 	result := &call.Result
@@ -319,7 +319,7 @@ func (s *Session) takeFetchedLocked(id uint32) error {
 	return nil
 }
 
-// sentLocked is the end of the call.
+// sentLocked ends the call. A reply that was on offer is freed only when no device can read it any more.
 func (call *incoming) sentLocked() {
 	s := call.session
 	delete(s.served, call.id)
@@ -341,14 +341,14 @@ func (call *incoming) free() {
 	call.Reset()
 	wire.PutBuffer(call.memory)
 	clear(call.parts)
-	call.memory, call.data, call.absence = nil, nil, absence{}
+	call.memory, call.data, call.timer = nil, nil, handlerTimer{}
 	if call.stream == nil { // a stream may outlive its handler
 		call.session = nil
 		freeIncoming.Put(call)
 	}
 }
 
-// cancelLocked follows the caller's giving up. No more of the call will come.
+// cancelLocked is called when the caller has given up. No more of the call will come.
 func (call *incoming) cancelLocked(expired bool) {
 	if call.cancelled {
 		return
@@ -367,15 +367,15 @@ func (call *incoming) cancelLocked(expired bool) {
 	}
 }
 
-// dismissLocked ends a stream, which might never end by itself, for a server that is shutting down.
-func (call *incoming) dismissLocked() {
+// endForShutdownLocked ends a stream, which might never end by itself, for a server that is shutting down.
+func (call *incoming) endForShutdownLocked() {
 	if call.stream != nil && call.state != answered {
-		call.dismissed = true
+		call.shutDown = true
 		call.Cancel()
 	}
 }
 
-// orphanLocked follows the end of the session.
+// orphanLocked cancels the call when its session has ended.
 func (call *incoming) orphanLocked() {
 	call.Cancel()
 	if call.state != running {

@@ -23,7 +23,7 @@ type outgoing struct {
 	state     callState
 	load      Load
 	leftOn    *link.Link           // the link that there was when it was sent
-	place     fifo.Node[*outgoing] // in the line for a credit, or among the unsent
+	entry     fifo.Node[*outgoing] // in the queue for a credit, or among the unsent
 	call      *wire.Call           // nil once its caller has left
 	life      context.Context      // of its stream, once that is open
 	deadline  time.Time
@@ -31,16 +31,16 @@ type outgoing struct {
 	parts     [3][]byte
 	replying  bool
 	offeredIn *Session
-	rest      rest  // of a reply that is on offer
-	err       error // once that is so, or it is finished
+	rest      rest  // what is left to fetch of a reply that is on offer
+	err       error // the call's outcome, once it is fetching or finished
 }
 
 // A callState says where an outgoing call is.
 type callState uint8
 
 const (
-	inLine   callState = iota // it waits for a credit
-	queued                    // it has one, and waits for the connection
+	noCredit callState = iota // it waits for a credit
+	queued                    // it has a credit, and waits for the connection
 	sent                      // its first frame has left; it keeps the credit until the reply, even if it is given up
 	fetching                  // it is sent, and its caller fetches the rest of the reply
 	finished
@@ -124,7 +124,7 @@ func (g *Group) reapStreamsLocked() (found bool) {
 				found = true
 			}
 		}
-		s.rouseLocked()
+		s.wakeWorkerLocked()
 	}
 	return found
 }
@@ -169,7 +169,7 @@ func (o *outgoing) awaitLocked(ctx context.Context, enough func() bool) {
 			s.waitLocked(&o.waiter, ctx.Done())
 		}
 		if o.session != s { // others may have left their payloads there for this caller to write
-			s.rouseLocked()
+			s.wakeWorkerLocked()
 		}
 	}
 }
@@ -182,7 +182,7 @@ func (g *Group) creditLimit(class int) int {
 }
 
 func (o *outgoing) submitLocked(g *Group) {
-	o.session, o.state = g.sessions[0], inLine
+	o.session, o.state = g.sessions[0], noCredit
 	err := cmp.Or(g.refusalLocked(), o.call.Check(g.limit))
 	if err == nil && o.call.NoWait && !slices.ContainsFunc(g.sessions, (*Session).usable) {
 		err = wire.ErrAbsent
@@ -195,7 +195,7 @@ func (o *outgoing) submitLocked(g *Group) {
 		o.queueLocked()
 	default:
 		g.cfg.Counters.CreditStalls.Inc()
-		credits.line.Push(&o.place, o)
+		credits.queue.Push(&o.entry, o)
 	}
 }
 
@@ -205,7 +205,7 @@ func (o *outgoing) queueLocked() {
 	switch {
 	case o.stream != nil:
 		o.session = from.group.nextInTurnLocked()
-	case o.offer.ID != 0 && o.offeredIn.usable() && o.state == inLine:
+	case o.offer.ID != 0 && o.offeredIn.usable() && o.state == noCredit:
 		o.session = o.offeredIn
 	default:
 		o.load.doneLocked(false)
@@ -216,7 +216,7 @@ func (o *outgoing) queueLocked() {
 		from.wakeLocked(&o.waiter)
 	}
 	o.state = queued
-	o.session.unsent.Push(&o.place, o)
+	o.session.unsent.Push(&o.entry, o)
 	o.sendLocked(outPayload{source: o, parts: o.parts[:], offered: o.offerID() != 0})
 }
 
@@ -232,7 +232,7 @@ func (o *outgoing) beginLocked(f *codec.CallFrame) (allowed int) {
 	for s.lastID++; s.calls[s.lastID] != nil; {
 		s.lastID++
 	}
-	o.place.Remove()
+	o.entry.Remove()
 	o.id, o.state, call.Sent = s.lastID, sent, true
 	s.calls[o.id], o.leftOn = o, s.carrier.link()
 	if o.stream == nil {
@@ -319,7 +319,7 @@ func (s *Session) takeReplyLocked(f *codec.CallFrame) (*exchange, error) {
 	return &o.exchange, nil
 }
 
-// arrivedLocked follows what comes of a reply by itself.
+// arrivedLocked is called when the part of the reply that needs no fetching has come.
 func (o *outgoing) arrivedLocked() {
 	switch {
 	case o.rest.offer == 0:
@@ -334,7 +334,7 @@ func (o *outgoing) arrivedLocked() {
 func (o *outgoing) fetchReplyLocked(ctx context.Context) error {
 	err := o.fetchLocked(ctx, o.rest)
 	if err == nil && o.state == fetching {
-		o.signalLocked(codec.KindFetched, 0)
+		o.sendControlLocked(codec.KindFetched, 0)
 		o.completeLocked()
 	}
 	return err
@@ -346,7 +346,7 @@ func (o *outgoing) completeLocked() {
 	o.session.group.endIfDrainedLocked()
 }
 
-// unsendIfOnLocked takes back a call that rode behind a resume which was refused, so that it may go to another server.
+// unsendIfOnLocked takes back a call that was sent behind a refused resume. It never arrived, so it may go to another server.
 func (o *outgoing) unsendIfOnLocked(refused *link.Link) {
 	if refused != nil && o.leftOn == refused && o.call != nil {
 		o.call.Sent = false
@@ -358,7 +358,7 @@ func (o *outgoing) finishLocked(err error) {
 	s, had := o.session, o.state
 	o.state, o.err = finished, err
 	o.load.doneLocked(false)
-	o.place.Remove()
+	o.entry.Remove()
 	o.stopSendingLocked()
 	o.stopReceivingLocked()
 	s.wakeLocked(&o.waiter)
@@ -371,13 +371,13 @@ func (o *outgoing) finishLocked(err error) {
 		}
 	}
 	switch credits := &s.group.credits[o.class()]; {
-	case had == inLine:
-	case credits.line.Len() == 0:
+	case had == noCredit:
+	case credits.queue.Len() == 0:
 		credits.used--
 	default:
-		next := credits.line.Pop()
+		next := credits.queue.Pop()
 		if next.queueLocked(); next.session != s {
-			next.session.rouseLocked()
+			next.session.wakeWorkerLocked()
 		}
 	}
 }
@@ -396,13 +396,13 @@ func (o *outgoing) giveUpLocked(cause error) {
 		o.state = sent
 		o.call, o.parts = nil, [3][]byte{}
 		o.stopSendingLocked()
-		o.in.letGo()
+		o.in.discard()
 		o.endStreamLocked(cause)
 		cancel := codec.CallFrame{Kind: codec.KindCancel, ID: o.id}
 		if errors.Is(cause, context.DeadlineExceeded) {
 			cancel.Flags = codec.FlagExpired
 		}
-		o.session.signalLocked(cancel)
+		o.session.sendControlLocked(cancel)
 	default:
 		o.finishLocked(cause)
 	}
@@ -416,17 +416,17 @@ func (o *outgoing) withoutLink() error {
 	return nil
 }
 
-// failUnsentLocked ends the calls that have not left, and that verdict has an error for.
-func (g *Group) failUnsentLocked(verdict func(*outgoing) error) {
+// failUnsentLocked ends the calls that have not left, and for which errorOf returns an error.
+func (g *Group) failUnsentLocked(errorOf func(*outgoing) error) {
 	fail := func(calls *fifo.List[*outgoing]) {
 		for o := range calls.All {
-			if err := verdict(o); err != nil {
+			if err := errorOf(o); err != nil {
 				o.finishLocked(err)
 			}
 		}
 	}
 	for class := range g.credits { // first, so that none of these takes a credit that is freed
-		fail(&g.credits[class].line)
+		fail(&g.credits[class].queue)
 	}
 	for _, s := range g.sessions {
 		fail(&s.unsent)

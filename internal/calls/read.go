@@ -8,8 +8,8 @@ import (
 // A reader cuts the input into frames, wherever that is split.
 type reader struct {
 	partial []byte    // the start of a frame
-	left    int       // of the bytes that the last frame carries
-	target  *exchange // takes those; nil to drop them
+	left    int       // how many of the last frame's bytes have yet to come
+	target  *exchange // takes those bytes; nil to drop them
 }
 
 // receiver is a Session as a [direct.Receiver].
@@ -33,7 +33,7 @@ func (r *receiver) Changed() {
 		s.group.rerouteLocked()
 		s.countResendsLocked()
 	}
-	s.rouseLocked()
+	s.wakeWorkerLocked()
 }
 
 // countResendsLocked counts the client's calls that are under way when a link replaces another.
@@ -46,7 +46,7 @@ func (s *Session) countResendsLocked() {
 	}
 }
 
-// Awaits leaves streams out, which may rest for ever.
+// Awaits leaves streams out, which may be idle for ever.
 func (r *receiver) Awaits() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -163,7 +163,7 @@ func (s *Session) dispatchLocked(f *codec.CallFrame) (*exchange, error) {
 	case x.stream == nil:
 		return nil, wire.Violation("the call %d has no stream", f.ID)
 	}
-	return nil, x.stream.takeSignalLocked(f)
+	return nil, x.stream.takeControlLocked(f)
 }
 
 func (s *Session) findLocked(f *codec.CallFrame) *exchange {

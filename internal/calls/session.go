@@ -49,16 +49,16 @@ type Session struct {
 	unproven bool      // it has joined a server's group, and the client may yet give it up
 	idleAt   time.Time // since when GoAway has found nothing to wait for
 
-	calls      map[uint32]*outgoing // those that have been sent, until their reply has come
-	unsent     fifo.List[*outgoing] // those that have a credit, and have not
-	unanswered int                  // of calls, those without a stream
+	calls      map[uint32]*outgoing // this side's calls, from when they are sent until their reply has come
+	unsent     fifo.List[*outgoing] // the calls that have a credit, and have not been sent
+	unanswered int                  // how many in calls have no stream
 	lastID     uint32
-	pace       pace
+	meter      meter
 
-	served   map[uint32]*incoming // until their reply has left
+	served   map[uint32]*incoming // the peer's calls, until their reply has left
 	serving  [classes]int
 	received allowance // what the peer may send without a grant
-	spare    int       // what this side may
+	spare    int       // what this side may send without a grant
 
 	reader  reader
 	writer  writer
@@ -74,8 +74,8 @@ const (
 
 // credits are one class of this side's calls.
 type credits struct {
-	used int
-	line fifo.List[*outgoing] // the calls that wait for one
+	used  int
+	queue fifo.List[*outgoing] // the calls that wait for a credit
 }
 
 // Group returns the session's group.
@@ -98,11 +98,11 @@ func (s *Session) Start() {
 // warnLocked tells the client that the server goes away.
 func (s *Session) warnLocked() {
 	s.phase = warned
-	s.signalLocked(codec.CallFrame{Kind: codec.KindGoAway})
+	s.sendControlLocked(codec.CallFrame{Kind: codec.KindGoAway})
 	for _, call := range s.served {
-		call.dismissLocked()
+		call.endForShutdownLocked()
 	}
-	s.rouseLocked()
+	s.wakeWorkerLocked()
 }
 
 // idleLocked reports whether a server that goes away has nothing left to wait for in the session.
@@ -118,13 +118,13 @@ func (s *Session) idleLocked() bool {
 	return s.cfg.PeerTimeout > 0 && time.Since(s.idleAt) >= s.cfg.PeerTimeout
 }
 
-// leaveLocked answers a server that goes away. Every call that is ahead of the answer runs.
+// leaveLocked answers a server that goes away. The server still runs every call that is sent before the answer.
 func (s *Session) leaveLocked() error {
 	if !s.group.dialer || s.phase != open {
 		return wire.Violation("it goes away out of turn")
 	}
 	s.phase = draining
-	s.signalLocked(codec.CallFrame{Kind: codec.KindLastCall})
+	s.sendControlLocked(codec.CallFrame{Kind: codec.KindLastCall})
 	s.group.leaveLocked()
 	return nil
 }
@@ -143,7 +143,7 @@ func (s *Session) endLocked(cause error) {
 	}
 }
 
-// stopLocked is the session's own part in its end. It has no unsent calls, and close follows.
+// stopLocked fails the session's calls and stops its work. The session must have no unsent calls. close must follow.
 func (s *Session) stopLocked(cause error) {
 	s.phase = ended
 	gone, refused := &wire.Ended{Cause: cause}, s.carrier.refused()
@@ -157,10 +157,10 @@ func (s *Session) stopLocked(cause error) {
 	s.writer.control = nil
 	s.bulk.Close()
 	s.dismissWorkersLocked()
-	s.rouseLocked() // for the calls that have just come
+	s.wakeWorkerLocked() // for the calls that have just come
 }
 
-// close follows stopLocked. lost is why the session has ended, if its group goes on.
+// close runs on its own goroutine after stopLocked. lost is why the session has ended, if its group goes on.
 func (s *Session) close(orderly bool, lost error) {
 	s.carrier.close(orderly)
 	if lost != nil {

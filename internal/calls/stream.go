@@ -33,32 +33,32 @@ type stream struct {
 
 	// Guarded by the session's lock.
 	ended bool
-	err   error // why; nil after a clean end
+	err   error // why it has ended; nil after a clean end
 
 	sender     waiter
-	message    [1][]byte // the one being sent
-	offerID    uint32    // of that, or 0
-	unsent     bool      // not all of that has left
-	unconsumed int       // the cost of those that the peer has not reported as read
+	message    [1][]byte // the message being sent
+	offerID    uint32    // its offer, or 0
+	unsent     bool      // not all of it has left
+	unconsumed int       // the cost of the sent messages that the peer has not reported as read
 	sendClosed bool
 
-	flowing    bool // all of the call has come, and none of its reply; so messages may
+	flowing    bool // messages may come, since all of the call has come and none of its reply
 	receiver   waiter
 	whole      fifo.Queue[message]
 	next       message
 	nextState  messageState
-	stopPull   context.CancelFunc // while that is pulling
-	unread     int                // the cost of those that have not been reported as read
-	unreported int                // of that, those that have been read
+	stopPull   context.CancelFunc // cancels the pull of next
+	unread     int                // the cost of the received messages that have not been reported as read
+	unreported int                // the part of unread that has been read
 	peerClosed bool
 }
 
-// A message is one that is received.
+// A message is a received message, whole or on its way.
 type message struct {
 	data   []byte
 	size   int
 	paidBy payer
-	copies int // that follow it; only of an empty one, which nothing is charged for
+	copies int // how many more empty messages follow this empty one; they are charged nothing, so they must take no memory
 }
 
 // A payer says what a message's memory is charged to.
@@ -66,8 +66,8 @@ type payer uint8
 
 const (
 	byAllowance payer = iota
-	byAccount         // as a small amount
-	byReader          // whose claim or own buffer it is
+	byAccount         // the peer's account, as a small amount
+	byReader          // the claim or the buffer of a Recv
 )
 
 type messageState uint8
@@ -169,7 +169,7 @@ func (st *stream) CloseSend() {
 	s.mu.Lock()
 	defer s.leave()
 	if !st.sendClosed && !st.ended && !st.unsent && st.side != codec.FlagCallee {
-		st.signalLocked(codec.KindCloseSend, 0)
+		st.sendControlLocked(codec.KindCloseSend, 0)
 	}
 	st.sendClosed = true
 }
@@ -187,7 +187,7 @@ func (st *stream) endLocked(err error) bool {
 	return true
 }
 
-func (st *stream) takeSignalLocked(f *codec.CallFrame) error {
+func (st *stream) takeControlLocked(f *codec.CallFrame) error {
 	switch n := int(f.Count); {
 	case f.Kind == codec.KindCloseSend && st.side == codec.FlagCallee && st.nextState == none:
 		st.peerClosed = true

@@ -66,7 +66,7 @@ func (st *stream) expectNextLocked(data []byte, paidBy payer, claim *quota.Claim
 
 func (st *stream) grantNextLocked(data []byte, paidBy payer, claim *quota.Claim) {
 	st.expectNextLocked(data, paidBy, claim)
-	st.signalLocked(codec.KindGrant, len(data))
+	st.sendControlLocked(codec.KindGrant, len(data))
 }
 
 // pullNextLocked has a goroutine pull the announced message, so that its sender need not wait for a Recv. What that
@@ -90,12 +90,12 @@ func (st *stream) pullNextLocked(offer uint32) {
 		}
 		st.next, st.nextState = m, coming
 		if err == nil {
-			st.signalLocked(codec.KindPulled, 0)
+			st.sendControlLocked(codec.KindPulled, 0)
 			st.arrivedLocked()
 			return
 		}
 		st.expectLocked(st, m.data[done:], nil, nil)
-		s.signalLocked(codec.CallFrame{Kind: codec.KindGrant, Flags: st.side, ID: st.id, Size: uint32(done), Count: uint32(m.size - done)})
+		s.sendControlLocked(codec.CallFrame{Kind: codec.KindGrant, Flags: st.side, ID: st.id, Size: uint32(done), Count: uint32(m.size - done)})
 	})
 }
 
@@ -183,7 +183,7 @@ func (st *stream) consumeLocked() message {
 	}
 	st.refundLocked(&m)
 	if st.unreported += m.cost(); st.unreported >= streamWindow/2 && !st.ended {
-		st.signalLocked(codec.KindConsumed, st.unreported)
+		st.sendControlLocked(codec.KindConsumed, st.unreported)
 		st.unread, st.unreported = st.unread-st.unreported, 0
 	}
 	return m
@@ -208,7 +208,7 @@ func (st *stream) dropNextLocked() {
 	}
 	if st.in.sink == sink(st) {
 		st.in.sink = nil
-		st.in.letGo()
+		st.in.discard()
 	}
 	st.next, st.nextState = message{}, none
 }

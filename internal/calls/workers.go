@@ -10,29 +10,29 @@ import (
 )
 
 const (
-	// restLimit is how long a worker waits for more to do, or up to twice that.
-	restLimit = time.Second
-	// After a handler that took slowHandler or more, the next waryCalls run with the CQ armed. Else nobody may look
-	// at it for a poller's lease, which saves a notification for each call.
-	slowHandler = 100 * time.Microsecond
-	waryCalls   = 1024
+	// idleTimeout is the period at which parked workers are ended. The polling one ends after a whole period of no work.
+	idleTimeout = time.Second
+	// After a handler that took slowHandler or more, the next callsAfterSlow handlers run with the CQ armed, so that new
+	// calls are noticed. Otherwise the CQ may go unpolled for a poller's lease, which saves a notification for each call.
+	slowHandler    = 100 * time.Microsecond
+	callsAfterSlow = 1024
 )
 
 // workers are the goroutines that run the peer's calls, and write what no user's goroutine does.
 //
-// While there is work, one is on its way to it. A worker that takes a call and leaves other work rouses the next. So
+// While work waits, some worker is on its way to it. One that takes a call and leaves other work wakes the next. So
 // a slow handler holds nothing up, while quick ones all run on the first worker before the second has woken.
 type workers struct {
 	running sync.WaitGroup // also counts the replies that are being withdrawn
 
-	ready     fifo.Queue[*incoming]
-	roused    bool
-	polling   *worker   // rests and polls the link, so that a call needs no hand-off
-	parked    []*worker // the others that rest, the latest last; a new goroutine would have to grow its stack
-	timer     *time.Timer
-	worked    bool // since the timer was set
-	unwritten int  // calls that have run since the last write
-	wary      int
+	ready      fifo.Queue[*incoming]
+	waking     bool      // a worker has been woken or started, and has not run yet
+	polling    *worker   // the idle worker that polls the link, so that a call needs no hand-off
+	parked     []*worker // the other idle ones, the latest last; they are kept since a new goroutine must grow its stack
+	timer      *time.Timer
+	worked     bool // a worker has gone idle since the timer was set
+	unwritten  int  // calls that have run since the last write
+	armedCalls int  // how many more handlers run with the CQ armed
 
 	woken int // waiters that are about to run, and so to write what is due
 }
@@ -42,13 +42,13 @@ type worker struct {
 	dismissed bool
 }
 
-// rouseLocked sees to it that a worker is on its way, if there is work.
-func (s *Session) rouseLocked() {
+// wakeWorkerLocked wakes or starts a worker, if there is work and none is on its way.
+func (s *Session) wakeWorkerLocked() {
 	w := &s.workers
-	if w.roused || w.ready.Len() == 0 && (!s.writableLocked() || s.corkedLocked()) {
+	if w.waking || w.ready.Len() == 0 && (!s.writableLocked() || s.corkedLocked()) {
 		return
 	}
-	w.roused = true
+	w.waking = true
 	switch last := len(w.parked) - 1; {
 	case w.polling != nil:
 		w.polling.signal.Notify()
@@ -61,14 +61,14 @@ func (s *Session) rouseLocked() {
 	}
 }
 
-// work is a worker's life.
+// work is a worker's main loop.
 func (s *Session) work() {
 	w, me := &s.workers, new(worker)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	defer s.rouseLocked() // a handler may end the goroutine with work left
-	for served := false; !me.dismissed; s.restLocked(me) {
-		w.roused = false
+	defer s.wakeWorkerLocked() // a handler may end the goroutine with work left
+	for served := false; !me.dismissed; s.awaitWorkLocked(me) {
+		w.waking = false
 		for w.ready.Len() > 0 || s.writableLocked() {
 			if w.ready.Len() > 0 && (w.unwritten < maxCorked || !s.writableLocked()) {
 				s.runLocked(w.ready.Pop())
@@ -77,11 +77,11 @@ func (s *Session) work() {
 			}
 			w.unwritten = 0
 			if w.ready.Len() > 0 { // the write may block
-				s.rouseLocked()
+				s.wakeWorkerLocked()
 			}
 			s.writeLocked()
 		}
-		// Callers poll and write for themselves, and one that rests beside them would only get in their way.
+		// Callers poll and write for themselves, and an idle worker that polled beside them would only get in their way.
 		needless := !served && !s.writer.blocked && s.carrier.direct != nil
 		if s.phase == ended || needless {
 			return
@@ -92,21 +92,21 @@ func (s *Session) work() {
 // runLocked serves a call, and queues its reply. It releases mu meanwhile.
 func (s *Session) runLocked(call *incoming) {
 	w := &s.workers
-	s.rouseLocked()
-	if w.wary > 0 {
-		w.wary, call.absence.armed = w.wary-1, s.carrier.link()
+	s.wakeWorkerLocked()
+	if w.armedCalls > 0 {
+		w.armedCalls, call.timer.armed = w.armedCalls-1, s.carrier.link()
 	}
 	s.mu.Unlock()
 	call.Remote = s.carrier.remoteAddr()
-	if call.eager == call.size() { // else fetch comes first
-		call.absence.begin()
+	if call.eager == call.size() { // otherwise fetch starts it, once the payload has come
+		call.timer.begin()
 	}
 	defer func() { // also if the handler ends its goroutine
-		slow := call.absence.end() >= slowHandler
+		slow := call.timer.end() >= slowHandler
 		call.offerReply()
 		s.mu.Lock()
 		if slow {
-			w.wary = waryCalls
+			w.armedCalls = callsAfterSlow
 		}
 		w.unwritten++
 		call.answerLocked()
@@ -114,30 +114,30 @@ func (s *Session) runLocked(call *incoming) {
 	s.cfg.Serve(&call.Incoming)
 }
 
-// An absence is a time in which a worker runs a handler, and so does not poll.
-type absence struct {
-	armed *link.Link // is kept armed meanwhile; may be nil
+// A handlerTimer measures how long a worker runs a handler, during which it does not poll.
+type handlerTimer struct {
+	armed *link.Link // the link whose CQ is kept armed meanwhile, or nil
 	since time.Duration
 	on    bool
 }
 
-func (a *absence) begin() {
-	a.armed.AddWaiter()
-	a.since, a.on = link.Now(), true
+func (t *handlerTimer) begin() {
+	t.armed.AddWaiter()
+	t.since, t.on = link.Now(), true
 }
 
-// end returns how long it has lasted, if it had begun.
-func (a *absence) end() time.Duration {
-	if !a.on {
+// end returns the time since begin, or 0 if the timer is not running.
+func (t *handlerTimer) end() time.Duration {
+	if !t.on {
 		return 0
 	}
-	a.on = false
-	a.armed.RemoveWaiter()
-	return link.Now() - a.since
+	t.on = false
+	t.armed.RemoveWaiter()
+	return link.Now() - t.since
 }
 
-// restLocked waits until the worker is roused or dismissed. It releases mu meanwhile.
-func (s *Session) restLocked(me *worker) {
+// awaitWorkLocked waits until the worker is woken or dismissed. It releases mu meanwhile.
+func (s *Session) awaitWorkLocked(me *worker) {
 	w := &s.workers
 	var l *link.Link
 	if w.polling == nil {
@@ -146,7 +146,7 @@ func (s *Session) restLocked(me *worker) {
 		w.parked = append(w.parked, me)
 	}
 	if w.worked = true; w.timer == nil {
-		w.timer = time.AfterFunc(restLimit, s.trim)
+		w.timer = time.AfterFunc(idleTimeout, s.trim)
 	}
 	me.signal.Reset()
 	s.mu.Unlock()
@@ -154,12 +154,13 @@ func (s *Session) restLocked(me *worker) {
 	s.mu.Lock()
 }
 
+// trim ends idle workers. It spares the polling one while there has been work.
 func (s *Session) trim() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if w := &s.workers; w.worked && w.timer != nil {
 		w.worked = false
-		w.timer.Reset(restLimit)
+		w.timer.Reset(idleTimeout)
 		w.dismissParked()
 	} else {
 		s.dismissWorkersLocked()
@@ -187,7 +188,7 @@ func (s *Session) dismissWorkersLocked() {
 		w.polling.dismiss()
 	}
 	w.dismissParked()
-	w.timer, w.polling, w.wary = nil, nil, 0
+	w.timer, w.polling, w.armedCalls = nil, nil, 0
 }
 
 // A waiter is a user's goroutine that waits for the session, and meanwhile polls the link.
@@ -201,7 +202,7 @@ type waiterState uint8
 const (
 	awake waiterState = iota
 	asleep
-	woken // and counted in workers.woken
+	woken // it has not run yet, and counts in workers.woken
 )
 
 // waitLocked writes what is due, and waits until w is woken or cancel is closed. It releases mu meanwhile.
@@ -233,7 +234,7 @@ func (s *Session) wakeLocked(w *waiter) {
 	}
 }
 
-// leave is how a user's goroutine lets go of mu: others may have left their payloads for it to write.
+// leave unlocks mu for a user's goroutine. It writes first, since others may have left their payloads for it.
 func (s *Session) leave() {
 	s.flushLocked()
 	s.mu.Unlock()

@@ -24,12 +24,12 @@ const (
 type writer struct {
 	control []byte               // encoded frames without a payload; they go first
 	fresh   fifo.List[*exchange] // payloads that have not begun
-	flowing fifo.List[*exchange] // those that have, and may go on; they take turns
+	flowing fifo.List[*exchange] // payloads that have begun, and may go on; they take turns
 	busy    bool                 // somebody is writing
 	blocked bool                 // the connection had no room
 }
 
-func (s *Session) signalLocked(f codec.CallFrame) {
+func (s *Session) sendControlLocked(f codec.CallFrame) {
 	if s.phase != ended {
 		s.writer.control = f.Append(s.writer.control)
 	}
@@ -195,13 +195,13 @@ func (x *exchange) pushLocked(ctx context.Context) {
 	}
 }
 
-// flushLocked sees to it that all that is due gets written. Whoever has queued something, or was woken, calls it
+// flushLocked writes what is due, or wakes a worker for that. Whoever has queued something, or was woken, calls it
 // before it unlocks for good. It releases mu meanwhile.
 func (s *Session) flushLocked() {
 	if s.mayWriteLocked() {
 		s.writeLocked()
 	}
-	s.rouseLocked()
+	s.wakeWorkerLocked()
 }
 
 // mayWriteLocked reports whether a user's goroutine should write. Only a worker may block in a write.

@@ -20,23 +20,23 @@ type Conn interface {
 	Deliver(r Receiver)
 	// Room returns how many bytes a Write takes at once. That is none while no link could post them.
 	Room() int
-	// Compose has from write its next bytes straight into a send buffer, and returns how many. They are at most most,
-	// which is within Room, and none if the link has no buffer to lend. Send must follow.
+	// Compose has from write its next bytes straight into a send buffer, and returns how many. It takes no more
+	// than most, which must be within Room, and none if the link has no buffer to lend. Send must follow.
 	Compose(from Composer, most int) int
 	// Send is Write, which also sends what has been composed.
 	Send(p []byte) error
 	// Link returns the link that a waiter should poll, or nil while there is none.
 	Link() *link.Link
-	// UpFor returns the age of that link, or 0.
+	// UpFor returns the age of the present link, or 0 while there is none.
 	UpFor() time.Duration
-	// Share has board make a Passenger for the present link, and for each later one.
-	Share(board Boarder)
-	// Pump posts what the Passenger has. It may be called in a completion handler, but not under the Passenger's lock.
+	// SetSideband has newSideband called for the present link, and for each later one.
+	SetSideband(newSideband NewSideband)
+	// Pump posts what the Sideband has. It may be called in a completion handler, but not under the Sideband's lock.
 	Pump()
 	// Refused returns the last link, if the listener has refused to resume on it. Nothing has arrived that was written
 	// since Link first returned that one.
 	Refused() *link.Link
-	// Abort is the Conn's own.
+	// Abort is transport.Conn.Abort.
 	Abort() error
 }
 
@@ -51,32 +51,33 @@ type Composer interface {
 type Receiver interface {
 	// Receive takes the next bytes, which are valid until it returns. Calls of it do not overlap.
 	Receive(p []byte)
-	// Changed follows a batch of input, and any change of Room or Link.
+	// Changed is called after a batch of input, and after any change of Room or Link.
 	Changed()
 	// Awaits reports whether the peer owes an answer to bytes that it may have acknowledged.
 	Awaits() bool
-	// InputEnded follows the last Receive, with io.EOF or the cause of the Conn's end.
+	// InputEnded is called after the last Receive, with io.EOF or the cause of the Conn's end.
 	InputEnded(err error)
 }
 
-// A Boarder makes the Passenger for a link. window is the Conn's.
-type Boarder func(l *link.Link, carriesReads bool, window int) Passenger
+// A NewSideband makes the Sideband for a link. window is the Conn's first flow-control window.
+type NewSideband func(l *link.Link, carriesReads bool, window int) Sideband
 
-// A Passenger shares one link with a Conn. It has work requests of its own, and notices for the peer's Passenger that
-// are outside the window and are never sent again. It is made and called under the Conn's lock, and must not block.
-type Passenger interface {
+// A Sideband is traffic on one link of a Conn that is outside the byte stream: work requests of its own, and notices for
+// the peer's Sideband. Notices take none of the flow-control window, and are never sent again. A Sideband is made and
+// called under the Conn's lock, and must not block.
+type Sideband interface {
 	// Due reports whether it has anything for the link.
 	Due() bool
 	// Fill adds work requests to the batch, and says how many bytes of notices may follow those.
 	Fill(batch *sendctx.Ring) (added bool, noticeBytes int)
 	// Notices moves the next whole notices to buf, and returns their size.
 	Notices(buf []byte) int
-	// Take takes the peer's. An error ends the link.
+	// Take handles the peer's notices. An error ends the link.
 	Take(notices []byte) error
 	// Owed and Traffic are as in [resume.Channel].
 	Owed() (owed bool, bytes int)
 	Traffic() (sent, received uint64)
-	// Close follows the loss of the link.
+	// Close is called when the link is lost.
 	Close()
 }
 

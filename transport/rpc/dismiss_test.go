@@ -101,7 +101,7 @@ func TestClientThatIgnoresCloseIsDropped(t *testing.T) {
 		require.NoError(t, peer.Close())
 		w.await(codec.KindGoAway)
 		await(t, peer.Context().Done())
-		require.ErrorIs(t, context.Cause(peer.Context()), errNoFarewell)
+		require.ErrorIs(t, context.Cause(peer.Context()), errNoLastCall)
 	})
 }
 

@@ -34,7 +34,7 @@ func keyDevices() []device {
 	}
 }
 
-// An asker is a client whose keys are handled by hand, on its first link. It implements [direct.Passenger].
+// An asker is a client whose keys are handled by hand, on its first link. It implements [direct.Sideband].
 type asker struct {
 	t       testing.TB
 	stream  net.Conn
@@ -62,7 +62,7 @@ func (r *rig) dialAsker() *asker {
 	require.NoError(r.t, err)
 	r.t.Cleanup(func() { abort(conn) })
 	w := &asker{t: r.t, stream: conn, conn: direct.Of(conn), answers: make(chan codec.KeyMessage, 64), wrote: make(chan error, 1)}
-	w.conn.Share(func(l *link.Link, _ bool, _ int) direct.Passenger {
+	w.conn.SetSideband(func(l *link.Link, _ bool, _ int) direct.Sideband {
 		if w.link != nil {
 			return nil
 		}

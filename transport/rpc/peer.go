@@ -20,7 +20,7 @@ import (
 var (
 	errCallbackInto = errors.New("a callback has no bulk result; leave Call.Into nil")
 	errServerLeft   = fmt.Errorf("%w: the server is shutting down, or has gone", resume.ErrLost)
-	errNoFarewell   = errors.New("it was sent away, and has not answered")
+	errNoLastCall   = errors.New("it was sent away, and has not answered")
 )
 
 // A Peer is a client as its server knows it, from its first link until it has gone for good. A client
@@ -171,8 +171,8 @@ func (p *Peer) goAway() (ended bool) {
 func (p *Peer) awaitDeparture() {
 	links, began := p.service.cfg.links, time.Now()
 	for sleep(p.ctx, shutdownPoll) && !p.goAway() {
-		if g := p.conn.group; g != nil && time.Since(began)-links.PeerTimeout > links.ResumeWindow && g.AwaitsFarewell() {
-			p.conn.End(errNoFarewell)
+		if g := p.conn.group; g != nil && time.Since(began)-links.PeerTimeout > links.ResumeWindow && g.AwaitsLastCall() {
+			p.conn.End(errNoLastCall)
 		}
 	}
 }

@@ -18,11 +18,11 @@ func Idempotent() grpc.CallOption { return idempotentOption{} }
 
 type idempotentOption struct{ grpc.EmptyCallOption }
 
-// A patience says how long a call waits for a server.
-type patience uint8
+// A waitPolicy says how long a call waits for a server.
+type waitPolicy uint8
 
 const (
-	resumeWindow patience = iota
+	resumeWindow waitPolicy = iota
 	noWait
 	untilReady
 )
@@ -33,7 +33,7 @@ type callOptions struct {
 	subtype    string
 	authority  string
 	creds      credentials.PerRPCCredentials
-	patience   patience
+	waitPolicy waitPolicy
 	idempotent bool
 	wantsPeer  bool
 }
@@ -52,8 +52,8 @@ func (o *callOptions) apply(opts []grpc.CallOption) error {
 		case idempotentOption:
 			o.idempotent = true
 		case grpc.FailFastCallOption:
-			if o.patience = untilReady; opt.FailFast {
-				o.patience = noWait
+			if o.waitPolicy = untilReady; opt.FailFast {
+				o.waitPolicy = noWait
 			}
 		case grpc.MaxRecvMsgSizeCallOption:
 			o.format.maxRecv = opt.MaxRecvMsgSize

@@ -26,8 +26,8 @@ type client struct {
 	authority string
 
 	invoke grpc.UnaryInvoker // through the interceptors
-	open   grpc.Streamer     // likewise
-	conn   *grpc.ClientConn  // what they are given
+	open   grpc.Streamer     // through the interceptors
+	conn   *grpc.ClientConn  // what the interceptors are given
 }
 
 // A ClientOption is an option of [NewClient]. Each is as its namesake in package grpc.
@@ -71,7 +71,7 @@ func closedConn(authority string) *grpc.ClientConn {
 	if err != nil {
 		panic(fmt.Sprintf("xgrpc: invalid authority %q: %v", authority, err))
 	}
-	_ = conn.Close() // only a second one fails
+	_ = conn.Close() // only a second Close fails
 	return conn
 }
 

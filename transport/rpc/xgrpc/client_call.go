@@ -49,7 +49,7 @@ func (c *clientCall) begin(b []byte, desc *grpc.StreamDesc) ([]byte, error) {
 		return nil, err
 	}
 	if o := c.client.observers; o != nil {
-		failFast := c.patience != untilReady
+		failFast := c.waitPolicy != untilReady
 		c.ctx, c.began = o.tagRPC(c.ctx, &stats.RPCTagInfo{FullMethodName: c.name, FailFast: failFast}), time.Now()
 		o.report(c.ctx, &stats.Begin{
 			Client: true, BeginTime: c.began, FailFast: failFast, IsClientStream: desc.ClientStreams, IsServerStream: desc.ServerStreams,
@@ -124,7 +124,7 @@ func (c *clientCall) onSend(server *rpc.Peer) error {
 		}
 	}
 	o := c.client.observers
-	if o != nil { // only they need the connection, which keeps the client alive until its end
+	if o != nil { // only observers need the connection, which keeps the client alive until its end
 		c.client.peers.of(server, o, atClient)
 	}
 	p := &peer.Peer{Addr: server.Addr(), LocalAddr: server.LocalAddr(), AuthInfo: authInfo(secure)}
@@ -142,7 +142,7 @@ func (c *clientCall) onSend(server *rpc.Peer) error {
 
 // again reports whether to make another attempt after err, once it is time for that.
 func (c *clientCall) again(err error) bool {
-	if c.patience != untilReady || c.ctx.Err() != nil || !errors.Is(err, rpc.ErrNotSent) {
+	if c.waitPolicy != untilReady || c.ctx.Err() != nil || !errors.Is(err, rpc.ErrNotSent) {
 		return false
 	}
 	if _, refused := status.FromError(err); refused || codeOf(err) != codes.Unavailable {
@@ -150,7 +150,7 @@ func (c *clientCall) again(err error) bool {
 	}
 	select {
 	case <-time.After(readyPause):
-	case <-c.ctx.Done(): // the attempt fails with that
+	case <-c.ctx.Done(): // the next attempt fails with the context's error
 	}
 	return true
 }
@@ -165,7 +165,7 @@ func (c *clientCall) explain(err error) error {
 		c.takeTrailer(e.trailer)
 		return e.status.Err()
 	}
-	if ended := c.ctx.Err(); ended != nil && c.patience == untilReady && errors.Is(err, rpc.ErrNotSent) {
+	if ended := c.ctx.Err(); ended != nil && c.waitPolicy == untilReady && errors.Is(err, rpc.ErrNotSent) {
 		return &transportError{status.Newf(status.FromContextError(ended).Code(), "%v while waiting for a server: %v", ended, err), err}
 	}
 	explained := withStatus(c.ctx, err)

@@ -61,7 +61,7 @@ func (s *clientStream) open() error {
 	if s.idempotent {
 		return errIdempotentStream
 	}
-	call := &rpc.Call{Proc: procOf(streamProgram, hashOf(s.name)), Name: s.name, Data: head, NoWait: s.patience == noWait, OnSend: s.onSend}
+	call := &rpc.Call{Proc: procOf(streamProgram, hashOf(s.name)), Name: s.name, Data: head, NoWait: s.waitPolicy == noWait, OnSend: s.onSend}
 	s.pipe, err = s.client.caller.Open(s.ctx, call)
 	for err != nil && s.again(err) {
 		s.pipe, err = s.client.caller.Open(s.ctx, call)

@@ -58,7 +58,7 @@ func (u *unaryCall) roundTrip(req, reply any) error {
 	}
 	m, call := methodNamed(u.name), &u.call
 	call.Proc, call.Name, call.Data = procOf(callProgram, m.hash), u.name, request
-	call.Idempotent, call.NoWait = u.idempotent || m.idempotent, u.patience == noWait
+	call.Idempotent, call.NoWait = u.idempotent || m.idempotent, u.waitPolicy == noWait
 	if u.watchesServer() {
 		var first sync.Once
 		call.OnSend = func(server *rpc.Peer) error {

@@ -22,7 +22,7 @@ import (
 	"github.com/goxprt/xprt/transport/rpc/xgrpc"
 )
 
-const patience = time.Minute
+const waitLimit = time.Minute
 
 type text = wrapperspb.StringValue
 
@@ -124,7 +124,7 @@ func (r *rig) listen(t *testing.T) {
 }
 
 func limited(t *testing.T) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), waitLimit)
 	t.Cleanup(cancel)
 	return ctx
 }
@@ -133,14 +133,14 @@ func await[T any](t *testing.T, ch <-chan T) (v T) {
 	t.Helper()
 	select {
 	case v = <-ch:
-	case <-time.After(patience):
+	case <-time.After(waitLimit):
 		t.Fatal("nothing came")
 	}
 	return v
 }
 
 func requireNoLeak(t *testing.T) {
-	for limit := time.Now().Add(patience); !t.Failed(); {
+	for limit := time.Now().Add(waitLimit); !t.Failed(); {
 		err := leak.Goroutines()
 		if err == nil {
 			return

@@ -107,7 +107,7 @@ func (c *serverCall) end(outcome *error) {
 	}
 }
 
-// seal follows the handler's return, and returns what has yet to be sent.
+// seal is called when the handler has returned. It returns the metadata that has yet to be sent.
 func (c *serverCall) seal() (header, trailer metadata.MD) {
 	c.mu.Lock()
 	header, trailer, was := c.header, c.trailer, c.stage
@@ -162,7 +162,7 @@ func (c *serverCall) respond(reply *rpc.Reply, m any) error {
 		return err
 	}
 	defer p.free()
-	_ = c.SendHeader(nil) // the handler may have
+	_ = c.SendHeader(nil) // it fails if the handler has sent the header already
 	header, trailer := c.seal()
 	head := appendMetadata(appendMetadata(make([]byte, 0, 128), header), trailer)
 

@@ -23,7 +23,7 @@ var (
 // A serverStream is a handler's [grpc.ServerStream].
 type serverStream struct {
 	serverCall
-	life     context.Context // of the pipe
+	life     context.Context // the context of the rpc.Stream
 	received bool
 	sent     atomic.Bool
 	broken   atomic.Pointer[error] // the first failure to send or receive, which is the outcome whatever the handler returns

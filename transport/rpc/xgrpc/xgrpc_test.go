@@ -514,5 +514,5 @@ func TestConnectionKeepsNoClientAlive(t *testing.T) {
 	require.Eventually(t, func() bool {
 		runtime.GC()
 		return kept.Value() == nil
-	}, patience, time.Millisecond)
+	}, waitLimit, time.Millisecond)
 }

@@ -5,9 +5,9 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// ownFrom is the size from which the software device works on ordinary memory where it is. Less is cheap to copy,
+// minInPlace is the size from which the software device works on ordinary memory where it is. Less is cheap to copy,
 // and its user then never has to wait for the device.
-const ownFrom = 64 << 10
+const minInPlace = 64 << 10
 
 // A pin is registered memory: a user's own, or a block that data is copied through.
 type pin struct {
@@ -25,7 +25,7 @@ type use struct {
 
 // reaches reports whether the device can work on p where it is. b holds p, or is nil.
 func (ch *channel) reaches(p []byte, b *region.Buffer) bool {
-	return b != nil || !ch.link.Domain().Attr.Pinned && len(p) >= ownFrom
+	return b != nil || !ch.link.Domain().Attr.Pinned && len(p) >= minInPlace
 }
 
 // pinOwn registers p, for which reaches holds.

@@ -7,19 +7,21 @@ import (
 	"github.com/goxprt/xprt/internal/link"
 )
 
+// This file balances calls among the sessions of a group.
+
 const (
 	// callWeight is what any call costs a connection, in bytes.
 	callWeight = 4 << 10
-	// paceMemory is how much of a measure outlasts the next answer.
-	paceMemory = 7.0 / 8
+	// decay is the weight that a meter's moving averages keep at each answer.
+	decay = 7.0 / 8
 	// An idle session is tried again after retryIdle, or retryTurns times what its last call took if that is
-	// more. So one slow handler condemns no path, and a slow path costs a lone caller little.
+	// more. So one slow handler does not rule a path out, and a slow path costs a lone caller little.
 	retryIdle  = 100 * time.Millisecond
 	retryTurns = 32
 )
 
-// A pace says how fast a session is moving. It is kept only while its group has several.
-type pace struct {
+// A meter measures how fast a session is moving. It is kept only while its group has several.
+type meter struct {
 	backlog     int     // the weight of the work in the session
 	busy, moved float64 // nanoseconds and weight of the work that is done, the latest counting most
 	answeredAt  time.Duration
@@ -45,7 +47,7 @@ func (g *Group) Choose(n int) (Load, error) {
 	return g.chooseLocked(n), nil
 }
 
-// Done ends the load. Only work that is complete tells of its session's pace.
+// Done ends the load. Only work that is complete counts towards its session's speed.
 func (l *Load) Done(complete bool) {
 	if l.weight > 0 {
 		l.Session.mu.Lock()
@@ -60,7 +62,7 @@ func (g *Group) chooseLocked(n int) Load {
 	}
 	now := link.Now()
 	load := Load{Session: soonestFree(g.sessions, now), weight: callWeight + n, since: now}
-	load.Session.pace.backlog += load.weight
+	load.Session.meter.backlog += load.weight
 	return load
 }
 
@@ -68,7 +70,7 @@ func (g *Group) chooseLocked(n int) Load {
 func soonestFree(sessions []*Session, now time.Duration) *Session {
 	best := sessions[0]
 	for _, s := range sessions[1:] {
-		if s.usable() && (!best.usable() || s.pace.rank(now).before(best.pace.rank(now))) {
+		if s.usable() && (!best.usable() || s.meter.rank(now).before(best.meter.rank(now))) {
 			best = s
 		}
 	}
@@ -88,7 +90,7 @@ func (g *Group) nextInTurnLocked() *Session {
 // usable reports whether a call could leave in the session now.
 func (s *Session) usable() bool { return s.phase != ended && !s.unproven && s.carrier.connected() }
 
-// rerouteLocked follows a change of any session's link. Calls that have not left go where there is one.
+// rerouteLocked is called when any session's link changes. It moves unsent calls to sessions that have a link.
 func (g *Group) rerouteLocked() {
 	if !slices.ContainsFunc(g.sessions, (*Session).usable) {
 		g.failUnsentLocked((*outgoing).withoutLink)
@@ -106,19 +108,19 @@ func (l *Load) doneLocked(complete bool) {
 	if l.weight == 0 {
 		return
 	}
-	p := &l.Session.pace
+	p := &l.Session.meter
 	if complete {
 		now := link.Now()
 		p.lastTook, p.answeredAt = now-max(p.answeredAt, l.since), now
-		p.busy = paceMemory*p.busy + float64(p.lastTook)
-		p.moved = paceMemory*p.moved + float64(l.weight)
+		p.busy = decay*p.busy + float64(p.lastTook)
+		p.moved = decay*p.moved + float64(l.weight)
 	}
 	p.backlog -= l.weight
 	l.weight = 0
 }
 
 // perByte returns the nanoseconds that a byte takes.
-func (p *pace) perByte() float64 { return p.busy / max(p.moved, 1) }
+func (p *meter) perByte() float64 { return p.busy / max(p.moved, 1) }
 
 // A rank orders sessions for the next call. The lowest wins.
 type rank struct {
@@ -126,7 +128,7 @@ type rank struct {
 	perByte float64
 }
 
-func (p *pace) rank(now time.Duration) rank {
+func (p *meter) rank(now time.Duration) rank {
 	switch {
 	case p.backlog == 0 && now-p.answeredAt > max(retryIdle, retryTurns*p.lastTook):
 		return rank{}

@@ -13,18 +13,18 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// maxTwins is how many keys a segment has on one link: the one that is held, and those being revoked.
-const maxTwins = 4
+// maxKeysPerSegment is how many keys a segment has on one link: the one that is held, and those being revoked.
+const maxKeysPerSegment = 4
 
 var errRecall = errors.New("the peer did not let go of a key in time")
 
 // An issuer is the keys that this side has made on one link, until they are freed.
 type issuer struct {
-	issued   map[uint32]*issuedKey
-	twins    map[codec.KeyName]int
-	lastID   uint32
-	offered  int       // of them, the keys to offers
-	pulledAt time.Time // when the peer last got further with one of those
+	issued     map[uint32]*issuedKey
+	perSegment map[codec.KeyName]int
+	lastID     uint32
+	offered    int       // how many of the keys are to offers
+	pulledAt   time.Time // when the peer last got further with one of those
 }
 
 // An issuedKey opens one segment on one link: by a window, or for a trusted peer by a registration of its own.
@@ -40,7 +40,7 @@ type issuedKey struct {
 	recalled bool
 	timer    *time.Timer
 
-	// Its maker's, and in the end its freer's.
+	// Only the goroutine that makes the key, and later the one that frees it, writes these.
 	pin    pin
 	window *region.Window
 	bind   verbs.Bind
@@ -51,7 +51,7 @@ type keyState uint8
 
 const (
 	making   keyState = iota
-	held              // by the peer
+	held              // the peer has it
 	revoking          // its window's invalidate is queued or posted
 	freeing
 )
@@ -93,17 +93,17 @@ func (ch *channel) newKeyLocked(x *Export, name codec.KeyName) (*issuedKey, code
 	switch {
 	case x.closing:
 		return nil, codec.ExportClosed
-	case !ch.usable, len(ch.issued) >= 2*MaxKeys, ch.twins[name] >= maxTwins:
+	case !ch.usable, len(ch.issued) >= 2*MaxKeys, ch.perSegment[name] >= maxKeysPerSegment:
 		return nil, codec.ExportNoKey
 	case ch.issued == nil:
-		ch.issued, ch.twins = make(map[uint32]*issuedKey), make(map[codec.KeyName]int)
+		ch.issued, ch.perSegment = make(map[uint32]*issuedKey), make(map[codec.KeyName]int)
 	}
 	for ch.lastID++; ch.issued[ch.lastID] != nil; {
 		ch.lastID++
 	}
 	k := &issuedKey{ch: ch, id: ch.lastID, name: name, export: x, uses: true}
 	ch.issued[k.id] = k
-	ch.twins[name]++
+	ch.perSegment[name]++
 	if isOffer(name.Handle) {
 		ch.offered++
 	}
@@ -112,7 +112,7 @@ func (ch *channel) newKeyLocked(x *Export, name codec.KeyName) (*issuedKey, code
 	return k, codec.ExportOK
 }
 
-// issue makes the key, and queues it for the peer; or if that has asked, why there is none.
+// issue makes the key and queues it for the peer. If that fails, a peer that has asked is told why.
 func (k *issuedKey) issue(asked bool) {
 	ch := k.ch
 	k.export.AwaitLostKeys()
@@ -186,7 +186,7 @@ func (k *issuedKey) giveLocked() {
 	}
 }
 
-// recall asks for the key back. The peer has grace for that.
+// recall asks for the key back. The peer has the time grace to return it.
 func (k *issuedKey) recall(grace time.Duration) {
 	k.ch.mu.Lock()
 	defer k.ch.unlockAndPost()
@@ -218,11 +218,11 @@ func (k *issuedKey) takeBack() {
 	ch := k.ch
 	ch.mu.Lock()
 	defer ch.unlockAndPost()
-	patience := ch.cfg.PeerTimeout - time.Since(ch.pulledAt)
+	left := ch.cfg.PeerTimeout - time.Since(ch.pulledAt)
 	switch withdrawn := isOffer(k.name.Handle) && ch.offers[k.name.Handle.Serial] != k.export; {
 	case k.state == freeing:
-	case isOffer(k.name.Handle) && !withdrawn && patience > 0: // its Reads may be queued behind others
-		k.afterLocked(patience, k.takeBack)
+	case isOffer(k.name.Handle) && !withdrawn && left > 0: // its Reads may be queued behind others
+		k.afterLocked(left, k.takeBack)
 	case !withdrawn:
 		ch.link.Fail(errRecall)
 	default:
@@ -285,7 +285,7 @@ func (k *issuedKey) Completed(err error) {
 	}
 }
 
-// loseKeysLocked follows the loss of the link. Until its queue pair is gone an access may be on its way, and a freed
+// loseKeysLocked is called when the link is lost. Until its queue pair is gone an access may be on its way, and a freed
 // key may be given out again. So the keys that work all wait for the drain.
 func (ch *channel) loseKeysLocked() {
 	var working []*issuedKey
@@ -326,8 +326,8 @@ func (k *issuedKey) free() {
 		k.timer.Stop()
 	}
 	delete(ch.issued, k.id)
-	if ch.twins[k.name]--; ch.twins[k.name] == 0 {
-		delete(ch.twins, k.name)
+	if ch.perSegment[k.name]--; ch.perSegment[k.name] == 0 {
+		delete(ch.perSegment, k.name)
 	}
 	if isOffer(k.name.Handle) {
 		ch.offered--
