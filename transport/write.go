@@ -26,8 +26,8 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 }
 
 // writeAtOnceLocked is the fast path of Write, for a small write that has nothing ahead of it. It sends p as one
-// frame, or takes nothing and returns false. Unlike writeLocked it does not pause for the round-trip sampler. It needs
-// no turn, since it takes all of p before it releases mu.
+// frame, as writeLocked would, or takes nothing and returns false. It needs no turn, since it takes all of p before it
+// releases mu.
 func (c *Conn) writeAtOnceLocked(p []byte) bool {
 	ch, out, n := c.channel, &c.out, len(p)
 	switch {
@@ -35,7 +35,7 @@ func (c *Conn) writeAtOnceLocked(p []byte) bool {
 		return false
 	case c.writers.busy, c.writers.expired, out.mode != modeBytes:
 		return false
-	case out.sent != out.written, n > c.roomLocked():
+	case out.sent != out.written, n > c.roomLocked(), ch.rttSampler.holds():
 		return false
 	case ch.credits.held <= max(1, ch.lowCredits), ch.burst >= burstLimit, ch.sidebandDue():
 		return false
