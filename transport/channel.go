@@ -98,6 +98,7 @@ func (ch *channel) closeLocked() {
 	c.updateHeldLocked()
 }
 
+// Receive takes one frame, in the completion handler. It leaves any answer to Polled.
 func (ch *channel) Receive(msg []byte) {
 	if len(msg) == 0 {
 		ch.receiveFiller()
@@ -228,6 +229,7 @@ func (ch *channel) applyFlagsLocked(frame *codec.Frame) {
 	}
 }
 
+// Polled sends what a batch of completions has made due or possible: grants, answers, and data that had to wait.
 func (ch *channel) Polled() {
 	ch.conn.mu.Lock()
 	if ch.open {

@@ -140,7 +140,7 @@ func (d *directConn) Send(p []byte) error {
 	c.mu.Lock()
 	_, err := c.writeLocked(p)
 	c.pumpLocked()
-	c.endWrite(lendWrites)
+	c.endWrite(lendWrites) // with what was composed this is a large write, however short p is
 	return c.opError("write", err)
 }
 

@@ -23,13 +23,15 @@ func (p *protocol) AppendState(b []byte) []byte {
 	}.Append(b)
 }
 
+// Attach opens the Conn's channel on l, and so starts the replay. After an early commit a dialer does not know yet what
+// the listener has received. It sends from its last acknowledged byte, and Confirmed brings the listener's state.
 func (p *protocol) Attach(l *link.Link, peer resume.Peer) (resume.Channel, error) {
 	c := (*Conn)(p)
 	c.mu.Lock()
 	defer c.unlockAndTell()
 	first, early := c.window == 0, peer.Early && c.listener == nil
 	ch := newChannel(c, l, peer)
-	c.out.sent = c.out.acked // unacknowledged data is sent again, in frames that suit this link
+	c.out.sent = c.out.acked // the replay: unacknowledged data is unsent again, and gets frames that suit this link
 	if !early {
 		if err := ch.confirmLocked(peer.State); err != nil {
 			ch.open = false

@@ -38,7 +38,7 @@ var ErrNoKey = errors.New("no key can be had")
 
 // Config is one side's settings for an [Endpoint].
 type Config struct {
-	// Trusted opens memory even where the device cannot keep a key to one peer.
+	// Trusted opens memory even where the device cannot confine a key to one peer.
 	Trusted bool
 	// Find returns the user's export that h names, or why there is none. It may be nil, and must not block.
 	Find func(h codec.Handle) (*Export, codec.ExportStatus)
@@ -107,13 +107,13 @@ type channel struct {
 	*Endpoint
 	link   *link.Link
 	memory region.ArenaRef
-	usable bool // keys can be kept to the peer, or need not be; and the link carries Reads
-	window int  // the most bytes of Reads and Writes in progress: twice the Conn's, since half may be free
+	usable bool // the link carries Reads, and either memory windows confine keys to the peer or it is trusted
+	window int  // the most bytes of Reads and Writes in progress: twice the Conn's first window; see burstDueLocked
 	due    atomic.Bool
 
 	heard          bool // the peer has sent a notice
 	lost           bool
-	windows        fifo.Queue[windowRequest] // they go first, so that a window is bound before the peer hears of it
+	windows        fifo.Queue[windowRequest] // they go first, so that a memory window is bound before the peer hears of it
 	messages       []byte
 	toPost         fifo.List[*transfer]
 	inFlight       int // bytes of Reads and Writes in progress
@@ -233,6 +233,8 @@ func (ch *channel) Traffic() (sent, received uint64) {
 	return ch.sent, ch.received
 }
 
+// countLocked counts n bytes of bulk data. The side that posts counts each Read or Write as it completes. The owner of
+// an offer sees none of those, and counts a segment when its key comes back used.
 func (ch *channel) countLocked(n int, out bool) {
 	if out {
 		ch.sent += uint64(n)

@@ -44,8 +44,9 @@ func offerHandle(id uint32, section, size int) codec.Handle {
 	return codec.Handle{Serial: uint64(id)*sections + uint64(section), Size: int64(size)}
 }
 
-// Offer offers a payload if that is of use, and queues a key to its start. Whatever Buffers hold it stay open until
-// Close. moved, if not nil, is told of progress; it must not block. e may be nil.
+// Offer offers a payload, and usually queues a key to its first segment. It returns the zero Offer if the payload is
+// small, or there is no link that can have keys. The caller keeps any Buffers that hold the payload open until Close.
+// moved, if not nil, is told of progress; it must not block. e may be nil.
 func (e *Endpoint) Offer(head [][]byte, data []byte, moved func(n int)) (o Offer) {
 	size := 0
 	for _, part := range head {

@@ -35,7 +35,7 @@ type Part struct {
 	Offset int64
 	Data   []byte
 	Buffer *region.Buffer // that holds Data, or nil
-	Range  int            // for its user
+	Range  int            // which of the user's ranges it belongs to, for a DeniedError
 }
 
 func (p *Part) name() codec.KeyName {

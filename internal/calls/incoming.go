@@ -293,7 +293,8 @@ func (call *incoming) answerLocked() {
 	call.Claim.Depart(call.out.size)
 }
 
-// beginLocked needs no grant for a reply: its caller has asked for it, and so has the room. What is on offer stays.
+// beginLocked implements [source]. A reply needs no grant: its caller has asked for it, and so has the room. Only what
+// is on offer is held back, for the caller to pull.
 func (call *incoming) beginLocked(f *codec.CallFrame) (allowed int) {
 	result := &call.Result
 	if f.Kind = codec.KindReply; call.cancelled {

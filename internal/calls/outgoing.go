@@ -134,7 +134,8 @@ func (o *outgoing) volume() int {
 	return len(o.call.Args) + len(o.call.Data) + max(len(o.call.Into), o.call.MaxResults)
 }
 
-// makeOffer chooses the session of a large call early, since keys belong to a link.
+// makeOffer offers a large call's payload for the peer to pull. Keys belong to a link, so it chooses the call's session
+// now, before the call has a credit.
 func (o *outgoing) makeOffer(g *Group) {
 	if !bulk.Worth(max(len(o.prefix)+len(o.call.Args), len(o.call.Data))) {
 		return
@@ -227,6 +228,7 @@ func (s *Session) moveUnsentLocked() {
 	}
 }
 
+// beginLocked implements [source]. From here on the call counts as sent.
 func (o *outgoing) beginLocked(f *codec.CallFrame) (allowed int) {
 	s, call := o.session, o.call
 	for s.lastID++; s.calls[s.lastID] != nil; {

@@ -1,8 +1,9 @@
 // Package calls is RPC between xprt peers: calls, callbacks and streams as frames on one byte stream, alike in
 // both directions. It recovers from nothing, since a transport.Conn does that for it.
 //
-// The receiver always reads, so nothing is sent that has no room. A small payload draws on the allowance and goes at
-// once. Any other is announced, and follows in pieces when the receiver grants it.
+// The receiver always reads, so nothing is sent that has no room. A small call draws on the allowance and goes at
+// once. Any other is announced, and the receiver fetches it when it has room: by RDMA Read if it is on offer through
+// package bulk, and otherwise by granting it, so that it follows in pieces. A reply goes at once unless it is on offer.
 //
 // docs/rpc-wire.md has the rules, and package codec the format.
 package calls
@@ -32,7 +33,8 @@ const (
 	ended
 )
 
-// A Session is one end of a connection, and one of a [Group]. While it is idle on a transport.Conn it has no goroutine.
+// A Session is one end of a connection, and a member of a [Group]. It is the Group that implements [wire.Session].
+// While a Session is idle on a transport.Conn it has no goroutine.
 type Session struct {
 	group   *Group
 	cfg     *wire.Config   // the group's
@@ -42,8 +44,9 @@ type Session struct {
 	bulk    *bulk.Endpoint // nil unless it is on a Conn without TLS
 	welcome func() error   // on a server, answers the greeting
 
-	// mu is the group's. It comes after the locks of a Conn's session, and before the Conn's and the quota's.
-	// Completion handlers take it, so nothing waits or writes under it. A user's memory is touched only under it.
+	// mu is the group's. It comes after the lock of the Conn's resume.Session, and before the Conn's and the quota's.
+	// Completion handlers take it, so nothing waits or writes under it. Frames are copied to and from a user's memory
+	// only under it, so none is once that user has given up. Pulls run without it.
 	mu       *sync.Mutex
 	phase    phase
 	unproven bool      // it has joined a server's group, and the client may yet give it up

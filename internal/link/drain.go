@@ -30,7 +30,8 @@ const (
 )
 
 // teardown is the one way that a link ends, on a goroutine of its own. Nothing that the device
-// might still touch is recycled before the QP is destroyed, however the drain went.
+// might still touch is recycled before the QP is destroyed, however the drain went. docs/drain.md
+// explains the order of the steps.
 func (l *Link) teardown() {
 	GrowStack()
 	<-l.ready

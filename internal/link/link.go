@@ -54,7 +54,7 @@ type Handler interface {
 	// Heard reports the first arrival after Silent.
 	Heard()
 	// Stopped runs once, as the drain begins: nothing more is posted, and what had arrived has been
-	// handled. The device is told only after it returns, so it may hold the drain up, but briefly.
+	// handled. The drain stops the queue pair only after it returns, so it may hold the drain up, but briefly.
 	Stopped()
 	// Down runs once, when the link has failed and its buffers are recycled, or it has been draining
 	// for a second. It must not block.

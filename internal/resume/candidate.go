@@ -69,7 +69,8 @@ func (c *candidate) Tick(ping bool) {
 	}
 }
 
-// Stopped holds up the drain of a link that a standby is replacing; see takeoverTime.
+// Stopped is the session's first news of the link's failure, on which a dialer starts to replace it. If a standby takes
+// over, Stopped then holds up the drain; see takeoverTime.
 func (c *candidate) Stopped() {
 	s := c.session.Load()
 	if s == nil {
@@ -112,6 +113,7 @@ func (c *candidate) Heard() {
 	s.stepLocked(event{kind: evHeard, attempt: c.id})
 }
 
+// Down lets a redial that waits for the link's buffers go on, and reports the failure, for which a listener has waited.
 func (c *candidate) Down() {
 	if c.recycled != nil {
 		close(c.recycled)

@@ -71,8 +71,8 @@ const (
 	evReport       // the listener has answered a ping on the standby
 	evPathFailed   // another session's test has shown that this silent link's path is at fault
 	evAlarm        // the listener has sent an alarm on the standby
-	evStopped      // the link has failed, and is still draining
-	evFailed       // the link has failed, or could not be made
+	evStopped      // the link has failed, and is still draining: link.Handler.Stopped
+	evFailed       // the link has failed (link.Handler.Down), or could not be made
 	evDrained      // nothing is left of the link
 )
 

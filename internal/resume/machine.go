@@ -98,6 +98,7 @@ func (m *machine) step(ev *event, actions []action) []action {
 	return actions
 }
 
+// onRequest takes the events that name no attempt: what the user, the protocol or the listener asks for.
 func (m *machine) onRequest() {
 	switch m.event.kind {
 	case evStart:
@@ -136,6 +137,7 @@ func (m *machine) onListenerClosed() {
 
 func (m *machine) onLinkEvent(l *linkRecord) {
 	if m.event.kind == evStopped {
+		// Only a dialer that can resume acts now, and only for a link that it relies on. All else waits for evFailed.
 		if m.dialing == nil || l.peer.foreign || !l.established() && !l.isPromoted() {
 			return
 		}
@@ -212,7 +214,8 @@ func (m *machine) refuseStale(l *linkRecord) {
 	m.do(action{kind: doRefuseStale, attempt: l.id})
 }
 
-// install makes a link that the listener has accepted the active one or the standby. It runs on both sides.
+// install follows the listener's acceptance of a commit or a join, on both sides. The link then gets the protocol, or
+// becomes the standby.
 func (m *machine) install(l *linkRecord) {
 	if l.state == linkCommitting {
 		l.attached = true
@@ -227,7 +230,8 @@ func (m *machine) install(l *linkRecord) {
 	m.review()
 }
 
-// makeWayFor drops the active link, so that the protocol's state cannot change after it is sent on next.
+// makeWayFor drops the active link before a commit or its answer is sent on next. Those state what this side has
+// received, which would be out of date if the old link went on delivering.
 func (m *machine) makeWayFor(next *linkRecord) {
 	next.state, next.silent = linkCommitting, false
 	old := m.active()

@@ -285,8 +285,8 @@ func (m *machine) commit(l *linkRecord) {
 	if l.isPromoted() { // it may have died unnoticed
 		m.setTimer(timerPause, 2*headStart)
 	}
-	// An early commit has data sent right behind it. That would count as sent even if the listener has given up, as it
-	// may have after a long absence.
+	// An early commit has data sent right behind it, which saves a round trip. Once a round has failed, the listener may
+	// have given up, so the data waits for the answer rather than count as sent.
 	early := resume && d.failedRounds == 0
 	m.generation++
 	m.do(action{kind: doCommit, attempt: l.id, generation: m.generation, resume: resume, early: early})

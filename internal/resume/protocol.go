@@ -15,8 +15,8 @@ type Protocol interface {
 	// AppendState appends what the peer needs to resume: at most 64 bytes. No channel is open, unless a
 	// listener is answering a new standby.
 	AppendState(b []byte) []byte
-	// Attach opens a channel on l, whose only sender the protocol is from now on. It does not send:
-	// Polled follows. An error, which comes with a nil Channel, ends the session.
+	// Attach opens a channel on l, whose only sender the protocol is from now on. It does not send, since
+	// Polled follows; only a dialer with [Peer].Early does. An error, which comes with a nil Channel, ends the session.
 	Attach(l *link.Link, peer Peer) (Channel, error)
 	// End is the last call. No channel is open. The error is nil after a clean end.
 	End(err error)
@@ -32,8 +32,8 @@ type Resumer interface {
 }
 
 // A Channel is a protocol's state on one link. Receive, Polled and Tick are as in [link.Handler].
-// They may still come after Close, and then do nothing. A dialer's channel may be attached early. A
-// protocol has one at a time.
+// They may still come after Close, and then do nothing. A protocol has one channel at a time. A dialer's
+// may be attached early: before its commit is answered.
 type Channel interface {
 	Receive(msg []byte)
 	Polled()
@@ -63,7 +63,7 @@ type Peer struct {
 	// no State, and does send. The listener may be sent what it has already.
 	Early bool
 
-	direct  bool
+	direct  bool // see peerTraits
 	spent   int  // messages of the handshake, in each direction
 	stoodBy bool // the link has been the standby
 }

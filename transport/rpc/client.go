@@ -393,7 +393,8 @@ func (c *Client) call(ctx context.Context, call *Call) error {
 	return o.finish(call, err)
 }
 
-// deliver makes the call in one session after another, for as long as that is safe.
+// deliver makes the call in one wire.Session after another, for as long as that is safe: while it has not been sent,
+// or if it is Idempotent. With an xprt server a link's failure does not show here, since the Conn outlives it.
 func (c *Client) deliver(ctx context.Context, o *outbound) error {
 	for resends := 0; ; {
 		server, err := c.server(ctx, o.NoWait)

@@ -23,8 +23,8 @@ type ClientStats struct {
 	Calls         uint64 // begun, with those that reach an export by copying
 	Failures      uint64 // calls that returned an error
 	Accesses      uint64 // reads and writes of exports; a batch is one
-	BytesSent     uint64 // with headers, and with what the server has read
-	BytesReceived uint64 // with headers, and with what the server has written
+	BytesSent     uint64 // with headers and bulk data
+	BytesReceived uint64 // likewise
 
 	Reconnects    uint64        // links after the first
 	DialAttempts  uint64        // connects begun
