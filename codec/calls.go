@@ -91,7 +91,7 @@ const (
 
 // Limits of frames.
 const (
-	MaxPiece = 64 << 10 // payload bytes in one frame
+	MaxPiece = 64<<10 + 128 // payload bytes in one frame: 64 KiB of data, and the few words that go with it
 	MaxCount = 1<<30 + 1<<20
 
 	// MaxCallFrame is the longest encoded frame, without the bytes that it carries.

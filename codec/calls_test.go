@@ -15,7 +15,7 @@ var (
 	goldenPrefix     = wire("00000003 aabbcc00 0001 0001 0001 6b 76 03 000000")
 	goldenCallFrames = map[string]codec.CallFrame{
 		"01 3e 07 00 01020304 00010000 00000011 00002122 00313233 41424344 51525354 61626364 81828384 7172737475767778": {
-			Kind: codec.KindCall, Level: 7, ID: 0x01020304, Length: codec.MaxPiece, Prefix: 0x11, Size: 0x2122, Data: 0x313233,
+			Kind: codec.KindCall, Level: 7, ID: 0x01020304, Length: 0x10000, Prefix: 0x11, Size: 0x2122, Data: 0x313233,
 			Flags:   codec.FlagEager | codec.FlagEagerArgs | codec.FlagHasData | codec.FlagTakesData | codec.FlagStream,
 			Program: 0x41424344, Version: 0x51525354, Procedure: 0x61626364, Offer: 0x81828384, Timeout: 0x7172737475767778,
 		},
