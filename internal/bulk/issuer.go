@@ -278,7 +278,7 @@ func (k *issuedKey) Completed(err error) {
 	k.ch.mu.Unlock()
 	switch {
 	case !revoked:
-	case k.pin.Alone() && k.ch.link.Domain().Attr.Pinned: // too slow for a handler
+	case k.pin.Alone() && pins(k.ch.link): // too slow for a handler
 		go k.free()
 	default:
 		k.free()

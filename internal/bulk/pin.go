@@ -25,7 +25,7 @@ type use struct {
 
 // reaches reports whether the device can work on p where it is. b holds p, or is nil.
 func (ch *channel) reaches(p []byte, b *region.Buffer) bool {
-	return b != nil || !ch.link.Domain().Attr.Pinned && len(p) >= minInPlace
+	return b != nil || !pins(ch.link) && len(p) >= minInPlace
 }
 
 // pinOwn registers p, for which reaches holds.
