@@ -55,7 +55,10 @@ type poller struct {
 
 	skip      atomic.Int32    // waits to pass before the next spin
 	spinAfter atomic.Duration // by Now; 0 unless a spin has lost its core lately
-	penalty   int32           // what skip is set to after a spin that found nothing; only the spinner uses it
+
+	// Only the spinner uses these.
+	penalty    int32 // what skip is set to after a spin that found nothing
+	coreIsFree bool  // at the last yield no other thread was ready
 }
 
 func newPoller(d *Domain, g *cqGroup, size, borrowed int) (*poller, error) {

@@ -15,11 +15,16 @@ const (
 	PollEvents                  // park at once
 )
 
-// A spin is a series of laps: poll for lapTime, then offer the core to another thread, which may be
-// the peer or the device. The whole is a few times what parking costs. Laps stretch on a slow device.
+// A spin is a series of laps: poll for a while, then offer the core to another thread, which may be the peer or the
+// device. A yield delays a completion that lands during it, so laps are long while nobody takes the core. All these
+// times stretch on a slow device.
 const (
-	lapTime      = 1500 * time.Nanosecond
-	adaptiveLaps = 40
+	shortLap = 1500 * time.Nanosecond
+	longLap  = 8 * shortLap
+	// A yield that returns within idleYield has found no other thread ready.
+	idleYield = 2 * shortLap
+	// adaptiveSpin is the time of all laps together: a few times what parking costs.
+	adaptiveSpin = 8 * longLap
 	busyYield    = 500 * time.Microsecond // PollBusy expects a core of its own, and yields only this often
 	busySpin     = 20 * time.Millisecond
 	// A yield that takes longYield has lost the core to a thread with long work, and no spin follows for yieldBackoff.
@@ -98,8 +103,13 @@ func (p *poller) worthSpinning() bool {
 
 func (p *poller) spinBriefly(s *Signal) (paid, crowded bool) {
 	waited := 0 // laps in a row in which another waiter was ready
-	for range adaptiveLaps {
-		end, set := p.lap(s)
+	for left := adaptiveSpin; left > 0; {
+		length := shortLap
+		if p.coreIsFree && waited == 0 {
+			length = longLap
+		}
+		end, set := p.lap(s, length)
+		left -= length
 		waited++
 		if p.wakes.woken.Load() == 0 {
 			waited = 0
@@ -108,7 +118,9 @@ func (p *poller) spinBriefly(s *Signal) (paid, crowded bool) {
 			return set, false
 		}
 		yieldCore()
-		if Now()-end > longYield*p.dom.stretch {
+		away := (Now() - end) / p.dom.stretch
+		p.coreIsFree = away < idleYield
+		if away > longYield {
 			return false, true
 		}
 	}
@@ -118,7 +130,7 @@ func (p *poller) spinBriefly(s *Signal) (paid, crowded bool) {
 func (p *poller) spinBusily(s *Signal) {
 	began := Now()
 	for yielded := began; ; {
-		end, set := p.lap(s)
+		end, set := p.lap(s, shortLap)
 		if set || end-began > busySpin {
 			return
 		}
@@ -130,8 +142,8 @@ func (p *poller) spinBusily(s *Signal) {
 	}
 }
 
-// lap polls until s is set or lapTime has passed, and in that case returns the time.
-func (p *poller) lap(s *Signal) (end time.Duration, set bool) {
+// lap polls until s is set or length has passed, and in that case returns the time.
+func (p *poller) lap(s *Signal, length time.Duration) (end time.Duration, set bool) {
 	for began := time.Duration(0); ; {
 		if p.mu.TryLock() {
 			p.pollLocked(s)
@@ -143,7 +155,7 @@ func (p *poller) lap(s *Signal) (end time.Duration, set bool) {
 		end = Now()
 		if began == 0 {
 			began = end
-		} else if end-began >= lapTime*p.dom.stretch {
+		} else if end-began >= length*p.dom.stretch {
 			return end, false
 		}
 	}
