@@ -266,6 +266,7 @@ linters:
             - github.com/goxprt/xprt/internal/cable # and what it shares with tests
             - github.com/goxprt/xprt/internal/child
             - github.com/goxprt/xprt/internal/differ
+            - github.com/goxprt/xprt/internal/emptypoll
             - github.com/goxprt/xprt/internal/port
           deny:
             - pkg: github.com/goxprt/xprt/internal

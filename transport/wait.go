@@ -94,7 +94,7 @@ func (c *Conn) waitLocked(ctx context.Context, s *turns) {
 	s.signal.Reset()
 	l := c.linkLocked()
 	c.mu.Unlock()
-	s.signal.Wait(l, ctx.Done())
+	s.signal.Wait(l, ctx)
 	c.mu.Lock()
 }
 

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/fifo"
 	"github.com/goxprt/xprt/internal/link"
 )
 
@@ -19,24 +20,27 @@ const (
 // An Export is memory that a peer may ask for keys to.
 type Export struct {
 	Handle codec.Handle
-	parts  [][]byte // the memory, in order
+	parts  [][]byte  // the memory, in order
+	room   [2][]byte // for parts, which are seldom more
 
 	// mu comes after all endpoints' locks, and before the quota's.
 	mu       sync.Mutex
 	closing  bool
-	keys     []*issuedKey // on any link
-	users    int          // keys and copies that may touch the memory
-	unused   link.Signal  // is set when the last user has gone
-	onUnused func()       // is called when the last user has gone; may be nil
-	exposed  bool         // a device would not let go of it
-	moved    func(n int)  // is told of an offer's progress; may be nil
-	pulled   int64        // the bytes that the peer has reported
-	reads    int64        // the Reads that the peer has reported
+	keys     fifo.List[*issuedKey] // on any link
+	users    int                   // keys and copies that may touch the memory
+	unused   link.Signal           // is set when the last user has gone
+	onUnused func()                // is called when the last user has gone; may be nil
+	exposed  bool                  // a device would not let go of it
+	moved    func(n int)           // is told of an offer's progress; may be nil
+	pulled   int64                 // the bytes that the peer has reported
+	reads    int64                 // the Reads that the peer has reported
 }
 
-// NewExport returns the export of mem, which lies in a Buffer that stays open until Close has returned.
-func NewExport(h codec.Handle, mem []byte) *Export {
-	return &Export{Handle: h, parts: [][]byte{mem}}
+// NewExport returns the export of parts. Any Buffer that they lie in stays open until Close has returned.
+func NewExport(h codec.Handle, parts ...[]byte) *Export {
+	x := &Export{Handle: h}
+	x.parts = append(x.room[:0], parts...)
+	return x
 }
 
 func isOffer(h codec.Handle) bool { return h.Session == 0 }
@@ -54,8 +58,8 @@ func bounds(name codec.KeyName) (start, size int64) {
 	return start, min(segmentSize(name.Handle), name.Handle.Size-start)
 }
 
-// spans returns the memory of a segment.
-func (x *Export) spans(name codec.KeyName) (spans [][]byte) {
+// appendSpans appends the memory of a segment to spans.
+func (x *Export) appendSpans(spans [][]byte, name codec.KeyName) [][]byte {
 	skip, left := bounds(name)
 	for _, part := range x.parts {
 		from := min(skip, int64(len(part)))
@@ -99,7 +103,7 @@ func (x *Export) AwaitLostKeys() {
 		return
 	}
 	x.mu.Lock()
-	keys := slices.Clone(x.keys)
+	keys := slices.Collect(x.keys.All)
 	x.mu.Unlock()
 	for _, k := range keys {
 		if freed := k.lost.Load(); freed != nil {
@@ -123,17 +127,31 @@ func (x *Export) revoked() bool {
 
 // recall starts to revoke all keys, and has no more made.
 func (x *Export) recall(grace time.Duration) {
-	for _, k := range x.startClosing() {
+	var keys []*issuedKey
+	x.startClosing(func(k *issuedKey) { keys = append(keys, k) })
+	for _, k := range keys {
 		k.recall(grace)
 	}
 }
 
-// startClosing has no more keys made, and returns those that there are.
-func (x *Export) startClosing() []*issuedKey {
+// startClosing has no more keys made, and calls each for those that there are, under mu.
+func (x *Export) startClosing(each func(*issuedKey)) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	x.closing, x.moved = true, nil
-	return slices.Clone(x.keys)
+	for k := range x.keys.All {
+		each(k)
+	}
+}
+
+// keysToLocked returns how many keys a segment has on one link.
+func (x *Export) keysToLocked(name codec.KeyName, on *channel) (n int) {
+	for k := range x.keys.All {
+		if k.ch == on && k.name.Segment == name.Segment {
+			n++
+		}
+	}
+	return n
 }
 
 // whenUnused calls f once the last user of a closing export has gone, which may be now.
@@ -145,14 +163,14 @@ func (x *Export) whenUnused(f func()) {
 	x.Done()
 }
 
-// await reports whether the last user has gone before cancel is closed. Meanwhile it polls l. Both may be nil.
-func (x *Export) await(l *link.Link, cancel <-chan struct{}) bool {
+// await reports whether the last user has gone before cancel is done. Meanwhile it polls l. Both may be nil.
+func (x *Export) await(l *link.Link, cancel link.Canceller) bool {
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	for woken := true; woken && x.users > 0; {
 		var armed *link.Link
-		if len(x.keys) > 0 && l == nil {
-			armed = x.keys[0].ch.link
+		if x.keys.Len() > 0 && l == nil {
+			armed = x.keys.Peek().ch.link
 		}
 		x.unused.Reset()
 		x.mu.Unlock()

@@ -1,13 +1,12 @@
 package bulk
 
 import (
-	"errors"
-	"slices"
 	"time"
 
 	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/fifo"
 	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/sendctx"
 	"github.com/goxprt/xprt/verbs"
@@ -16,15 +15,15 @@ import (
 // maxKeysPerSegment is how many keys a segment has on one link: the one that is held, and those being revoked.
 const maxKeysPerSegment = 4
 
-var errRecall = errors.New("the peer did not let go of a key in time")
-
 // An issuer is the keys that this side has made on one link, until they are freed.
 type issuer struct {
-	issued     map[uint32]*issuedKey
-	perSegment map[codec.KeyName]int
-	lastID     uint32
-	offered    int       // how many of the keys are to offers
-	pulledAt   time.Time // when the peer last got further with one of those
+	issued   map[uint32]*issuedKey
+	lastID   uint32
+	offered  int       // how many of the keys are to offers
+	pulledAt time.Time // when the peer last got further with one of those
+
+	alarm   *time.Timer // fires at the earliest of the keys' deadlines, or before
+	alarmAt time.Time   // zero unless it is running
 }
 
 // An issuedKey opens one segment on one link: by a window, or for a trusted peer by a registration of its own.
@@ -34,11 +33,13 @@ type issuedKey struct {
 	name   codec.KeyName
 	export *Export
 	lost   atomic.Pointer[chan struct{}] // set when its link is lost while it works; closed when it is freed
+	entry  fifo.Node[*issuedKey]         // among the export's keys
 
 	// Guarded by the endpoint's mu.
 	state    keyState
 	recalled bool
-	timer    *time.Timer
+	deadline time.Time
+	overdue  func(*issuedKey) // runs at the deadline, under that lock; nil if there is none
 
 	// Only the goroutine that makes the key, and later the one that frees it, writes these.
 	pin    pin
@@ -55,6 +56,9 @@ const (
 	revoking          // its window's invalidate is queued or posted
 	freeing
 )
+
+// works reports whether the key may still open its memory to the peer.
+func (k *issuedKey) works() bool { return k.state == held || k.state == revoking }
 
 // A windowRequest is a bind or an invalidate that waits to be posted.
 type windowRequest struct {
@@ -93,21 +97,20 @@ func (ch *channel) newKeyLocked(x *Export, name codec.KeyName) (*issuedKey, code
 	switch {
 	case x.closing:
 		return nil, codec.ExportClosed
-	case !ch.usable, len(ch.issued) >= 2*MaxKeys, ch.perSegment[name] >= maxKeysPerSegment:
+	case !ch.usable, len(ch.issued) >= 2*MaxKeys, x.keysToLocked(name, ch) >= maxKeysPerSegment:
 		return nil, codec.ExportNoKey
 	case ch.issued == nil:
-		ch.issued, ch.perSegment = make(map[uint32]*issuedKey), make(map[codec.KeyName]int)
+		ch.issued = make(map[uint32]*issuedKey)
 	}
 	for ch.lastID++; ch.issued[ch.lastID] != nil; {
 		ch.lastID++
 	}
 	k := &issuedKey{ch: ch, id: ch.lastID, name: name, export: x, uses: true}
 	ch.issued[k.id] = k
-	ch.perSegment[name]++
 	if isOffer(name.Handle) {
 		ch.offered++
 	}
-	x.keys = append(x.keys, k)
+	x.keys.Push(&k.entry, k)
 	x.users++
 	return k, codec.ExportOK
 }
@@ -136,7 +139,7 @@ func (k *issuedKey) issue(asked bool) {
 
 // make registers the segment, or a copy of it, and finds a window. It reports whether it could.
 func (k *issuedKey) make() bool {
-	ch, spans := k.ch, k.export.spans(k.name)
+	ch, spans := k.ch, k.export.appendSpans(make([][]byte, 0, 2), k.name)
 	u := use{remote: verbs.AccessRemoteRead, long: !isOffer(k.name.Handle)}
 	if k.name.Handle.Writable {
 		u.remote |= verbs.AccessRemoteWrite
@@ -182,60 +185,7 @@ func (k *issuedKey) giveLocked() {
 	}
 	ch.tellLocked(codec.KeyMessage{Action: codec.KeyGive, ID: k.id, KeyName: k.name, RKey: rkey, Addr: k.pin.RemoteAddr()})
 	if limit := ch.cfg.PeerTimeout; limit > 0 && isOffer(k.name.Handle) { // it holds pinned memory, which others may need
-		k.timer = time.AfterFunc(limit, func() { k.recall(limit) })
-	}
-}
-
-// recall asks for the key back. The peer has the time grace to return it.
-func (k *issuedKey) recall(grace time.Duration) {
-	k.ch.mu.Lock()
-	defer k.ch.unlockAndPost()
-	k.recallLocked(grace)
-}
-
-func (k *issuedKey) recallLocked(grace time.Duration) {
-	first := !k.recalled
-	k.recalled = true
-	if k.state != held && k.state != revoking {
-		return
-	}
-	if first && k.state == held {
-		k.ch.tellLocked(codec.KeyMessage{Action: codec.KeyRecall, ID: k.id, KeyName: k.name})
-	}
-	k.afterLocked(grace, k.takeBack)
-}
-
-func (k *issuedKey) afterLocked(d time.Duration, f func()) {
-	if k.timer != nil {
-		k.timer.Stop()
-	}
-	k.timer = time.AfterFunc(d, f)
-}
-
-// takeBack ends a key that the peer has kept for too long. A window's key may be given out again, so a peer that
-// could still want what this one opens must lose its link. Nobody wants a closed offer.
-func (k *issuedKey) takeBack() {
-	ch := k.ch
-	ch.mu.Lock()
-	defer ch.unlockAndPost()
-	left := ch.cfg.PeerTimeout - time.Since(ch.pulledAt)
-	switch withdrawn := isOffer(k.name.Handle) && ch.offers[k.name.Handle.Serial] != k.export; {
-	case k.state == freeing:
-	case isOffer(k.name.Handle) && !withdrawn && left > 0: // its Reads may be queued behind others
-		k.afterLocked(left, k.takeBack)
-	case !withdrawn:
-		ch.link.Fail(errRecall)
-	default:
-		k.revokeLocked()
-		k.afterLocked(RecallGrace, k.dropLink)
-	}
-}
-
-func (k *issuedKey) dropLink() {
-	k.ch.mu.Lock()
-	defer k.ch.mu.Unlock()
-	if k.state != freeing {
-		k.ch.link.Fail(errRecall)
+		k.afterLocked(limit, func(k *issuedKey) { k.recallLocked(k.ch.cfg.PeerTimeout) })
 	}
 }
 
@@ -288,10 +238,13 @@ func (k *issuedKey) Completed(err error) {
 // loseKeysLocked is called when the link is lost. Until its queue pair is gone an access may be on its way, and a freed
 // key may be given out again. So the keys that work all wait for the drain.
 func (ch *channel) loseKeysLocked() {
+	if ch.alarm != nil {
+		ch.alarm.Stop()
+	}
 	var working []*issuedKey
 	freed := make(chan struct{})
 	for _, k := range ch.issued {
-		if k.state == held || k.state == revoking {
+		if k.works() {
 			k.state = freeing
 			k.lost.Store(&freed)
 			working = append(working, k)
@@ -322,20 +275,14 @@ func (k *issuedKey) free() {
 	ch.unpin(&k.pin)
 
 	ch.mu.Lock()
-	if k.timer != nil {
-		k.timer.Stop()
-	}
 	delete(ch.issued, k.id)
-	if ch.perSegment[k.name]--; ch.perSegment[k.name] == 0 {
-		delete(ch.perSegment, k.name)
-	}
 	if isOffer(k.name.Handle) {
 		ch.offered--
 	}
 	ch.mu.Unlock()
 
 	x.mu.Lock()
-	x.keys = slices.DeleteFunc(x.keys, func(other *issuedKey) bool { return other == k })
+	k.entry.Remove()
 	x.exposed = x.exposed || k.uses && block.Quarantined()
 	x.mu.Unlock()
 	if k.uses {

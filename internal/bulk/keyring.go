@@ -15,6 +15,7 @@ type heldKey struct {
 	answer   codec.KeyMessage // only its name until it has come
 	recalled bool             // it works until it is returned, which follows its last use
 	users    []*transfer
+	room     [1]*transfer // for users, since a key to an offer has only one
 }
 
 func (k *heldKey) answered() bool { return k.answer.Action != 0 }
@@ -38,6 +39,7 @@ func (ch *channel) addKeyLocked(name codec.KeyName) *heldKey {
 		ch.usableKeys = make(map[codec.KeyName]*heldKey)
 	}
 	k := &heldKey{answer: codec.KeyMessage{KeyName: name}}
+	k.users = k.room[:0]
 	ch.usableKeys[name] = k
 	ch.heldKeys++
 	return k

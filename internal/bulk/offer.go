@@ -82,14 +82,15 @@ func (e *Endpoint) listLocked(head [][]byte, headSize int, data []byte, moved fu
 		e.lastOffer++
 	}
 	o := Offer{ID: e.lastOffer, endpoint: e}
-	list := func(section, size int, parts [][]byte) {
+	list := func(section, size int, parts ...[]byte) {
 		if Worth(size) {
-			x := &Export{Handle: offerHandle(o.ID, section, size), parts: parts, moved: moved}
+			x := NewExport(offerHandle(o.ID, section, size), parts...)
+			x.moved = moved
 			o.sections[section], e.offers[x.Handle.Serial] = x, x
 		}
 	}
-	list(Head, headSize, append([][]byte(nil), head...))
-	list(Data, len(data), [][]byte{data})
+	list(Head, headSize, head...)
+	list(Data, len(data), data)
 	return o
 }
 
@@ -112,7 +113,7 @@ func (o *Offer) Close(ctx context.Context) (revoked bool) {
 	e.unlockAndPost()
 	revoked = true
 	for x := range o.exports {
-		if polled := e.conn.Link(); !x.await(polled, ctx.Done()) {
+		if polled := e.conn.Link(); !x.await(polled, ctx) {
 			x.recall(cancelGrace)
 			x.await(polled, nil)
 		}
@@ -129,12 +130,13 @@ func (o *Offer) Withdraw(done func()) {
 	o.endpoint.mu.Lock()
 	o.recallLocked()
 	o.endpoint.mu.Unlock()
-	for x := range o.exports {
-		next := done
-		done = func() { x.whenUnused(next) }
-	}
+	first, data := o.first(), o.sections[Data]
 	*o = Offer{}
-	done()
+	if data == nil || data == first {
+		first.whenUnused(done)
+	} else {
+		first.whenUnused(func() { data.whenUnused(done) })
+	}
 }
 
 func (o *Offer) exports(yield func(*Export) bool) {
@@ -150,9 +152,7 @@ func (o *Offer) recallLocked() {
 	e := o.endpoint
 	for x := range o.exports {
 		delete(e.offers, x.Handle.Serial)
-		for _, k := range x.startClosing() {
-			k.recallLocked(max(RecallGrace, e.cfg.PeerTimeout))
-		}
+		x.startClosing(func(k *issuedKey) { k.recallLocked(max(RecallGrace, e.cfg.PeerTimeout)) })
 	}
 }
 
@@ -204,12 +204,10 @@ func (e *Endpoint) pullSegments(ctx context.Context, whole Part, moved func(n in
 
 func (e *Endpoint) pullSegment(ctx context.Context, part Part, moved func(n int)) error {
 	if l := e.conn.Link(); l == nil || pins(l) {
-		select {
-		case e.pulling <- struct{}{}:
-			defer func() { <-e.pulling }()
-		case <-ctx.Done():
-			return ctx.Err()
+		if err := e.awaitTurn(ctx); err != nil {
+			return err
 		}
+		defer func() { <-e.pulling }()
 	}
 	err := e.moveWithRetries(ctx, []Part{part}, false, moved)
 	if err == nil {
@@ -218,6 +216,21 @@ func (e *Endpoint) pullSegment(ctx context.Context, part Part, moved func(n int)
 		err = ErrNoKey
 	}
 	return err
+}
+
+// awaitTurn counts one more segment as being pulled. It asks for ctx's channel, which allocates, only if it must wait.
+func (e *Endpoint) awaitTurn(ctx context.Context) error {
+	select {
+	case e.pulling <- struct{}{}:
+		return nil
+	default:
+	}
+	select {
+	case e.pulling <- struct{}{}:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
 }
 
 // worse returns the error that says more of the memory's state.

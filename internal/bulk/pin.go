@@ -34,8 +34,10 @@ func (ch *channel) pinOwn(into *pin, p []byte, b *region.Buffer, u use) bool {
 	if arena == nil {
 		return false
 	}
-	*into = pin{arena: arena, Claim: region.Plain(p)}
-	if b != nil {
+	*into = pin{arena: arena}
+	if b == nil {
+		into.Claim = region.Plain(p)
+	} else {
 		leaks := u.remote != 0 && ch.link.Domain().Attr.LooseWindows // the key opens the whole of its registration
 		into.Claim = region.Claim{Block: &b.Block, Span: p, Apart: leaks && len(p) < len(b.Block.Bytes())}
 	}

@@ -299,13 +299,13 @@ func (e *Endpoint) awaitLocked(ctx context.Context, t *transfer, done func() boo
 			return errLinkLost
 		}
 		e.unlockAndPost()
-		t.signal.Wait(e.conn.Link(), ctx.Done())
+		t.signal.Wait(e.conn.Link(), ctx)
 		e.mu.Lock()
 	}
 }
 
-// settleLocked waits for the posted work requests until cancel is closed, and reports whether all have completed.
-func (t *transfer) settleLocked(cancel <-chan struct{}) bool {
+// settleLocked waits for the posted work requests until cancel is done, and reports whether all have completed.
+func (t *transfer) settleLocked(cancel link.Canceller) bool {
 	for woken := true; woken && t.busy(); {
 		t.signal.Reset()
 		t.ch.mu.Unlock()
@@ -319,11 +319,11 @@ func (t *transfer) settleLocked(cancel <-chan struct{}) bool {
 func (t *transfer) takeBackLocked() bool {
 	grace, cancel := context.WithTimeout(context.Background(), cancelGrace)
 	defer cancel()
-	if t.settleLocked(grace.Done()) {
+	if t.settleLocked(grace) {
 		return true
 	}
 	t.ch.link.Fail(errTakeBack)
-	if t.settleLocked(t.ch.link.Done()) {
+	if t.settleLocked(t.ch.link) {
 		return true
 	}
 	for i := range t.own {

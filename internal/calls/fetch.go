@@ -60,7 +60,7 @@ func (x *exchange) grantLocked(ctx context.Context, r rest) error {
 	x.grant = grant{exchange: x, open: true, last: r.last}
 	s.sendControlLocked(codec.CallFrame{Kind: codec.KindGrant, Flags: x.side, ID: x.id, Size: uint32(r.at), Count: uint32(size)})
 	for x.grant.open && ctx.Err() == nil && s.phase != ended {
-		s.waitLocked(&x.waiter, ctx.Done())
+		s.waitLocked(ctx, &x.waiter)
 	}
 	if !x.grant.open {
 		return nil

@@ -167,7 +167,7 @@ func (o *outgoing) awaitLocked(ctx context.Context, enough func() bool) {
 		s := o.session
 		o.pushLocked(ctx)
 		if waiting = o.state != finished && !enough() && ctx.Err() == nil; waiting && o.session == s {
-			s.waitLocked(&o.waiter, ctx.Done())
+			s.waitLocked(ctx, &o.waiter)
 		}
 		if o.session != s { // others may have left their payloads there for this caller to write
 			s.wakeWorkerLocked()

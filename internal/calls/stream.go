@@ -105,7 +105,7 @@ func (st *stream) Send(ctx context.Context, msg []byte) (err error) {
 	s.mu.Lock()
 	defer s.leave()
 	for st.unconsumed >= streamWindow && st.sendErrorLocked(ctx) == nil {
-		s.waitLocked(&st.sender, ctx.Done())
+		s.waitLocked(ctx, &st.sender)
 	}
 	if bulk.Worth(len(msg)) && st.sendErrorLocked(ctx) == nil {
 		s.leave()
@@ -119,7 +119,7 @@ func (st *stream) Send(ctx context.Context, msg []byte) (err error) {
 	st.message[0], st.offerID, st.unsent = msg, offer.ID, true
 	st.sendLocked(outPayload{source: st, parts: st.message[:], offered: offer.ID != 0})
 	for st.pushLocked(ctx); st.unsent && st.sendErrorLocked(ctx) == nil; st.pushLocked(ctx) {
-		s.waitLocked(&st.sender, ctx.Done())
+		s.waitLocked(ctx, &st.sender)
 	}
 	if !st.unsent {
 		return nil

@@ -141,7 +141,7 @@ func (st *stream) awaitMessage(ctx context.Context, buf []byte) (message, error)
 				return m, nil
 			}
 		default:
-			s.waitLocked(&st.receiver, ctx.Done())
+			s.waitLocked(ctx, &st.receiver)
 		}
 	}
 }
@@ -164,7 +164,7 @@ func (st *stream) fetchNextLocked(ctx context.Context, buf []byte) (_ message, o
 	}
 	st.grantNextLocked(buf[:size], byReader, &claim)
 	for st.nextState == coming && st.whole.Len() == 0 && ctx.Err() == nil {
-		s.waitLocked(&st.receiver, ctx.Done())
+		s.waitLocked(ctx, &st.receiver)
 	}
 	if st.whole.Len() == 0 {
 		st.dropNextLocked()

@@ -1,6 +1,7 @@
 package calls
 
 import (
+	"context"
 	"slices"
 	"sync"
 	"time"
@@ -205,8 +206,8 @@ const (
 	woken // it has not run yet, and counts in workers.woken
 )
 
-// waitLocked writes what is due, and waits until w is woken or cancel is closed. It releases mu meanwhile.
-func (s *Session) waitLocked(w *waiter, cancel <-chan struct{}) {
+// waitLocked writes what is due, and waits until w is woken or ctx ends. It releases mu meanwhile.
+func (s *Session) waitLocked(ctx context.Context, w *waiter) {
 	w.signal.Reset()
 	w.state = asleep
 	s.flushLocked()
@@ -214,9 +215,9 @@ func (s *Session) waitLocked(w *waiter, cancel <-chan struct{}) {
 		l, crowd := s.carrier.link(), s.workers.woken > 0
 		s.mu.Unlock()
 		if crowd { // spinning would keep the others from their processor
-			l.WhileArmed(func() { w.signal.Wait(nil, cancel) })
+			l.WhileArmed(func() { w.signal.Wait(nil, ctx) })
 		} else {
-			w.signal.Wait(l, cancel)
+			w.signal.Wait(l, ctx)
 		}
 		s.mu.Lock()
 	}

@@ -33,7 +33,7 @@ type Domain struct {
 	epochs        atomic.Uint32 // unique within the domain, since QP numbers are reused
 	draining      atomic.Int32  // links that have failed and still have their buffers
 	raisedLastWQE atomic.Bool   // the device has raised Last WQE Reached at least once
-	oneAtATime    atomic.Bool   // see runsOneAtATime; read again every second
+	oneProcessor  atomic.Bool   // a spinner would keep it from the work that it waits for; read again every second
 	err           atomic.Error  // why the domain takes no more links
 	dead          atomic.Bool   // nothing more will complete
 
@@ -88,7 +88,7 @@ func newDomain(r *Resources, dev verbs.Device) (*Domain, error) {
 		d.stretch = kernelStretch
 	}
 	d.holds.Store(1)
-	d.oneAtATime.Store(runsOneAtATime(r.root))
+	d.oneProcessor.Store(d.procs < 2)
 	sizeWakeCounters(d.procs)
 	d.initBorrowing()
 	go d.maintain()
@@ -165,7 +165,7 @@ func (d *Domain) maintain() {
 			if now.Sub(trimmed) > 900*time.Millisecond {
 				trimmed = now
 				d.trim()
-				d.oneAtATime.Store(runsOneAtATime(d.resources.root))
+				d.oneProcessor.Store(runtime.GOMAXPROCS(0) < 2)
 			}
 		}
 		for _, p := range d.bufferPools() { // at a tick too, since alloc may have been busy at the wake-up

@@ -259,10 +259,10 @@ func (p *peer) tell(to *peer, msg string) {
 	p.b.Helper()
 	n := to.count()
 	p.b.until("room to send", func() bool { return p.trySend(msg) == 1 })
-	stop := make(chan struct{})
-	defer time.AfterFunc(waitLimit, func() { close(stop) }).Stop()
+	limit, cancel := context.WithTimeout(context.Background(), waitLimit)
+	defer cancel()
 	for to.signal.Reset(); to.count() == n; to.signal.Reset() {
-		if !to.signal.Wait(to.Link, stop) {
+		if !to.signal.Wait(to.Link, limit) {
 			p.b.Fatalf("%q did not arrive; the links' errors are %v and %v", msg, p.Err(), to.Err())
 		}
 	}

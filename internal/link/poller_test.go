@@ -1,8 +1,10 @@
 package link
 
 import (
+	"runtime"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"go.uber.org/atomic"
@@ -106,6 +108,18 @@ func TestIdleWaitersCostABusyUserFewNotifications(t *testing.T) {
 	})
 }
 
+func TestSpinningFollowsTheNumberOfProcessors(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(2))
+	near, _ := newFixture(t, soft.NewMem(soft.Personality{}), "bed", testConfig(ShareNever)).connect()
+	spins := func() bool {
+		near.poller.skip.Store(0)
+		return near.poller.worthSpinning()
+	}
+	require.Eventually(t, spins, waitLimit, time.Millisecond)
+	runtime.GOMAXPROCS(1)
+	require.Eventually(t, func() bool { return !spins() }, waitLimit, time.Millisecond)
+}
+
 // With one message in flight and no keepalives, a single lost wake-up stops the ping-pong.
 func TestPingPong(t *testing.T) {
 	for name, polling := range map[string]Polling{"Adaptive": PollAdaptive, "Busy": PollBusy, "Events": PollEvents} {
@@ -114,8 +128,8 @@ func TestPingPong(t *testing.T) {
 			cfg.Polling = polling
 			b := newFixture(t, soft.NewMem(soft.Personality{}), "bed", cfg)
 			near, far := b.connect()
-			near.dom.oneAtATime.Store(false)
-			far.dom.oneAtATime.Store(false)
+			near.dom.oneProcessor.Store(false)
+			far.dom.oneProcessor.Store(false)
 			for range 500 {
 				far.tell(near, "ping")
 				near.tell(far, "pong")

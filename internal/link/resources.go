@@ -2,8 +2,6 @@ package link
 
 import (
 	"context"
-	"io/fs"
-	"os"
 	"sync"
 
 	"go.uber.org/atomic"
@@ -18,7 +16,6 @@ import (
 // its buffers registered. A listener has a hold of its own, which keeps a spare set.
 type Resources struct {
 	cfg     Config
-	root    fs.FS   // of the host, for the cgroup's quota
 	key     dialKey // zero unless listed in dialers
 	holds   atomic.Int32
 	monitor monitor
@@ -39,7 +36,7 @@ var dialers = struct {
 
 // NewResources returns resources of the caller's own, held once.
 func NewResources(cfg Config) *Resources {
-	r := &Resources{cfg: cfg, root: os.DirFS("/"), domains: make(map[verbs.Device]*Domain)}
+	r := &Resources{cfg: cfg, domains: make(map[verbs.Device]*Domain)}
 	r.holds.Store(1)
 	return r
 }

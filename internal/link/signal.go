@@ -61,9 +61,15 @@ func (s *Signal) unpark() {
 	}
 }
 
-// Wait returns true once Notify has been called since Reset, or false if cancel is closed first.
+// A Canceller ends a wait: a context, or a link. Only a waiter that parks asks for its channel, which a context has to
+// allocate.
+type Canceller interface {
+	Done() <-chan struct{}
+}
+
+// Wait returns true once Notify has been called since Reset, or false if cancel is done first.
 // Either of l and cancel may be nil. The caller holds no lock that a handler takes.
-func (s *Signal) Wait(l *Link, cancel <-chan struct{}) bool {
+func (s *Signal) Wait(l *Link, cancel Canceller) bool {
 	var p *poller
 	if l != nil {
 		p = l.poller
@@ -85,12 +91,12 @@ func (s *Signal) Wait(l *Link, cancel <-chan struct{}) bool {
 		s.unpark()
 		return true
 	}
-	if cancel != nil {
+	if cancel != nil && cancel.Done() != nil {
 		select {
 		case <-s.wake:
 			s.wakes.woken.Dec()
 			return true
-		case <-cancel:
+		case <-cancel.Done():
 			if s.state.CompareAndSwap(signalParked, signalClear) {
 				s.unpark()
 				return false

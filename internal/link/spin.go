@@ -85,7 +85,7 @@ func (p *poller) spin(s *Signal) bool {
 func (p *poller) worthSpinning() bool {
 	skip := p.skip.Load()
 	switch {
-	case p.dom.oneAtATime.Load():
+	case p.dom.oneProcessor.Load():
 	case p.wakes.woken.Load() > 0:
 		if skip < crowdPenalty {
 			p.skip.Store(crowdPenalty)
@@ -134,7 +134,7 @@ func (p *poller) spinBusily(s *Signal) {
 		if set || end-began > busySpin {
 			return
 		}
-		if end-yielded > busyYield || p.dom.oneAtATime.Load() || p.wakes.woken.Load() > 0 {
+		if end-yielded > busyYield || p.dom.oneProcessor.Load() || p.wakes.woken.Load() > 0 {
 			yielded = end
 			runtime.Gosched()
 			yieldCore()

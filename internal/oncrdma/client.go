@@ -143,7 +143,7 @@ func (c *Client) awaitCredit(ctx context.Context, x *exchange, noWait bool) erro
 			ch.sender.PumpLocked() // posts the NULL call of greetLocked
 		}
 		c.mu.Unlock()
-		l.WhileArmed(func() { x.signal.Wait(nil, ctx.Done()) })
+		l.WhileArmed(func() { x.signal.Wait(nil, ctx) })
 		c.mu.Lock()
 	}
 	return nil

@@ -230,7 +230,7 @@ func (c *chunks) invalidate(ctx context.Context) bool {
 			})
 		})()
 	}
-	done.signal.Wait(ch.link, ch.link.Done())
+	done.signal.Wait(ch.link, ch.link)
 	return done.succeeded()
 }
 

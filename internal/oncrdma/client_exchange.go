@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/goxprt/xprt/codec"
+	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/wire"
 )
@@ -38,7 +39,7 @@ func (x *exchange) run(ctx context.Context, call *wire.Call, data, into *region.
 	chunks.bindLocked()
 	ch.sendLocked(msg, &x.posted)
 	ch.sender.PumpLocked()
-	over := x.awaitLocked(ctx.Done())
+	over := x.awaitLocked(ctx)
 	call.Sent = x.posted || x.lost == nil // what is still queued will be posted
 	ch.client.mu.Unlock()
 
@@ -72,8 +73,8 @@ func (x *exchange) endLocked() {
 	}
 }
 
-// awaitLocked reports whether x is over before cancel is closed. It polls the link, and releases the lock meanwhile.
-func (x *exchange) awaitLocked(cancel <-chan struct{}) (over bool) {
+// awaitLocked reports whether x is over before cancel is done. It polls the link, and releases the lock meanwhile.
+func (x *exchange) awaitLocked(cancel link.Canceller) (over bool) {
 	if !x.over {
 		x.signal.Reset()
 		x.channel.client.mu.Unlock()

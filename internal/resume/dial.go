@@ -203,7 +203,7 @@ func (s *Session) open(ctx context.Context, c *candidate, resume bool, role link
 func (s *Session) awaitAnswers(c *candidate) {
 	limit, cancel := context.WithTimeout(context.Background(), s.cfg.HandshakeTimeout)
 	defer cancel()
-	if c.settled.Wait(c.link, limit.Done()) {
+	if c.settled.Wait(c.link, limit) {
 		return
 	}
 	s.mu.Lock()

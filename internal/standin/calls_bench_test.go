@@ -9,6 +9,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/goxprt/xprt/internal/emptypoll"
 	"github.com/goxprt/xprt/internal/standin"
 	"github.com/goxprt/xprt/transport"
 	"github.com/goxprt/xprt/transport/rpc"
@@ -44,6 +45,18 @@ func BenchmarkPageCall(b *testing.B) {
 	require.Equal(b, call.Data, call.ResultData)
 }
 
+// BenchmarkPulledCall fetches 1 MiB of results between Buffers. scripts/instructions counts it.
+func BenchmarkPulledCall(b *testing.B) {
+	const size = 1 << 20
+	buffer, err := rpc.NewBuffer(2 * size)
+	require.NoError(b, err)
+	defer buffer.Close()
+	block := noise(buffer.Bytes()[:size], 1)
+	call := rpc.Call{Proc: mirror, Into: buffer.Bytes()[size:][:size]}
+	repeatCall(b, &call, func(_ context.Context, _ *rpc.Request, reply *rpc.Reply) error { return reply.Lend(block, nil) })
+	require.Equal(b, block[:64], call.ResultData[:64]) // the stand-in may copy only the start of a transfer
+}
+
 // repeatCall has the client and the server take turns on one processor. Neither spins or sleeps, so
 // the work does not depend on timing.
 func repeatCall(b *testing.B, call *rpc.Call, handler rpc.Handler) {
@@ -52,7 +65,7 @@ func repeatCall(b *testing.B, call *rpc.Call, handler rpc.Handler) {
 	}
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
 	cfg := &rpc.Config{Transport: config()}
-	cfg.Transport.Polling, cfg.Transport.Provider = transport.PollBusy, yieldingProvider{provider}
+	cfg.Transport.Polling, cfg.Transport.Provider = transport.PollBusy, emptypoll.Wrap(provider, takeTurns{})
 	var mux rpc.Mux
 	mux.Handle(mirror, handler)
 	server, err := rpc.Listen("rdma://"+host+":0", &mux, cfg)
@@ -69,46 +82,10 @@ func repeatCall(b *testing.B, call *rpc.Call, handler rpc.Handler) {
 	}
 }
 
-// A yieldingCQ lets the other end run when it is empty. The other types only lead to it.
-type (
-	yieldingProvider struct{ verbs.Provider }
-	yieldingListener struct{ verbs.Listener }
-	yieldingEndpoint struct{ verbs.Endpoint }
-	yieldingDevice   struct{ verbs.Device }
-	yieldingCQ       struct{ verbs.CQ }
-)
+// takeTurns lets the other end run when a queue is empty.
+type takeTurns struct{}
 
-func (p yieldingProvider) Listen(addr string, opt verbs.ListenOptions) (verbs.Listener, error) {
-	ln, err := p.Provider.Listen(addr, opt)
-	return yieldingListener{ln}, err
-}
-
-func (p yieldingProvider) Resolve(ctx context.Context, addr string, opt verbs.PathOptions) (verbs.Endpoint, error) {
-	e, err := p.Provider.Resolve(ctx, addr, opt)
-	return yieldingEndpoint{e}, err
-}
-
-func (l yieldingListener) Next() (verbs.Endpoint, verbs.ConnParams, error) {
-	e, params, err := l.Listener.Next()
-	return yieldingEndpoint{e}, params, err
-}
-
-func (e yieldingEndpoint) Device() verbs.Device { return yieldingDevice{e.Endpoint.Device()} }
-
-func (e yieldingEndpoint) CreateQP(pd verbs.PD, cfg verbs.QPConfig) (verbs.QP, error) {
-	cfg.CQ = cfg.CQ.(yieldingCQ).CQ
-	return e.Endpoint.CreateQP(pd, cfg)
-}
-
-func (d yieldingDevice) CreateCQ(size int) (verbs.CQ, error) {
-	cq, err := d.Device.CreateCQ(size)
-	return yieldingCQ{cq}, err
-}
-
-func (c yieldingCQ) Poll(wcs []verbs.WC) (int, error) {
-	if n, err := c.CQ.Poll(wcs); n > 0 || err != nil {
-		return n, err
-	}
+func (takeTurns) Empty(cq verbs.CQ, wcs []verbs.WC) (int, error) {
 	runtime.Gosched()
-	return c.CQ.Poll(wcs)
+	return cq.Poll(wcs)
 }

@@ -1,12 +1,12 @@
 package stack
 
 import (
-	"context"
 	"fmt"
 	"net/netip"
 
 	"go.uber.org/atomic"
 
+	"github.com/goxprt/xprt/internal/emptypoll"
 	"github.com/goxprt/xprt/internal/standin"
 	"github.com/goxprt/xprt/transport"
 	"github.com/goxprt/xprt/verbs"
@@ -47,7 +47,7 @@ func (s Spec) Config(path *Path) (_ *transport.Config, err error) {
 		}
 	}
 	if s.CountPolls {
-		cfg.Provider = countedProvider{cfg.Provider}
+		cfg.Provider = emptypoll.Wrap(cfg.Provider, &emptyPolls)
 	}
 	if path != nil {
 		cfg.Provider = path.over(cfg.Provider)
@@ -55,61 +55,12 @@ func (s Spec) Config(path *Path) (_ *transport.Config, err error) {
 	return cfg, nil
 }
 
-// emptyPolls counts the polls, of counted providers, that found nothing. Each is one cgo call on
-// the real provider. The types below only lead to the CQ; posting is not wrapped.
-var emptyPolls atomic.Int64
+// emptyPolls counts the polls that found nothing, if the spec asks for that. Each is one cgo call on the real provider.
+var emptyPolls pollCounter
 
-type (
-	countedProvider struct{ verbs.Provider }
-	countedListener struct{ verbs.Listener }
-	countedEndpoint struct{ verbs.Endpoint }
-	countedDevice   struct{ verbs.Device }
-	countedCQ       struct{ verbs.CQ }
-)
+type pollCounter struct{ atomic.Int64 }
 
-func (p countedProvider) Listen(addr string, opt verbs.ListenOptions) (verbs.Listener, error) {
-	ln, err := p.Provider.Listen(addr, opt)
-	if err != nil {
-		return nil, err
-	}
-	return countedListener{ln}, nil
-}
-
-func (p countedProvider) Resolve(ctx context.Context, addr string, opt verbs.PathOptions) (verbs.Endpoint, error) {
-	e, err := p.Provider.Resolve(ctx, addr, opt)
-	if err != nil {
-		return nil, err
-	}
-	return countedEndpoint{e}, nil
-}
-
-func (l countedListener) Next() (verbs.Endpoint, verbs.ConnParams, error) {
-	e, params, err := l.Listener.Next()
-	if err != nil {
-		return nil, params, err
-	}
-	return countedEndpoint{e}, params, nil
-}
-
-func (e countedEndpoint) Device() verbs.Device { return countedDevice{e.Endpoint.Device()} }
-
-func (e countedEndpoint) CreateQP(pd verbs.PD, cfg verbs.QPConfig) (verbs.QP, error) {
-	cfg.CQ = cfg.CQ.(countedCQ).CQ
-	return e.Endpoint.CreateQP(pd, cfg)
-}
-
-func (d countedDevice) CreateCQ(size int) (verbs.CQ, error) {
-	cq, err := d.Device.CreateCQ(size)
-	if err != nil {
-		return nil, err
-	}
-	return countedCQ{cq}, nil
-}
-
-func (c countedCQ) Poll(wcs []verbs.WC) (int, error) {
-	n, err := c.CQ.Poll(wcs)
-	if n == 0 {
-		emptyPolls.Inc()
-	}
-	return n, err
+func (c *pollCounter) Empty(verbs.CQ, []verbs.WC) (int, error) {
+	c.Inc()
+	return 0, nil
 }
