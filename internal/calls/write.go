@@ -9,7 +9,9 @@ import (
 )
 
 const (
-	// batchSize is the most in one write. With what TLS adds, it fits two frames of a Conn.
+	// maxComposed is the most of one write that is made in the Conn's send buffers. All of it shares one post.
+	maxComposed = 512 << 10
+	// batchSize is the most in a write that needs a copy. With what TLS adds, it fits two frames of a Conn.
 	batchSize = 127 << 10
 	// minComposed is the least that is worth a send buffer of the Conn's, which stays taken until it is acknowledged.
 	minComposed = 16 << 10
@@ -88,9 +90,8 @@ func (s *Session) writeLocked() bool {
 	if w.blocked = room < minRoom; w.blocked {
 		return false
 	}
-	room = min(room, batchSize)
-	composed := s.composeLocked(room)
-	batch := s.fillLocked(wire.GetBuffer(batchSize)[:0], room-composed)
+	composed := s.composeLocked(min(room, maxComposed))
+	batch := s.fillLocked(wire.GetBuffer(batchSize)[:0], max(0, min(room, batchSize)-composed))
 	w.busy = true
 	s.mu.Unlock()
 	s.cfg.Counters.Sent.Add(uint64(composed + len(batch)))
