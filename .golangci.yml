@@ -96,7 +96,7 @@ linters:
             - github.com/goxprt/xprt/verbs$
             - github.com/goxprt/xprt/codec
             - github.com/goxprt/xprt/sendctx
-            - github.com/goxprt/xprt/internal/direct
+            - github.com/goxprt/xprt/internal/rawconn
             - github.com/goxprt/xprt/internal/fifo
             - github.com/goxprt/xprt/internal/mem
             - github.com/goxprt/xprt/internal/link
@@ -131,9 +131,9 @@ linters:
             - github.com/goxprt/xprt/internal/region
             - github.com/goxprt/xprt/internal/resume
             - github.com/goxprt/xprt/internal/wire
-        direct:
+        rawconn:
           list-mode: strict
-          files: ["**/internal/direct/*.go", "!$test"]
+          files: ["**/internal/rawconn/*.go", "!$test"]
           allow:
             - $gostd
             - github.com/goxprt/xprt/sendctx
@@ -162,7 +162,7 @@ linters:
             - github.com/goxprt/xprt/verbs$
             - github.com/goxprt/xprt/codec
             - github.com/goxprt/xprt/sendctx
-            - github.com/goxprt/xprt/internal/direct
+            - github.com/goxprt/xprt/internal/rawconn
             - github.com/goxprt/xprt/internal/fifo
             - github.com/goxprt/xprt/internal/link
             - github.com/goxprt/xprt/internal/quota
@@ -175,7 +175,7 @@ linters:
             - $gostd
             - github.com/goxprt/xprt/verbs$
             - github.com/goxprt/xprt/codec
-            - github.com/goxprt/xprt/internal/direct
+            - github.com/goxprt/xprt/internal/rawconn
             - github.com/goxprt/xprt/internal/fifo
             - github.com/goxprt/xprt/internal/link
             - github.com/goxprt/xprt/internal/quota
@@ -188,7 +188,7 @@ linters:
           allow:
             - $gostd
             - github.com/goxprt/xprt/codec
-            - github.com/goxprt/xprt/internal/direct
+            - github.com/goxprt/xprt/internal/rawconn
             - github.com/goxprt/xprt/internal/quota
             - github.com/goxprt/xprt/internal/wire
         rpc:
@@ -203,7 +203,7 @@ linters:
             - github.com/goxprt/xprt/internal/link
             - github.com/goxprt/xprt/internal/region
             - github.com/goxprt/xprt/internal/resume
-            - github.com/goxprt/xprt/internal/direct
+            - github.com/goxprt/xprt/internal/rawconn
             - github.com/goxprt/xprt/internal/oncrdma
             - github.com/goxprt/xprt/internal/bulk
             - github.com/goxprt/xprt/internal/calls

@@ -156,7 +156,7 @@ func parseKeyMessage(b []byte) (*codec.KeyMessage, error) {
 }
 
 func TestGoldenKeyMessage(t *testing.T) {
-	handle := codec.Handle{Session: 0x1112131415161718, Serial: 0x2122232425262728, Size: 0x3132333435363738, Writable: true}
+	handle := codec.Handle{Token: 0x1112131415161718, Serial: 0x2122232425262728, Size: 0x3132333435363738, Writable: true}
 	pinned(t, &codec.KeyMessage{
 		Action: codec.KeyGive, Status: codec.ExportNoKey, Used: true, ID: 0x01020304,
 		KeyName: codec.KeyName{Handle: handle, Segment: 0x41424344}, RKey: 0x51525354, Addr: 0x6162636465666768,

@@ -12,7 +12,7 @@ const writableBit = 1 << 63
 
 // A Handle names an export.
 type Handle struct {
-	Session  uint64 // random, and the same for all of one client's exports
+	Token    uint64 // random, and the same for all of one client's exports
 	Serial   uint64 // from 1
 	Size     int64
 	Writable bool
@@ -24,12 +24,12 @@ func (h Handle) Append(b []byte) []byte {
 	if h.Writable {
 		size |= writableBit
 	}
-	return be.AppendUint64(be.AppendUint64(be.AppendUint64(b, h.Session), h.Serial), size)
+	return be.AppendUint64(be.AppendUint64(be.AppendUint64(b, h.Token), h.Serial), size)
 }
 
 func (r *xdrReader) handle() Handle {
-	session, serial, size := r.hyper(), r.hyper(), r.hyper()
-	return Handle{Session: session, Serial: serial, Size: int64(size &^ writableBit), Writable: size&writableBit != 0}
+	token, serial, size := r.hyper(), r.hyper(), r.hyper()
+	return Handle{Token: token, Serial: serial, Size: int64(size &^ writableBit), Writable: size&writableBit != 0}
 }
 
 // ParseHandle splits a handle off the front of b.

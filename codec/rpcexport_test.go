@@ -11,7 +11,7 @@ import (
 )
 
 var (
-	handle  = codec.Handle{Session: 0x0102030405060708, Serial: 9, Size: 0x1000, Writable: true}
+	handle  = codec.Handle{Token: 0x0102030405060708, Serial: 9, Size: 0x1000, Writable: true}
 	extents = extentList{{Handle: handle, Offset: 16, Length: 3}}
 )
 

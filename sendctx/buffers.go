@@ -45,11 +45,11 @@ func (b *Buffer) Bytes() []byte { return b.mem }
 // LKey returns the key of that memory.
 func (b *Buffer) LKey() uint32 { return b.lkey }
 
-// Return ends a [Ring.Borrow] or a [Buffers.Take]. The device must be done with the buffer.
+// Return ends a [Ring.Take] or a [Buffers.Take]. The device must be done with the buffer.
 func (b *Buffer) Return() { b.home.put(b) }
 
 // NewBuffers makes an empty pool of buffers of size bytes. It calls starved, which must not
-// block, when a Stage or a Take gets none, or a Borrow finds few.
+// block, when a Stage or a Take gets none, or a Take finds few.
 func NewBuffers(size int, starved func()) *Buffers {
 	b := &Buffers{size: size, starved: starved, added: make(map[uint32]int), shards: make([]shard, runtime.GOMAXPROCS(0))}
 	for i := range b.shards {

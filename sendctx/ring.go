@@ -200,10 +200,10 @@ func (r *Ring) Stage(want int) []byte {
 	return r.staged
 }
 
-// Borrow takes a large buffer for the caller to fill at leisure, post with Add and keep for as long as it
+// Take takes a large buffer for the caller to fill at leisure, post with Add and keep for as long as it
 // likes. It returns nil rather than leave the pool with fewer than spare.
 // Anyone may call it, at any time.
-func (r *Ring) Borrow(spare int) *Buffer {
+func (r *Ring) Take(spare int) *Buffer {
 	if r.large == nil {
 		return nil
 	}

@@ -327,7 +327,7 @@ func TestShardsLendEachBufferOnce(t *testing.T) {
 		r, _ := openRing(4, large)
 		all.Go(func() {
 			for range 2000 {
-				if b := r.Borrow(2); b != nil {
+				if b := r.Take(2); b != nil {
 					b.Bytes()[0] = id
 					runtime.Gosched()
 					assert.Equal(t, id, b.Bytes()[0])

@@ -4,8 +4,8 @@ import (
 	"time"
 
 	"github.com/goxprt/xprt/codec"
-	"github.com/goxprt/xprt/internal/direct"
 	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/rawconn"
 	"github.com/goxprt/xprt/internal/resume"
 )
 
@@ -22,8 +22,8 @@ type channel struct {
 	bytesSent, bytesReceived uint64
 	noted                    link.Activity // what the link has been told already
 
-	sideband     direct.Sideband // nil unless RPC's bulk transfers use the link too
-	carriesReads bool            // both sides may post RDMA Reads
+	sideband     rawconn.Sideband // nil unless RPC's bulk transfers use the link too
+	carriesReads bool             // both sides may post RDMA Reads
 
 	credits        credits
 	tuner          tuner
@@ -340,8 +340,8 @@ func (ch *channel) placeLocked(payload []byte) {
 		}
 	}
 	if in.mode == modeBytes && in.queue.len == 0 {
-		n := copy(in.direct[in.directN:], payload)
-		in.directN += n
+		n := copy(in.into[in.intoN:], payload)
+		in.intoN += n
 		if n == len(payload) {
 			return
 		}
@@ -350,7 +350,7 @@ func (ch *channel) placeLocked(payload []byte) {
 	in.queue.push(payload)
 }
 
-// GiveBack implements [link.Borrower].
+// GiveBack implements [link.LoanHolder].
 func (ch *channel) GiveBack() { ch.Close() }
 
 // Confirmed implements [resume.Channel].

@@ -13,7 +13,7 @@ const (
 	// After burstLimit small frames with no wait for input, the user is taken to be streaming. Data of less than
 	// smallFrame bytes then waits for the previous small frame's completion, so that writes coalesce.
 	burstLimit = 4
-	smallFrame = 16 << 10
+	smallFrame = lendWrites
 )
 
 // A cork is set while a small frame is in flight and further small writes should wait for it.

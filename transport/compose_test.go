@@ -8,11 +8,11 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/goxprt/xprt/internal/direct"
+	"github.com/goxprt/xprt/internal/rawconn"
 	"github.com/goxprt/xprt/transport"
 )
 
-// A script is a [direct.Composer] of fixed bytes.
+// A script is a [rawconn.Composer] of fixed bytes.
 type script struct {
 	rest   []byte
 	during func() // runs in the first Fill, if it is not nil
@@ -52,10 +52,10 @@ func TestComposedBytesArriveInOrder(t *testing.T) {
 					}
 				}
 				write(t, client, []byte("before"))
-				require.Equal(t, min(c.size, c.most), direct.Of(client).Compose(from, c.most))
+				require.Equal(t, min(c.size, c.most), rawconn.Of(client).Compose(from, c.most))
 				lent, _ := client.Queued()
 				require.Equal(t, c.lent, lent > 0, "whether the bytes stay in the link's buffer")
-				require.NoError(t, direct.Of(client).Send(from.rest))
+				require.NoError(t, rawconn.Of(client).Send(from.rest))
 				synctest.Wait()
 				expect(t, server, append([]byte("before"), data...))
 				assert.EqualValues(t, len("before")+c.size, client.Stats().BytesSent)
@@ -67,8 +67,8 @@ func TestComposedBytesArriveInOrder(t *testing.T) {
 func TestSendFailsIfTheStreamEndedWhileBytesWereComposed(t *testing.T) {
 	inVirtualTime(t, transport.ShareNever, func(t *testing.T, client, server *transport.Conn) {
 		from := &script{rest: noiseBytes(1, 40_000), during: func() { _ = client.CloseWrite() }}
-		direct.Of(client).Compose(from, 50_000)
-		require.Error(t, direct.Of(client).Send(nil))
+		rawconn.Of(client).Compose(from, 50_000)
+		require.Error(t, rawconn.Of(client).Send(nil))
 		expectEOF(t, server)
 	})
 }

@@ -66,8 +66,8 @@ type inbound struct {
 	fin         bool
 	refusalSeen bool // the user has closed the Conn, and the peer knows that it takes no more
 
-	direct  []byte // the buffer of a waiting Read, into which the handler copies small frames
-	directN int    // how much of direct is filled
+	into    []byte // the buffer of a waiting Read, into which the handler copies small frames
+	intoN   int    // how much of into is filled
 	message assembly
 }
 

@@ -6,14 +6,16 @@ import (
 
 	"github.com/valyala/bytebufferpool"
 
+	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/fifo"
 	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/rawconn"
 )
 
 const (
 	// A write of lendWrites bytes or more is copied into a lent send buffer; smaller ones may coalesce instead. A frame
 	// of lendFrames bytes or more stays in its receive buffer until it is read.
-	lendWrites = smallFrame
+	lendWrites = rawconn.MinLoan
 	lendFrames = 4 << 10
 	// piece bounds what a Read or a Write copies under the lock at a time, and so how long a completion handler may
 	// wait for the lock.
@@ -56,6 +58,12 @@ func (q *streamQueue) push(p []byte) {
 func (q *streamQueue) pushLent(loan *link.Loan, data, frame []byte) {
 	q.lent.Push(lentRun{loan, data, frame, q.front + int64(q.len), q.ownedFront + int64(q.owned.len)})
 	q.len += len(data)
+}
+
+// pushFrame adds the payload of an outbound frame that lies in loan, with a hold of its own.
+func (q *streamQueue) pushFrame(loan *link.Loan, frame []byte) {
+	loan.Hold()
+	q.pushLent(loan, frame[codec.FrameHeaderSize:], frame)
 }
 
 // locate returns how many bytes from offset on are all owned, or all in one lent run. In the latter case

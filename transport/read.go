@@ -37,7 +37,7 @@ func (c *Conn) readNextLocked(p []byte) int {
 	case in.mode != modeBytes, in.queue.len > 0, in.fin:
 		return 0
 	}
-	readers.busy, in.direct, ch.burst = true, p, 0
+	readers.busy, in.into, ch.burst = true, p, 0
 	readers.signal.Reset()
 	c.mu.Unlock()
 	readers.signal.Wait(ch.link, nil)
@@ -55,9 +55,9 @@ func (c *Conn) readLocked(p []byte) (int, error) {
 	if len(p) == 0 {
 		return 0, nil
 	}
-	c.in.direct = p
+	c.in.into = p
 	if err := c.awaitInputLocked(context.Background(), modeBytes, 1); err != nil {
-		c.in.direct = nil
+		c.in.into = nil
 		return 0, err
 	}
 	return c.endReadLocked(p), nil
@@ -66,8 +66,8 @@ func (c *Conn) readLocked(p []byte) (int, error) {
 // endReadLocked adds what is queued to what handlers have put into p, and returns the count of both.
 func (c *Conn) endReadLocked(p []byte) int {
 	in := &c.in
-	n := in.directN
-	in.direct, in.directN = nil, 0
+	n := in.intoN
+	in.into, in.intoN = nil, 0
 	if in.queue.len > 0 {
 		n += c.takeLocked(p[n:])
 	}
@@ -79,7 +79,7 @@ func (c *Conn) endReadLocked(p []byte) int {
 // awaitInputLocked waits until need bytes of the given mode can be read.
 func (c *Conn) awaitInputLocked(ctx context.Context, want mode, need int) error {
 	in := &c.in
-	for in.directN == 0 {
+	for in.intoN == 0 {
 		switch err := c.interruptedLocked(ctx, &c.readers); {
 		case err != nil:
 			return err

@@ -161,6 +161,9 @@ func (c *Conn) queueLocked(m mode, head, body []byte) bool {
 	return true
 }
 
+// outputEndedLocked reports whether the outbound stream takes no more bytes.
+func (c *Conn) outputEndedLocked() bool { return c.out.fin || c.out.discarded || c.ended }
+
 func (c *Conn) noteWrittenLocked(m mode, n int) {
 	c.out.mode = m
 	c.out.written += uint64(n)
@@ -186,12 +189,11 @@ func (ch *channel) frameLocked(loan *link.Loan, head, body []byte) bool {
 		head, body = nil, body[n:]
 		return h + n
 	})
-	if !ch.open || c.out.fin || c.out.discarded || c.ended {
+	if !ch.open || c.outputEndedLocked() {
 		return false
 	}
 	for _, frame := range frames {
-		loan.Hold()
-		c.out.queue.pushLent(loan, frame[codec.FrameHeaderSize:], frame)
+		c.out.queue.pushFrame(loan, frame)
 	}
 	c.out.queue.push(body)
 	return true

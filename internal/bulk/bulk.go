@@ -15,10 +15,10 @@ import (
 	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/codec"
-	"github.com/goxprt/xprt/internal/direct"
 	"github.com/goxprt/xprt/internal/fifo"
 	"github.com/goxprt/xprt/internal/link"
 	"github.com/goxprt/xprt/internal/quota"
+	"github.com/goxprt/xprt/internal/rawconn"
 	"github.com/goxprt/xprt/internal/region"
 	"github.com/goxprt/xprt/internal/wire"
 	"github.com/goxprt/xprt/sendctx"
@@ -52,7 +52,7 @@ type Config struct {
 // An Endpoint is one side's transfers on a Conn, through all its links.
 type Endpoint struct {
 	cfg     Config
-	conn    direct.Conn
+	conn    rawconn.Conn
 	owner   uint64        // marks the blocks and memory windows that hold this peer's data
 	pulling chan struct{} // a semaphore that counts the segments being pulled
 
@@ -69,7 +69,7 @@ type Endpoint struct {
 var owners atomic.Uint64
 
 // New returns the endpoint on conn. Call it before the peer can know of any memory.
-func New(conn direct.Conn, cfg Config) *Endpoint {
+func New(conn rawconn.Conn, cfg Config) *Endpoint {
 	e := &Endpoint{cfg: cfg, conn: conn, owner: 1<<63 | owners.Inc(), pulling: make(chan struct{}, maxPulling)}
 	conn.SetSideband(e.attach)
 	return e
@@ -102,7 +102,7 @@ func (e *Endpoint) unlockAndPost() {
 	}
 }
 
-// A channel is an endpoint's state on one link. It implements [direct.Sideband].
+// A channel is an endpoint's state on one link. It implements [rawconn.Sideband].
 type channel struct {
 	*Endpoint
 	link   *link.Link
@@ -125,7 +125,7 @@ type channel struct {
 	keyring
 }
 
-func (e *Endpoint) attach(l *link.Link, carriesReads bool, window int) direct.Sideband {
+func (e *Endpoint) attach(l *link.Link, carriesReads bool, window int) rawconn.Sideband {
 	ch := &channel{Endpoint: e, link: l, window: 2 * window, writeLimit: minWriteLimit}
 	ch.memory.Link = l
 	ch.usable = carriesReads && (l.Domain().Attr.Windows || e.cfg.Trusted)
@@ -136,7 +136,7 @@ func (e *Endpoint) attach(l *link.Link, carriesReads bool, window int) direct.Si
 	return ch
 }
 
-// Close implements [direct.Sideband].
+// Close implements [rawconn.Sideband].
 func (ch *channel) Close() {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
@@ -146,7 +146,7 @@ func (ch *channel) Close() {
 	ch.wakeAllLocked()
 }
 
-// Due implements [direct.Sideband].
+// Due implements [rawconn.Sideband].
 func (ch *channel) Due() bool { return ch.due.Load() }
 
 func (ch *channel) noteDueLocked() {
@@ -160,7 +160,7 @@ func (ch *channel) tellLocked(m codec.KeyMessage) {
 	}
 }
 
-// Fill implements [direct.Sideband]. It leaves room for a frame.
+// Fill implements [rawconn.Sideband]. It leaves room for a frame.
 func (ch *channel) Fill(batch *sendctx.Ring) (added bool, noticeBytes int) {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
@@ -178,7 +178,7 @@ func (ch *channel) Fill(batch *sendctx.Ring) (added bool, noticeBytes int) {
 	return added, len(ch.messages)
 }
 
-// Notices implements [direct.Sideband].
+// Notices implements [rawconn.Sideband].
 func (ch *channel) Notices(buf []byte) int {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
@@ -188,7 +188,7 @@ func (ch *channel) Notices(buf []byte) int {
 	return n
 }
 
-// Take implements [direct.Sideband].
+// Take implements [rawconn.Sideband].
 func (ch *channel) Take(notices []byte) (err error) {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
@@ -216,7 +216,7 @@ func (ch *channel) Take(notices []byte) (err error) {
 	return err
 }
 
-// Owed implements [direct.Sideband].
+// Owed implements [rawconn.Sideband].
 func (ch *channel) Owed() (owed bool, bytes int) {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
@@ -226,7 +226,7 @@ func (ch *channel) Owed() (owed bool, bytes int) {
 	return ch.waiting > 0, bytes + ch.inFlight
 }
 
-// Traffic implements [direct.Sideband].
+// Traffic implements [rawconn.Sideband].
 func (ch *channel) Traffic() (sent, received uint64) {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()

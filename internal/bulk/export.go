@@ -43,7 +43,7 @@ func NewExport(h codec.Handle, parts ...[]byte) *Export {
 	return x
 }
 
-func isOffer(h codec.Handle) bool { return h.Session == 0 }
+func isOffer(h codec.Handle) bool { return h.Token == 0 }
 
 func segmentSize(h codec.Handle) int64 {
 	if isOffer(h) {

@@ -9,7 +9,7 @@ import (
 )
 
 var (
-	exportName = codec.KeyName{Handle: codec.Handle{Session: 1, Serial: 1, Size: 1}}
+	exportName = codec.KeyName{Handle: codec.Handle{Token: 1, Serial: 1, Size: 1}}
 	offerName  = codec.KeyName{Handle: offerHandle(1, Data, 1)}
 )
 

@@ -53,13 +53,13 @@ func (*DeniedError) Error() string { return "the peer denied the access" }
 
 // A transfer is the RDMA Reads or Writes of some parts on one link. Its user's goroutine takes it from step to step.
 type transfer struct {
-	ch     *channel
-	signal link.Signal
-	write  bool
-	losses int   // how many links were lost under earlier tries
-	own    []pin // for each part; the zero pin if it goes through bounce
-	bounce pin   // has those parts, and the target of the Read that follows Writes
-	direct bool  // the device reaches the user's own memory
+	ch      *channel
+	signal  link.Signal
+	write   bool
+	losses  int   // how many links were lost under earlier tries
+	own     []pin // for each part; the zero pin if it goes through bounce
+	bounce  pin   // has those parts, and the target of the Read that follows Writes
+	inPlace bool  // the device reaches the user's own memory
 
 	// Guarded by the endpoint's mu.
 	entry, turn       fifo.Node[*transfer] // among the endpoint's, and the channel's toPost
@@ -108,7 +108,7 @@ func (e *Endpoint) move(ctx context.Context, t *transfer, parts []Part) error {
 		t.ch.waiting--
 	}
 	t.moved = nil
-	if err != nil && t.busy() && (t.direct || errors.Is(err, errLinkLost)) && !t.takeBackLocked() && t.direct {
+	if err != nil && t.busy() && (t.inPlace || errors.Is(err, errLinkLost)) && !t.takeBackLocked() && t.inPlace {
 		err = errors.Join(region.ErrExposed, ctx.Err())
 	}
 	if t.busy() {
@@ -185,7 +185,7 @@ func (t *transfer) pin(parts []Part) bool {
 	t.own = slices.Grow(t.own, len(parts))[:len(parts)]
 	for i, part := range parts {
 		if ch.reaches(part.Data, part.Buffer) && ch.pinOwn(&t.own[i], part.Data, part.Buffer, use{target: !t.write}) {
-			t.direct = true
+			t.inPlace = true
 		} else {
 			bounced += len(part.Data)
 		}
@@ -365,6 +365,6 @@ func (t *transfer) free() {
 	clear(t.keys)
 	clear(t.wrs)
 	t.own, t.keys, t.wrs = t.own[:0], t.keys[:0], t.wrs[:0]
-	t.ch, t.direct, t.posted, t.completed, t.failed = nil, false, 0, 0, false
+	t.ch, t.inPlace, t.posted, t.completed, t.failed = nil, false, 0, 0, false
 	freeTransfers.Put(t)
 }

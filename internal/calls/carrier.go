@@ -7,8 +7,8 @@ import (
 	"net"
 	"time"
 
-	"github.com/goxprt/xprt/internal/direct"
 	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/rawconn"
 	"github.com/goxprt/xprt/internal/wire"
 )
 
@@ -20,23 +20,23 @@ const (
 	busyRead = 128 << 10
 )
 
-// A carrier is the connection under a session.
+// A carrier is the connection under a trunk.
 type carrier struct {
-	bare      net.Conn    // without any TLS
-	remote    net.Addr    // the peer's first address
-	conn      net.Conn    // without the TLS of cipher
-	cipher    *cipher     // nil unless it is from Secure
-	direct    direct.Conn // nil unless conn is xprt's; then nothing blocks on it
-	resumable direct.Conn // direct, or the Conn under the user's own TLS; or nil
-	lastLink  *link.Link  // the last that linkReplaced has seen; the session's lock guards it
+	bare      net.Conn     // without any TLS
+	remote    net.Addr     // the peer's first address
+	conn      net.Conn     // without the TLS of cipher
+	cipher    *cipher      // nil unless it is from Secure
+	raw       rawconn.Conn // nil unless conn is xprt's; then nothing blocks on it
+	resumable rawconn.Conn // raw, or the Conn under the user's own TLS; or nil
+	lastLink  *link.Link   // the last that linkReplaced has seen; the trunk's lock guards it
 }
 
 func newCarrier(conn net.Conn) *carrier {
-	c := &carrier{bare: Bare(conn), remote: conn.RemoteAddr(), conn: conn, cipher: cipherOf(conn), resumable: direct.Of(Bare(conn))}
+	c := &carrier{bare: Bare(conn), remote: conn.RemoteAddr(), conn: conn, cipher: cipherOf(conn), resumable: rawconn.Of(Bare(conn))}
 	if c.cipher != nil {
 		c.conn = c.cipher.Conn
 	}
-	c.direct = direct.Of(c.conn)
+	c.raw = rawconn.Of(c.conn)
 	return c
 }
 
@@ -51,21 +51,21 @@ func Bare(conn net.Conn) net.Conn {
 	return conn
 }
 
-func (c *carrier) start(s *Session) {
-	input := (*receiver)(s)
+func (c *carrier) start(t *Trunk) {
+	input := (*receiver)(t)
 	if c.cipher != nil {
 		c.cipher.detach()
 		input.Receive(nil) // TLS may have read beyond the greeting
 	}
-	if c.direct != nil {
-		c.direct.Deliver(input)
+	if c.raw != nil {
+		c.raw.Deliver(input)
 	} else {
 		go c.read(input)
 	}
 	input.Changed()
 }
 
-func (c *carrier) read(input direct.Receiver) {
+func (c *carrier) read(input rawconn.Receiver) {
 	small := make([]byte, idleRead)
 	for {
 		full, err := c.readInto(small, input)
@@ -84,7 +84,7 @@ func (c *carrier) read(input direct.Receiver) {
 }
 
 // readInto reports whether more is likely to follow.
-func (c *carrier) readInto(buf []byte, input direct.Receiver) (busy bool, err error) {
+func (c *carrier) readInto(buf []byte, input rawconn.Receiver) (busy bool, err error) {
 	n, err := c.conn.Read(buf)
 	input.Receive(buf[:n])
 	input.Changed()
@@ -94,16 +94,16 @@ func (c *carrier) readInto(buf []byte, input direct.Receiver) (busy bool, err er
 // room returns how many bytes a write should have at most.
 func (c *carrier) room() int {
 	switch {
-	case c.direct == nil:
+	case c.raw == nil:
 		return math.MaxInt
 	case c.cipher != nil:
-		return plaintextFor(c.direct.Room())
+		return plaintextFor(c.raw.Room())
 	}
-	return c.direct.Room()
+	return c.raw.Room()
 }
 
 // composes reports whether frames can be made in the Conn's send buffers.
-func (c *carrier) composes() bool { return c.direct != nil && c.cipher == nil }
+func (c *carrier) composes() bool { return c.raw != nil && c.cipher == nil }
 
 // write sends p, behind any bytes that have been composed.
 func (c *carrier) write(p []byte, composed bool) error {
@@ -111,7 +111,7 @@ func (c *carrier) write(p []byte, composed bool) error {
 	case c.cipher != nil:
 		return c.cipher.encrypt(p)
 	case composed:
-		return c.direct.Send(p)
+		return c.raw.Send(p)
 	}
 	_, err := c.conn.Write(p)
 	return err
@@ -129,12 +129,12 @@ func (c *carrier) linkReplaced() bool {
 	return last != nil && last != c.lastLink
 }
 
-// refused is as in [direct.Conn].
+// refused is as in [rawconn.Conn].
 func (c *carrier) refused() *link.Link {
-	if c.direct == nil {
+	if c.raw == nil {
 		return nil
 	}
-	return c.direct.Refused()
+	return c.raw.Refused()
 }
 
 // remoteAddr returns the peer's address on the current link, or on the last.
@@ -147,13 +147,13 @@ func (c *carrier) remoteAddr() net.Addr {
 
 // link returns the link that a waiter should poll, or nil.
 func (c *carrier) link() *link.Link {
-	if c.direct == nil {
+	if c.raw == nil {
 		return nil
 	}
-	return c.direct.Link()
+	return c.raw.Link()
 }
 
-// close ends the connection. Its errors would add nothing to the session's cause.
+// close ends the connection. Its errors would add nothing to the trunk's cause.
 func (c *carrier) close(orderly bool) {
 	switch {
 	case c.resumable == nil:

@@ -8,15 +8,15 @@ import (
 )
 
 // An exchange is what the two ends of a call have in common: a payload each way at a time. Those are the call, the
-// messages of its stream if it has one, and the reply. The session's lock guards it.
+// messages of its stream if it has one, and the reply. The trunk's lock guards it.
 type exchange struct {
-	session *Session
-	id      uint32
-	side    codec.CallFlags // on the frames that this end sends
-	level   int
-	stream  *stream              // or nil
-	node    fifo.Node[*exchange] // in one of the writer's queues
-	waiter  waiter               // the caller, or the handler while it waits for the call's payload
+	trunk  *Trunk
+	id     uint32
+	side   codec.CallFlags // on the frames that this end sends
+	level  int
+	stream *stream              // or nil
+	node   fifo.Node[*exchange] // in one of the writer's queues
+	waiter waiter               // the caller, or the handler while it waits for the call's payload
 
 	out   outPayload
 	in    inPayload
@@ -103,7 +103,12 @@ func (x *exchange) expectLocked(to sink, first, second []byte, claim *quota.Clai
 
 // sendControlLocked queues a frame about the call that has no payload.
 func (x *exchange) sendControlLocked(kind codec.CallKind, count int) {
-	x.session.sendControlLocked(codec.CallFrame{Kind: kind, Flags: x.side, ID: x.id, Count: uint32(count)})
+	x.trunk.sendControlLocked(codec.CallFrame{Kind: kind, Flags: x.side, ID: x.id, Count: uint32(count)})
+}
+
+// sendGrantLocked lets the peer send n bytes of its payload, from the offset at.
+func (x *exchange) sendGrantLocked(at, n int) {
+	x.trunk.sendControlLocked(codec.CallFrame{Kind: codec.KindGrant, Flags: x.side, ID: x.id, Size: uint32(at), Count: uint32(n)})
 }
 
 // stopSendingLocked drops the rest of the payload that is being sent.
@@ -115,7 +120,7 @@ func (x *exchange) stopSendingLocked() {
 // stopReceivingLocked is the end of all input for the call.
 func (x *exchange) stopReceivingLocked() {
 	x.in = inPayload{}
-	if r := &x.session.reader; r.target == x {
+	if r := &x.trunk.reader; r.target == x {
 		r.target = nil
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 
-	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/bulk"
 	"github.com/goxprt/xprt/internal/quota"
 )
@@ -41,26 +40,26 @@ func (x *exchange) pullLocked(ctx context.Context, r *rest, section int, into []
 	if !bulk.Worth(len(into)) {
 		return 0, bulk.ErrNoKey
 	}
-	s, moved := x.session, func(int) {}
+	t, moved := x.trunk, func(int) {}
 	if r.claim != nil {
 		moved = r.claim.Moved
 	}
-	s.leave()
-	defer s.mu.Lock()
-	return s.bulk.Pull(ctx, r.offer, section, into, moved)
+	t.flushAndUnlock()
+	defer t.mu.Lock()
+	return t.bulk.Pull(ctx, r.offer, section, into, moved)
 }
 
 // grantLocked has r sent in pieces, and waits for them. It releases mu meanwhile.
 func (x *exchange) grantLocked(ctx context.Context, r rest) error {
-	s, size := x.session, len(r.head)+len(r.data)
+	t, size := x.trunk, len(r.head)+len(r.data)
 	if size == 0 {
 		return nil
 	}
 	x.expectLocked(&x.grant, r.head, r.data, r.claim)
 	x.grant = grant{exchange: x, open: true, last: r.last}
-	s.sendControlLocked(codec.CallFrame{Kind: codec.KindGrant, Flags: x.side, ID: x.id, Size: uint32(r.at), Count: uint32(size)})
-	for x.grant.open && ctx.Err() == nil && s.phase != ended {
-		s.waitLocked(ctx, &x.waiter)
+	x.sendGrantLocked(r.at, size)
+	for x.grant.open && ctx.Err() == nil && t.phase != ended {
+		t.waitLocked(ctx, &x.waiter)
 	}
 	if !x.grant.open {
 		return nil
@@ -82,5 +81,5 @@ func (g *grant) arrivedLocked() {
 	if g.stream != nil {
 		g.stream.flowing = g.last
 	}
-	g.session.wakeLocked(&g.waiter)
+	g.trunk.wakeLocked(&g.waiter)
 }

@@ -25,32 +25,32 @@ var ErrUnknownPeer = errors.New("the server has no such client to add a connecti
 
 var errTooManyLinks = fmt.Errorf("the client has %d connections already", codec.MaxLinks)
 
-// Greet opens a client's first session on conn. It returns none, and no error, if the server is not xprt. After an
+// Greet opens a client's first trunk on conn. It returns none, and no error, if the server is not xprt. After an
 // error the caller closes conn.
-func Greet(conn net.Conn, cfg wire.Config, keys bulk.Config) (*Session, error) {
+func Greet(conn net.Conn, cfg wire.Config, keys bulk.Config) (*Trunk, error) {
 	g := newGroup(cfg, keys)
 	g.dialer = true
-	s, own := g.newSession(conn)
+	t, own := g.newTrunk(conn)
 	peer, isXprt, err := greet(conn, own)
 	if err != nil || !isXprt {
 		g.account.Close()
 		return nil, err
 	}
 	g.agree(peer)
-	return s, g.add(s, peer.Allowance)
+	return t, g.add(t, peer.Allowance)
 }
 
-// Join opens a further session of a client's group on conn. After an error the caller aborts conn.
-func (g *Group) Join(conn net.Conn) (*Session, error) {
-	s, own := g.newSession(conn)
+// Join opens a further trunk of a client's group on conn. After an error the caller aborts conn.
+func (g *Group) Join(conn net.Conn) (*Trunk, error) {
+	t, own := g.newTrunk(conn)
 	own.Secret = g.peer.Secret
 	peer, isXprt, err := greet(conn, own)
 	if err != nil || !isXprt || peer.Secret != own.Secret {
 		g.account.Give(int(own.Allowance))
 		return nil, cmp.Or(err, ErrUnknownPeer)
 	}
-	s.sendControlLocked(codec.CallFrame{Kind: codec.KindAllow}) // any frame proves the session; nobody else has it yet
-	return s, g.add(s, peer.Allowance)
+	t.sendControlLocked(codec.CallFrame{Kind: codec.KindAllow}) // any frame proves the trunk; nobody else has it yet
+	return t, g.add(t, peer.Allowance)
 }
 
 func greet(conn net.Conn, own codec.Greeting) (peer codec.Greeting, isXprt bool, err error) {
@@ -129,9 +129,9 @@ func (c *Caller) Secret() (codec.Secret, bool) {
 	return c.greeting.Secret, c.greeting.Secret != codec.Secret{}
 }
 
-// Welcome returns the first session of a new group, which others join with secret. Its Start answers the greeting.
+// Welcome returns the first trunk of a new group, which others join with secret. Its Start answers the greeting.
 // With [codec.GreetingClosing] it fails with [wire.ErrGoingAway]. After an error the caller closes the connection.
-func (c *Caller) Welcome(cfg wire.Config, keys bulk.Config, flags codec.GreetingFlags, secret codec.Secret) (*Session, error) {
+func (c *Caller) Welcome(cfg wire.Config, keys bulk.Config, flags codec.GreetingFlags, secret codec.Secret) (*Trunk, error) {
 	switch {
 	case c.greeting.Version != codec.CallsVersion:
 		return nil, c.Refuse(versionError(c.greeting))
@@ -139,25 +139,25 @@ func (c *Caller) Welcome(cfg wire.Config, keys bulk.Config, flags codec.Greeting
 		return nil, c.Refuse(wire.ErrGoingAway)
 	}
 	g := newGroup(cfg, keys)
-	s, own := g.newSession(c.conn)
+	t, own := g.newTrunk(c.conn)
 	own.Flags, own.Secret = own.Flags|flags, secret
-	s.welcome = func() error { return c.answer(own) }
+	t.welcome = func() error { return c.answer(own) }
 	g.agree(c.greeting)
-	return s, g.add(s, c.greeting.Allowance)
+	return t, g.add(t, c.greeting.Allowance)
 }
 
 // Join is Welcome for a caller that has shown its right to join g.
-func (c *Caller) Join(g *Group) (*Session, error) {
-	s, own := g.newSession(c.conn)
-	own.Secret, s.unproven = c.greeting.Secret, true
-	s.welcome = func() error { return c.answer(own) }
-	if err := g.add(s, c.greeting.Allowance); err != nil {
+func (c *Caller) Join(g *Group) (*Trunk, error) {
+	t, own := g.newTrunk(c.conn)
+	own.Secret, t.unproven = c.greeting.Secret, true
+	t.welcome = func() error { return c.answer(own) }
+	if err := g.add(t, c.greeting.Allowance); err != nil {
 		return nil, c.Refuse(err)
 	}
-	return s, nil
+	return t, nil
 }
 
-// Refuse answers the greeting with one that opens no session, and returns why. The caller then closes the connection.
+// Refuse answers the greeting with one that opens no trunk, and returns why. The caller then closes the connection.
 func (c *Caller) Refuse(why error) error {
 	_ = c.answer(codec.Greeting{Version: codec.CallsVersion, Credits: 1, MaxPayload: 1, Flags: codec.GreetingClosing})
 	return why
@@ -173,28 +173,28 @@ func versionError(peer codec.Greeting) error {
 		verbs.ErrVersion, peer.Version, codec.CallsVersion)
 }
 
-// newSession returns a session that has yet to be added, and what it states.
-func (g *Group) newSession(conn net.Conn) (*Session, codec.Greeting) {
+// newTrunk returns a trunk that has yet to be added, and what it states.
+func (g *Group) newTrunk(conn net.Conn) (*Trunk, codec.Greeting) {
 	cfg := &g.cfg
-	s := &Session{
+	t := &Trunk{
 		group: g, cfg: cfg, account: g.account, mu: &g.mu, carrier: newCarrier(conn),
 		calls: make(map[uint32]*outgoing), served: make(map[uint32]*incoming),
 	}
-	s.writer.blocked = true // until Start
-	if s.carrier.direct != nil && s.carrier.cipher == nil {
-		s.bulk = bulk.New(s.carrier.direct, g.keys)
+	t.writer.blocked = true // until Start
+	if t.carrier.raw != nil && t.carrier.cipher == nil {
+		t.bulk = bulk.New(t.carrier.raw, g.keys)
 	}
 	own := codec.Greeting{
 		Version: codec.CallsVersion, Credits: uint32(cfg.Credits), MaxPayload: uint32(cfg.MaxPayload),
-		Streams: uint32(cfg.MaxStreams), Allowance: uint32(s.openAllowance()),
+		Streams: uint32(cfg.MaxStreams), Allowance: uint32(t.openAllowance()),
 	}
 	if cfg.Serve != nil {
 		own.Flags = codec.GreetingServes
 	}
-	return s, own
+	return t, own
 }
 
-// agree takes the peer's first greeting, whose limits hold for all sessions.
+// agree takes the peer's first greeting, whose limits hold for all trunks.
 func (g *Group) agree(peer codec.Greeting) {
 	peer.Credits = min(peer.Credits, uint32(g.cfg.Credits))
 	g.peer, g.limit = peer, int(min(peer.MaxPayload, uint32(g.cfg.MaxPayload)))

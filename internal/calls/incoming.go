@@ -37,27 +37,27 @@ type serveState uint8
 
 const (
 	arriving serveState = iota // its eager bytes have not all come
-	held                       // the peer has too many running in its other sessions
+	held                       // the peer has too many running in its other trunks
 	running                    // a worker runs it, or it waits for one
 	answered                   // its reply is being sent
 )
 
 var freeIncoming = sync.Pool{New: func() any { return new(incoming) }}
 
-func (s *Session) takeCallLocked(f *codec.CallFrame) (*exchange, error) {
+func (t *Trunk) takeCallLocked(f *codec.CallFrame) (*exchange, error) {
 	class, size := int(f.Level), int64(f.Size)+int64(f.Data)
 	if f.Flags&codec.FlagStream != 0 {
 		class = streamClass
 	}
-	limit := s.group.handlerLimit(class)
+	limit := t.group.handlerLimit(class)
 	switch {
-	case s.cfg.Serve == nil, !s.group.dialer && s.phase == draining, s.served[f.ID] != nil:
+	case t.cfg.Serve == nil, !t.group.dialer && t.phase == finishing, t.served[f.ID] != nil:
 		return nil, wire.Violation("the call %d is out of turn", f.ID)
 	case f.Level >= quota.Levels, f.Flags&codec.FlagHasData == 0 && f.Data > 0:
 		return nil, wire.Violation("the call %d has a level or flags that cannot be", f.ID)
-	case size > int64(s.limit):
-		return nil, wire.Violation("a call of %d bytes is over the limit of %d", size, s.limit)
-	case s.serving[class] >= limit:
+	case size > int64(t.limit):
+		return nil, wire.Violation("a call of %d bytes is over the limit of %d", size, t.limit)
+	case t.serving[class] >= limit:
 		return nil, wire.Violation("it has more than its %d calls in progress", limit)
 	}
 	head, eager := int(f.Prefix+f.Size), 0
@@ -66,18 +66,18 @@ func (s *Session) takeCallLocked(f *codec.CallFrame) (*exchange, error) {
 	} else if f.Flags&codec.FlagEagerArgs != 0 {
 		eager = head
 	}
-	if err := s.chargeLocked(eager); err != nil {
+	if err := t.chargeLocked(eager); err != nil {
 		return nil, err
 	}
 
 	call := freeIncoming.Get().(*incoming)
-	call.init(s, f)
+	call.init(t, f)
 	call.prefix, call.head, call.eager, call.allowed = int(f.Prefix), head, eager, eager
 	if call.offered = f.Offer; call.stream != nil { // its caller waits until it has sent all
 		call.offered = 0
 	}
-	s.served[f.ID] = call
-	s.serving[class]++
+	t.served[f.ID] = call
+	t.serving[class]++
 	if eager == call.size() {
 		call.memory = wire.GetBuffer(call.footprint())
 		call.expectLocked(call, call.memory[:head], call.dataIn(call.memory), nil)
@@ -85,7 +85,7 @@ func (s *Session) takeCallLocked(f *codec.CallFrame) (*exchange, error) {
 		call.memory = wire.GetBuffer(eager)
 		call.expectLocked(call, call.memory, nil, nil)
 	}
-	if s.phase != open {
+	if t.phase != open {
 		call.endForShutdownLocked()
 	}
 	return &call.exchange, nil
@@ -98,8 +98,8 @@ func (g *Group) handlerLimit(class int) int {
 	return g.cfg.Credits
 }
 
-func (call *incoming) init(s *Session, f *codec.CallFrame) {
-	call.session, call.id, call.side, call.level = s, f.ID, codec.FlagCallee, int(f.Level)
+func (call *incoming) init(t *Trunk, f *codec.CallFrame) {
+	call.trunk, call.id, call.side, call.level = t, f.ID, codec.FlagCallee, int(f.Level)
 	call.state, call.cancelled, call.shutDown = arriving, false, false
 	call.Header = wire.Header{
 		Proc: wire.Proc{Program: f.Program, Version: f.Version, Procedure: f.Procedure}, XID: f.ID, Level: call.level,
@@ -111,7 +111,7 @@ func (call *incoming) init(s *Session, f *codec.CallFrame) {
 	if f.Timeout != 0 {
 		call.Deadline = time.Now().Add(time.Duration(min(f.Timeout, 1<<62)))
 	}
-	call.Body, call.Claim, call.Limit = call, s.account.Claim(call.level), s.limit
+	call.Body, call.Claim, call.Limit = call, t.account.Claim(call.level), t.limit
 	if f.Flags&codec.FlagStream != 0 {
 		call.Stream = newStream(&call.exchange)
 	}
@@ -149,7 +149,7 @@ func (call *incoming) arrivedLocked() {
 
 // admitLocked has the call run, now or in its turn.
 func (call *incoming) admitLocked() {
-	g, class := call.session.group, call.class()
+	g, class := call.trunk.group, call.class()
 	if h := &g.handlers[class]; h.running < g.handlerLimit(class) {
 		call.readyLocked()
 	} else {
@@ -159,19 +159,19 @@ func (call *incoming) admitLocked() {
 }
 
 func (call *incoming) readyLocked() {
-	s := call.session
+	t := call.trunk
 	call.state = running
-	s.group.handlers[call.class()].running++
-	s.workers.ready.Push(call)
+	t.group.handlers[call.class()].running++
+	t.workers.ready.Push(call)
 }
 
 // releaseHandlerLocked counts the call's handler as ended, and starts the next call in the queue.
 func (call *incoming) releaseHandlerLocked() {
-	h := &call.session.group.handlers[call.class()]
+	h := &call.trunk.group.handlers[call.class()]
 	if h.running--; h.queue.Len() > 0 {
 		next := h.queue.Pop()
 		next.readyLocked()
-		next.session.wakeWorkerLocked()
+		next.trunk.wakeWorkerLocked()
 	}
 }
 
@@ -239,16 +239,16 @@ func (call *incoming) LoadData(ctx context.Context, into []byte) (data []byte, e
 
 // fetch returns when the next bytes of the payload have filled head and data.
 func (call *incoming) fetch(ctx context.Context, head, data []byte) error {
-	s := call.session
+	t := call.trunk
 	r := rest{offer: call.offered, at: call.allowed, head: head, data: data, claim: &call.Claim}
 	call.timer.end()
 	defer call.timer.begin()
 	defer call.Claim.Settle()
-	s.mu.Lock()
-	defer s.leave()
+	t.mu.Lock()
+	defer t.flushAndUnlock()
 	call.allowed += len(head) + len(data)
 	r.last = call.allowed == call.size()
-	s.growLocked(call.size())
+	t.growLocked(call.size())
 	return call.fetchLocked(ctx, r)
 }
 
@@ -256,7 +256,7 @@ func (call *incoming) fetch(ctx context.Context, head, data []byte) error {
 func (call *incoming) offerReply() {
 	result := &call.Result
 	if result.Status.Code == codec.Success && call.stream == nil && bulk.Worth(max(result.Size, len(result.Data))) {
-		call.offer = call.session.bulk.Offer(result.Parts, result.Data, call.Claim.Moved)
+		call.offer = call.trunk.bulk.Offer(result.Parts, result.Data, call.Claim.Moved)
 	}
 }
 
@@ -273,7 +273,7 @@ func (call *incoming) answerLocked() {
 		st.dropInputLocked()
 	}
 	switch {
-	case call.session.phase == ended:
+	case call.trunk.phase == ended:
 		call.sentLocked()
 		return
 	case call.cancelled: // its results stay, since a device may be reading them
@@ -311,8 +311,8 @@ func (call *incoming) beginLocked(f *codec.CallFrame) (allowed int) {
 	return result.Size
 }
 
-func (s *Session) takeFetchedLocked(id uint32) error {
-	call := s.served[id]
+func (t *Trunk) takeFetchedLocked(id uint32) error {
+	call := t.served[id]
 	if call == nil || call.state != answered || !call.out.offered || !call.out.begun {
 		return wire.Violation("it has fetched a reply to the call %d, which is not on offer", id)
 	}
@@ -322,19 +322,19 @@ func (s *Session) takeFetchedLocked(id uint32) error {
 
 // sentLocked ends the call. A reply that was on offer is freed only when no device can read it any more.
 func (call *incoming) sentLocked() {
-	s := call.session
-	delete(s.served, call.id)
-	s.serving[call.class()]--
-	s.refundLocked(call.eager)
+	t := call.trunk
+	delete(t.served, call.id)
+	t.serving[call.class()]--
+	t.refundLocked(call.eager)
 	call.stopSendingLocked()
 	if call.offer.ID == 0 {
 		call.free()
 		return
 	}
-	s.workers.running.Add(1)
+	t.workers.running.Add(1)
 	call.offer.Withdraw(func() {
 		call.free()
-		s.workers.running.Done()
+		t.workers.running.Done()
 	})
 }
 
@@ -344,7 +344,7 @@ func (call *incoming) free() {
 	clear(call.parts)
 	call.memory, call.data, call.timer = nil, nil, handlerTimer{}
 	if call.stream == nil { // a stream may outlive its handler
-		call.session = nil
+		call.trunk = nil
 		freeIncoming.Put(call)
 	}
 }
@@ -376,7 +376,7 @@ func (call *incoming) endForShutdownLocked() {
 	}
 }
 
-// orphanLocked cancels the call when its session has ended.
+// orphanLocked cancels the call when its trunk has ended.
 func (call *incoming) orphanLocked() {
 	call.Cancel()
 	if call.state != running {

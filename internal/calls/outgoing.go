@@ -21,7 +21,7 @@ import (
 type outgoing struct {
 	exchange
 	state     callState
-	load      Load
+	assigned  Assignment
 	leftOn    *link.Link           // the link that there was when it was sent
 	entry     fifo.Node[*outgoing] // in the queue for a credit, or among the unsent
 	call      *wire.Call           // nil once its caller has left
@@ -30,7 +30,7 @@ type outgoing struct {
 	prefix    []byte
 	parts     [3][]byte
 	replying  bool
-	offeredIn *Session
+	offeredIn *Trunk
 	rest      rest  // what is left to fetch of a reply that is on offer
 	err       error // the call's outcome, once it is fetching or finished
 }
@@ -48,7 +48,7 @@ const (
 
 var freeOutgoing = sync.Pool{New: func() any { return new(outgoing) }}
 
-// RoundTrip implements [wire.Session].
+// RoundTrip implements [wire.Association].
 func (g *Group) RoundTrip(ctx context.Context, call *wire.Call) error {
 	o := freeOutgoing.Get().(*outgoing)
 	o.init(ctx, call)
@@ -69,18 +69,18 @@ func (g *Group) RoundTrip(ctx context.Context, call *wire.Call) error {
 	}
 	offer := o.offer
 	o.offer, o.offeredIn, o.rest.head, o.rest.data = bulk.Offer{}, nil, nil, nil
-	o.session.leave()
+	o.trunk.flushAndUnlock()
 	if !offer.Close(ctx) || errors.Is(failure, region.ErrExposed) {
 		err = errors.Join(region.ErrExposed, err)
 	}
 	if free {
-		o.call, o.err, o.parts, o.session, o.load = nil, nil, [3][]byte{}, nil, Load{}
+		o.call, o.err, o.parts, o.trunk, o.assigned = nil, nil, [3][]byte{}, nil, Assignment{}
 		freeOutgoing.Put(o)
 	}
 	return err
 }
 
-// Open implements [wire.Session].
+// Open implements [wire.Association].
 func (g *Group) Open(ctx context.Context, call *wire.Call) (wire.Stream, error) {
 	o := new(outgoing)
 	o.init(ctx, call)
@@ -95,8 +95,8 @@ func (g *Group) Open(ctx context.Context, call *wire.Call) (wire.Stream, error) 
 	o.submitLocked(g)
 	wholly := func() bool { return o.state == sent && o.out.source == nil && !o.replying }
 	o.awaitLocked(ctx, wholly)
-	s := o.session
-	defer s.leave()
+	t := o.trunk
+	defer t.flushAndUnlock()
 	switch {
 	case o.state == finished && !call.Sent:
 		return nil, o.err
@@ -106,8 +106,8 @@ func (g *Group) Open(ctx context.Context, call *wire.Call) (wire.Stream, error) 
 	}
 	o.call, o.parts, o.life = nil, [3][]byte{}, ctx
 	context.AfterFunc(ctx, func() {
-		s.mu.Lock()
-		defer s.leave()
+		t.mu.Lock()
+		defer t.flushAndUnlock()
 		o.giveUpLocked(ctx.Err())
 		st.dropInputLocked()
 	})
@@ -117,14 +117,14 @@ func (g *Group) Open(ctx context.Context, call *wire.Call) (wire.Stream, error) 
 // reapStreamsLocked gives up the streams whose contexts have ended, and reports whether there was one. Each would
 // do that by itself in a moment, but its user may open the next one first.
 func (g *Group) reapStreamsLocked() (found bool) {
-	for _, s := range g.sessions {
-		for _, o := range s.calls {
+	for _, t := range g.trunks {
+		for _, o := range t.calls {
 			if o.life != nil && !o.stream.ended && o.life.Err() != nil {
 				o.giveUpLocked(o.life.Err())
 				found = true
 			}
 		}
-		s.wakeWorkerLocked()
+		t.wakeWorkerLocked()
 	}
 	return found
 }
@@ -134,21 +134,21 @@ func (o *outgoing) volume() int {
 	return len(o.call.Args) + len(o.call.Data) + max(len(o.call.Into), o.call.MaxResults)
 }
 
-// makeOffer offers a large call's payload for the peer to pull. Keys belong to a link, so it chooses the call's session
+// makeOffer offers a large call's payload for the peer to pull. Keys belong to a link, so it chooses the call's trunk
 // now, before the call has a credit.
 func (o *outgoing) makeOffer(g *Group) {
 	if !bulk.Worth(max(len(o.prefix)+len(o.call.Args), len(o.call.Data))) {
 		return
 	}
-	if o.load, _ = g.Choose(o.volume()); o.load.Session != nil { // else submitLocked has the error
-		o.offeredIn = o.load.Session
+	if o.assigned, _ = g.Choose(o.volume()); o.assigned.Trunk != nil { // else submitLocked has the error
+		o.offeredIn = o.assigned.Trunk
 		o.offer = o.offeredIn.bulk.Offer(o.parts[:2], o.call.Data, nil)
 	}
 }
 
-// offerID returns 0 for a call that has had to leave the session of its offer.
+// offerID returns 0 for a call that has had to leave the trunk of its offer.
 func (o *outgoing) offerID() uint32 {
-	if o.session != o.offeredIn {
+	if o.trunk != o.offeredIn {
 		return 0
 	}
 	return o.offer.ID
@@ -164,13 +164,13 @@ func (o *outgoing) init(ctx context.Context, call *wire.Call) {
 // awaitLocked returns when the call is finished, ctx has ended or enough holds. It releases mu meanwhile.
 func (o *outgoing) awaitLocked(ctx context.Context, enough func() bool) {
 	for waiting := true; waiting; {
-		s := o.session
+		t := o.trunk
 		o.pushLocked(ctx)
-		if waiting = o.state != finished && !enough() && ctx.Err() == nil; waiting && o.session == s {
-			s.waitLocked(ctx, &o.waiter)
+		if waiting = o.state != finished && !enough() && ctx.Err() == nil; waiting && o.trunk == t {
+			t.waitLocked(ctx, &o.waiter)
 		}
-		if o.session != s { // others may have left their payloads there for this caller to write
-			s.wakeWorkerLocked()
+		if o.trunk != t { // others may have left their payloads there for this caller to write
+			t.wakeWorkerLocked()
 		}
 	}
 }
@@ -183,9 +183,9 @@ func (g *Group) creditLimit(class int) int {
 }
 
 func (o *outgoing) submitLocked(g *Group) {
-	o.session, o.state = g.sessions[0], noCredit
+	o.trunk, o.state = g.trunks[0], noCredit
 	err := cmp.Or(g.refusalLocked(), o.call.Check(g.limit))
-	if err == nil && o.call.NoWait && !slices.ContainsFunc(g.sessions, (*Session).usable) {
+	if err == nil && o.call.NoWait && !slices.ContainsFunc(g.trunks, (*Trunk).usable) {
 		err = wire.ErrAbsent
 	}
 	switch credits := &g.credits[o.class()]; {
@@ -200,45 +200,45 @@ func (o *outgoing) submitLocked(g *Group) {
 	}
 }
 
-// queueLocked chooses the session for a call that has a credit.
+// queueLocked chooses the trunk for a call that has a credit.
 func (o *outgoing) queueLocked() {
-	from := o.session
+	from := o.trunk
 	switch {
 	case o.stream != nil:
-		o.session = from.group.nextInTurnLocked()
+		o.trunk = from.group.nextInTurnLocked()
 	case o.offer.ID != 0 && o.offeredIn.usable() && o.state == noCredit:
-		o.session = o.offeredIn
+		o.trunk = o.offeredIn
 	default:
-		o.load.doneLocked(false)
-		o.load = from.group.chooseLocked(o.volume())
-		o.session = o.load.Session
+		o.assigned.doneLocked(false)
+		o.assigned = from.group.chooseLocked(o.volume())
+		o.trunk = o.assigned.Trunk
 	}
-	if o.session != from {
+	if o.trunk != from {
 		from.wakeLocked(&o.waiter)
 	}
 	o.state = queued
-	o.session.unsent.Push(&o.entry, o)
+	o.trunk.unsent.Push(&o.entry, o)
 	o.sendLocked(outPayload{source: o, parts: o.parts[:], offered: o.offerID() != 0})
 }
 
-// moveUnsentLocked passes the calls that have not left to other sessions.
-func (s *Session) moveUnsentLocked() {
-	for range s.unsent.Len() { // a call comes back here if the others have just lost their links too
-		s.unsent.Peek().queueLocked()
+// moveUnsentLocked passes the calls that have not left to other trunks.
+func (t *Trunk) moveUnsentLocked() {
+	for range t.unsent.Len() { // a call comes back here if the others have just lost their links too
+		t.unsent.Peek().queueLocked()
 	}
 }
 
 // beginLocked implements [source]. From here on the call counts as sent.
 func (o *outgoing) beginLocked(f *codec.CallFrame) (allowed int) {
-	s, call := o.session, o.call
-	for s.lastID++; s.calls[s.lastID] != nil; {
-		s.lastID++
+	t, call := o.trunk, o.call
+	for t.lastID++; t.calls[t.lastID] != nil; {
+		t.lastID++
 	}
 	o.entry.Remove()
-	o.id, o.state, call.Sent = s.lastID, sent, true
-	s.calls[o.id], o.leftOn = o, s.carrier.link()
+	o.id, o.state, call.Sent = t.lastID, sent, true
+	t.calls[o.id], o.leftOn = o, t.carrier.link()
 	if o.stream == nil {
-		s.unanswered++
+		t.unanswered++
 	}
 
 	f.Kind, f.Level, f.Offer = codec.KindCall, uint8(o.level), o.offerID()
@@ -257,10 +257,10 @@ func (o *outgoing) beginLocked(f *codec.CallFrame) (allowed int) {
 		f.Flags |= codec.FlagStream
 	}
 	switch head := o.out.size - len(call.Data); {
-	case s.spendLocked(o.out.size):
+	case t.spendLocked(o.out.size):
 		f.Flags |= codec.FlagEager
 		return o.out.size
-	case s.spendLocked(head):
+	case t.spendLocked(head):
 		f.Flags |= codec.FlagEagerArgs
 		return head
 	}
@@ -269,20 +269,20 @@ func (o *outgoing) beginLocked(f *codec.CallFrame) (allowed int) {
 
 func (o *outgoing) sentLocked() {
 	if o.stream != nil {
-		o.session.wakeLocked(&o.waiter)
+		o.trunk.wakeLocked(&o.waiter)
 	}
 }
 
 // takeReplyLocked begins a reply, in place of any payload of the call that is in progress.
-func (s *Session) takeReplyLocked(f *codec.CallFrame) (*exchange, error) {
-	o := s.calls[f.ID]
+func (t *Trunk) takeReplyLocked(f *codec.CallFrame) (*exchange, error) {
+	o := t.calls[f.ID]
 	if o == nil {
 		return nil, wire.Violation("no call waits for a reply with the ID %d", f.ID)
 	}
 	size := int64(f.Size) + int64(f.Data)
 	switch {
-	case size > int64(s.limit)+wire.PayloadSlack && size > wire.MaxText:
-		return nil, wire.Violation("a reply of %d bytes is over the limit of %d", size, s.limit)
+	case size > int64(t.limit)+wire.PayloadSlack && size > wire.MaxText:
+		return nil, wire.Violation("a reply of %d bytes is over the limit of %d", size, t.limit)
 	case f.Status.Code == codec.Success && o.call != nil && o.call.Into == nil && f.Data > 0:
 		return nil, wire.Violation("the reply to the call %d has a bulk result that was not asked for", f.ID)
 	case f.Offer != 0 && (o.stream != nil || f.Status.Code != codec.Success):
@@ -328,7 +328,7 @@ func (o *outgoing) arrivedLocked() {
 		o.completeLocked()
 	case o.call != nil:
 		o.state = fetching
-		o.session.wakeLocked(&o.waiter)
+		o.trunk.wakeLocked(&o.waiter)
 	} // else the cancellation is on its way, and has a reply of its own
 }
 
@@ -343,9 +343,9 @@ func (o *outgoing) fetchReplyLocked(ctx context.Context) error {
 }
 
 func (o *outgoing) completeLocked() {
-	o.load.doneLocked(true)
+	o.assigned.doneLocked(true)
 	o.finishLocked(o.err)
-	o.session.group.endIfDrainedLocked()
+	o.trunk.group.endIfFinishedLocked()
 }
 
 // unsendIfOnLocked takes back a call that was sent behind a refused resume. It never arrived, so it may go to another server.
@@ -357,36 +357,36 @@ func (o *outgoing) unsendIfOnLocked(refused *link.Link) {
 
 // finishLocked ends the call, and passes its credit on.
 func (o *outgoing) finishLocked(err error) {
-	s, had := o.session, o.state
+	t, had := o.trunk, o.state
 	o.state, o.err = finished, err
-	o.load.doneLocked(false)
+	o.assigned.doneLocked(false)
 	o.entry.Remove()
 	o.stopSendingLocked()
 	o.stopReceivingLocked()
-	s.wakeLocked(&o.waiter)
+	t.wakeLocked(&o.waiter)
 	o.endStreamLocked(err)
 	if had >= sent {
-		delete(s.calls, o.id)
+		delete(t.calls, o.id)
 		o.leftOn = nil
 		if o.stream == nil {
-			s.unanswered--
+			t.unanswered--
 		}
 	}
-	switch credits := &s.group.credits[o.class()]; {
+	switch credits := &t.group.credits[o.class()]; {
 	case had == noCredit:
 	case credits.queue.Len() == 0:
 		credits.used--
 	default:
 		next := credits.queue.Pop()
-		if next.queueLocked(); next.session != s {
-			next.session.wakeWorkerLocked()
+		if next.queueLocked(); next.trunk != t {
+			next.trunk.wakeWorkerLocked()
 		}
 	}
 }
 
 func (o *outgoing) endStreamLocked(err error) {
 	if o.stream != nil && o.stream.endLocked(err) {
-		o.session.group.streams--
+		o.trunk.group.streams--
 	}
 }
 
@@ -404,7 +404,7 @@ func (o *outgoing) giveUpLocked(cause error) {
 		if errors.Is(cause, context.DeadlineExceeded) {
 			cancel.Flags = codec.FlagExpired
 		}
-		o.session.sendControlLocked(cancel)
+		o.trunk.sendControlLocked(cancel)
 	default:
 		o.finishLocked(cause)
 	}
@@ -430,7 +430,7 @@ func (g *Group) failUnsentLocked(errorOf func(*outgoing) error) {
 	for class := range g.credits { // first, so that none of these takes a credit that is freed
 		fail(&g.credits[class].queue)
 	}
-	for _, s := range g.sessions {
-		fail(&s.unsent)
+	for _, t := range g.trunks {
+		fail(&t.unsent)
 	}
 }

@@ -12,37 +12,37 @@ type reader struct {
 	target  *exchange // takes those bytes; nil to drop them
 }
 
-// receiver is a Session as a [direct.Receiver].
-type receiver Session
+// receiver is a Trunk as a [rawconn.Receiver].
+type receiver Trunk
 
 func (r *receiver) Receive(p []byte) {
-	s := (*Session)(r)
-	if s.carrier.cipher == nil {
-		s.receive(p)
-	} else if err := s.carrier.cipher.decrypt(p, s.receive); err != nil {
-		s.End(err)
+	t := (*Trunk)(r)
+	if t.carrier.cipher == nil {
+		t.receive(p)
+	} else if err := t.carrier.cipher.decrypt(p, t.receive); err != nil {
+		t.End(err)
 	}
 }
 
 func (r *receiver) Changed() {
-	s := (*Session)(r)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.writer.blocked = s.writer.blocked && s.carrier.room() < minRoom
-	if l := s.carrier.link(); l == nil || l != s.carrier.lastLink || len(s.group.sessions) > 1 {
-		s.group.rerouteLocked()
-		s.countResendsLocked()
+	t := (*Trunk)(r)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.writer.blocked = t.writer.blocked && t.carrier.room() < minRoom
+	if l := t.carrier.link(); l == nil || l != t.carrier.lastLink || len(t.group.trunks) > 1 {
+		t.group.rerouteLocked()
+		t.countResendsLocked()
 	}
-	s.wakeWorkerLocked()
+	t.wakeWorkerLocked()
 }
 
 // countResendsLocked counts the client's calls that are under way when a link replaces another.
-func (s *Session) countResendsLocked() {
-	switch replaced := s.carrier.linkReplaced(); {
-	case replaced && s.group.dialer:
-		s.cfg.Counters.Resends.Add(uint64(len(s.calls)))
+func (t *Trunk) countResendsLocked() {
+	switch replaced := t.carrier.linkReplaced(); {
+	case replaced && t.group.dialer:
+		t.cfg.Counters.Resends.Add(uint64(len(t.calls)))
 	case replaced:
-		s.cfg.Counters.Resends.Add(uint64(len(s.served)))
+		t.cfg.Counters.Resends.Add(uint64(len(t.served)))
 	}
 }
 
@@ -53,29 +53,29 @@ func (r *receiver) Awaits() bool {
 	return r.unanswered > 0
 }
 
-func (r *receiver) InputEnded(err error) { (*Session)(r).End(err) }
+func (r *receiver) InputEnded(err error) { (*Trunk)(r).End(err) }
 
-func (s *Session) receive(p []byte) {
+func (t *Trunk) receive(p []byte) {
 	if len(p) == 0 {
 		return
 	}
-	s.cfg.Counters.Received.Add(uint64(len(p)))
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.unproven = false
-	for len(p) > 0 && s.phase != ended {
+	t.cfg.Counters.Received.Add(uint64(len(p)))
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.unproven = false
+	for len(p) > 0 && t.phase != ended {
 		var err error
-		if s.reader.left > 0 {
-			p = s.takeBytesLocked(p)
-		} else if p, err = s.takeHeaderLocked(p); err != nil {
-			s.endLocked(err)
+		if t.reader.left > 0 {
+			p = t.takeBytesLocked(p)
+		} else if p, err = t.takeHeaderLocked(p); err != nil {
+			t.endLocked(err)
 		}
 	}
 }
 
 // takeBytesLocked takes what a frame carries off p, and returns the rest.
-func (s *Session) takeBytesLocked(p []byte) []byte {
-	r := &s.reader
+func (t *Trunk) takeBytesLocked(p []byte) []byte {
+	r := &t.reader
 	n := min(len(p), r.left)
 	r.left -= n
 	if x := r.target; x != nil {
@@ -93,8 +93,8 @@ func (x *exchange) noteArrivalLocked() {
 }
 
 // takeHeaderLocked takes a frame, or part of one, off p and returns the rest.
-func (s *Session) takeHeaderLocked(p []byte) ([]byte, error) {
-	r := &s.reader
+func (t *Trunk) takeHeaderLocked(p []byte) ([]byte, error) {
+	r := &t.reader
 	header, had := p, len(r.partial)
 	if had > 0 {
 		r.partial = append(r.partial, p[:min(len(p), codec.MaxCallFrame-had)]...)
@@ -107,13 +107,13 @@ func (s *Session) takeHeaderLocked(p []byte) ([]byte, error) {
 		return nil, err
 	}
 	r.partial = r.partial[:0]
-	x, err := s.dispatchLocked(&f)
+	x, err := t.dispatchLocked(&f)
 	switch {
 	case err != nil:
 		return nil, err
 	case x != nil && int(f.Length) > x.in.left:
 		return nil, wire.Violation("it sends %d bytes of the call %d, and has room for %d", f.Length, f.ID, x.in.left)
-	case len(s.writer.control) > s.maxControl():
+	case len(t.writer.control) > t.maxControl():
 		return nil, wire.Violation("it goes on sending, and does not read what it needs for that")
 	}
 	r.left, r.target = int(f.Length), x
@@ -124,40 +124,40 @@ func (s *Session) takeHeaderLocked(p []byte) ([]byte, error) {
 }
 
 // dispatchLocked acts on a frame, and returns the exchange that takes its bytes, if any.
-func (s *Session) dispatchLocked(f *codec.CallFrame) (*exchange, error) {
+func (t *Trunk) dispatchLocked(f *codec.CallFrame) (*exchange, error) {
 	switch f.Kind {
 	case codec.KindCall:
-		return s.takeCallLocked(f)
+		return t.takeCallLocked(f)
 	case codec.KindReply:
-		return s.takeReplyLocked(f)
+		return t.takeReplyLocked(f)
 	case codec.KindCancel:
-		if call := s.served[f.ID]; call != nil {
+		if call := t.served[f.ID]; call != nil {
 			call.cancelLocked(f.Flags&codec.FlagExpired != 0)
 		}
 		return nil, nil
 	case codec.KindFetched:
-		return nil, s.takeFetchedLocked(f.ID)
+		return nil, t.takeFetchedLocked(f.ID)
 	case codec.KindAllow, codec.KindRecall, codec.KindReturn:
-		return nil, s.takeAllowanceLocked(f)
+		return nil, t.takeAllowanceLocked(f)
 	case codec.KindGrant:
-		if x := s.findLocked(f); x != nil {
+		if x := t.findLocked(f); x != nil {
 			return nil, x.takeGrantLocked(int(f.Size), int(f.Count))
 		}
 		return nil, nil
 	case codec.KindGoAway:
-		return nil, s.leaveLocked()
+		return nil, t.leaveLocked()
 	case codec.KindLastCall:
-		if s.group.dialer || s.phase != warned {
+		if t.group.dialer || t.phase != warned {
 			return nil, wire.Violation("it answers a farewell that was not made")
 		}
-		s.phase = draining
+		t.phase = finishing
 		return nil, nil
 	}
 	// A call's end crosses the frames that are on their way, so those for an unknown one are no fault.
-	x := s.findLocked(f)
+	x := t.findLocked(f)
 	switch {
 	case f.Kind == codec.KindMessage:
-		return s.takeMessageLocked(x, f)
+		return t.takeMessageLocked(x, f)
 	case x == nil, f.Kind == codec.KindPiece:
 		return x, nil
 	case x.stream == nil:
@@ -166,12 +166,12 @@ func (s *Session) dispatchLocked(f *codec.CallFrame) (*exchange, error) {
 	return nil, x.stream.takeControlLocked(f)
 }
 
-func (s *Session) findLocked(f *codec.CallFrame) *exchange {
+func (t *Trunk) findLocked(f *codec.CallFrame) *exchange {
 	if f.Flags&codec.FlagCallee != 0 {
-		if call := s.calls[f.ID]; call != nil {
+		if call := t.calls[f.ID]; call != nil {
 			return &call.exchange
 		}
-	} else if call := s.served[f.ID]; call != nil {
+	} else if call := t.served[f.ID]; call != nil {
 		// A reply that is on offer takes grants. A stream's never is, so such a grant was for its last message.
 		if call.state != answered || f.Kind == codec.KindGrant && call.stream == nil {
 			return &call.exchange

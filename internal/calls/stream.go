@@ -29,9 +29,9 @@ var errSendClosed = errors.New("the stream's sending side is closed")
 // has room to spare, or else granted when Recv asks for it. So a stream that is not read holds up no other.
 type stream struct {
 	*exchange
-	sending, receiving sync.Mutex // held throughout Send and Recv; they come before the session's lock
+	sending, receiving sync.Mutex // held throughout Send and Recv; they come before the trunk's lock
 
-	// Guarded by the session's lock.
+	// Guarded by the trunk's lock.
 	ended bool
 	err   error // why it has ended; nil after a clean end
 
@@ -90,9 +90,9 @@ func newStream(x *exchange) *stream {
 
 // Send implements [wire.Stream]. It returns once the connection has all of msg, or the peer has pulled it.
 func (st *stream) Send(ctx context.Context, msg []byte) (err error) {
-	s := st.session
-	if len(msg) > s.limit {
-		return wire.TooLarge("messages", int64(len(msg)), s.limit)
+	t := st.trunk
+	if len(msg) > t.limit {
+		return wire.TooLarge("messages", int64(len(msg)), t.limit)
 	}
 	st.sending.Lock()
 	defer st.sending.Unlock()
@@ -102,15 +102,15 @@ func (st *stream) Send(ctx context.Context, msg []byte) (err error) {
 			err = errors.Join(region.ErrExposed, err)
 		}
 	}()
-	s.mu.Lock()
-	defer s.leave()
+	t.mu.Lock()
+	defer t.flushAndUnlock()
 	for st.unconsumed >= streamWindow && st.sendErrorLocked(ctx) == nil {
-		s.waitLocked(ctx, &st.sender)
+		t.waitLocked(ctx, &st.sender)
 	}
 	if bulk.Worth(len(msg)) && st.sendErrorLocked(ctx) == nil {
-		s.leave()
-		offer = s.bulk.Offer(nil, msg, nil)
-		s.mu.Lock()
+		t.flushAndUnlock()
+		offer = t.bulk.Offer(nil, msg, nil)
+		t.mu.Lock()
 	}
 	if err := st.sendErrorLocked(ctx); err != nil {
 		return err
@@ -119,7 +119,7 @@ func (st *stream) Send(ctx context.Context, msg []byte) (err error) {
 	st.message[0], st.offerID, st.unsent = msg, offer.ID, true
 	st.sendLocked(outPayload{source: st, parts: st.message[:], offered: offer.ID != 0})
 	for st.pushLocked(ctx); st.unsent && st.sendErrorLocked(ctx) == nil; st.pushLocked(ctx) {
-		s.waitLocked(ctx, &st.sender)
+		t.waitLocked(ctx, &st.sender)
 	}
 	if !st.unsent {
 		return nil
@@ -142,7 +142,7 @@ func (st *stream) sendErrorLocked(ctx context.Context) error {
 
 func (st *stream) beginLocked(f *codec.CallFrame) (allowed int) {
 	f.Kind, f.Size, f.Offer = codec.KindMessage, uint32(st.out.size), st.offerID
-	if f.Offer == 0 && st.session.spendLocked(st.out.size+messageCost) {
+	if f.Offer == 0 && st.trunk.spendLocked(st.out.size+messageCost) {
 		f.Flags |= codec.FlagEager
 		return st.out.size
 	}
@@ -151,7 +151,7 @@ func (st *stream) beginLocked(f *codec.CallFrame) (allowed int) {
 
 func (st *stream) sentLocked() {
 	st.message[0], st.unsent = nil, false
-	st.session.wakeLocked(&st.sender)
+	st.trunk.wakeLocked(&st.sender)
 }
 
 func (st *stream) dropOutputLocked() {
@@ -163,11 +163,11 @@ func (st *stream) dropOutputLocked() {
 
 // CloseSend implements [wire.Stream]. A handler's messages end with its reply, so only a caller tells its peer.
 func (st *stream) CloseSend() {
-	s := st.session
+	t := st.trunk
 	st.sending.Lock()
 	defer st.sending.Unlock()
-	s.mu.Lock()
-	defer s.leave()
+	t.mu.Lock()
+	defer t.flushAndUnlock()
 	if !st.sendClosed && !st.ended && !st.unsent && st.side != codec.FlagCallee {
 		st.sendControlLocked(codec.KindCloseSend, 0)
 	}
@@ -182,8 +182,8 @@ func (st *stream) endLocked(err error) bool {
 	st.ended, st.err = true, err
 	st.dropOutputLocked()
 	st.dropNextLocked()
-	st.session.wakeLocked(&st.sender)
-	st.session.wakeLocked(&st.receiver)
+	st.trunk.wakeLocked(&st.sender)
+	st.trunk.wakeLocked(&st.receiver)
 	return true
 }
 
@@ -191,14 +191,14 @@ func (st *stream) takeControlLocked(f *codec.CallFrame) error {
 	switch n := int(f.Count); {
 	case f.Kind == codec.KindCloseSend && st.side == codec.FlagCallee && st.nextState == none:
 		st.peerClosed = true
-		st.session.wakeLocked(&st.receiver)
+		st.trunk.wakeLocked(&st.receiver)
 	case f.Kind == codec.KindPulled && st.out.source != source(st): // it has been given up
 	case f.Kind == codec.KindPulled && st.out.offered && st.out.begun:
 		st.stopSendingLocked()
 		st.sentLocked()
 	case f.Kind == codec.KindConsumed && n <= st.unconsumed:
 		st.unconsumed -= n
-		st.session.wakeLocked(&st.sender)
+		st.trunk.wakeLocked(&st.sender)
 	default:
 		return wire.Violation("a frame of kind %d is out of turn in the stream %d", f.Kind, f.ID)
 	}

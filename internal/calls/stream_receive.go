@@ -14,16 +14,16 @@ import (
 )
 
 // takeMessageLocked begins a message of x, which is nil if the call has ended.
-func (s *Session) takeMessageLocked(x *exchange, f *codec.CallFrame) (*exchange, error) {
+func (t *Trunk) takeMessageLocked(x *exchange, f *codec.CallFrame) (*exchange, error) {
 	m, eager := message{size: int(f.Size)}, f.Flags&codec.FlagEager != 0
 	if eager {
-		if err := s.chargeLocked(m.cost()); err != nil {
+		if err := t.chargeLocked(m.cost()); err != nil {
 			return nil, err
 		}
 	}
 	if x == nil || x.stream != nil && x.stream.ended {
 		if eager {
-			s.refundLocked(m.cost())
+			t.refundLocked(m.cost())
 		}
 		if x != nil && x.in.sink == nil {
 			x.in = inPayload{left: m.size}
@@ -35,7 +35,7 @@ func (s *Session) takeMessageLocked(x *exchange, f *codec.CallFrame) (*exchange,
 	switch {
 	case st == nil, !st.flowing, st.peerClosed, st.nextState != none:
 		return nil, wire.Violation("a message of the call %d is out of turn", f.ID)
-	case m.size > s.limit, st.unread >= streamWindow:
+	case m.size > t.limit, st.unread >= streamWindow:
 		return nil, wire.Violation("a message of %d bytes overruns the limit or the window of the stream %d", m.size, f.ID)
 	}
 	st.unread += m.cost()
@@ -45,16 +45,16 @@ func (s *Session) takeMessageLocked(x *exchange, f *codec.CallFrame) (*exchange,
 		st.expectNextLocked(wire.GetBuffer(m.size), byAllowance, nil)
 	case m.size == 0: // it is whole already
 		st.expectNextLocked(nil, byReader, nil)
-	case !s.account.TryTake(m.cost()):
-		s.wakeLocked(&st.receiver)
+	case !t.account.TryTake(m.cost()):
+		t.wakeLocked(&st.receiver)
 	case f.Offer != 0 && bulk.Worth(m.size):
 		st.pullNextLocked(f.Offer)
 	default:
 		st.grantNextLocked(wire.GetBuffer(m.size), byAccount, nil)
 	}
 	// Empty messages wait for no grant, so many may be ahead of the last growth.
-	if !eager && (m.size > 0 || s.received.unspent < m.cost()) {
-		s.growLocked(m.cost())
+	if !eager && (m.size > 0 || t.received.unspent < m.cost()) {
+		t.growLocked(m.cost())
 	}
 	return x, nil
 }
@@ -66,24 +66,24 @@ func (st *stream) expectNextLocked(data []byte, paidBy payer, claim *quota.Claim
 
 func (st *stream) grantNextLocked(data []byte, paidBy payer, claim *quota.Claim) {
 	st.expectNextLocked(data, paidBy, claim)
-	st.sendControlLocked(codec.KindGrant, len(data))
+	st.sendGrantLocked(0, len(data))
 }
 
 // pullNextLocked has a goroutine pull the announced message, so that its sender need not wait for a Recv. What that
 // cannot pull is granted.
 func (st *stream) pullNextLocked(offer uint32) {
-	s, m := st.session, message{size: st.next.size, paidBy: byAccount}
+	t, m := st.trunk, message{size: st.next.size, paidBy: byAccount}
 	ctx, stop := context.WithCancel(context.Background())
 	st.nextState, st.stopPull = pulling, stop
-	s.workers.running.Go(func() {
+	t.workers.running.Go(func() {
 		defer stop()
 		m.data = wire.GetBuffer(m.size)
-		done, err := s.bulk.Pull(ctx, offer, bulk.Data, m.data, func(int) {})
+		done, err := t.bulk.Pull(ctx, offer, bulk.Data, m.data, func(int) {})
 		if errors.Is(err, region.ErrExposed) { // the device may still reach the memory
 			m.data, done = wire.GetBuffer(m.size), 0
 		}
-		s.mu.Lock()
-		defer s.leave()
+		t.mu.Lock()
+		defer t.flushAndUnlock()
 		if ctx.Err() != nil {
 			st.refundLocked(&m)
 			return
@@ -95,7 +95,7 @@ func (st *stream) pullNextLocked(offer uint32) {
 			return
 		}
 		st.expectLocked(st, m.data[done:], nil, nil)
-		s.sendControlLocked(codec.CallFrame{Kind: codec.KindGrant, Flags: st.side, ID: st.id, Size: uint32(done), Count: uint32(m.size - done)})
+		st.sendGrantLocked(done, m.size-done)
 	})
 }
 
@@ -106,7 +106,7 @@ func (st *stream) arrivedLocked() {
 		st.whole.Push(st.next)
 	}
 	st.next, st.nextState = message{}, none
-	st.session.wakeLocked(&st.receiver)
+	st.trunk.wakeLocked(&st.receiver)
 }
 
 // Recv implements [wire.Stream].
@@ -125,9 +125,9 @@ func (st *stream) Recv(ctx context.Context, buf []byte) ([]byte, error) {
 }
 
 func (st *stream) awaitMessage(ctx context.Context, buf []byte) (message, error) {
-	s := st.session
-	s.mu.Lock()
-	defer s.leave()
+	t := st.trunk
+	t.mu.Lock()
+	defer t.flushAndUnlock()
 	for {
 		switch {
 		case ctx.Err() != nil:
@@ -141,30 +141,30 @@ func (st *stream) awaitMessage(ctx context.Context, buf []byte) (message, error)
 				return m, nil
 			}
 		default:
-			s.waitLocked(ctx, &st.receiver)
+			t.waitLocked(ctx, &st.receiver)
 		}
 	}
 }
 
 // fetchNextLocked has the announced message come to buf, or to new memory once there is room. It releases mu meanwhile.
 func (st *stream) fetchNextLocked(ctx context.Context, buf []byte) (_ message, ok bool) {
-	s, size := st.session, st.next.size
-	claim := s.account.Claim(st.level + 1) // the call's own memory waits for this
+	t, size := st.trunk, st.next.size
+	claim := t.account.Claim(st.level + 1) // the call's own memory waits for this
 	defer claim.Release()
 	if size > cap(buf) {
-		s.leave()
+		t.flushAndUnlock()
 		err := claim.Acquire(ctx, wire.BufferSize(size), quota.Inbound)
 		if err == nil {
 			buf = wire.GetBuffer(size)
 		}
-		s.mu.Lock()
+		t.mu.Lock()
 		if err != nil || st.nextState != announced { // the reply may have begun, and has the input then
 			return message{}, false
 		}
 	}
 	st.grantNextLocked(buf[:size], byReader, &claim)
 	for st.nextState == coming && st.whole.Len() == 0 && ctx.Err() == nil {
-		s.waitLocked(ctx, &st.receiver)
+		t.waitLocked(ctx, &st.receiver)
 	}
 	if st.whole.Len() == 0 {
 		st.dropNextLocked()
@@ -192,9 +192,9 @@ func (st *stream) consumeLocked() message {
 func (st *stream) refundLocked(m *message) {
 	switch m.paidBy {
 	case byAllowance:
-		st.session.refundLocked(m.cost())
+		st.trunk.refundLocked(m.cost())
 	case byAccount:
-		st.session.account.Give(m.cost())
+		st.trunk.account.Give(m.cost())
 	}
 }
 

@@ -44,9 +44,9 @@ type worker struct {
 }
 
 // wakeWorkerLocked wakes or starts a worker, if there is work and none is on its way.
-func (s *Session) wakeWorkerLocked() {
-	w := &s.workers
-	if w.waking || w.ready.Len() == 0 && (!s.writableLocked() || s.corkedLocked()) {
+func (t *Trunk) wakeWorkerLocked() {
+	w := &t.workers
+	if w.waking || w.ready.Len() == 0 && (!t.writableLocked() || t.corkedLocked()) {
 		return
 	}
 	w.waking = true
@@ -58,61 +58,61 @@ func (s *Session) wakeWorkerLocked() {
 		w.parked[last].signal.Notify()
 		w.parked = slices.Delete(w.parked, last, last+1)
 	default:
-		w.running.Go(s.work)
+		w.running.Go(t.work)
 	}
 }
 
 // work is a worker's main loop.
-func (s *Session) work() {
-	w, me := &s.workers, new(worker)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	defer s.wakeWorkerLocked() // a handler may end the goroutine with work left
-	for served := false; !me.dismissed; s.awaitWorkLocked(me) {
+func (t *Trunk) work() {
+	w, me := &t.workers, new(worker)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	defer t.wakeWorkerLocked() // a handler may end the goroutine with work left
+	for served := false; !me.dismissed; t.awaitWorkLocked(me) {
 		w.waking = false
-		for w.ready.Len() > 0 || s.writableLocked() {
-			if w.ready.Len() > 0 && (w.unwritten < maxCorked || !s.writableLocked()) {
-				s.runLocked(w.ready.Pop())
+		for w.ready.Len() > 0 || t.writableLocked() {
+			if w.ready.Len() > 0 && (w.unwritten < maxCorked || !t.writableLocked()) {
+				t.runLocked(w.ready.Pop())
 				served = true
 				continue
 			}
 			w.unwritten = 0
 			if w.ready.Len() > 0 { // the write may block
-				s.wakeWorkerLocked()
+				t.wakeWorkerLocked()
 			}
-			s.writeLocked()
+			t.writeLocked()
 		}
 		// Callers poll and write for themselves, and an idle worker that polled beside them would only get in their way.
-		needless := !served && !s.writer.blocked && s.carrier.direct != nil
-		if s.phase == ended || needless {
+		needless := !served && !t.writer.blocked && t.carrier.raw != nil
+		if t.phase == ended || needless {
 			return
 		}
 	}
 }
 
 // runLocked serves a call, and queues its reply. It releases mu meanwhile.
-func (s *Session) runLocked(call *incoming) {
-	w := &s.workers
-	s.wakeWorkerLocked()
+func (t *Trunk) runLocked(call *incoming) {
+	w := &t.workers
+	t.wakeWorkerLocked()
 	if w.armedCalls > 0 {
-		w.armedCalls, call.timer.armed = w.armedCalls-1, s.carrier.link()
+		w.armedCalls, call.timer.armed = w.armedCalls-1, t.carrier.link()
 	}
-	s.mu.Unlock()
-	call.Remote = s.carrier.remoteAddr()
+	t.mu.Unlock()
+	call.Remote = t.carrier.remoteAddr()
 	if call.eager == call.size() { // otherwise fetch starts it, once the payload has come
 		call.timer.begin()
 	}
 	defer func() { // also if the handler ends its goroutine
 		slow := call.timer.end() >= slowHandler
 		call.offerReply()
-		s.mu.Lock()
+		t.mu.Lock()
 		if slow {
 			w.armedCalls = callsAfterSlow
 		}
 		w.unwritten++
 		call.answerLocked()
 	}()
-	s.cfg.Serve(&call.Incoming)
+	t.cfg.Serve(&call.Incoming)
 }
 
 // A handlerTimer measures how long a worker runs a handler, during which it does not poll.
@@ -122,49 +122,49 @@ type handlerTimer struct {
 	on    bool
 }
 
-func (t *handlerTimer) begin() {
-	t.armed.AddWaiter()
-	t.since, t.on = link.Now(), true
+func (h *handlerTimer) begin() {
+	h.armed.AddWaiter()
+	h.since, h.on = link.Now(), true
 }
 
 // end returns the time since begin, or 0 if the timer is not running.
-func (t *handlerTimer) end() time.Duration {
-	if !t.on {
+func (h *handlerTimer) end() time.Duration {
+	if !h.on {
 		return 0
 	}
-	t.on = false
-	t.armed.RemoveWaiter()
-	return link.Now() - t.since
+	h.on = false
+	h.armed.RemoveWaiter()
+	return link.Now() - h.since
 }
 
 // awaitWorkLocked waits until the worker is woken or dismissed. It releases mu meanwhile.
-func (s *Session) awaitWorkLocked(me *worker) {
-	w := &s.workers
+func (t *Trunk) awaitWorkLocked(me *worker) {
+	w := &t.workers
 	var l *link.Link
 	if w.polling == nil {
-		w.polling, l = me, s.carrier.link()
+		w.polling, l = me, t.carrier.link()
 	} else {
 		w.parked = append(w.parked, me)
 	}
 	if w.worked = true; w.timer == nil {
-		w.timer = time.AfterFunc(idleTimeout, s.trim)
+		w.timer = time.AfterFunc(idleTimeout, t.trim)
 	}
 	me.signal.Reset()
-	s.mu.Unlock()
+	t.mu.Unlock()
 	me.signal.Wait(l, nil)
-	s.mu.Lock()
+	t.mu.Lock()
 }
 
 // trim ends idle workers. It spares the polling one while there has been work.
-func (s *Session) trim() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if w := &s.workers; w.worked && w.timer != nil {
+func (t *Trunk) trim() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if w := &t.workers; w.worked && w.timer != nil {
 		w.worked = false
 		w.timer.Reset(idleTimeout)
 		w.dismissParked()
 	} else {
-		s.dismissWorkersLocked()
+		t.dismissWorkersLocked()
 	}
 }
 
@@ -180,8 +180,8 @@ func (w *workers) dismissParked() {
 	w.parked = nil
 }
 
-func (s *Session) dismissWorkersLocked() {
-	w := &s.workers
+func (t *Trunk) dismissWorkersLocked() {
+	w := &t.workers
 	if w.timer != nil {
 		w.timer.Stop()
 	}
@@ -192,7 +192,7 @@ func (s *Session) dismissWorkersLocked() {
 	w.timer, w.polling, w.armedCalls = nil, nil, 0
 }
 
-// A waiter is a user's goroutine that waits for the session, and meanwhile polls the link.
+// A waiter is a user's goroutine that waits for the trunk, and meanwhile polls the link.
 type waiter struct {
 	signal link.Signal
 	state  waiterState
@@ -207,36 +207,36 @@ const (
 )
 
 // waitLocked writes what is due, and waits until w is woken or ctx ends. It releases mu meanwhile.
-func (s *Session) waitLocked(ctx context.Context, w *waiter) {
+func (t *Trunk) waitLocked(ctx context.Context, w *waiter) {
 	w.signal.Reset()
 	w.state = asleep
-	s.flushLocked()
+	t.flushLocked()
 	if w.state == asleep {
-		l, crowd := s.carrier.link(), s.workers.woken > 0
-		s.mu.Unlock()
+		l, crowd := t.carrier.link(), t.workers.woken > 0
+		t.mu.Unlock()
 		if crowd { // spinning would keep the others from their processor
 			l.WhileArmed(func() { w.signal.Wait(nil, ctx) })
 		} else {
 			w.signal.Wait(l, ctx)
 		}
-		s.mu.Lock()
+		t.mu.Lock()
 	}
 	if w.state == woken {
-		s.workers.woken--
+		t.workers.woken--
 	}
 	w.state = awake
 }
 
-func (s *Session) wakeLocked(w *waiter) {
+func (t *Trunk) wakeLocked(w *waiter) {
 	if w.state == asleep {
 		w.state = woken
-		s.workers.woken++
+		t.workers.woken++
 		w.signal.Notify()
 	}
 }
 
-// leave unlocks mu for a user's goroutine. It writes first, since others may have left their payloads for it.
-func (s *Session) leave() {
-	s.flushLocked()
-	s.mu.Unlock()
+// flushAndUnlock unlocks mu for a user's goroutine. It writes first, since others may have left their payloads for it.
+func (t *Trunk) flushAndUnlock() {
+	t.flushLocked()
+	t.mu.Unlock()
 }

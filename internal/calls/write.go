@@ -5,6 +5,7 @@ import (
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/fifo"
+	"github.com/goxprt/xprt/internal/rawconn"
 	"github.com/goxprt/xprt/internal/wire"
 )
 
@@ -13,8 +14,6 @@ const (
 	maxComposed = 512 << 10
 	// batchSize is the most in a write that needs a copy. With what TLS adds, it fits two frames of a Conn.
 	batchSize = 127 << 10
-	// minComposed is the least that is worth a send buffer of the Conn's, which stays taken until it is acknowledged.
-	minComposed = 16 << 10
 	// minRoom is the least that is worth a write. The smallest window frees more.
 	minRoom = 1 << 10
 	// maxCorked is how many payloads may wait for a woken caller to write them.
@@ -31,15 +30,15 @@ type writer struct {
 	blocked bool                 // the connection had no room
 }
 
-func (s *Session) sendControlLocked(f codec.CallFrame) {
-	if s.phase != ended {
-		s.writer.control = f.Append(s.writer.control)
+func (t *Trunk) sendControlLocked(f codec.CallFrame) {
+	if t.phase != ended {
+		t.writer.control = f.Append(t.writer.control)
 	}
 }
 
 // maxControl is more than a peer can make this side queue while it keeps to its windows: a few frames for each call.
-func (s *Session) maxControl() int {
-	return 128 * (2*streamClass*s.cfg.Credits + s.cfg.MaxStreams + s.group.credits[streamClass].used)
+func (t *Trunk) maxControl() int {
+	return 128 * (2*streamClass*t.cfg.Credits + t.cfg.MaxStreams + t.group.credits[streamClass].used)
 }
 
 // sendLocked queues a payload.
@@ -48,7 +47,7 @@ func (x *exchange) sendLocked(p outPayload) {
 		p.size += len(part)
 	}
 	x.out = p
-	x.session.writer.fresh.Push(&x.node, x)
+	x.trunk.writer.fresh.Push(&x.node, x)
 }
 
 func (x *exchange) takeGrantLocked(from, n int) error {
@@ -61,8 +60,8 @@ func (x *exchange) takeGrantLocked(from, n int) error {
 		out.skip(from - out.sent)
 		out.allowed = from + n
 		out.offered = out.offered && out.source != source(x.stream) // a message's grant is for all the rest
-		x.session.writer.flowing.Push(&x.node, x)
-		x.session.wakeLocked(x.sender())
+		x.trunk.writer.flowing.Push(&x.node, x)
+		x.trunk.wakeLocked(x.sender())
 	}
 	return nil
 }
@@ -75,41 +74,41 @@ func (x *exchange) sender() *waiter {
 	return &x.waiter
 }
 
-func (s *Session) writableLocked() bool {
-	w := &s.writer
-	return len(w.control)+w.fresh.Len()+w.flowing.Len() > 0 && !w.busy && !w.blocked && s.phase != ended
+func (t *Trunk) writableLocked() bool {
+	w := &t.writer
+	return len(w.control)+w.fresh.Len()+w.flowing.Len() > 0 && !w.busy && !w.blocked && t.phase != ended
 }
 
 // writeLocked writes one batch if it can, and reports whether it did. It releases mu meanwhile.
-func (s *Session) writeLocked() bool {
-	w := &s.writer
-	if !s.writableLocked() {
+func (t *Trunk) writeLocked() bool {
+	w := &t.writer
+	if !t.writableLocked() {
 		return false
 	}
-	room := s.carrier.room()
+	room := t.carrier.room()
 	if w.blocked = room < minRoom; w.blocked {
 		return false
 	}
-	composed := s.composeLocked(min(room, maxComposed))
-	batch := s.fillLocked(wire.GetBuffer(batchSize)[:0], max(0, min(room, batchSize)-composed))
+	composed := t.composeLocked(min(room, maxComposed))
+	batch := t.fillLocked(wire.GetBuffer(batchSize)[:0], max(0, min(room, batchSize)-composed))
 	w.busy = true
-	s.mu.Unlock()
-	s.cfg.Counters.Sent.Add(uint64(composed + len(batch)))
-	err := s.carrier.write(batch, composed > 0)
+	t.mu.Unlock()
+	t.cfg.Counters.Sent.Add(uint64(composed + len(batch)))
+	err := t.carrier.write(batch, composed > 0)
 	wire.PutBuffer(batch)
-	s.mu.Lock()
+	t.mu.Lock()
 	w.busy = false
 	if err != nil {
-		s.endLocked(err)
+		t.endLocked(err)
 	}
 	return true
 }
 
 // composeLocked starts a batch of up to size bytes in the Conn's send buffers, which saves large payloads a copy. It
 // returns how many bytes it has put there.
-func (s *Session) composeLocked(size int) (composed int) {
-	for s.writer.dueIsLarge() && size-composed >= minComposed && s.carrier.composes() {
-		n := s.carrier.direct.Compose((*composer)(s), size-composed)
+func (t *Trunk) composeLocked(size int) (composed int) {
+	for t.writer.dueIsLarge() && size-composed >= rawconn.MinLoan && t.carrier.composes() {
+		n := t.carrier.raw.Compose((*composer)(t), size-composed)
 		if n == 0 {
 			break
 		}
@@ -118,11 +117,11 @@ func (s *Session) composeLocked(size int) (composed int) {
 	return composed
 }
 
-// dueIsLarge reports whether about minComposed bytes or more could be written.
+// dueIsLarge reports whether about rawconn.MinLoan bytes or more could be written.
 func (w *writer) dueIsLarge() bool {
 	due := 0
 	for x := range w.flowing.All {
-		if due += x.out.allowed - x.out.sent; due >= minComposed {
+		if due += x.out.allowed - x.out.sent; due >= rawconn.MinLoan {
 			return true
 		}
 	}
@@ -130,22 +129,22 @@ func (w *writer) dueIsLarge() bool {
 		if !x.out.offered {
 			due += x.out.size
 		}
-		if due >= minComposed {
+		if due >= rawconn.MinLoan {
 			return true
 		}
 	}
 	return false
 }
 
-// composer is a locked Session as a [direct.Composer].
-type composer Session
+// composer is a locked Trunk as a [rawconn.Composer].
+type composer Trunk
 
-func (c *composer) Fill(p []byte) int { return len((*Session)(c).fillLocked(p[:0], len(p))) }
+func (c *composer) Fill(p []byte) int { return len((*Trunk)(c).fillLocked(p[:0], len(p))) }
 
 // fillLocked appends up to size bytes to b, which is empty. New payloads go ahead of those that flow, but each batch
 // has some of those too, so that neither starves.
-func (s *Session) fillLocked(b []byte, size int) []byte {
-	w := &s.writer
+func (t *Trunk) fillLocked(b []byte, size int) []byte {
+	w := &t.writer
 	n := min(len(w.control), size)
 	b = append(b, w.control[:n]...)
 	w.control = w.control[:copy(w.control, w.control[n:])]
@@ -165,7 +164,7 @@ func (s *Session) fillLocked(b []byte, size int) []byte {
 
 // addFrameLocked appends the payload's next frame to b, up to size bytes in all.
 func (x *exchange) addFrameLocked(b []byte, size int) []byte {
-	out, f := &x.out, &x.session.frame
+	out, f := &x.out, &x.trunk.frame
 	*f = codec.CallFrame{Kind: codec.KindPiece, Flags: x.side}
 	if !out.begun {
 		out.allowed, out.begun = out.source.beginLocked(f), true
@@ -181,16 +180,16 @@ func (x *exchange) addFrameLocked(b []byte, size int) []byte {
 		x.out = outPayload{}
 		from.sentLocked()
 	case out.sent < out.allowed:
-		x.session.writer.flowing.Push(&x.node, x)
+		x.trunk.writer.flowing.Push(&x.node, x)
 	}
 	return b
 }
 
 // pushLocked has a user's goroutine write its own payload for as long as that needs no waiting. It releases mu meanwhile.
 func (x *exchange) pushLocked(ctx context.Context) {
-	s := x.session
-	for s.mayWriteLocked() && x.node.Listed() && ctx.Err() == nil {
-		if !s.writeLocked() {
+	t := x.trunk
+	for t.mayWriteLocked() && x.node.Listed() && ctx.Err() == nil {
+		if !t.writeLocked() {
 			return
 		}
 	}
@@ -198,16 +197,16 @@ func (x *exchange) pushLocked(ctx context.Context) {
 
 // flushLocked writes what is due, or wakes a worker for that. Whoever has queued something, or was woken, calls it
 // before it unlocks for good. It releases mu meanwhile.
-func (s *Session) flushLocked() {
-	if s.mayWriteLocked() {
-		s.writeLocked()
+func (t *Trunk) flushLocked() {
+	if t.mayWriteLocked() {
+		t.writeLocked()
 	}
-	s.wakeWorkerLocked()
+	t.wakeWorkerLocked()
 }
 
 // mayWriteLocked reports whether a user's goroutine should write. Only a worker may block in a write.
-func (s *Session) mayWriteLocked() bool { return s.carrier.direct != nil && !s.corkedLocked() }
+func (t *Trunk) mayWriteLocked() bool { return t.carrier.raw != nil && !t.corkedLocked() }
 
 // corkedLocked leaves the writing to the last of the callers that a batch of replies has woken. They tend to call
 // again at once, and so their calls share one write.
-func (s *Session) corkedLocked() bool { return s.workers.woken > 0 && s.writer.fresh.Len() < maxCorked }
+func (t *Trunk) corkedLocked() bool { return t.workers.woken > 0 && t.writer.fresh.Len() < maxCorked }

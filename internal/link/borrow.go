@@ -14,7 +14,7 @@ import (
 
 // A link starts with the receives and send contexts of its shape. To fill a path it borrows more, within its fair
 // share of a [mem.Quota], and gives them back when its protocol no longer wants them. Here the link borrows from
-// its domain. What it lends to its protocol, the [Borrower], is in loans.go.
+// its domain. What it lends to its protocol, the [LoanHolder], is in loans.go.
 
 // InitialCredits returns how many receives back the link when it is connected.
 func (l *Link) InitialCredits() int {

@@ -23,14 +23,14 @@ const (
 	receiveReserve = MinCredits + 1
 )
 
-// A Borrower is the protocol to which a link lends its buffers.
-type Borrower interface {
-	// GiveBack runs once, late in the drain, when no handler runs any more. The borrower releases its
+// A LoanHolder is the protocol to which a link lends its buffers.
+type LoanHolder interface {
+	// GiveBack runs once, late in the drain, when no handler runs any more. The holder releases its
 	// loans now or within the time of a copy, and asks for no more.
 	GiveBack()
 }
 
-// A Loan is one of a link's buffers in its borrower's hands. Anyone may hold and release it.
+// A Loan is one of a link's buffers in its holder's hands. Anyone may hold and release it.
 type Loan struct {
 	link    *Link
 	holds   atomic.Int32
@@ -42,17 +42,17 @@ var spareLoans = sync.Pool{New: func() any { return new(Loan) }}
 
 // loans is a link's account of what it has lent.
 type loans struct {
-	borrower atomic.Pointer[Borrower]
-	open     sync.WaitGroup // counts the loans that are held
-	sends    atomic.Int32   // counts those of send buffers
+	holder atomic.Pointer[LoanHolder]
+	open   sync.WaitGroup // counts the loans that are held
+	sends  atomic.Int32   // counts those of send buffers
 
 	// Guarded by the poller's lock.
 	queue    fifo.Queue[*Loan] // the loans of receive buffers that are not back in their pool, oldest first
 	returned []uint32          // scratch
 }
 
-// LendTo names the link's borrower, before its first loan.
-func (l *Link) LendTo(b Borrower) { l.loans.borrower.Store(&b) }
+// LendTo names the link's holder, before its first loan.
+func (l *Link) LendTo(b LoanHolder) { l.loans.holder.Store(&b) }
 
 func (l *Link) newLoan() *Loan {
 	loan := spareLoans.Get().(*Loan)
@@ -67,14 +67,14 @@ func (n *Loan) recycle() {
 	spareLoans.Put(n)
 }
 
-// LendSend lends a large send buffer, held once, or returns nil if there are too few. The borrower calls
+// LendSend lends a large send buffer, held once, or returns nil if there are too few. The holder calls
 // it under a lock that its GiveBack takes.
 func (l *Link) LendSend() *Loan {
 	lent := int(l.loans.sends.Load())
 	if l.failed.Load() || lent >= maxSendLoans {
 		return nil
 	}
-	buffer := l.buffers.ring.Borrow(sendReserve + lent/8)
+	buffer := l.buffers.ring.Take(sendReserve + lent/8)
 	if buffer == nil {
 		return nil
 	}
@@ -179,7 +179,7 @@ func (l *Link) repostLocked() bool {
 
 // reclaimLoans returns when none of the link's buffers is lent. Its ring has been reclaimed.
 func (l *Link) reclaimLoans() {
-	if b := l.loans.borrower.Load(); b != nil {
+	if b := l.loans.holder.Load(); b != nil {
 		(*b).GiveBack()
 	}
 	l.loans.open.Wait()

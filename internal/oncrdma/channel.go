@@ -13,19 +13,19 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// A channel is a session on one link: its [link.Source], and what both ends' [resume.Channel] have in common. It
+// A channel is an association on one link: its [link.Source], and what both ends' [resume.Channel] have in common. It
 // posts work requests in the order in which they were queued.
 type channel struct {
-	session *session
-	link    *link.Link
-	memory  region.ArenaRef
+	association *association
+	link        *link.Link
+	memory      region.ArenaRef
 
 	sendLimit, recvLimit int // the inline thresholds
 	backed               int // calls that this side has receives for: the credit word of its messages
 
 	sent, received atomic.Uint64 // bytes
 
-	// Guarded by the session's lock.
+	// Guarded by the association's lock.
 	sender   link.Sender
 	queue    fifo.Queue[request]
 	messages int // in the queue
@@ -41,9 +41,9 @@ type request struct {
 	posted *bool  // if not nil, it is set when the message is
 }
 
-func (ch *channel) init(s *session, l *link.Link, peer resume.Peer) {
+func (ch *channel) init(s *association, l *link.Link, peer resume.Peer) {
 	sizes, shape := codec.ParseInlineSizes(peer.Params.Data), l.Shape()
-	ch.session, ch.link, ch.memory.Link = s, l, l
+	ch.association, ch.link, ch.memory.Link = s, l, l
 	ch.sendLimit, ch.recvLimit = min(s.opts.inline(), sizes.Recv), min(s.opts.inline(), sizes.Send)
 	ch.backed = max(1, min(s.opts.credits(), backedBy(max(shape.RecvDepth, shape.DeepDepth))))
 	ch.sender = l.Sender(ch, &s.mu)
@@ -124,18 +124,18 @@ func (ch *channel) closeLocked() {
 
 func (ch *channel) countSent(n int) {
 	ch.sent.Add(uint64(n))
-	ch.session.cfg.Counters.Sent.Add(uint64(n))
+	ch.association.cfg.Counters.Sent.Add(uint64(n))
 }
 
 func (ch *channel) countReceived(n int) {
 	ch.received.Add(uint64(n))
-	ch.session.cfg.Counters.Received.Add(uint64(n))
+	ch.association.cfg.Counters.Received.Add(uint64(n))
 }
 
 // Polled implements [resume.Channel].
 func (ch *channel) Polled() {
-	ch.session.mu.Lock()
-	defer ch.session.mu.Unlock()
+	ch.association.mu.Lock()
+	defer ch.association.mu.Unlock()
 	ch.sender.PumpLocked()
 }
 

@@ -17,11 +17,11 @@ import (
 
 var errUnanswered = errors.New("a call went unanswered for Config.ResendTimeout")
 
-// A Client makes calls on one link after another. It implements [wire.Session].
+// A Client makes calls on one link after another. It implements [wire.Association].
 //
 // It sends no call twice. The loss of a link ends the calls on it with a [*wire.Ended], and later ones wait for the next link.
 type Client struct {
-	session
+	association
 	wire.StandardClient
 
 	// Guarded by mu.
@@ -30,7 +30,7 @@ type Client struct {
 	lastXID uint32
 }
 
-// A clientChannel is a client on one link. The session's lock guards it.
+// A clientChannel is a client on one link. The association's lock guards it.
 type clientChannel struct {
 	channel
 	client  *Client
@@ -39,7 +39,7 @@ type clientChannel struct {
 	greeted bool
 }
 
-// An exchange is one attempt to make a call. The session's lock guards it until it is over.
+// An exchange is one attempt to make a call. The association's lock guards it until it is over.
 type exchange struct {
 	proc    wire.Proc
 	xid     uint32
@@ -62,10 +62,10 @@ func NewClient(s *resume.Session, opts *Options, cfg wire.Config) (*Client, resu
 	return c, protocol{attach: c.attach, end: c.end}
 }
 
-// Start allows the session to report its end.
+// Start allows the association to report its end.
 func (c *Client) Start() { c.start(func() {}) }
 
-// InFlight implements [wire.Session].
+// InFlight implements [wire.Association].
 func (c *Client) InFlight() int {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -77,7 +77,7 @@ func (c *Client) InFlight() int {
 
 func (c *Client) attach(l *link.Link, peer resume.Peer) resume.Channel {
 	ch := &clientChannel{client: c, granted: 1, calls: make(map[uint32]*exchange)}
-	ch.init(&c.session, l, peer)
+	ch.init(&c.association, l, peer)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.channel = ch
@@ -94,7 +94,7 @@ func (c *Client) end(cause error) {
 	}
 }
 
-// RoundTrip implements [wire.Session].
+// RoundTrip implements [wire.Association].
 func (c *Client) RoundTrip(ctx context.Context, call *wire.Call) error {
 	if err := call.CheckStandard(c.cfg.MaxPayload); err != nil {
 		return err

@@ -40,11 +40,11 @@ const (
 
 // A chunk is part of a Buffer, or else of a bounce block.
 type chunk struct {
-	mem    []byte // nil if the call has no such chunk
-	block  *region.Block
-	direct bool // it is a Buffer's
-	window *region.Window
-	bind   verbs.Bind
+	mem     []byte // nil if the call has no such chunk
+	block   *region.Block
+	inPlace bool // it is a Buffer's
+	window  *region.Window
+	bind    verbs.Bind
 }
 
 // newChunks returns nil if the link is gone.
@@ -56,8 +56,8 @@ func (ch *clientChannel) newChunks() *chunks {
 	return &chunks{channel: ch, arena: arena}
 }
 
-// direct reports whether the server can reach the caller's own memory.
-func (c *chunks) direct() bool { return c.read.direct || c.write.direct }
+// inPlace reports whether the server can reach the caller's own memory.
+func (c *chunks) inPlace() bool { return c.read.inPlace || c.write.inPlace }
 
 // gather finds the memory for the chunks of p.
 func (c *chunks) gather(call *wire.Call, head []byte, p plan, data, into *region.Buffer) error {
@@ -69,7 +69,7 @@ func (c *chunks) gather(call *wire.Call, head []byte, p plan, data, into *region
 	}
 	if p.long {
 		call.AppendArgs(append(c.read.mem[:0], head...))
-	} else if !c.read.direct {
+	} else if !c.read.inPlace {
 		copy(c.read.mem, call.Data)
 	}
 	if err := c.add(&c.write, p.write, into, call.Into, verbs.AccessRemoteWrite); err != nil {
@@ -85,7 +85,7 @@ func (c *chunks) add(k *chunk, size int, buffer *region.Buffer, own []byte, acce
 	case size == 0:
 		return nil
 	case buffer != nil:
-		k.block, k.mem, k.direct = &buffer.Block, own[:size], true
+		k.block, k.mem, k.inPlace = &buffer.Block, own[:size], true
 	default:
 		if k.block, err = c.arena.Get(size, c.channel.client.links.Serial()); err != nil {
 			return err
@@ -169,7 +169,7 @@ func (c *chunks) filled(h *codec.RDMAHeader) (bulk, long []byte, err error) {
 
 // first returns the part of the chunk that has been written.
 func (k *chunk) first(n int64) []byte {
-	if k.block != nil && !k.direct {
+	if k.block != nil && !k.inPlace {
 		k.block.Wrote(int(n))
 	}
 	return k.mem[:n]

@@ -90,7 +90,7 @@ func (x *exchange) abandon(ctx context.Context, chunks *chunks) {
 	if chunks == nil {
 		return
 	}
-	if chunks.direct() {
+	if chunks.inPlace() {
 		chunks.revokeUnanswered(ctx)
 	}
 	go func() {

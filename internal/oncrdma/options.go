@@ -28,7 +28,7 @@ type Options struct {
 	ResendTimeout time.Duration // negative for none
 }
 
-// Service describes the links of this wire, whose sessions get their protocol from start.
+// Service describes the links of this wire, whose associations get their protocol from start.
 func (o *Options) Service(start func(*resume.Session) resume.Protocol) *resume.Foreign {
 	return &resume.Foreign{
 		Preamble:  codec.InlineSizes{Send: o.inline(), Recv: o.inline()}.Encode(),

@@ -11,9 +11,9 @@ import (
 	"github.com/goxprt/xprt/internal/wire"
 )
 
-// A Server serves the calls of one link, and ends with it. It implements [wire.Session].
+// A Server serves the calls of one link, and ends with it. It implements [wire.Association].
 type Server struct {
-	session
+	association
 	wire.StandardServer
 	channel serverChannel
 	account *quota.Account
@@ -51,7 +51,7 @@ func (s *Server) Start() {
 	}))
 }
 
-// GoAway implements [wire.Session].
+// GoAway implements [wire.Association].
 func (s *Server) GoAway() (idle bool) {
 	s.Shortage(s.account.Stalled())
 	s.mu.Lock()
@@ -70,7 +70,7 @@ func (s *Server) attach(l *link.Link, peer resume.Peer) resume.Channel {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	ch := &s.channel
-	ch.init(&s.session, l, peer)
+	ch.init(&s.association, l, peer)
 	ch.server, ch.canRead, ch.piece = s, peer.Params.InitiatorDepth > 0, pieceSize(l.Domain())
 	ch.liveness.since = time.Now()
 	l.RequestTick()

@@ -7,7 +7,7 @@ import (
 	"github.com/goxprt/xprt/verbs"
 )
 
-// liveness is what a server knows of its client's health. The session's lock guards it.
+// liveness is what a server knows of its client's health. The association's lock guards it.
 //
 // Such a client has no message for a keepalive, so a silent one is probed with an RDMA Write of no bytes. That needs no key
 // and no receive, and the client's device acknowledges it unseen. A link is lost when neither a probe nor any piece of a

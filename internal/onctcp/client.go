@@ -15,7 +15,7 @@ import (
 	"github.com/goxprt/xprt/internal/wire"
 )
 
-// A Client makes calls on one connection. It implements [wire.Session].
+// A Client makes calls on one connection. It implements [wire.Association].
 type Client struct {
 	conn
 	wire.StandardClient
@@ -56,10 +56,10 @@ func (c *Client) Start() {
 	}()
 }
 
-// End implements [wire.Session].
+// End implements [wire.Association].
 func (c *Client) End(cause error) { c.end(cause, nil) }
 
-// InFlight implements [wire.Session].
+// InFlight implements [wire.Association].
 func (c *Client) InFlight() (n int) {
 	for _, credits := range c.credits {
 		n += len(credits)
@@ -67,7 +67,7 @@ func (c *Client) InFlight() (n int) {
 	return n
 }
 
-// RoundTrip implements [wire.Session]. A call that is given up frees its credit at once, since the server may never answer.
+// RoundTrip implements [wire.Association]. A call that is given up frees its credit at once, since the server may never answer.
 func (c *Client) RoundTrip(ctx context.Context, call *wire.Call) error {
 	if err := call.CheckStandard(c.cfg.MaxPayload); err != nil {
 		return err

@@ -9,7 +9,7 @@ import (
 	"net"
 	"sync"
 
-	"github.com/goxprt/xprt/internal/direct"
+	"github.com/goxprt/xprt/internal/rawconn"
 	"github.com/goxprt/xprt/internal/wire"
 )
 
@@ -38,7 +38,7 @@ func (c *conn) end(cause error, after func()) {
 		}
 		c.stop(&wire.Ended{Cause: cause})
 		go func() {
-			if resumable := direct.Of(c.Conn); resumable != nil && cause != nil && !errors.Is(cause, io.EOF) {
+			if resumable := rawconn.Of(c.Conn); resumable != nil && cause != nil && !errors.Is(cause, io.EOF) {
 				_ = resumable.Abort() // Close would go on delivering
 			}
 			_ = c.Close()

@@ -24,7 +24,7 @@ const (
 	firstStep = 1<<20 + 4<<10
 )
 
-// A Server serves the calls of one connection. It implements [wire.Session].
+// A Server serves the calls of one connection. It implements [wire.Association].
 //
 // Each call has a goroutine, which reads the call's record and then starts the next one. A client knows no credits, so it is
 // not read while it has Credits calls unanswered, or while one waits for memory.
@@ -56,7 +56,7 @@ func (s *Server) Start() {
 	s.tasks.Done()
 }
 
-// End implements [wire.Session].
+// End implements [wire.Association].
 func (s *Server) End(cause error) {
 	s.end(cause, s.account.Close)
 	s.mu.Lock()
@@ -69,7 +69,7 @@ func (s *Server) End(cause error) {
 	}
 }
 
-// GoAway implements [wire.Session].
+// GoAway implements [wire.Association].
 func (s *Server) GoAway() (idle bool) {
 	s.Shortage(s.account.Stalled())
 	s.mu.Lock()

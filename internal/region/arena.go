@@ -61,7 +61,7 @@ func (a *Arena) ReadTarget(b *Block, span []byte) Claim {
 	return c
 }
 
-// Get returns a block of at least n bytes, in which no other session's bytes are left.
+// Get returns a block of at least n bytes, in which no other peer's bytes are left.
 func (a *Arena) Get(n int, owner uint64) (*Block, error) {
 	b, err := a.get(kindOf(n, false), owner)
 	if err != nil {

@@ -27,7 +27,7 @@ type Block struct {
 	origin      origin
 	home        *Arena       // takes it back when it is free; nil for a Buffer
 	quarantined atomic.Bool  // a device would not let go of it, so it is never reused or unmapped
-	owner       uint64       // the session whose bytes it holds
+	owner       uint64       // the peer whose bytes it holds
 	dirty       int          // how much of its start earlier uses may have written
 	used        int          // how much of its start the current use may write
 	local       bool         // it is from GetLocal

@@ -8,13 +8,13 @@ import (
 )
 
 const (
-	// freeListCount is how many free lists an arena has. Sessions are spread over them, so that they seldom share a lock.
+	// freeListCount is how many free lists an arena has. Peers are spread over them, so that they seldom share a lock.
 	freeListCount = 64
-	// searchDepth is how far down a free list a session looks for a block that needs no clearing.
+	// searchDepth is how far down a free list a peer looks for a block that needs no clearing.
 	searchDepth = 16
 )
 
-// A freeList has the free blocks and windows that some sessions have left.
+// A freeList has the free blocks and windows that some peers have left.
 type freeList struct {
 	blocks atomic.Int32 // how many are in free, to skip an empty list without its lock
 

@@ -12,7 +12,7 @@ type Window struct {
 	home *freeList
 }
 
-// TakeWindow returns an unbound window with a new key, for the session owner.
+// TakeWindow returns an unbound window with a new key, for owner.
 func (a *Arena) TakeWindow(owner uint64) (*Window, error) {
 	var w *Window
 	s := a.freeListOf(owner)

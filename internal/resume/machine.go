@@ -84,7 +84,7 @@ func (m *machine) step(ev *event, actions []action) []action {
 	case ev.kind == evCommitted, ev.kind == evJoined:
 		m.onCommitted(l)
 	case ev.attempt == 0:
-		m.onRequest()
+		m.onCommand()
 	case l != nil:
 		m.onLinkEvent(l)
 	case slices.Contains(m.timers[:], ev.attempt):
@@ -98,8 +98,8 @@ func (m *machine) step(ev *event, actions []action) []action {
 	return actions
 }
 
-// onRequest takes the events that name no attempt: what the user, the protocol or the listener asks for.
-func (m *machine) onRequest() {
+// onCommand takes the events that name no attempt: what the user, the protocol or the listener asks for.
+func (m *machine) onCommand() {
 	switch m.event.kind {
 	case evStart:
 		m.beginRound()

@@ -17,25 +17,25 @@ const linger = 100 * time.Millisecond
 
 var errNoStreams = fmt.Errorf("%w: plain ONC RPC has no streams", errors.ErrUnsupported)
 
-// StandardClient has the methods of a [Session] that a client of a standard wire has no use for.
+// StandardClient has the methods of an [Association] that a client of a standard wire has no use for.
 type StandardClient struct{}
 
-// Open implements [Session].
+// Open implements [Association].
 func (StandardClient) Open(context.Context, *Call) (Stream, error) { return nil, errNoStreams }
 
-// GoAway implements [Session]. A client has nothing to wait for.
+// GoAway implements [Association]. A client has nothing to wait for.
 func (StandardClient) GoAway() bool { return true }
 
-// StandardServer has the methods of a [Session] that a server of a standard wire has no use for, since it makes no calls.
+// StandardServer has the methods of an [Association] that a server of a standard wire has no use for, since it makes no calls.
 type StandardServer struct{}
 
-// RoundTrip implements [Session].
+// RoundTrip implements [Association].
 func (StandardServer) RoundTrip(context.Context, *Call) error { return errors.ErrUnsupported }
 
-// Open implements [Session].
+// Open implements [Association].
 func (StandardServer) Open(context.Context, *Call) (Stream, error) { return nil, errNoStreams }
 
-// InFlight implements [Session].
+// InFlight implements [Association].
 func (StandardServer) InFlight() int { return 0 }
 
 // A Shutdown is the state of such a server's GoAway. The server's lock guards it.
@@ -46,7 +46,7 @@ type Shutdown struct {
 // Begun reports whether new calls are to be dropped, for the client to send to the next server.
 func (s *Shutdown) Begun() bool { return !s.idleSince.IsZero() }
 
-// Step notes whether calls are still in progress, and reports whether the session may end.
+// Step notes whether calls are still in progress, and reports whether the association may end.
 func (s *Shutdown) Step(busy bool) (idle bool) {
 	if busy || !s.Begun() {
 		s.idleSince = time.Now()

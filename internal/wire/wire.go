@@ -27,23 +27,23 @@ var (
 	ErrStalled        = errors.New("it held memory that others wait for, and moved none of it for Config.PeerTimeout")
 )
 
-// A Session is one connection that carries calls, or several to one peer. A call runs at most once within it.
-type Session interface {
+// An Association is one connection that carries calls, or several to one peer. A call runs at most once within it.
+type Association interface {
 	// RoundTrip makes a call, and fills in its results. It fails with a [*Failure] that the peer has sent, with an
 	// [*Ended], or with any other cause. When it returns, nothing touches the call's memory.
 	RoundTrip(ctx context.Context, call *Call) error
 	// Open makes a call that has a stream, and returns once that has been sent. The stream ends with ctx.
 	Open(ctx context.Context, call *Call) (Stream, error)
-	// GoAway has a server's session end once its calls have. It may be called again, and reports whether nothing
+	// GoAway has a server's association end once its calls have. It may be called again, and reports whether nothing
 	// is left to wait for.
 	GoAway() (idle bool)
-	// End ends the session without waiting. A nil cause means an orderly close.
+	// End ends the association without waiting. A nil cause means an orderly close.
 	End(cause error)
 	// InFlight returns how many of this side's calls hold a credit.
 	InFlight() int
 }
 
-// Config is one side's settings for a [Session].
+// Config is one side's settings for an [Association].
 type Config struct {
 	Credits, MaxPayload, MaxStreams int
 
@@ -51,10 +51,10 @@ type Config struct {
 	// Serve runs a call of the peer's, and leaves the outcome in it. It may end its goroutine. It is nil on a side
 	// that takes no calls.
 	Serve func(*Incoming)
-	// Leaving, if not nil, is called once when the session takes no more calls: at its end, or before. It must not
-	// block, nor call the session.
+	// Leaving, if not nil, is called once when the association takes no more calls: at its end, or before. It must not
+	// block, nor call the association.
 	Leaving func(cause error)
-	// Closed is called once the session has ended and closed its connection. idle waits until every Serve has returned.
+	// Closed is called once the association has ended and closed its connection. idle waits until every Serve has returned.
 	Closed func(cause error, idle func())
 	// Lost is called, before Closed, for each of several connections that has ended alone, and has been closed. conn has no TLS.
 	Lost func(conn net.Conn, cause error)
@@ -71,11 +71,11 @@ func (c *Config) TimedOut(stalled time.Duration) bool {
 	return c.PeerTimeout > 0 && stalled >= c.PeerTimeout
 }
 
-// Counters are the sums of all sessions that share them.
+// Counters are the sums of all associations that share them.
 type Counters struct {
 	Sent, Received atomic.Uint64 // bytes
 	CreditStalls   atomic.Uint64
-	Resends        atomic.Uint64 // calls of a client that have gone on over a new link, or in a new session
+	Resends        atomic.Uint64 // calls of a client that have gone on over a new link, or in a new association
 }
 
 // A Proc names a procedure.
@@ -122,13 +122,13 @@ type Failure struct {
 // Error implements error.
 func (f *Failure) Error() string { return fmt.Sprintf("status %d: %q", f.Code, f.Text) }
 
-// Ended says that the session will not carry the call, or that the call's connection will not carry its reply.
+// Ended says that the association will not carry the call, or that the call's connection will not carry its reply.
 type Ended struct {
 	Cause error // nil after an orderly close by this side
 }
 
 // Error implements error.
-func (e *Ended) Error() string { return fmt.Sprint("the session has ended: ", e.Cause) }
+func (e *Ended) Error() string { return fmt.Sprint("the association has ended: ", e.Cause) }
 
 // TooLarge returns the error for a payload that is over the limit.
 func TooLarge(what string, size int64, limit int) error {

@@ -159,17 +159,17 @@ func (c *Client) runBatch(ctx context.Context, b *batch, write bool) error {
 		return net.ErrClosed
 	case server == nil:
 		return fmt.Errorf("%w: %w", ErrBadHandle, errServerLeft)
-	case server.conn.foreign():
+	case server.assoc.foreign():
 		return fmt.Errorf("%w; this server is not xprt", ErrBadHandle)
 	}
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	size, links := maxPiece, server.conn.group.Len()
+	size, links := maxPiece, server.assoc.group.Len()
 	if links > 1 {
 		size = maxSpreadPiece
 	}
-	b.cut(write, size, server.conn.group.Limit())
+	b.cut(write, size, server.assoc.group.Limit())
 	var err error
 	if len(b.pieces) == 1 {
 		err = server.movePiece(ctx, &b.pieces[0])

@@ -25,16 +25,16 @@ type piece struct {
 // not, since nothing shows that what it has sent so far can no longer land.
 func (p *Peer) movePiece(ctx context.Context, piece *piece) error {
 	for repeated := false; ; repeated = true {
-		load, err := p.conn.group.Choose(piece.size)
+		assigned, err := p.assoc.group.Choose(piece.size)
 		if err != nil {
 			return fmt.Errorf("%w: %w", ErrBadHandle, errServerLeft)
 		}
 		if repeated && piece.write {
-			load.Done(false)
+			assigned.Done(false)
 			return fmt.Errorf("%w: one of Config.Links ended during the write, so parts of it may still land", resume.ErrLost)
 		}
-		err = load.Session.Bulk().Move(ctx, piece.parts, piece.write)
-		load.Done(err == nil)
+		err = assigned.Trunk.Bulk().Move(ctx, piece.parts, piece.write)
+		assigned.Done(err == nil)
 		if errors.Is(err, bulk.ErrNoKey) {
 			err = p.copyPiece(ctx, piece)
 		}

@@ -16,8 +16,8 @@ import (
 // admissionProc is answered once the server's Admit has returned.
 var admissionProc = wire.Proc{Program: codec.ExtensionProgram, Version: codec.ExtensionVersion, Procedure: codec.ProcAdmission}
 
-func admissionCall() *outbound {
-	return &outbound{Call: wire.Call{Proc: admissionProc}, idempotent: true}
+func admissionCall() *pendingCall {
+	return &pendingCall{Call: wire.Call{Proc: admissionProc}, idempotent: true}
 }
 
 var errHookPanic = errors.New("the server's Admit panicked")
@@ -56,7 +56,7 @@ func (p *Peer) runAdmit() {
 	select {
 	case <-p.ctx.Done():
 	case <-time.After(p.service.cfg.links.HandshakeTimeout):
-		p.conn.End(fmt.Errorf("%w: %s", resume.ErrRefused, a.refusal))
+		p.assoc.End(fmt.Errorf("%w: %s", resume.ErrRefused, a.refusal))
 	}
 }
 

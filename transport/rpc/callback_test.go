@@ -179,7 +179,7 @@ func TestCallbackCancelledBetweenItsPiecesDoesNotRun(t *testing.T) {
 	})
 	require.ErrorIs(t, count(ctx, peer, 1, size), context.Canceled)
 	r.faults.SetHook(nil)
-	eventually(t, "its credit is back", func() bool { return peer.conn.InFlight() == 0 })
+	eventually(t, "its credit is back", func() bool { return peer.assoc.InFlight() == 0 })
 	require.Zero(t, r.ran(1))
 	require.NoError(t, count(r.ctx(), peer, 2, 9000))
 }

@@ -23,10 +23,10 @@ import (
 )
 
 // maxResends is how often an Idempotent call is sent again. There is a limit because the call itself may be what ends
-// each session.
+// each association.
 const maxResends = 8
 
-// The pause between attempts to start a new session doubles between these.
+// The pause between attempts to start a new association doubles between these.
 const (
 	minRedial = 2 * time.Millisecond
 	maxRedial = time.Second
@@ -50,15 +50,15 @@ type Client struct {
 	count      clientCount
 
 	// mu comes after the wires' locks.
-	mu       sync.Mutex
-	servers  []*Peer // whose connections are not closed yet, oldest first
-	sessions uint64
-	history  sessionHistory
-	foreign  bool
-	lastEnd  error
-	dialErr  error     // of the latest attempt to dial again
-	lostAt   time.Time // when the last connection went
-	redial   *redial   // nil unless it is dialing
+	mu           sync.Mutex
+	servers      []*Peer // whose connections are not closed yet, oldest first
+	associations uint64
+	history      linkHistory
+	foreign      bool
+	lastEnd      error
+	dialErr      error     // of the latest attempt to dial again
+	lostAt       time.Time // when the last connection went
+	redial       *redial   // nil unless it is dialing
 }
 
 type clientCount struct {
@@ -142,7 +142,7 @@ func newDialer(addr string, cfg *settings, callbacks *service) *Client {
 // awaitAdmission takes the result of the first dial, and waits until the server's Admit has let the client in. It closes
 // the client after an error.
 func (c *Client) awaitAdmission(ctx context.Context, err error) error {
-	if server := c.current.Load(); err == nil && server != nil && server.conn.hasFlag(codec.GreetingScreens) {
+	if server := c.current.Load(); err == nil && server != nil && server.assoc.hasFlag(codec.GreetingScreens) {
 		err = c.deliver(ctx, admissionCall())
 	}
 	if err != nil {
@@ -176,7 +176,7 @@ func withTLSHint(err error) error {
 	return rejection{err}
 }
 
-// adopt starts a session on conn, or closes it.
+// adopt starts an association on conn, or closes it.
 func (c *Client) adopt(ctx context.Context, conn net.Conn) error {
 	var server *Peer
 	err := c.handshake(ctx, conn, func(conn net.Conn) (err error) {
@@ -200,41 +200,41 @@ func (c *Client) enter(server *Peer, err error) error {
 	if c.ctx.Err() != nil {
 		err = net.ErrClosed
 	} else if err == nil {
-		c.sessions, c.foreign = c.sessions+1, server.conn.foreign()
+		c.associations, c.foreign = c.associations+1, server.assoc.foreign()
 		c.current.Store(server)
 	}
 	c.mu.Unlock()
 	if err != nil {
-		server.conn.End(err)
+		server.assoc.End(err)
 	} else {
 		c.addLinks(server)
 	}
-	server.conn.start()
+	server.assoc.start()
 	return err
 }
 
-// greet returns the server with its session.
+// greet returns the server with its association.
 func (c *Client) greet(conn net.Conn) (*Peer, error) {
-	own, server := newConnection(conn, c.service)
+	own, server := newAssociation(conn, c.service)
 	cfg := c.wireConfigFor(server)
 	if !c.plain {
-		session, err := calls.Greet(conn, cfg, c.service.bulkConfig(server))
+		association, err := calls.Greet(conn, cfg, c.service.bulkConfig(server))
 		if errors.Is(err, wire.ErrGoingAway) {
 			return nil, errClosing
 		} else if err != nil {
 			return nil, err
 		}
-		if session != nil {
-			own.useFrames(session)
+		if association != nil {
+			own.useFrames(association)
 			return server, nil
 		}
 	}
-	session := onctcp.NewClient(conn, cfg)
-	own.Session, own.start = session, session.Start
+	association := onctcp.NewClient(conn, cfg)
+	own.Association, own.start = association, association.Start
 	return server, nil
 }
 
-// wireConfigFor returns the settings of the session with a new server.
+// wireConfigFor returns the settings of the association with a new server.
 func (c *Client) wireConfigFor(server *Peer) wire.Config {
 	server.made = &c.count.calls
 	cfg := c.service.wireConfig(server, &c.count.Counters)
@@ -292,8 +292,8 @@ func (c *Client) noteLeaving(server *Peer, cause error) {
 func (c *Client) retire(server *Peer, cause error) {
 	defer c.tasks.Done()
 	server.cancel(cmp.Or(cause, errLeft))
-	close(server.conn.done)
-	stats, paths := server.conn.Stats(), server.conn.Paths()
+	close(server.assoc.done)
+	stats, paths := server.assoc.Stats(), server.assoc.Paths()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.servers = slices.DeleteFunc(c.servers, func(other *Peer) bool { return other == server })
@@ -349,7 +349,7 @@ func (c *Client) awaitDial(ctx context.Context, noWait bool) error {
 	}
 }
 
-// dialAgain starts a new session for the calls that wait. While a server is finishing its calls, and for the resume
+// dialAgain starts a new association for the calls that wait. While a server is finishing its calls, and for the resume
 // window after that, it waits for one to come back. Later the calls get the error of one attempt.
 func (c *Client) dialAgain() {
 	for pause := minRedial; ; pause = min(2*pause, maxRedial) {
@@ -393,9 +393,9 @@ func (c *Client) call(ctx context.Context, call *Call) error {
 	return o.finish(call, err)
 }
 
-// deliver makes the call in one wire.Session after another, for as long as that is safe: while it has not been sent,
+// deliver makes the call in one wire.Association after another, for as long as that is safe: while it has not been sent,
 // or if it is Idempotent. With an xprt server a link's failure does not show here, since the Conn outlives it.
-func (c *Client) deliver(ctx context.Context, o *outbound) error {
+func (c *Client) deliver(ctx context.Context, o *pendingCall) error {
 	for resends := 0; ; {
 		server, err := c.server(ctx, o.NoWait)
 		if err != nil {
@@ -429,7 +429,7 @@ func (c *Client) snapshot() []*Peer {
 // connection from [NewClient], unless that is a [transport.Conn].
 func (c *Client) Reconnect() {
 	for _, server := range c.snapshot() {
-		server.conn.Reconnect()
+		server.assoc.Reconnect()
 	}
 }
 
@@ -444,7 +444,7 @@ func (c *Client) Close() error {
 		return fmt.Errorf("rpc: close: %w", net.ErrClosed)
 	}
 	for _, server := range c.snapshot() {
-		server.conn.End(nil)
+		server.assoc.End(nil)
 	}
 	c.tasks.Wait()
 	return nil

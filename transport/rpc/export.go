@@ -84,7 +84,7 @@ func (p *Peer) export(mem []byte, access Access) (*Export, error) {
 		return nil, ErrBufferExposed
 	}
 	t.serial++
-	handle := codec.Handle{Session: t.token, Serial: t.serial, Size: int64(len(mem)), Writable: access == ReadWrite}
+	handle := codec.Handle{Token: t.token, Serial: t.serial, Size: int64(len(mem)), Writable: access == ReadWrite}
 	e := &Export{table: t, shared: bulk.NewExport(handle, slices.Clip(mem)), buffer: b}
 	t.all[t.serial] = e
 	return e, nil
@@ -121,7 +121,7 @@ func newExportTable() *exportTable {
 	return &exportTable{token: rand.Uint64() | 1, all: make(map[uint64]*Export)}
 }
 
-// closeAll is called when the session has ended. t may be nil.
+// closeAll is called when the association has ended. t may be nil.
 func (t *exportTable) closeAll() {
 	if t == nil {
 		return
@@ -149,7 +149,7 @@ func (t *exportTable) find(h codec.Handle) (*bulk.Export, codec.ExportStatus) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	switch e := t.all[h.Serial]; {
-	case h.Session != t.token, h.Serial == 0, h.Serial > t.serial, e != nil && e.shared.Handle != h:
+	case h.Token != t.token, h.Serial == 0, h.Serial > t.serial, e != nil && e.shared.Handle != h:
 		return nil, codec.ExportUnknown
 	case e == nil:
 		return nil, codec.ExportClosed

@@ -18,8 +18,8 @@ import (
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/bulk"
-	"github.com/goxprt/xprt/internal/direct"
 	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/rawconn"
 	"github.com/goxprt/xprt/transport"
 	"github.com/goxprt/xprt/verbs"
 	"github.com/goxprt/xprt/verbs/soft"
@@ -46,11 +46,11 @@ func hasWindows(c *Client) bool { return deviceOf(c).Windows }
 
 // deviceOf returns nothing for a client that has no Conn.
 func deviceOf(c *Client) verbs.DeviceAttr {
-	members := c.current.Load().conn.conns.snapshot().members
+	members := c.current.Load().assoc.conns.snapshot().members
 	if len(members) == 0 {
 		return verbs.DeviceAttr{}
 	}
-	return direct.Of(members[0].Conn).Link().Domain().Attr
+	return rawconn.Of(members[0].Conn).Link().Domain().Attr
 }
 
 // eachTrust runs a test with and without Config.TrustedPeers.
@@ -467,8 +467,8 @@ func TestAWriteOnALeftLinkIsFenced(t *testing.T) {
 		return min(c.path(0).BytesSent, c.path(1).BytesSent) >= maxSpreadPiece
 	})
 	var before []*link.Link
-	for _, m := range c.peer.conn.conns.snapshot().members {
-		before = append(before, direct.Of(m.Conn).Link())
+	for _, m := range c.peer.assoc.conns.snapshot().members {
+		before = append(before, rawconn.Of(m.Conn).Link())
 	}
 
 	c.cables[0].Silence()

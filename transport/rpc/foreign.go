@@ -5,8 +5,8 @@ import (
 	"net"
 
 	"github.com/goxprt/xprt/codec"
-	"github.com/goxprt/xprt/internal/direct"
 	"github.com/goxprt/xprt/internal/oncrdma"
+	"github.com/goxprt/xprt/internal/rawconn"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/wire"
 )
@@ -15,16 +15,16 @@ import (
 
 // linkService returns what the links are for. With TLS nothing but a Conn's byte stream carries data. Without TLS,
 // foreign gives a protocol to each peer that turns out not to be xprt. It must not block, nor call the session.
-func (s *settings) linkService(foreign func(*resume.Session) resume.Protocol) direct.Service {
+func (s *settings) linkService(foreign func(*resume.Session) resume.Protocol) rawconn.Service {
 	if s.TLS != nil {
-		return direct.Service{}
+		return rawconn.Service{}
 	}
-	return direct.Service{Bulk: true, Foreign: s.foreign.Service(foreign)}
+	return rawconn.Service{Bulk: true, Foreign: s.foreign.Service(foreign)}
 }
 
-// newForeignPeer returns the peer at the other end of links. Its connection has yet to get its session.
+// newForeignPeer returns the peer at the other end of links. Its association has yet to get its wire.
 func newForeignPeer(links *resume.Session, svc *service) *Peer {
-	p := &Peer{service: svc, conn: &connection{links: links, done: make(chan struct{})}}
+	p := &Peer{service: svc, assoc: &association{links: links, done: make(chan struct{})}}
 	p.addr = func() net.Addr {
 		_, remote := links.Addrs()
 		return remote
@@ -37,12 +37,12 @@ func newForeignPeer(links *resume.Session, svc *service) *Peer {
 	return p
 }
 
-// dialTransport returns a Conn to an xprt server, or else the server with its session.
+// dialTransport returns a Conn to an xprt server, or else the server with its association.
 func (c *Client) dialTransport(ctx context.Context) (conn net.Conn, foreign *Peer, err error) {
-	conn, err = direct.Dial(ctx, c.addr, c.cfg.links, c.cfg.linkService(func(links *resume.Session) resume.Protocol {
+	conn, err = rawconn.Dial(ctx, c.addr, c.cfg.links, c.cfg.linkService(func(links *resume.Session) resume.Protocol {
 		foreign = newForeignPeer(links, c.service)
-		session, protocol := oncrdma.NewClient(links, &c.cfg.foreign, c.wireConfigFor(foreign))
-		foreign.conn.Session, foreign.conn.start = session, session.Start
+		association, protocol := oncrdma.NewClient(links, &c.cfg.foreign, c.wireConfigFor(foreign))
+		foreign.assoc.Association, foreign.assoc.start = association, association.Start
 		return protocol
 	}))
 	return conn, foreign, err
@@ -51,8 +51,8 @@ func (c *Client) dialTransport(ctx context.Context) (conn net.Conn, foreign *Pee
 // welcomeForeign makes a client of a new link.
 func (s *Server) welcomeForeign(links *resume.Session) resume.Protocol {
 	client := newForeignPeer(links, s.service)
-	session, protocol := oncrdma.NewServer(links, &s.cfg.foreign, s.wireConfigFor(client))
-	client.conn.Session, client.conn.start = session, session.Start
+	association, protocol := oncrdma.NewServer(links, &s.cfg.foreign, s.wireConfigFor(client))
+	client.assoc.Association, client.assoc.start = association, association.Start
 	s.open.Inc()
 	if s.arrive()&codec.GreetingClosing == 0 {
 		go s.enter(client)
@@ -60,7 +60,7 @@ func (s *Server) welcomeForeign(links *resume.Session) resume.Protocol {
 	}
 	s.refused.Inc()
 	go func() {
-		session.End(wire.ErrGoingAway)
+		association.End(wire.ErrGoingAway)
 		s.enter(client)
 	}()
 	return protocol

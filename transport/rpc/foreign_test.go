@@ -176,7 +176,7 @@ func TestOnlyAnIdempotentCallIsSentAgain(t *testing.T) {
 		xids := make(chan uint32, 2*maxResends)
 		r.mux.Handle(procTest, func(ctx context.Context, req *Request, _ *Reply) error {
 			xids <- req.XID
-			req.Peer.conn.Reconnect()
+			req.Peer.assoc.Reconnect()
 			<-ctx.Done()
 			return nil
 		})

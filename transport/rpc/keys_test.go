@@ -12,8 +12,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/goxprt/xprt/codec"
-	"github.com/goxprt/xprt/internal/direct"
 	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/rawconn"
 	"github.com/goxprt/xprt/internal/wire"
 	"github.com/goxprt/xprt/sendctx"
 	"github.com/goxprt/xprt/verbs"
@@ -34,11 +34,11 @@ func keyDevices() []device {
 	}
 }
 
-// An asker is a client whose keys are handled by hand, on its first link. It implements [direct.Sideband].
+// An asker is a client whose keys are handled by hand, on its first link. It implements [rawconn.Sideband].
 type asker struct {
 	t       testing.TB
 	stream  net.Conn
-	conn    direct.Conn
+	conn    rawconn.Conn
 	link    *link.Link
 	answers chan codec.KeyMessage
 	wrote   chan error
@@ -58,11 +58,11 @@ func (r *rig) startAsker(cfg Config) (*asker, *Peer) {
 func (r *rig) dialAsker() *asker {
 	cfg, err := r.config(Config{}).resolve()
 	require.NoError(r.t, err)
-	conn, err := direct.Dial(r.ctx(), r.addr, cfg.links, cfg.linkService(nil))
+	conn, err := rawconn.Dial(r.ctx(), r.addr, cfg.links, cfg.linkService(nil))
 	require.NoError(r.t, err)
 	r.t.Cleanup(func() { abort(conn) })
-	w := &asker{t: r.t, stream: conn, conn: direct.Of(conn), answers: make(chan codec.KeyMessage, 64), wrote: make(chan error, 1)}
-	w.conn.SetSideband(func(l *link.Link, _ bool, _ int) direct.Sideband {
+	w := &asker{t: r.t, stream: conn, conn: rawconn.Of(conn), answers: make(chan codec.KeyMessage, 64), wrote: make(chan error, 1)}
+	w.conn.SetSideband(func(l *link.Link, _ bool, _ int) rawconn.Sideband {
 		if w.link != nil {
 			return nil
 		}

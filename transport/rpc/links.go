@@ -12,8 +12,8 @@ import (
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/calls"
-	"github.com/goxprt/xprt/internal/direct"
 	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/rawconn"
 	"github.com/goxprt/xprt/transport"
 )
 
@@ -29,7 +29,7 @@ type connSet struct {
 
 type connSetState struct {
 	members []linkConn // oldest first
-	lost    sessionHistory
+	lost    linkHistory
 }
 
 // A linkConn is one of those Conns.
@@ -68,7 +68,7 @@ func (s *connSet) remove(conn net.Conn) (index int) {
 		return 0
 	}
 	m := next.members[i]
-	stats, paths := sessionStats(m.Conn), m.Paths()
+	stats, paths := linkStats(m.Conn), m.Paths()
 	stats.Connected = false
 	for i := range paths {
 		paths[i].Active, paths[i].Standby, paths[i].Silent = 0, false, false
@@ -81,7 +81,7 @@ func (s *connSet) remove(conn net.Conn) (index int) {
 
 // addLinks dials the other Links, once the first has connected.
 func (c *Client) addLinks(server *Peer) {
-	if server.conn.group == nil || c.connect == nil {
+	if server.assoc.group == nil || c.connect == nil {
 		return
 	}
 	for index := 1; index < c.cfg.Links; index++ {
@@ -91,7 +91,7 @@ func (c *Client) addLinks(server *Peer) {
 
 // replaceLink dials again when one of several connections has ended.
 func (c *Client) replaceLink(server *Peer, lost net.Conn) {
-	index := server.conn.conns.remove(lost)
+	index := server.assoc.conns.remove(lost)
 	c.tasks.Go(func() { c.dialLink(server, index) })
 }
 
@@ -105,33 +105,33 @@ func (c *Client) dialLink(server *Peer, index int) {
 func (c *Client) join(server *Peer, index int) error {
 	cfg := *c.cfg.links
 	cfg.Sibling.Index, cfg.Sibling.Joins = index, true
-	conn, err := direct.Dial(server.ctx, c.addr, &cfg, c.cfg.linkService(nil)) // a Conn that joins takes no other server
+	conn, err := rawconn.Dial(server.ctx, c.addr, &cfg, c.cfg.linkService(nil)) // a Conn that joins takes no other server
 	if err != nil {
 		return err
 	}
-	var session *calls.Session
+	var trunk *calls.Trunk
 	err = c.handshake(server.ctx, conn, func(secure net.Conn) (err error) {
-		session, err = server.conn.join(conn, index, func() (*calls.Session, error) { return server.conn.group.Join(secure) })
+		trunk, err = server.assoc.join(conn, index, func() (*calls.Trunk, error) { return server.assoc.group.Join(secure) })
 		return err
 	})
-	if session == nil {
+	if trunk == nil {
 		abort(conn)
 		return err
 	}
-	session.Start() // if the handshake's time was up after all, the session ends and is replaced
+	trunk.Start() // if the handshake's time was up after all, the trunk ends and is replaced
 	link.Wake(c.changed)
 	return nil
 }
 
-// join lists conn before open gives it a session, which may be lost at once.
-func (c *connection) join(conn net.Conn, index int, open func() (*calls.Session, error)) (*calls.Session, error) {
-	c.conns.add(conn, index)
-	session, err := open()
+// join lists conn before open gives it a trunk, which may be lost at once.
+func (a *association) join(conn net.Conn, index int, open func() (*calls.Trunk, error)) (*calls.Trunk, error) {
+	a.conns.add(conn, index)
+	trunk, err := open()
 	if err != nil {
-		c.conns.remove(conn)
+		a.conns.remove(conn)
 		return nil, err
 	}
-	return session, nil
+	return trunk, nil
 }
 
 // join adds conn to the client that has the secret.
@@ -145,12 +145,12 @@ func (s *Server) join(conn net.Conn, caller *calls.Caller, secret codec.Secret) 
 	if !sameCertificates(conn, client.tls) {
 		return caller.Refuse(errOtherCertificate)
 	}
-	session, err := client.conn.join(conn, 0, func() (*calls.Session, error) { return caller.Join(client.conn.group) })
+	trunk, err := client.assoc.join(conn, 0, func() (*calls.Trunk, error) { return caller.Join(client.assoc.group) })
 	if err != nil {
 		return err
 	}
 	s.open.Dec() // the client counts once
-	session.Start()
+	trunk.Start()
 	return nil
 }
 
@@ -166,6 +166,6 @@ func sameCertificates(conn net.Conn, first *tls.ConnectionState) bool {
 
 // loseLink is called when one of a client's several connections has ended.
 func (s *Server) loseLink(client *Peer, lost net.Conn, cause error) {
-	client.conn.conns.remove(lost)
+	client.assoc.conns.remove(lost)
 	s.warn("xprt: connection failed", lost.RemoteAddr(), cause)
 }

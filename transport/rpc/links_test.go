@@ -17,7 +17,7 @@ import (
 	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/codec"
-	"github.com/goxprt/xprt/internal/direct"
+	"github.com/goxprt/xprt/internal/rawconn"
 	"github.com/goxprt/xprt/transport"
 	"github.com/goxprt/xprt/verbs/verbstest"
 )
@@ -61,7 +61,7 @@ func linkStorm(t *testing.T, r *rig, c *Client, peer *Peer, times int, harm func
 }
 
 func connsOf(p *Peer) (conns []*transport.Conn) {
-	for _, m := range p.conn.conns.snapshot().members {
+	for _, m := range p.assoc.conns.snapshot().members {
 		conns = append(conns, m.Conn)
 	}
 	return conns
@@ -75,7 +75,7 @@ func awaitLinks(t *testing.T, c *Client, n int) {
 		for _, p := range c.Paths() {
 			active += p.Active
 		}
-		return active == n && server != nil && server.conn.group.Len() == n
+		return active == n && server != nil && server.assoc.group.Len() == n
 	})
 }
 
@@ -95,7 +95,7 @@ func TestLinksFailOneByOne(t *testing.T) {
 			progress()
 			for range 1 + random.IntN(3) {
 				conns := connsOf([]*Peer{c.current.Load(), peer}[random.IntN(2)])
-				if l := direct.Of(conns[random.IntN(len(conns))]).Link(); l != nil {
+				if l := rawconn.Of(conns[random.IntN(len(conns))]).Link(); l != nil {
 					l.Fail(verbstest.ErrInjected)
 				}
 			}
@@ -226,7 +226,7 @@ func TestCallsAvoidAConnWithoutALink(t *testing.T) {
 		r.faults.BlackHoleConnects()
 		connsOf(c.current.Load())[0].Reconnect()
 		eventually(t, "both sides know", func() bool {
-			return direct.Of(connsOf(c.current.Load())[0]).Link() == nil && direct.Of(connsOf(peer)[0]).Link() == nil
+			return rawconn.Of(connsOf(c.current.Load())[0]).Link() == nil && rawconn.Of(connsOf(peer)[0]).Link() == nil
 		})
 		var calls []<-chan error
 		for id := range uint32(8) {
@@ -309,7 +309,7 @@ func TestAConnJoinsOnlyWithTheSecret(t *testing.T) {
 	r := newRig(t, devices()[0])
 	c, peer := r.startWithCallbacks(Config{})
 	joins := func(secret codec.Secret) bool {
-		conn, err := direct.Dial(r.ctx(), r.addr, c.cfg.links, c.cfg.linkService(nil))
+		conn, err := rawconn.Dial(r.ctx(), r.addr, c.cfg.links, c.cfg.linkService(nil))
 		require.NoError(t, err)
 		t.Cleanup(func() { abort(conn) })
 		call := codec.CallHeader{
@@ -353,7 +353,7 @@ func TestAConnJoinsOnlyWithTheCertificate(t *testing.T) {
 		return &other, nil
 	}
 	c := r.dial(Config{Links: 2, TLS: secure})
-	group := await(t, peers).conn.group
+	group := await(t, peers).assoc.group
 	eventually(t, "the server decides", func() bool { return r.server.Stats().Refused > 0 || group.Len() > 1 })
 	require.Equal(t, 1, group.Len(), "a connection joined with another certificate")
 	honest.Store(true)
@@ -448,7 +448,7 @@ func TestLinksNeedDial(t *testing.T) {
 		r.listen(Config{})
 		c := r.dial(Config{Links: 2})
 		require.NoError(t, count(r.ctx(), c, 1, 0))
-		require.Equal(t, 1, c.current.Load().conn.group.Len())
+		require.Equal(t, 1, c.current.Load().assoc.group.Len())
 	})
 	_, err := Dial(t.Context(), "mem://none", &Config{Links: 17})
 	require.ErrorContains(t, err, "invalid Config.Links 17: use 1 to 16")

@@ -37,7 +37,7 @@ type Peer struct {
 	local     func() net.Addr
 	tls       *tls.ConnectionState
 	exports   *exportTable // nil if the peer can reach none
-	conn      *connection
+	assoc     *association
 	service   *service
 	admission *admission     // nil unless the server has an Admit
 	idle      chan struct{}  // closed once a client has gone, and its calls hold nothing
@@ -75,7 +75,7 @@ func (p *Peer) TLS() *tls.ConnectionState { return p.tls }
 
 // Addr returns the client's address on its current link, or on its last. With several Links it is that of the oldest.
 func (p *Peer) Addr() net.Addr {
-	if members := p.conn.conns.snapshot().members; len(members) > 0 {
+	if members := p.assoc.conns.snapshot().members; len(members) > 0 {
 		return members[0].RemoteAddr()
 	}
 	return p.addr()
@@ -83,7 +83,7 @@ func (p *Peer) Addr() net.Addr {
 
 // LocalAddr returns this side's address on that link.
 func (p *Peer) LocalAddr() net.Addr {
-	if members := p.conn.conns.snapshot().members; len(members) > 0 {
+	if members := p.assoc.conns.snapshot().members; len(members) > 0 {
 		return members[0].LocalAddr()
 	}
 	return p.local()
@@ -131,8 +131,8 @@ func (p *Peer) Do(ctx context.Context, call *Call) error {
 	return o.finish(call, err)
 }
 
-// roundTrip makes a call in the session with p, and in no later one.
-func (p *Peer) roundTrip(ctx context.Context, o *outbound) error {
+// roundTrip makes a call in the association with p, and in no later one.
+func (p *Peer) roundTrip(ctx context.Context, o *pendingCall) error {
 	p.made.Inc()
 	ended, err := o.roundTrip(ctx, p)
 	if ended != nil && !o.Sent {
@@ -160,8 +160,8 @@ func (p *Peer) Close() error {
 
 // goAway tells a client to go, and ends its connection if nothing is left to wait for. It may be called again.
 func (p *Peer) goAway() (ended bool) {
-	if ended = p.conn.GoAway(); ended {
-		p.conn.End(nil)
+	if ended = p.assoc.GoAway(); ended {
+		p.assoc.End(nil)
 	}
 	return ended
 }
@@ -171,8 +171,8 @@ func (p *Peer) goAway() (ended bool) {
 func (p *Peer) awaitDeparture() {
 	links, began := p.service.cfg.links, time.Now()
 	for sleep(p.ctx, shutdownPoll) && !p.goAway() {
-		if g := p.conn.group; g != nil && time.Since(began)-links.PeerTimeout > links.ResumeWindow && g.AwaitsLastCall() {
-			p.conn.End(errNoLastCall)
+		if g := p.assoc.group; g != nil && time.Since(began)-links.PeerTimeout > links.ResumeWindow && g.AwaitsLastCall() {
+			p.assoc.End(errNoLastCall)
 		}
 	}
 }

@@ -41,7 +41,7 @@ func (p *Pool) call(ctx context.Context, call *Call) error {
 }
 
 // deliver makes the call at one server after another, for as long as that is safe.
-func (p *Pool) deliver(ctx context.Context, o *outbound) error {
+func (p *Pool) deliver(ctx context.Context, o *pendingCall) error {
 	s := search{pool: p, noWait: o.NoWait}
 	o.NoWait = true // a server that loses its link gives back what has not left
 	for resends := 0; ; {
@@ -71,7 +71,7 @@ func (p *Pool) deliver(ctx context.Context, o *outbound) error {
 
 func (p *Pool) open(ctx context.Context, call *Call) (*Stream, error) {
 	p.count.calls.Inc()
-	stream, err := openStream(ctx, p.ctx, call, p.cfg, func(stream *Stream, o *outbound) error {
+	stream, err := openStream(ctx, p.ctx, call, p.cfg, func(stream *Stream, o *pendingCall) error {
 		s := search{pool: p, stream: true, noWait: o.NoWait}
 		for o.NoWait = true; ; {
 			m, server, err := s.next(ctx)

@@ -57,7 +57,7 @@ func (p *Pool) newMember(t target) *member {
 
 // ready returns the server if a call could leave for it now, and else nil.
 func (m *member) ready() *Peer {
-	if server := m.server.Load(); server != nil && server == m.client.current.Load() && server.conn.linked() {
+	if server := m.server.Load(); server != nil && server == m.client.current.Load() && server.assoc.linked() {
 		return server
 	}
 	return nil
@@ -66,7 +66,7 @@ func (m *member) ready() *Peer {
 // run keeps the member connected until it retires, and then closes it once its calls and streams have ended.
 func (m *member) run() {
 	for wait := minRedial; m.ctx.Err() == nil; sleep(m.ctx, wait) {
-		if wait = min(2*wait, maxRedial); m.session() {
+		if wait = min(2*wait, maxRedial); m.attend() {
 			wait = minRedial
 		}
 	}
@@ -81,9 +81,9 @@ func (m *member) run() {
 	m.pool.forget(m)
 }
 
-// session connects, and returns when the server takes no more calls. It reports whether the server has shown any life, since
+// attend connects, and returns when the server takes no more calls. It reports whether the server has shown any life, since
 // a plain ONC RPC dial succeeds even at a proxy that only hangs up.
-func (m *member) session() (lived bool) {
+func (m *member) attend() (lived bool) {
 	before, began := m.client.count.Received.Load(), time.Now()
 	server, err := m.connect()
 	if m.noteAttempt(server, err); err != nil {
@@ -108,7 +108,7 @@ func (m *member) connect() (*Peer, error) {
 	if server == nil {
 		return nil, errServerLeft
 	}
-	if !server.conn.hasFlag(codec.GreetingScreens) {
+	if !server.assoc.hasFlag(codec.GreetingScreens) {
 		return server, nil
 	}
 	ctx, cancel := withHandshakeTimeout(m.ctx, m.pool.cfg)
@@ -117,7 +117,7 @@ func (m *member) connect() (*Peer, error) {
 	if err == nil {
 		return server, nil
 	}
-	server.conn.End(nil)
+	server.assoc.End(nil)
 	switch {
 	case ended == nil && errors.Is(err, resume.ErrRefused):
 		return nil, rejection{err}
@@ -156,7 +156,7 @@ func (m *member) load(forStream bool) int64 {
 	return n
 }
 
-// heard changes whenever the server says something, and with each session, so that a new one starts with no silence.
+// heard changes whenever the server says something, and with each association, so that a new one starts with no silence.
 func (m *member) heard() uint64 { return m.client.count.Received.Load() + m.attempts.Load() }
 
 // release ends a call's or a stream's part in the load.
@@ -194,7 +194,7 @@ func (s *silence) unanswered(heard uint64) int64 {
 	return s.calls.Load()
 }
 
-func (m *member) roundTrip(ctx context.Context, o *outbound, server *Peer) (*wire.Ended, error) {
+func (m *member) roundTrip(ctx context.Context, o *pendingCall, server *Peer) (*wire.Ended, error) {
 	m.calls.Inc()
 	defer m.release(&m.calls)
 	if o.Sent = false; m.server.Load() == nil { // it has retired since it was chosen, and may not wait for this call
@@ -206,7 +206,7 @@ func (m *member) roundTrip(ctx context.Context, o *outbound, server *Peer) (*wir
 	return ended, err
 }
 
-func (m *member) open(s *Stream, o *outbound, server *Peer) (*wire.Ended, error) {
+func (m *member) open(s *Stream, o *pendingCall, server *Peer) (*wire.Ended, error) {
 	m.streams.Inc()
 	if m.server.Load() == nil { // as in roundTrip
 		m.release(&m.streams)

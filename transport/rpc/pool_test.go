@@ -205,7 +205,7 @@ func TestRetryBudgetStopsCallsThatEndTheirSessions(t *testing.T) {
 	var runs atomic.Int64
 	r.mux.Handle(procTest, func(_ context.Context, req *Request, _ *Reply) error {
 		runs.Inc()
-		req.Peer.conn.End(nil)
+		req.Peer.assoc.End(nil)
 		return nil
 	})
 	p := r.readyPool(r.fleet(2, Config{}), Config{Credits: budget})

@@ -96,14 +96,14 @@ func TestAReadThatCannotBeTakenBackIsReported(t *testing.T) {
 	})
 }
 
-// An exposingSession fails each call with cause, and could not take its memory back.
-type exposingSession struct {
-	wire.Session
+// An exposingAssociation fails each call with cause, and could not take its memory back.
+type exposingAssociation struct {
+	wire.Association
 	cause error
 	sent  bool
 }
 
-func (s exposingSession) RoundTrip(_ context.Context, call *wire.Call) error {
+func (s exposingAssociation) RoundTrip(_ context.Context, call *wire.Call) error {
 	call.Sent = s.sent
 	return errors.Join(ErrBufferExposed, s.cause)
 }
@@ -111,22 +111,22 @@ func (s exposingSession) RoundTrip(_ context.Context, call *wire.Call) error {
 func TestExposedMemoryIsReportedWhateverElseHasFailed(t *testing.T) {
 	refusal := &wire.Failure{Status: codec.Status{Code: codec.SystemError}}
 	for _, tc := range []struct {
-		session exposingSession
-		want    error
+		assoc exposingAssociation
+		want  error
 	}{
-		{exposingSession{cause: &wire.Ended{}, sent: true}, ErrOutcomeUnknown},
-		{exposingSession{cause: refusal, sent: true}, ErrSystem},
-		{exposingSession{cause: &wire.Ended{}}, ErrNotSent},
-		{exposingSession{cause: wire.ErrAbsent}, ErrNotSent},
+		{exposingAssociation{cause: &wire.Ended{}, sent: true}, ErrOutcomeUnknown},
+		{exposingAssociation{cause: refusal, sent: true}, ErrSystem},
+		{exposingAssociation{cause: &wire.Ended{}}, ErrNotSent},
+		{exposingAssociation{cause: wire.ErrAbsent}, ErrNotSent},
 	} {
 		t.Run(tc.want.Error(), func(t *testing.T) {
 			r := newRig(t, memDevice)
 			for _, caller := range []Caller{r.start(), r.pool([]string{r.addr}, Config{})} {
-				session := tc.session
+				assoc := tc.assoc
 				err := caller.Do(r.ctx(), &Call{Proc: procEcho, Idempotent: true, OnSend: func(server *Peer) error {
-					require.Nil(t, session.Session, "it was sent again")
-					session.Session = server.conn.Session
-					server.conn.Session = session
+					require.Nil(t, assoc.Association, "it was sent again")
+					assoc.Association = server.assoc.Association
+					server.assoc.Association = assoc
 					return nil
 				}})
 				require.ErrorIs(t, err, ErrBufferExposed)

@@ -19,8 +19,8 @@ import (
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/calls"
-	"github.com/goxprt/xprt/internal/direct"
 	"github.com/goxprt/xprt/internal/onctcp"
+	"github.com/goxprt/xprt/internal/rawconn"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/wire"
 	"github.com/goxprt/xprt/transport"
@@ -69,7 +69,7 @@ func Listen(addr string, mux *Mux, config *Config) (*Server, error) {
 	if s.plain = plain; plain {
 		ln, err = net.Listen("tcp", hostPort)
 	} else {
-		ln, err = direct.Listen(addr, cfg.links, cfg.linkService(s.welcomeForeign))
+		ln, err = rawconn.Listen(addr, cfg.links, cfg.linkService(s.welcomeForeign))
 	}
 	if err != nil {
 		s.cancel()
@@ -188,31 +188,31 @@ func (s *Server) arrive() (flags codec.GreetingFlags) {
 }
 
 func (s *Server) newClient(conn net.Conn, caller *calls.Caller, flags codec.GreetingFlags) (*Peer, error) {
-	own, client := newConnection(conn, s.service)
+	own, client := newAssociation(conn, s.service)
 	cfg := s.wireConfigFor(client)
 	if s.plain || !caller.IsXprt {
 		if flags&codec.GreetingClosing != 0 {
 			return nil, wire.ErrGoingAway
 		}
-		session := onctcp.NewServer(conn, caller.Record, cfg)
-		own.Session, own.start = session, session.Start
+		association := onctcp.NewServer(conn, caller.Record, cfg)
+		own.Association, own.start = association, association.Start
 		return client, nil
 	}
 	cfg.Lost = func(lost net.Conn, cause error) { s.loseLink(client, lost, cause) }
 	_, _ = rand.Read(client.secret[:]) // never fails
 	client.exports = newExportTable()
-	session, err := caller.Welcome(cfg, s.bulkConfig(client), flags, client.secret)
+	association, err := caller.Welcome(cfg, s.bulkConfig(client), flags, client.secret)
 	if err != nil {
 		return nil, err
 	}
-	own.useFrames(session)
+	own.useFrames(association)
 	if own.hasFlag(codec.GreetingServes) {
 		client.made = &client.count.callbacks
 	}
 	return client, nil
 }
 
-// wireConfigFor returns the settings of the session with a new client.
+// wireConfigFor returns the settings of the association with a new client.
 func (s *Server) wireConfigFor(client *Peer) wire.Config {
 	client.isClient = true
 	cfg := s.wireConfig(client, &client.count.Counters)
@@ -229,7 +229,7 @@ func (s *Server) enter(client *Peer) {
 	s.arriving--
 	if client != nil {
 		s.clients[client] = struct{}{}
-		if client.conn.group != nil {
+		if client.assoc.group != nil {
 			s.bySecret[client.secret] = client
 		}
 	}
@@ -238,9 +238,9 @@ func (s *Server) enter(client *Peer) {
 		return
 	}
 	if s.ctx.Err() != nil {
-		client.conn.End(net.ErrClosed)
+		client.assoc.End(net.ErrClosed)
 	}
-	client.conn.start()
+	client.assoc.start()
 	client.closeAtExpiry()
 	client.runAdmit()
 }
@@ -253,7 +253,7 @@ func (s *Server) retire(client *Peer, cause error, idle func()) {
 	client.cancel(cmp.Or(cause, errLeft))
 	client.exports.closeAll()
 	s.open.Dec()
-	close(client.conn.done)
+	close(client.assoc.done)
 	idle()
 	close(client.idle)
 	client.leave()
@@ -291,7 +291,7 @@ func (s *Server) Addr() net.Addr { return s.listener.Addr() }
 // It does nothing to the connections of [NewServer], unless they are [transport.Conn]s.
 func (s *Server) Reconnect() {
 	for _, client := range s.snapshot() {
-		client.conn.Reconnect()
+		client.assoc.Reconnect()
 	}
 }
 
@@ -340,13 +340,13 @@ func (s *Server) Close() error {
 	s.accepting.Wait()
 	clients := s.snapshot()
 	for _, client := range clients {
-		client.conn.End(net.ErrClosed)
+		client.assoc.End(net.ErrClosed)
 	}
 	limit, cancel := context.WithTimeout(context.Background(), closeWait)
 	defer cancel()
 	for _, client := range clients {
-		gone := client.conn.done
-		if client.count.running.Load() == 0 { // so that Buffers which its replies have borrowed can be closed next
+		gone := client.assoc.done
+		if client.count.running.Load() == 0 { // so that Buffers which are lent to its replies can be closed next
 			gone = client.idle
 		}
 		select {

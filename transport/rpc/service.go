@@ -33,7 +33,7 @@ func newService(cfg *settings, mux *Mux) *service {
 	return s
 }
 
-// wireConfig returns the settings of the session with p.
+// wireConfig returns the settings of the association with p.
 func (s *service) wireConfig(p *Peer, counters *wire.Counters) wire.Config {
 	cfg := wire.Config{
 		Credits: s.cfg.Credits, MaxPayload: s.cfg.MaxPayload, MaxStreams: s.cfg.MaxStreams,

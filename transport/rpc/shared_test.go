@@ -7,8 +7,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/goxprt/xprt/codec"
-	"github.com/goxprt/xprt/internal/direct"
 	"github.com/goxprt/xprt/internal/mem"
+	"github.com/goxprt/xprt/internal/rawconn"
 	"github.com/goxprt/xprt/transport"
 	"github.com/goxprt/xprt/verbs/soft"
 )
@@ -46,7 +46,7 @@ func TestSlowCallsHoldNoSharedReceives(t *testing.T) {
 	for range calls {
 		await(t, g.entered)
 	}
-	l := direct.Of(r.server.snapshot()[0].conn.conns.snapshot().members[0].Conn).Link()
+	l := rawconn.Of(r.server.snapshot()[0].assoc.conns.snapshot().members[0].Conn).Link()
 	require.True(t, l.Shared())
 	eventually(t, "what was borrowed is back", func() bool { return l.Receives() == l.InitialCredits() })
 	require.NoError(t, count(r.ctx(), c, 1, largeSize))

@@ -58,14 +58,14 @@ func (s *ClientStats) add(o ClientStats) {
 
 func processMemory() (registered, bulk int64) { return mem.Registered(), region.Mapped() }
 
-// sessionHistory adds up the counters of a client's past sessions.
-type sessionHistory struct {
+// linkHistory adds up the counters of a client's past associations.
+type linkHistory struct {
 	past  resume.Stats
 	paths []transport.PathStats
 }
 
-func (h *sessionHistory) add(stats resume.Stats, paths []transport.PathStats) {
-	addSession(&h.past, stats)
+func (h *linkHistory) add(stats resume.Stats, paths []transport.PathStats) {
+	addLinkStats(&h.past, stats)
 	h.paths = addPaths(h.paths, paths)
 	h.paths = slices.Delete(h.paths, 0, max(0, len(h.paths)-maxPastPaths))
 }
@@ -73,7 +73,7 @@ func (h *sessionHistory) add(stats resume.Stats, paths []transport.PathStats) {
 // maxPastPaths bounds the paths that a client remembers, since a name may stand for ever new ones.
 const maxPastPaths = 64
 
-// addPaths adds the paths of a later session to sum.
+// addPaths adds the paths of a later association to sum.
 func addPaths(sum, paths []transport.PathStats) []transport.PathStats {
 	for _, p := range paths {
 		i := slices.IndexFunc(sum, func(known transport.PathStats) bool { return known.Path == p.Path })
@@ -94,7 +94,7 @@ func addPaths(sum, paths []transport.PathStats) []transport.PathStats {
 	return sum
 }
 
-func addSession(sum *resume.Stats, s resume.Stats) {
+func addLinkStats(sum *resume.Stats, s resume.Stats) {
 	if s.Provider != "" {
 		sum.Provider, sum.Fallback = s.Provider, s.Fallback
 	}
@@ -108,7 +108,7 @@ func addSession(sum *resume.Stats, s resume.Stats) {
 // Stats returns a snapshot of the client. It works after Close too.
 func (c *Client) Stats() ClientStats {
 	c.mu.Lock()
-	sum, servers, sessions, foreign := c.history.past, slices.Clone(c.servers), c.sessions, c.foreign
+	sum, servers, associations, foreign := c.history.past, slices.Clone(c.servers), c.associations, c.foreign
 	c.mu.Unlock()
 	n := &c.count
 	stats := ClientStats{
@@ -116,11 +116,11 @@ func (c *Client) Stats() ClientStats {
 		BytesSent: n.Sent.Load(), BytesReceived: n.Received.Load(), CreditStalls: n.CreditStalls.Load(),
 	}
 	for _, server := range servers {
-		addSession(&sum, server.conn.Stats())
-		stats.InFlight += server.conn.InFlight()
+		addLinkStats(&sum, server.assoc.Stats())
+		stats.InFlight += server.assoc.InFlight()
 	}
 	stats.Provider, stats.Fallback, stats.Connected = sum.Provider, sum.Fallback, sum.Connected
-	stats.Reconnects, stats.DialAttempts = sum.Reconnects+max(sessions, 1)-1, sum.DialAttempts
+	stats.Reconnects, stats.DialAttempts = sum.Reconnects+max(associations, 1)-1, sum.DialAttempts
 	stats.DrainTime, stats.DrainTimeouts = sum.DrainTime, sum.DrainTimeouts
 	stats.RegisteredBytes, stats.BulkBytes = processMemory()
 	return stats
@@ -133,7 +133,7 @@ func (c *Client) Paths() []transport.PathStats {
 	sum, servers := slices.Clone(c.history.paths), slices.Clone(c.servers)
 	c.mu.Unlock()
 	for _, server := range servers {
-		sum = addPaths(sum, server.conn.Paths())
+		sum = addPaths(sum, server.assoc.Paths())
 	}
 	return sum
 }
@@ -178,7 +178,7 @@ func (s *ServerStats) add(o ServerStats) {
 }
 
 func (p *Peer) addTo(sum *ServerStats) {
-	s, n := p.conn.Stats(), &p.count
+	s, n := p.assoc.Stats(), &p.count
 	sum.Exports += p.exports.count()
 	sum.add(ServerStats{
 		Running: int(n.running.Load()), Calls: n.calls.Load(), Callbacks: n.callbacks.Load(), Resends: n.Resends.Load(),
@@ -196,7 +196,7 @@ func (s *Server) Stats() ServerStats {
 		client.addTo(&sum)
 		if client.ctx.Err() == nil {
 			sum.Clients++
-			if !client.conn.Stats().Connected {
+			if !client.assoc.Stats().Connected {
 				sum.Absent++
 			}
 		}

@@ -79,7 +79,7 @@ func (c *Client) Open(ctx context.Context, call *Call) (*Stream, error) {
 
 func (c *Client) open(ctx context.Context, call *Call) (*Stream, error) {
 	c.count.calls.Inc()
-	s, err := openStream(ctx, c.ctx, call, c.cfg, func(s *Stream, o *outbound) error {
+	s, err := openStream(ctx, c.ctx, call, c.cfg, func(s *Stream, o *pendingCall) error {
 		for {
 			server, err := c.server(ctx, o.NoWait)
 			if err != nil {
@@ -97,7 +97,7 @@ func (c *Client) open(ctx context.Context, call *Call) (*Stream, error) {
 }
 
 // openStream checks call, and has send find a server for it. client is the context of the Client or the Pool.
-func openStream(ctx, client context.Context, call *Call, cfg *settings, send func(*Stream, *outbound) error) (*Stream, error) {
+func openStream(ctx, client context.Context, call *Call, cfg *settings, send func(*Stream, *pendingCall) error) (*Stream, error) {
 	s := newStream(ctx, call.label())
 	s.client = client
 	o, err := prepare(ctx, call, cfg)

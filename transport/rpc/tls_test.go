@@ -165,7 +165,7 @@ func TestTLSCallsStayUnsentWithoutALink(t *testing.T) {
 
 	g.open()
 	eventually(t, "the handler returns", func() bool { return s.Stats().Running == 0 })
-	require.False(t, s.snapshot()[0].conn.GoAway(), "a shutdown waits for the reply that is owed")
+	require.False(t, s.snapshot()[0].assoc.GoAway(), "a shutdown waits for the reply that is owed")
 	r.faults.Restore()
 	require.NoError(t, await(t, owed))
 	require.EqualValues(t, 1, s.Stats().Calls)

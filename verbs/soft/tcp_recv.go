@@ -3,10 +3,10 @@ package soft
 import "github.com/goxprt/xprt/verbs"
 
 const (
-	stageSize   = 64 << 10
-	directAbove = 8 << 10 // larger payloads are read straight into place
-	lookAhead   = 128     // bytes staged at a time between such payloads: the next header, and little more
-	readBudget  = 1 << 20 // bytes from one link before the next gets its turn
+	stageSize    = 64 << 10
+	inPlaceAbove = 8 << 10 // larger payloads are read straight into place
+	lookAhead    = 128     // bytes staged at a time between such payloads: the next header, and little more
+	readBudget   = 1 << 20 // bytes from one link before the next gets its turn
 )
 
 // A receiver is the receiving half of a tcpLink, under rq.mu. It keeps no buffer between calls,
@@ -54,31 +54,31 @@ func (l *tcpLink) readable(stage []byte, hungUp bool) (more bool) {
 func (l *tcpLink) readLocked(stage []byte) (n int, filled bool) {
 	rx := &l.rx
 	var mk *mkey
-	var direct []byte
+	var target []byte
 	// A stalled link reads a little further, so that a portableSocket can see the end of the stream.
 	if rx.stalled {
 		stage = stage[:stageSize-len(rx.held)]
 	} else if rx.bulk {
 		stage = stage[:lookAhead]
 		if rx.open && !l.q.failed.Load() {
-			if mk, direct = l.acquirePayloadLocked(); mk == nil {
+			if mk, target = l.acquirePayloadLocked(); mk == nil {
 				return 0, false
 			}
-			direct = direct[:min(len(direct), readBudget)]
+			target = target[:min(len(target), readBudget)]
 		}
 	}
-	n, ok := l.sock.read(direct, stage)
+	n, ok := l.sock.read(target, stage)
 	mk.release()
 	if !ok {
 		l.hangUpLocked()
 		return 0, false
 	}
-	placed := min(n, len(direct))
+	placed := min(n, len(target))
 	if placed > 0 {
 		l.placedLocked(placed)
 	}
 	l.consumeLocked(stage[:n-placed])
-	return n, n == len(direct)+len(stage)
+	return n, n == len(target)+len(stage)
 }
 
 // transmitDueLocked sends the responses to the peer's Reads, and this side's Reads that were waiting
@@ -170,7 +170,7 @@ func (l *tcpLink) beginFrameLocked() {
 		l.refuseLocked(status)
 		return
 	}
-	rx.open, rx.placed, rx.bulk = true, 0, rx.frame.payload() > directAbove
+	rx.open, rx.placed, rx.bulk = true, 0, rx.frame.payload() > inPlaceAbove
 	if rx.frame.payload() == 0 {
 		l.placedLocked(0)
 	}

@@ -23,19 +23,19 @@ import (
 // may have been on their way, and so may calls.
 const absentLinger = time.Second
 
-// A phase says how far a session, or a group, is from its end.
+// A phase says how far a trunk, or a group, is from its end.
 type phase uint8
 
 const (
-	open     phase = iota
-	warned         // a server has said that it goes away
-	draining       // the client has answered, and makes no more calls
+	open      phase = iota
+	warned          // a server has said that it goes away
+	finishing       // the client has answered, and makes no more calls
 	ended
 )
 
-// A Session is one end of a connection, and a member of a [Group]. It is the Group that implements [wire.Session].
-// While a Session is idle on a transport.Conn it has no goroutine.
-type Session struct {
+// A Trunk is one end of a connection that carries many calls at once. It is a member of a [Group], and while it is
+// idle on a transport.Conn it has no goroutine.
+type Trunk struct {
 	group   *Group
 	cfg     *wire.Config   // the group's
 	account *quota.Account // the group's
@@ -81,98 +81,98 @@ type credits struct {
 	queue fifo.List[*outgoing] // the calls that wait for a credit
 }
 
-// Group returns the session's group.
-func (s *Session) Group() *Group { return s.group }
+// Group returns the trunk's group.
+func (t *Trunk) Group() *Group { return t.group }
 
 // Bulk returns what reaches the peer's exports. It may be nil.
-func (s *Session) Bulk() *bulk.Endpoint { return s.bulk }
+func (t *Trunk) Bulk() *bulk.Endpoint { return t.bulk }
 
-// Start begins to carry calls. The session may have ended before it.
-func (s *Session) Start() {
-	if welcome := s.welcome; welcome != nil {
-		s.welcome = nil
+// Start begins to carry calls. The trunk may have ended before it.
+func (t *Trunk) Start() {
+	if welcome := t.welcome; welcome != nil {
+		t.welcome = nil
 		if err := welcome(); err != nil {
-			s.End(err)
+			t.End(err)
 		}
 	}
-	s.carrier.start(s)
+	t.carrier.start(t)
 }
 
 // warnLocked tells the client that the server goes away.
-func (s *Session) warnLocked() {
-	s.phase = warned
-	s.sendControlLocked(codec.CallFrame{Kind: codec.KindGoAway})
-	for _, call := range s.served {
+func (t *Trunk) warnLocked() {
+	t.phase = warned
+	t.sendControlLocked(codec.CallFrame{Kind: codec.KindGoAway})
+	for _, call := range t.served {
 		call.endForShutdownLocked()
 	}
-	s.wakeWorkerLocked()
+	t.wakeWorkerLocked()
 }
 
-// idleLocked reports whether a server that goes away has nothing left to wait for in the session.
-func (s *Session) idleLocked() bool {
-	keptAlive := s.carrier.resumable != nil // so a client that has stopped loses its link
-	if len(s.served) > 0 || s.idleAt.IsZero() || keptAlive && s.carrier.connected() {
-		s.idleAt = time.Now()
+// idleLocked reports whether a server that goes away has nothing left to wait for in the trunk.
+func (t *Trunk) idleLocked() bool {
+	keptAlive := t.carrier.resumable != nil // so a client that has stopped loses its link
+	if len(t.served) > 0 || t.idleAt.IsZero() || keptAlive && t.carrier.connected() {
+		t.idleAt = time.Now()
 		return false
 	}
 	if keptAlive {
-		return time.Since(s.idleAt) >= absentLinger
+		return time.Since(t.idleAt) >= absentLinger
 	}
-	return s.cfg.PeerTimeout > 0 && time.Since(s.idleAt) >= s.cfg.PeerTimeout
+	return t.cfg.PeerTimeout > 0 && time.Since(t.idleAt) >= t.cfg.PeerTimeout
 }
 
 // leaveLocked answers a server that goes away. The server still runs every call that is sent before the answer.
-func (s *Session) leaveLocked() error {
-	if !s.group.dialer || s.phase != open {
+func (t *Trunk) leaveLocked() error {
+	if !t.group.dialer || t.phase != open {
 		return wire.Violation("it goes away out of turn")
 	}
-	s.phase = draining
-	s.sendControlLocked(codec.CallFrame{Kind: codec.KindLastCall})
-	s.group.leaveLocked()
+	t.phase = finishing
+	t.sendControlLocked(codec.CallFrame{Kind: codec.KindLastCall})
+	t.group.leaveLocked()
 	return nil
 }
 
-// End ends the session without waiting, and fails the calls that were sent in it. A nil cause is a goodbye, which ends
+// End ends the trunk without waiting, and fails the calls that were sent in it. A nil cause is a goodbye, which ends
 // the group.
-func (s *Session) End(cause error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.endLocked(cause)
+func (t *Trunk) End(cause error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.endLocked(cause)
 }
 
-func (s *Session) endLocked(cause error) {
-	if s.phase != ended {
-		s.group.loseLocked(s, cause)
+func (t *Trunk) endLocked(cause error) {
+	if t.phase != ended {
+		t.group.loseLocked(t, cause)
 	}
 }
 
-// stopLocked fails the session's calls and stops its work. The session must have no unsent calls. close must follow.
-func (s *Session) stopLocked(cause error) {
-	s.phase = ended
-	gone, refused := &wire.Ended{Cause: cause}, s.carrier.refused()
-	for _, call := range s.calls {
+// stopLocked fails the trunk's calls and stops its work. The trunk must have no unsent calls. close must follow.
+func (t *Trunk) stopLocked(cause error) {
+	t.phase = ended
+	gone, refused := &wire.Ended{Cause: cause}, t.carrier.refused()
+	for _, call := range t.calls {
 		call.unsendIfOnLocked(refused)
 		call.finishLocked(gone)
 	}
-	for _, call := range s.served {
+	for _, call := range t.served {
 		call.orphanLocked()
 	}
-	s.writer.control = nil
-	s.bulk.Close()
-	s.dismissWorkersLocked()
-	s.wakeWorkerLocked() // for the calls that have just come
+	t.writer.control = nil
+	t.bulk.Close()
+	t.dismissWorkersLocked()
+	t.wakeWorkerLocked() // for the calls that have just come
 }
 
-// close runs on its own goroutine after stopLocked. lost is why the session has ended, if its group goes on.
-func (s *Session) close(orderly bool, lost error) {
-	s.carrier.close(orderly)
+// close runs on its own goroutine after stopLocked. lost is why the trunk has ended, if its group goes on.
+func (t *Trunk) close(orderly bool, lost error) {
+	t.carrier.close(orderly)
 	if lost != nil {
-		s.cfg.Lost(s.carrier.bare, lost)
+		t.cfg.Lost(t.carrier.bare, lost)
 	}
-	s.group.open.Done()
-	s.workers.running.Wait()
-	s.mu.Lock()
-	s.closeAllowanceLocked()
-	s.mu.Unlock()
-	s.group.busy.Done()
+	t.group.open.Done()
+	t.workers.running.Wait()
+	t.mu.Lock()
+	t.closeAllowanceLocked()
+	t.mu.Unlock()
+	t.group.busy.Done()
 }

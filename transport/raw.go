@@ -10,28 +10,28 @@ import (
 	"go.uber.org/atomic"
 
 	"github.com/goxprt/xprt/codec"
-	"github.com/goxprt/xprt/internal/direct"
 	"github.com/goxprt/xprt/internal/link"
+	"github.com/goxprt/xprt/internal/rawconn"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/sendctx"
 )
 
 func init() {
-	direct.Of = func(c net.Conn) direct.Conn {
+	rawconn.Of = func(c net.Conn) rawconn.Conn {
 		if own, ok := c.(*Conn); ok {
-			return (*directConn)(own)
+			return (*rawConn)(own)
 		}
 		return nil
 	}
-	direct.Dial = func(ctx context.Context, addr string, cfg *resume.Config, svc direct.Service) (net.Conn, error) {
-		c, err := dial(ctx, addr, cfg, directService(cfg, svc))
+	rawconn.Dial = func(ctx context.Context, addr string, cfg *resume.Config, svc rawconn.Service) (net.Conn, error) {
+		c, err := dial(ctx, addr, cfg, rawService(cfg, svc))
 		if err != nil || !c.everAttached() {
 			return nil, err
 		}
 		return c, nil
 	}
-	direct.Listen = func(addr string, cfg *resume.Config, svc direct.Service) (net.Listener, error) {
-		return listen(addr, cfg, directService(cfg, svc))
+	rawconn.Listen = func(addr string, cfg *resume.Config, svc rawconn.Service) (net.Listener, error) {
+		return listen(addr, cfg, rawService(cfg, svc))
 	}
 }
 
@@ -45,7 +45,7 @@ const (
 	lowMemoryBulkPayload = 8 << 10
 )
 
-func directService(cfg *resume.Config, svc direct.Service) resume.Service {
+func rawService(cfg *resume.Config, svc rawconn.Service) resume.Service {
 	s := service(cfg)
 	if !svc.Bulk {
 		return s
@@ -70,21 +70,21 @@ func (c *Conn) everAttached() bool {
 	return c.window != 0
 }
 
-// directConn is a Conn as a [direct.Conn], kept out of the API.
-type directConn Conn
+// rawConn is a Conn as a [rawconn.Conn], kept out of the API.
+type rawConn Conn
 
-// A delivery hands a Conn's input to a [direct.Receiver]. Conn.mu guards all but link.
+// A delivery hands a Conn's input to a [rawconn.Receiver]. Conn.mu guards all but link.
 type delivery struct {
-	to          direct.Receiver    // nil if the input is for Read
-	next        []byte             // input that is still in the receive buffer of the handler that holds mu
-	busy        bool               // the Receiver is running; input from a newer link is queued meanwhile
-	over        bool               // the Receiver has been told of the end
-	newSideband direct.NewSideband // nil unless each link gets a Sideband
-	refused     *link.Link         // the link on which the listener refused to resume, or nil
+	to          rawconn.Receiver    // nil if the input is for Read
+	next        []byte              // input that is still in the receive buffer of the handler that holds mu
+	busy        bool                // the Receiver is running; input from a newer link is queued meanwhile
+	over        bool                // the Receiver has been told of the end
+	newSideband rawconn.NewSideband // nil unless each link gets a Sideband
+	refused     *link.Link          // the link on which the listener refused to resume, or nil
 	link        atomic.Pointer[link.Link]
 }
 
-func (d *directConn) Deliver(r direct.Receiver) {
+func (d *rawConn) Deliver(r rawconn.Receiver) {
 	c := (*Conn)(d)
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -94,7 +94,7 @@ func (d *directConn) Deliver(r direct.Receiver) {
 	c.pumpLocked()
 }
 
-func (d *directConn) Room() int {
+func (d *rawConn) Room() int {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.channel == nil {
@@ -103,7 +103,7 @@ func (d *directConn) Room() int {
 	return (*Conn)(d).roomLocked()
 }
 
-func (d *directConn) Compose(from direct.Composer, most int) (n int) {
+func (d *rawConn) Compose(from rawconn.Composer, most int) (n int) {
 	c := (*Conn)(d)
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -117,7 +117,7 @@ func (d *directConn) Compose(from direct.Composer, most int) (n int) {
 		n += filled
 		return filled
 	})
-	if c.out.fin || c.out.discarded || c.ended { // Send has the error
+	if c.outputEndedLocked() { // Send has the error
 		return n
 	}
 	for _, frame := range frames {
@@ -126,8 +126,7 @@ func (d *directConn) Compose(from direct.Composer, most int) (n int) {
 		if payload := frame[codec.FrameHeaderSize:]; !ch.open || n < lendFrames {
 			c.out.queue.push(payload)
 		} else {
-			loan.Hold()
-			c.out.queue.pushLent(loan, payload, frame)
+			c.out.queue.pushFrame(loan, frame)
 		}
 	}
 	c.noteWrittenLocked(modeBytes, n)
@@ -135,7 +134,7 @@ func (d *directConn) Compose(from direct.Composer, most int) (n int) {
 	return n
 }
 
-func (d *directConn) Send(p []byte) error {
+func (d *rawConn) Send(p []byte) error {
 	c := (*Conn)(d)
 	c.mu.Lock()
 	_, err := c.writeLocked(p)
@@ -144,9 +143,9 @@ func (d *directConn) Send(p []byte) error {
 	return c.opError("write", err)
 }
 
-func (d *directConn) Link() *link.Link { return d.delivery.link.Load() }
+func (d *rawConn) Link() *link.Link { return d.delivery.link.Load() }
 
-func (d *directConn) UpFor() time.Duration {
+func (d *rawConn) UpFor() time.Duration {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.channel == nil {
@@ -155,13 +154,13 @@ func (d *directConn) UpFor() time.Duration {
 	return link.Now() - d.channel.since
 }
 
-func (d *directConn) Refused() *link.Link {
+func (d *rawConn) Refused() *link.Link {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	return d.delivery.refused
 }
 
-func (d *directConn) Abort() error { return (*Conn)(d).Abort() }
+func (d *rawConn) Abort() error { return (*Conn)(d).Abort() }
 
 // deliverLocked passes all input to the Receiver, unless another goroutine is doing that. It releases mu meanwhile.
 func (c *Conn) deliverLocked() {
@@ -210,7 +209,7 @@ func (c *Conn) unlockAndTell() {
 	}
 }
 
-func (d *directConn) SetSideband(newSideband direct.NewSideband) {
+func (d *rawConn) SetSideband(newSideband rawconn.NewSideband) {
 	c := (*Conn)(d)
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -219,7 +218,7 @@ func (d *directConn) SetSideband(newSideband direct.NewSideband) {
 	}
 }
 
-func (d *directConn) Pump() {
+func (d *rawConn) Pump() {
 	c := (*Conn)(d)
 	c.mu.Lock()
 	defer c.mu.Unlock()

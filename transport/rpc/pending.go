@@ -13,20 +13,20 @@ import (
 	"github.com/goxprt/xprt/internal/wire"
 )
 
-// An outbound is a [Call] in progress, as a wire takes it.
-type outbound struct {
+// A pendingCall is a [Call] in progress, as a wire takes it.
+type pendingCall struct {
 	wire.Call
 	idempotent bool
 	onSend     func(*Peer) error // may be nil
-	mayHaveRun bool              // it was sent in some session
+	mayHaveRun bool              // it was sent in some association
 	buffers    [4]*region.Buffer // those that hold any of its memory, which keeps them open
 }
 
-var freeOutbound = sync.Pool{New: func() any { return new(outbound) }}
+var freePendingCalls = sync.Pool{New: func() any { return new(pendingCall) }}
 
-// prepare returns the outbound for call, after an error too. Its free must follow.
-func prepare(ctx context.Context, call *Call, cfg *settings) (*outbound, error) {
-	o := freeOutbound.Get().(*outbound)
+// prepare returns the pendingCall for call, after an error too. Its free must follow.
+func prepare(ctx context.Context, call *Call, cfg *settings) (*pendingCall, error) {
+	o := freePendingCalls.Get().(*pendingCall)
 	o.idempotent, o.onSend, o.mayHaveRun = call.Idempotent, call.OnSend, false
 	o.Call = wire.Call{
 		Proc: wire.Proc(call.Proc), Level: wire.Level(ctx), Credential: o.Credential[:0], Metadata: call.Metadata,
@@ -58,24 +58,24 @@ func prepare(ctx context.Context, call *Call, cfg *settings) (*outbound, error) 
 	return o, checkMetadata(call.Metadata)
 }
 
-// roundTrip makes the call in the session with p. If that ends first, it also returns how.
-func (o *outbound) roundTrip(ctx context.Context, p *Peer) (*wire.Ended, error) {
+// roundTrip makes the call in the association with p. If that ends first, it also returns how.
+func (o *pendingCall) roundTrip(ctx context.Context, p *Peer) (*wire.Ended, error) {
 	if err := o.begin(p); err != nil {
 		return nil, err
 	}
-	return o.classify(p.conn.RoundTrip(ctx, &o.Call))
+	return o.classify(p.assoc.RoundTrip(ctx, &o.Call))
 }
 
 // open is roundTrip for the call of s.
-func (o *outbound) open(s *Stream, p *Peer) (_ *wire.Ended, err error) {
+func (o *pendingCall) open(s *Stream, p *Peer) (_ *wire.Ended, err error) {
 	if err := o.begin(p); err != nil {
 		return nil, err
 	}
-	s.wire, err = p.conn.Open(s.ctx, &o.Call)
+	s.wire, err = p.assoc.Open(s.ctx, &o.Call)
 	return o.classify(err)
 }
 
-func (o *outbound) begin(p *Peer) error {
+func (o *pendingCall) begin(p *Peer) error {
 	if o.Sent = false; o.onSend == nil {
 		return nil
 	}
@@ -83,14 +83,14 @@ func (o *outbound) begin(p *Peer) error {
 }
 
 // unsent returns the error of a call whose last attempt failed with err before it was sent. An earlier one may have run.
-func (o *outbound) unsent(err error) error {
+func (o *pendingCall) unsent(err error) error {
 	if o.mayHaveRun {
 		return fmt.Errorf("%w: %w", ErrOutcomeUnknown, err)
 	}
 	return err
 }
 
-func (o *outbound) classify(err error) (*wire.Ended, error) {
+func (o *pendingCall) classify(err error) (*wire.Ended, error) {
 	o.mayHaveRun = o.mayHaveRun || o.Sent
 	if err == nil {
 		return nil, nil
@@ -103,7 +103,7 @@ func (o *outbound) classify(err error) (*wire.Ended, error) {
 }
 
 // exposed returns the error of an attempt that could not take its memory back.
-func (o *outbound) exposed(err error) error {
+func (o *pendingCall) exposed(err error) error {
 	if !o.Sent {
 		return ErrBufferExposed
 	}
@@ -114,7 +114,7 @@ func (o *outbound) exposed(err error) error {
 }
 
 // finish gives call its results, or returns its error.
-func (o *outbound) finish(call *Call, err error) error {
+func (o *pendingCall) finish(call *Call, err error) error {
 	defer o.free()
 	if err != nil {
 		return call.fail(err, o.mayHaveRun)
@@ -123,12 +123,12 @@ func (o *outbound) finish(call *Call, err error) error {
 	return nil
 }
 
-func (o *outbound) free() {
+func (o *pendingCall) free() {
 	for _, b := range o.buffers {
 		b.Done()
 	}
-	*o = outbound{Call: wire.Call{Credential: o.Credential}}
-	freeOutbound.Put(o)
+	*o = pendingCall{Call: wire.Call{Credential: o.Credential}}
+	freePendingCalls.Put(o)
 }
 
 func checkMetadata(metadata map[string]string) error {

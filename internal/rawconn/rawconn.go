@@ -1,7 +1,7 @@
-// Package direct is the way into a transport.Conn for the library's own protocols. It spares them a goroutine
+// Package rawconn is raw access to a transport.Conn, for the library's own protocols. It spares them a goroutine
 // that reads and one that writes: bytes are handed over from the receive buffer, and a write can be sized so that
 // it never blocks.
-package direct
+package rawconn
 
 import (
 	"context"
@@ -12,6 +12,9 @@ import (
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/sendctx"
 )
+
+// MinLoan is the least data that is worth one of a link's large send buffers, which stays taken until it is acknowledged.
+const MinLoan = 16 << 10
 
 // A Conn is a transport.Conn as such a protocol sees it. Room, Compose, Link, UpFor and Refused may be called under
 // the protocol's lock.

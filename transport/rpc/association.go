@@ -12,7 +12,7 @@ import (
 
 	"github.com/goxprt/xprt/codec"
 	"github.com/goxprt/xprt/internal/calls"
-	"github.com/goxprt/xprt/internal/direct"
+	"github.com/goxprt/xprt/internal/rawconn"
 	"github.com/goxprt/xprt/internal/resume"
 	"github.com/goxprt/xprt/internal/wire"
 	"github.com/goxprt/xprt/transport"
@@ -29,20 +29,20 @@ const streamProvider = "stream"
 // streamSerials numbers such connections, far above the sessions of package resume.
 var streamSerials = atomic.NewUint64(1 << 48)
 
-// A connection is a wire's session, within which a call runs at most once.
-type connection struct {
-	wire.Session
-	start func()        // starts the Session
-	group *calls.Group  // the Session, if the other side is xprt; else nil
-	done  chan struct{} // closed once the session has ended and its Conns are closed
+// An association is a [wire.Association], with what carries it.
+type association struct {
+	wire.Association
+	start func()        // starts the Association
+	group *calls.Group  // the Association, if the other side is xprt; else nil
+	done  chan struct{} // closed once the association has ended and its Conns are closed
 	conns connSet
 	links *resume.Session // under RFC 8166, in place of conns; else nil
 }
 
-// newConnection returns a connection on conn that has yet to get its session, and the other side as a Peer.
-func newConnection(conn net.Conn, svc *service) (*connection, *Peer) {
-	c, p := &connection{done: make(chan struct{})}, &Peer{service: svc, addr: conn.RemoteAddr, local: conn.LocalAddr}
-	if own := c.conns.add(conn, 0); own != nil {
+// newAssociation returns an association on conn that has yet to get its wire, and the other side as a Peer.
+func newAssociation(conn net.Conn, svc *service) (*association, *Peer) {
+	a, p := &association{done: make(chan struct{})}, &Peer{service: svc, addr: conn.RemoteAddr, local: conn.LocalAddr}
+	if own := a.conns.add(conn, 0); own != nil {
 		p.init(own.Stats().ID)
 	} else {
 		p.init(streamSerials.Inc())
@@ -50,46 +50,46 @@ func newConnection(conn net.Conn, svc *service) (*connection, *Peer) {
 	if secure, ok := conn.(*tls.Conn); ok {
 		p.tls = new(secure.ConnectionState())
 	}
-	p.conn = c
-	return c, p
+	p.assoc = a
+	return a, p
 }
 
-// useFrames gives the connection its session with an xprt peer.
-func (c *connection) useFrames(first *calls.Session) {
-	c.Session, c.group, c.start = first.Group(), first.Group(), first.Start
+// useFrames makes it an association with an xprt peer.
+func (a *association) useFrames(first *calls.Trunk) {
+	a.Association, a.group, a.start = first.Group(), first.Group(), first.Start
 }
 
 // foreign reports whether the other side is not xprt.
-func (c *connection) foreign() bool { return c.group == nil }
+func (a *association) foreign() bool { return a.group == nil }
 
 // hasFlag reports whether the other side is xprt, and has greeted with flag.
-func (c *connection) hasFlag(flag codec.GreetingFlags) bool {
-	return c.group != nil && c.group.Peer().Flags&flag != 0
+func (a *association) hasFlag(flag codec.GreetingFlags) bool {
+	return a.group != nil && a.group.Peer().Flags&flag != 0
 }
 
 // linked reports whether there is a link to send on.
-func (c *connection) linked() bool {
-	if c.links != nil {
-		return c.links.Stats().Connected
+func (a *association) linked() bool {
+	if a.links != nil {
+		return a.links.Stats().Connected
 	}
-	members := c.conns.snapshot().members
-	return len(members) == 0 || slices.ContainsFunc(members, func(m linkConn) bool { return direct.Of(m.Conn).Link() != nil })
+	members := a.conns.snapshot().members
+	return len(members) == 0 || slices.ContainsFunc(members, func(m linkConn) bool { return rawconn.Of(m.Conn).Link() != nil })
 }
 
-func (c *connection) Reconnect() {
-	if c.links != nil {
-		c.links.Reconnect()
+func (a *association) Reconnect() {
+	if a.links != nil {
+		a.links.Reconnect()
 	}
-	for _, m := range c.conns.snapshot().members {
+	for _, m := range a.conns.snapshot().members {
 		m.Reconnect()
 	}
 }
 
-func (c *connection) Paths() []transport.PathStats {
-	set := c.conns.snapshot()
+func (a *association) Paths() []transport.PathStats {
+	set := a.conns.snapshot()
 	paths := slices.Clone(set.lost.paths)
-	if c.links != nil {
-		for _, p := range c.links.Paths() {
+	if a.links != nil {
+		for _, p := range a.links.Paths() {
 			paths = append(paths, transport.PathStats(p))
 		}
 	}
@@ -99,27 +99,27 @@ func (c *connection) Paths() []transport.PathStats {
 	return paths
 }
 
-func (c *connection) Stats() resume.Stats {
-	if c.links != nil {
-		return c.links.Stats()
+func (a *association) Stats() resume.Stats {
+	if a.links != nil {
+		return a.links.Stats()
 	}
-	set := c.conns.snapshot()
+	set := a.conns.snapshot()
 	stats := set.lost.past
 	for _, m := range slices.Backward(set.members) { // the oldest names the provider
-		addSession(&stats, sessionStats(m.Conn))
+		addLinkStats(&stats, linkStats(m.Conn))
 	}
 	if stats.Provider == "" {
 		stats.Provider, stats.Connected = streamProvider, true
 	}
 	select {
-	case <-c.done:
+	case <-a.done:
 		stats.Connected = false
 	default:
 	}
 	return stats
 }
 
-func sessionStats(conn *transport.Conn) resume.Stats {
+func linkStats(conn *transport.Conn) resume.Stats {
 	s := conn.Stats()
 	return resume.Stats{
 		Provider: s.Provider, Fallback: s.Fallback, Connected: s.Connected, Reconnects: s.Reconnects,
