@@ -17,7 +17,7 @@ func TestIdleWorkersAreKeptBrieflyAndThenEnd(t *testing.T) {
 		const burst = 8
 		workers := func() int {
 			synctest.Wait()
-			return strings.Count(stacks(), "calls.(*Session).work(")
+			return strings.Count(stacks(), "calls.(*Trunk).work(")
 		}
 		g := r.gate(echo)
 		c := r.start()
