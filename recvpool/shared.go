@@ -115,9 +115,9 @@ func (s *Shared) coverLocked(n int, available func() int) int {
 	return max(0, min(n, available()))
 }
 
-// Census returns how many buffers Add has given the pool, how many of them are left for new members (less
+// Counts returns how many buffers Add has given the pool, how many of them are left for new members (less
 // than zero if it is short), and how many are overtaken and not yet back.
-func (s *Shared) Census() (buffers, spare, overtaken int) {
+func (s *Shared) Counts() (buffers, spare, overtaken int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.own, s.spareLocked() + s.borrowed - (s.count() - s.own), len(s.overtaken)

@@ -29,7 +29,7 @@ func TestSharedBorrowsAndGivesBack(t *testing.T) {
 	q, allocator := &queue{room: -1}, &testAllocator{left: 20}
 	s := NewShared(q, 64, size, 1, allocator.take)
 	require.NoError(t, s.Add(make([]byte, 10*size), 1))
-	_, spare, _ := s.Census()
+	_, spare, _ := s.Counts()
 	m := s.Join(spare - 1)
 	require.Equal(t, 20, allocator.left)
 	require.Equal(t, 15, fit(t, m, 15))
@@ -53,7 +53,7 @@ func TestSharedRecoversOnlyWithProof(t *testing.T) {
 	overtaken := func(want int) {
 		t.Helper()
 		require.NoError(t, s.Recover())
-		_, _, got := s.Census()
+		_, _, got := s.Counts()
 		require.Equal(t, want, got, "a buffer comes back unless a live QP may have it")
 	}
 	lost, underWay := q.take(), q.take()

@@ -11,7 +11,7 @@ const minInPlace = 64 << 10
 
 // A pin is registered memory: a user's own, or a block that data is copied through.
 type pin struct {
-	region.Claim
+	region.Area
 	arena   *region.Arena // held until unpin; nil if there is nothing to undo
 	bounced bool
 }
@@ -36,10 +36,10 @@ func (ch *channel) pinOwn(into *pin, p []byte, b *region.Buffer, u use) bool {
 	}
 	*into = pin{arena: arena}
 	if b == nil {
-		into.Claim = region.Plain(p)
+		into.Area = region.Plain(p)
 	} else {
 		leaks := u.remote != 0 && ch.link.Domain().Attr.LooseWindows // the key opens the whole of its registration
-		into.Claim = region.Claim{Block: &b.Block, Span: p, Apart: leaks && len(p) < len(b.Block.Bytes())}
+		into.Area = region.Area{Block: &b.Block, Span: p, Apart: leaks && len(p) < len(b.Block.Bytes())}
 	}
 	return ch.keep(into, u)
 }
@@ -55,7 +55,7 @@ func (ch *channel) pinBounce(into *pin, n int, u use) bool {
 			get = arena.GetLocal
 		}
 		if block, err := get(n, ch.owner); err == nil {
-			*into = pin{arena: arena, Claim: region.Claim{Block: block, Span: block.Bytes()[:n]}, bounced: true}
+			*into = pin{arena: arena, Area: region.Area{Block: block, Span: block.Bytes()[:n]}, bounced: true}
 			return ch.keep(into, u)
 		}
 		ch.memory.Release()
@@ -72,7 +72,7 @@ func (ch *channel) keep(p *pin, u use) bool {
 	default:
 		p.Remote = u.remote
 	}
-	if p.arena.TryPin(&p.Claim, u.long) != nil {
+	if p.arena.TryPin(&p.Area, u.long) != nil {
 		ch.release(p)
 		return false
 	}
@@ -82,7 +82,7 @@ func (ch *channel) keep(p *pin, u use) bool {
 // unpin gives up a pin that the device has done with, or none.
 func (ch *channel) unpin(p *pin) {
 	if p.arena != nil {
-		p.arena.Release(&p.Claim)
+		p.arena.Release(&p.Area)
 		ch.release(p)
 	}
 }

@@ -27,7 +27,9 @@ func TestEachKeyMeetsItsOwnDeadline(t *testing.T) {
 		after(postponed, time.Second)
 		after(postponed, 5*time.Second)
 		after(returned, 3*time.Second)
+		ch.mu.Lock()
 		ch.issued[returned].state = freeing
+		ch.mu.Unlock()
 
 		time.Sleep(time.Minute)
 		after(returned, time.Second)

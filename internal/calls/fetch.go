@@ -8,9 +8,9 @@ import (
 	"github.com/goxprt/xprt/internal/quota"
 )
 
-// A rest is the part of the peer's payload that does not come by itself: its head or its Data, or both. It ends where
+// unfetched is the part of the peer's payload that does not come by itself: its head or its Data, or both. It ends where
 // the payload does, unless the Data is left for later.
-type rest struct {
+type unfetched struct {
 	offer      uint32 // if it may be pulled; else 0
 	at         int    // where it starts in the payload
 	head, data []byte // where it goes
@@ -19,14 +19,14 @@ type rest struct {
 }
 
 // fetchLocked returns when all of r has come. It pulls what it can, and grants the remainder. It releases mu meanwhile.
-func (x *exchange) fetchLocked(ctx context.Context, r rest) error {
+func (x *exchange) fetchLocked(ctx context.Context, r unfetched) error {
 	if r.offer == 0 {
 		return x.grantLocked(ctx, r)
 	}
 	for section, into := range [...][]byte{bulk.Head: r.head, bulk.Data: r.data} {
 		done, err := x.pullLocked(ctx, &r, section, into)
 		if errors.Is(err, bulk.ErrNoKey) {
-			err = x.grantLocked(ctx, rest{at: r.at + done, head: into[done:], claim: r.claim})
+			err = x.grantLocked(ctx, unfetched{at: r.at + done, head: into[done:], claim: r.claim})
 		}
 		if err != nil {
 			return err
@@ -36,7 +36,7 @@ func (x *exchange) fetchLocked(ctx context.Context, r rest) error {
 	return nil
 }
 
-func (x *exchange) pullLocked(ctx context.Context, r *rest, section int, into []byte) (done int, err error) {
+func (x *exchange) pullLocked(ctx context.Context, r *unfetched, section int, into []byte) (done int, err error) {
 	if !bulk.Worth(len(into)) {
 		return 0, bulk.ErrNoKey
 	}
@@ -50,7 +50,7 @@ func (x *exchange) pullLocked(ctx context.Context, r *rest, section int, into []
 }
 
 // grantLocked has r sent in pieces, and waits for them. It releases mu meanwhile.
-func (x *exchange) grantLocked(ctx context.Context, r rest) error {
+func (x *exchange) grantLocked(ctx context.Context, r unfetched) error {
 	t, size := x.trunk, len(r.head)+len(r.data)
 	if size == 0 {
 		return nil

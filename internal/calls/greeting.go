@@ -88,8 +88,8 @@ func greet(conn net.Conn, own codec.Greeting) (peer codec.Greeting, isXprt bool,
 	return peer, true, nil
 }
 
-// A Caller is a client whose first bytes have been read.
-type Caller struct {
+// A Greeter is a client whose first bytes have been read.
+type Greeter struct {
 	Record []byte // those bytes
 	IsXprt bool   // they are a greeting; else they start plain ONC RPC
 
@@ -99,8 +99,8 @@ type Caller struct {
 }
 
 // Await waits for a client's first record. After an error the caller closes conn.
-func Await(conn net.Conn) (*Caller, error) {
-	c := &Caller{conn: conn, Record: make([]byte, codec.MarkSize)}
+func Await(conn net.Conn) (*Greeter, error) {
+	c := &Greeter{conn: conn, Record: make([]byte, codec.MarkSize)}
 	if _, err := io.ReadFull(conn, c.Record); err != nil {
 		return nil, err
 	}
@@ -125,13 +125,13 @@ func Await(conn net.Conn) (*Caller, error) {
 }
 
 // Secret returns that of the group which the caller would join, and whether it would.
-func (c *Caller) Secret() (codec.Secret, bool) {
+func (c *Greeter) Secret() (codec.Secret, bool) {
 	return c.greeting.Secret, c.greeting.Secret != codec.Secret{}
 }
 
 // Welcome returns the first trunk of a new group, which others join with secret. Its Start answers the greeting.
 // With [codec.GreetingClosing] it fails with [wire.ErrGoingAway]. After an error the caller closes the connection.
-func (c *Caller) Welcome(cfg wire.Config, keys bulk.Config, flags codec.GreetingFlags, secret codec.Secret) (*Trunk, error) {
+func (c *Greeter) Welcome(cfg wire.Config, keys bulk.Config, flags codec.GreetingFlags, secret codec.Secret) (*Trunk, error) {
 	switch {
 	case c.greeting.Version != codec.CallsVersion:
 		return nil, c.Refuse(versionError(c.greeting))
@@ -147,7 +147,7 @@ func (c *Caller) Welcome(cfg wire.Config, keys bulk.Config, flags codec.Greeting
 }
 
 // Join is Welcome for a caller that has shown its right to join g.
-func (c *Caller) Join(g *Group) (*Trunk, error) {
+func (c *Greeter) Join(g *Group) (*Trunk, error) {
 	t, own := g.newTrunk(c.conn)
 	own.Secret, t.unproven = c.greeting.Secret, true
 	t.welcome = func() error { return c.answer(own) }
@@ -158,12 +158,12 @@ func (c *Caller) Join(g *Group) (*Trunk, error) {
 }
 
 // Refuse answers the greeting with one that opens no trunk, and returns why. The caller then closes the connection.
-func (c *Caller) Refuse(why error) error {
+func (c *Greeter) Refuse(why error) error {
 	_ = c.answer(codec.Greeting{Version: codec.CallsVersion, Credits: 1, MaxPayload: 1, Flags: codec.GreetingClosing})
 	return why
 }
 
-func (c *Caller) answer(own codec.Greeting) error {
+func (c *Greeter) answer(own codec.Greeting) error {
 	reply := codec.ReplyHeader{XID: c.xid}
 	return writeRecord(c.conn, own.Append(reply.Append(nil)))
 }

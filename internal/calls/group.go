@@ -29,7 +29,7 @@ type Group struct {
 
 	// mu is the lock of all its trunks too, so that a call which has not left can pass from one to another.
 	mu       sync.Mutex
-	phase    phase    // warned on a server that goes away, and finishing on its client
+	phase    phase    // goAwaySent on a server that goes away, and finishing on its client
 	cause    error    // why the group has ended
 	trunks   []*Trunk // those that have not ended; at the end, the last one
 	credits  [classes]credits
@@ -116,9 +116,9 @@ func (g *Group) GoAway() (idle bool) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.phase == open {
-		g.phase = warned
+		g.phase = goAwaySent
 		for _, t := range g.trunks {
-			t.warnLocked()
+			t.sendGoAwayLocked()
 		}
 	}
 	g.dropIfStalledLocked(g.account.Stalled())
@@ -133,7 +133,7 @@ func (g *Group) GoAway() (idle bool) {
 func (g *Group) AwaitsLastCall() bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	return slices.ContainsFunc(g.trunks, func(t *Trunk) bool { return t.phase == warned })
+	return slices.ContainsFunc(g.trunks, func(t *Trunk) bool { return t.phase == goAwaySent })
 }
 
 // leaveLocked is called when the server says, in any trunk, that it goes away.

@@ -240,7 +240,7 @@ func (call *incoming) LoadData(ctx context.Context, into []byte) (data []byte, e
 // fetch returns when the next bytes of the payload have filled head and data.
 func (call *incoming) fetch(ctx context.Context, head, data []byte) error {
 	t := call.trunk
-	r := rest{offer: call.offered, at: call.allowed, head: head, data: data, claim: &call.Claim}
+	r := unfetched{offer: call.offered, at: call.allowed, head: head, data: data, claim: &call.Claim}
 	call.timer.end()
 	defer call.timer.begin()
 	defer call.Claim.Settle()
@@ -278,7 +278,7 @@ func (call *incoming) answerLocked() {
 		return
 	case call.cancelled: // its results stay, since a device may be reading them
 		call.sendLocked(outPayload{source: call})
-		call.Claim.Depart(0)
+		call.Claim.HoldUntilSent(0)
 		return
 	case call.shutDown && call.Result.Status.Code == codec.StatusCancelled:
 		call.Fail(codec.Status{Code: codec.StatusWentAway}, "")
@@ -290,7 +290,7 @@ func (call *incoming) answerLocked() {
 		reply.claim = &call.Claim
 	}
 	call.sendLocked(reply)
-	call.Claim.Depart(call.out.size)
+	call.Claim.HoldUntilSent(call.out.size)
 }
 
 // beginLocked implements [source]. A reply needs no grant: its caller has asked for it, and so has the room. Only what

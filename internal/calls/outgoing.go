@@ -31,8 +31,8 @@ type outgoing struct {
 	parts     [3][]byte
 	replying  bool
 	offeredIn *Trunk
-	rest      rest  // what is left to fetch of a reply that is on offer
-	err       error // the call's outcome, once it is fetching or finished
+	rest      unfetched // what is left to fetch of a reply that is on offer
+	err       error     // the call's outcome, once it is fetching or finished
 }
 
 // A callState says where an outgoing call is.
@@ -310,7 +310,7 @@ func (t *Trunk) takeReplyLocked(f *codec.CallFrame) (*exchange, error) {
 		call.Results, call.ResultData = results, data
 	}
 	o.expectLocked(o, results, data, nil)
-	o.in.left, o.rest = int(size), rest{offer: f.Offer, data: data}
+	o.in.left, o.rest = int(size), unfetched{offer: f.Offer, data: data}
 	switch {
 	case f.Offer == 0:
 	case bulk.Worth(int(f.Size)):

@@ -147,8 +147,8 @@ func (t *Trunk) dispatchLocked(f *codec.CallFrame) (*exchange, error) {
 	case codec.KindGoAway:
 		return nil, t.leaveLocked()
 	case codec.KindLastCall:
-		if t.group.dialer || t.phase != warned {
-			return nil, wire.Violation("it answers a farewell that was not made")
+		if t.group.dialer || t.phase != goAwaySent {
+			return nil, wire.Violation("it answers a go-away that was not sent")
 		}
 		t.phase = finishing
 		return nil, nil

@@ -27,9 +27,9 @@ const absentLinger = time.Second
 type phase uint8
 
 const (
-	open      phase = iota
-	warned          // a server has said that it goes away
-	finishing       // the client has answered, and makes no more calls
+	open       phase = iota
+	goAwaySent       // a server has said that it goes away
+	finishing        // the client has answered, and makes no more calls
 	ended
 )
 
@@ -98,9 +98,9 @@ func (t *Trunk) Start() {
 	t.carrier.start(t)
 }
 
-// warnLocked tells the client that the server goes away.
-func (t *Trunk) warnLocked() {
-	t.phase = warned
+// sendGoAwayLocked tells the client that the server goes away.
+func (t *Trunk) sendGoAwayLocked() {
+	t.phase = goAwaySent
 	t.sendControlLocked(codec.CallFrame{Kind: codec.KindGoAway})
 	for _, call := range t.served {
 		call.endForShutdownLocked()

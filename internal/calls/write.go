@@ -10,9 +10,9 @@ import (
 )
 
 const (
-	// maxComposed is the most of one write that is made in the Conn's send buffers. All of it shares one post.
-	maxComposed = 512 << 10
-	// batchSize is the most in a write that needs a copy. With what TLS adds, it fits two frames of a Conn.
+	// maxWrite is the most in one write, which is one post.
+	maxWrite = 512 << 10
+	// batchSize is the most of that which is made outside the Conn's send buffers. With what TLS adds, it fits two frames of a Conn.
 	batchSize = 127 << 10
 	// minRoom is the least that is worth a write. The smallest window frees more.
 	minRoom = 1 << 10
@@ -89,8 +89,9 @@ func (t *Trunk) writeLocked() bool {
 	if w.blocked = room < minRoom; w.blocked {
 		return false
 	}
-	composed := t.composeLocked(min(room, maxComposed))
-	batch := t.fillLocked(wire.GetBuffer(batchSize)[:0], max(0, min(room, batchSize)-composed))
+	room = min(room, maxWrite)
+	composed := t.composeLocked(room)
+	batch := t.fillLocked(wire.GetBuffer(batchSize)[:0], min(room-composed, batchSize))
 	w.busy = true
 	t.mu.Unlock()
 	t.cfg.Counters.Sent.Add(uint64(composed + len(batch)))

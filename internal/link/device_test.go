@@ -119,7 +119,7 @@ func (b *fixture) requireWholePool(victim func() *peer) {
 		far.tell(near, "survivor")
 	}
 	require.NoError(b, pool.Recover())
-	buffers, _, _ := pool.Census()
+	buffers, _, _ := pool.Counts()
 	clear(near.filled)
 	for range 2 * buffers {
 		far.tell(near, "survivor")

@@ -23,7 +23,7 @@ const (
 	longLap  = 8 * shortLap
 	// A yield that returns within idleYield has found no other thread ready.
 	idleYield = 2 * shortLap
-	// adaptiveSpin is the time of all laps together: a few times what parking costs.
+	// adaptiveSpin is the time of a whole spin: a few times what parking costs.
 	adaptiveSpin = 8 * longLap
 	busyYield    = 500 * time.Microsecond // PollBusy expects a core of its own, and yields only this often
 	busySpin     = 20 * time.Millisecond
@@ -104,12 +104,8 @@ func (p *poller) worthSpinning() bool {
 func (p *poller) spinBriefly(s *Signal) (paid, crowded bool) {
 	waited := 0 // laps in a row in which another waiter was ready
 	for left := adaptiveSpin; left > 0; {
-		length := shortLap
-		if p.coreIsFree && waited == 0 {
-			length = longLap
-		}
-		end, set := p.lap(s, length)
-		left -= length
+		end, set := p.lap(s)
+		left -= p.lapTime() + shortLap // a yield counts as a short lap
 		waited++
 		if p.wakes.woken.Load() == 0 {
 			waited = 0
@@ -130,7 +126,7 @@ func (p *poller) spinBriefly(s *Signal) (paid, crowded bool) {
 func (p *poller) spinBusily(s *Signal) {
 	began := Now()
 	for yielded := began; ; {
-		end, set := p.lap(s, shortLap)
+		end, set := p.lap(s)
 		if set || end-began > busySpin {
 			return
 		}
@@ -142,8 +138,16 @@ func (p *poller) spinBusily(s *Signal) {
 	}
 }
 
-// lap polls until s is set or length has passed, and in that case returns the time.
-func (p *poller) lap(s *Signal, length time.Duration) (end time.Duration, set bool) {
+// lapTime is long only while no thread wants the core, and no woken waiter a processor.
+func (p *poller) lapTime() time.Duration {
+	if p.coreIsFree && p.wakes.woken.Load() == 0 {
+		return longLap
+	}
+	return shortLap
+}
+
+// lap polls until s is set or lapTime has passed, and in that case returns the time.
+func (p *poller) lap(s *Signal) (end time.Duration, set bool) {
 	for began := time.Duration(0); ; {
 		if p.mu.TryLock() {
 			p.pollLocked(s)
@@ -155,7 +159,7 @@ func (p *poller) lap(s *Signal, length time.Duration) (end time.Duration, set bo
 		end = Now()
 		if began == 0 {
 			began = end
-		} else if end-began >= length*p.dom.stretch {
+		} else if end-began >= p.lapTime()*p.dom.stretch {
 			return end, false
 		}
 	}

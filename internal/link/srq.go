@@ -154,14 +154,14 @@ func (g *cqGroup) joinWithoutGrowing(d *Domain, role Role) *recvpool.Member {
 	// The margin of two is for a link that resumes while its last one drains, and for receives that lost links have
 	// kept.
 	kept := min(MinCredits*(d.reservedFrom(role)+2), g.capacity/2)
-	if _, spare, _ := g.pool.Census(); spare < kept+MinCredits && role != Resumed {
+	if _, spare, _ := g.pool.Counts(); spare < kept+MinCredits && role != Resumed {
 		return nil
 	}
 	return g.pool.Join(MinCredits)
 }
 
 func (g *cqGroup) grow(d *Domain) error {
-	have, _, _ := g.pool.Census()
+	have, _, _ := g.pool.Counts()
 	n := min(srqGrowth, g.capacity-g.receives.Limit-have, g.pool.Room())
 	if n <= 0 {
 		return errGroupFull

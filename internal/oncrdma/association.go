@@ -17,26 +17,26 @@ const closeWait = time.Second
 
 // An association is what a [Client] and a [Server] have in common.
 type association struct {
-	links   *resume.Session
+	session *resume.Session
 	opts    *Options
 	cfg     wire.Config
-	pinned  region.Account
+	pinned  region.PinUsage
 	ctx     context.Context // ends with the association; its cause is a [*wire.Ended]
 	stop    context.CancelCauseFunc
 	started chan struct{}
 
-	// mu comes after the lock of links, so no method of links that locks may be called under it. Completion handlers
+	// mu comes after the session's lock, so no method of the session that locks may be called under it. Completion handlers
 	// take mu, so nothing waits under it.
 	mu sync.Mutex
 }
 
-func (a *association) init(links *resume.Session, opts *Options, cfg wire.Config) {
-	a.links, a.opts, a.cfg, a.started = links, opts, cfg, make(chan struct{})
+func (a *association) init(session *resume.Session, opts *Options, cfg wire.Config) {
+	a.session, a.opts, a.cfg, a.started = session, opts, cfg, make(chan struct{})
 	a.ctx, a.stop = context.WithCancelCause(context.Background())
 }
 
 // End implements [wire.Association].
-func (a *association) End(cause error) { a.links.End(cause) }
+func (a *association) End(cause error) { a.session.End(cause) }
 
 // endLocked is called when the last link has ended.
 func (a *association) endLocked(cause error) {
@@ -69,7 +69,7 @@ func (a *association) start(idle func()) {
 	a.tellLeavingLocked()
 	context.AfterFunc(a.ctx, func() {
 		select {
-		case <-a.links.Done():
+		case <-a.session.Done():
 		case <-time.After(closeWait):
 		}
 		a.cfg.Closed(a.ended().Cause, idle)

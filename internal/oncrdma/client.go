@@ -25,8 +25,8 @@ type Client struct {
 	wire.StandardClient
 
 	// Guarded by mu.
-	channel *clientChannel       // nil between links
-	waiting fifo.List[*exchange] // calls that wait for a link and a credit
+	channel *clientChannel      // nil between links
+	waiting fifo.List[*attempt] // calls that wait for a link and a credit
 	lastXID uint32
 }
 
@@ -34,16 +34,16 @@ type Client struct {
 type clientChannel struct {
 	channel
 	client  *Client
-	granted int                  // calls that may be in flight
-	calls   map[uint32]*exchange // those that hold a credit, by XID
+	granted int                 // calls that may be in flight
+	calls   map[uint32]*attempt // those that hold a credit, by XID
 	greeted bool
 }
 
-// An exchange is one attempt to make a call. The association's lock guards it until it is over.
-type exchange struct {
+// An attempt is one try at making a call. The association's lock guards it until it is over.
+type attempt struct {
 	proc    wire.Proc
 	xid     uint32
-	turn    fifo.Node[*exchange]
+	turn    fifo.Node[*attempt]
 	channel *clientChannel // nil until it has a credit
 	sentAt  time.Time      // zero until its message is queued
 	posted  bool
@@ -76,7 +76,7 @@ func (c *Client) InFlight() int {
 }
 
 func (c *Client) attach(l *link.Link, peer resume.Peer) resume.Channel {
-	ch := &clientChannel{client: c, granted: 1, calls: make(map[uint32]*exchange)}
+	ch := &clientChannel{client: c, granted: 1, calls: make(map[uint32]*attempt)}
 	ch.init(&c.association, l, peer)
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -103,7 +103,7 @@ func (c *Client) RoundTrip(ctx context.Context, call *wire.Call) error {
 	defer data.Done()
 	defer into.Done()
 	for !data.Quarantined() && !into.Quarantined() {
-		x := &exchange{proc: call.Proc, xid: call.XID}
+		x := &attempt{proc: call.Proc, xid: call.XID}
 		if err := c.awaitCredit(ctx, x, call.NoWait); err != nil {
 			return err
 		}
@@ -117,7 +117,7 @@ func (c *Client) RoundTrip(ctx context.Context, call *wire.Call) error {
 }
 
 // awaitCredit gives x a link, a credit and an XID.
-func (c *Client) awaitCredit(ctx context.Context, x *exchange, noWait bool) error {
+func (c *Client) awaitCredit(ctx context.Context, x *attempt, noWait bool) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if err := cmp.Or(ctx.Err(), context.Cause(c.ctx)); err != nil {
@@ -172,7 +172,7 @@ func (c *Client) grantLocked() {
 }
 
 // enterLocked gives x a credit. A call that is sent again keeps its XID, for the server's cache of replies.
-func (ch *clientChannel) enterLocked(x *exchange) {
+func (ch *clientChannel) enterLocked(x *attempt) {
 	for x.xid == 0 || ch.calls[x.xid] != nil {
 		ch.client.lastXID++
 		x.xid = ch.client.lastXID
@@ -183,7 +183,7 @@ func (ch *clientChannel) enterLocked(x *exchange) {
 // greetLocked spends the link's first credit on a NULL call, whose answer brings the grant. A real first call
 // could be slow, or a resend that the server ignores, and would hold up all the others.
 func (ch *clientChannel) greetLocked(first wire.Proc) {
-	x := new(exchange)
+	x := new(attempt)
 	ch.greeted = true
 	ch.enterLocked(x)
 	null := codec.CallHeader{XID: x.xid, RPCVersion: codec.RPCVersion, Program: first.Program, Version: first.Version}

@@ -19,12 +19,12 @@ const revokeTimeout = time.Second
 
 var errRevoke = errors.New("a call's memory could not be closed to the server in any other way")
 
-// chunks are the memory that one exchange opens to the server: up to a Read, a Write and a Reply chunk. Each has a
+// chunks are the memory that one attempt opens to the server: up to a Read, a Write and a Reply chunk. Each has a
 // window, or on a device without them a registration of its own. One goroutine at a time has them.
 type chunks struct {
 	channel            *clientChannel
-	arena              *region.Arena  // held until free
-	claims             []region.Claim // in the order of all
+	arena              *region.Arena // held until free
+	areas              []region.Area // in the order of all
 	all                []*chunk
 	read, write, reply chunk
 	state              chunkState
@@ -87,31 +87,31 @@ func (c *chunks) add(k *chunk, size int, buffer *region.Buffer, own []byte, acce
 	case buffer != nil:
 		k.block, k.mem, k.inPlace = &buffer.Block, own[:size], true
 	default:
-		if k.block, err = c.arena.Get(size, c.channel.client.links.Serial()); err != nil {
+		if k.block, err = c.arena.Get(size, c.channel.client.session.Serial()); err != nil {
 			return err
 		}
 		k.mem = k.block.Bytes()[:size]
 	}
 	k.bind.Access = access
-	claim := region.Claim{Block: k.block, Span: k.mem, Apart: c.channel.link.Domain().Attr.LooseWindows}
+	area := region.Area{Block: k.block, Span: k.mem, Apart: c.channel.link.Domain().Attr.LooseWindows}
 	if !c.arena.HasWindows() {
-		claim.Remote = access
+		area.Remote = access
 	}
-	c.all, c.claims = append(c.all, k), append(c.claims, claim)
+	c.all, c.areas = append(c.all, k), append(c.areas, area)
 	return nil
 }
 
 // open registers the chunks and chooses their keys.
 func (c *chunks) open(ctx context.Context) error {
 	client := c.channel.client
-	err := c.arena.Pin(&client.pinned, c.claims, ctx.Done(), c.channel.link.Done())
+	err := c.arena.Pin(&client.pinned, c.areas, ctx.Done(), c.channel.link.Done())
 	if errors.Is(err, region.ErrGaveUp) {
 		return fmt.Errorf("%w: %w", ctx.Err(), err)
 	} else if err != nil || !c.arena.HasWindows() {
 		return err
 	}
 	for _, k := range c.all {
-		if k.window, err = c.arena.TakeWindow(client.links.Serial()); err != nil {
+		if k.window, err = c.arena.TakeWindow(client.session.Serial()); err != nil {
 			return fmt.Errorf("allocate a memory window: %w", err)
 		}
 	}
@@ -121,7 +121,7 @@ func (c *chunks) open(ctx context.Context) error {
 // name lists the chunks in h.
 func (c *chunks) name(h *codec.RDMAHeader, p plan) {
 	for i, k := range c.all {
-		s := codec.Segment{Handle: c.claims[i].Slab().RKey(), Length: uint32(len(k.mem)), Offset: c.claims[i].RemoteAddr()}
+		s := codec.Segment{Handle: c.areas[i].Slab().RKey(), Length: uint32(len(k.mem)), Offset: c.areas[i].RemoteAddr()}
 		if k.window != nil {
 			s.Handle = k.window.Key
 		}
@@ -145,7 +145,7 @@ func (c *chunks) bindLocked() {
 	}
 	c.state = opened
 	for i, k := range c.all {
-		if slab := c.claims[i].Slab(); k.window != nil {
+		if slab := c.areas[i].Slab(); k.window != nil {
 			k.bind.Window, k.bind.Region = k.window.Window, slab.MR
 			c.channel.queue.Push(request{wr: verbs.SendWR{Op: verbs.OpBind, Buf: k.mem, LKey: slab.LKey(), RKey: k.window.Key, Bind: &k.bind}})
 		}
@@ -200,7 +200,7 @@ func (c *chunks) revoke(ctx context.Context) {
 			}
 		}
 	}
-	if !c.arena.Unpin(c.claims) {
+	if !c.arena.Unpin(c.areas) {
 		l.Fail(errRevoke)
 		<-l.Done()
 	}

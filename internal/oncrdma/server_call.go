@@ -242,7 +242,7 @@ func (c *call) reply() {
 			msg = append(msg, part...)
 		}
 	}
-	c.Claim.Depart(len(bulk) + size)
+	c.Claim.HoldUntilSent(len(bulk) + size)
 	switch { // a push that fails has ended the link
 	case len(bulk)+long == 0:
 		s.answer(msg)

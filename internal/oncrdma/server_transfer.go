@@ -91,12 +91,12 @@ func (t *transfer) read(piece []byte) error {
 	if t.buffer != nil {
 		return t.move(t.arena.ReadTarget(&t.buffer.Block, piece), nil)
 	}
-	block, err := t.arena.GetLocal(len(piece), t.call.server.links.Serial())
+	block, err := t.arena.GetLocal(len(piece), t.call.server.session.Serial())
 	if err != nil {
 		return err
 	}
 	defer block.Release()
-	if err := t.move(region.Claim{Block: block, Span: block.Bytes()[:len(piece)]}, nil); err != nil {
+	if err := t.move(region.Area{Block: block, Span: block.Bytes()[:len(piece)]}, nil); err != nil {
 		return err
 	}
 	copy(piece, block.Bytes())
@@ -122,28 +122,28 @@ func (t *transfer) write(parts *net.Buffers, n int, answer []byte) error {
 	if t.buffer != nil {
 		piece := (*parts)[0][:n]
 		(*parts)[0] = (*parts)[0][n:]
-		return t.move(region.Claim{Block: &t.buffer.Block, Span: piece}, answer)
+		return t.move(region.Area{Block: &t.buffer.Block, Span: piece}, answer)
 	}
-	block, err := t.arena.GetLocal(n, t.call.server.links.Serial())
+	block, err := t.arena.GetLocal(n, t.call.server.session.Serial())
 	if err != nil {
 		return err
 	}
 	defer block.Release()
 	_, _ = parts.Read(block.Bytes()[:n]) // they have that much
-	return t.move(region.Claim{Block: block, Span: block.Bytes()[:n]}, answer)
+	return t.move(region.Area{Block: block, Span: block.Bytes()[:n]}, answer)
 }
 
 // move transfers one piece, and returns when the device has done with it.
-func (t *transfer) move(claim region.Claim, answer []byte) error {
-	s, ch, claims := t.call.server, &t.call.server.channel, []region.Claim{claim}
-	if err := t.arena.Pin(&s.pinned, claims, nil, s.ctx.Done()); err != nil {
+func (t *transfer) move(area region.Area, answer []byte) error {
+	s, ch, areas := t.call.server, &t.call.server.channel, []region.Area{area}
+	if err := t.arena.Pin(&s.pinned, areas, nil, s.ctx.Done()); err != nil {
 		return err
 	}
 	done := new(completion)
 	s.mu.Lock()
-	for piece := claim.Span; len(piece) > 0; {
+	for piece := area.Span; len(piece) > 0; {
 		segment := t.take(len(piece))
-		wr := verbs.SendWR{Op: t.op, Buf: piece[:segment.Length], LKey: claims[0].Slab().LKey(), RKey: segment.Handle, RemoteAddr: segment.Offset}
+		wr := verbs.SendWR{Op: t.op, Buf: piece[:segment.Length], LKey: areas[0].Slab().LKey(), RKey: segment.Handle, RemoteAddr: segment.Offset}
 		ch.postLocked(wr, done)
 		piece = piece[segment.Length:]
 	}
@@ -159,8 +159,8 @@ func (t *transfer) move(claim region.Claim, answer []byte) error {
 	s.mu.Lock()
 	ch.liveness.endPieceLocked()
 	s.mu.Unlock()
-	t.call.Claim.Moved(len(claim.Span))
-	if revoked := t.arena.Unpin(claims); !revoked {
+	t.call.Claim.Moved(len(area.Span))
+	if revoked := t.arena.Unpin(areas); !revoked {
 		return region.ErrExposed
 	} else if !done.succeeded() {
 		return errTransfer

@@ -261,7 +261,7 @@ func (c *call) answer() {
 	record := c.ReplyHeader(make([]byte, codec.MarkSize, 256))
 	size := len(record) + c.Result.Size
 	codec.AppendMark(record[:0], size-codec.MarkSize)
-	c.Claim.Depart(size)
+	c.Claim.HoldUntilSent(size)
 	s.cfg.Counters.Sent.Add(uint64(size))
 
 	s.writing.Lock()

@@ -188,8 +188,8 @@ func (c *Claim) Settle() {
 	a.serveLocked()
 }
 
-// Depart reports that the claim is held only until n bytes have been sent.
-func (c *Claim) Depart(n int) {
+// HoldUntilSent reports that the claim is held only until n bytes have been sent.
+func (c *Claim) HoldUntilSent(n int) {
 	if c.empty() {
 		return
 	}

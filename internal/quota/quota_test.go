@@ -95,7 +95,7 @@ func (w *world) step(j *job) {
 		j.granted = c.ask(int64(w.size.Draw(w.t, "results")), Outbound)
 	case writing:
 		c.Settle()
-		c.Depart(int(c.wants))
+		c.HoldUntilSent(int(c.wants))
 	case sending:
 		c.Release()
 	}

@@ -39,12 +39,12 @@ func hold(d *link.Domain) *Arena {
 // HasWindows reports whether the device has memory windows.
 func (a *Arena) HasWindows() bool { return a.dom.Attr.Windows }
 
-// access returns the rights with which to register a claim. On iWARP, which has no windows, the peer learns
+// access returns the rights with which to register an area. On iWARP, which has no windows, the peer learns
 // the key of a Read's target and can write with it. So there a whole block is a target only if it is from GetLocal.
-func (a *Arena) access(c *Claim) verbs.Access {
-	access := verbs.AccessLocalWrite | c.Remote
+func (a *Arena) access(area *Area) verbs.Access {
+	access := verbs.AccessLocalWrite | area.Remote
 	switch {
-	case c.Block.local:
+	case area.Block.local:
 		access |= verbs.AccessReadTarget
 	case a.HasWindows():
 		access |= verbs.AccessBind | verbs.AccessReadTarget
@@ -52,13 +52,13 @@ func (a *Arena) access(c *Claim) verbs.Access {
 	return access
 }
 
-// ReadTarget returns a claim on span, in b, for RDMA Reads to fill.
-func (a *Arena) ReadTarget(b *Block, span []byte) Claim {
-	c := Claim{Block: b, Span: span}
-	if a.access(&c)&verbs.AccessReadTarget == 0 {
-		c.Remote = verbs.AccessReadTarget
+// ReadTarget returns an area on span, in b, for RDMA Reads to fill.
+func (a *Arena) ReadTarget(b *Block, span []byte) Area {
+	area := Area{Block: b, Span: span}
+	if a.access(&area)&verbs.AccessReadTarget == 0 {
+		area.Remote = verbs.AccessReadTarget
 	}
-	return c
+	return area
 }
 
 // Get returns a block of at least n bytes, in which no other peer's bytes are left.

@@ -11,7 +11,7 @@ import (
 )
 
 // This file shares pinned memory among the transfers of RFC 8166. Package quota cannot do that: this limit is the
-// kernel's and links draw on it too, claims share registrations, and a call needs all its chunks at once.
+// kernel's and links draw on it too, areas share registrations, and a call needs all its chunks at once.
 
 const (
 	// pinTimeout is how long a transfer waits for memory that no other transfer will return.
@@ -32,9 +32,9 @@ var (
 	ErrGaveUp = errors.New("the call was waiting")
 )
 
-// An Account is what one peer's transfers have pinned. A peer that does not answer keeps that, so each may have only
+// A PinUsage is what one peer's transfers have pinned. A peer that does not answer keeps that, so each may have only
 // two thirds of what the others have left, or one transfer.
-type Account struct {
+type PinUsage struct {
 	IsServer bool  // this process is the server
 	busy     int64 // guarded by memory.mu
 }
@@ -56,31 +56,31 @@ type waiter struct {
 	overPeerLimit bool // it waits for its own peer, so it has no priority over others
 }
 
-func (a *Account) side() *side {
+func (a *PinUsage) side() *side {
 	if a.IsServer {
 		return &memory.servers
 	}
 	return &memory.clients
 }
 
-// Pin registers all the claims or none, so that nobody holds some memory and waits for more. It waits while other
+// Pin registers all the areas or none, so that nobody holds some memory and waits for more. It waits while other
 // transfers have the memory. Closing stop ends that with ErrGaveUp, and closing gone with ErrStopped. If the memory is
 // missing even without other transfers, it leaves the queue and tries for pinTimeout more.
-func (a *Arena) Pin(account *Account, claims []Claim, stop, gone <-chan struct{}) error {
-	s, w, limit := account.side(), new(waiter), a.budget()
+func (a *Arena) Pin(usage *PinUsage, areas []Area, stop, gone <-chan struct{}) error {
+	s, w, limit := usage.side(), new(waiter), a.budget()
 	defer s.leave(w)
 	var giveUp time.Time
 	for {
 		memory.mu.Lock()
-		need := a.planLocked(account, claims)
+		need := a.planLocked(usage, areas)
 		var fits bool
-		fits, w.overPeerLimit = a.fitsLocked(account, claims)
+		fits, w.overPeerLimit = a.fitsLocked(usage, areas)
 		goes := need <= limit && fits && !s.yieldsLocked(w)
 		noneWillRelease := s.busy == 0 && memory.servers.busy == 0
 		var released <-chan struct{}
 		if goes {
-			for i := range claims {
-				a.reserveLocked(&claims[i])
+			for i := range areas {
+				a.reserveLocked(&areas[i])
 			}
 		} else {
 			released = s.waitLocked(w, giveUp.IsZero())
@@ -91,7 +91,7 @@ func (a *Arena) Pin(account *Account, claims []Claim, stop, gone <-chan struct{}
 			return overWholeLimit(need, limit)
 		}
 		if goes {
-			switch err := a.registerAll(claims); {
+			switch err := a.registerAll(areas); {
 			case errors.Is(err, errHuge): // the next attempt registers ranges
 				continue
 			case !errors.Is(err, mem.ErrLimit), limit == mem.Unlimited, !giveUp.IsZero() && time.Now().After(giveUp):
@@ -112,20 +112,20 @@ func (a *Arena) Pin(account *Account, claims []Claim, stop, gone <-chan struct{}
 	}
 }
 
-// fitsLocked reports whether the account may pin all the claims now, and if not, whether its own limit is the cause.
-func (a *Arena) fitsLocked(account *Account, claims []Claim) (fits, overPeerLimit bool) {
+// fitsLocked reports whether a peer with that usage may pin all the areas now, and if not, whether its own limit is the cause.
+func (a *Arena) fitsLocked(usage *PinUsage, areas []Area) (fits, overPeerLimit bool) {
 	var more int64
-	for i := range claims {
-		c := &claims[i]
-		if r := c.Block.registrationIn(a); c.alone || (r == nil || !r.inUse()) && !repeats(claims, i) {
-			more += a.cost(c.memory())
+	for i := range areas {
+		area := &areas[i]
+		if r := area.Block.registrationIn(a); area.alone || (r == nil || !r.inUse()) && !repeats(areas, i) {
+			more += a.cost(area.memory())
 		}
 	}
-	if more == 0 || account.side().busy == 0 {
+	if more == 0 || usage.side().busy == 0 {
 		return true, false
 	}
-	room, own := a.roomLocked(), account.busy
-	if !account.IsServer {
+	room, own := a.roomLocked(), usage.busy
+	if !usage.IsServer {
 		most := a.budget() / 2
 		if own == 0 {
 			most += a.budget() / 8
@@ -136,50 +136,50 @@ func (a *Arena) fitsLocked(account *Account, claims []Claim) (fits, overPeerLimi
 	return !overPeerLimit && more <= room, overPeerLimit
 }
 
-// planLocked decides whether the claims register their spans or their blocks, and returns what they then pin.
-func (a *Arena) planLocked(account *Account, claims []Claim) (need int64) {
-	alone := slices.ContainsFunc(claims, Claim.needsOwn) || a.oversizeLocked(claims)
-	for i := range claims {
-		c := &claims[i]
-		if c.account, c.alone = account, alone; alone || !repeats(claims, i) {
-			need += a.cost(c.memory())
+// planLocked decides whether the areas register their spans or their blocks, and returns what they then pin.
+func (a *Arena) planLocked(usage *PinUsage, areas []Area) (need int64) {
+	alone := slices.ContainsFunc(areas, Area.needsOwn) || a.oversizeLocked(areas)
+	for i := range areas {
+		area := &areas[i]
+		if area.usage, area.alone = usage, alone; alone || !repeats(areas, i) {
+			need += a.cost(area.memory())
 		}
 	}
 	return need
 }
 
-// oversizeLocked reports whether the claims are on Buffers that are too large to pin whole, beside what keys hold.
-func (a *Arena) oversizeLocked(claims []Claim) bool {
+// oversizeLocked reports whether the areas are on Buffers that are too large to pin whole, beside what keys hold.
+func (a *Arena) oversizeLocked(areas []Area) bool {
 	whole, onBuffer := memory.forKeys, false
-	for i, c := range claims {
-		onBuffer = onBuffer || c.Block.origin != pooled
-		if r := c.Block.registrationIn(a); (r == nil || r.keys.count == 0) && !repeats(claims, i) {
-			whole += a.cost(c.Block.mem)
+	for i, area := range areas {
+		onBuffer = onBuffer || area.Block.origin != pooled
+		if r := area.Block.registrationIn(a); (r == nil || r.keys.count == 0) && !repeats(areas, i) {
+			whole += a.cost(area.Block.mem)
 		}
 	}
 	return onBuffer && whole > a.forBulk()
 }
 
-// repeats reports whether claim i is on the block of an earlier one.
-func repeats(claims []Claim, i int) bool {
-	return slices.ContainsFunc(claims[:i], func(c Claim) bool { return c.Block == claims[i].Block })
+// repeats reports whether area i is on the block of an earlier one.
+func repeats(areas []Area, i int) bool {
+	return slices.ContainsFunc(areas[:i], func(area Area) bool { return area.Block == areas[i].Block })
 }
 
-func (a *Arena) registerAll(claims []Claim) error {
-	for i := range claims {
-		if err := a.register(&claims[i]); err != nil {
-			a.Unpin(claims)
+func (a *Arena) registerAll(areas []Area) error {
+	for i := range areas {
+		if err := a.register(&areas[i]); err != nil {
+			a.Unpin(areas)
 			return err
 		}
 	}
 	return nil
 }
 
-// Unpin releases the claims, and reports whether every registration that the peer could use is gone.
-func (a *Arena) Unpin(claims []Claim) (revoked bool) {
+// Unpin releases the areas, and reports whether every registration that the peer could use is gone.
+func (a *Arena) Unpin(areas []Area) (revoked bool) {
 	revoked = true
-	for i := range claims {
-		revoked = a.Release(&claims[i]) && revoked
+	for i := range areas {
+		revoked = a.Release(&areas[i]) && revoked
 	}
 	return revoked
 }

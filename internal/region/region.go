@@ -1,7 +1,7 @@
 // Package region keeps the memory of bulk transfers: blocks that are mapped once and reused, users'
 // Buffers, memory windows, and their registrations within the budget of pinned memory.
 //
-// A transfer holds the [Arena] of its link's domain, gets its blocks, and pins its claims on them for as long as the
+// A transfer holds the [Arena] of its link's domain, gets its blocks, and pins its areas on them for as long as the
 // device works on them. Between xprt peers a transfer can fall back to frames, so it uses [Arena.TryPin], which never
 // waits. RFC 8166 has no other way to move its data, so it waits in [Arena.Pin].
 package region

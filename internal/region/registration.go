@@ -14,18 +14,18 @@ type registration struct {
 	block *Block
 	arena *Arena
 
-	transfers, keys users // the claims from Pin, and those from TryPin; guarded by memory.mu
+	transfers, keys users // the areas from Pin, and those from TryPin; guarded by memory.mu
 }
 
-// users are claims that share a registration. It is billed to the account of the first.
+// users are areas that share a registration. It is billed to the usage of the first.
 type users struct {
 	count  int
-	payer  *Account
+	payer  *PinUsage
 	billed int64
 }
 
-func (r *registration) usersLike(c *Claim) *users {
-	if c.account == nil {
+func (r *registration) usersLike(area *Area) *users {
+	if area.usage == nil {
 		return &r.keys
 	}
 	return &r.transfers
@@ -49,25 +49,25 @@ func (r *registration) unlistLocked() {
 
 var errHuge = errors.New("the device does not register the Buffer whole")
 
-// register completes a reserved claim. After an error it is still to be released.
-func (a *Arena) register(c *Claim) (err error) {
+// register completes a reserved area. After an error it is still to be released.
+func (a *Arena) register(area *Area) (err error) {
 	switch {
-	case c.slab != nil:
-	case c.alone:
-		c.slab, err = a.registerSpan(c)
+	case area.slab != nil:
+	case area.alone:
+		area.slab, err = a.registerSpan(area)
 	default:
-		err = a.registerBlock(c)
+		err = a.registerBlock(area)
 	}
 	return err
 }
 
 // registerSpan takes memory.slow only to make room. On some devices it runs for every call.
-func (a *Arena) registerSpan(c *Claim) (*mem.Slab, error) {
+func (a *Arena) registerSpan(area *Area) (*mem.Slab, error) {
 	memory.mu.Lock()
-	crowded := c.billed > 0 && memory.pinned > a.forBulk()
+	crowded := area.billed > 0 && memory.pinned > a.forBulk()
 	memory.mu.Unlock()
 	if !crowded {
-		if slab, err := a.registerOnce(c); !errors.Is(err, mem.ErrLimit) {
+		if slab, err := a.registerOnce(area); !errors.Is(err, mem.ErrLimit) {
 			return slab, err
 		}
 	}
@@ -75,38 +75,38 @@ func (a *Arena) registerSpan(c *Claim) (*mem.Slab, error) {
 	defer memory.slow.Unlock()
 	for crowded && evict(a.forBulk()) {
 	}
-	return a.registerEvicting(c)
+	return a.registerEvicting(area)
 }
 
-func (a *Arena) registerBlock(c *Claim) error {
+func (a *Arena) registerBlock(area *Area) error {
 	memory.slow.Lock()
 	defer memory.slow.Unlock()
 	memory.mu.Lock()
-	registered := a.joinLocked(c)
+	registered := a.joinLocked(area)
 	memory.mu.Unlock()
-	if registered { // another claim has done it meanwhile
+	if registered { // another area has done it meanwhile
 		return nil
 	}
-	for c.billed > 0 && evict(a.forBulk()-c.billed) {
+	for area.billed > 0 && evict(a.forBulk()-area.billed) {
 	}
-	if c.Block.origin != adopted {
-		a.dom.Prepare(c.Block.mem)
+	if area.Block.origin != adopted {
+		a.dom.Prepare(area.Block.mem)
 	}
-	slab, err := a.registerEvicting(c)
+	slab, err := a.registerEvicting(area)
 	if err != nil {
 		return err
 	}
 	memory.mu.Lock()
 	defer memory.mu.Unlock()
-	(&registration{Slab: slab, block: c.Block, arena: a}).listLocked()
-	a.joinLocked(c)
+	(&registration{Slab: slab, block: area.Block, arena: a}).listLocked()
+	a.joinLocked(area)
 	return nil
 }
 
-// registerEvicting gives up idle registrations until the claim fits the limit. It runs under memory.slow.
-func (a *Arena) registerEvicting(c *Claim) (*mem.Slab, error) {
+// registerEvicting gives up idle registrations until the area fits the limit. It runs under memory.slow.
+func (a *Arena) registerEvicting(area *Area) (*mem.Slab, error) {
 	for {
-		if slab, err := a.registerOnce(c); !errors.Is(err, mem.ErrLimit) || !evict(0) {
+		if slab, err := a.registerOnce(area); !errors.Is(err, mem.ErrLimit) || !evict(0) {
 			return slab, err
 		}
 	}
@@ -114,13 +114,13 @@ func (a *Arena) registerEvicting(c *Claim) (*mem.Slab, error) {
 
 // registerOnce also learns whether a Buffer is too large for the device. Some limit the size of a region, and not all
 // of those say so. If a range of it is refused too, its size was not the cause.
-func (a *Arena) registerOnce(c *Claim) (*mem.Slab, error) {
-	slab, err := a.dom.Register(c.memory(), a.access(c))
-	if err == nil || errors.Is(err, mem.ErrLimit) || c.Block.origin == pooled {
+func (a *Arena) registerOnce(area *Area) (*mem.Slab, error) {
+	slab, err := a.dom.Register(area.memory(), a.access(area))
+	if err == nil || errors.Is(err, mem.ErrLimit) || area.Block.origin == pooled {
 		return slab, err
 	}
-	c.Block.huge.Store(!c.alone)
-	if c.alone {
+	area.Block.huge.Store(!area.alone)
+	if area.alone {
 		return nil, err
 	}
 	return nil, fmt.Errorf("%w: %w", errHuge, err)

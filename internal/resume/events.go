@@ -129,7 +129,7 @@ type timerKind uint8
 const (
 	timerPause     timerKind = iota // before the next round of dials; shortened at random
 	timerHeadStart                  // before the next dial of a round, or the next repeat
-	timerWindow                     // the resume window
+	timerResume                     // the resume window
 	timerGrace                      // how long refused dials are tolerated
 	timerTest                       // before the next step of a silent link's test
 	timerOtherTest                  // how long a silent link waits for another session's test

@@ -34,7 +34,7 @@ func (s *script) endure(meets fate) (time.Duration, error) {
 	due := map[timerKind]time.Time{}
 	for todo := s.actions; ; {
 		if len(todo) == 0 {
-			next := timerWindow
+			next := timerResume
 			for kind, at := range due {
 				if at.Before(due[next]) {
 					next = kind

@@ -257,7 +257,7 @@ func (m *machine) activate(l *linkRecord) {
 		}
 	}
 	m.state, m.cause = up, nil
-	m.stopTimer(timerWindow)
+	m.stopTimer(timerResume)
 	m.stats.Provider, m.stats.Fallback = provider, ""
 	switched := false
 	if m.dialing != nil {
@@ -295,7 +295,7 @@ func (m *machine) becomeAbsent(cause error) {
 	m.stopTimer(timerTest)
 	m.stopTimer(timerOtherTest)
 	m.stopTimer(timerFailback)
-	m.setTimer(timerWindow, m.resumeWindow)
+	m.setTimer(timerResume, m.resumeWindow)
 }
 
 // expire ends the session when its resume window has passed. It does not wrap the cause, which may be io.EOF or a

@@ -44,7 +44,7 @@ type dialing struct {
 
 	round     round
 	known     []path // those of the last look-up, and the listener's own
-	task      task
+	purpose   purpose
 	test      pathTest
 	listener  listenerInfo
 	last      path // of the latest commit
@@ -176,7 +176,7 @@ func (m *machine) giveHeadStart() {
 // path that works, and moves back to its own later. It does not fall back to TCP that quickly.
 func (m *machine) dialsNextSoon() bool {
 	d := m.dialing
-	urgent := m.state == absent && d.failedRounds == 0 || d.task == taskTest && d.standbySteps == 0
+	urgent := m.state == absent && d.failedRounds == 0 || d.purpose == forTest && d.standbySteps == 0
 	next := d.round.queue
 	return urgent && d.assignment.hasSiblings() && !d.listener.foreign && len(next) > 0 && (!next[0].fallback || d.last.fallback)
 }
@@ -191,7 +191,7 @@ func (m *machine) onHeadStartOver() {
 
 // abandonRound ends all that is under way but for the link keep, which may be nil.
 func (m *machine) abandonRound(keep *linkRecord) {
-	m.dialing.round, m.dialing.task = round{}, taskNone
+	m.dialing.round, m.dialing.purpose = round{}, forNothing
 	m.stopTimer(timerHeadStart)
 	m.stopTimer(timerPause)
 	for _, l := range m.links {
@@ -263,9 +263,9 @@ func (m *machine) onProven(l *linkRecord) {
 		m.commit(l)
 		return
 	}
-	task := d.task
+	purpose := d.purpose
 	m.abandonRound(l)
-	d.task = task
+	d.purpose = purpose
 	l.state = linkJoining
 	m.generation++
 	m.do(action{kind: doJoin, attempt: l.id, generation: m.generation})

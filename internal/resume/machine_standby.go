@@ -7,7 +7,7 @@ import (
 )
 
 // While a session is up, its dialer keeps a standby if it wants one, and moves to a better path when there is one. It
-// works on one such task at a time.
+// pursues one such purpose at a time.
 
 const (
 	// A better path is tried at doubling intervals: up to upgradeAgain if the preferred kind has worked
@@ -26,14 +26,14 @@ const (
 	longestSteady = time.Minute
 )
 
-// A task is a reason to get another link.
-type task uint8
+// A purpose is a reason to get another link.
+type purpose uint8
 
 const (
-	taskNone    task = iota
-	taskTest         // get a standby, to test a silent link
-	taskStandby      // get a standby to keep
-	taskUpgrade      // get a link on a better path: as the standby if one is kept, or else as the active link
+	forNothing purpose = iota
+	forTest            // get a standby, to test a silent link
+	forStandby         // get a standby to keep
+	forUpgrade         // get a link on a better path: as the standby if one is kept, or else as the active link
 )
 
 // review follows each change to the links of a session that is up.
@@ -43,7 +43,7 @@ func (m *machine) review() {
 	}
 	if m.dialing != nil {
 		m.updateTest()
-		m.updateTask()
+		m.updatePurpose()
 		m.updateFailback()
 	} else if standby := m.standby(); standby != nil && m.silentLink() != nil {
 		m.do(action{kind: doPing, attempt: standby.id}) // an alarm: only the dialer decides
@@ -53,32 +53,32 @@ func (m *machine) review() {
 
 func (m *machine) keepsStandby() bool { return m.dialing.standby && !m.dialing.listener.foreign }
 
-// seeksStandby reports whether the task's link is to be the standby.
+// seeksStandby reports whether the link that is sought is to be the standby.
 func (m *machine) seeksStandby() bool {
-	return m.dialing.task == taskTest || m.keepsStandby()
+	return m.dialing.purpose == forTest || m.keepsStandby()
 }
 
-func (m *machine) updateTask() {
+func (m *machine) updatePurpose() {
 	d := m.dialing
 	if l := m.standby(); l != nil && !m.keepsStandby() && m.silentLink() == nil {
 		m.drop(l, errNotNeeded)
 	}
-	next := m.nextTask()
-	if next == d.task || next == taskStandby && m.replacesStandby() {
+	next := m.nextPurpose()
+	if next == d.purpose || next == forStandby && m.replacesStandby() {
 		return
 	}
 	m.abandonRound(nil)
-	d.task = next
+	d.purpose = next
 	switch next {
-	case taskTest:
+	case forTest:
 		m.setTimer(timerPause, backoff(1+d.standbySteps))
-	case taskStandby:
+	case forStandby:
 		pause := backoff(1 + d.standbySteps)
 		if m.event.kind == evAttached && m.stats.Reconnects > 0 {
 			pause = max(pause, afterMove)
 		}
 		m.setTimer(timerPause, pause)
-	case taskUpgrade:
+	case forUpgrade:
 		m.setTimer(timerPause, d.untilUpgrade(m.event.now))
 	}
 }
@@ -89,7 +89,7 @@ func (m *machine) replacesStandby() bool {
 	return m.linkIn(linkJoining) != nil
 }
 
-// untilUpgrade returns the pause before a better path is tried. Other tasks do not restart it, or a busy session's
+// untilUpgrade returns the pause before a better path is tried. Other purposes do not restart it, or a busy session's
 // false alarms would put the upgrade off for ever.
 func (d *dialing) untilUpgrade(now time.Time) time.Duration {
 	if d.upgradeAt.IsZero() {
@@ -103,7 +103,7 @@ func (d *dialing) untilUpgrade(now time.Time) time.Duration {
 	return max(d.upgradeAt.Sub(now), minBackoff)
 }
 
-func (m *machine) nextTask() task {
+func (m *machine) nextPurpose() purpose {
 	active := m.active()
 	movable := active
 	if m.keepsStandby() {
@@ -111,13 +111,13 @@ func (m *machine) nextTask() task {
 	}
 	switch {
 	case m.needsTest() && m.workingStandby() == nil:
-		return taskTest
+		return forTest
 	case movable == nil:
-		return taskStandby
+		return forStandby
 	case !movable.silent && len(m.betterPaths(m.keepsStandby())) > 0:
-		return taskUpgrade
+		return forUpgrade
 	}
-	return taskNone
+	return forNothing
 }
 
 // usablePaths returns the known paths, but for those that cannot work in this process or that the listener does not serve.
@@ -167,21 +167,21 @@ func (m *machine) silentOn(p path) int {
 
 func (m *machine) onStandbyJoined() {
 	d := m.dialing
-	if d.task == taskUpgrade {
+	if d.purpose == forUpgrade {
 		d.upgradeWait, d.upgradeAt = 0, time.Time{}
 	}
-	d.round, d.task = round{}, taskNone
+	d.round, d.purpose = round{}, forNothing
 	m.stopTimer(timerFailback)
 }
 
 func (m *machine) onTaskFailed() {
 	d := m.dialing
-	if d.task == taskUpgrade {
+	if d.purpose == forUpgrade {
 		d.upgradeAt = time.Time{}
 	} else {
 		d.standbySteps++
 	}
-	d.task = taskNone
+	d.purpose = forNothing
 	m.review()
 }
 

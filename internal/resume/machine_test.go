@@ -168,7 +168,7 @@ func TestAnUnansweredProbeNamesTheMTU(t *testing.T) {
 	s.establish(s.connect())
 	s.lose(0)
 	s.connect()
-	s.fire(timerWindow)
+	s.fire(timerResume)
 	err := s.take(doEnd).err
 	assert.ErrorIs(t, err, ErrExpired)
 	assert.ErrorContains(t, err, "MTU")
@@ -194,7 +194,7 @@ func TestAnOutageIsNotBlamedOnAbsentRDMA(t *testing.T) {
 	s := newScript(t, peerTraits{}, rdmaPath, tcpPath)
 	s.lose(link.Delivered)
 	s.tell(event{kind: evFailed, attempt: s.dial().attempt, err: verbs.ErrNoDevice})
-	s.fire(timerWindow) // while TCP is still connecting
+	s.fire(timerResume) // while TCP is still connecting
 	assert.ErrorContains(t, s.take(doEnd).err, errBroken.Error())
 }
 
@@ -204,7 +204,7 @@ func TestAStandbyThatFailsDuringItsTakeoverKeepsItsCause(t *testing.T) {
 		standby := s.addStandby()
 		s.lose(0)
 		s.tell(event{kind: kind, attempt: standby, err: errBroken})
-		s.fire(timerWindow)
+		s.fire(timerResume)
 		assert.ErrorContains(t, s.take(doEnd).err, errUnconfirmed.Error()+": "+errBroken.Error())
 	}
 }

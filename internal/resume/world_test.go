@@ -264,7 +264,7 @@ func (w *world) checkState(s *side) {
 		busy := s.lookups > 0 || s.timers[timerPause] != 0 || m.findLink((*linkRecord).inHandshake) != nil
 		must(busy, "there is no standby and nothing is done about it")
 	}
-	must((m.state == absent) == (s.timers[timerWindow] != 0), "the resume window does not match the absence")
+	must((m.state == absent) == (s.timers[timerResume] != 0), "the resume window does not match the absence")
 	must(s.timers[timerOtherTest] == 0 || m.silentLink() != nil, "another's test is awaited with no silent link")
 	must(m.state == absent || s.timers[timerGrace] == 0, "refusals are waited out with a working link")
 	if m.dialing != nil && (m.state == connecting || m.state == absent) {
@@ -469,7 +469,7 @@ func (w *world) setTimer(s *side, a action) {
 	var fire func()
 	fire = func() {
 		live := s.timers[a.timer] == a.attempt
-		if live && (a.timer == timerWindow && !w.oneIn(60) || a.after >= headStart && !w.oneIn(3)) {
+		if live && (a.timer == timerResume && !w.oneIn(60) || a.after >= headStart && !w.oneIn(3)) {
 			w.later(fire)
 			return
 		}

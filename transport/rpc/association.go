@@ -32,11 +32,11 @@ var streamSerials = atomic.NewUint64(1 << 48)
 // An association is a [wire.Association], with what carries it.
 type association struct {
 	wire.Association
-	start func()        // starts the Association
-	group *calls.Group  // the Association, if the other side is xprt; else nil
-	done  chan struct{} // closed once the association has ended and its Conns are closed
-	conns connSet
-	links *resume.Session // under RFC 8166, in place of conns; else nil
+	start   func()        // starts the Association
+	group   *calls.Group  // the Association, if the other side is xprt; else nil
+	done    chan struct{} // closed once the association has ended and its Conns are closed
+	conns   connSet
+	session *resume.Session // under RFC 8166, in place of conns; else nil
 }
 
 // newAssociation returns an association on conn that has yet to get its wire, and the other side as a Peer.
@@ -69,16 +69,16 @@ func (a *association) hasFlag(flag codec.GreetingFlags) bool {
 
 // linked reports whether there is a link to send on.
 func (a *association) linked() bool {
-	if a.links != nil {
-		return a.links.Stats().Connected
+	if a.session != nil {
+		return a.session.Stats().Connected
 	}
 	members := a.conns.snapshot().members
-	return len(members) == 0 || slices.ContainsFunc(members, func(m linkConn) bool { return rawconn.Of(m.Conn).Link() != nil })
+	return len(members) == 0 || slices.ContainsFunc(members, func(m memberConn) bool { return rawconn.Of(m.Conn).Link() != nil })
 }
 
 func (a *association) Reconnect() {
-	if a.links != nil {
-		a.links.Reconnect()
+	if a.session != nil {
+		a.session.Reconnect()
 	}
 	for _, m := range a.conns.snapshot().members {
 		m.Reconnect()
@@ -88,8 +88,8 @@ func (a *association) Reconnect() {
 func (a *association) Paths() []transport.PathStats {
 	set := a.conns.snapshot()
 	paths := slices.Clone(set.lost.paths)
-	if a.links != nil {
-		for _, p := range a.links.Paths() {
+	if a.session != nil {
+		for _, p := range a.session.Paths() {
 			paths = append(paths, transport.PathStats(p))
 		}
 	}
@@ -100,8 +100,8 @@ func (a *association) Paths() []transport.PathStats {
 }
 
 func (a *association) Stats() resume.Stats {
-	if a.links != nil {
-		return a.links.Stats()
+	if a.session != nil {
+		return a.session.Stats()
 	}
 	set := a.conns.snapshot()
 	stats := set.lost.past

@@ -218,19 +218,19 @@ func (c *Client) greet(conn net.Conn) (*Peer, error) {
 	own, server := newAssociation(conn, c.service)
 	cfg := c.wireConfigFor(server)
 	if !c.plain {
-		association, err := calls.Greet(conn, cfg, c.service.bulkConfig(server))
+		trunk, err := calls.Greet(conn, cfg, c.service.bulkConfig(server))
 		if errors.Is(err, wire.ErrGoingAway) {
 			return nil, errClosing
 		} else if err != nil {
 			return nil, err
 		}
-		if association != nil {
-			own.useFrames(association)
+		if trunk != nil {
+			own.useFrames(trunk)
 			return server, nil
 		}
 	}
-	association := onctcp.NewClient(conn, cfg)
-	own.Association, own.start = association, association.Start
+	standard := onctcp.NewClient(conn, cfg)
+	own.Association, own.start = standard, standard.Start
 	return server, nil
 }
 

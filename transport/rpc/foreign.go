@@ -22,37 +22,37 @@ func (s *settings) linkService(foreign func(*resume.Session) resume.Protocol) ra
 	return rawconn.Service{Bulk: true, Foreign: s.foreign.Service(foreign)}
 }
 
-// newForeignPeer returns the peer at the other end of links. Its association has yet to get its wire.
-func newForeignPeer(links *resume.Session, svc *service) *Peer {
-	p := &Peer{service: svc, assoc: &association{links: links, done: make(chan struct{})}}
+// newForeignPeer returns the peer at the other end of a session. Its association has yet to get its wire.
+func newForeignPeer(session *resume.Session, svc *service) *Peer {
+	p := &Peer{service: svc, assoc: &association{session: session, done: make(chan struct{})}}
 	p.addr = func() net.Addr {
-		_, remote := links.Addrs()
+		_, remote := session.Addrs()
 		return remote
 	}
 	p.local = func() net.Addr {
-		local, _ := links.Addrs()
+		local, _ := session.Addrs()
 		return local
 	}
-	p.init(links.Serial())
+	p.init(session.Serial())
 	return p
 }
 
 // dialTransport returns a Conn to an xprt server, or else the server with its association.
 func (c *Client) dialTransport(ctx context.Context) (conn net.Conn, foreign *Peer, err error) {
-	conn, err = rawconn.Dial(ctx, c.addr, c.cfg.links, c.cfg.linkService(func(links *resume.Session) resume.Protocol {
-		foreign = newForeignPeer(links, c.service)
-		association, protocol := oncrdma.NewClient(links, &c.cfg.foreign, c.wireConfigFor(foreign))
-		foreign.assoc.Association, foreign.assoc.start = association, association.Start
+	conn, err = rawconn.Dial(ctx, c.addr, c.cfg.links, c.cfg.linkService(func(session *resume.Session) resume.Protocol {
+		foreign = newForeignPeer(session, c.service)
+		standard, protocol := oncrdma.NewClient(session, &c.cfg.foreign, c.wireConfigFor(foreign))
+		foreign.assoc.Association, foreign.assoc.start = standard, standard.Start
 		return protocol
 	}))
 	return conn, foreign, err
 }
 
 // welcomeForeign makes a client of a new link.
-func (s *Server) welcomeForeign(links *resume.Session) resume.Protocol {
-	client := newForeignPeer(links, s.service)
-	association, protocol := oncrdma.NewServer(links, &s.cfg.foreign, s.wireConfigFor(client))
-	client.assoc.Association, client.assoc.start = association, association.Start
+func (s *Server) welcomeForeign(session *resume.Session) resume.Protocol {
+	client := newForeignPeer(session, s.service)
+	standard, protocol := oncrdma.NewServer(session, &s.cfg.foreign, s.wireConfigFor(client))
+	client.assoc.Association, client.assoc.start = standard, standard.Start
 	s.open.Inc()
 	if s.arrive()&codec.GreetingClosing == 0 {
 		go s.enter(client)
@@ -60,7 +60,7 @@ func (s *Server) welcomeForeign(links *resume.Session) resume.Protocol {
 	}
 	s.refused.Inc()
 	go func() {
-		association.End(wire.ErrGoingAway)
+		standard.End(wire.ErrGoingAway)
 		s.enter(client)
 	}()
 	return protocol

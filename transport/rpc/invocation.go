@@ -21,7 +21,7 @@ type invocation struct {
 	request Request
 	reply   Reply
 	peer    *Peer
-	landing *landing    // nil unless the call's Data has a Placer
+	placing *placing    // nil unless the call's Data has a Placer
 	caller  *credential // room for the Request's Auth, or nil
 
 	// mu is held throughout each method of the Reply. It comes before all other locks.
@@ -116,12 +116,12 @@ func (v *invocation) load() error {
 	switch placer := p.service.placers[req.Proc]; {
 	case placer == nil:
 	case in.DataSize != wire.NoData:
-		v.landing = &landing{placer: placer, size: in.DataSize}
+		v.placing = &placing{placer: placer, size: in.DataSize}
 	case in.Foreign: // it may have Data, somewhere in its arguments
 		p.service.warn("xprt: refused", req.Remote, fmt.Errorf("%v: %w", req.Proc, errUnplaceable))
 		return errUnplaceable
 	}
-	if err := in.Body.Load(&v.ctx, v.landing != nil); err != nil {
+	if err := in.Body.Load(&v.ctx, v.placing != nil); err != nil {
 		return err
 	}
 	req.Args, req.Metadata = in.Args, in.Metadata
@@ -146,7 +146,7 @@ func (v *invocation) conclude(in *wire.Incoming, err error) {
 	if err == nil && in.Foreign && in.Result.Size%4 != 0 {
 		err = wire.NotXDR("results", in.Result.Size, "write raw bytes with Reply.WriteData")
 	}
-	v.landing.finish(err)
+	v.placing.finish(err)
 	switch {
 	case err == nil:
 	case expired && errors.Is(err, context.DeadlineExceeded):

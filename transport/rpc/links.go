@@ -28,12 +28,12 @@ type connSet struct {
 }
 
 type connSetState struct {
-	members []linkConn // oldest first
+	members []memberConn // oldest first
 	lost    linkHistory
 }
 
-// A linkConn is one of those Conns.
-type linkConn struct {
+// A memberConn is one of those Conns.
+type memberConn struct {
 	*transport.Conn
 	index int // which of a client's Links it is
 }
@@ -52,7 +52,7 @@ func (s *connSet) add(conn net.Conn, index int) *transport.Conn {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		next := s.snapshot()
-		next.members = append(slices.Clip(next.members), linkConn{own, index})
+		next.members = append(slices.Clip(next.members), memberConn{own, index})
 		s.state.Store(&next)
 	}
 	return own
@@ -63,7 +63,7 @@ func (s *connSet) remove(conn net.Conn) (index int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	next := s.snapshot()
-	i := slices.IndexFunc(next.members, func(m linkConn) bool { return net.Conn(m.Conn) == calls.Bare(conn) })
+	i := slices.IndexFunc(next.members, func(m memberConn) bool { return net.Conn(m.Conn) == calls.Bare(conn) })
 	if i < 0 {
 		return 0
 	}
@@ -135,17 +135,17 @@ func (a *association) join(conn net.Conn, index int, open func() (*calls.Trunk, 
 }
 
 // join adds conn to the client that has the secret.
-func (s *Server) join(conn net.Conn, caller *calls.Caller, secret codec.Secret) error {
+func (s *Server) join(conn net.Conn, greeter *calls.Greeter, secret codec.Secret) error {
 	s.mu.Lock()
 	client := s.bySecret[secret]
 	s.mu.Unlock()
 	if client == nil {
-		return caller.Refuse(calls.ErrUnknownPeer)
+		return greeter.Refuse(calls.ErrUnknownPeer)
 	}
 	if !sameCertificates(conn, client.tls) {
-		return caller.Refuse(errOtherCertificate)
+		return greeter.Refuse(errOtherCertificate)
 	}
-	trunk, err := client.assoc.join(conn, 0, func() (*calls.Trunk, error) { return caller.Join(client.assoc.group) })
+	trunk, err := client.assoc.join(conn, 0, func() (*calls.Trunk, error) { return greeter.Join(client.assoc.group) })
 	if err != nil {
 		return err
 	}

@@ -99,7 +99,7 @@ func (p procedure) serve(ctx context.Context, req *Request, reply *Reply) error 
 		return fmt.Errorf("%w: it has a stream; call it with Client.Open", ErrProcedureUnavailable)
 	case !p.streams && req.streaming:
 		return fmt.Errorf("%w: it has no stream; call it with Client.Do", ErrProcedureUnavailable)
-	case v != nil && v.landing != nil:
+	case v != nil && v.placing != nil:
 		if err := v.land(ctx, req); err != nil {
 			return err
 		}

@@ -34,8 +34,8 @@ type Placement struct {
 	Done func(err error)
 }
 
-// A landing is the Data of a call whose procedure has a Placer.
-type landing struct {
+// A placing is the Data of a call whose procedure has a Placer.
+type placing struct {
 	placer Placer
 	size   int
 	once   sync.Once // middleware may run the handler again
@@ -50,7 +50,7 @@ type landing struct {
 
 // land gives req its Data, after all middleware and just before the handler.
 func (v *invocation) land(ctx context.Context, req *Request) error {
-	l := v.landing
+	l := v.placing
 	l.once.Do(func() {
 		l.err = errPlacePanic
 		l.data, l.err = v.place(ctx, req)
@@ -60,7 +60,7 @@ func (v *invocation) land(ctx context.Context, req *Request) error {
 }
 
 func (v *invocation) place(ctx context.Context, req *Request) ([]byte, error) {
-	l := v.landing
+	l := v.placing
 	choice, err := v.runPlacer(ctx, req)
 	if err != nil {
 		return nil, err
@@ -98,11 +98,11 @@ func (v *invocation) runPlacer(ctx context.Context, req *Request) (choice Placem
 			err = errPlacePanic
 		}
 	}()
-	return v.landing.placer(ctx, req, v.landing.size)
+	return v.placing.placer(ctx, req, v.placing.size)
 }
 
 // finish ends the placement with the call's error. l may be nil, or finished already.
-func (l *landing) finish(err error) {
+func (l *placing) finish(err error) {
 	if l == nil {
 		return
 	}

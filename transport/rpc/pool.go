@@ -32,13 +32,13 @@ type Pool struct {
 	count      struct{ calls, failures, resends atomic.Uint64 }
 
 	// mu comes before a Client's.
-	mu       sync.Mutex
-	started  bool
-	sources  []*source
-	retiring []*member     // no longer in members, and not closed yet
-	past     ClientStats   // the sums of those that are closed
-	changed  chan struct{} // closed when a server may have become ready; nil if no call waits
-	outage   time.Time     // when calls first found no server ready; zero once one is
+	mu        sync.Mutex
+	started   bool
+	poolAddrs []*poolAddr
+	retiring  []*member     // no longer in members, and not closed yet
+	past      ClientStats   // the sums of those that are closed
+	changed   chan struct{} // closed when a server may have become ready; nil if no call waits
+	outage    time.Time     // when calls first found no server ready; zero once one is
 }
 
 // NewPool returns a Pool of the servers at addrs, which are as for [Dial]. A host name stands for a server at each of
@@ -54,7 +54,7 @@ func NewPool(addrs []string, cfg *Config) (*Pool, error) {
 		return nil, fmt.Errorf("rpc: new pool: %w", err)
 	}
 	p := &Pool{cfg: s, service: newService(s, s.Callbacks), lookUp: net.DefaultResolver.LookupIP}
-	if p.sources, err = parseSources(addrs, s); err != nil {
+	if p.poolAddrs, err = parsePoolAddrs(addrs, s); err != nil {
 		return nil, fmt.Errorf("rpc: new pool: %w", err)
 	}
 	p.budget.size = int64(s.Credits)
@@ -66,7 +66,7 @@ func NewPool(addrs []string, cfg *Config) (*Pool, error) {
 // SetAddrs replaces the addresses. Servers that are in both lists keep their connections. One that is left out gets no
 // more calls, and its connection is closed when its calls and streams have ended. After an error nothing has changed.
 func (p *Pool) SetAddrs(addrs []string) error {
-	sources, err := parseSources(addrs, p.cfg)
+	poolAddrs, err := parsePoolAddrs(addrs, p.cfg)
 	if err != nil {
 		return fmt.Errorf("rpc: set addresses: %w", err)
 	}
@@ -75,10 +75,10 @@ func (p *Pool) SetAddrs(addrs []string) error {
 	if p.ctx.Err() != nil {
 		return fmt.Errorf("rpc: set addresses: %w", net.ErrClosed)
 	}
-	added := len(sources)
-	for _, old := range p.sources {
-		if i := slices.IndexFunc(sources, old.equal); i >= 0 {
-			sources[i] = old
+	added := len(poolAddrs)
+	for _, old := range p.poolAddrs {
+		if i := slices.IndexFunc(poolAddrs, old.equal); i >= 0 {
+			poolAddrs[i] = old
 			added--
 		} else if old.stop != nil {
 			old.stop()
@@ -87,13 +87,13 @@ func (p *Pool) SetAddrs(addrs []string) error {
 	if added > 0 { // a discovery that repeats itself must not keep calls waiting for ever
 		p.outage = time.Time{}
 	}
-	if p.sources = sources; p.started {
+	if p.poolAddrs = poolAddrs; p.started {
 		p.reconcileLocked()
 	}
 	return nil
 }
 
-// reconcileLocked follows every name, and has one member for each server that the sources stand for now.
+// reconcileLocked follows every name, and has one member for each server that the addresses stand for now.
 func (p *Pool) reconcileLocked() {
 	if p.ctx.Err() != nil {
 		return
@@ -104,7 +104,7 @@ func (p *Pool) reconcileLocked() {
 	}
 	var members []*member
 	listed := make(map[target]bool)
-	for _, src := range p.sources {
+	for _, src := range p.poolAddrs {
 		if src.name != "" && src.stop == nil {
 			ctx, stop := context.WithCancel(p.ctx)
 			src.stop = stop

@@ -186,7 +186,7 @@ func (p *Pool) await(ctx context.Context, noWait bool) error {
 // startingLocked reports whether a first look-up or a first attempt to connect is under way. Each has its time limit.
 func (p *Pool) startingLocked() bool {
 	return slices.ContainsFunc(*p.members.Load(), func(m *member) bool { return !m.tried }) ||
-		slices.ContainsFunc(p.sources, func(s *source) bool { return s.targets == nil && s.err == nil })
+		slices.ContainsFunc(p.poolAddrs, func(s *poolAddr) bool { return s.targets == nil && s.err == nil })
 }
 
 // rejectedLocked reports whether every server has been reached, and would not have the client.
@@ -199,10 +199,10 @@ func (p *Pool) rejectedLocked() bool {
 func (p *Pool) whyNotLocked(err error) error {
 	const shown = 3
 	var causes []error
-	if len(p.sources) == 0 {
+	if len(p.poolAddrs) == 0 {
 		causes = append(causes, errNoAddrs)
 	}
-	for _, s := range p.sources {
+	for _, s := range p.poolAddrs {
 		if s.err != nil {
 			causes = append(causes, s.err)
 		}

@@ -27,7 +27,7 @@ type member struct {
 
 	server         atomic.Pointer[Peer] // the latest that has admitted the client, or nil
 	calls, streams atomic.Int64
-	silence        silence
+	abandoned      abandonedCalls
 	attempts       atomic.Uint64 // counts the attempts to connect
 	chosenAt       atomic.Uint64 // the Pool's turn when it was last chosen
 
@@ -66,7 +66,7 @@ func (m *member) ready() *Peer {
 // run keeps the member connected until it retires, and then closes it once its calls and streams have ended.
 func (m *member) run() {
 	for wait := minRedial; m.ctx.Err() == nil; sleep(m.ctx, wait) {
-		if wait = min(2*wait, maxRedial); m.attend() {
+		if wait = min(2*wait, maxRedial); m.stayConnected() {
 			wait = minRedial
 		}
 	}
@@ -81,9 +81,9 @@ func (m *member) run() {
 	m.pool.forget(m)
 }
 
-// attend connects, and returns when the server takes no more calls. It reports whether the server has shown any life, since
+// stayConnected connects, and returns when the server takes no more calls. It reports whether the server has shown any life, since
 // a plain ONC RPC dial succeeds even at a proxy that only hangs up.
-func (m *member) attend() (lived bool) {
+func (m *member) stayConnected() (lived bool) {
 	before, began := m.client.count.Received.Load(), time.Now()
 	server, err := m.connect()
 	if m.noteAttempt(server, err); err != nil {
@@ -149,14 +149,14 @@ func (m *member) noteAttempt(server *Peer, err error) {
 
 // load returns how much is outstanding at the server. Streams may rest for ever, so they weigh only against streams.
 func (m *member) load(forStream bool) int64 {
-	n := m.calls.Load() + m.silence.unanswered(m.heard())
+	n := m.calls.Load() + m.abandoned.unanswered(m.heard())
 	if forStream {
 		n += m.streams.Load()
 	}
 	return n
 }
 
-// heard changes whenever the server says something, and with each association, so that a new one starts with no silence.
+// heard changes whenever the server says something, and with each association, so that a new one starts with no abandoned calls.
 func (m *member) heard() uint64 { return m.client.count.Received.Load() + m.attempts.Load() }
 
 // release ends a call's or a stream's part in the load.
@@ -166,16 +166,16 @@ func (m *member) release(count *atomic.Int64) {
 	}
 }
 
-// A silence counts the calls that were given up since a server last said anything. They stay in its load, or one that is
+// abandonedCalls counts the calls that were given up since a server last said anything. They stay in its load, or one that is
 // paused would look idle after each time-out.
-type silence struct {
+type abandonedCalls struct {
 	mu    sync.Mutex // for writers
 	since atomic.Uint64
 	calls atomic.Int64
 }
 
 // note counts a call that has ended, if the server was silent throughout. before and after are values of member.heard.
-func (s *silence) note(before, after uint64) {
+func (s *abandonedCalls) note(before, after uint64) {
 	if before != after {
 		return
 	}
@@ -187,7 +187,7 @@ func (s *silence) note(before, after uint64) {
 	s.calls.Inc()
 }
 
-func (s *silence) unanswered(heard uint64) int64 {
+func (s *abandonedCalls) unanswered(heard uint64) int64 {
 	if s.since.Load() != heard {
 		return 0
 	}
@@ -220,7 +220,7 @@ func (m *member) open(s *Stream, o *pendingCall, server *Peer) (*wire.Ended, err
 		return ended, err
 	}
 	context.AfterFunc(s.ctx, func() {
-		m.silence.note(heard, m.heard())
+		m.abandoned.note(heard, m.heard())
 		m.release(&m.streams)
 	})
 	return nil, nil
@@ -234,6 +234,6 @@ func (m *member) noteEnd(sent bool, heard uint64, err error) {
 	m.client.count.calls.Inc()
 	if err != nil {
 		m.client.count.failures.Inc()
-		m.silence.note(heard, m.heard())
+		m.abandoned.note(heard, m.heard())
 	}
 }

@@ -301,7 +301,7 @@ func TestPoolFollowsAName(t *testing.T) {
 	answer.Store(&[]net.IP{net.IPv4(127, 0, 0, 1)})
 	eventually(t, "the address that has gone is dropped", func() bool { return len(p.Stats().Servers) == 1 })
 
-	p.noteLookUp(p.sources[0], nil, errors.New("the resolver is down"))
+	p.noteLookUp(p.poolAddrs[0], nil, errors.New("the resolver is down"))
 	require.Equal(t, []int{1}, r.spread(p, 1))
 	require.Zero(t, p.Stats().Reconnects)
 }

@@ -160,15 +160,15 @@ func (s *Server) greet(conn net.Conn) error {
 		}
 		conn = secure
 	}
-	caller, err := calls.Await(conn)
+	greeter, err := calls.Await(conn)
 	if err != nil {
 		return err
 	}
-	if secret, joins := caller.Secret(); joins {
-		return s.join(conn, caller, secret)
+	if secret, joins := greeter.Secret(); joins {
+		return s.join(conn, greeter, secret)
 	}
 	flags := s.arrive()
-	client, err := s.newClient(conn, caller, flags)
+	client, err := s.newClient(conn, greeter, flags)
 	s.enter(client)
 	return err
 }
@@ -187,25 +187,25 @@ func (s *Server) arrive() (flags codec.GreetingFlags) {
 	return flags
 }
 
-func (s *Server) newClient(conn net.Conn, caller *calls.Caller, flags codec.GreetingFlags) (*Peer, error) {
+func (s *Server) newClient(conn net.Conn, greeter *calls.Greeter, flags codec.GreetingFlags) (*Peer, error) {
 	own, client := newAssociation(conn, s.service)
 	cfg := s.wireConfigFor(client)
-	if s.plain || !caller.IsXprt {
+	if s.plain || !greeter.IsXprt {
 		if flags&codec.GreetingClosing != 0 {
 			return nil, wire.ErrGoingAway
 		}
-		association := onctcp.NewServer(conn, caller.Record, cfg)
-		own.Association, own.start = association, association.Start
+		standard := onctcp.NewServer(conn, greeter.Record, cfg)
+		own.Association, own.start = standard, standard.Start
 		return client, nil
 	}
 	cfg.Lost = func(lost net.Conn, cause error) { s.loseLink(client, lost, cause) }
 	_, _ = rand.Read(client.secret[:]) // never fails
 	client.exports = newExportTable()
-	association, err := caller.Welcome(cfg, s.bulkConfig(client), flags, client.secret)
+	trunk, err := greeter.Welcome(cfg, s.bulkConfig(client), flags, client.secret)
 	if err != nil {
 		return nil, err
 	}
-	own.useFrames(association)
+	own.useFrames(trunk)
 	if own.hasFlag(codec.GreetingServes) {
 		client.made = &client.count.callbacks
 	}

@@ -25,8 +25,8 @@ type target struct {
 	name string // the host name that it was found by, for TLS; or empty
 }
 
-// A source is one of a Pool's addresses.
-type source struct {
+// A poolAddr is one of a Pool's addresses.
+type poolAddr struct {
 	text          string // the address in canonical form
 	scheme, name  string // name is empty unless the host needs looking up
 	port, options string
@@ -38,24 +38,24 @@ type source struct {
 	err     error // of the latest look-up
 }
 
-func (s *source) equal(other *source) bool { return s.text == other.text }
+func (s *poolAddr) equal(other *poolAddr) bool { return s.text == other.text }
 
-func parseSources(addrs []string, cfg *settings) ([]*source, error) {
-	var sources []*source
+func parsePoolAddrs(addrs []string, cfg *settings) ([]*poolAddr, error) {
+	var poolAddrs []*poolAddr
 	for _, addr := range addrs {
-		s, err := parseSource(addr, cfg)
+		s, err := parsePoolAddr(addr, cfg)
 		if err != nil {
 			return nil, err
 		}
-		if !slices.ContainsFunc(sources, s.equal) {
-			sources = append(sources, s)
+		if !slices.ContainsFunc(poolAddrs, s.equal) {
+			poolAddrs = append(poolAddrs, s)
 		}
 	}
-	return sources, nil
+	return poolAddrs, nil
 }
 
-func parseSource(addr string, cfg *settings) (*source, error) {
-	s, rest := new(source), strings.TrimSpace(addr)
+func parsePoolAddr(addr string, cfg *settings) (*poolAddr, error) {
+	s, rest := new(poolAddr), strings.TrimSpace(addr)
 	if scheme, after, ok := strings.Cut(rest, "://"); ok {
 		s.scheme, rest = strings.ToLower(scheme)+"://", after
 	}
@@ -93,10 +93,12 @@ func parseSource(addr string, cfg *settings) (*source, error) {
 }
 
 // at returns the address with host in it.
-func (s *source) at(host string) string { return s.scheme + net.JoinHostPort(host, s.port) + s.options }
+func (s *poolAddr) at(host string) string {
+	return s.scheme + net.JoinHostPort(host, s.port) + s.options
+}
 
 // follow looks a name up until ctx ends. While that fails, the name keeps its servers.
-func (p *Pool) follow(ctx context.Context, s *source) {
+func (p *Pool) follow(ctx context.Context, s *poolAddr) {
 	for {
 		limit, cancel := withHandshakeTimeout(ctx, p.cfg)
 		ips, err := p.lookUp(limit, "ip", s.name)
@@ -118,7 +120,7 @@ func (p *Pool) follow(ctx context.Context, s *source) {
 	}
 }
 
-func (p *Pool) noteLookUp(s *source, ips []net.IP, err error) {
+func (p *Pool) noteLookUp(s *poolAddr, ips []net.IP, err error) {
 	p.mu.Lock()
 	isNews := err != nil && s.err == nil
 	if s.err = err; err == nil {
@@ -137,7 +139,7 @@ func (p *Pool) noteLookUp(s *source, ips []net.IP, err error) {
 
 // refreshLocked has the name of a server that is out of reach looked up soon.
 func (p *Pool) refreshLocked(t target) {
-	for _, s := range p.sources {
+	for _, s := range p.poolAddrs {
 		if s.name == t.name {
 			link.Wake(s.stale)
 		}

@@ -23,7 +23,7 @@ type VersionError struct{ Low, High uint32 }
 func (e *VersionError) Error() string { return fmt.Sprintf("ERR_VERS %d to %d", e.Low, e.High) }
 
 // run makes the call on x's link. data and into hold the call's Data and Into, or are nil.
-func (x *exchange) run(ctx context.Context, call *wire.Call, data, into *region.Buffer) error {
+func (x *attempt) run(ctx context.Context, call *wire.Call, data, into *region.Buffer) error {
 	ch := x.channel
 	msg, chunks, err := ch.encode(ctx, call, data, into)
 	if err != nil {
@@ -58,13 +58,13 @@ func (x *exchange) run(ctx context.Context, call *wire.Call, data, into *region.
 }
 
 // startTimeoutLocked starts the clock of ResendTimeout.
-func (x *exchange) startTimeoutLocked() {
+func (x *attempt) startTimeoutLocked() {
 	x.sentAt = time.Now()
 	x.channel.link.RequestTick()
 }
 
 // endLocked frees x's credit.
-func (x *exchange) endLocked() {
+func (x *attempt) endLocked() {
 	if !x.over {
 		x.over = true
 		delete(x.channel.calls, x.xid)
@@ -74,7 +74,7 @@ func (x *exchange) endLocked() {
 }
 
 // awaitLocked reports whether x is over before cancel is done. It polls the link, and releases the lock meanwhile.
-func (x *exchange) awaitLocked(cancel link.Canceller) (over bool) {
+func (x *attempt) awaitLocked(cancel link.Canceller) (over bool) {
 	if !x.over {
 		x.signal.Reset()
 		x.channel.client.mu.Unlock()
@@ -86,7 +86,7 @@ func (x *exchange) awaitLocked(cancel link.Canceller) (over bool) {
 
 // abandon leaves a call that has no answer. The server may still be working on it, so it keeps its credit, and its keys
 // must not come to mean another call's memory. Only the caller's own memory is closed at once.
-func (x *exchange) abandon(ctx context.Context, chunks *chunks) {
+func (x *attempt) abandon(ctx context.Context, chunks *chunks) {
 	if chunks == nil {
 		return
 	}
@@ -170,7 +170,7 @@ func (ch *clientChannel) plan(call *wire.Call, head int) (p plan) {
 }
 
 // decode gives the call its results, after it has checked the answer against the chunks, which may be nil.
-func (x *exchange) decode(call *wire.Call, c *chunks) error {
+func (x *attempt) decode(call *wire.Call, c *chunks) error {
 	h, msg := &x.answer, x.body
 	switch {
 	case h.Proc == codec.ProcError && h.Fault == codec.FaultVersion:
