@@ -51,8 +51,8 @@ func (s *echoService) FullDuplexCall(stream pb.TestService_FullDuplexCallServer)
 	}
 }
 
-// A style makes one call that carries the next records, and checks their echoes.
-type style func(ctx context.Context, client pb.TestServiceClient, next func() *pb.Payload) error
+// A callKind makes one call that carries the next records, and checks their echoes.
+type callKind func(ctx context.Context, client pb.TestServiceClient, next func() *pb.Payload) error
 
 func same(sent, got *pb.Payload) error {
 	if !bytes.Equal(sent.GetBody(), got.GetBody()) {
@@ -100,7 +100,7 @@ func twoWay(ctx context.Context, client pb.TestServiceClient, next func() *pb.Pa
 }
 
 func TestGRPCThroughLinkFailures(t *testing.T) {
-	for _, bed := range []struct {
+	for _, device := range []struct {
 		name     string
 		provider verbs.Provider
 		addr     string
@@ -110,22 +110,22 @@ func TestGRPCThroughLinkFailures(t *testing.T) {
 		{"tcp", soft.TCP(), "tcp://127.0.0.1:0", 10_000},
 		{"rdma", ibv.Provider(), "rdma://" + net.JoinHostPort(os.Getenv("XPRT_TEST_RDMA"), "0"), 500},
 	} {
-		for name, call := range map[string]style{"unary": unary, "streams": twoWay} {
-			t.Run(bed.name+"/"+name, func(t *testing.T) {
-				if bed.name == "rdma" && os.Getenv("XPRT_TEST_RDMA") == "" {
+		for name, call := range map[string]callKind{"unary": unary, "streams": twoWay} {
+			t.Run(device.name+"/"+name, func(t *testing.T) {
+				if device.name == "rdma" && os.Getenv("XPRT_TEST_RDMA") == "" {
 					t.Skip("XPRT_TEST_RDMA does not give the address of an RDMA device")
 				}
-				if testing.Short() || bed.name != "rdma" && os.Getenv("XPRT_TEST_GUEST") != "" {
-					bed.calls = 200
+				if testing.Short() || device.name != "rdma" && os.Getenv("XPRT_TEST_GUEST") != "" {
+					device.calls = 200
 				}
-				callThroughFailures(t, bed.provider, bed.addr, bed.calls, call)
+				callThroughFailures(t, device.provider, device.addr, device.calls, call)
 			})
 		}
 	}
 }
 
 // callThroughFailures makes the calls from several goroutines, with a link failure for every ten.
-func callThroughFailures(t *testing.T, p verbs.Provider, addr string, calls int, call style) {
+func callThroughFailures(t *testing.T, p verbs.Provider, addr string, calls int, call callKind) {
 	const callers, every = 4, 10
 	ctx, cancel := context.WithTimeout(t.Context(), 5*time.Minute)
 	defer cancel()

@@ -80,15 +80,15 @@ func (s stubService) StreamingCall(stream pb.BenchmarkService_StreamingCallServe
 	}
 }
 
-// A channel is all of a stack.Client but its calls.
-type channel interface {
+// A clientControl is all of a stack.Client but its calls.
+type clientControl interface {
 	Break()
 	Counters() stack.Counters
 	Close() error
 }
 
 type stubCalls struct {
-	channel
+	clientControl
 	stub pb.BenchmarkServiceClient
 }
 
@@ -97,7 +97,7 @@ func (c stubCalls) Call(request, _ []byte) ([]byte, error) {
 	return reply.GetPayload().GetBody(), err
 }
 
-// stubStreams has a stream for each concurrent caller. They end with the channel.
+// stubStreams has a stream for each concurrent caller. They end with the clientControl.
 type stubStreams struct {
 	stubCalls
 	burst int
@@ -147,7 +147,7 @@ func listenStubsOnGRPC(spec stack.Spec, h stack.Handler) (stack.Server, error) {
 	return serveGRPC(spec, &pb.BenchmarkService_ServiceDesc, stubService{handler: h, burst: burstOf(spec)})
 }
 
-func connectStubsOnGRPC(ctx context.Context, url string, spec stack.Spec, path *stack.Path) (channel, grpc.ClientConnInterface, error) {
+func connectStubsOnGRPC(ctx context.Context, url string, spec stack.Spec, path *stack.Path) (clientControl, grpc.ClientConnInterface, error) {
 	c, err := connectGRPC(ctx, url, spec, path)
 	if err != nil {
 		return nil, nil, err
@@ -161,15 +161,15 @@ func listenStubsOnXprt(spec stack.Spec, h stack.Handler) (stack.Server, error) {
 	return spec.ServeRPC(&mux)
 }
 
-func connectStubsOnXprt(ctx context.Context, url string, spec stack.Spec, path *stack.Path) (channel, grpc.ClientConnInterface, error) {
+func connectStubsOnXprt(ctx context.Context, url string, spec stack.Spec, path *stack.Path) (clientControl, grpc.ClientConnInterface, error) {
 	c, err := spec.DialRPC(ctx, url, path)
 	if err != nil {
 		return nil, nil, err
 	}
-	return rpcChannel{c}, xgrpc.NewClient(c), nil
+	return rpcControl{c}, xgrpc.NewClient(c), nil
 }
 
-type rpcChannel struct{ *rpc.Client }
+type rpcControl struct{ *rpc.Client }
 
-func (c rpcChannel) Break()                   { c.Reconnect() }
-func (c rpcChannel) Counters() stack.Counters { return stack.RPCCounters(c.Stats()) }
+func (c rpcControl) Break()                   { c.Reconnect() }
+func (c rpcControl) Counters() stack.Counters { return stack.RPCCounters(c.Stats()) }

@@ -92,7 +92,7 @@ func firstProvider(ctx context.Context, rdma verbs.Provider, scheme, hostPort st
 		return "", err.Error()
 	}
 	if ip := net.ParseIP(host); host == "" || ip.IsUnspecified() {
-		if _, err = probeRDMA(ctx, rdma, loopback, verbs.PathOptions{}); !errors.Is(err, verbs.ErrUnsupported) {
+		if _, err = findDevice(ctx, rdma, loopback, verbs.PathOptions{}); !errors.Is(err, verbs.ErrUnsupported) {
 			return "rdma", "an empty host means this one, whose RDMA interfaces are tried first"
 		}
 	} else {
@@ -102,7 +102,7 @@ func firstProvider(ctx context.Context, rdma verbs.Provider, scheme, hostPort st
 		}
 		for _, ip := range ips {
 			var device string
-			if device, err = probeRDMA(ctx, rdma, ip.Unmap(), verbs.PathOptions{}); err == nil {
+			if device, err = findDevice(ctx, rdma, ip.Unmap(), verbs.PathOptions{}); err == nil {
 				return "rdma", fmt.Sprintf("%s reaches %s", device, ip.Unmap())
 			}
 		}

@@ -67,8 +67,8 @@ func examine(h host, timeout time.Duration) *report {
 	return r
 }
 
-// probeRDMA makes the provider look for a device that reaches addr. It sends no request.
-func probeRDMA(ctx context.Context, p verbs.Provider, addr netip.Addr, opt verbs.PathOptions) (device string, err error) {
+// findDevice makes the provider look for a device that reaches addr. It sends no request.
+func findDevice(ctx context.Context, p verbs.Provider, addr netip.Addr, opt verbs.PathOptions) (device string, err error) {
 	ep, err := p.Resolve(ctx, netip.AddrPortFrom(addr, 1).String(), opt)
 	if err != nil {
 		return "", err
@@ -78,7 +78,7 @@ func probeRDMA(ctx context.Context, p verbs.Provider, addr netip.Addr, opt verbs
 
 func (r *report) checkLibraries(h host) {
 	// The provider refuses a loopback address, but only after it has loaded the libraries.
-	_, err := probeRDMA(context.Background(), h.rdma, loopback, verbs.PathOptions{})
+	_, err := findDevice(context.Background(), h.rdma, loopback, verbs.PathOptions{})
 	if !errors.Is(err, verbs.ErrUnsupported) {
 		paths := h.libraryPaths()
 		r.Libraries = libraries{Loaded: true, Paths: paths, Version: coreVersion(paths)}
@@ -260,7 +260,7 @@ func noAddress(where string, p port) problem {
 
 // checkDriver detects a device that looks healthy in sysfs, but that the libraries cannot use.
 func (h host) checkDriver(d *device, ip netip.Addr) (p problem, ok bool) {
-	_, err := probeRDMA(context.Background(), h.rdma, ip, verbs.PathOptions{Source: ip})
+	_, err := findDevice(context.Background(), h.rdma, ip, verbs.PathOptions{Source: ip})
 	if !errors.Is(err, verbs.ErrNoDevice) {
 		return p, true // the self-test reports anything else
 	}

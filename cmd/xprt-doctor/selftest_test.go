@@ -103,7 +103,7 @@ func TestOnDevice(t *testing.T) {
 		t.Skip("needs an RDMA device: run scripts/softroce, or set XPRT_TEST_RDMA to a device's IP address")
 	}
 	h := thisHost()
-	name, err := probeRDMA(t.Context(), h.rdma, netip.MustParseAddr(ip), verbs.PathOptions{})
+	name, err := findDevice(t.Context(), h.rdma, netip.MustParseAddr(ip), verbs.PathOptions{})
 	require.NoError(t, err)
 	var out strings.Builder
 	require.Equal(t, exitOK, run([]string{"-timeout", "2m"}, h, &out, &out), out.String())

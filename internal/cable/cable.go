@@ -32,7 +32,7 @@ type Cable struct {
 
 	mu        sync.Mutex
 	listeners []net.Listener
-	life      context.Context // of the connections; it has ended while the cable is cut
+	connCtx   context.Context // of the connections; it has ended while the cable is cut
 	kill      context.CancelFunc
 	mended    chan struct{} // nil unless it is silent
 }
@@ -52,7 +52,7 @@ func New(t testing.TB, to string) *Cable {
 // connections together; 0 means no limit.
 func WithRate(rate int) *Cable {
 	c := &Cable{out: pacer{rate: rate}, back: pacer{rate: rate}}
-	c.life, c.kill = context.WithCancel(context.Background())
+	c.connCtx, c.kill = context.WithCancel(context.Background())
 	return c
 }
 
@@ -80,14 +80,14 @@ func (c *Cable) Route(url string) (string, error) {
 
 func (c *Cable) serve(front net.Conn, target string) {
 	defer front.Close()
-	life := c.pass()
-	back, err := new(net.Dialer).DialContext(life, "tcp", target)
+	connCtx := c.waitOutSilence()
+	back, err := new(net.Dialer).DialContext(connCtx, "tcp", target)
 	if err != nil {
 		return
 	}
 	hangUp := func() { _, _ = front.Close(), back.Close() }
 	defer hangUp()
-	defer context.AfterFunc(life, hangUp)()
+	defer context.AfterFunc(connCtx, hangUp)()
 	var wg sync.WaitGroup
 	wg.Go(func() { c.carry(back, front, &c.out) })
 	c.carry(front, back, &c.back)
@@ -106,7 +106,7 @@ func (c *Cable) carry(to, from net.Conn, p *pacer) {
 	buf := make([]byte, size)
 	for {
 		n, readErr := from.Read(buf)
-		c.pass()
+		c.waitOutSilence()
 		p.wait(n)
 		if readErr != nil {
 			return
@@ -116,15 +116,15 @@ func (c *Cable) carry(to, from net.Conn, p *pacer) {
 	}
 }
 
-// pass waits out a silence, and returns the life of a connection that is made now.
-func (c *Cable) pass() context.Context {
+// waitOutSilence waits out a silence, and returns the life of a connection that is made now.
+func (c *Cable) waitOutSilence() context.Context {
 	c.mu.Lock()
-	mended, life := c.mended, c.life
+	mended, connCtx := c.mended, c.connCtx
 	c.mu.Unlock()
 	if mended != nil {
 		<-mended
 	}
-	return life
+	return connCtx
 }
 
 // Silence lasts until Mend or Cut.
@@ -142,8 +142,8 @@ func (c *Cable) set(silent, cut bool) {
 	switch {
 	case cut:
 		c.kill()
-	case c.life.Err() != nil:
-		c.life, c.kill = context.WithCancel(context.Background())
+	case c.connCtx.Err() != nil:
+		c.connCtx, c.kill = context.WithCancel(context.Background())
 	}
 	switch {
 	case silent && c.mended == nil:

@@ -16,8 +16,8 @@ import (
 	"github.com/goxprt/xprt/transport"
 )
 
-// partVariable holds a child's part, as JSON.
-const partVariable = "XPRT_DIFFER_PART"
+// configVariable holds a child's part, as JSON.
+const configVariable = "XPRT_DIFFER_PART"
 
 type network string
 
@@ -34,8 +34,8 @@ const (
 	caller      role = "client"
 )
 
-// A part is what a child is to be.
-type part struct {
+// A childConfig is what a child is to be.
+type childConfig struct {
 	Role      role
 	Network   network
 	Addr      string
@@ -44,18 +44,18 @@ type part struct {
 	ReplySize int
 }
 
-func (p part) listen(conns *connections) (net.Listener, error) {
-	if p.Network == plainTCP {
-		return net.Listen("tcp", p.Addr)
+func (cfg childConfig) listen(conns *connections) (net.Listener, error) {
+	if cfg.Network == plainTCP {
+		return net.Listen("tcp", cfg.Addr)
 	}
-	return transport.Listen("tcp://"+p.Addr, p.Limits.config(conns))
+	return transport.Listen("tcp://"+cfg.Addr, cfg.Limits.config(conns))
 }
 
-func (p part) dialer(conns *connections) Dial {
-	if p.Network == plainTCP {
+func (cfg childConfig) dialer(conns *connections) Dial {
+	if cfg.Network == plainTCP {
 		return new(net.Dialer).DialContext
 	}
-	dialer := &transport.Dialer{Config: p.Limits.config(conns)}
+	dialer := &transport.Dialer{Config: cfg.Limits.config(conns)}
 	return func(ctx context.Context, network, addr string) (net.Conn, error) {
 		return dialer.DialContext(ctx, network, "tcp://"+addr)
 	}
@@ -116,27 +116,27 @@ const (
 
 // An end is a child's server or client.
 type end interface {
-	obey(command) Outcome
+	execute(command) Outcome
 	stop() error
 }
 
 // Child plays a server or a client and exits, if [Run] or [RunStreams] started this process. Otherwise it returns.
 func Child(software Software) {
-	text, ok := os.LookupEnv(partVariable)
+	text, ok := os.LookupEnv(configVariable)
 	if !ok {
 		return
 	}
-	var p part
-	must(json.Unmarshal([]byte(text), &p))
+	var cfg childConfig
+	must(json.Unmarshal([]byte(text), &cfg))
 	conns := newConnections()
 	var e end
 	switch {
-	case p.Stream != nil:
-		e = newStreamEnd(p, conns)
-	case p.Role == caller:
-		e = newClientEnd(software, p, conns)
+	case cfg.Stream != nil:
+		e = newStreamEnd(cfg, conns)
+	case cfg.Role == caller:
+		e = newClientEnd(software, cfg, conns)
 	default:
-		e = newServerEnd(software, p, conns)
+		e = newServerEnd(software, cfg, conns)
 	}
 	for c := range readCommands() {
 		switch c {
@@ -152,7 +152,7 @@ func Child(software Software) {
 		case awaitClosed:
 			fmt.Println(conns.awaitClosed())
 		default:
-			fmt.Println(e.obey(c))
+			fmt.Println(e.execute(c))
 		}
 	}
 }

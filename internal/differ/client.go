@@ -21,16 +21,16 @@ type clientEnd struct {
 	result chan Outcome
 }
 
-func newClientEnd(software Software, p part, conns *connections) *clientEnd {
-	dial := p.dialer(conns)
-	client, err := software.NewClient(p.Addr, func(ctx context.Context, network, addr string) (net.Conn, error) {
+func newClientEnd(software Software, cfg childConfig, conns *connections) *clientEnd {
+	dial := cfg.dialer(conns)
+	client, err := software.NewClient(cfg.Addr, func(ctx context.Context, network, addr string) (net.Conn, error) {
 		return conns.watch(dial(ctx, network, addr))
 	})
 	must(err)
-	return &clientEnd{describe: software.Describe, conns: conns, client: client, replySize: p.ReplySize, result: make(chan Outcome, 1)}
+	return &clientEnd{describe: software.Describe, conns: conns, client: client, replySize: cfg.ReplySize, result: make(chan Outcome, 1)}
 }
 
-func (c *clientEnd) obey(cmd command) Outcome {
+func (c *clientEnd) execute(cmd command) Outcome {
 	switch cmd {
 	case connect:
 		must(c.client.Connect(context.Background()))

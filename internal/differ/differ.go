@@ -21,8 +21,8 @@ type Software struct {
 	NewClient func(addr string, dial Dial) (Client, error)
 	// Describe returns the kind of a call's error, or its text if it is of no expected kind.
 	Describe func(error) Outcome
-	// Blurs gives what Describe returns in place of the kinds that the software does not tell apart.
-	Blurs map[Outcome]Outcome
+	// ReportedAs gives what Describe returns in place of the kinds that the software does not tell apart.
+	ReportedAs map[Outcome]Outcome
 }
 
 // A Handler returns the reply to a request.
@@ -73,7 +73,7 @@ func runAll(t *testing.T, scenarios []scenario, software Software) {
 }
 
 func (s scenario) run(t *testing.T, software Software) {
-	var onTCP, onXprt []fact
+	var onTCP, onXprt []observation
 	var tcpErr, xprtErr error
 	var playing sync.WaitGroup
 	playing.Go(func() { onTCP, tcpErr = s.playOn(plainTCP) })
@@ -88,10 +88,10 @@ func (s scenario) run(t *testing.T, software Software) {
 	if t.Failed() {
 		return
 	}
-	for i, f := range onTCP {
-		t.Logf("%s: %s on TCP, %s on xprt", f.subject, f.got, onXprt[i].got)
+	for i, o := range onTCP {
+		t.Logf("%s: %s on TCP, %s on xprt", o.subject, o.got, onXprt[i].got)
 	}
-	for _, complaint := range compare(onTCP, onXprt, s.differences, software.Blurs) {
+	for _, complaint := range compare(onTCP, onXprt, s.differences, software.ReportedAs) {
 		t.Error(complaint)
 	}
 }

@@ -31,40 +31,40 @@ const (
 	done                Outcome = "done"
 )
 
-// A fact is an outcome that a scenario has noted.
-type fact struct {
+// A observation is an outcome that a scenario has noted.
+type observation struct {
 	subject string
 	got     Outcome
 	onTCP   Outcome // what TCP is known to give, so that the two cannot pass by going wrong alike
 }
 
-// A difference is a fact in which xprt is meant to depart from TCP.
+// A difference is a observation in which xprt is meant to depart from TCP.
 type difference struct {
 	subject string
 	onXprt  Outcome
 	reason  string
 }
 
-// compare returns what is wrong with the facts of two plays of one scenario.
-func compare(onTCP, onXprt []fact, stated []difference, blurs map[Outcome]Outcome) (complaints []string) {
+// compare returns what is wrong with the observations of two plays of one scenario.
+func compare(onTCP, onXprt []observation, stated []difference, reportedAs map[Outcome]Outcome) (complaints []string) {
 	complain := func(format string, args ...any) { complaints = append(complaints, fmt.Sprintf(format, args...)) }
-	blur := func(o Outcome) Outcome { return cmp.Or(blurs[o], o) }
-	for i, f := range onTCP {
-		if want := blur(f.onTCP); f.got != want {
-			complain("%s: %q on TCP, where the scenario expects %q", f.subject, f.got, want)
+	reported := func(o Outcome) Outcome { return cmp.Or(reportedAs[o], o) }
+	for i, o := range onTCP {
+		if want := reported(o.onTCP); o.got != want {
+			complain("%s: %q on TCP, where the scenario expects %q", o.subject, o.got, want)
 			continue
 		}
 		got := onXprt[i].got
-		at := slices.IndexFunc(stated, func(d difference) bool { return d.subject == f.subject })
+		at := slices.IndexFunc(stated, func(d difference) bool { return d.subject == o.subject })
 		switch {
-		case at < 0 && got != f.got:
-			complain("%s: %q on TCP but %q on xprt, and no difference is stated", f.subject, f.got, got)
-		case at >= 0 && got != blur(stated[at].onXprt):
-			complain("%s: %q on xprt, not %q as stated (%s)", f.subject, got, blur(stated[at].onXprt), stated[at].reason)
+		case at < 0 && got != o.got:
+			complain("%s: %q on TCP but %q on xprt, and no difference is stated", o.subject, o.got, got)
+		case at >= 0 && got != reported(stated[at].onXprt):
+			complain("%s: %q on xprt, not %q as stated (%s)", o.subject, got, reported(stated[at].onXprt), stated[at].reason)
 		}
 	}
 	for _, d := range stated {
-		if !slices.ContainsFunc(onTCP, func(f fact) bool { return f.subject == d.subject && f.onTCP != d.onXprt }) {
+		if !slices.ContainsFunc(onTCP, func(o observation) bool { return o.subject == d.subject && o.onTCP != d.onXprt }) {
 			complain("%s: a difference is stated where the scenario can show none", d.subject)
 		}
 	}

@@ -10,16 +10,16 @@ import (
 
 func TestCompare(t *testing.T) {
 	stated := []difference{{theCall, Reset, "a reason"}}
-	blurs := map[Outcome]Outcome{HungUp: "broken", Reset: "broken"}
+	reportedAs := map[Outcome]Outcome{HungUp: "broken", Reset: "broken"}
 	for name, c := range map[string]struct {
-		tcp, xprt Outcome
-		stated    []difference
-		blurs     map[Outcome]Outcome
-		complaint string
+		tcp, xprt  Outcome
+		stated     []difference
+		reportedAs map[Outcome]Outcome
+		complaint  string
 	}{
 		"alike":             {tcp: HungUp, xprt: HungUp},
 		"as stated":         {tcp: HungUp, xprt: Reset, stated: stated},
-		"blurred":           {tcp: "broken", xprt: "broken", stated: stated, blurs: blurs},
+		"blurred":           {tcp: "broken", xprt: "broken", stated: stated, reportedAs: reportedAs},
 		"unstated":          {tcp: HungUp, xprt: Reset, complaint: "no difference is stated"},
 		"disappeared":       {tcp: HungUp, xprt: HungUp, stated: stated, complaint: "as stated (a reason)"},
 		"changed":           {tcp: HungUp, xprt: TimedOut, stated: stated, complaint: "as stated (a reason)"},
@@ -27,7 +27,7 @@ func TestCompare(t *testing.T) {
 		"of another matter": {tcp: HungUp, xprt: HungUp, stated: []difference{{theHandler, finished, ""}}, complaint: "can show none"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			complaints := compare([]fact{{theCall, c.tcp, HungUp}}, []fact{{theCall, c.xprt, HungUp}}, c.stated, c.blurs)
+			complaints := compare([]observation{{theCall, c.tcp, HungUp}}, []observation{{theCall, c.xprt, HungUp}}, c.stated, c.reportedAs)
 			if c.complaint == "" {
 				require.Empty(t, complaints)
 				return

@@ -40,12 +40,12 @@ type play struct {
 	server   *process
 	client   *process
 
-	children []*process
-	facts    []fact
-	err      error // of the first step that failed
+	children     []*process
+	observations []observation
+	err          error // of the first step that failed
 }
 
-func (s scenario) playOn(n network) ([]fact, error) {
+func (s scenario) playOn(n network) ([]observation, error) {
 	const host = "127.0.0.1"
 	reserved, err := port.Reserve(host)
 	if err != nil {
@@ -65,14 +65,14 @@ func (s scenario) playOn(n network) ([]fact, error) {
 	p.client = p.startClient()
 	p.client.do(connect)
 	s.script(p)
-	return p.facts, p.finish()
+	return p.observations, p.finish()
 }
 
 func (p *play) start(r role, addr string, l limits) *process {
 	child := &process{play: p, role: r}
 	p.children = append(p.children, child)
 	if p.err == nil {
-		p.err = child.start(part{r, p.network, addr, l, p.scenario.stream, cmp.Or(p.scenario.replySize, usualReply)})
+		p.err = child.start(childConfig{r, p.network, addr, l, p.scenario.stream, cmp.Or(p.scenario.replySize, usualReply)})
 	}
 	return child
 }
@@ -105,7 +105,7 @@ func (p *play) finish() error {
 }
 
 func (p *play) note(subject string, got, onTCP Outcome) {
-	p.facts = append(p.facts, fact{subject, got, onTCP})
+	p.observations = append(p.observations, observation{subject, got, onTCP})
 }
 
 // hold begins a call, and returns once it is in the server's handler.

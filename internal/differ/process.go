@@ -14,8 +14,8 @@ import (
 	"github.com/goxprt/xprt/internal/child"
 )
 
-// patience is how long a child may take over what must happen. Only a failing test waits it out.
-const patience = 90 * time.Second
+// hangTimeout is how long a child may take over what must happen. Only a failing test waits it out.
+const hangTimeout = 90 * time.Second
 
 // A process is a child, as its parent sees it. Once its play has failed, its methods do nothing.
 type process struct {
@@ -26,13 +26,13 @@ type process struct {
 	stderr bytes.Buffer
 }
 
-func (p *process) start(as part) error {
+func (p *process) start(as childConfig) error {
 	text, err := json.Marshal(as)
 	if err != nil {
 		return err
 	}
 	// The race detector's second of sleep at exit would let the background finish its work.
-	env := []string{partVariable + "=" + string(text), "GORACE=atexit_sleep_ms=0 halt_on_error=1"}
+	env := []string{configVariable + "=" + string(text), "GORACE=atexit_sleep_ms=0 halt_on_error=1"}
 	p.child, err = child.Start([]string{"-test.run=^$"}, env, &p.stderr)
 	p.out = bufio.NewReader(p.child)
 	return err
@@ -43,10 +43,10 @@ func (p *process) step(name command, do func() error) {
 	if p.play.err != nil {
 		return
 	}
-	limit := time.AfterFunc(patience, func() { _ = p.child.Quit() })
+	limit := time.AfterFunc(hangTimeout, func() { _ = p.child.Quit() })
 	err := do()
 	if !limit.Stop() {
-		err = fmt.Errorf("hang: not done after %v", patience)
+		err = fmt.Errorf("hang: not done after %v", hangTimeout)
 	}
 	if err != nil {
 		p.play.err = fmt.Errorf("%s: %s: %w", p.role, name, err)

@@ -4,7 +4,7 @@ package differ
 
 import "time"
 
-// The subjects of facts.
+// The subjects of observations.
 const (
 	theCall     = "the call"
 	nextCall    = "the next call"

@@ -22,7 +22,7 @@ func replyOf(server role, request []byte, size int) []byte {
 
 // A serverEnd can hold one call in its life.
 type serverEnd struct {
-	part
+	childConfig
 	conns  *connections
 	server Server
 
@@ -33,14 +33,14 @@ type serverEnd struct {
 	unlistened chan struct{}
 }
 
-func newServerEnd(software Software, p part, conns *connections) *serverEnd {
+func newServerEnd(software Software, cfg childConfig, conns *connections) *serverEnd {
 	s := &serverEnd{
-		part:       p,
-		conns:      conns,
-		held:       make(chan struct{}),
-		released:   make(chan struct{}),
-		handled:    make(chan Outcome, 1),
-		unlistened: make(chan struct{}),
+		childConfig: cfg,
+		conns:       conns,
+		held:        make(chan struct{}),
+		released:    make(chan struct{}),
+		handled:     make(chan Outcome, 1),
+		unlistened:  make(chan struct{}),
 	}
 	s.server = software.NewServer(s.handle)
 	return s
@@ -60,7 +60,7 @@ func (s *serverEnd) handle(ctx context.Context, request []byte) ([]byte, error) 
 	return replyOf(s.Role, request, s.ReplySize), nil
 }
 
-func (s *serverEnd) obey(c command) Outcome {
+func (s *serverEnd) execute(c command) Outcome {
 	switch c {
 	case listen:
 		ln, err := s.listen(s.conns)

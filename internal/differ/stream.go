@@ -25,18 +25,18 @@ func (s stream) bytes() []byte {
 
 // A streamEnd is the writer or the reader of a stream. Its stop is to write it all and close.
 type streamEnd struct {
-	part
+	childConfig
 	conns *connections
 	ln    net.Listener
 	conn  net.Conn
 	read  chan Outcome
 }
 
-func newStreamEnd(p part, conns *connections) *streamEnd {
-	return &streamEnd{part: p, conns: conns, read: make(chan Outcome, 1)}
+func newStreamEnd(cfg childConfig, conns *connections) *streamEnd {
+	return &streamEnd{childConfig: cfg, conns: conns, read: make(chan Outcome, 1)}
 }
 
-func (s *streamEnd) obey(c command) Outcome {
+func (s *streamEnd) execute(c command) Outcome {
 	var err error
 	switch c {
 	case listen:

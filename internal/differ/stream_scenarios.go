@@ -10,9 +10,9 @@ import (
 const (
 	theStream = "the stream"
 
-	// trouble is how long a pause or an outage lasts, and about how long a slow path takes. A writer
+	// faultTime is how long a pause or an outage lasts, and about how long a slow path takes. A writer
 	// that does not wait for its bytes is gone by then.
-	trouble = 1500 * time.Millisecond
+	faultTime = 1500 * time.Millisecond
 	// slowestRate, in bytes a second, still lets a handshake through promptly.
 	slowestRate = 50_000
 )
@@ -20,18 +20,18 @@ const (
 // The sizes lie on both sides of what xprt leaves to a paused peer, and of its window.
 var streamSizes = []int{100, 60_000, 200_000, 1_000_000, 8_000_000}
 
-// A hardship befalls a stream whose writer writes, closes and exits.
-type hardship struct {
+// A streamFault befalls a stream whose writer writes, closes and exits.
+type streamFault struct {
 	name       string
 	route      func(size int) route
 	begin, end func(p *play, writer, reader *process)
 }
 
-var hardships = []hardship{
+var streamFaults = []streamFault{
 	{
 		name: "on a slow path",
 		route: func(size int) route {
-			return route{relayed: true, rate: max(int(float64(size)/trouble.Seconds()), slowestRate)}
+			return route{relayed: true, rate: max(int(float64(size)/faultTime.Seconds()), slowestRate)}
 		},
 		begin: func(*play, *process, *process) {},
 		end:   func(*play, *process, *process) {},
@@ -58,13 +58,13 @@ var hardships = []hardship{
 
 func streamScenarios() (all []scenario) {
 	// A reader whose writer has gone too soon says so well before it would count as hanging.
-	window := limits{ResumeWindow: patience / 3}
-	for _, h := range hardships {
+	window := limits{ResumeWindow: hangTimeout / 3}
+	for _, f := range streamFaults {
 		for _, size := range streamSizes {
 			for _, writer := range []role{caller, firstServer} {
 				all = append(all, scenario{
-					name:   fmt.Sprintf("%s writes %d bytes %s", writer, size, h.name),
-					server: window, client: window, route: h.route(size), stream: &stream{writer, size}, script: h.script,
+					name:   fmt.Sprintf("%s writes %d bytes %s", writer, size, f.name),
+					server: window, client: window, route: f.route(size), stream: &stream{writer, size}, script: f.script,
 				})
 			}
 		}
@@ -72,17 +72,17 @@ func streamScenarios() (all []scenario) {
 	return all
 }
 
-func (h hardship) script(p *play) {
+func (f streamFault) script(p *play) {
 	p.server.do(accept)
 	writer, reader := p.client, p.server
 	if p.scenario.stream.Writer == firstServer {
 		writer, reader = reader, writer
 	}
 	reader.do(beginRead)
-	h.begin(p, writer, reader)
+	f.begin(p, writer, reader)
 	writer.tell(stop)
-	time.Sleep(trouble)
-	h.end(p, writer, reader)
+	time.Sleep(faultTime)
+	f.end(p, writer, reader)
 	writer.awaitExit()
 	p.note(theStream, reader.ask(awaitRead), whole)
 }

@@ -45,7 +45,7 @@ func Draw(seed uint64) Plan {
 	for range pick(d, 0, 0, 1, 1, 2) {
 		d.add(d.anyGroup(300 * kib))
 	}
-	pick(d, d.mixture, d.mixture, d.crowd, d.slowPaths, d.flapping, d.hogs, d.nesting)()
+	pick(d, d.mixture, d.mixture, d.contendedSRQ, d.slowPaths, d.flapping, d.hogs, d.nesting)()
 	if d.chance(0.7) {
 		d.storm()
 	}
@@ -189,9 +189,9 @@ func (d generator) mixture() {
 	}
 }
 
-// crowd is the theme of a few busy peers on an SRQ, beside many that send small messages or were busy
+// contendedSRQ is the theme of a few busy peers on an SRQ, beside many that send small messages or were busy
 // earlier.
-func (d generator) crowd() {
+func (d generator) contendedSRQ() {
 	rpc := d.chance(0.3)
 	far := func() Path {
 		return Path{Rate: int64(d.logUniform(10e6, fastest)), Delay: d.duration(10*time.Millisecond, farthest)}

@@ -34,9 +34,9 @@ type job struct {
 // An op names one of a job's operations, among those of both rounds.
 type op int
 
-func (h *hub) newJob(p *peer, plan Job) *job {
-	j := &job{Job: plan, peer: p, id: len(h.jobs), runs: map[step]int{}}
-	h.jobs = append(h.jobs, j)
+func (ss *serverSide) newJob(p *peer, plan Job) *job {
+	j := &job{Job: plan, peer: p, id: len(ss.jobs), runs: map[step]int{}}
+	ss.jobs = append(ss.jobs, j)
 	return j
 }
 

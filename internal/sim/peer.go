@@ -56,7 +56,7 @@ func (r *run) addPeers() {
 			}
 			p.host = h
 			for _, j := range g.Jobs {
-				p.jobs = append(p.jobs, r.hub.newJob(p, j))
+				p.jobs = append(p.jobs, r.serverSide.newJob(p, j))
 			}
 			r.peers = append(r.peers, p)
 		}
@@ -101,8 +101,8 @@ func (p *peer) connect() {
 	var err error
 	if g.RPC {
 		p.client, err = rpc.Dial(context.Background(), p.host.urls[0], &rpc.Config{
-			Transport: cfg, TLS: p.hub.tls, TrustedPeers: p.plan.Trusted,
-			Credits: g.Settings.Credits, Links: g.Links, Callbacks: p.hub.callbacks,
+			Transport: cfg, TLS: p.serverSide.tls, TrustedPeers: p.plan.Trusted,
+			Credits: g.Settings.Credits, Links: g.Links, Callbacks: p.serverSide.callbacks,
 		})
 		p.must(err, p.name+" dials")
 		_, err = p.client.Call(context.Background(), procHello, word(nil, p.id))
@@ -112,7 +112,7 @@ func (p *peer) connect() {
 	p.conn, err = transport.Dial(context.Background(), p.host.urls[0], cfg)
 	p.must(err, p.name+" dials")
 	p.must(p.pipe(p.conn).send(word(nil, p.id)), p.name+" says hello")
-	p.accepted = <-p.hub.arrivals[p.id]
+	p.accepted = <-p.serverSide.arrivals[p.id]
 }
 
 // A round is one run through a peer's work.

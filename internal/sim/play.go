@@ -48,10 +48,10 @@ type run struct {
 	trace   func(string)
 	failure chan *Failure
 
-	faults *verbstest.Faults
-	audit  *verbstest.Auditor
-	hub    *hub
-	peers  []*peer
+	faults     *verbstest.Faults
+	audit      *verbstest.Auditor
+	serverSide *serverSide
+	peers      []*peer
 
 	ending  context.Context // when it ends, stopped receivers go on
 	stopped sync.WaitGroup  // the jobs that wait for that
@@ -79,7 +79,7 @@ func (r *run) play() {
 	goroutines := len(bubbleStacks())
 	var end context.CancelFunc
 	r.ending, end = context.WithCancel(context.Background())
-	r.hub = r.newHub()
+	r.serverSide = r.newServerSide()
 	r.addPeers()
 
 	r.phase("connect", time.Minute, func(p *peer) {
@@ -96,7 +96,7 @@ func (r *run) play() {
 	r.faults.Restore()
 	r.await("the stopped receivers", time.Hour, r.stopped.Wait)
 	r.phase("close", 5*time.Minute, (*peer).close)
-	r.await("the servers' end", 5*time.Minute, r.hub.close)
+	r.await("the servers' end", 5*time.Minute, r.serverSide.close)
 	time.Sleep(2 * time.Minute) // until dialers have forgotten their paths, and background frees are done
 	r.checkLeaks(goroutines)
 	r.report(nil)

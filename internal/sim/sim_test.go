@@ -34,7 +34,7 @@ func TestSimulation(t *testing.T) {
 	if *planFlag != "" {
 		p := &player{t: t, trace: true}
 		defer p.stop()
-		if failure := p.provoke(parse(t, *planFlag), tries); failure != nil {
+		if failure := p.playUntilFailure(parse(t, *planFlag), tries); failure != nil {
 			t.Fatal(failure)
 		}
 		return
@@ -52,7 +52,7 @@ func TestSimulation(t *testing.T) {
 				if first == last {
 					n = tries
 				}
-				if failure := p.provoke(Draw(seed), n); failure != nil && (!failed.Swap(true) || *allFlag) {
+				if failure := p.playUntilFailure(Draw(seed), n); failure != nil && (!failed.Swap(true) || *allFlag) {
 					t.Error(p.explain(seed, failure))
 				}
 			}
@@ -74,7 +74,7 @@ func TestKeptPlans(t *testing.T) {
 	for _, file := range files {
 		text, err := os.ReadFile(file)
 		require.NoError(t, err)
-		if failure := p.provoke(parse(t, string(text)), 2); failure != nil {
+		if failure := p.playUntilFailure(parse(t, string(text)), 2); failure != nil {
 			t.Errorf("%v\nTo trace it:\n  go test ./internal/sim -plan \"$(cat internal/sim/%s)\"", failure, file)
 		}
 	}
@@ -107,8 +107,8 @@ func seeds(t *testing.T) (first, last uint64) {
 	return first, last
 }
 
-// provoke plays a plan up to n times, and returns the first failure.
-func (p *player) provoke(plan Plan, n int) (failure *Failure) {
+// playUntilFailure plays a plan up to n times, and returns the first failure.
+func (p *player) playUntilFailure(plan Plan, n int) (failure *Failure) {
 	for ; n > 0 && failure == nil; n-- {
 		failure = p.play(plan)
 	}
@@ -123,7 +123,7 @@ func (p *player) explain(seed uint64, failure *Failure) string {
 		if time.Now().After(deadline) {
 			return false
 		}
-		f := p.provoke(plan, 2)
+		f := p.playUntilFailure(plan, 2)
 		if f == nil || f.Check != failure.Check {
 			return false
 		}

@@ -18,8 +18,8 @@ const hostTimeout = 2 * time.Minute
 
 // A Host is where servers run, one at a time.
 type Host struct {
-	// Apart says that it is another process.
-	Apart bool
+	// OtherProcess says that it is another process.
+	OtherProcess bool
 
 	client *rpc.Client
 	wait   func() error
@@ -43,7 +43,7 @@ func Child(args ...string) (*Host, error) {
 	if err != nil {
 		return nil, fmt.Errorf("start the server process: %w", err)
 	}
-	return &Host{Apart: true, child: p, client: rpc.NewClient(p), wait: func() error {
+	return &Host{OtherProcess: true, child: p, client: rpc.NewClient(p), wait: func() error {
 		defer time.AfterFunc(10*time.Second, func() { _ = p.Kill() }).Stop()
 		return p.Wait()
 	}}, nil
@@ -61,7 +61,7 @@ func Remote(addr string) (*Host, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w; start \"bench server -listen %s\" there", err, addr)
 	}
-	return &Host{Apart: true, client: rpc.NewClient(c), wait: func() error { return nil }}, nil
+	return &Host{OtherProcess: true, client: rpc.NewClient(c), wait: func() error { return nil }}, nil
 }
 
 func ask[R, A any](h *Host, method string, argument A) (R, error) {
@@ -103,7 +103,7 @@ func (h *Host) Spin(d time.Duration) error {
 
 // BothSpent returns the work of the host's process and of this one together.
 func (h *Host) BothSpent() (meter.Work, error) {
-	if !h.Apart {
+	if !h.OtherProcess {
 		return Spent(), nil
 	}
 	w, err := h.Spent()
@@ -112,7 +112,7 @@ func (h *Host) BothSpent() (meter.Work, error) {
 
 // BothHeld returns the resources of the host's process and of this one together.
 func (h *Host) BothHeld() (meter.Resources, error) {
-	if !h.Apart {
+	if !h.OtherProcess {
 		return Held(), nil
 	}
 	r, err := h.Held()

@@ -18,8 +18,8 @@ import (
 // MaxSize is the largest request or reply.
 const MaxSize = 16 << 20
 
-// Token is the size of the small half of a lopsided call.
-const Token = 8
+// SmallSize is the size of the small half of a lopsided call.
+const SmallSize = 8
 
 // A Stack is a way to make calls.
 type Stack struct {
@@ -48,13 +48,13 @@ func Builtin() []Stack { return []Stack{Conn(), TCP(), RPC(), NetRPC()} }
 // A Service is what a server does with its input.
 type Service uint8
 
-// Services. Sink and Relay are for byte streams.
+// Services. Sink and CopyBack are for byte streams.
 const (
-	Echo    Service = iota // answer each request with itself
-	Fixed                  // answer each with Spec.Reply bytes
-	Checked                // echo, and enter each in a check.Ledger
-	Sink                   // discard; when a read ends in Mark, answer with the count so far
-	Relay                  // copy back with io.Copy, which on a Conn holds no buffer while idle
+	Echo     Service = iota // answer each request with itself
+	Fixed                   // answer each with Spec.Reply bytes
+	Checked                 // echo, and enter each in a check.Ledger
+	Sink                    // discard; when a read ends in Mark, answer with the count so far
+	CopyBack                // copy back with io.Copy, which on a Conn holds no buffer while idle
 )
 
 // Mark asks a Sink how many bytes it has read. The answer is 8 bytes, little-endian.

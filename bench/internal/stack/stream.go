@@ -98,7 +98,7 @@ func exchange(c net.Conn, request, buf []byte) ([]byte, error) {
 // serveStream returns at the first error, which the client sees as the end of its connection.
 func serveStream(c net.Conn, spec Spec, h Handler) {
 	switch spec.Service {
-	case Relay:
+	case CopyBack:
 		_, _ = io.Copy(c, c)
 	case Sink:
 		buf := make([]byte, sinkBuffer)

@@ -34,8 +34,8 @@ const (
 	warmReads = 5000
 )
 
-// An exporter holds both ends. Its exports are spread evenly over one Buffer, and each starts with its number.
-type exporter struct {
+// An exportsCommand holds both ends. Its exports are spread evenly over one Buffer, and each starts with its number.
+type exportsCommand struct {
 	spec       stack.Spec
 	count, mib int
 	duration   time.Duration
@@ -46,11 +46,11 @@ type exporter struct {
 }
 
 func defineExports(p *Program, fs *flag.FlagSet) func() error {
-	e := new(exporter)
+	e := new(exportsCommand)
 	declare(fs, &e.spec.Addr, "addr", "mem://exports", "`address` at which the server, in this process, listens", address)
 	declare(fs, &e.count, "exports", "100", "`number` of exports that stay open", count(1, 1_000_000))
 	declare(fs, &e.mib, "buffer", "8", "`MiB` of the Buffer that they lie in", count(1, 1<<20))
-	declare(fs, &e.duration, "duration", "100ms", "`time` of each measurement, after a warm-up of a quarter of it", span(time.Millisecond))
+	declare(fs, &e.duration, "duration", "100ms", "`time` of each measurement, after a warm-up of a quarter of it", durationAtLeast(time.Millisecond))
 	asJSON := fs.Bool("json", false, "print the results as JSON")
 	return func() error {
 		r := ExportsReport{Machine: Machine(), Exports: e.count, Buffer: int64(e.mib) << 20}
@@ -73,7 +73,7 @@ func defineExports(p *Program, fs *flag.FlagSet) func() error {
 	}
 }
 
-func (e *exporter) run(r *ExportsReport) (err error) {
+func (e *exportsCommand) run(r *ExportsReport) (err error) {
 	store, err := rpc.NewBuffer(int(r.Buffer))
 	if err != nil {
 		return err
@@ -101,7 +101,7 @@ func (e *exporter) run(r *ExportsReport) (err error) {
 	})
 }
 
-func (e *exporter) measure(r *ExportsReport) (err error) {
+func (e *exportsCommand) measure(r *ExportsReport) (err error) {
 	handles := make([][]byte, e.count)
 	for i := range handles {
 		export, err := e.open(i) // it ends with the client
@@ -132,7 +132,7 @@ func (e *exporter) measure(r *ExportsReport) (err error) {
 
 // cycles closes each export while the next is read. A client that has just fallen idle takes a
 // millisecond or two to notice a recall, and that wait would be all that showed.
-func (e *exporter) cycles() (meter.Cost, error) {
+func (e *exportsCommand) cycles() (meter.Cost, error) {
 	var closing sync.WaitGroup
 	var closeErr atomic.Error
 	last := e.count - 1
@@ -153,13 +153,13 @@ func (e *exporter) cycles() (meter.Cost, error) {
 }
 
 // open exports range i.
-func (e *exporter) open(i int) (*rpc.Export, error) {
+func (e *exportsCommand) open(i int) (*rpc.Export, error) {
 	mem := e.mem[i*(len(e.mem)/e.count):][:exportSize]
 	binary.LittleEndian.PutUint64(mem, uint64(i)+1)
 	return e.peer.Export(mem, rpc.ReadOnly)
 }
 
-func (e *exporter) read(handle []byte, i int) error {
+func (e *exportsCommand) read(handle []byte, i int) error {
 	clear(e.into)
 	if err := e.client.ReadAt(context.Background(), handle, e.into, 0); err != nil {
 		return err

@@ -60,7 +60,7 @@ func size(least, most int) func(string) (int, error) {
 	}
 }
 
-func span(least time.Duration) func(string) (time.Duration, error) {
+func durationAtLeast(least time.Duration) func(string) (time.Duration, error) {
 	return func(text string) (time.Duration, error) {
 		d, err := time.ParseDuration(text)
 		if err != nil || d < least {

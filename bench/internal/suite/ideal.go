@@ -29,7 +29,7 @@ type IdealPoint struct {
 	meter.Cost
 }
 
-type idealBench struct {
+type idealCommand struct {
 	*Program
 	flags    *flag.FlagSet
 	spec     stack.Spec
@@ -40,7 +40,7 @@ type idealBench struct {
 }
 
 func defineIdeal(p *Program, fs *flag.FlagSet) func() error {
-	b := &idealBench{Program: p, flags: fs, spec: stack.Spec{Addr: ideal.Addr}}
+	ic := &idealCommand{Program: p, flags: fs, spec: stack.Spec{Addr: ideal.Addr}}
 	choices := map[string]ideal.Case{}
 	var names []string
 	usage := "`list` of what to measure, in turn:"
@@ -48,16 +48,16 @@ func defineIdeal(p *Program, fs *flag.FlagSet) func() error {
 		choices[c.Name], names = c, append(names, c.Name)
 		usage += fmt.Sprintf("\n  %-14s %s", c.Name, c.What)
 	}
-	declare(fs, &b.cases, "cases", strings.Join(names, ","), usage+"\n", listOf(oneOf(choices)))
-	declare(fs, &b.spec.Polling, "polling", "adaptive", "polling `mode`: adaptive, busy or events", oneOf(pollings))
-	declare(fs, &b.rounds, "rounds", "10", "`number` of rounds", count(1, 1000))
-	declare(fs, &b.duration, "duration", "100ms", "`time` of one round, after a warm-up of a quarter of it", span(time.Millisecond))
-	fs.BoolVar(&b.json, "json", false, "print the results as JSON")
+	declare(fs, &ic.cases, "cases", strings.Join(names, ","), usage+"\n", listOf(oneOf(choices)))
+	declare(fs, &ic.spec.Polling, "polling", "adaptive", "polling `mode`: adaptive, busy or events", oneOf(pollings))
+	declare(fs, &ic.rounds, "rounds", "10", "`number` of rounds", count(1, 1000))
+	declare(fs, &ic.duration, "duration", "100ms", "`time` of one round, after a warm-up of a quarter of it", durationAtLeast(time.Millisecond))
+	fs.BoolVar(&ic.json, "json", false, "print the results as JSON")
 	return func() error {
 		if standin.Running() {
-			return b.measure()
+			return ic.measure()
 		}
-		return b.startOver()
+		return ic.reexec()
 	}
 }
 
@@ -70,8 +70,8 @@ func IdealCard(dir string) (standin.Library, error) {
 	return library, nil
 }
 
-// startOver runs the command again in a child, since a process chooses its libraries when it starts.
-func (b *idealBench) startOver() (err error) {
+// reexec runs the command again in a child, since a process chooses its libraries when it starts.
+func (ic *idealCommand) reexec() (err error) {
 	self, err := os.Executable()
 	if err != nil {
 		return err
@@ -86,46 +86,46 @@ func (b *idealBench) startOver() (err error) {
 		return err
 	}
 	cmd := exec.Command(self, "ideal")
-	b.flags.Visit(func(f *flag.Flag) {
+	ic.flags.Visit(func(f *flag.Flag) {
 		value := f.Value.String()
 		if strings.HasSuffix(f.Name, "profile") { // this process writes the file of the plain name
 			value += ".ideal"
 		}
 		cmd.Args = append(cmd.Args, "-"+f.Name+"="+value)
 	})
-	cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), card.Env(standin.Ideal, standin.Free)...), b.Out, b.Err
+	cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), card.Env(standin.Ideal, standin.Free)...), ic.Out, ic.Err
 	return cmd.Run()
 }
 
-func (b *idealBench) measure() error {
-	report := IdealReport{Machine: Machine(), Polling: b.flags.Lookup("polling").Value.String(), Rounds: b.rounds}
-	if !b.json {
-		b.setting("machine", report.Machine)
-		b.setting("config", "polling "+report.Polling)
+func (ic *idealCommand) measure() error {
+	report := IdealReport{Machine: Machine(), Polling: ic.flags.Lookup("polling").Value.String(), Rounds: ic.rounds}
+	if !ic.json {
+		ic.setting("machine", report.Machine)
+		ic.setting("config", "polling "+report.Polling)
 	}
-	costs := make([][]meter.Cost, len(b.cases))
-	for range b.rounds {
-		for i, c := range b.cases {
-			cost, err := c.Run(b.spec, b.duration)
+	costs := make([][]meter.Cost, len(ic.cases))
+	for range ic.rounds {
+		for i, c := range ic.cases {
+			cost, err := c.Run(ic.spec, ic.duration)
 			if err != nil {
 				return fmt.Errorf("%s: %w", c.Name, err)
 			}
 			costs[i] = append(costs[i], cost)
-			if !b.json {
-				b.printCost("Ideal/case="+c.Name, cost)
+			if !ic.json {
+				ic.printCost("Ideal/case="+c.Name, cost)
 			}
 		}
 	}
-	if !b.json {
+	if !ic.json {
 		return nil
 	}
-	for i, c := range b.cases {
+	for i, c := range ic.cases {
 		report.Points = append(report.Points, IdealPoint{c.Name, meter.Cost{
 			Nanos:    meter.Median(costs[i], func(c meter.Cost) float64 { return c.Nanos }),
 			CPUNanos: meter.Median(costs[i], func(c meter.Cost) float64 { return c.CPUNanos }),
 		}})
 	}
-	return WriteJSON(b.Out, report)
+	return WriteJSON(ic.Out, report)
 }
 
 func (p *Program) printCost(name string, c meter.Cost) {

@@ -36,40 +36,40 @@ type IdlePoint struct {
 
 func (p IdlePoint) total() int64 { return (p.Heap + p.Registered) * int64(p.Conns) }
 
-type idler struct {
-	*bed
+type idleCommand struct {
+	*harness
 	counts         []int
 	duration, rest time.Duration
 }
 
 func defineIdle(p *Program, fs *flag.FlagSet) func() error {
-	d := &idler{bed: newBed(p, fs, "always")}
-	declare(fs, &d.counts, "conns", "", "`list` of numbers of Conns (default 100,1000, and 10000 on mem://)", listOf(count(1, 65_536)))
-	declare(fs, &d.spec.Size, "busy", "256k", "`size` that each Conn echoes before the second measurement; 0 for none", size(0, 1<<20))
-	declare(fs, &d.rest, "rest", "3s", "`time` to let the Conns fall idle", span(0))
-	declare(fs, &d.duration, "duration", "22s", "`time` over which CPU is measured; keepalives come every 10 to 11 s", span(time.Millisecond))
+	ic := &idleCommand{harness: newHarness(p, fs, "always")}
+	declare(fs, &ic.counts, "conns", "", "`list` of numbers of Conns (default 100,1000, and 10000 on mem://)", listOf(count(1, 65_536)))
+	declare(fs, &ic.spec.Size, "busy", "256k", "`size` that each Conn echoes before the second measurement; 0 for none", size(0, 1<<20))
+	declare(fs, &ic.rest, "rest", "3s", "`time` to let the Conns fall idle", durationAtLeast(0))
+	declare(fs, &ic.duration, "duration", "22s", "`time` over which CPU is measured; keepalives come every 10 to 11 s", durationAtLeast(time.Millisecond))
 	fs.Lookup("processes").Usage += " (default 2, except on mem://)"
 	return func() error {
-		inMemory := d.spec.Scheme() == "mem"
-		if d.processes == 0 && d.server == "" && !inMemory {
-			d.processes = 2
+		inMemory := ic.spec.Scheme() == "mem"
+		if ic.processes == 0 && ic.server == "" && !inMemory {
+			ic.processes = 2
 		}
-		if d.counts == nil {
-			if d.counts = []int{100, 1000}; inMemory {
-				d.counts = append(d.counts, 10_000)
+		if ic.counts == nil {
+			if ic.counts = []int{100, 1000}; inMemory {
+				ic.counts = append(ic.counts, 10_000)
 			}
 		}
-		return d.run(d.measure)
+		return ic.run(ic.measure)
 	}
 }
 
-func (d *idler) measure() error {
-	busy := d.spec.Size
-	d.spec.Service, d.spec.Size = stack.Relay, 1
-	report := IdleReport{Conditions: d.conditions()}
+func (ic *idleCommand) measure() error {
+	busy := ic.spec.Size
+	ic.spec.Service, ic.spec.Size = stack.CopyBack, 1
+	report := IdleReport{Conditions: ic.conditions()}
 	var previous []IdlePoint
-	for _, n := range d.counts {
-		points, err := d.idle(n, busy)
+	for _, n := range ic.counts {
+		points, err := ic.idle(n, busy)
 		if err != nil {
 			return err
 		}
@@ -80,10 +80,10 @@ func (d *idler) measure() error {
 		}
 		report.Points, previous = append(report.Points, points...), points
 	}
-	if d.json {
-		return WriteJSON(d.Out, report)
+	if ic.json {
+		return WriteJSON(ic.Out, report)
 	}
-	d.printConditions(report.Conditions)
+	ic.printConditions(report.Conditions)
 	for _, p := range report.Points {
 		figures := []figure{
 			{p.CPU, "server-percent-of-core"},
@@ -96,7 +96,7 @@ func (d *idler) measure() error {
 		if p.Marginal != 0 {
 			figures = append(figures, figure{float64(p.Marginal), "B/added-Conn"})
 		}
-		d.benchmark(fmt.Sprintf("Idle/conns=%d/once-busy=%s", p.Conns, yesNo(p.OnceBusy)), 1, figures...)
+		ic.benchmark(fmt.Sprintf("Idle/conns=%d/once-busy=%s", p.Conns, yesNo(p.OnceBusy)), 1, figures...)
 	}
 	return nil
 }
@@ -108,15 +108,15 @@ func yesNo(b bool) string {
 	return "no"
 }
 
-func (d *idler) idle(n, busy int) (points []IdlePoint, err error) {
-	if _, err := d.baseline(stack.Conn()); err != nil {
+func (ic *idleCommand) idle(n, busy int) (points []IdlePoint, err error) {
+	if _, err := ic.baseline(stack.Conn()); err != nil {
 		return nil, err
 	}
-	before, err := d.host.Held()
+	before, err := ic.host.Held()
 	if err != nil {
 		return nil, err
 	}
-	f, err := d.launch(stack.Conn(), d.spec, n, nil)
+	f, err := ic.launch(stack.Conn(), ic.spec, n, nil)
 	if err != nil {
 		return nil, err
 	}
@@ -128,9 +128,9 @@ func (d *idler) idle(n, busy int) (points []IdlePoint, err error) {
 		if size == 0 {
 			break
 		}
-		d.Progress("idle: %s Conns, after echoing %s each", meter.Count(n), meter.Bytes(size))
+		ic.Progress("idle: %s Conns, after echoing %s each", meter.Count(n), meter.Bytes(size))
 		request := stack.Payload(size)
-		err := d.guard(f, time.Duration(n)*time.Second/10, func() error {
+		err := ic.withWatchdog(f, time.Duration(n)*time.Second/10, func() error {
 			return each(n, fanOut, func(i int) error {
 				_, err := f.clients[i].Call(request, make([]byte, size))
 				return err
@@ -139,9 +139,9 @@ func (d *idler) idle(n, busy int) (points []IdlePoint, err error) {
 		if err != nil {
 			return nil, err
 		}
-		time.Sleep(d.rest)
+		time.Sleep(ic.rest)
 		p := IdlePoint{Conns: n, OnceBusy: i > 0}
-		if err := d.sample(&p, before); err != nil {
+		if err := ic.sample(&p, before); err != nil {
 			return nil, err
 		}
 		points = append(points, p)
@@ -152,15 +152,15 @@ func (d *idler) idle(n, busy int) (points []IdlePoint, err error) {
 	return points, nil
 }
 
-func (d *idler) sample(p *IdlePoint, before meter.Resources) error {
-	server, err1 := d.host.Spent()
-	both, err2 := d.host.BothSpent()
+func (ic *idleCommand) sample(p *IdlePoint, before meter.Resources) error {
+	server, err1 := ic.host.Spent()
+	both, err2 := ic.host.BothSpent()
 	began := time.Now()
-	time.Sleep(d.duration)
+	time.Sleep(ic.duration)
 	percent := 100 / float64(time.Since(began))
-	serverAfter, err3 := d.host.Spent()
-	bothAfter, err4 := d.host.BothSpent()
-	held, err5 := d.host.Held()
+	serverAfter, err3 := ic.host.Spent()
+	bothAfter, err4 := ic.host.BothSpent()
+	held, err5 := ic.host.Held()
 
 	n := int64(p.Conns)
 	p.CPU, p.BothCPU = float64(serverAfter.CPU-server.CPU)*percent, float64(bothAfter.CPU-both.CPU)*percent

@@ -16,40 +16,40 @@ import (
 // maxLinks is the most that rpc.Config.Links takes.
 const maxLinks = 16
 
-// wiring holds the flags that name real paths.
-type wiring struct {
+// pathFlags holds the flags that name real paths.
+type pathFlags struct {
 	via     []string
 	program string
 }
 
-func (w *wiring) declare(fs *flag.FlagSet) {
-	declare(fs, &w.via, "via", "", "`list` of real paths to use in place of simulated ones, each the server's IP or IP?source=IP",
+func (pf *pathFlags) declare(fs *flag.FlagSet) {
+	declare(fs, &pf.via, "via", "", "`list` of real paths to use in place of simulated ones, each the server's IP or IP?source=IP",
 		listOf(func(text string) (string, error) { return text, nil }))
-	fs.StringVar(&w.program, "switch", "", "`program` that is run with the index of a path of -via, and silent or up")
+	fs.StringVar(&pf.program, "switch", "", "`program` that is run with the index of a path of -via, and silent or up")
 }
 
 // check returns the mistake in the flags, for a run whose paths fail or do not.
-func (w *wiring) check(scheme string, failing bool) error {
+func (pf *pathFlags) check(scheme string, failing bool) error {
 	switch {
-	case w.via == nil && w.program != "":
+	case pf.via == nil && pf.program != "":
 		return usagef("-switch needs -via")
-	case w.via == nil:
-	case len(w.via) < 2 || slices.Contains(w.via, ""):
+	case pf.via == nil:
+	case len(pf.via) < 2 || slices.Contains(pf.via, ""):
 		return usagef("-via needs two paths or more")
 	case scheme == "mem":
 		return usagef("mem:// has no real paths; leave out -via")
-	case failing && w.program == "":
+	case failing && pf.program == "":
 		return usagef("-via needs -switch, to silence its paths")
 	}
 	return nil
 }
 
-// lay returns the real paths, or else n simulated ones. Those that are to fail are relays where they
+// newFabric returns the real paths, or else n simulated ones. Those that are to fail are relays where they
 // can be, since a relay also holds back hang-ups, and delivers late to a link that was left.
-func (w *wiring) lay(base verbs.Provider, n int, failing bool) *fabric.Fabric {
+func (pf *pathFlags) newFabric(base verbs.Provider, n int, failing bool) *fabric.Fabric {
 	switch {
-	case w.via != nil:
-		return fabric.External(w.via, w.program)
+	case pf.via != nil:
+		return fabric.External(pf.via, pf.program)
 	case failing && base.Name() == "tcp":
 		return fabric.Relays(make([]int, n)...)
 	}
@@ -64,8 +64,8 @@ func statsOf(paths []transport.PathStats, route string) transport.PathStats {
 	return transport.PathStats{}
 }
 
-// settled reports whether a client has all its links, spread over its routes.
-func settled(paths []transport.PathStats, routes, links int, standby bool) bool {
+// hasAllLinks reports whether a client has all its links, spread over its routes.
+func hasAllLinks(paths []transport.PathStats, routes, links int, standby bool) bool {
 	active := 0
 	for _, p := range paths {
 		active += p.Active
@@ -80,16 +80,16 @@ func settled(paths []transport.PathStats, routes, links int, standby bool) bool 
 }
 
 // awaitLinks waits for the links that clients make in the background.
-func (b *bed) awaitLinks(f *fleet) error {
-	if f.links == 1 && !b.spec.Standby {
+func (h *harness) awaitLinks(f *fixture) error {
+	if f.links == 1 && !h.spec.Standby {
 		return nil
 	}
-	deadline := time.Now().Add(b.patience)
+	deadline := time.Now().Add(h.patience)
 	for _, c := range f.clients {
 		client, ok := c.(stack.Multipath)
-		for ok && !settled(client.Paths(), max(len(f.routes), 1), f.links, b.spec.Standby) {
+		for ok && !hasAllLinks(client.Paths(), max(len(f.routes), 1), f.links, h.spec.Standby) {
 			if time.Now().After(deadline) {
-				return fmt.Errorf("hang: a client lacks links after %v: %+v", b.patience, client.Paths())
+				return fmt.Errorf("hang: a client lacks links after %v: %+v", h.patience, client.Paths())
 			}
 			time.Sleep(time.Millisecond)
 		}

@@ -62,22 +62,22 @@ func TestSoakOfPaths(t *testing.T) {
 }
 
 func TestSoakCatchesACallThatRanTwice(t *testing.T) {
-	b := switchboard{lines: []*line{{}}}
+	load := rpcLoad{callers: []*rpcCaller{{}}}
 	record := make([]byte, check.MinRecord)
 	check.Fill(record, 0, 0)
-	b.lines[0].answered.steps.Inc()
+	load.callers[0].answered.steps.Inc()
 	for _, once := range []bool{false, true, false} {
-		_, err := b.judge()
+		_, err := load.verify()
 		require.Equal(t, once, err == nil, "%v", err)
-		b.ledger.See(record)
+		load.ledger.See(record)
 	}
 }
 
 func TestWhenAClientHasSettled(t *testing.T) {
 	type paths = []transport.PathStats
-	require.True(t, settled(paths{{Active: 1, Standby: true}}, 1, 1, true))
-	require.False(t, settled(paths{{Active: 1, Standby: true}, {}}, 2, 1, true), "its standby would go silent too")
-	require.True(t, settled(paths{{Active: 1}, {Standby: true}}, 2, 1, true))
-	require.False(t, settled(paths{{Active: 2}, {}}, 2, 2, false))
-	require.True(t, settled(paths{{Active: 2}, {Active: 1, Standby: true}}, 2, 3, true))
+	require.True(t, hasAllLinks(paths{{Active: 1, Standby: true}}, 1, 1, true))
+	require.False(t, hasAllLinks(paths{{Active: 1, Standby: true}, {}}, 2, 1, true), "its standby would go silent too")
+	require.True(t, hasAllLinks(paths{{Active: 1}, {Standby: true}}, 2, 1, true))
+	require.False(t, hasAllLinks(paths{{Active: 2}, {}}, 2, 2, false))
+	require.True(t, hasAllLinks(paths{{Active: 2}, {Active: 1, Standby: true}}, 2, 3, true))
 }

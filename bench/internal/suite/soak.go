@@ -21,14 +21,14 @@ import (
 
 // A SoakReport is the result of soak.
 type SoakReport struct {
-	Addr    string    `json:"addr"`
-	Machine string    `json:"machine"`
-	Seed    uint64    `json:"seed"`
-	Runs    []SoakRun `json:"runs"`
+	Addr    string       `json:"addr"`
+	Machine string       `json:"machine"`
+	Seed    uint64       `json:"seed"`
+	Runs    []SoakResult `json:"runs"`
 }
 
-// A SoakRun is the part of a soak on one device, with or without an SRQ.
-type SoakRun struct {
+// A SoakResult is the part of a soak on one device, with or without an SRQ.
+type SoakResult struct {
 	Device       string         `json:"device"`
 	SRQ          bool           `json:"srq"`
 	Elapsed      time.Duration  `json:"elapsed_ns"`
@@ -42,7 +42,7 @@ type SoakRun struct {
 	Calls        uint64         `json:"verified_calls"`
 }
 
-type soaker struct {
+type soakCommand struct {
 	*Program
 	addr              string
 	reconnects, conns int
@@ -50,7 +50,7 @@ type soaker struct {
 	links             int // of each RPC client; 0 for no RPC
 	napPerConn        time.Duration
 	standby           bool
-	wiring            wiring
+	pathFlags         pathFlags
 	seed              uint64
 	sharings          []transport.Sharing
 	personalities     []soft.Personality
@@ -67,7 +67,7 @@ type device struct {
 }
 
 func defineSoak(p *Program, fs *flag.FlagSet) func() error {
-	s := &soaker{Program: p}
+	s := &soakCommand{Program: p}
 	byName := map[string]soft.Personality{}
 	var names []string
 	for _, each := range soft.Personalities() {
@@ -82,29 +82,29 @@ func defineSoak(p *Program, fs *flag.FlagSet) func() error {
 		listOf(oneOf(map[string]transport.Sharing{"never": transport.ShareNever, "always": transport.ShareAlways})))
 	declare(fs, &s.personalities, "personality", strings.Join(names, ","), "`list` of software devices", listOf(oneOf(byName)))
 	declare(fs, &s.polling, "polling", "adaptive", "polling `mode`: adaptive, busy or events", oneOf(pollings))
-	declare(fs, &s.patience, "patience", "60s", "`time` after which a wait counts as a hang", span(time.Millisecond))
+	declare(fs, &s.patience, "patience", "60s", "`time` after which a wait counts as a hang", durationAtLeast(time.Millisecond))
 	declare(fs, &s.moves, "moves", "", "fail whole paths, until this `number` of moves between them; in place of -reconnects", count(1, 2e9))
 	declare(fs, &s.links, "links", "", "with -moves: add an RPC client for every four Conns, with this `number` of links", count(1, maxLinks))
 	fs.BoolVar(&s.standby, "standby", false, "give three dialers in four a standby link")
-	declare(fs, &s.napPerConn, "nap", "4ms", "with -moves: the longest `time` that a writer or a caller rests, for each Conn", span(1))
-	s.wiring.declare(fs)
+	declare(fs, &s.napPerConn, "nap", "4ms", "with -moves: the longest `time` that a writer or a caller rests, for each Conn", durationAtLeast(1))
+	s.pathFlags.declare(fs)
 	return func() error {
 		both := false
 		fs.Visit(func(f *flag.Flag) { both = both || f.Name == "reconnects" && s.moves > 0 })
 		switch {
 		case both:
 			return usagef("give -reconnects or -moves, not both")
-		case s.moves == 0 && (s.links > 0 || s.wiring.via != nil):
+		case s.moves == 0 && (s.links > 0 || s.pathFlags.via != nil):
 			return usagef("-links and -via need -moves")
 		}
-		if err := s.wiring.check((stack.Spec{Addr: s.addr}).Scheme(), true); err != nil {
+		if err := s.pathFlags.check((stack.Spec{Addr: s.addr}).Scheme(), true); err != nil {
 			return err
 		}
 		return s.soak()
 	}
 }
 
-func (s *soaker) devices() ([]device, error) {
+func (s *soakCommand) devices() ([]device, error) {
 	open := soft.NewMem
 	switch (stack.Spec{Addr: s.addr}).Scheme() {
 	case "rdma":
@@ -122,17 +122,17 @@ func (s *soaker) devices() ([]device, error) {
 	return list, nil
 }
 
-func (s *soaker) soak() error {
+func (s *soakCommand) soak() error {
 	devices, err := s.devices()
 	if err != nil {
 		return err
 	}
 	s.seed = cmp.Or(s.seed, rand.Uint64())
-	var runs []*churn
+	var runs []*soakRun
 	for _, d := range devices {
 		for _, sharing := range s.sharings {
 			if srq := sharing == transport.ShareAlways; d.srq || !srq {
-				runs = append(runs, &churn{soaker: s, device: d, sharing: sharing, SoakRun: SoakRun{Device: d.name, SRQ: srq}})
+				runs = append(runs, &soakRun{soakCommand: s, device: d, sharing: sharing, SoakResult: SoakResult{Device: d.name, SRQ: srq}})
 			}
 		}
 	}
@@ -142,13 +142,13 @@ func (s *soaker) soak() error {
 	report := SoakReport{Addr: s.addr, Machine: Machine(), Seed: s.seed}
 	s.Progress("soak: seed %d", s.seed)
 	var failure error
-	for _, c := range runs {
-		if err := c.run(uint64((cmp.Or(s.moves, s.reconnects) + len(runs) - 1) / len(runs))); err != nil {
-			return fmt.Errorf("%v: %w", c, err)
+	for _, r := range runs {
+		if err := r.run(uint64((cmp.Or(s.moves, s.reconnects) + len(runs) - 1) / len(runs))); err != nil {
+			return fmt.Errorf("%v: %w", r, err)
 		}
-		report.Runs = append(report.Runs, c.SoakRun)
-		if len(c.Problems) > 0 { // what it left behind would spoil the later runs
-			failure = fmt.Errorf("%v, -seed %d:\n%s", c, s.seed, strings.Join(c.Problems, "\n"))
+		report.Runs = append(report.Runs, r.SoakResult)
+		if len(r.Problems) > 0 { // what it left behind would spoil the later runs
+			failure = fmt.Errorf("%v, -seed %d:\n%s", r, s.seed, strings.Join(r.Problems, "\n"))
 			break
 		}
 	}
@@ -159,7 +159,7 @@ func (s *soaker) soak() error {
 	return failure
 }
 
-func (s *soaker) print(r SoakReport) {
+func (s *soakCommand) print(r SoakReport) {
 	fmt.Fprintf(s.Out, "soak: %s, %d Conns%s, seed %d, audited\n%s\n\n", r.Addr, s.conns, describeLinks(s.standby, s.links), r.Seed, r.Machine)
 	rows := [][]string{{
 		"device", "SRQ", "reconnects", "per second", "kills", "verified", "replayed", "work requests",
@@ -185,7 +185,7 @@ func (s *soaker) print(r SoakReport) {
 	}
 }
 
-func (s *soaker) printMoves(r SoakReport) {
+func (s *soakCommand) printMoves(r SoakReport) {
 	rows := [][]string{{"device", "SRQ", "moves", "links left for silence", "calls verified", "calls sent again"}}
 	var total uint64
 	for _, run := range r.Runs {
@@ -222,9 +222,9 @@ func grew(samples []int64) bool {
 	return len(samples) == memorySteps && late-early > max(2<<20, early/10)
 }
 
-// climbed reports whether memory grew, and rested at most once in the run's second half. Pools of registered
+// grewSteadily reports whether memory grew, and rested at most once in the run's second half. Pools of registered
 // memory take megabytes at each new peak of load, which may come at any time, but seldom.
-func climbed(samples []int64) bool {
+func grewSteadily(samples []int64) bool {
 	const leastRise = 512 << 10
 	rests := 0
 	for i := memorySteps / 2; i < len(samples); i++ {
@@ -235,8 +235,8 @@ func climbed(samples []int64) bool {
 	return rests <= 1 && grew(samples)
 }
 
-// settle waits for what is closed in the background, and returns the resources and the leaks.
-func settle(held func() (meter.Resources, error), before meter.Resources, limit time.Duration) (meter.Resources, []string, error) {
+// awaitRelease waits for what is closed in the background, and returns the resources and the leaks.
+func awaitRelease(held func() (meter.Resources, error), before meter.Resources, limit time.Duration) (meter.Resources, []string, error) {
 	deadline := time.Now().Add(limit)
 	for pause := time.Millisecond; ; pause = min(2*pause, time.Second) {
 		now, err := held()

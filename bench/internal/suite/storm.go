@@ -5,7 +5,6 @@ import (
 	"errors"
 	"flag"
 	"fmt"
-	"math/rand/v2"
 	"os"
 	"slices"
 	"strings"
@@ -19,14 +18,14 @@ import (
 
 // A StormReport is the result of storm.
 type StormReport struct {
-	Conditions Conditions `json:"conditions"`
-	Scenario   string     `json:"scenario"`
-	Conns      int        `json:"conns"`
-	Storms     []Storm    `json:"storms"`
+	Conditions Conditions    `json:"conditions"`
+	Scenario   string        `json:"scenario"`
+	Conns      int           `json:"conns"`
+	Storms     []StormResult `json:"storms"`
 }
 
-// A Storm is how one stack came through.
-type Storm struct {
+// A StormResult is how one stack came through.
+type StormResult struct {
 	Stack  string `json:"stack"`
 	Breaks uint64 `json:"breaks"` // times that a working client lost its link
 
@@ -77,7 +76,7 @@ type OutageCPU struct {
 	SecondHalf float64 `json:"second_half_percent"`
 }
 
-func (r Storm) label() string { return label(r.Stack, r.Counters.Provider) }
+func (r StormResult) label() string { return label(r.Stack, r.Counters.Provider) }
 
 func label(stack, provider string) string {
 	if stack == "tcp" {
@@ -86,128 +85,19 @@ func label(stack, provider string) string {
 	return stack + " on " + provider
 }
 
-type stormer struct {
-	*bed
+type stormCommand struct {
+	*harness
 	stacks                    []stack.Stack
 	scenario                  scenario
 	conns, rounds             int
 	traffic, kills, servers   int
 	duration, outage, flapGap time.Duration
 	svg                       string
-	wiring                    wiring
-}
-
-// A scenario ends links or server processes, or stalls them.
-type scenario struct {
-	explain   func(*stormer) string
-	path      bool // it takes the one path down
-	multipath bool // the clients have several
-	silences  bool // one of them
-	pauses    bool // the server's process
-	// play breaks links, and returns when the last obstacle to recovery went.
-	play func(*crowd) time.Time
-	// turn plays a round of ending and replacing servers.
-	turn func(*cluster) error
-}
-
-var scenarios = map[string]scenario{
-	"all": {play: (*crowd).killAll, explain: func(*stormer) string { return "all links killed at once" }},
-	"random": {play: (*crowd).killAtRandom, explain: func(s *stormer) string {
-		return fmt.Sprintf("%d random kills a second for %v", s.kills, s.duration)
-	}},
-	"flap": {path: true, play: (*crowd).flap, explain: func(s *stormer) string {
-		return fmt.Sprintf("the path down and up for %v each, for %v", s.flapGap, s.duration)
-	}},
-	"outage": {path: true, play: (*crowd).sitOut, explain: func(s *stormer) string {
-		return fmt.Sprintf("an outage of %v", s.outage)
-	}},
-	"silent": {multipath: true, silences: true, play: (*crowd).silence, explain: func(*stormer) string {
-		return "the path in use goes silent"
-	}},
-	"pause": {multipath: true, pauses: true, play: (*crowd).pauseServer, explain: func(s *stormer) string {
-		return fmt.Sprintf("the server paused for %v", s.outage)
-	}},
-	"saturate": {multipath: true, play: (*crowd).saturate, explain: func(s *stormer) string {
-		return fmt.Sprintf("the server's processors kept busy for %v", s.duration)
-	}},
-	"crash": {turn: (*cluster).crash, explain: func(s *stormer) string {
-		return fmt.Sprintf("one of %d servers killed", s.servers)
-	}},
-	"rolling-restart": {turn: (*cluster).roll, explain: func(s *stormer) string {
-		return fmt.Sprintf("%d servers restarted in turn", s.servers)
-	}},
-}
-
-func (c *crowd) killAll() time.Time {
-	at := time.Now()
-	for _, m := range c.members {
-		m.Break()
-		c.broke(m, at)
-	}
-	return at
-}
-
-func (c *crowd) killAtRandom() (at time.Time) {
-	began, gap := time.Now(), time.Second/time.Duration(c.kills)
-	for due := time.Duration(0); due < c.duration; due += gap {
-		time.Sleep(due - time.Since(began))
-		m := c.members[rand.N(len(c.members))]
-		at = time.Now()
-		m.Break()
-		c.broke(m, at)
-	}
-	return at
-}
-
-func (c *crowd) flap() time.Time {
-	for began := time.Now(); ; time.Sleep(c.flapGap) {
-		if up := c.cut(c.flapGap); time.Since(began) >= c.duration {
-			return up
-		}
-	}
-}
-
-func (c *crowd) cut(d time.Duration) time.Time {
-	time.Sleep(d - time.Since(c.takeDown()))
-	c.path.Up()
-	return time.Now()
-}
-
-func (c *crowd) takeDown() time.Time {
-	at := time.Now()
-	c.path.Down()
-	for _, m := range c.members {
-		c.broke(m, at)
-	}
-	return at
-}
-
-// sitOut is a cut during which the CPU time is taken.
-func (c *crowd) sitOut() time.Time {
-	start := readCPU()
-	at := c.takeDown()
-	time.Sleep(c.outage/2 - time.Since(at))
-	middle := readCPU()
-	time.Sleep(c.outage - time.Since(at))
-	end := readCPU()
-	c.outages = append(c.outages, OutageCPU{end.percentSince(start), end.percentSince(middle)})
-	c.path.Up()
-	return time.Now()
-}
-
-type cpuReading struct {
-	at   time.Time
-	used time.Duration
-}
-
-func readCPU() cpuReading { return cpuReading{time.Now(), meter.Spent().CPU} }
-
-func (r cpuReading) percentSince(earlier cpuReading) float64 {
-	return 100 * float64(r.used-earlier.used) / float64(max(r.at.Sub(earlier.at), 1))
+	pathFlags                 pathFlags
 }
 
 func defineStorm(p *Program, fs *flag.FlagSet) func() error {
-	s := &stormer{bed: newBed(p, fs, "auto")}
+	s := &stormCommand{harness: newHarness(p, fs, "auto")}
 	s.declareStacks(&s.stacks, "xprt", func(stack.Stack) bool { return true })
 	declare(fs, &s.scenario, "scenario", "all", "`name`: all (killed at once), random, flap or outage for links;\n"+
 		"silent, pause or saturate for clients with two paths; crash or rolling-restart for server processes", oneOf(scenarios))
@@ -216,24 +106,53 @@ func defineStorm(p *Program, fs *flag.FlagSet) func() error {
 	declare(fs, &s.spec.Size, "size", "64", "`size` of a request and of its echo", size(check.MinRecord, 1<<20))
 	declare(fs, &s.traffic, "traffic", "2000", "`requests` a second from all clients together, besides those that follow a break", count(0, 1e9))
 	declare(fs, &s.kills, "kills", "500", "random: `number` of kills a second", count(1, 1e6))
-	declare(fs, &s.duration, "duration", "3s", "random, flap, saturate, crash and rolling-restart: `time` that it lasts", span(time.Millisecond))
-	declare(fs, &s.flapGap, "flap", "250ms", "flap: `time` that the path stays down, and up", span(time.Millisecond))
-	declare(fs, &s.outage, "outage", "3s", "outage and pause: `time` that it lasts", span(time.Millisecond))
+	declare(fs, &s.duration, "duration", "3s", "random, flap, saturate, crash and rolling-restart: `time` that it lasts", durationAtLeast(time.Millisecond))
+	declare(fs, &s.flapGap, "flap", "250ms", "flap: `time` that the path stays down, and up", durationAtLeast(time.Millisecond))
+	declare(fs, &s.outage, "outage", "3s", "outage and pause: `time` that it lasts", durationAtLeast(time.Millisecond))
 	declare(fs, &s.servers, "servers", "3", "crash and rolling-restart: `number` of server processes", count(2, 64))
 	fs.StringVar(&s.svg, "svg", "", "draw the recovery curve in `file`")
-	s.wiring.declare(fs)
+	s.pathFlags.declare(fs)
 	return func() error {
 		if err := s.checkPaths(); err != nil {
 			return err
 		}
-		if s.scenario.turn != nil {
-			return s.runTurnover()
+		if s.scenario.restart != nil {
+			return s.runRestarts()
 		}
 		return s.run(s.measure)
 	}
 }
 
-func (s *stormer) measure() error {
+// checkPaths returns the mistake in the flags that concern paths, and gives the harness its fabric.
+func (s *stormCommand) checkPaths() error {
+	name, sc := s.flags.Lookup("scenario").Value, s.scenario
+	if !sc.multipath {
+		if s.pathFlags.via != nil || s.pathFlags.program != "" {
+			return usagef("%s has one path; leave out -via and -switch", name)
+		}
+		return nil
+	}
+	base, err := s.spec.Provider()
+	switch {
+	case err != nil:
+		return UsageError(err.Error())
+	case sc.silences && slices.ContainsFunc(s.stacks, func(st stack.Stack) bool { return !st.Resumes }):
+		return usagef("%s needs clients that can take another path; use -stacks xprt,xprt-rpc", name)
+	case sc.pauses && (s.server != "" || s.processes == 1):
+		return usagef("%s stops a child process; leave out -server and -processes", name)
+	case sc.pauses:
+		s.processes = 2
+	}
+	s.newFabric = func(st stack.Stack) *fabric.Fabric {
+		if !st.Resumes {
+			return nil
+		}
+		return s.pathFlags.newFabric(base, 2, sc.silences)
+	}
+	return s.pathFlags.check(s.spec.Scheme(), sc.silences)
+}
+
+func (s *stormCommand) measure() error {
 	s.spec.Service, s.spec.Reply = stack.Checked, s.spec.Size
 	report := StormReport{Conditions: s.conditions(), Scenario: s.scenario.explain(s), Conns: s.conns}
 	problems, err := s.eachStack(func(st stack.Stack) ([]string, error) {
@@ -256,7 +175,7 @@ func (s *stormer) measure() error {
 }
 
 // eachStack plays the scenario on the stacks in turn, and gathers their problems. An error ends it.
-func (s *stormer) eachStack(play func(stack.Stack) ([]string, error)) (problems []error, _ error) {
+func (s *stormCommand) eachStack(play func(stack.Stack) ([]string, error)) (problems []error, _ error) {
 	for _, st := range s.stacks {
 		s.Progress("storm: %s: %s clients, %s", st.Name, meter.Count(s.conns), s.scenario.explain(s))
 		found, err := play(st)
@@ -271,103 +190,37 @@ func (s *stormer) eachStack(play func(stack.Stack) ([]string, error)) (problems 
 }
 
 // leaksOf returns the resources of both ends before and after play, and what it has left behind.
-func (s *stormer) leaksOf(st stack.Stack, play func() error) (before, after meter.Resources, leaks []string, err error) {
+func (s *stormCommand) leaksOf(st stack.Stack, play func() error) (before, after meter.Resources, leaks []string, err error) {
 	if before, err = s.baseline(st); err != nil {
 		return before, after, nil, err
 	}
 	if err := play(); err != nil {
 		return before, after, nil, err
 	}
-	after, leaks, err = settle(s.host.BothHeld, before, s.patience)
+	after, leaks, err = awaitRelease(s.host.BothHeld, before, s.patience)
 	if len(leaks) > 0 {
 		s.dumpGoroutines()
 	}
 	return before, after, leaks, err
 }
 
-func (s *stormer) storm(st stack.Stack) (Storm, error) {
-	r := Storm{Stack: st.Name}
-	c := &crowd{stormer: s, resumes: st.Resumes}
-	before, after, leaks, err := s.leaksOf(st, func() error { return c.play(st, &r) })
+func (s *stormCommand) storm(st stack.Stack) (StormResult, error) {
+	result := StormResult{Stack: st.Name}
+	r := &stormRun{stormCommand: s, resumes: st.Resumes}
+	before, after, leaks, err := s.leaksOf(st, func() error { return r.play(st, &result) })
 	if err != nil {
-		return r, err
+		return result, err
 	}
-	r.Before, r.After, r.Problems = before, after, append(r.Problems, leaks...)
-	if paths := c.fleet.fabric; paths != nil { // only now have the goroutines that report moves ended
-		r.Moves = new(paths.Moves().Since(c.movesBefore))
+	result.Before, result.After, result.Problems = before, after, append(result.Problems, leaks...)
+	if paths := r.fixture.fabric; paths != nil { // only now have the goroutines that report moves ended
+		result.Moves = new(paths.Moves().Since(r.movesBefore))
 	}
-	return r, nil
+	return result, nil
 }
 
-// play connects the clients, plays the rounds and closes everything.
-func (c *crowd) play(st stack.Stack, r *Storm) error {
-	s := c.stormer
-	if s.scenario.path {
-		c.path = new(stack.Path)
-	}
-	f, err := s.launch(st, s.spec, s.conns, c.path)
-	if err != nil {
-		return err
-	}
-	c.fleet = f
-	c.start(f.clients)
-	stormErr := c.await()
-	var connectedErr, recoveredErr error
-	r.Connected, connectedErr = s.host.BothHeld()
-	first := f.counters()
-	c.movesBefore = f.fabric.Moves()
-
-	workBefore, beforeErr := s.host.BothSpent()
-	var backs []time.Duration
-	var busy time.Duration
-	for len(backs) < s.rounds && stormErr == nil {
-		if stormErr = s.awaitLinks(f); stormErr != nil {
-			break
-		}
-		// Let the old links finish draining, as they would have long before the next storm.
-		time.Sleep(min(20*time.Millisecond+busy/time.Duration(4*max(len(backs), 1)), time.Second))
-		began := c.beginRound()
-		cleared := s.scenario.play(c)
-		if stormErr = c.mishap; stormErr == nil {
-			stormErr = c.await()
-		}
-		var last time.Time
-		r.Curve, last = c.endRound()
-		backs, busy = append(backs, max(last.Sub(cleared), 0)), busy+last.Sub(began)
-	}
-	workAfter, afterErr := s.host.BothSpent()
-	r.Recovered, recoveredErr = s.host.BothHeld()
-	sent := c.stop(f.hangUp, stormErr != nil)
-	r.Counters = f.counters()
-	served, err := f.close()
-	r.Counters.DialAttempts -= first.DialAttempts
-	r.Counters.Reconnects -= first.Reconnects
-	served.Counters.Reconnects, served.Counters.DialAttempts = 0, 0
-	r.Counters = r.Counters.Plus(served.Counters)
-
-	r.Breaks, r.Histogram = c.times.Count(), c.times.Bars()
-	r.P50, r.P99, r.Max = c.times.Quantile(0.5), c.times.Quantile(0.99), c.times.Quantile(1)
-	r.Pauses = Pauses{c.pauses.Quantile(0.5), c.pauses.Quantile(0.99), c.pauses.Quantile(1)}
-	r.AllBack = meter.Median(backs, func(d time.Duration) time.Duration { return d })
-	r.CPU = workAfter.Since(workBefore).CPU / time.Duration(max(r.Breaks, 1))
-	r.ReconnectsPerSecond = float64(r.Counters.Reconnects) / max(busy, 1).Seconds()
-	if len(c.outages) > 0 {
-		r.OutageCPU = &OutageCPU{
-			Whole:      meter.Median(c.outages, func(o OutageCPU) float64 { return o.Whole }),
-			SecondHalf: meter.Median(c.outages, func(o OutageCPU) float64 { return o.SecondHalf }),
-		}
-	}
-	r.FailedCalls, r.Requests, r.Replies = c.failed.Load(), served.Requests, c.replies.Tally()
-	if stormErr != nil {
-		r.Problems = append(r.Problems, stormErr.Error())
-	}
-	r.judge(sent, st.Resumes, c.failure.Load())
-	return errors.Join(connectedErr, beforeErr, afterErr, recoveredErr, err)
-}
-
-// judge adds the problems that the counts show. A stack that does not resume sends a failed call
+// verify adds the problems that the counts show. A stack that does not resume sends a failed call
 // again, so its server may see it twice.
-func (r *Storm) judge(sent uint64, resumes bool, failure error) {
+func (r *StormResult) verify(sent uint64, resumes bool, failure error) {
 	note := func(n uint64, format string, args ...any) {
 		if n > 0 {
 			r.Problems = append(r.Problems, meter.Count(n)+" "+fmt.Sprintf(format, args...))
@@ -388,66 +241,45 @@ func (r *Storm) judge(sent uint64, resumes bool, failure error) {
 	note(r.Counters.DrainTimeouts, "drains hit their time limit")
 }
 
-// baseline returns the resources after one connection has come and gone, since runtimes and
-// libraries keep some from their first use.
-func (b *bed) baseline(st stack.Stack) (meter.Resources, error) {
-	f, err := b.launch(st, b.spec, 1, nil)
-	if err != nil {
-		return meter.Resources{}, err
-	}
-	if _, err := f.close(); err != nil {
-		return meter.Resources{}, err
-	}
-	last, err := b.host.BothHeld()
-	for deadline := time.Now().Add(b.patience); err == nil && time.Now().Before(deadline); {
-		time.Sleep(20 * time.Millisecond)
-		previous := last
-		if last, err = b.host.BothHeld(); last.Registered == 0 && len(previous.Leaks(last)) == 0 {
-			break
-		}
-	}
-	return last, err
-}
-
-func (s *stormer) print(r StormReport) {
+func (s *stormCommand) print(r StormReport) {
 	fmt.Fprintf(s.Out, "storm: %s clients, %s\n%v\n\n", meter.Count(r.Conns), r.Scenario, r.Conditions)
 	var rows [][]string
-	row := func(name string, cell func(Storm) string) {
+	row := func(name string, cell func(StormResult) string) {
 		cells := []string{name}
 		for _, each := range r.Storms {
 			cells = append(cells, cell(each))
 		}
 		rows = append(rows, cells)
 	}
-	row("", Storm.label)
-	row("breaks", func(t Storm) string { return meter.Count(t.Breaks) })
-	row("break to first reply, p50", func(t Storm) string { return meter.Time(t.P50) })
-	row("p99", func(t Storm) string { return meter.Time(t.P99) })
-	row("max", func(t Storm) string { return meter.Time(t.Max) })
-	row("all back, once they could be", func(t Storm) string { return meter.Time(t.AllBack) })
-	row("a client's longest pause, p50", func(t Storm) string { return meter.Time(t.Pauses.P50) })
-	row("p99", func(t Storm) string { return meter.Time(t.Pauses.P99) })
-	row("max", func(t Storm) string { return meter.Time(t.Pauses.Max) })
+	row("", StormResult.label)
+	row("breaks", func(t StormResult) string { return meter.Count(t.Breaks) })
+	row("break to first reply, p50", func(t StormResult) string { return meter.Time(t.P50) })
+	row("p99", func(t StormResult) string { return meter.Time(t.P99) })
+	row("max", func(t StormResult) string { return meter.Time(t.Max) })
+	row("all back, once they could be", func(t StormResult) string { return meter.Time(t.AllBack) })
+	row("a client's longest pause, p50", func(t StormResult) string { return meter.Time(t.Pauses.P50) })
+	row("p99", func(t StormResult) string { return meter.Time(t.Pauses.P99) })
+	row("max", func(t StormResult) string { return meter.Time(t.Pauses.Max) })
 	if s.scenario.multipath {
-		moves := func(t Storm) *fabric.Moves { return cmp.Or(t.Moves, new(fabric.Moves)) }
-		row("moves", func(t Storm) string { return meter.Count(moves(t).All) })
-		row("links left for silence", func(t Storm) string { return meter.Count(moves(t).Silences) })
+		moves := func(t StormResult) *fabric.Moves { return cmp.Or(t.Moves, new(fabric.Moves)) }
+		row("moves", func(t StormResult) string { return meter.Count(moves(t).All) })
+		row("links left for silence", func(t StormResult) string { return meter.Count(moves(t).Silences) })
 	}
-	row("reconnects", func(t Storm) string { return meter.Count(t.Counters.Reconnects) })
-	row("reconnects a second", func(t Storm) string { return meter.Number(t.ReconnectsPerSecond) })
-	row("dial attempts", func(t Storm) string { return meter.Count(t.Counters.DialAttempts) })
-	if !slices.ContainsFunc(r.Storms, func(t Storm) bool { return t.OutageCPU == nil }) {
-		row("% of a core in the outage", func(t Storm) string { return meter.Number(t.OutageCPU.Whole) })
-		row("in its second half", func(t Storm) string { return meter.Number(t.OutageCPU.SecondHalf) })
+	row("reconnects", func(t StormResult) string { return meter.Count(t.Counters.Reconnects) })
+	row("reconnects a second", func(t StormResult) string { return meter.Number(t.ReconnectsPerSecond) })
+	row("dial attempts", func(t StormResult) string { return meter.Count(t.Counters.DialAttempts) })
+	if !slices.ContainsFunc(r.Storms, func(t StormResult) bool { return t.OutageCPU == nil }) {
+		row("% of a core in the outage", func(t StormResult) string { return meter.Number(t.OutageCPU.Whole) })
+		row("in its second half", func(t StormResult) string { return meter.Number(t.OutageCPU.SecondHalf) })
 	}
-	row("replayed", func(t Storm) string { return meter.Bytes(t.Counters.ReplayedBytes) })
-	row("calls sent again", func(t Storm) string { return meter.Count(t.Counters.Resends) })
-	row("drain time-outs", func(t Storm) string { return meter.Count(t.Counters.DrainTimeouts) })
-	row("calls verified", func(t Storm) string { return meter.Count(t.Replies.Good) })
-	row("calls failed", func(t Storm) string { return meter.Count(t.FailedCalls) })
-	row("lost", func(t Storm) string { return meter.Count(t.Requests.Lost + t.Replies.Lost) })
-	row("repeated", func(t Storm) string { return meter.Count(t.Requests.Repeated + t.Replies.Repeated) })
-	row("corrupted", func(t Storm) string { return meter.Count(t.Requests.Corrupted + t.Replies.Corrupted) })
+	row("replayed", func(t StormResult) string { return meter.Bytes(t.Counters.ReplayedBytes) })
+	row("calls sent again", func(t StormResult) string { return meter.Count(t.Counters.Resends) })
+	row("drain time-outs", func(t StormResult) string { return meter.Count(t.Counters.DrainTimeouts) })
+	row("calls verified", func(t StormResult) string { return meter.Count(t.Replies.Good) })
+	row("calls failed", func(t StormResult) string { return meter.Count(t.FailedCalls) })
+	row("lost", func(t StormResult) string { return meter.Count(t.Requests.Lost + t.Replies.Lost) })
+	row("repeated", func(t StormResult) string { return meter.Count(t.Requests.Repeated + t.Replies.Repeated) })
+	row("corrupted", func(t StormResult) string { return meter.Count(t.Requests.Corrupted + t.Replies.Corrupted) })
 	s.table(rows)
 
 	for _, t := range r.Storms {
@@ -471,6 +303,6 @@ func (s *stormer) print(r StormReport) {
 	}
 }
 
-func (s *stormer) benchmarkName(stack string) string {
+func (s *stormCommand) benchmarkName(stack string) string {
 	return fmt.Sprintf("Storm/scenario=%s/conns=%d/stack=%s", s.flags.Lookup("scenario").Value, s.conns, stack)
 }

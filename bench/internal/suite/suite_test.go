@@ -119,12 +119,12 @@ func TestScenarios(t *testing.T) {
 	}
 }
 
-func TestTurnover(t *testing.T) {
+func TestRestarts(t *testing.T) {
 	t.Setenv("GORACE", "atexit_sleep_ms=0") // or each server takes a second to exit
 	const clients = 4
 	for name, ended := range map[string]uint64{"crash": 1, "rolling-restart": 2} {
 		t.Run(name, func(t *testing.T) {
-			r := report[TurnoverReport](t, "storm -stacks xprt,tcp -conns 4 -servers 2 -duration 40ms -scenario "+name)
+			r := report[RestartReport](t, "storm -stacks xprt,tcp -conns 4 -servers 2 -duration 40ms -scenario "+name)
 			require.Len(t, r.Storms, 2)
 			for _, s := range r.Storms {
 				require.Equal(t, clients*ended, s.Notices)

@@ -60,12 +60,12 @@ type shape func(size int) (service stack.Service, request, reply int)
 
 var shapes = map[string]shape{
 	"echo":      func(n int) (stack.Service, int, int) { return stack.Echo, n, n },
-	"arguments": func(n int) (stack.Service, int, int) { return stack.Fixed, n, stack.Token },
-	"results":   func(n int) (stack.Service, int, int) { return stack.Fixed, stack.Token, n },
+	"arguments": func(n int) (stack.Service, int, int) { return stack.Fixed, n, stack.SmallSize },
+	"results":   func(n int) (stack.Service, int, int) { return stack.Fixed, stack.SmallSize, n },
 }
 
-type sweeper struct {
-	*bed
+type sweepCommand struct {
+	*harness
 	sweep
 	stacks         []stack.Stack
 	sizes, callers []int
@@ -77,88 +77,88 @@ type sweeper struct {
 }
 
 func (s sweep) define(p *Program, fs *flag.FlagSet) func() error {
-	w := &sweeper{bed: newBed(p, fs, "auto"), sweep: s, shape: shapes["echo"]}
+	sw := &sweepCommand{harness: newHarness(p, fs, "auto"), sweep: s, shape: shapes["echo"]}
 	if s.reads {
-		w.stacks, w.shape = []stack.Stack{stack.ReadAt()}, shapes["results"]
+		sw.stacks, sw.shape = []stack.Stack{stack.ReadAt()}, shapes["results"]
 	} else {
-		w.declareStacks(&w.stacks, "", func(t stack.Stack) bool { return t.RPC == s.rpc })
+		sw.declareStacks(&sw.stacks, "", func(t stack.Stack) bool { return t.RPC == s.rpc })
 	}
-	declare(fs, &w.sizes, "size", s.sizes, "`list` of sizes", listOf(size(1, stack.MaxSize)))
-	declare(fs, &w.callers, "concurrency", s.concurrency, "`list` of numbers of callers", listOf(count(1, 10_000)))
-	declare(fs, &w.idle, "idle", "0", "`number` of idle clients that connect first", count(0, 10_000))
-	declare(fs, &w.rounds, "rounds", "10", "`number` of rounds", count(1, 1000))
-	declare(fs, &w.duration, "duration", "100ms", "`time` of one round, after a warm-up of a quarter of it", span(time.Millisecond))
-	fs.BoolVar(&w.spec.CountPolls, "cgo", false, "count empty polls, and leave them out of the cgo calls")
-	declare(fs, &w.rates, "rates", "", "`list` of bytes a second, such as 200M,50M: a relayed path of that rate for each;\n"+
+	declare(fs, &sw.sizes, "size", s.sizes, "`list` of sizes", listOf(size(1, stack.MaxSize)))
+	declare(fs, &sw.callers, "concurrency", s.concurrency, "`list` of numbers of callers", listOf(count(1, 10_000)))
+	declare(fs, &sw.idle, "idle", "0", "`number` of idle clients that connect first", count(0, 10_000))
+	declare(fs, &sw.rounds, "rounds", "10", "`number` of rounds", count(1, 1000))
+	declare(fs, &sw.duration, "duration", "100ms", "`time` of one round, after a warm-up of a quarter of it", durationAtLeast(time.Millisecond))
+	fs.BoolVar(&sw.spec.CountPolls, "cgo", false, "count empty polls, and leave them out of the cgo calls")
+	declare(fs, &sw.rates, "rates", "", "`list` of bytes a second, such as 200M,50M: a relayed path of that rate for each;\n"+
 		"the peers use the first", listOf(size(1<<10, 1<<30)))
 	if s.rpc {
-		fs.BoolVar(&w.pool, "pool", false, "give each caller a connection of its own, even where they could share one")
-		fs.BoolVar(&w.tls, "tls", false, "encrypt with TLS, which xprt-rpc and the stacks of gRPC can")
-		fs.BoolVar(&w.spec.Keep, "keep", false, "xprt-rpc's handler does not call Release, so its memory is left to the garbage collector")
-		declare(fs, &w.shape, "shape", "echo", "`what` has the size: arguments, results, or echo for both", oneOf(shapes))
+		fs.BoolVar(&sw.pool, "pool", false, "give each caller a connection of its own, even where they could share one")
+		fs.BoolVar(&sw.tls, "tls", false, "encrypt with TLS, which xprt-rpc and the stacks of gRPC can")
+		fs.BoolVar(&sw.spec.Keep, "keep", false, "xprt-rpc's handler does not call Release, so its memory is left to the garbage collector")
+		declare(fs, &sw.shape, "shape", "echo", "`what` has the size: arguments, results, or echo for both", oneOf(shapes))
 	}
 	if s.oneWay {
-		w.shape = func(n int) (stack.Service, int, int) { return stack.Sink, n, 0 }
+		sw.shape = func(n int) (stack.Service, int, int) { return stack.Sink, n, 0 }
 	}
 	return func() error {
-		if err := w.secure(); err != nil {
+		if err := sw.secure(); err != nil {
 			return err
 		}
-		if w.rates != nil {
-			if w.spec.Scheme() != "tcp" {
+		if sw.rates != nil {
+			if sw.spec.Scheme() != "tcp" {
 				return usagef("-rates limits TCP relays, so -addr must start with tcp://")
 			}
-			w.lay = func(stack.Stack) *fabric.Fabric { return fabric.Relays(w.rates...) }
+			sw.newFabric = func(stack.Stack) *fabric.Fabric { return fabric.Relays(sw.rates...) }
 		}
-		return w.run(w.measure)
+		return sw.run(sw.measure)
 	}
 }
 
 // secure carries out -tls.
-func (w *sweeper) secure() (err error) {
-	if !w.tls {
+func (sw *sweepCommand) secure() (err error) {
+	if !sw.tls {
 		return nil
 	}
-	for _, s := range w.stacks {
+	for _, s := range sw.stacks {
 		if !s.TLS {
 			return usagef("the stack %s has no TLS; leave it out of -stacks", s.Name)
 		}
 	}
-	w.spec.TLS, err = stack.NewIdentity()
+	sw.spec.TLS, err = stack.NewIdentity()
 	return err
 }
 
-func (w *sweeper) measure() error {
-	report := SweepReport{Conditions: w.conditions(), Rounds: w.rounds, TLS: w.tls}
-	if !w.json {
-		w.printConditions(report.Conditions)
-		w.setting("tls", fmt.Sprint(w.tls))
+func (sw *sweepCommand) measure() error {
+	report := SweepReport{Conditions: sw.conditions(), Rounds: sw.rounds, TLS: sw.tls}
+	if !sw.json {
+		sw.printConditions(report.Conditions)
+		sw.setting("tls", fmt.Sprint(sw.tls))
 	}
-	for _, size := range w.sizes {
-		for _, callers := range w.callers {
-			if w.json {
-				w.Progress("%s: %s, concurrency %d", w.flags.Name(), meter.Bytes(size), callers)
+	for _, size := range sw.sizes {
+		for _, callers := range sw.callers {
+			if sw.json {
+				sw.Progress("%s: %s, concurrency %d", sw.flags.Name(), meter.Bytes(size), callers)
 			}
-			rounds := make([][]*round, len(w.stacks))
-			for range w.rounds {
-				for i, s := range w.stacks {
-					r, err := w.round(s, size, callers)
+			rounds := make([][]*round, len(sw.stacks))
+			for range sw.rounds {
+				for i, s := range sw.stacks {
+					r, err := sw.round(s, size, callers)
 					if err != nil {
 						return fmt.Errorf("%s: %w", s.Name, err)
 					}
 					rounds[i] = append(rounds[i], r)
-					if !w.json {
-						w.printRound(summarize(s.Name, size, callers, []*round{r}), r.operations)
+					if !sw.json {
+						sw.printRound(summarize(s.Name, size, callers, []*round{r}), r.operations)
 					}
 				}
 			}
-			for i, s := range w.stacks {
+			for i, s := range sw.stacks {
 				report.Points = append(report.Points, summarize(s.Name, size, callers, rounds[i]))
 			}
 		}
 	}
-	if w.json {
-		return WriteJSON(w.Out, report)
+	if sw.json {
+		return WriteJSON(sw.Out, report)
 	}
 	return nil
 }
@@ -191,7 +191,7 @@ func summarize(name string, size, callers int, rounds []*round) Point {
 }
 
 // printRound prints the costs of one operation, at both ends together.
-func (w *sweeper) printRound(p Point, operations uint64) {
+func (sw *sweepCommand) printRound(p Point, operations uint64) {
 	figures := []figure{
 		{p.PerSecond, "ops/s"},
 		{p.MBPerSec, "MB/s"},
@@ -201,8 +201,8 @@ func (w *sweeper) printRound(p Point, operations uint64) {
 		{p.Allocs, "allocs/op"},
 		{p.CgoCalls, "cgo-calls/op"},
 	}
-	if len(w.rates) > 1 {
+	if len(sw.rates) > 1 {
 		figures = append(figures, figure{float64(p.Moves), "moves"})
 	}
-	w.benchmark(fmt.Sprintf("%s/size=%d/callers=%d/stack=%s", w.name, p.Size, p.Concurrency, p.Stack), operations, figures...)
+	sw.benchmark(fmt.Sprintf("%s/size=%d/callers=%d/stack=%s", sw.name, p.Size, p.Concurrency, p.Stack), operations, figures...)
 }

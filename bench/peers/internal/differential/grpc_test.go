@@ -26,7 +26,7 @@ var grpcGo = differ.Software{
 	NewServer: newUnaryServer,
 	NewClient: newUnaryClient,
 	Describe:  describeGRPC,
-	Blurs: map[differ.Outcome]differ.Outcome{
+	ReportedAs: map[differ.Outcome]differ.Outcome{
 		differ.HungUp:   unavailable,
 		differ.Reset:    unavailable,
 		differ.Refused:  unavailable,

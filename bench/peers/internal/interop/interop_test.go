@@ -72,22 +72,22 @@ func identify(ctx context.Context, req any, _ *grpc.UnaryServerInfo, next grpc.U
 	return reply, err
 }
 
-// A saboteur is a stats handler that has the link fail as calls begin and as messages pass, up to a number of times.
-type saboteur struct {
+// A linkKiller is a stats handler that has the link fail as calls begin and as messages pass, up to a number of times.
+type linkKiller struct {
 	faults *verbstest.Faults
-	shots  chan struct{}
+	kills  chan struct{}
 }
 
-func (saboteur) TagRPC(ctx context.Context, _ *stats.RPCTagInfo) context.Context   { return ctx }
-func (saboteur) TagConn(ctx context.Context, _ *stats.ConnTagInfo) context.Context { return ctx }
-func (saboteur) HandleConn(context.Context, stats.ConnStats)                       {}
+func (linkKiller) TagRPC(ctx context.Context, _ *stats.RPCTagInfo) context.Context   { return ctx }
+func (linkKiller) TagConn(ctx context.Context, _ *stats.ConnTagInfo) context.Context { return ctx }
+func (linkKiller) HandleConn(context.Context, stats.ConnStats)                       {}
 
-func (s saboteur) HandleRPC(_ context.Context, event stats.RPCStats) {
+func (k linkKiller) HandleRPC(_ context.Context, event stats.RPCStats) {
 	switch event.(type) {
 	case *stats.Begin, *stats.InPayload, *stats.OutPayload:
 		select {
-		case s.shots <- struct{}{}:
-			s.faults.KillLinks()
+		case k.kills <- struct{}{}:
+			k.faults.KillLinks()
 		default:
 		}
 	}
@@ -147,11 +147,11 @@ func runThroughFailures(t *testing.T, p verbs.Provider, addr string, identity *s
 	const maxFailures = 20
 	secure, err := identity.Config()
 	require.NoError(t, err)
-	s := saboteur{verbstest.Inject(p), make(chan struct{}, maxFailures)}
-	cfg := &rpc.Config{TLS: secure, Transport: &transport.Config{Provider: verbstest.Audited(t, s.faults)}}
-	client, ctx := connect(t, addr, cfg, nil, xgrpc.StatsHandler(s), xgrpc.ChainUnaryInterceptor(identify)), limited(t)
+	k := linkKiller{verbstest.Inject(p), make(chan struct{}, maxFailures)}
+	cfg := &rpc.Config{TLS: secure, Transport: &transport.Config{Provider: verbstest.Audited(t, k.faults)}}
+	client, ctx := connect(t, addr, cfg, nil, xgrpc.StatsHandler(k), xgrpc.ChainUnaryInterceptor(identify)), limited(t)
 
-	run(ctx, t, xgrpc.NewClient(client, xgrpc.WithStatsHandler(s)))
+	run(ctx, t, xgrpc.NewClient(client, xgrpc.WithStatsHandler(k)))
 
 	// A method that no handler sees waits out the last failure.
 	interop.DoUnimplementedService(ctx, pb.NewUnimplementedServiceClient(xgrpc.NewClient(client)))

@@ -78,33 +78,33 @@ func TestOtelgrpc(t *testing.T) {
 	require.Equal(t, map[string]uint64{"rpc.client.call.duration": 3, "rpc.server.call.duration": 3}, calls)
 }
 
-// moody fails in the ways that middleware is for.
-type moody struct {
+// flakyService fails in the ways that middleware is for.
+type flakyService struct {
 	pb.UnimplementedTestServiceServer
 	attempts atomic.Int64
 }
 
 // attempt fails two of three.
-func (m *moody) attempt() error {
-	if m.attempts.Inc()%3 != 0 {
+func (s *flakyService) attempt() error {
+	if s.attempts.Inc()%3 != 0 {
 		return status.Error(codes.Unavailable, "not yet")
 	}
 	return nil
 }
 
-func (*moody) EmptyCall(context.Context, *pb.Empty) (*pb.Empty, error) { panic("broken") }
+func (*flakyService) EmptyCall(context.Context, *pb.Empty) (*pb.Empty, error) { panic("broken") }
 
-func (m *moody) UnaryCall(ctx context.Context, _ *pb.SimpleRequest) (*pb.SimpleResponse, error) {
+func (s *flakyService) UnaryCall(ctx context.Context, _ *pb.SimpleRequest) (*pb.SimpleResponse, error) {
 	ip, _ := realip.FromContext(ctx)
 	deadline, _ := ctx.Deadline()
-	return &pb.SimpleResponse{Hostname: ip.String(), OauthScope: time.Until(deadline).Round(time.Hour).String()}, m.attempt()
+	return &pb.SimpleResponse{Hostname: ip.String(), OauthScope: time.Until(deadline).Round(time.Hour).String()}, s.attempt()
 }
 
-func (m *moody) StreamingOutputCall(_ *pb.StreamingOutputCallRequest, s pb.TestService_StreamingOutputCallServer) error {
-	if err := m.attempt(); err != nil {
+func (s *flakyService) StreamingOutputCall(_ *pb.StreamingOutputCallRequest, stream pb.TestService_StreamingOutputCallServer) error {
+	if err := s.attempt(); err != nil {
 		return err
 	}
-	return s.Send(&pb.StreamingOutputCallResponse{})
+	return stream.Send(&pb.StreamingOutputCallResponse{})
 }
 
 func TestGoGRPCMiddleware(t *testing.T) {
@@ -129,7 +129,7 @@ func TestGoGRPCMiddleware(t *testing.T) {
 	recovered := recovery.WithRecoveryHandler(func(p any) error { return status.Errorf(codes.Aborted, "%v", p) })
 	proxies := realip.WithTrustedPeers([]netip.Prefix{netip.MustParsePrefix("127.0.0.0/8")})
 
-	client := connect(t, loopback, nil, new(moody),
+	client := connect(t, loopback, nil, new(flakyService),
 		xgrpc.ChainUnaryInterceptor(
 			logging.UnaryServerInterceptor(logger, atFinish), auth.UnaryServerInterceptor(authenticate),
 			realip.UnaryServerInterceptorOpts(proxies, realip.WithHeaders([]string{realip.XRealIp})), recovery.UnaryServerInterceptor(recovered)),

@@ -81,7 +81,7 @@ func (r Result) verdict() string {
 		parts = append(parts, "**missed: "+strings.Join(r.Missed, ", ")+"**")
 	}
 	if r.Met {
-		parts = append(parts, "met: "+r.Bar)
+		parts = append(parts, "met: "+r.Target)
 	}
 	if r.Unsure != nil {
 		parts = append(parts, "within the noise: "+strings.Join(r.Unsure, ", "))

@@ -2,7 +2,7 @@ package table
 
 import "strings"
 
-// A metric is a figure that probes may give. Its value is its unit in a benchmark line.
+// A metric is a figure that benchmarks may give. Its value is its unit in a benchmark line.
 type metric string
 
 const (
@@ -53,7 +53,7 @@ func (m metric) gain(ratio float64) float64 {
 	return 1 / ratio
 }
 
-// cpu returns the metric of the CPU time that goes with m, for a probe that times several operations.
+// cpu returns the metric of the CPU time that goes with m, for a benchmark that times several operations.
 func (m metric) cpu() metric { return "cpu-" + m }
 
 // The figures of one round.

@@ -22,7 +22,7 @@ type Result struct {
 	// Ratio is the median of xprt's figure divided by the best peer's in the same round.
 	Ratio    float64  `json:"ratio,omitempty"`
 	Interval Interval `json:"interval,omitzero"`
-	Bar      string   `json:"bar,omitempty"`
+	Target   string   `json:"bar,omitempty"`
 	Met      bool     `json:"met"`
 
 	Release *Measure `json:"release,omitempty"`
@@ -30,7 +30,7 @@ type Result struct {
 	Gain         float64  `json:"gain,omitempty"`
 	GainInterval Interval `json:"gain_interval,omitzero"`
 
-	Missed []string `json:"missed,omitempty"` // the parts of the bar, and the gain, that fall short
+	Missed []string `json:"missed,omitempty"` // the parts of the target, and the gain, that fall short
 	Unsure []string `json:"unsure,omitempty"` // those whose target lies within the interval
 	Errors []string `json:"errors,omitempty"` // the row then has no verdict
 }
@@ -114,7 +114,7 @@ func (rec *record) results(groups []group) (results []Result) {
 		for _, g := range groups {
 			for _, r := range g.rows {
 				if rec.rounds(where, r.id, ofToday) != nil {
-					result := Result{ID: g.id, Row: r.id, Where: where, What: r.what, Unit: r.metric.unit(), Size: r.size, Bar: r.bar.text}
+					result := Result{ID: g.id, Row: r.id, Where: where, What: r.what, Unit: r.metric.unit(), Size: r.size, Target: r.target.text}
 					result.fill(r, func(of string) []figures { return rec.rounds(where, r.id, of) })
 					results = append(results, result)
 				}
@@ -135,10 +135,10 @@ func (res *Result) fill(r row, roundsOf func(contender string) []figures) {
 	}
 	ours, release := roundsOf(ofToday), roundsOf(ofRelease)
 	res.Ours = measure(r.ours.name, ours)
-	gain := func(p *probe) float64 { return gainOver(ours, roundsOf(p.recordedName()), r.metric).median }
-	peers := slices.SortedStableFunc(slices.Values(r.peers), func(a, b *probe) int { return cmp.Compare(gain(a), gain(b)) })
-	for _, p := range peers {
-		res.Peers = append(res.Peers, measure(p.name, roundsOf(p.recordedName())))
+	gain := func(peer *benchmark) float64 { return gainOver(ours, roundsOf(peer.recordedName()), r.metric).median }
+	peers := slices.SortedStableFunc(slices.Values(r.peers), func(a, b *benchmark) int { return cmp.Compare(gain(a), gain(b)) })
+	for _, peer := range peers {
+		res.Peers = append(res.Peers, measure(peer.name, roundsOf(peer.recordedName())))
 	}
 	if release != nil {
 		res.Release = new(measure("the release", release))
@@ -153,38 +153,38 @@ func (res *Result) fill(r row, roundsOf func(contender string) []figures) {
 	}
 	ratioOf := func(m metric) estimate {
 		list := ratios(ours, best, m)
-		if best != nil && list == nil { // a ratio of 0 would meet every upper bar
+		if best != nil && list == nil { // a ratio of 0 would meet every upper target
 			res.Errors = append(res.Errors, fmt.Sprintf("the peer gave no %s", m))
 		}
 		return estimateOf(list)
 	}
 	ratio := ratioOf(r.metric)
 	res.Ratio, res.Interval = ratio.median, ratio.Interval
-	res.judge(r.bar, ratio)
+	res.judge(r.target, ratio)
 	if r.lessCPU {
-		res.judge(bar{"less CPU", ahead(cpuTime).met}, ratioOf(cpuTime))
+		res.judge(target{"less CPU", ahead(cpuTime).met}, ratioOf(cpuTime))
 	}
 	if r.tail {
-		res.judge(bar{"p99 no worse", atMost(1).met}, ratioOf(tail))
+		res.judge(target{"p99 no worse", atMost(1).met}, ratioOf(tail))
 	}
-	res.Met = r.bar.met != nil && res.Missed == nil && res.Errors == nil
+	res.Met = r.target.met != nil && res.Missed == nil && res.Errors == nil
 	if release != nil {
 		e := gainOver(ours, release, r.metric)
 		res.Gain, res.GainInterval = e.median, e.Interval
-		res.judge(bar{fmt.Sprintf("%gx the release", r.overRelease), atLeast(r.overRelease).met}, e)
+		res.judge(target{fmt.Sprintf("%gx the release", r.overRelease), atLeast(r.overRelease).met}, e)
 	}
 }
 
-func (res *Result) judge(b bar, ratio estimate) {
-	if b.met == nil {
+func (res *Result) judge(t target, ratio estimate) {
+	if t.met == nil {
 		return
 	}
-	if !b.met(res.Ours.Median, ratio.median) {
-		res.Missed = append(res.Missed, b.text)
+	if !t.met(res.Ours.Median, ratio.median) {
+		res.Missed = append(res.Missed, t.text)
 	}
 	lowFigure, highFigure := estimate{res.Ours.Median, res.Ours.Interval}.ends()
 	low, high := ratio.ends()
-	if b.met(lowFigure, low) != b.met(highFigure, high) {
-		res.Unsure = append(res.Unsure, b.text)
+	if t.met(lowFigure, low) != t.met(highFigure, high) {
+		res.Unsure = append(res.Unsure, t.text)
 	}
 }

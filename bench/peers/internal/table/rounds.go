@@ -11,10 +11,10 @@ import (
 // After fewRounds, a peer stops running if the best of its row is farBehind times as good.
 const farBehind = 1.25
 
-// A contender is a probe, run on today's xprt or on the release.
+// A contender is a benchmark, run on today's xprt or on the release.
 type contender struct {
-	probe *probe
-	tree  *tree
+	benchmark  *benchmark
+	sourceTree *sourceTree
 }
 
 // A turn is a contender's part in one round of one row.
@@ -57,7 +57,7 @@ func (r *runner) play(g group, round int) {
 	played := map[contender]figures{}
 	for _, t := range turns {
 		if played[t.contender] == nil {
-			f, err := t.probe.run(t.tree)
+			f, err := t.benchmark.run(t.sourceTree)
 			if err != nil {
 				r.Progress("table: %s: %v", t.row.id, err)
 				f = figures{failures: 1}
@@ -77,12 +77,12 @@ func (r *runner) turns(where string, each row, round int) []turn {
 	}
 	turns = append(turns, turn{contender{each.ours, r.today}, each, ofToday})
 	var gains []float64
-	for _, p := range each.peers {
-		gains = append(gains, gainOver(roundsOf(ofToday), roundsOf(p.recordedName()), each.metric).median)
+	for _, b := range each.peers {
+		gains = append(gains, gainOver(roundsOf(ofToday), roundsOf(b.recordedName()), each.metric).median)
 	}
-	for i, p := range each.peers {
+	for i, b := range each.peers {
 		if round < fewRounds || gains[i] <= farBehind*slices.Min(gains) {
-			turns = append(turns, turn{contender{p, r.today}, each, p.recordedName()})
+			turns = append(turns, turn{contender{b, r.today}, each, b.recordedName()})
 		}
 	}
 	return slices.DeleteFunc(turns, func(t turn) bool {
@@ -91,7 +91,7 @@ func (r *runner) turns(where string, each row, round int) []turn {
 	})
 }
 
-// keep returns those of a probe's figures that the row shows.
+// keep returns those of a benchmark's figures that the row shows.
 func (r row) keep(all figures) figures {
 	if all[failures] > 0 {
 		return all

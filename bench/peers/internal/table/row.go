@@ -18,7 +18,7 @@ type group struct {
 const (
 	// usualRounds is the fewest for which the interval of a median leaves out the best round and the worst.
 	usualRounds = 9
-	// fewRounds is for slow groups whose figures are steady or far from a bar. They get no interval.
+	// fewRounds is for slow groups whose figures are steady or far from a target. They get no interval.
 	fewRounds = 3
 )
 
@@ -49,19 +49,19 @@ func pick(groups []group, only *regexp.Regexp) (picked []group) {
 type row struct {
 	id, what string
 	metric   metric
-	ours     *probe
-	peers    []*probe
+	ours     *benchmark
+	peers    []*benchmark
 	size     int // if it is a point of the plot
 
-	bar     bar
-	lessCPU bool // the bar also asks for less CPU time than the best peer's
+	target  target
+	lessCPU bool // the target also asks for less CPU time than the best peer's
 	tail    bool // and for a p99 that is no longer
 	// overRelease is how many times as good as the release xprt should be. With 0 the release does not run.
 	overRelease float64
 }
 
-func versus(id, what string, m metric, ours *probe, b bar, peers ...*probe) row {
-	return row{id: id, what: what, metric: m, ours: ours, bar: b, peers: peers, overRelease: 0.9}
+func newRow(id, what string, m metric, ours *benchmark, t target, peers ...*benchmark) row {
+	return row{id: id, what: what, metric: m, ours: ours, target: t, peers: peers, overRelease: 0.9}
 }
 
 // withoutRelease is for what the release lacks, and for counts that may be zero.
@@ -79,29 +79,29 @@ const (
 var notInName = regexp.MustCompile(`\W+`)
 
 // recordedName has no hyphen, since benchstat takes a final "-16" for GOMAXPROCS.
-func (p *probe) recordedName() string { return notInName.ReplaceAllString(p.name, "_") }
+func (b *benchmark) recordedName() string { return notInName.ReplaceAllString(b.name, "_") }
 
-// A bar is a target for a row's figure or ratio. The zero bar is for a row without one.
-type bar struct {
+// A target is a target for a row's figure or ratio. The zero target is for a row without one.
+type target struct {
 	text string
 	met  func(figure, ratio float64) bool
 }
 
-func atMost(x float64) bar {
-	return bar{fmt.Sprintf("at most %gx", x), func(_, ratio float64) bool { return ratio <= x }}
+func atMost(x float64) target {
+	return target{fmt.Sprintf("at most %gx", x), func(_, ratio float64) bool { return ratio <= x }}
 }
 
-func atLeast(x float64) bar {
-	return bar{fmt.Sprintf("at least %gx", x), func(_, ratio float64) bool { return ratio >= x }}
+func atLeast(x float64) target {
+	return target{fmt.Sprintf("at least %gx", x), func(_, ratio float64) bool { return ratio >= x }}
 }
 
-func ahead(m metric) bar {
-	return bar{"ahead", func(_, ratio float64) bool { return m.gain(ratio) > 1 }}
+func ahead(m metric) target {
+	return target{"ahead", func(_, ratio float64) bool { return m.gain(ratio) > 1 }}
 }
 
-func figureAtMost(x float64) bar {
-	return bar{fmt.Sprintf("at most %g", x), func(figure, _ float64) bool { return figure <= x }}
+func figureAtMost(x float64) target {
+	return target{fmt.Sprintf("at most %g", x), func(figure, _ float64) bool { return figure <= x }}
 }
 
 // linear bounds the cost of each Conn when there are ten times as many.
-func linear(x float64) bar { return bar{"linear: " + atMost(x).text, atMost(x).met} }
+func linear(x float64) target { return target{"linear: " + atMost(x).text, atMost(x).met} }

@@ -9,10 +9,10 @@ import (
 
 // Pieces of command lines.
 const (
-	onTCP   = " -addr tcp://127.0.0.1:0 -processes 2"
-	onMem   = " -addr mem://table"
-	ofXprt  = " -stacks xprt"
-	crowded = ofXprt + " -idle 1000"
+	onTCP      = " -addr tcp://127.0.0.1:0 -processes 2"
+	onMem      = " -addr mem://table"
+	ofXprt     = " -stacks xprt"
+	besideIdle = ofXprt + " -idle 1000"
 )
 
 const (
@@ -21,35 +21,35 @@ const (
 )
 
 // noSlower allows for the noise between two runs of the same code.
-var noSlower = bar{"at least 1x, less 5% for noise", atLeast(0.95).met}
+var noSlower = target{"at least 1x, less 5% for noise", atLeast(0.95).met}
 
-func (w *workshop) hostGroups() []group {
+func (w *workspace) hostGroups() []group {
 	gate := newGroup("gate", "The gate",
-		versus("read", "entering and leaving", nanos, w.readSection("gate", "Gate"), atMost(1.25), w.readSection("RWMutex read lock", "RWMutex")))
+		newRow("read", "entering and leaving", nanos, w.readSection("gate", "Gate"), atMost(1.25), w.readSection("RWMutex read lock", "RWMutex")))
 	return slices.Concat(w.idealGroups(), w.connGroups(), w.rpcGroups(), w.failureGroups(), w.memGroups(), []group{gate})
 }
 
-func (w *workshop) ping(conns int) string {
-	return fmt.Sprint("latency -size 64 -concurrency ", conns, w.lasting(1))
+func (w *workspace) ping(conns int) string {
+	return fmt.Sprint("latency -size 64 -concurrency ", conns, w.durationFlag(1))
 }
 
-func (w *workshop) stream(size int) string {
-	return fmt.Sprint("throughput -concurrency 1 -size ", size, w.lasting(1))
+func (w *workspace) stream(size int) string {
+	return fmt.Sprint("throughput -concurrency 1 -size ", size, w.durationFlag(1))
 }
 
-func plainTCP(args string) *probe    { return sweep("plain TCP", args+" -stacks tcp") }
-func spinningTCP(args string) *probe { return sweep("TCP that spins", args+" -stacks tcp-spin") }
+func plainTCP(args string) *benchmark    { return sweep("plain TCP", args+" -stacks tcp") }
+func spinningTCP(args string) *benchmark { return sweep("TCP that spins", args+" -stacks tcp-spin") }
 
 // noAllocations allows for what the runtime and the measuring itself allocate during a round.
-func noAllocations(what string, ours *probe) row {
-	none := bar{"none (under 0.01)", func(figure, _ float64) bool { return figure < 0.01 }}
-	return versus("allocations", what, allocs, ours, none).withoutRelease()
+func noAllocations(what string, ours *benchmark) row {
+	none := target{"none (under 0.01)", func(figure, _ float64) bool { return figure < 0.01 }}
+	return newRow("allocations", what, allocs, ours, none).withoutRelease()
 }
 
 // spinRows show that the default's spinning does no harm where it cannot help.
-func (w *workshop) spinRows(on string) []row {
+func (w *workspace) spinRows(on string) []row {
 	spin := func(id, what, args, processors string) row {
-		return versus(id, what, perSecond, sweep("xprt", args+on+ofXprt, "env", processors), noSlower,
+		return newRow(id, what, perSecond, sweep("xprt", args+on+ofXprt, "env", processors), noSlower,
 			sweep("spinning off", args+on+ofXprt+" -polling events", "env", processors))
 	}
 	return []row{
@@ -58,52 +58,52 @@ func (w *workshop) spinRows(on string) []row {
 	}
 }
 
-func (w *workshop) connGroups() []group {
+func (w *workspace) connGroups() []group {
 	apart, together := w.ping(1)+onTCP, w.ping(1)+" -addr tcp://127.0.0.1:0"
-	bulk, dial := w.stream(64<<10)+onTCP, "dial -concurrency 1"+w.lasting(1)+onTCP
+	bulk, dial := w.stream(64<<10)+onTCP, "dial -concurrency 1"+w.durationFlag(1)+onTCP
 	ping, stream, resting := sweep("xprt", apart+ofXprt), sweep("xprt", bulk+ofXprt), w.idle("-conns 1000"+onTCP)
 
-	throttled := apart + w.lasting(5) // several of the quota's periods
+	throttled := apart + w.durationFlag(5) // several of the quota's periods
 	quota := newGroup("tcp/quota", tcpSection,
-		versus("half-core", "round trips, both ends under one quota of half a core", perSecond,
+		newRow("half-core", "round trips, both ends under one quota of half a core", perSecond,
 			wrappedSweep("xprt", throttled+ofXprt, w.quota.wrapper), atLeast(0.9), wrappedSweep("plain TCP", throttled+" -stacks tcp", w.quota.wrapper)))
 	quota.prepare = w.quota.create
 
 	return []group{
 		newGroup("tcp/latency", tcpSection,
-			versus("plain", "64 B round trip", roundTrip, ping, atMost(1), plainTCP(apart)),
-			versus("spinning", "the same", roundTrip, ping, bar{}, spinningTCP(apart)).withoutRelease(),
+			newRow("plain", "64 B round trip", roundTrip, ping, atMost(1), plainTCP(apart)),
+			newRow("spinning", "the same", roundTrip, ping, target{}, spinningTCP(apart)).withoutRelease(),
 			noAllocations("per round trip: two Reads, two Writes", ping)),
 		newGroup("tcp/standby", tcpSection,
-			versus("latency", "64 B round trip with an idle standby", roundTrip, sweep("xprt", apart+ofXprt+" -standby"), atMost(1.03),
+			newRow("latency", "64 B round trip with an idle standby", roundTrip, sweep("xprt", apart+ofXprt+" -standby"), atMost(1.03),
 				sweep("no standby", apart+ofXprt))),
 		newGroup("tcp/one-process", tcpSection,
-			versus("plain", "64 B round trip, both ends in one process", roundTrip, sweep("xprt", together+ofXprt), atMost(1), plainTCP(together))),
+			newRow("plain", "64 B round trip, both ends in one process", roundTrip, sweep("xprt", together+ofXprt), atMost(1), plainTCP(together))),
 		newGroup("tcp/bulk", tcpSection,
-			versus("plain", "bulk, 64 KiB writes", bandwidth, stream, atLeast(0.95), plainTCP(bulk)),
-			versus("spinning", "the same", bandwidth, stream, bar{}, spinningTCP(bulk)).withoutRelease()),
+			newRow("plain", "bulk, 64 KiB writes", bandwidth, stream, atLeast(0.95), plainTCP(bulk)),
+			newRow("spinning", "the same", bandwidth, stream, target{}, spinningTCP(bulk)).withoutRelease()),
 		newGroup("tcp/crowded", tcpSection,
-			versus("bulk", "bulk beside 1,000 idle Conns", bandwidth, sweep("xprt", bulk+crowded), noSlower, sweep("no others", bulk+ofXprt)),
-			versus("latency", "64 B round trip beside them", roundTrip, sweep("xprt", apart+crowded), atMost(1.05), sweep("no others", apart+ofXprt)),
+			newRow("bulk", "bulk beside 1,000 idle Conns", bandwidth, sweep("xprt", bulk+besideIdle), noSlower, sweep("no others", bulk+ofXprt)),
+			newRow("latency", "64 B round trip beside them", roundTrip, sweep("xprt", apart+besideIdle), atMost(1.05), sweep("no others", apart+ofXprt)),
 		).times(fewRounds),
 		newGroup("tcp/dial", tcpSection,
-			versus("rate", "dial, one request and close", perSecond, sweep("xprt", dial+ofXprt), atLeast(0.3), plainTCP(dial))),
+			newRow("rate", "dial, one request and close", perSecond, sweep("xprt", dial+ofXprt), atLeast(0.3), plainTCP(dial))),
 		newGroup("tcp/spin", tcpSection, w.spinRows(onTCP)...),
 		quota,
 		newGroup("tcp/idle", tcpSection,
-			versus("cpu", "1,000 idle Conns, both ends", idleCPU, resting, figureAtMost(2)),
-			versus("memory", "their memory at the server", memoryEach, resting, bar{}),
+			newRow("cpu", "1,000 idle Conns, both ends", idleCPU, resting, figureAtMost(2)),
+			newRow("memory", "their memory at the server", memoryEach, resting, target{}),
 		).times(1),
 	}
 }
 
-func (w *workshop) failureGroups() []group {
-	limited := func(rates, flags string) *probe {
-		return w.calls("xprt-rpc", 1<<20, 8, w.lasting(4)+" -shape results -rates "+rates+flags)
+func (w *workspace) failureGroups() []group {
+	limited := func(rates, flags string) *benchmark {
+		return w.calls("xprt-rpc", 1<<20, 8, w.durationFlag(4)+" -shape results -rates "+rates+flags)
 	}
 	twoPaths := func(id, what, second, flags string) row {
 		const first = "100M"
-		return versus(id, what, bandwidth, limited(first+","+second, " -links 2"+flags), atLeast(0.9),
+		return newRow(id, what, bandwidth, limited(first+","+second, " -links 2"+flags), atLeast(0.9),
 			together("the sum of each alone", limited(first, flags), limited(second, flags)))
 	}
 	const thousand = "-conns 1000" + onTCP
@@ -111,14 +111,14 @@ func (w *workshop) failureGroups() []group {
 	standbyOne, standbyMany := silent("-standby -conns 1 -rounds 100"+onTCP), silent("-standby -conns 100 -rounds 3"+onTCP)
 	return []group{
 		newGroup("tcp/storm", tcpSection,
-			versus("plain", "storm, 1,000 Conns at once", allBack, ours, atMost(2), storm("plain TCP redials", thousand+" -stacks tcp")),
-			versus("grpc", "the same", allBack, ours, ahead(allBack), storm("grpc", thousand+" -stacks grpc")).withoutRelease()),
+			newRow("plain", "storm, 1,000 Conns at once", allBack, ours, atMost(2), storm("plain TCP redials", thousand+" -stacks tcp")),
+			newRow("grpc", "the same", allBack, ours, ahead(allBack), storm("grpc", thousand+" -stacks grpc")).withoutRelease()),
 		newGroup("tcp/silent", tcpSection,
-			versus("one", "pause on a silent path, one Conn with a standby", pauseMedian, standbyOne, figureAtMost(25)),
-			versus("one-p99", "the same, p99", pauseTail, standbyOne, figureAtMost(50)),
-			versus("100", "the same, 100 Conns at once", pauseMedian, standbyMany, figureAtMost(25)),
-			versus("100-p99", "the same, p99", pauseTail, standbyMany, figureAtMost(50)),
-			versus("no-standby", "the same, 100 Conns without standbys, p99", pauseTail, silent("-conns 100 -rounds 3"+onTCP), figureAtMost(1000)),
+			newRow("one", "pause on a silent path, one Conn with a standby", pauseMedian, standbyOne, figureAtMost(25)),
+			newRow("one-p99", "the same, p99", pauseTail, standbyOne, figureAtMost(50)),
+			newRow("100", "the same, 100 Conns at once", pauseMedian, standbyMany, figureAtMost(25)),
+			newRow("100-p99", "the same, p99", pauseTail, standbyMany, figureAtMost(50)),
+			newRow("no-standby", "the same, 100 Conns without standbys, p99", pauseTail, silent("-conns 100 -rounds 3"+onTCP), figureAtMost(1000)),
 		).times(1),
 		newGroup("tcp/links", tcpSection,
 			twoPaths("equal", "RPC, 1 MiB results, two paths of 100 MiB/s", "100M", ""),
@@ -129,41 +129,41 @@ func (w *workshop) failureGroups() []group {
 	}
 }
 
-func (w *workshop) memGroups() []group {
+func (w *workspace) memGroups() []group {
 	ping, stream := sweep("xprt", w.ping(1)+onMem+ofXprt), sweep("xprt", w.stream(64<<10)+onMem+ofXprt)
-	call := sweep("xprt-rpc", "rpc -stacks xprt-rpc -size 64 -concurrency 1"+w.lasting(1)+onMem)
-	var storms []*probe
+	call := sweep("xprt-rpc", "rpc -stacks xprt-rpc -size 64 -concurrency 1"+w.durationFlag(1)+onMem)
+	var storms []*benchmark
 	for _, n := range []int{100, 1000, 10_000} {
 		storms = append(storms, storm(meter.Count(n)+" Conns", fmt.Sprintf("-conns %d -rounds %d", n, min(10_000/n, 5))+onMem))
 	}
 	return []group{
 		newGroup("mem/latency", memSection,
-			versus("plain", "64 B round trip", roundTrip, ping, atMost(0.1), plainTCP(w.ping(1)+onTCP)),
+			newRow("plain", "64 B round trip", roundTrip, ping, atMost(0.1), plainTCP(w.ping(1)+onTCP)),
 			noAllocations("per round trip: two Reads, two Writes", ping)),
 		newGroup("mem/bulk", memSection,
-			versus("copy", "bulk, 64 KiB writes", bandwidth, stream, atLeast(0.25), memoryCopy()),
+			newRow("copy", "bulk, 64 KiB writes", bandwidth, stream, atLeast(0.25), memoryCopy()),
 			noAllocations("per 64 KiB Write and its Reads", stream)),
 		newGroup("mem/rpc", memSection,
-			versus("allocations", "per small RPC, both ends", allocs, call, figureAtMost(2)).withoutRelease()).times(fewRounds),
+			newRow("allocations", "per small RPC, both ends", allocs, call, figureAtMost(2)).withoutRelease()).times(fewRounds),
 		newGroup("mem/exports", memSection, w.exportRows()...).times(fewRounds),
 		newGroup("mem/storm", memSection,
-			versus("time-1000", "storm recovery, 1,000 Conns", backEach, storms[1], linear(2), storms[0]),
-			versus("time-10000", "storm recovery, 10,000 Conns", backEach, storms[2], linear(2), storms[1]),
-			versus("heap-1000", "heap after a storm, 1,000 Conns", memoryEach, storms[1], linear(1.25), storms[0]),
-			versus("heap-10000", "heap after a storm, 10,000 Conns", memoryEach, storms[2], linear(1.25), storms[1]),
+			newRow("time-1000", "storm recovery, 1,000 Conns", backEach, storms[1], linear(2), storms[0]),
+			newRow("time-10000", "storm recovery, 10,000 Conns", backEach, storms[2], linear(2), storms[1]),
+			newRow("heap-1000", "heap after a storm, 1,000 Conns", memoryEach, storms[1], linear(1.25), storms[0]),
+			newRow("heap-10000", "heap after a storm, 10,000 Conns", memoryEach, storms[2], linear(1.25), storms[1]),
 		).times(fewRounds),
 		newGroup("mem/spin", memSection, w.spinRows(onMem)...),
 	}
 }
 
-func (w *workshop) exportRows() []row {
-	flat, length := atMost(1.25), w.lasting(1)
+func (w *workspace) exportRows() []row {
+	flat, length := atMost(1.25), w.durationFlag(1)
 	few, many, huge := exports("100, in 8 MiB", length), exports("xprt", "-exports 100000"+length), exports("xprt", "-buffer 4096"+length)
 	return []row{
-		versus("cycle-many", "an export, its first read and `Close`, among 100,000", exportCycle, many, flat, few),
-		versus("cycle-huge", "the same among 100, in a `Buffer` of 4 GiB", exportCycle, huge, flat, few),
-		versus("read-many", "reading one export, among 100,000", readAgain, many, flat, few),
-		versus("read-huge", "the same among 100, in a `Buffer` of 4 GiB", readAgain, huge, flat, few),
-		versus("in-turn", "reading each of 100,000 in turn, which needs a new key", readInTurn, many, bar{}, few),
+		newRow("cycle-many", "an export, its first read and `Close`, among 100,000", exportCycle, many, flat, few),
+		newRow("cycle-huge", "the same among 100, in a `Buffer` of 4 GiB", exportCycle, huge, flat, few),
+		newRow("read-many", "reading one export, among 100,000", readAgain, many, flat, few),
+		newRow("read-huge", "the same among 100, in a `Buffer` of 4 GiB", readAgain, huge, flat, few),
+		newRow("in-turn", "reading each of 100,000 in turn, which needs a new key", readInTurn, many, target{}, few),
 	}
 }

@@ -20,7 +20,7 @@ func sizeID(size int) string { return strings.ReplaceAll(meter.Bytes(size), " ",
 
 func pointID(size, callers int) string { return fmt.Sprint(sizeID(size), "-", callers) }
 
-func who(callers int) string {
+func describeCallers(callers int) string {
 	if callers == 1 {
 		return "one caller"
 	}
@@ -38,24 +38,24 @@ func roundLength(size, callers int) int {
 	return 1
 }
 
-func (w *workshop) calls(stack string, size, callers int, more string) *probe {
+func (w *workspace) calls(stack string, size, callers int, more string) *benchmark {
 	args := fmt.Sprintf("rpc -stacks %s -size %d -concurrency %d", stack, size, callers)
-	return sweep(stack, args+w.lasting(roundLength(size, callers))+onTCP+more)
+	return sweep(stack, args+w.durationFlag(roundLength(size, callers))+onTCP+more)
 }
 
 // bothWays returns a stack's callers on one connection, and if they are several, on one each.
-func (w *workshop) bothWays(stack string, size, callers int, more string) []*probe {
+func (w *workspace) bothWays(stack string, size, callers int, more string) []*benchmark {
 	shared := w.calls(stack, size, callers, more)
 	if callers == 1 {
-		return []*probe{shared}
+		return []*benchmark{shared}
 	}
 	pool := w.calls(stack, size, callers, more+" -pool")
 	pool.name += ", a connection each"
-	return []*probe{shared, pool}
+	return []*benchmark{shared, pool}
 }
 
-func (w *workshop) tirpc(size, callers int) *probe {
-	return &probe{"libtirpc", func(*tree) (figures, error) {
+func (w *workspace) tirpc(size, callers int) *benchmark {
+	return &benchmark{"libtirpc", func(*sourceTree) (figures, error) {
 		path, err := w.tirpcEchoes()
 		if err != nil {
 			return nil, err
@@ -70,20 +70,20 @@ func (w *workshop) tirpc(size, callers int) *probe {
 }
 
 // echoRows returns a row against every peer, and one against grpc-go for a handler that does not call Release.
-func (w *workshop) echoRows(size, callers int, goal float64) (releasing, keeping row) {
+func (w *workspace) echoRows(size, callers int, goal float64) (releasing, keeping row) {
 	grpc := w.bothWays("grpc", size, callers, "")
-	peers := slices.Concat([]*probe{w.tirpc(size, callers)}, w.bothWays("netrpc", size, callers, ""), []*probe{w.calls("drpc", size, callers, "")}, grpc)
-	what := fmt.Sprintf("RPC, %s, %s each way", who(callers), meter.Bytes(size))
+	peers := slices.Concat([]*benchmark{w.tirpc(size, callers)}, w.bothWays("netrpc", size, callers, ""), []*benchmark{w.calls("drpc", size, callers, "")}, grpc)
+	what := fmt.Sprintf("RPC, %s, %s each way", describeCallers(callers), meter.Bytes(size))
 	keeper := w.calls("xprt-rpc", size, callers, " -keep")
 	keeper.name = keepName
-	return versus(sizeID(size), what, perSecond, w.calls("xprt-rpc", size, callers, ""), atLeast(goal), peers...),
-		versus(sizeID(size)+"-keep", what+withoutReleasing, perSecond, keeper, ahead(perSecond), grpc...).withoutRelease()
+	return newRow(sizeID(size), what, perSecond, w.calls("xprt-rpc", size, callers, ""), atLeast(goal), peers...),
+		newRow(sizeID(size)+"-keep", what+withoutReleasing, perSecond, keeper, ahead(perSecond), grpc...).withoutRelease()
 }
 
-func (w *workshop) rpcGroups() []group {
+func (w *workspace) rpcGroups() []group {
 	tls := func(size, callers int, goal float64) row {
-		more := " -tls" + w.lasting(2*roundLength(size, callers)-1)
-		return versus(pointID(size, callers), fmt.Sprintf("RPC with TLS, %s, %s each way", who(callers), meter.Bytes(size)), perSecond,
+		more := " -tls" + w.durationFlag(2*roundLength(size, callers)-1)
+		return newRow(pointID(size, callers), fmt.Sprintf("RPC with TLS, %s, %s each way", describeCallers(callers), meter.Bytes(size)), perSecond,
 			w.calls("xprt-rpc", size, callers, more), atLeast(goal), w.bothWays("grpc", size, callers, more)...)
 	}
 	return []group{
@@ -95,18 +95,18 @@ func (w *workshop) rpcGroups() []group {
 	}
 }
 
-func (w *workshop) oneCallerRows() []row {
+func (w *workspace) oneCallerRows() []row {
 	small, smallKept := w.echoRows(64, 1, 1.7)
 	middle, middleKept := w.echoRows(16<<10, 1, 1)
 	large, largeKept := w.echoRows(1<<20, 1, 1.5)
 	return []row{
-		small, versus("64B-grpc", small.what+", against grpc-go", perSecond, small.ours, atLeast(3.5), smallKept.peers...).withoutRelease(),
-		versus("allocations", "per small RPC, both ends", allocs, small.ours, figureAtMost(2)).withoutRelease(),
+		small, newRow("64B-grpc", small.what+", against grpc-go", perSecond, small.ours, atLeast(3.5), smallKept.peers...).withoutRelease(),
+		newRow("allocations", "per small RPC, both ends", allocs, small.ours, figureAtMost(2)).withoutRelease(),
 		smallKept, middle, middleKept, large, largeKept,
 	}
 }
 
-func (w *workshop) sizeRows() (rows []row) {
+func (w *workspace) sizeRows() (rows []row) {
 	for i, goal := range []float64{4, 4, 4, 2, 1.3, 1.1, 0.95, 0.95} {
 		size := 64 << (2 * i)
 		releasing, keeping := w.echoRows(size, 64, goal)
@@ -120,12 +120,12 @@ func (w *workshop) sizeRows() (rows []row) {
 }
 
 // thresholdRows straddle the sizes at which bytes change their path or their buffer.
-func (w *workshop) thresholdRows() (rows []row) {
-	straddle := func(id, what string, threshold int, at func(size int) *probe) {
+func (w *workspace) thresholdRows() (rows []row) {
+	straddle := func(id, what string, threshold int, at func(size int) *benchmark) {
 		margin := threshold / 14 // more than any header
 		above, below := at(threshold+margin), at(threshold-margin)
 		below.name = "7% below"
-		r := versus(id+"-"+sizeID(threshold), what+" 7% above "+meter.Bytes(threshold), bandwidth, above, atLeast(0.85), below)
+		r := newRow(id+"-"+sizeID(threshold), what+" 7% above "+meter.Bytes(threshold), bandwidth, above, atLeast(0.85), below)
 		rows = append(rows, r.withoutRelease()) // its thresholds are others
 	}
 	for _, threshold := range []int{
@@ -136,8 +136,8 @@ func (w *workshop) thresholdRows() (rows []row) {
 		128 << 10, // it exceeds the allowance, and is announced
 		256 << 10, // it takes two RDMA requests
 	} {
-		straddle("rpc", "RPC, 64 callers,", threshold, func(size int) *probe {
-			return w.calls("xprt-rpc", size, 64, w.lasting(roundLength(threshold, 64)))
+		straddle("rpc", "RPC, 64 callers,", threshold, func(size int) *benchmark {
+			return w.calls("xprt-rpc", size, 64, w.durationFlag(roundLength(threshold, 64)))
 		})
 	}
 	for _, threshold := range []int{
@@ -145,27 +145,27 @@ func (w *workshop) thresholdRows() (rows []row) {
 		64 << 10,  // one takes two frames
 		256 << 10, // it is queued in two portions
 	} {
-		straddle("write", "writes", threshold, func(size int) *probe { return sweep("xprt", w.stream(size)+onTCP+ofXprt) })
+		straddle("write", "writes", threshold, func(size int) *benchmark { return sweep("xprt", w.stream(size)+onTCP+ofXprt) })
 	}
 	return rows
 }
 
 // xgrpcRows run the same generated code on both sides of each row.
-func (w *workshop) xgrpcRows() []row {
+func (w *workspace) xgrpcRows() []row {
 	same := func(id, what, ours, theirs string, size, callers int, more string) row {
-		r := versus(id, "gRPC stubs, "+what, perSecond, w.calls(ours, size, callers, more), atLeast(3), w.calls(theirs, size, callers, more))
+		r := newRow(id, "gRPC stubs, "+what, perSecond, w.calls(ours, size, callers, more), atLeast(3), w.calls(theirs, size, callers, more))
 		if size > 64 {
-			r.bar, r.lessCPU = atLeast(1), true
+			r.target, r.lessCPU = atLeast(1), true
 		}
 		return r.withoutRelease()
 	}
 	unary := func(size, callers int) row {
-		return same(pointID(size, callers), who(callers)+", "+meter.Bytes(size)+" each way", "xgrpc", "grpc-stubs", size, callers, "")
+		return same(pointID(size, callers), describeCallers(callers)+", "+meter.Bytes(size)+" each way", "xgrpc", "grpc-stubs", size, callers, "")
 	}
 	return []row{
 		unary(64, 1), unary(64, 64), unary(1<<20, 1), unary(1<<20, 64),
 		same("stream-1", "1 MiB each way on one stream", "xgrpc-stream", "grpc-stream", 1<<20, 1, ""),
 		same("stream-64", "1 MiB each way on 64 streams", "xgrpc-stream", "grpc-stream", 1<<20, 64, ""),
-		same("download", "1 MiB one way on one stream", "xgrpc-stream", "grpc-stream", 1<<20, 1, " -shape results"+w.lasting(3)),
+		same("download", "1 MiB one way on one stream", "xgrpc-stream", "grpc-stream", 1<<20, 1, " -shape results"+w.durationFlag(3)),
 	}
 }

@@ -21,7 +21,7 @@ import (
 
 type runner struct {
 	*suite.Program
-	*workshop
+	*workspace
 	only              *regexp.Regexp
 	rounds            int
 	kernels           string
@@ -40,7 +40,7 @@ func Command() suite.Command {
 }
 
 func define(p *suite.Program, fs *flag.FlagSet) func() error {
-	r := &runner{Program: p, workshop: newWorkshop(), only: regexp.MustCompile("")}
+	r := &runner{Program: p, workspace: newWorkspace(), only: regexp.MustCompile("")}
 	fs.Func("only", "take the rows whose id, or whose group's, matches this `regexp`, such as ^tcp or rpc-64/4KiB", func(s string) (err error) {
 		r.only, err = regexp.Compile(s)
 		return err
@@ -60,7 +60,7 @@ func define(p *suite.Program, fs *flag.FlagSet) func() error {
 }
 
 func (r *runner) deviceGroups(d *device, where string) []group {
-	d.workshop = r.workshop
+	d.workspace = r.workspace
 	return pick(d.groups(where), r.only)
 }
 

@@ -17,20 +17,20 @@ import (
 	"github.com/goxprt/xprt/bench/internal/suite"
 )
 
-// A script makes probes that give set figures, and notes the order in which they run.
+// A script makes benchmarks that give set figures, and notes the order in which they run.
 type script struct {
 	*runner
 	order []string
 }
 
 func newScript() *script {
-	return &script{runner: &runner{Program: &suite.Program{Err: io.Discard}, workshop: newWorkshop(), withRelease: true}}
+	return &script{runner: &runner{Program: &suite.Program{Err: io.Discard}, workspace: newWorkspace(), withRelease: true}}
 }
 
-// probe gives one of the values for each round, and fails after the last. On the release it gives half.
-func (s *script) probe(name string, values ...float64) *probe {
-	rounds := map[*tree]int{}
-	return &probe{name, func(t *tree) (figures, error) {
+// benchmark gives one of the values for each round, and fails after the last. On the release it gives half.
+func (s *script) benchmark(name string, values ...float64) *benchmark {
+	rounds := map[*sourceTree]int{}
+	return &benchmark{name, func(t *sourceTree) (figures, error) {
 		if rounds[t] == len(values) {
 			return nil, errors.New("broken")
 		}
@@ -48,17 +48,17 @@ func (s *script) probe(name string, values ...float64) *probe {
 func TestRowsAreJudgedRoundByRound(t *testing.T) {
 	s := newScript()
 	// The machine drifts ninefold, and xprt keeps within a tenth of twice the best peer.
-	ours := s.probe("x", 19, 40, 60, 80, 100, 126, 154, 160, 162)
-	best := s.probe("best", 10, 20, 30, 40, 50, 60, 70, 80, 90)
-	slow := s.probe("slow, but steady", 9, 9, 9)
-	strict := versus("strict", "strict", perSecond, ours, atLeast(2), best).withoutRelease()
+	ours := s.benchmark("x", 19, 40, 60, 80, 100, 126, 154, 160, 162)
+	best := s.benchmark("best", 10, 20, 30, 40, 50, 60, 70, 80, 90)
+	slow := s.benchmark("slow, but steady", 9, 9, 9)
+	strict := newRow("strict", "strict", perSecond, ours, atLeast(2), best).withoutRelease()
 	strict.lessCPU, strict.tail = true, true
 	groups := []group{newGroup("g", "here",
-		versus("rate", "rate", perSecond, ours, atLeast(1.5), slow, best),
-		versus("time", "time", nanos, ours, ahead(nanos), best),
+		newRow("rate", "rate", perSecond, ours, atLeast(1.5), slow, best),
+		newRow("time", "time", nanos, ours, ahead(nanos), best),
 		strict,
-		versus("alone", "alone", nanos, ours, figureAtMost(200)).withoutRelease(),
-		versus("broken", "broken", nanos, ours, atMost(99), s.probe("late", 1, 1)),
+		newRow("alone", "alone", nanos, ours, figureAtMost(200)).withoutRelease(),
+		newRow("broken", "broken", nanos, ours, atMost(99), s.benchmark("late", 1, 1)),
 	)}
 	s.out = filepath.Join(t.TempDir(), "rounds.txt")
 	require.NoError(t, s.measure(groups))
@@ -87,8 +87,8 @@ func TestRowsAreJudgedRoundByRound(t *testing.T) {
 }
 
 func allGroups() []group {
-	w := newWorkshop()
-	return append((&device{workshop: w}).groups("guest"), w.hostGroups()...)
+	w := newWorkspace()
+	return append((&device{workspace: w}).groups("guest"), w.hostGroups()...)
 }
 
 func TestEveryContenderHasItsOwnLine(t *testing.T) {
@@ -96,8 +96,8 @@ func TestEveryContenderHasItsOwnLine(t *testing.T) {
 	for _, g := range allGroups() {
 		for _, r := range g.rows {
 			names := []string{ofToday, ofRelease}
-			for _, p := range r.peers {
-				names = append(names, p.recordedName())
+			for _, b := range r.peers {
+				names = append(names, b.recordedName())
 			}
 			for _, name := range names {
 				line := r.id + "/of=" + name
@@ -182,7 +182,7 @@ func TestLibtirpc(t *testing.T) {
 	if _, err := os.Stat("/usr/include/tirpc"); err != nil {
 		t.Skip("needs libtirpc-dev")
 	}
-	w := newWorkshop()
+	w := newWorkspace()
 	w.dir, w.duration = t.TempDir(), 20*time.Millisecond
 	f, err := w.tirpc(300_001, 3).run(nil)
 	require.NoError(t, err)

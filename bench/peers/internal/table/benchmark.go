@@ -18,21 +18,21 @@ import (
 	"github.com/goxprt/xprt/bench/internal/suite"
 )
 
-// A probe takes one round of one contender, mostly by running a command. Only xprt's heed the tree.
-type probe struct {
+// A benchmark takes one round of one contender, mostly by running a command. Only xprt's heed the tree.
+type benchmark struct {
 	name string
-	run  func(*tree) (figures, error)
+	run  func(*sourceTree) (figures, error)
 }
 
 // How long one round may take, and one build.
 const (
-	probeLimit = 3 * time.Minute
+	roundLimit = 3 * time.Minute
 	buildLimit = 15 * time.Minute
 )
 
 // output runs a command and returns what it prints.
 func output(words ...string) ([]byte, error) {
-	out, _, err := runWithin(probeLimit, words...)
+	out, _, err := runWithin(roundLimit, words...)
 	return out, err
 }
 
@@ -80,11 +80,11 @@ func numbers(text string) (list []float64) {
 // A wrapper returns the words to put in front of a command.
 type wrapper func() ([]string, error)
 
-func behind(words ...string) wrapper { return func() ([]string, error) { return words, nil } }
+func prefix(words ...string) wrapper { return func() ([]string, error) { return words, nil } }
 
-// bench makes a probe that runs the tree's bench. It reads JSON, which is the same in every release.
-func bench[R any](name, args string, wrap wrapper, read func(R) figures) *probe {
-	return &probe{name, func(t *tree) (figures, error) {
+// bench makes a benchmark that runs the tree's bench. It reads JSON, which is the same in every release.
+func bench[R any](name, args string, wrap wrapper, read func(R) figures) *benchmark {
+	return &benchmark{name, func(t *sourceTree) (figures, error) {
 		program, err := t.bench()
 		if err != nil {
 			return nil, err
@@ -108,11 +108,11 @@ func bench[R any](name, args string, wrap wrapper, read func(R) figures) *probe 
 func micros(d time.Duration) float64 { return float64(d) / 1e3 }
 
 // sweep runs one round of latency, throughput, rpc, readat or dial at one point.
-func sweep(name, args string, words ...string) *probe {
-	return wrappedSweep(name, args, behind(words...))
+func sweep(name, args string, words ...string) *benchmark {
+	return wrappedSweep(name, args, prefix(words...))
 }
 
-func wrappedSweep(name, args string, wrap wrapper) *probe {
+func wrappedSweep(name, args string, wrap wrapper) *benchmark {
 	return bench(name, args+" -rounds 1", wrap, func(r suite.SweepReport) figures {
 		p := r.Points[0]
 		return figures{
@@ -122,8 +122,8 @@ func wrappedSweep(name, args string, wrap wrapper) *probe {
 	})
 }
 
-func exports(name, args string) *probe {
-	return bench(name, "exports "+args, behind(), func(r suite.ExportsReport) figures {
+func exports(name, args string) *benchmark {
+	return bench(name, "exports "+args, prefix(), func(r suite.ExportsReport) figures {
 		f := figures{}
 		for m, cost := range map[metric]meter.Cost{exportCycle: r.Cycle, readAgain: r.Again, readInTurn: r.InTurn} {
 			f[m], f[m.cpu()] = cost.Nanos/1e3, cost.CPUNanos/1e3
@@ -133,8 +133,8 @@ func exports(name, args string) *probe {
 }
 
 // storm kills all links at once. Like its peers it has no traffic but the request after the break.
-func storm(name, args string) *probe {
-	return bench(name, "storm -traffic 0 "+args, behind(), func(r suite.StormReport) figures {
+func storm(name, args string) *benchmark {
+	return bench(name, "storm -traffic 0 "+args, prefix(), func(r suite.StormReport) figures {
 		s, n := r.Storms[0], float64(r.Conns)
 		return figures{
 			allBack: micros(s.AllBack) / 1e3, backEach: micros(s.AllBack) / n, cpuTime: micros(s.CPU),
@@ -144,19 +144,19 @@ func storm(name, args string) *probe {
 }
 
 // silent silences the path in use, under traffic.
-func silent(args string, words ...string) *probe {
-	return bench("xprt", "storm -scenario silent "+args, behind(words...), func(r suite.StormReport) figures {
+func silent(args string, words ...string) *benchmark {
+	return bench("xprt", "storm -scenario silent "+args, prefix(words...), func(r suite.StormReport) figures {
 		p := r.Storms[0].Pauses
 		return figures{pauseMedian: micros(p.P50) / 1e3, pauseTail: micros(p.P99) / 1e3}
 	})
 }
 
-// together adds up the bandwidths of probes that run in turn.
-func together(name string, parts ...*probe) *probe {
-	return &probe{name, func(t *tree) (figures, error) {
+// together adds up the bandwidths of benchmarks that run in turn.
+func together(name string, parts ...*benchmark) *benchmark {
+	return &benchmark{name, func(t *sourceTree) (figures, error) {
 		sum := figures{}
-		for _, p := range parts {
-			f, err := p.run(t)
+		for _, b := range parts {
+			f, err := b.run(t)
 			if err != nil {
 				return nil, err
 			}
@@ -168,17 +168,17 @@ func together(name string, parts ...*probe) *probe {
 }
 
 // idle measures for 11 s with the default duration, which is one period of the keepalives.
-func (w *workshop) idle(args string) *probe {
-	args = fmt.Sprintf("idle -busy 0 -sharing auto -rest %v %s", 15*w.duration, args) + w.lasting(110)
-	return bench("xprt", args, behind(), func(r suite.IdleReport) figures {
+func (w *workspace) idle(args string) *benchmark {
+	args = fmt.Sprintf("idle -busy 0 -sharing auto -rest %v %s", 15*w.duration, args) + w.durationFlag(110)
+	return bench("xprt", args, prefix(), func(r suite.IdleReport) figures {
 		p := r.Points[0]
 		return figures{idleCPU: p.BothCPU, memoryEach: float64(p.Heap+p.Registered) / 1024}
 	})
 }
 
 // memoryCopy copies between buffers far larger than any cache.
-func memoryCopy() *probe {
-	return &probe{"copy of 256 MiB", func(*tree) (figures, error) {
+func memoryCopy() *benchmark {
+	return &benchmark{"copy of 256 MiB", func(*sourceTree) (figures, error) {
 		const size, passes = 256 << 20, 4
 		from, to := bytes.Repeat(stack.Payload(4096), size/4096), make([]byte, size)
 		copy(to, from) // the page faults are not timed
@@ -191,8 +191,8 @@ func memoryCopy() *probe {
 }
 
 // readSection runs a case of the gate's own benchmark.
-func (w *workshop) readSection(name, which string) *probe {
-	return &probe{name, func(t *tree) (figures, error) {
+func (w *workspace) readSection(name, which string) *benchmark {
+	return &benchmark{name, func(t *sourceTree) (figures, error) {
 		program, err := t.gateTest()
 		if err != nil {
 			return nil, err

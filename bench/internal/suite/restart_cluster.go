@@ -16,15 +16,15 @@ import (
 
 // A cluster is several server processes, and clients that each have a connection to every one.
 type cluster struct {
-	*stormer
+	*stormCommand
 	stack    stack.Stack
 	nodes    []*node
 	crashes  int
 	replaced uint64 // connections whose server has a successor
 
-	connected context.Context // until the clients are to hang up
-	hangUp    context.CancelFunc
-	backends  sync.WaitGroup
+	connected    context.Context // until the clients are to hang up
+	closeClients context.CancelFunc
+	backends     sync.WaitGroup
 
 	calls, answered, failed atomic.Uint64
 	dialErr                 atomic.Error // the last
@@ -46,9 +46,9 @@ type node struct {
 	conns   atomic.Int64
 }
 
-func newCluster(s *stormer, st stack.Stack) *cluster {
-	c := &cluster{stormer: s, stack: st}
-	c.connected, c.hangUp = context.WithCancel(context.Background())
+func newCluster(s *stormCommand, st stack.Stack) *cluster {
+	c := &cluster{stormCommand: s, stack: st}
+	c.connected, c.closeClients = context.WithCancel(context.Background())
 	return c
 }
 
@@ -76,13 +76,13 @@ func (c *cluster) play() error {
 	}
 	var err error
 	for round := 0; round < c.rounds && err == nil; round++ {
-		err = c.scenario.turn(c)
+		err = c.scenario.restart(c)
 	}
 	rest()
 	if err != nil {
-		c.hangUp()
+		c.closeClients()
 	}
-	defer time.AfterFunc(c.patience, c.hangUp).Stop() // a Write may hang
+	defer time.AfterFunc(c.patience, c.closeClients).Stop() // a Write may hang
 	calling.Wait()
 	if err != nil {
 		return err
@@ -213,7 +213,7 @@ func (c *cluster) noteEnded(n *node, err error) {
 }
 
 func (c *cluster) close() (err error) {
-	c.hangUp()
+	c.closeClients()
 	c.backends.Wait()
 	for _, n := range c.nodes {
 		if n.host != nil {
@@ -225,8 +225,8 @@ func (c *cluster) close() (err error) {
 }
 
 // result is for after close.
-func (c *cluster) result() Turnover {
-	r := Turnover{
+func (c *cluster) result() RestartResult {
+	r := RestartResult{
 		Stack:         c.stack.Name,
 		Provider:      c.provider,
 		Calls:         c.calls.Load(),

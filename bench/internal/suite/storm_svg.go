@@ -33,14 +33,14 @@ func drawCurves(r StormReport) []byte {
 		chart.XTicks = append(chart.XTicks, plot.Tick{At: x(t), Label: t.String()})
 	}
 	for _, s := range r.Storms {
-		level := 1.0
-		points := []plot.Point{{Y: level}}
+		height := 1.0
+		points := []plot.Point{{Y: height}}
 		for _, p := range s.Curve {
 			next := float64(p.Working) / float64(r.Conns)
-			points = append(points, plot.Point{X: x(p.At), Y: level}, plot.Point{X: x(p.At), Y: next})
-			level = next
+			points = append(points, plot.Point{X: x(p.At), Y: height}, plot.Point{X: x(p.At), Y: next})
+			height = next
 		}
-		chart.Lines = append(chart.Lines, plot.Line{Label: s.label(), Points: append(points, plot.Point{X: 1, Y: level})})
+		chart.Lines = append(chart.Lines, plot.Line{Label: s.label(), Points: append(points, plot.Point{X: 1, Y: height})})
 	}
 	return chart.SVG()
 }

@@ -16,7 +16,7 @@ var tools = []string{"ib_send_lat", "ib_send_bw", "ib_write_bw", "ib_read_bw", "
 
 // A device is where the RDMA rows run.
 type device struct {
-	*workshop
+	*workspace
 	ip    string
 	bare  string
 	scale int // multiplies the tools' iteration counts, which suit an emulated CPU
@@ -25,8 +25,8 @@ type device struct {
 	ownHardware bool
 }
 
-func (d *device) bareConnects(name string, atOnce, rounds int) *probe {
-	return &probe{name, func(*tree) (figures, error) {
+func (d *device) bareConnects(name string, atOnce, rounds int) *benchmark {
+	return &benchmark{name, func(*sourceTree) (figures, error) {
 		v, err := printedNumbers(rounds+1, d.bare, d.ip, strconv.Itoa(atOnce), strconv.Itoa(rounds))
 		if err != nil {
 			return nil, err
@@ -37,16 +37,16 @@ func (d *device) bareConnects(name string, atOnce, rounds int) *probe {
 }
 
 // perftest runs one of its programs with the connection manager, as xprt connects.
-func (d *device) perftest(name, program string, size, iterations int, options string) *probe {
+func (d *device) perftest(name, program string, size, iterations int, options string) *benchmark {
 	words := strings.Fields(fmt.Sprintf("%s -R -F -s %d -n %d %s", program, size, iterations*d.scale, options))
 	return d.pair(name, words, nil, []string{d.ip}, func(out string) figures { return readPerftest(out, size) })
 }
 
 // readLatency runs ib_read_lat, whose figures are of a whole round trip, where the others' are of half.
-func (d *device) readLatency(size, iterations int) *probe {
-	p := d.perftest("ib_read_lat", "ib_read_lat", size, iterations, "")
-	return &probe{p.name, func(t *tree) (figures, error) {
-		f, err := p.run(t)
+func (d *device) readLatency(size, iterations int) *benchmark {
+	b := d.perftest("ib_read_lat", "ib_read_lat", size, iterations, "")
+	return &benchmark{b.name, func(t *sourceTree) (figures, error) {
+		f, err := b.run(t)
 		return figures{roundTrip: f[halfMedian], cpuTime: f[cpuTime] / 2}, err
 	}}
 }
@@ -65,7 +65,7 @@ func readPerftest(out string, size int) figures {
 }
 
 // rstream sends count transfers one way and then count back, iterations times.
-func (d *device) rstream(size, count, iterations int) *probe {
+func (d *device) rstream(size, count, iterations int) *benchmark {
 	words := strings.Fields(fmt.Sprintf("rstream -S %d -C %d -I %d", size, count, iterations*d.scale))
 	return d.pair("rstream", words, []string{"-b", d.ip}, []string{"-s", d.ip}, func(out string) figures {
 		f := readRstream(out, size)
@@ -87,10 +87,10 @@ func readRstream(out string, size int) figures {
 	return nil
 }
 
-// pair makes a probe of a tool that is both server and client. The tools do not say when they
+// pair makes a benchmark of a tool that is both server and client. The tools do not say when they
 // listen, and under emulation perftest now and then fails to calibrate its clock and prints zeros,
 // so a failed round is tried again with a longer head start.
-func (d *device) pair(name string, words, server, client []string, read func(string) figures) *probe {
+func (d *device) pair(name string, words, server, client []string, read func(string) figures) *benchmark {
 	const attempts, limit = 4, 30 * time.Second
 	attempt := func(headStart time.Duration) (figures, error) {
 		d.port++
@@ -115,7 +115,7 @@ func (d *device) pair(name string, words, server, client []string, read func(str
 		f[cpuTime] = f[period] * float64(cpu+cpuOf(cmd)) / float64(elapsed)
 		return f, nil
 	}
-	return &probe{name, func(*tree) (f figures, err error) {
+	return &benchmark{name, func(*sourceTree) (f figures, err error) {
 		for i := range attempts {
 			if f, err = attempt(200 * time.Millisecond << i); err == nil {
 				break

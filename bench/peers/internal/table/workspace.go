@@ -19,46 +19,46 @@ import (
 //go:embed c
 var sources embed.FS
 
-// A built thing is made when it is first needed. The result is its path.
-type built func() (string, error)
+// A lazyPath thing is made when it is first needed. The result is its path.
+type lazyPath func() (string, error)
 
-// A workshop holds what the probes share, and builds the programs that they run.
-type workshop struct {
-	dir      string        // for temporary files; set before any probe runs
+// A workspace holds what the benchmarks share, and builds the programs that they run.
+type workspace struct {
+	dir      string        // for temporary files; set before any benchmark runs
 	duration time.Duration // of the shortest rounds
 	quota    cpuQuota
 
-	today, release        *tree
+	today, release        *sourceTree
 	idealCard             func() (standin.Library, error)
-	bareLoop, tirpcEchoes built
+	bareLoop, tirpcEchoes lazyPath
 }
 
-// A tree is a version of xprt.
-type tree struct {
-	bench    built
-	gateTest built // the gate is not public, so its package's own benchmark measures it
+// A sourceTree is a version of xprt.
+type sourceTree struct {
+	bench    lazyPath
+	gateTest lazyPath // the gate is not public, so its package's own benchmark measures it
 }
 
-func newWorkshop() *workshop {
-	w := new(workshop)
-	w.today = &tree{os.Executable, w.goProgram("gate", repository, "./internal/epoch", "test", "-c")}
+func newWorkspace() *workspace {
+	w := new(workspace)
+	w.today = &sourceTree{os.Executable, w.goProgram("gate", repository, "./internal/epoch", "test", "-c")}
 	released := sync.OnceValues(w.checkOutRelease)
-	w.release = &tree{w.goProgram("release", released, "./bench", "build"), w.goProgram("release-gate", released, "./internal/epoch", "test", "-c")}
+	w.release = &sourceTree{w.goProgram("release", released, "./bench", "build"), w.goProgram("release-gate", released, "./internal/epoch", "test", "-c")}
 	w.idealCard = sync.OnceValues(func() (standin.Library, error) { return suite.IdealCard(filepath.Join(w.dir, "standin")) })
 	w.bareLoop = w.cProgram("bare", "librdmacm-dev", "-lrdmacm", "-libverbs")
 	w.tirpcEchoes = w.cProgram("tirpc", "libtirpc-dev", "-I/usr/include/tirpc", "-pthread", "-ltirpc")
 	return w
 }
 
-func (w *workshop) cleanUp() error { return errors.Join(w.quota.remove(), os.RemoveAll(w.dir)) }
+func (w *workspace) cleanUp() error { return errors.Join(w.quota.remove(), os.RemoveAll(w.dir)) }
 
-// lasting returns the flag for a round of n times the shortest.
-func (w *workshop) lasting(n int) string {
+// durationFlag returns the flag for a round of n times the shortest.
+func (w *workspace) durationFlag(n int) string {
 	return fmt.Sprintf(" -duration %v", time.Duration(n)*w.duration)
 }
 
 // program prefers one that is on PATH, since the guest has no compiler.
-func (w *workshop) program(name string, build func(path string) error) built {
+func (w *workspace) program(name string, build func(path string) error) lazyPath {
 	return sync.OnceValues(func() (string, error) {
 		if path, err := exec.LookPath("xprt-" + name); err == nil {
 			return path, nil
@@ -68,7 +68,7 @@ func (w *workshop) program(name string, build func(path string) error) built {
 	})
 }
 
-func (w *workshop) cProgram(name, debianPackage string, flags ...string) built {
+func (w *workspace) cProgram(name, debianPackage string, flags ...string) lazyPath {
 	return w.program(name, func(path string) error {
 		dir := filepath.Join(w.dir, name)
 		if err := os.CopyFS(dir, sources); err != nil {
@@ -82,7 +82,7 @@ func (w *workshop) cProgram(name, debianPackage string, flags ...string) built {
 	})
 }
 
-func (w *workshop) goProgram(name string, root built, pkg string, command ...string) built {
+func (w *workspace) goProgram(name string, root lazyPath, pkg string, command ...string) lazyPath {
 	return w.program(name, func(path string) error {
 		dir, err := root()
 		if err != nil {
@@ -94,7 +94,7 @@ func (w *workshop) goProgram(name string, root built, pkg string, command ...str
 	})
 }
 
-func (w *workshop) checkOutRelease() (string, error) {
+func (w *workspace) checkOutRelease() (string, error) {
 	root, err := repository()
 	if err != nil {
 		return "", err

@@ -32,17 +32,17 @@ type caller struct {
 	times      meter.Histogram
 }
 
-func (w *sweeper) round(s stack.Stack, size, concurrency int) (_ *round, err error) {
-	spec := w.spec
-	spec.Service, spec.Size, spec.Reply = w.shape(size)
+func (sw *sweepCommand) round(s stack.Stack, size, concurrency int) (_ *round, err error) {
+	spec := sw.spec
+	spec.Service, spec.Size, spec.Reply = sw.shape(size)
 	clients := concurrency
-	if s.Shared && !w.pool {
+	if s.Shared && !sw.pool {
 		clients = 1
 	}
-	if w.dials {
-		s = stack.Brief(s, w.patience)
+	if sw.dials {
+		s = stack.DialPerCall(s, sw.patience)
 	}
-	f, err := w.launch(s, spec, w.idle+clients, nil)
+	f, err := sw.launch(s, spec, sw.idle+clients, nil)
 	if err != nil {
 		return nil, err
 	}
@@ -54,7 +54,7 @@ func (w *sweeper) round(s stack.Stack, size, concurrency int) (_ *round, err err
 	callers := make([]caller, concurrency)
 	for i := range callers {
 		c := &callers[i]
-		c.client = f.clients[w.idle+i%clients]
+		c.client = f.clients[sw.idle+i%clients]
 		if c.request, c.buf, err = buffers.ForCaller(spec); err != nil {
 			return nil, err
 		}
@@ -65,7 +65,7 @@ func (w *sweeper) round(s stack.Stack, size, concurrency int) (_ *round, err err
 		return each(concurrency, concurrency, func(i int) error {
 			c := &callers[i]
 			c.operations, c.times = 0, meter.Histogram{}
-			if w.oneWay {
+			if sw.oneWay {
 				return c.stream(began, d)
 			}
 			return c.call(began, d, want)
@@ -74,20 +74,20 @@ func (w *sweeper) round(s stack.Stack, size, concurrency int) (_ *round, err err
 
 	r := &round{provider: f.counters().Provider}
 	runtime.GC() // the last stack's garbage is not this one's cost
-	return r, w.guard(f, 2*w.duration, func() error {
-		if err := drive(w.duration/4, stack.Payload(spec.Reply)); err != nil {
+	return r, sw.withWatchdog(f, 2*sw.duration, func() error {
+		if err := drive(sw.duration/4, stack.Payload(spec.Reply)); err != nil {
 			return err
 		}
-		before, err := w.startingWork()
+		before, err := sw.startingWork()
 		if err != nil {
 			return err
 		}
 		began := time.Now()
-		if err := drive(w.duration, nil); err != nil {
+		if err := drive(sw.duration, nil); err != nil {
 			return err
 		}
 		r.elapsed, r.moves = time.Since(began), f.fabric.Moves().All
-		after, err := w.host.BothSpent()
+		after, err := sw.host.BothSpent()
 		r.work = after.Since(before)
 		r.work.Allocs = max(r.work.Allocs, 0)
 		for i := range callers {
@@ -100,11 +100,11 @@ func (w *sweeper) round(s stack.Stack, size, concurrency int) (_ *round, err err
 
 // startingWork returns the work so far, plus what the next asking for it will allocate. The first
 // time costs more, so that is the difference between the second and the third.
-func (b *bed) startingWork() (work meter.Work, err error) {
+func (h *harness) startingWork() (work meter.Work, err error) {
 	var last meter.Work
 	for range 3 {
 		last = work
-		if work, err = b.host.BothSpent(); err != nil {
+		if work, err = h.host.BothSpent(); err != nil {
 			return work, err
 		}
 	}

@@ -10,17 +10,17 @@ import (
 	"github.com/goxprt/xprt/bench/internal/stack"
 )
 
-// A TurnoverReport is the result of a storm in which server processes end.
-type TurnoverReport struct {
-	Conditions Conditions `json:"conditions"`
-	Scenario   string     `json:"scenario"`
-	Conns      int        `json:"conns"` // to each server
-	Servers    int        `json:"servers"`
-	Storms     []Turnover `json:"storms"`
+// A RestartReport is the result of a storm in which server processes end.
+type RestartReport struct {
+	Conditions Conditions      `json:"conditions"`
+	Scenario   string          `json:"scenario"`
+	Conns      int             `json:"conns"` // to each server
+	Servers    int             `json:"servers"`
+	Storms     []RestartResult `json:"storms"`
 }
 
-// A Turnover is how one stack came through.
-type Turnover struct {
+// A RestartResult is how one stack came through.
+type RestartResult struct {
 	Stack         string `json:"stack"`
 	Provider      string `json:"provider"`
 	Calls         uint64 `json:"calls"`
@@ -35,7 +35,7 @@ type Turnover struct {
 	Problems []string `json:"problems"`
 }
 
-func (s *stormer) runTurnover() error {
+func (s *stormCommand) runRestarts() error {
 	name := s.flags.Lookup("scenario").Value
 	_, hostErr := s.spec.Host()
 	switch {
@@ -52,15 +52,15 @@ func (s *stormer) runTurnover() error {
 	case s.traffic == 0:
 		return usagef("%s counts failed calls, so it needs -traffic above 0", name)
 	}
-	return s.run(s.measureTurnover)
+	return s.run(s.measureRestarts)
 }
 
-func (s *stormer) measureTurnover() error {
+func (s *stormCommand) measureRestarts() error {
 	s.spec.Service, s.spec.Reply = stack.Echo, s.spec.Size
-	report := TurnoverReport{Conditions: s.conditions(), Scenario: s.scenario.explain(s), Conns: s.conns, Servers: s.servers}
+	report := RestartReport{Conditions: s.conditions(), Scenario: s.scenario.explain(s), Conns: s.conns, Servers: s.servers}
 	report.Conditions.Layout = "a process for each server"
 	problems, err := s.eachStack(func(st stack.Stack) ([]string, error) {
-		result, err := s.turnover(st)
+		result, err := s.restarts(st)
 		report.Storms = append(report.Storms, result)
 		return result.Problems, err
 	})
@@ -70,21 +70,21 @@ func (s *stormer) measureTurnover() error {
 	if s.json {
 		problems = append(problems, WriteJSON(s.Out, report))
 	} else {
-		s.printTurnover(report)
+		s.printRestarts(report)
 	}
 	return errors.Join(problems...)
 }
 
-func (s *stormer) turnover(st stack.Stack) (Turnover, error) {
+func (s *stormCommand) restarts(st stack.Stack) (RestartResult, error) {
 	c := newCluster(s, st)
-	defer c.hangUp()
+	defer c.closeClients()
 	_, _, leaks, err := s.leaksOf(st, func() error { return errors.Join(c.play(), c.close()) })
 	r := c.result()
 	r.Problems = append(r.Problems, leaks...)
 	return r, err
 }
 
-func (s *stormer) printTurnover(r TurnoverReport) {
+func (s *stormCommand) printRestarts(r RestartReport) {
 	fmt.Fprintf(s.Out, "storm: %s clients, %s\n%v\n\n", meter.Count(r.Conns), r.Scenario, r.Conditions)
 	rows := [][]string{{"", "calls", "failed", "connections ended", "time to notice, p50", "max"}}
 	for _, t := range r.Storms {

@@ -109,18 +109,18 @@ func TestSoakCatchesPlantedFlaws(t *testing.T) {
 			})
 		},
 	} {
-		c := &churn{
-			soaker:  &soaker{Program: &Program{Err: io.Discard}, addr: "mem://flawed", conns: 1, seed: 1, patience: 2 * time.Second},
-			sharing: transport.ShareNever,
+		r := &soakRun{
+			soakCommand: &soakCommand{Program: &Program{Err: io.Discard}, addr: "mem://flawed", conns: 1, seed: 1, patience: 2 * time.Second},
+			sharing:     transport.ShareNever,
 		}
-		c.device.open = func() verbs.Provider {
+		r.device.open = func() verbs.Provider {
 			f := verbstest.Inject(soft.NewMem(soft.Personality{}))
 			plant(f)
 			return f
 		}
-		require.NoError(t, c.run(1e9))
-		require.NotEmpty(t, c.Problems)
-		require.Contains(t, c.Problems[0], want)
+		require.NoError(t, r.run(1e9))
+		require.NotEmpty(t, r.Problems)
+		require.Contains(t, r.Problems[0], want)
 	}
 }
 
@@ -139,9 +139,9 @@ func TestALeakIsToldFromAPoolThatFills(t *testing.T) {
 		}
 		return samples
 	}
-	require.False(t, climbed(in(1<<20, 15, 15, 15, 15, 15, 15, 15, 17, 17, 19, 19, 19)), "two late peaks")
-	require.False(t, climbed(in(1<<20, 19, 19, 20, 20, 21, 23, 25, 27, 27, 27, 27, 27)), "a pool that fills")
-	require.False(t, climbed(in(1<<10, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26)), "a few pages")
-	require.True(t, climbed(in(1<<20, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26)), "a leak")
-	require.True(t, climbed(in(1<<20, 15, 17, 19, 21, 23, 25, 27, 29, 29, 31, 33, 35)), "a leak that rests")
+	require.False(t, grewSteadily(in(1<<20, 15, 15, 15, 15, 15, 15, 15, 17, 17, 19, 19, 19)), "two late peaks")
+	require.False(t, grewSteadily(in(1<<20, 19, 19, 20, 20, 21, 23, 25, 27, 27, 27, 27, 27)), "a pool that fills")
+	require.False(t, grewSteadily(in(1<<10, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26)), "a few pages")
+	require.True(t, grewSteadily(in(1<<20, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26)), "a leak")
+	require.True(t, grewSteadily(in(1<<20, 15, 17, 19, 21, 23, 25, 27, 29, 29, 31, 33, 35)), "a leak that rests")
 }

@@ -27,8 +27,8 @@ var (
 	procStream = rpc.Proc{Program: 0x20000001, Version: 1, Procedure: 3}
 )
 
-// A hub holds everything that peers connect to: the listener for Conns, and the RPC servers.
-type hub struct {
+// A serverSide holds everything that peers connect to: the listener for Conns, and the RPC servers.
+type serverSide struct {
 	*run
 	jobs      []*job // by id
 	listener  *transport.Listener
@@ -45,122 +45,122 @@ type server struct {
 	held atomic.Int64 // bytes of the arguments of its running handlers
 }
 
-func (r *run) newHub() *hub {
-	h := &hub{run: r, callbacks: new(rpc.Mux), tls: r.tlsConfig()}
-	h.callbacks.Handle(procWork, h.handler(nil))
+func (r *run) newServerSide() *serverSide {
+	ss := &serverSide{run: r, callbacks: new(rpc.Mux), tls: r.tlsConfig()}
+	ss.callbacks.Handle(procWork, ss.handler(nil))
 	if slices.ContainsFunc(r.plan.Groups, func(g Group) bool { return !g.RPC }) {
-		h.listen()
+		ss.listen()
 	}
 	if slices.ContainsFunc(r.plan.Groups, func(g Group) bool { return g.RPC }) {
-		h.serve()
+		ss.serve()
 	}
-	return h
+	return ss
 }
 
-func (h *hub) config() *transport.Config {
-	cfg := h.plan.Settings.config(&host{Provider: h.audit})
-	cfg.Sharing = h.plan.Sharing
-	cfg.OnChange = func(c transport.Change) { h.log("%v: %s, to %v: %v", c.Local, c.Kind, c.Remote, c.Cause) }
+func (ss *serverSide) config() *transport.Config {
+	cfg := ss.plan.Settings.config(&host{Provider: ss.audit})
+	cfg.Sharing = ss.plan.Sharing
+	cfg.OnChange = func(c transport.Change) { ss.log("%v: %s, to %v: %v", c.Local, c.Kind, c.Remote, c.Cause) }
 	return cfg
 }
 
-func (h *hub) listen() {
+func (ss *serverSide) listen() {
 	var err error
-	h.listener, err = transport.Listen("mem://"+listenerName, h.config())
-	h.must(err, "listen")
-	for i := range h.arrivals {
-		h.arrivals[i] = make(chan *transport.Conn)
+	ss.listener, err = transport.Listen("mem://"+listenerName, ss.config())
+	ss.must(err, "listen")
+	for i := range ss.arrivals {
+		ss.arrivals[i] = make(chan *transport.Conn)
 	}
 	go func() {
 		for {
-			conn, err := h.listener.Accept()
+			conn, err := ss.listener.Accept()
 			if err != nil {
 				return
 			}
-			go h.greet(conn.(*transport.Conn))
+			go ss.greet(conn.(*transport.Conn))
 		}
 	}()
 }
 
 // greet passes a Conn to the peer that its hello names.
-func (h *hub) greet(conn *transport.Conn) {
+func (ss *serverSide) greet(conn *transport.Conn) {
 	hello, err := messagePipe{conn}.receive(nil, 4)
 	if err != nil { // the peer sends bytes, and the failed ReceiveMessage has consumed none
 		hello, err = bytePipe{conn}.receive(nil, 4)
 	}
-	h.must(err, "read a hello")
-	h.arrivals[wordAt(hello, 0)] <- conn
+	ss.must(err, "read a hello")
+	ss.arrivals[wordAt(hello, 0)] <- conn
 }
 
-func (h *hub) serve() {
+func (ss *serverSide) serve() {
 	config := func() *rpc.Config {
 		return &rpc.Config{
-			Transport: h.config(), TLS: h.tls, TrustedPeers: h.plan.Trusted,
-			Credits: h.plan.Settings.Credits, MaxMemory: int64(h.plan.MaxMemory),
+			Transport: ss.config(), TLS: ss.tls, TrustedPeers: ss.plan.Trusted,
+			Credits: ss.plan.Settings.Credits, MaxMemory: int64(ss.plan.MaxMemory),
 		}
 	}
-	for i := range 1 + h.plan.MoreServers {
+	for i := range 1 + ss.plan.MoreServers {
 		s := new(server)
 		var mux rpc.Mux
-		mux.Handle(procWork, h.handler(s))
+		mux.Handle(procWork, ss.handler(s))
 		mux.Handle(procHello, func(_ context.Context, req *rpc.Request, _ *rpc.Reply) error {
-			h.peers[wordAt(req.Args, 0)].served.Store(req.Peer)
+			ss.peers[wordAt(req.Args, 0)].served.Store(req.Peer)
 			return nil
 		})
 		mux.HandleStream(procStream, func(_ context.Context, req *rpc.Request, stream *rpc.Stream) error {
-			h.jobs[wordAt(req.Args, 0)].serveStream(round(wordAt(req.Args, 1)), stream)
+			ss.jobs[wordAt(req.Args, 0)].serveStream(round(wordAt(req.Args, 1)), stream)
 			return nil
 		})
 		var err error
 		s.Server, err = rpc.Listen("mem://"+serverName(i), &mux, config())
-		h.must(err, "listen")
-		h.servers = append(h.servers, s)
+		ss.must(err, "listen")
+		ss.servers = append(ss.servers, s)
 	}
-	if h.plan.total(h.plan.ringTime) == 0 {
+	if ss.plan.total(ss.plan.ringTime) == 0 {
 		return
 	}
-	for i, s := range h.servers {
+	for i, s := range ss.servers {
 		name := fmt.Sprint("ring", i)
-		h.faults.Path(name, serverName((i+1)%len(h.servers))).Shape(ringPath.Rate, time.Duration(ringPath.Delay))
+		ss.faults.Path(name, serverName((i+1)%len(ss.servers))).Shape(ringPath.Rate, time.Duration(ringPath.Delay))
 		var err error
 		s.next, err = rpc.Dial(context.Background(), "mem://"+name, config())
-		h.must(err, "dial the next server")
+		ss.must(err, "dial the next server")
 	}
 }
 
 // handler serves the jobs' calls at s, or at a client if s is nil.
-func (h *hub) handler(s *server) rpc.Handler {
+func (ss *serverSide) handler(s *server) rpc.Handler {
 	return func(ctx context.Context, req *rpc.Request, reply *rpc.Reply) error {
 		if s != nil {
 			size := int64(len(req.Args))
 			defer s.held.Sub(size)
-			h.checkMemory(s.held.Add(size))
-			defer func() { h.checkMemory(s.Stats().MemoryBytes) }()
+			ss.checkMemory(s.held.Add(size))
+			defer func() { ss.checkMemory(s.Stats().MemoryBytes) }()
 		}
-		return h.jobs[wordAt(req.Args, 0)].handle(ctx, s, req, reply)
+		return ss.jobs[wordAt(req.Args, 0)].handle(ctx, s, req, reply)
 	}
 }
 
-func (h *hub) checkMemory(held int64) {
-	if limit := h.plan.memoryLimit(); held > int64(limit) {
-		h.fail(OverLimit, "a server holds %d bytes; the limit is %d", held, limit)
+func (ss *serverSide) checkMemory(held int64) {
+	if limit := ss.plan.memoryLimit(); held > int64(limit) {
+		ss.fail(OverLimit, "a server holds %d bytes; the limit is %d", held, limit)
 	}
 }
 
-func (h *hub) close() {
-	if h.listener != nil {
-		h.must(h.listener.Close(), "close the listener")
+func (ss *serverSide) close() {
+	if ss.listener != nil {
+		ss.must(ss.listener.Close(), "close the listener")
 	}
-	for _, s := range h.servers {
+	for _, s := range ss.servers {
 		if s.next != nil {
-			h.must(s.next.Close(), "close a server's client")
+			ss.must(s.next.Close(), "close a server's client")
 		}
 	}
-	for _, s := range h.servers {
-		h.must(s.Shutdown(context.Background()), "shut a server down")
+	for _, s := range ss.servers {
+		ss.must(s.Shutdown(context.Background()), "shut a server down")
 		time.Sleep(reclaimTime)
 		if stats := s.Stats(); stats.MemoryBytes != 0 || stats.Running != 0 || stats.Waiting != 0 || stats.Exports != 0 {
-			h.fail(Leaked, "a server that has shut down has %+v", stats)
+			ss.fail(Leaked, "a server that has shut down has %+v", stats)
 		}
 	}
 }
