@@ -80,7 +80,7 @@ func (s stubService) StreamingCall(stream pb.BenchmarkService_StreamingCallServe
 	}
 }
 
-// A clientControl is all of a stack.Client but its calls.
+// A clientControl has the methods of a stack.Client other than Call.
 type clientControl interface {
 	Break()
 	Counters() stack.Counters
@@ -97,7 +97,7 @@ func (c stubCalls) Call(request, _ []byte) ([]byte, error) {
 	return reply.GetPayload().GetBody(), err
 }
 
-// stubStreams has a stream for each concurrent caller. They end with the clientControl.
+// stubStreams has a stream for each concurrent caller. The streams end when the client closes.
 type stubStreams struct {
 	stubCalls
 	burst int
@@ -108,7 +108,8 @@ type stubStreams struct {
 
 type stubStream struct {
 	pb.BenchmarkService_StreamingCallClient
-	due int // replies
+	// due counts the replies still to come.
+	due int
 }
 
 func (c *stubStreams) take() (*stubStream, error) {

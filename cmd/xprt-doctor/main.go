@@ -21,7 +21,7 @@ import (
 	"github.com/goxprt/xprt/verbs/ibv"
 )
 
-// Exit statuses. If several apply, the highest wins.
+// These are the exit statuses. If several apply, the highest wins.
 const (
 	exitOK       = 0
 	exitSetUp    = 1

@@ -173,7 +173,7 @@ func (p *pair) close() error {
 	return errors.Join(errs...)
 }
 
-// Work request IDs. A check that posts several receives counts up from idReceive.
+// These are the work request IDs. A check that posts several receives counts up from idReceive.
 const (
 	idGreeting = iota + 1
 	idSend

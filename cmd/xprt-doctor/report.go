@@ -23,9 +23,10 @@ type system struct {
 }
 
 type libraries struct {
-	Loaded  bool     `json:"loaded"`
-	Paths   []string `json:"paths,omitempty"`
-	Version string   `json:"version,omitempty"` // of rdma-core
+	Loaded bool     `json:"loaded"`
+	Paths  []string `json:"paths,omitempty"`
+	// Version is the release of rdma-core.
+	Version string `json:"version,omitempty"`
 }
 
 type deviceFile struct {

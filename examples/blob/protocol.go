@@ -14,7 +14,7 @@ type sum = [sha256.Size]byte
 
 func proc(n uint32) rpc.Proc { return rpc.Proc{Program: 0x20000b10, Version: 1, Procedure: n} }
 
-// The procedures. All but the last are the server's.
+// These are the procedures. All but the last are the server's.
 var (
 	procList   = proc(1) // takes a name; returns the names of the files at or below it, each ended by a NUL
 	procSums   = proc(2) // takes a file's name; returns the sum of each of its blocks

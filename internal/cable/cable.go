@@ -32,9 +32,10 @@ type Cable struct {
 
 	mu        sync.Mutex
 	listeners []net.Listener
-	connCtx   context.Context // of the connections; it has ended while the cable is cut
-	kill      context.CancelFunc
-	mended    chan struct{} // nil unless it is silent
+	// connCtx ends the connections. It stays cancelled while the cable is cut.
+	connCtx context.Context
+	kill    context.CancelFunc
+	mended  chan struct{} // nil unless it is silent
 }
 
 // New lays a cable to a host and port. The end of the test closes it.
@@ -116,7 +117,7 @@ func (c *Cable) carry(to, from net.Conn, p *pacer) {
 	}
 }
 
-// waitOutSilence waits out a silence, and returns the life of a connection that is made now.
+// waitOutSilence blocks while the cable is silent, and returns the context of a connection that is made now.
 func (c *Cable) waitOutSilence() context.Context {
 	c.mu.Lock()
 	mended, connCtx := c.mended, c.connCtx

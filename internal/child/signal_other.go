@@ -14,5 +14,5 @@ func endWithParent() *syscall.SysProcAttr { return nil }
 // Pause fails: only a Unix has a signal for it.
 func (*Process) Pause() error { return errNoSignals }
 
-// Resume fails likewise.
+// Resume fails: only a Unix has a signal for it.
 func (*Process) Resume() error { return errNoSignals }

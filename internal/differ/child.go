@@ -16,7 +16,7 @@ import (
 	"github.com/goxprt/xprt/transport"
 )
 
-// configVariable holds a child's part, as JSON.
+// configVariable is the environment variable that holds a childConfig, as JSON.
 const configVariable = "XPRT_DIFFER_PART"
 
 type network string
@@ -34,7 +34,7 @@ const (
 	caller      role = "client"
 )
 
-// A childConfig is what a child is to be.
+// A childConfig tells a child its role and its settings.
 type childConfig struct {
 	Role      role
 	Network   network
@@ -80,15 +80,17 @@ func (l limits) config(conns *connections) *transport.Config {
 // A command is a line to a child. Each but stop is answered with a line that holds an Outcome.
 type command string
 
-// For either end.
+// These commands are for either end.
 const (
-	stop          command = "stop" // gracefully, and exit
+	// stop makes the child stop gracefully and exit.
+	stop          command = "stop"
 	dropLinks     command = "drop-links"
 	awaitLinkLoss command = "await-link-loss"
-	awaitClosed   command = "await-closed" // every connection
+	// awaitClosed waits for every connection to close.
+	awaitClosed command = "await-closed"
 )
 
-// For a server.
+// These commands are for a server.
 const (
 	listen          command = "listen"
 	holdNext        command = "hold-next" // keep the next call in its handler
@@ -98,7 +100,7 @@ const (
 	awaitUnlistened command = "await-unlistened"
 )
 
-// For a client.
+// These commands are for a client.
 const (
 	connect         command = "connect"
 	beginCall       command = "begin-call"
@@ -107,7 +109,7 @@ const (
 	awaitCall       command = "await-call"
 )
 
-// For an end of a stream, which also takes listen or connect.
+// These commands are for an end of a stream, which also takes listen or connect.
 const (
 	accept    command = "accept"
 	beginRead command = "begin-read"

@@ -16,8 +16,9 @@ type clientEnd struct {
 	client    Client
 	replySize int
 
-	calls  int
-	cancel context.CancelFunc // of the last call
+	calls int
+	// cancel cancels the last call.
+	cancel context.CancelFunc
 	result chan Outcome
 }
 

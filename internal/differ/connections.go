@@ -10,7 +10,7 @@ import (
 	"github.com/goxprt/xprt/transport"
 )
 
-// connections watches those of one child, so that a scenario can wait for them and need not sleep.
+// connections tracks one child's connections, so that a scenario can wait for them and need not sleep.
 type connections struct {
 	mu       sync.Mutex
 	changed  sync.Cond

@@ -11,13 +11,13 @@ import (
 // An Outcome is what became of a call, a handler, a connection or a process.
 type Outcome string
 
-// The ways in which a call fails.
+// These are the ways in which a call fails.
 const (
 	HungUp    Outcome = "EOF"
 	Reset     Outcome = "ECONNRESET"
 	Refused   Outcome = "ECONNREFUSED"
 	TimedOut  Outcome = "ETIMEDOUT"
-	Cancelled Outcome = "cancelled" // also of a handler
+	Cancelled Outcome = "cancelled" // a handler can have this outcome too
 )
 
 const (
@@ -31,14 +31,14 @@ const (
 	done                Outcome = "done"
 )
 
-// A observation is an outcome that a scenario has noted.
+// An observation is an outcome that a scenario has noted.
 type observation struct {
 	subject string
 	got     Outcome
 	onTCP   Outcome // what TCP is known to give, so that the two cannot pass by going wrong alike
 }
 
-// A difference is a observation in which xprt is meant to depart from TCP.
+// A difference is an observation in which xprt is meant to depart from TCP.
 type difference struct {
 	subject string
 	onXprt  Outcome

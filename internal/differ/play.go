@@ -27,22 +27,25 @@ type scenario struct {
 // A route is the way from the client to the server.
 type route struct {
 	relayed bool
-	rate    int // of the relay, in bytes a second; 0 for no limit
+	// rate is the relay's limit in bytes a second, or 0 for none.
+	rate int
 }
 
 // A play is one run of a scenario, on one network.
 type play struct {
 	scenario scenario
 	network  network
-	addr     string       // the server's
-	dialed   string       // what clients dial
-	relay    *cable.Cable // nil on a direct route
-	server   *process
-	client   *process
+	// addr is the server's address.
+	addr   string
+	dialed string       // what clients dial
+	relay  *cable.Cable // nil on a direct route
+	server *process
+	client *process
 
 	children     []*process
 	observations []observation
-	err          error // of the first step that failed
+	// err is the error of the first step that failed.
+	err error
 }
 
 func (s scenario) playOn(n network) ([]observation, error) {

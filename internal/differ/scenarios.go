@@ -4,7 +4,7 @@ package differ
 
 import "time"
 
-// The subjects of observations.
+// These are the subjects of observations.
 const (
 	theCall     = "the call"
 	nextCall    = "the next call"
@@ -14,13 +14,13 @@ const (
 	atServer    = "the server's connection"
 )
 
-// Limits that a scenario means to outlast. Neither can end a Conn that has both its processes running.
+// These are limits that a scenario means to outlast. Neither can end a Conn that has both its processes running.
 var (
 	shortTimeout = limits{PeerTimeout: 500 * time.Millisecond}
 	shortWindow  = limits{ResumeWindow: 200 * time.Millisecond}
 )
 
-// Every way in which xprt departs from TCP here.
+// These are all the ways in which xprt departs from TCP here.
 var (
 	deathIsReset = difference{theCall, Reset,
 		"the kernel ends a dead process's TCP stream as if it had closed it; xprt gives io.EOF only after a Close"}

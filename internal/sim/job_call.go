@@ -20,7 +20,8 @@ type caller interface {
 	Do(context.Context, *rpc.Call) error
 }
 
-const header = 12 // bytes at the start of a call's arguments: the job, the operation and the depth
+// header is the size of what starts a call's arguments: the job, the operation and the depth.
+const header = 12
 
 // context returns an operation's context, which in the storm may have a time-out.
 func (j *job) context(r round) (context.Context, context.CancelFunc) {

@@ -219,7 +219,7 @@ func (p *Plan) usesSRQ(g *Group) bool {
 	case p.Sharing == transport.ShareAlways:
 		return true
 	}
-	return 3*(1+p.peersBeside(g, func(*Group) bool { return true })) > own // with a standby, and a link that drains
+	return 3*(1+p.peersBeside(g, func(*Group) bool { return true })) > own // each Conn may also have a standby and a link that drains
 }
 
 // peersBeside counts the Conns at g's listener whose groups match.

@@ -37,8 +37,9 @@ type peer struct {
 	client         *rpc.Client
 	served         atomic.Pointer[rpc.Peer]
 
-	lost     atomic.Error // the cause of its last loss of a link
-	failures uint64       // on its healthy paths, before the calm
+	lost atomic.Error // the cause of its last loss of a link
+	// failures counts the failures on its healthy paths before the calm.
+	failures uint64
 }
 
 func (p *peer) String() string { return p.name }

@@ -28,15 +28,18 @@ type Plan struct {
 	LowMemory bool   `json:",omitzero"` // locked memory is scarce
 
 	// There is one listener for Conns, and a ring of RPC servers in which each calls the next.
-	MoreServers int               `json:",omitzero"` // beyond the first
-	Settings    Settings          `json:",omitzero"` // of the listener and the servers
-	Sharing     transport.Sharing `json:",omitzero"`
-	MaxMemory   int               `json:",omitzero"`
-	TLS         bool              `json:",omitzero"`
-	Trusted     bool              `json:",omitzero"`
+	// MoreServers counts the servers beyond the first.
+	MoreServers int `json:",omitzero"`
+	// Settings apply to the listener and the servers.
+	Settings  Settings          `json:",omitzero"`
+	Sharing   transport.Sharing `json:",omitzero"`
+	MaxMemory int               `json:",omitzero"`
+	TLS       bool              `json:",omitzero"`
+	Trusted   bool              `json:",omitzero"`
 
 	Groups []Group
-	Faults []Fault `json:",omitzero"` // of the whole device
+	// Faults hit the whole device.
+	Faults []Fault `json:",omitzero"`
 }
 
 // Settings are those of one side.
@@ -75,17 +78,22 @@ type Path struct {
 
 // A Job is a number of like operations.
 type Job struct {
-	Kind    JobKind
-	Count   int      // operations of each worker
-	Size    int      `json:",omitzero"` // of each operation's payload
-	Reply   int      `json:",omitzero"` // the size of its answer
-	Workers int      `json:",omitzero"` // how many operations run at a time
-	Depth   int      `json:",omitzero"` // of nested calls
+	Kind JobKind
+	// Count is the number of operations of each worker.
+	Count int
+	// Size is the size of each operation's payload.
+	Size int `json:",omitzero"`
+	// Reply is the size of each operation's answer.
+	Reply   int `json:",omitzero"`
+	Workers int `json:",omitzero"` // how many operations run at a time
+	// Depth is how deeply calls nest.
+	Depth   int      `json:",omitzero"`
 	Gap     Duration `json:",omitzero"` // the sender's pause after each operation
-	Hold    Duration `json:",omitzero"` // the receiver's pause before each
+	Hold    Duration `json:",omitzero"` // the receiver's pause before each operation
 	Stopped bool     `json:",omitzero"` // the receiver pauses until the end of the run
 	Bulk    bool     `json:",omitzero"` // a call uses Data and Into
-	Timeout Duration `json:",omitzero"` // of a call in the storm
+	// Timeout limits each call in the storm.
+	Timeout Duration `json:",omitzero"`
 }
 
 // A JobKind says what a job's operations are.
@@ -105,7 +113,8 @@ const (
 // A Fault happens in the storm. It starts At some time, and lasts For a while.
 type Fault struct {
 	Kind FaultKind
-	Path int      `json:",omitzero"` // of a group, modulo their number
+	// Path picks one of a group's paths, modulo their number.
+	Path int      `json:",omitzero"`
 	At   Duration `json:",omitzero"`
 	For  Duration `json:",omitzero"`
 }

@@ -27,7 +27,7 @@ type Failure struct {
 // A Check is something that must hold.
 type Check string
 
-// The checks, by what they have found.
+// Each check is named for the failure that it finds.
 const (
 	Wrong     Check = "data was lost, changed or repeated"
 	Failed    Check = "an operation failed"
@@ -97,7 +97,7 @@ func (r *run) play() {
 	r.await("the stopped receivers", time.Hour, r.stopped.Wait)
 	r.phase("close", 5*time.Minute, (*peer).close)
 	r.await("the servers' end", 5*time.Minute, r.serverSide.close)
-	time.Sleep(2 * time.Minute) // until dialers have forgotten their paths, and background frees are done
+	time.Sleep(2 * time.Minute) // wait until dialers have forgotten their paths, and background frees are done
 	r.checkLeaks(goroutines)
 	r.report(nil)
 }

@@ -30,9 +30,9 @@ var (
 // A serverSide holds everything that peers connect to: the listener for Conns, and the RPC servers.
 type serverSide struct {
 	*run
-	jobs      []*job // by id
+	jobs      []*job // indexed by job id
 	listener  *transport.Listener
-	arrivals  [maxPeers]chan *transport.Conn // by peer
+	arrivals  [maxPeers]chan *transport.Conn // indexed by peer id
 	servers   []*server
 	callbacks *rpc.Mux
 	tls       *tls.Config
@@ -42,7 +42,8 @@ type serverSide struct {
 type server struct {
 	*rpc.Server
 	next *rpc.Client
-	held atomic.Int64 // bytes of the arguments of its running handlers
+	// held counts the bytes of the arguments of its running handlers.
+	held atomic.Int64
 }
 
 func (r *run) newServerSide() *serverSide {

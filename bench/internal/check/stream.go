@@ -22,8 +22,9 @@ var pattern = sync.OnceValue(func() []byte {
 // A Stream is a position in a sequence of random bytes. Sender and receiver each have one, from
 // the same seed.
 type Stream struct {
-	start  uint64
-	Offset uint64 // bytes so far
+	start uint64
+	// Offset counts the bytes so far.
+	Offset uint64
 }
 
 // NewStream returns the start of the sequence that seed picks.

@@ -14,7 +14,7 @@ import (
 // A State is how a path treats traffic.
 type State string
 
-// States.
+// These are the states of a path.
 const (
 	Up     State = "up"
 	Silent State = "silent" // nothing passes, and nobody is told

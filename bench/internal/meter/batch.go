@@ -4,8 +4,10 @@ import "time"
 
 // A Cost is that of one operation.
 type Cost struct {
-	Nanos    float64 `json:"ns"`     // in the median batch
-	CPUNanos float64 `json:"cpu_ns"` // the mean, of the whole process
+	// Nanos is the time in the median batch.
+	Nanos float64 `json:"ns"`
+	// CPUNanos is the mean CPU time of the whole process.
+	CPUNanos float64 `json:"cpu_ns"`
 }
 
 // BatchSize is small, so that most batches escape preemption.

@@ -54,7 +54,8 @@ func Serve(c io.ReadWriteCloser, stacks []Stack) {
 // A Report is what a server saw.
 type Report struct {
 	Counters Counters
-	Requests check.Tally // with the Checked service
+	// Requests is counted only by the Checked service.
+	Requests check.Tally
 }
 
 // A daemon runs one server at a time. Its methods are in the form that net/rpc asks for.

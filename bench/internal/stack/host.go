@@ -18,7 +18,7 @@ const hostTimeout = 2 * time.Minute
 
 // A Host is where servers run, one at a time.
 type Host struct {
-	// OtherProcess says that it is another process.
+	// OtherProcess says that the servers do not run in this process.
 	OtherProcess bool
 
 	client *rpc.Client

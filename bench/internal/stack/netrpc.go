@@ -61,8 +61,9 @@ func (h rawService) Call(request, reply *RawMessage) error {
 // goroutine read and one write at a time.
 type rawCodec struct {
 	net.Conn
-	in     *bufio.Reader
-	length int // of the body that comes next
+	in *bufio.Reader
+	// length is the size of the body that comes next.
+	length int
 	out    []byte
 }
 

@@ -42,7 +42,7 @@ func (s Spec) ServeRPC(mux *rpc.Mux) (Server, error) {
 	return rpcServer{server}, nil
 }
 
-// DialRPC connects to one. The path may be nil.
+// DialRPC connects to an RPC server with the settings of s. The path may be nil.
 func (s Spec) DialRPC(ctx context.Context, url string, path *Path) (*rpc.Client, error) {
 	cfg, err := s.rpcConfig(path)
 	if err != nil {

@@ -18,7 +18,7 @@ import (
 // MaxSize is the largest request or reply.
 const MaxSize = 16 << 20
 
-// SmallSize is the size of the small half of a lopsided call.
+// SmallSize is the size of the request or the reply when only the other one is measured.
 const SmallSize = 8
 
 // A Stack is a way to make calls.
@@ -48,7 +48,7 @@ func Builtin() []Stack { return []Stack{Conn(), TCP(), RPC(), NetRPC()} }
 // A Service is what a server does with its input.
 type Service uint8
 
-// Services. Sink and CopyBack are for byte streams.
+// These are the services. Sink and CopyBack are for byte streams.
 const (
 	Echo     Service = iota // answer each request with itself
 	Fixed                   // answer each with Spec.Reply bytes
@@ -62,20 +62,25 @@ const Mark = 0xff
 
 // A Spec describes a server and its clients.
 type Spec struct {
-	Stack   string
-	Addr    string // as for transport.Listen; peers use TCP on its host
-	Port    int    // for peers; 0 picks a free one
+	Stack string
+	// Addr is as for transport.Listen. The other stacks use TCP on its host.
+	Addr string
+	// Port is where the other stacks listen, or 0 for a free port.
+	Port    int
 	Service Service
-	Size    int // of a request
-	Reply   int // size of a reply
+	// Size is the size of a request.
+	Size int
+	// Reply is the size of a reply.
+	Reply int
 
 	Polling    transport.Polling
 	Sharing    transport.Sharing
 	CountPolls bool // count the provider's empty polls
 	Standby    bool
-	Links      int       // of an RPC client
-	Keep       bool      // xprt-rpc's handler does not call Release
-	TLS        *Identity // nil for no encryption
+	// Links is the number of links of an RPC client.
+	Links int
+	Keep  bool      // xprt-rpc's handler does not call Release
+	TLS   *Identity // nil for no encryption
 
 	// These are the clients' alone, and do not travel to a Host.
 	fabric     *fabric.Fabric

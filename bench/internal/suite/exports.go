@@ -34,7 +34,7 @@ const (
 	warmReads = 5000
 )
 
-// An exportsCommand holds both ends. Its exports are spread evenly over one Buffer, and each starts with its number.
+// An exportsCommand runs "bench exports", with both ends in this process. Its exports are spread evenly over one Buffer, and each starts with its number.
 type exportsCommand struct {
 	spec       stack.Spec
 	count, mib int

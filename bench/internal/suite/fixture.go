@@ -15,12 +15,15 @@ import (
 
 // A fixture is a server and its clients.
 type fixture struct {
-	host         *stack.Host
-	clients      []stack.Client
-	closeClients func()         // closes the clients, once
-	links        int            // that each client keeps active
-	fabric       *fabric.Fabric // nil if they dial the server as it is
-	routes       []string       // over the fabric
+	host    *stack.Host
+	clients []stack.Client
+	// closeClients does nothing after its first call.
+	closeClients func()
+	// links is how many links each client keeps active.
+	links  int
+	fabric *fabric.Fabric // nil if they dial the server as it is
+	// routes has what to dial for each of the fabric's paths.
+	routes []string
 }
 
 // fanOut limits concurrent dials and closes outside the measurements.

@@ -25,7 +25,7 @@ var (
 	}
 )
 
-// A harness is what the measurements have in common: where the server runs, and xprt's settings.
+// A harness holds what the measurements have in common: where the server runs, and xprt's settings.
 type harness struct {
 	*Program
 	flags     *flag.FlagSet

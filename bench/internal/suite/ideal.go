@@ -29,6 +29,7 @@ type IdealPoint struct {
 	meter.Cost
 }
 
+// An idealCommand runs "bench ideal".
 type idealCommand struct {
 	*Program
 	flags    *flag.FlagSet

@@ -19,13 +19,14 @@ type IdleReport struct {
 // An IdlePoint is the cost of some idle Conns. All but BothCPU is of the server's process, which
 // holds the dialing ends too if there is only one.
 type IdlePoint struct {
-	Conns    int     `json:"conns"`
-	OnceBusy bool    `json:"once_busy"`
-	CPU      float64 `json:"cpu_percent"` // of one core
-	BothCPU  float64 `json:"both_cpu_percent"`
-	Threads  int64   `json:"threads"`
+	Conns    int  `json:"conns"`
+	OnceBusy bool `json:"once_busy"`
+	// CPU is in percent of one core.
+	CPU     float64 `json:"cpu_percent"`
+	BothCPU float64 `json:"both_cpu_percent"`
+	Threads int64   `json:"threads"`
 
-	// Bytes for each Conn, beyond what the process held before it listened.
+	// These are bytes for each Conn, beyond what the process held before it listened.
 	Heap       int64 `json:"heap_bytes"`
 	Registered int64 `json:"registered_bytes"`
 	Resident   int64 `json:"resident_bytes"`
@@ -36,6 +37,7 @@ type IdlePoint struct {
 
 func (p IdlePoint) total() int64 { return (p.Heap + p.Registered) * int64(p.Conns) }
 
+// An idleCommand runs "bench idle".
 type idleCommand struct {
 	*harness
 	counts         []int

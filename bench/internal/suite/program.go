@@ -19,9 +19,10 @@ import (
 
 // A Program is bench with a choice of stacks.
 type Program struct {
-	Stacks   []stack.Stack
-	Extra    []Command
-	Out, Err io.Writer // for results, and for progress and errors
+	Stacks []stack.Stack
+	Extra  []Command
+	// Out takes the results, and Err the progress and errors.
+	Out, Err io.Writer
 }
 
 // A Command is one of a Program's.

@@ -12,14 +12,15 @@ import (
 
 // A RestartReport is the result of a storm in which server processes end.
 type RestartReport struct {
-	Conditions Conditions      `json:"conditions"`
-	Scenario   string          `json:"scenario"`
-	Conns      int             `json:"conns"` // to each server
-	Servers    int             `json:"servers"`
-	Storms     []RestartResult `json:"storms"`
+	Conditions Conditions `json:"conditions"`
+	Scenario   string     `json:"scenario"`
+	// Conns is the number of connections to each server.
+	Conns   int             `json:"conns"`
+	Servers int             `json:"servers"`
+	Storms  []RestartResult `json:"storms"`
 }
 
-// A RestartResult is how one stack came through.
+// A RestartResult holds one stack's figures from a storm in which server processes end.
 type RestartResult struct {
 	Stack         string `json:"stack"`
 	Provider      string `json:"provider"`
@@ -27,7 +28,7 @@ type RestartResult struct {
 	AnsweredCalls uint64 `json:"answered_calls"`
 	FailedCalls   uint64 `json:"failed_calls"`
 
-	// From the kill, or the request to stop, until a client's Read fails.
+	// These times run from the kill, or the request to stop, until a client's Read fails.
 	Notices   uint64        `json:"notices"`
 	NoticeP50 time.Duration `json:"notice_p50_ns"`
 	NoticeMax time.Duration `json:"notice_max_ns"`

@@ -25,13 +25,14 @@ type balancer struct {
 	next    int
 }
 
-// A backend is a balancer's tie to one node.
+// A backend is a balancer's connection to one node.
 type backend struct {
 	*node
 
 	mu   sync.Mutex
 	conn net.Conn // nil while there is none
-	sent uint64   // on conn
+	// sent counts the calls on conn.
+	sent uint64
 }
 
 func newBalancer(c *cluster, id uint32) *balancer {
@@ -114,7 +115,7 @@ func (b *balancer) useConn(t *backend) error {
 	conn := client.(stack.Stream).Conn()
 	defer context.AfterFunc(b.connected, func() { _ = conn.Close() })()
 
-	// A health check: a kernel still completes connections for a server that is about to end.
+	// This call is a health check: a kernel still completes connections for a server that is about to end.
 	want, got := make([]byte, b.spec.Size), make([]byte, b.spec.Size)
 	if _, err := client.Call(want, got); err != nil {
 		return err

@@ -22,13 +22,16 @@ type cluster struct {
 	crashes  int
 	replaced uint64 // connections whose server has a successor
 
-	connected    context.Context // until the clients are to hang up
+	// connected ends when the clients are to close their connections.
+	connected    context.Context
 	closeClients context.CancelFunc
 	backends     sync.WaitGroup
 
 	calls, answered, failed atomic.Uint64
-	dialErr                 atomic.Error // the last
-	problem                 atomic.Error // the first
+	// dialErr is the latest error of a dial.
+	dialErr atomic.Error
+	// problem is the first connection failure that the scenario did not cause.
+	problem atomic.Error
 
 	mu       sync.Mutex
 	notices  meter.Histogram
@@ -224,7 +227,7 @@ func (c *cluster) close() (err error) {
 	return err
 }
 
-// result is for after close.
+// result must be called after close.
 func (c *cluster) result() RestartResult {
 	r := RestartResult{
 		Stack:         c.stack.Name,

@@ -27,7 +27,7 @@ type SoakReport struct {
 	Runs    []SoakResult `json:"runs"`
 }
 
-// A SoakResult is the part of a soak on one device, with or without an SRQ.
+// A SoakResult holds the figures of a soak on one device, with or without an SRQ.
 type SoakResult struct {
 	Device       string         `json:"device"`
 	SRQ          bool           `json:"srq"`
@@ -42,21 +42,23 @@ type SoakResult struct {
 	Calls        uint64         `json:"verified_calls"`
 }
 
+// A soakCommand runs "bench soak".
 type soakCommand struct {
 	*Program
 	addr              string
 	reconnects, conns int
 	moves             int // 0 unless paths fail in place of links
-	links             int // of each RPC client; 0 for no RPC
-	napPerConn        time.Duration
-	standby           bool
-	pathFlags         pathFlags
-	seed              uint64
-	sharings          []transport.Sharing
-	personalities     []soft.Personality
-	polling           transport.Polling
-	patience          time.Duration
-	json              bool
+	// links is the number of links of each RPC client, or 0 for no RPC.
+	links         int
+	napPerConn    time.Duration
+	standby       bool
+	pathFlags     pathFlags
+	seed          uint64
+	sharings      []transport.Sharing
+	personalities []soft.Personality
+	polling       transport.Polling
+	patience      time.Duration
+	json          bool
 }
 
 // A device makes a provider for one run.

@@ -20,11 +20,11 @@ const (
 	longFault = time.Second
 	// silentOneIn makes long silences the rarer fault. Some dialers take twenty times as long to leave one.
 	silentOneIn = 12
-	// checkGapPerDialer spaces the looks at where the dialers are, which would else take a processor.
+	// checkGapPerDialer spaces the checks of which paths the dialers use, which would otherwise take a processor.
 	checkGapPerDialer = 100 * time.Microsecond
 )
 
-// A dialer is a dialer on a soakRun's paths.
+// A dialer is a Conn or an RPC client that uses a soakRun's paths.
 type dialer struct {
 	paths  func() []transport.PathStats
 	routes []string
@@ -55,7 +55,7 @@ func (r *soakRun) failPaths(random *rand.Rand) (err error) {
 		hit = hit[:1]
 	}
 	users := r.dialersOnlyOn(hit)
-	if random.IntN(len(r.dialers)+1) > users+len(r.dialers)/8 { // mostly strike where the traffic is
+	if random.IntN(len(r.dialers)+1) > users+len(r.dialers)/8 { // mostly fail the paths that carry traffic
 		return nil
 	}
 	// A short run must see a silence that lasts, too.
@@ -91,7 +91,7 @@ func (r *soakRun) nap(random *rand.Rand) {
 	}
 }
 
-// dialersOnlyOn counts the dialers that have no active link but on some paths.
+// dialersOnlyOn counts the dialers whose active links are all on the given paths.
 func (r *soakRun) dialersOnlyOn(indexes []int) (n int) {
 	for _, d := range r.dialers {
 		paths, elsewhere := d.paths(), 0

@@ -22,7 +22,7 @@ const (
 
 var echoProc = rpc.Proc{Program: 0x2000_0b0b, Version: 1, Procedure: 2}
 
-// A rpcLoad is the RPC side of a soakRun: a server that enters each call in a ledger, and its clients.
+// An rpcLoad is the RPC side of a soakRun: a server that enters each call in a ledger, and its clients.
 type rpcLoad struct {
 	server  *rpc.Server
 	clients []*rpc.Client
@@ -30,12 +30,13 @@ type rpcLoad struct {
 	ledger  check.Ledger
 }
 
-// A rpcCaller is one caller, who makes a call at a time.
+// An rpcCaller is a goroutine that makes one call at a time.
 type rpcCaller struct {
 	client   *rpc.Client
 	id       uint32
 	answered progress
-	verified uint64 // bytes
+	// verified counts bytes.
+	verified uint64
 }
 
 func (r *soakRun) startRPCLoad(cfg *transport.Config, clients int) (err error) {

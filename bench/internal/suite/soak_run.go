@@ -36,7 +36,8 @@ type soakRun struct {
 	stopping atomic.Bool
 	kills    atomic.Uint64
 
-	heap, registered []int64 // the two parts of Memory
+	// heap and registered are the two parts of Memory.
+	heap, registered []int64
 
 	// These are used if the soak counts moves.
 	fabric  *fabric.Fabric
@@ -46,8 +47,9 @@ type soakRun struct {
 
 // A flow is one direction of a pair.
 type flow struct {
-	from, to      *transport.Conn
-	sent, arrived check.Stream // the writer's and the reader's
+	from, to *transport.Conn
+	// sent is the writer's position, and arrived the reader's.
+	sent, arrived check.Stream
 	flushes       progress
 }
 
@@ -55,7 +57,7 @@ type flow struct {
 type progress struct {
 	steps atomic.Uint64
 
-	// The watchdog's.
+	// Only the watchdog uses these.
 	seen  uint64
 	moved time.Time
 }

@@ -24,12 +24,12 @@ type StormReport struct {
 	Storms     []StormResult `json:"storms"`
 }
 
-// A StormResult is how one stack came through.
+// A StormResult holds one stack's figures from a storm.
 type StormResult struct {
 	Stack  string `json:"stack"`
 	Breaks uint64 `json:"breaks"` // times that a working client lost its link
 
-	// From a break to the first verified reply to a request made after it.
+	// These times run from a break to the first verified reply to a request made after it.
 	P50       time.Duration `json:"p50_ns"`
 	P99       time.Duration `json:"p99_ns"`
 	Max       time.Duration `json:"max_ns"`
@@ -51,13 +51,14 @@ type StormResult struct {
 	Requests    check.Tally    `json:"requests"`
 	Replies     check.Tally    `json:"replies"`
 
-	// Of both processes together.
+	// These are the resources of both processes together.
 	Before    meter.Resources `json:"before"`
 	Connected meter.Resources `json:"connected"`
 	Recovered meter.Resources `json:"recovered"`
 	After     meter.Resources `json:"after"`
 
-	Curve    []Sample `json:"curve"` // of the last round
+	// Curve shows the last round.
+	Curve    []Sample `json:"curve"`
 	Problems []string `json:"problems"`
 }
 
@@ -85,6 +86,7 @@ func label(stack, provider string) string {
 	return stack + " on " + provider
 }
 
+// A stormCommand runs "bench storm".
 type stormCommand struct {
 	*harness
 	stacks                    []stack.Stack

@@ -17,7 +17,7 @@ import (
 	"github.com/goxprt/xprt/bench/internal/stack"
 )
 
-// A stormRun is the clients of a storm, each with a goroutine that makes verified calls.
+// A stormRun is a storm on one stack. Each of its clients has a goroutine that makes verified calls.
 type stormRun struct {
 	*stormCommand
 	resumes     bool
@@ -32,32 +32,41 @@ type stormRun struct {
 	outages     []OutageCPU  // one for each round
 	movesBefore fabric.Moves // counted before the first round
 	silentRoute atomic.String
-	scenarioErr error // of the scenario itself
+	// scenarioErr is a failure to carry out the scenario itself.
+	scenarioErr error
 
-	mu      sync.Mutex
-	began   time.Time // of the round; zero outside one
-	down    int
-	allUp   chan struct{} // a hint that down reached 0
-	times   meter.Histogram
-	pauses  meter.Histogram // of each client that a round hit, its longest call
-	changes []Sample        // with Working as +1 or -1
+	mu sync.Mutex
+	// began is the start of the round, and zero outside one.
+	began time.Time
+	down  int
+	// allUp is signalled when down may have reached 0.
+	allUp chan struct{}
+	times meter.Histogram
+	// pauses holds the longest call of each client that a round hit.
+	pauses meter.Histogram
+	// changes has a Sample for each break and recovery, with Working as -1 or +1.
+	changes []Sample
 }
 
+// A stormClient is one client of a stormRun.
 type stormClient struct {
 	stack.Client
-	wake        chan struct{}
-	linksBefore atomic.Uint64 // that it had made on a path when that went silent
+	wake chan struct{}
+	// linksBefore is how many links the client had made on a path when that went silent.
+	linksBefore atomic.Uint64
 
-	// Its goroutine's.
+	// Only the client's goroutine uses these.
 	sent         uint64
 	onSilentPath bool
 
-	// Guarded by stormRun.mu.
+	// stormRun.mu guards these.
 	breaks  int
 	brokeAt time.Time // zero while it works
 	backAt  time.Time
-	hit     bool          // by this round
-	longest time.Duration // call that ended in this round
+	// hit says that this round has broken or stalled the client.
+	hit bool
+	// longest is the longest call that ended in this round.
+	longest time.Duration
 }
 
 // A Sample says how many clients worked at a time in a round.
@@ -150,7 +159,7 @@ func notify(ch chan struct{}) {
 	}
 }
 
-// markDown notes that m's link is dead by now, and has it make a call. A break of a client that has
+// markDown notes that c's link is dead by now, and has it make a call. A break of a client that has
 // not recovered prolongs the first.
 func (r *stormRun) markDown(c *stormClient, at time.Time) {
 	r.mu.Lock()
@@ -168,7 +177,7 @@ func (r *stormRun) markDown(c *stormClient, at time.Time) {
 	notify(c.wake)
 }
 
-// answered counts m as recovered, unless it broke again since the call began, or lingers.
+// answered counts c as recovered, unless it broke again since the call began, or still uses the silent path.
 func (r *stormRun) answered(c *stormClient, breaks int, asked time.Time) {
 	now := time.Now()
 	c.onSilentPath = r.fixture.links > 1 && r.usesSilentPath(c)
@@ -216,7 +225,7 @@ func (r *stormRun) work(c *stormClient, id uint32) {
 	}
 }
 
-// call reports whether the member can go on. Where the stack does not resume, it tries again as
+// call reports whether the client can go on. Where the stack does not resume, it tries again as
 // an application would: at once, and then at doubling intervals.
 func (r *stormRun) call(c *stormClient, request, buf []byte) bool {
 	asked := time.Now()

@@ -16,11 +16,12 @@ import (
 // A scenario ends links or server processes, or stalls them.
 type scenario struct {
 	explain   func(*stormCommand) string
-	path      bool // it takes the one path down
-	multipath bool // the clients have several
-	silences  bool // one of them
-	pauses    bool // the server's process
-	// play breaks links, and returns when the last obstacle to recovery went.
+	path      bool // the scenario takes the only path down
+	multipath bool // the clients have several paths
+	silences  bool // the scenario silences one of those paths
+	// pauses says that the scenario stops the server's process.
+	pauses bool
+	// play breaks links, and returns the time from which the clients could recover.
 	play func(*stormRun) time.Time
 	// restart plays a round of ending and replacing servers.
 	restart func(*cluster) error
@@ -98,7 +99,7 @@ func (r *stormRun) takeDown() time.Time {
 	return at
 }
 
-// measureOutage is a cut during which the CPU time is taken.
+// measureOutage takes the path down for the outage, and measures the CPU time meanwhile.
 func (r *stormRun) measureOutage() time.Time {
 	start := readCPU()
 	at := r.takeDown()
@@ -150,7 +151,7 @@ func (r *stormRun) silence() time.Time {
 // silentCallGap is the time between the calls of a client that has yet to notice a silence.
 const silentCallGap = 20 * time.Millisecond
 
-// usesSilentPath reports whether m still has its link on the silent path. With several links, its calls can take
+// usesSilentPath reports whether c still has its link on the silent path. With several links, its calls can take
 // the others for a while. A later link does not count: a dial under way may slip past an injected silence.
 func (r *stormRun) usesSilentPath(c *stormClient) bool {
 	route := r.silentRoute.Load()
@@ -201,7 +202,7 @@ func (r *stormRun) saturate() time.Time {
 	return time.Now()
 }
 
-// stall has each of the members make a call, and counts it as down until the reply.
+// stall has each of the clients make a call, and counts it as down until the reply.
 func (r *stormRun) stall(clients []*stormClient) time.Time {
 	at := time.Now()
 	for _, c := range clients {

@@ -120,7 +120,7 @@ func TestScenarios(t *testing.T) {
 }
 
 func TestRestarts(t *testing.T) {
-	t.Setenv("GORACE", "atexit_sleep_ms=0") // or each server takes a second to exit
+	t.Setenv("GORACE", "atexit_sleep_ms=0") // otherwise each server takes a second to exit
 	const clients = 4
 	for name, ended := range map[string]uint64{"crash": 1, "rolling-restart": 2} {
 		t.Run(name, func(t *testing.T) {

@@ -10,10 +10,12 @@ import (
 	"github.com/goxprt/xprt/bench/internal/stack"
 )
 
-// A sweep is a command that measures every pair of a size and a concurrency.
+// A sweep describes a command that measures every pair of a size and a concurrency.
 type sweep struct {
-	name                      string // of its benchmarks
-	sizes, concurrency        string // defaults
+	// name starts the names of its benchmarks.
+	name string
+	// sizes and concurrency are the defaults of their flags.
+	sizes, concurrency        string
 	rpc, oneWay, dials, reads bool
 }
 
@@ -41,18 +43,22 @@ type Point struct {
 	Size        int    `json:"size"`
 	Concurrency int    `json:"concurrency"`
 
-	PerSecond float64       `json:"per_second"`
-	MBPerSec  float64       `json:"mb_per_second"` // in one direction
-	P50       time.Duration `json:"p50_ns"`
-	P99       time.Duration `json:"p99_ns"`
-	P999      time.Duration `json:"p999_ns"`
-	Max       time.Duration `json:"max_ns"` // of all rounds
-	CPU       time.Duration `json:"cpu_ns"`
-	Allocs    float64       `json:"allocs"`
-	CgoCalls  float64       `json:"cgo_calls"`
-	Moves     uint64        `json:"moves"` // between the paths of -rates, in all rounds
+	PerSecond float64 `json:"per_second"`
+	// MBPerSec counts one direction.
+	MBPerSec float64       `json:"mb_per_second"`
+	P50      time.Duration `json:"p50_ns"`
+	P99      time.Duration `json:"p99_ns"`
+	P999     time.Duration `json:"p999_ns"`
+	// Max covers all rounds.
+	Max      time.Duration `json:"max_ns"`
+	CPU      time.Duration `json:"cpu_ns"`
+	Allocs   float64       `json:"allocs"`
+	CgoCalls float64       `json:"cgo_calls"`
+	// Moves counts the moves between the paths of -rates, in all rounds.
+	Moves uint64 `json:"moves"`
 
-	Histogram []meter.Bar `json:"histogram"` // of all rounds
+	// Histogram covers all rounds.
+	Histogram []meter.Bar `json:"histogram"`
 }
 
 // A shape says which way the bytes of a call go.
@@ -64,6 +70,7 @@ var shapes = map[string]shape{
 	"results":   func(n int) (stack.Service, int, int) { return stack.Fixed, stack.SmallSize, n },
 }
 
+// A sweepCommand runs a sweep with the settings from its flags.
 type sweepCommand struct {
 	*harness
 	sweep

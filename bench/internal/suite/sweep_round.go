@@ -26,7 +26,8 @@ type round struct {
 type caller struct {
 	client       stack.Client
 	request, buf []byte
-	sent         uint64 // to a sink
+	// sent counts the bytes sent to a Sink.
+	sent uint64
 
 	operations uint64
 	times      meter.Histogram

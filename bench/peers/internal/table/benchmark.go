@@ -18,13 +18,13 @@ import (
 	"github.com/goxprt/xprt/bench/internal/suite"
 )
 
-// A benchmark takes one round of one contender, mostly by running a command. Only xprt's heed the tree.
+// A benchmark takes one round of one contender, mostly by running a command. Only xprt's benchmarks use the sourceTree.
 type benchmark struct {
 	name string
 	run  func(*sourceTree) (figures, error)
 }
 
-// How long one round may take, and one build.
+// These limit the time of one round and of one build.
 const (
 	roundLimit = 3 * time.Minute
 	buildLimit = 15 * time.Minute

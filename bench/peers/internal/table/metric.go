@@ -56,5 +56,5 @@ func (m metric) gain(ratio float64) float64 {
 // cpu returns the metric of the CPU time that goes with m, for a benchmark that times several operations.
 func (m metric) cpu() metric { return "cpu-" + m }
 
-// The figures of one round.
+// figures are the results of one round.
 type figures map[metric]float64

@@ -13,7 +13,8 @@ import (
 
 // drawSizes plots the rows of the group sizesID, with each library in its best setting at each size.
 func drawSizes(results []Result, footnote string) ([]byte, error) {
-	decades := map[string]map[int]float64{} // of MB/s, by library and size
+	// decades holds the logarithm of MB/s, by library and size.
+	decades := map[string]map[int]float64{}
 	var libraries []string
 	var sizes []int
 	lowest, highest := math.Inf(1), math.Inf(-1)

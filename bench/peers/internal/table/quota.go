@@ -11,7 +11,7 @@ import (
 type cpuQuota struct{ dir string }
 
 func (q *cpuQuota) create() error {
-	parent, file, limit := "/sys/fs/cgroup/cpu", "cpu.cfs_quota_us", "50000" // of the default period, 100 ms
+	parent, file, limit := "/sys/fs/cgroup/cpu", "cpu.cfs_quota_us", "50000" // the default period is 100 ms
 	if _, err := os.Stat(filepath.Join(parent, file)); err != nil {
 		parent, file, limit = "/sys/fs/cgroup", "cpu.max", "50000 100000"
 	}

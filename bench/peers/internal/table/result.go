@@ -11,12 +11,14 @@ import (
 
 // A Result is a row of the table. Its JSON fields are part of the compatibility promise.
 type Result struct {
-	ID    string    `json:"id"` // of its group
-	Row   string    `json:"row"`
-	Where string    `json:"where"`
-	What  string    `json:"what"`
-	Unit  string    `json:"unit"`
-	Size  int       `json:"size,omitempty"` // of a point of the plot
+	// ID names the row's group.
+	ID    string `json:"id"`
+	Row   string `json:"row"`
+	Where string `json:"where"`
+	What  string `json:"what"`
+	Unit  string `json:"unit"`
+	// Size is set if the row is a point of the plot.
+	Size  int       `json:"size,omitempty"`
 	Ours  Measure   `json:"ours"`
 	Peers []Measure `json:"peers,omitempty"` // the best first
 	// Ratio is the median of xprt's figure divided by the best peer's in the same round.
@@ -41,8 +43,9 @@ type Measure struct {
 	Median   float64   `json:"median"`
 	Interval Interval  `json:"interval,omitzero"`
 	Rounds   []float64 `json:"rounds"`
-	CPU      float64   `json:"cpu_us,omitempty"` // of one operation at both ends
-	P99      float64   `json:"p99_us,omitempty"`
+	// CPU is the CPU time of one operation at both ends.
+	CPU float64 `json:"cpu_us,omitempty"`
+	P99 float64 `json:"p99_us,omitempty"`
 }
 
 // An Interval holds a median with 95% confidence. It is zero if there are too few rounds for one.

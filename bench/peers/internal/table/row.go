@@ -51,11 +51,12 @@ type row struct {
 	metric   metric
 	ours     *benchmark
 	peers    []*benchmark
-	size     int // if it is a point of the plot
+	// size is set if the row is a point of the plot.
+	size int
 
 	target  target
 	lessCPU bool // the target also asks for less CPU time than the best peer's
-	tail    bool // and for a p99 that is no longer
+	tail    bool // the target also asks for a p99 no longer than the best peer's
 	// overRelease is how many times as good as the release xprt should be. With 0 the release does not run.
 	overRelease float64
 }
@@ -70,7 +71,7 @@ func (r row) withoutRelease() row {
 	return r
 }
 
-// The names of a row's contenders in a record, besides its peers'.
+// These are the names of a row's contenders in a record, besides its peers'.
 const (
 	ofToday   = "xprt"
 	ofRelease = "release"
@@ -81,7 +82,7 @@ var notInName = regexp.MustCompile(`\W+`)
 // recordedName has no hyphen, since benchstat takes a final "-16" for GOMAXPROCS.
 func (b *benchmark) recordedName() string { return notInName.ReplaceAllString(b.name, "_") }
 
-// A target is a target for a row's figure or ratio. The zero target is for a row without one.
+// A target is what a row's figure or ratio should reach. A row without one has the zero value.
 type target struct {
 	text string
 	met  func(figure, ratio float64) bool

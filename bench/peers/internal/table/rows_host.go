@@ -7,7 +7,7 @@ import (
 	"github.com/goxprt/xprt/bench/internal/meter"
 )
 
-// Pieces of command lines.
+// These are pieces of command lines.
 const (
 	onTCP      = " -addr tcp://127.0.0.1:0 -processes 2"
 	onMem      = " -addr mem://table"

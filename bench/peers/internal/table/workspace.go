@@ -19,13 +19,15 @@ import (
 //go:embed c
 var sources embed.FS
 
-// A lazyPath thing is made when it is first needed. The result is its path.
+// A lazyPath makes a file or directory when it is first needed, and returns its path.
 type lazyPath func() (string, error)
 
 // A workspace holds what the benchmarks share, and builds the programs that they run.
 type workspace struct {
-	dir      string        // for temporary files; set before any benchmark runs
-	duration time.Duration // of the shortest rounds
+	// dir holds temporary files, and is set before any benchmark runs.
+	dir string
+	// duration is the length of the shortest rounds.
+	duration time.Duration
 	quota    cpuQuota
 
 	today, release        *sourceTree
