@@ -7,14 +7,15 @@ import (
 	"net"
 	"os"
 	"os/exec"
-	"runtime"
 	"sync"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
 	"golang.org/x/sys/unix"
 
+	"github.com/goxprt/xprt/internal/leak"
 	"github.com/goxprt/xprt/verbs"
 )
 
@@ -199,12 +200,16 @@ func entries(t *testing.T, dir string) int {
 	return len(list)
 }
 
-// noLeaks returns a check that the process has no more goroutines or descriptors than now.
+// noLeaks returns a check that the process has no new goroutine, and no more descriptors than now.
 func noLeaks(t *testing.T) func() {
-	goroutines, fds := runtime.NumGoroutine(), entries(t, "/proc/self/fd")
+	before, fds := goleak.IgnoreCurrent(), entries(t, "/proc/self/fd")
 	return func() {
 		t.Helper()
-		until(t, "goroutines to end", func() bool { return runtime.NumGoroutine() <= goroutines })
+		err := leak.Goroutines(before)
+		for deadline := time.Now().Add(waitLimit); err != nil && time.Now().Before(deadline); {
+			err = leak.Goroutines(before)
+		}
+		require.NoError(t, err)
 		require.LessOrEqual(t, entries(t, "/proc/self/fd"), fds, "descriptors")
 	}
 }
