@@ -15,18 +15,18 @@ const (
 	PollEvents                  // park at once
 )
 
-// A spin is a series of laps: poll for a while, then offer the core to another thread, which may be the peer or the
-// device. A yield delays a completion that lands during it, so laps are long while nobody takes the core. All these
-// times stretch on a slow device.
+// A spin is a series of laps: poll for lapTime, then offer the core to another thread, which may be
+// the peer or the device. The whole is a few times what parking costs. Laps stretch on a slow device.
 const (
-	shortLap = 1500 * time.Nanosecond
-	longLap  = 8 * shortLap
-	// A yield that returns within idleYield has found no other thread ready.
-	idleYield = 2 * shortLap
-	// adaptiveSpin is the time of a whole spin: a few times what parking costs.
-	adaptiveSpin = 8 * longLap
-	busyYield    = 500 * time.Microsecond // PollBusy expects a core of its own, and yields only this often
-	busySpin     = 20 * time.Millisecond
+	lapTime = 1500 * time.Nanosecond
+	// adaptiveSteps is how many laps and yields a spin has. It is no time, since a lap may do long work for the waiter.
+	adaptiveSteps = 80
+	// A yield delays a completion that lands during it. So after one that has returned within idleYield, and thus
+	// found no other thread ready, lapsPerIdleYield laps pass before the next.
+	idleYield        = 2 * lapTime
+	lapsPerIdleYield = 8
+	busyYield        = 500 * time.Microsecond // PollBusy expects a core of its own, and yields only this often
+	busySpin         = 20 * time.Millisecond
 	// A yield that takes longYield has lost the core to a thread with long work, and no spin follows for yieldBackoff.
 	// That is a time, and not a number of waits, so that one garbage collection does not slow the next thousand large calls.
 	longYield    = time.Millisecond
@@ -103,9 +103,8 @@ func (p *poller) worthSpinning() bool {
 
 func (p *poller) spinBriefly(s *Signal) (paid, crowded bool) {
 	waited := 0 // laps in a row in which another waiter was ready
-	for left := adaptiveSpin; left > 0; {
+	for steps, laps := 0, 1; steps < adaptiveSteps; steps, laps = steps+1, laps+1 {
 		end, set := p.lap(s)
-		left -= p.lapTime() + shortLap // a yield counts as a short lap
 		waited++
 		if p.wakes.woken.Load() == 0 {
 			waited = 0
@@ -113,7 +112,11 @@ func (p *poller) spinBriefly(s *Signal) (paid, crowded bool) {
 		if set || waited > maxWokenLaps {
 			return set, false
 		}
+		if p.coreIsFree && waited == 0 && laps%lapsPerIdleYield != 0 {
+			continue
+		}
 		yieldCore()
+		steps++
 		away := (Now() - end) / p.dom.stretch
 		p.coreIsFree = away < idleYield
 		if away > longYield {
@@ -138,14 +141,6 @@ func (p *poller) spinBusily(s *Signal) {
 	}
 }
 
-// lapTime is long only while no thread wants the core, and no woken waiter a processor.
-func (p *poller) lapTime() time.Duration {
-	if p.coreIsFree && p.wakes.woken.Load() == 0 {
-		return longLap
-	}
-	return shortLap
-}
-
 // lap polls until s is set or lapTime has passed, and in that case returns the time.
 func (p *poller) lap(s *Signal) (end time.Duration, set bool) {
 	for began := time.Duration(0); ; {
@@ -159,7 +154,7 @@ func (p *poller) lap(s *Signal) (end time.Duration, set bool) {
 		end = Now()
 		if began == 0 {
 			began = end
-		} else if end-began >= p.lapTime()*p.dom.stretch {
+		} else if end-began >= lapTime*p.dom.stretch {
 			return end, false
 		}
 	}
