@@ -22,6 +22,13 @@ type cork struct{ set atomic.Bool }
 // Completed implements [sendctx.Completer]. Polled follows, and sends what has gathered.
 func (k *cork) Completed(error) { k.set.Store(false) }
 
+// joinsCorkedLocked reports whether the last n bytes have joined a small frame that already waits for the cork. They
+// then need no pump, since the cork's completion brings one.
+func (ch *channel) joinsCorkedLocked(n int) bool {
+	unsent := ch.conn.out.unsent()
+	return n < unsent && unsent <= ch.maxAtOnce && ch.cork.set.Load()
+}
+
 // A finMark is set once the FIN, and so all data before it, has left the process.
 type finMark struct{ atomic.Bool }
 

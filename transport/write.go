@@ -80,7 +80,9 @@ func (c *Conn) writeLocked(p []byte) (n int, err error) {
 			continue
 		}
 		c.count.bytesSent += uint64(take)
-		c.pumpLocked()
+		if c.channel == nil || !c.channel.joinsCorkedLocked(take) {
+			c.pumpLocked()
+		}
 		n += take
 		if n == len(p) {
 			return n, nil
