@@ -10,8 +10,8 @@ import (
 )
 
 const (
-	// After burstLimit small frames with no wait for input, the user is taken to be streaming. Writes of less than
-	// smallFrame bytes then gather until the previous small frame has completed, or they fill a frame.
+	// After burstLimit small frames with no wait for input, the user is taken to be streaming. Data of less than
+	// smallFrame bytes then waits for the previous small frame's completion, so that writes coalesce.
 	burstLimit = 4
 	smallFrame = lendWrites
 )
@@ -22,17 +22,11 @@ type cork struct{ set atomic.Bool }
 // Completed implements [sendctx.Completer]. Polled follows, and sends what has gathered.
 func (k *cork) Completed(error) { k.set.Store(false) }
 
-// couldGrowLocked reports whether n unsent bytes are a small frame, which further writes could add to. A large write
-// lies in a lent buffer, and is a frame already.
-func (ch *channel) couldGrowLocked(n int) bool {
-	return n < ch.maxFrame-codec.FrameHeaderSize && (n < smallFrame || ch.conn.out.queue.lent.Len() == 0)
-}
-
 // joinsCorkedLocked reports whether the last n bytes have joined a small frame that already waits for the cork. They
 // then need no pump, since the cork's completion brings one.
 func (ch *channel) joinsCorkedLocked(n int) bool {
 	unsent := ch.conn.out.unsent()
-	return n < unsent && ch.couldGrowLocked(unsent) && ch.cork.set.Load()
+	return n < unsent && unsent <= ch.maxAtOnce && ch.cork.set.Load()
 }
 
 // A finMark is set once the FIN, and so all data before it, has left the process.
@@ -132,7 +126,7 @@ func (ch *channel) addFrameLocked(batch *sendctx.Ring) bool {
 	if mayWait && ch.rttSampler.holds() {
 		n = 0
 	}
-	small := n == unsent && ch.couldGrowLocked(n)
+	small := n == unsent && n < smallFrame
 	coalesce := small && ch.burst >= burstLimit && mayWait
 	// A paused peer grants nothing, so the last credits are kept for full frames and for the close.
 	saving := n < ch.maxFrame/2 && ch.credits.held <= ch.lowCredits && mayWait
@@ -172,7 +166,8 @@ func (ch *channel) addFrameLocked(batch *sendctx.Ring) bool {
 		if small {
 			ch.burst = min(ch.burst+1, burstLimit)
 		}
-		if coalesce && !ch.cork.set.Swap(true) {
+		// What a short buffer has left over must not wait, or it would leave at one such buffer a round trip.
+		if coalesce && n == unsent && !ch.cork.set.Swap(true) {
 			done = &ch.cork
 		}
 	}

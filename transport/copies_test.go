@@ -85,6 +85,11 @@ func TestAStoppedReaderGivesTheBuffersBack(t *testing.T) {
 	for _, sharing := range []transport.Sharing{transport.ShareNever, transport.ShareAlways} {
 		inVirtualTime(t, sharing, func(t *testing.T, client, server *transport.Conn) {
 			data := noiseBytes(1, 1<<20)
+			// A link on an SRQ has no receive to lend until the pool has grown, which a first transfer may outrun.
+			write(t, client, data)
+			expect(t, server, data)
+			synctest.Wait()
+
 			write(t, client, data)
 			require.NoError(t, client.Flush(t.Context()), "what is lent holds up neither data nor control")
 			lent, _ := server.Queued()

@@ -19,7 +19,7 @@ const (
 // the peer or the device. The whole is a few times what parking costs. Laps stretch on a slow device.
 const (
 	lapTime = 1500 * time.Nanosecond
-	// adaptiveSteps is how many laps and yields a spin has. It is no time, since a lap may do long work for the waiter.
+	// adaptiveSteps is how many laps and yields a spin has. It is not a duration, since a lap may do long work for the waiter.
 	adaptiveSteps = 80
 	// A yield delays a completion that lands during it. So after one that has returned within idleYield, and thus
 	// found no other thread ready, lapsPerIdleYield laps pass before the next.

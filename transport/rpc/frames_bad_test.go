@@ -57,7 +57,7 @@ func badClientFrames() map[string][][]byte {
 		"overruns":      {join(stream(1), message(100001, 0)), join(stream(1), slices.Repeat(message(0, 0), 2000))},
 		"has no stream": {join(call(1), signal(codec.KindCloseSend, 0))},
 		"no call waits": {frame(f{Kind: codec.KindReply, ID: 1, Flags: codec.FlagCallee})},
-		"farewell":      {signal(codec.KindLastCall, 0)},
+		"go-away":       {signal(codec.KindLastCall, 0)},
 	}
 }
 
@@ -131,7 +131,7 @@ func badServerFrames() map[string][][]byte {
 		"not asked for":  {reply(0, 1)},
 		"second reply":   {join(reply(9, 0), reply(0, 0))},
 		"has room for":   {reply(1, 0, 1, 2), pieces(f{ID: 1, Flags: callee}, []byte{1})},
-		"farewell":       {frame(f{Kind: codec.KindLastCall})},
+		"go-away":        {frame(f{Kind: codec.KindLastCall})},
 		"out of turn": {
 			grant(0), grant(manyPieces + 1), join(grant(9), grant(9)), join(away, away), callFrame(procEcho, f{}),
 			frame(f{Kind: codec.KindMessage, ID: 1, Flags: callee}),
